@@ -1,0 +1,171 @@
+"""How each of the four servers is configured and probed."""
+
+import base64
+import http.client
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import uuid
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+
+from cdc.dev import packages
+from cdc.dev.server import LOOPBACK, Command, Server
+
+# Small heaps and the quick compiler: these servers share a laptop, and should start fast.
+JVM_OPTIONS = ["-Xms512m", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-Djava.net.preferIPv4Stack=true"]
+
+
+class Postgres(Server):
+    name = "postgres"
+    variable = "DATABASE_URL"
+    stop_signal = signal.SIGINT  # a fast shutdown; SIGTERM waits for every client to leave
+
+    def __init__(
+        self, directory: Path, major: int = packages.POSTGRES_MAJOR, settings: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(directory)
+        self.data = directory / "data"
+        self.settings = dict(settings or {})
+        existing = self.data / "PG_VERSION"
+        self.major = int(existing.read_text()) if existing.exists() else major
+
+    @property
+    def address(self) -> str:
+        password = (self.directory / "password").read_text()
+        return f"postgresql://postgres:{password}@{LOOPBACK}:{self.port()}/postgres"
+
+    def program(self, name: str) -> Path:
+        return packages.postgres(self.major) / "bin" / name
+
+    def prepare(self) -> Command:
+        if not self.data.exists():
+            password = self.write("password", secrets.token_hex(12))
+            options = ["--username=postgres", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync"]
+            self.run([self.program("initdb"), *options, f"--pwfile={password}", self.data])
+        settings = {
+            "listen_addresses": LOOPBACK,
+            "port": str(self.port()),
+            "unix_socket_directories": "",
+            "wal_level": "logical",
+            "max_replication_slots": "50",
+            "max_wal_senders": "50",
+            **self.settings,
+        }
+        return [self.program("postgres"), "-D", self.data, *(f"--{key}={value}" for key, value in settings.items())]
+
+    def answers(self) -> bool:
+        probe: Command = [self.program("pg_isready"), "-q", "-U", "postgres", "-h", LOOPBACK, "-p", str(self.port())]
+        return subprocess.run(probe).returncode == 0
+
+
+class Kafka(Server):
+    name = "kafka"
+    variable = "KAFKA_BROKERS"
+
+    @property
+    def address(self) -> str:
+        return f"{LOOPBACK}:{self.port()}"
+
+    def prepare(self) -> Command:
+        controller = f"{LOOPBACK}:{self.port('controller')}"
+        settings = {
+            "process.roles": "broker,controller",
+            "node.id": 1,
+            "listeners": f"PLAINTEXT://{self.address},CONTROLLER://{controller}",
+            "controller.listener.names": "CONTROLLER",
+            "controller.quorum.voters": f"1@{controller}",
+            "log.dirs": "data",
+            "auto.create.topics.enable": "false",
+            "offsets.topic.replication.factor": 1,
+            "offsets.topic.num.partitions": 1,
+            "transaction.state.log.replication.factor": 1,
+            "transaction.state.log.min.isr": 1,
+            "transaction.state.log.num.partitions": 1,
+            "group.initial.rebalance.delay.ms": 0,
+            "group.min.session.timeout.ms": 1000,
+            "log.cleaner.dedupe.buffer.size": 16 << 20,
+        }
+        properties = self.write("server.properties", "".join(f"{key}={value}\n" for key, value in settings.items()))
+        java: Command = [packages.java_home() / "bin" / "java", *JVM_OPTIONS, "-cp", packages.kafka() / "*"]
+        if not (self.directory / "data" / "meta.properties").exists():
+            cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+            self.run([*java, "kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", "-c", properties])
+        return [*java, "kafka.Kafka", properties]
+
+    def answers(self) -> bool:
+        # The port opens before the broker serves, so ask it something: ApiVersions, version 0.
+        request = b"\0\0\0\x0a" + b"\0\x12\0\0" + b"\0\0\0\x01" + b"\xff\xff"
+        return bool(_reply(self.port(), request))
+
+
+class Elasticsearch(Server):
+    name = "elasticsearch"
+    variable = "ELASTICSEARCH_URL"
+
+    @property
+    def address(self) -> str:
+        return f"http://{LOOPBACK}:{self.port()}"
+
+    def environment(self) -> Mapping[str, str]:
+        return {
+            "ES_JAVA_HOME": str(packages.java_home()),
+            "ES_PATH_CONF": str(self.directory / "config"),
+            "ES_TMPDIR": str(self.directory / "tmp"),
+        }
+
+    def prepare(self) -> Command:
+        home = packages.elasticsearch()
+        self.make_directory(self.directory / "tmp")
+        config = self.make_directory(self.directory / "config")
+        shutil.copy(home / "config" / "log4j2.properties", config)
+        self.write("config/jvm.options", "\n".join([*JVM_OPTIONS, "-XX:+UseG1GC", "-Djava.io.tmpdir=${ES_TMPDIR}"]))
+        settings = {
+            "discovery.type": "single-node",
+            "network.host": LOOPBACK,
+            "http.port": self.port(),
+            "transport.port": self.port("transport"),
+            "path.data": self.directory / "data",
+            "path.logs": self.make_directory(self.directory / "logs"),
+            "xpack.security.enabled": "false",
+            # A laptop's disk is often past the 90% at which Elasticsearch stops taking writes.
+            "cluster.routing.allocation.disk.threshold_enabled": "false",
+        }
+        self.write("config/elasticsearch.yml", "".join(f"{key}: '{value}'\n" for key, value in settings.items()))
+        return [home / "bin" / "elasticsearch"]
+
+    def answers(self) -> bool:
+        try:
+            with closing(http.client.HTTPConnection(LOOPBACK, self.port(), timeout=5)) as connection:
+                connection.request("GET", "/_cluster/health?wait_for_status=yellow&timeout=1s")
+                return connection.getresponse().status == 200
+        except OSError:
+            return False
+
+
+class Redis(Server):
+    name = "redis"
+    variable = "REDIS_URL"
+
+    @property
+    def address(self) -> str:
+        return f"redis://{LOOPBACK}:{self.port()}/0"
+
+    def prepare(self) -> Command:
+        program = packages.redis() / "bin" / "redis-server"
+        return [program, "--bind", LOOPBACK, "--port", str(self.port()), "--dir", self.directory]
+
+    def answers(self) -> bool:
+        return _reply(self.port(), b"PING\r\n").startswith(b"+PONG")
+
+
+def _reply(port: int, request: bytes) -> bytes:
+    try:
+        with socket.create_connection((LOOPBACK, port), timeout=2) as connection:
+            connection.sendall(request)
+            return connection.recv(4096)
+    except OSError:
+        return b""

@@ -1,0 +1,81 @@
+"""The four servers together, under one folder."""
+
+import shutil
+import stat
+import tempfile
+from pathlib import Path
+
+from cdc.dev import packages
+from cdc.dev.server import Server, server_account
+from cdc.dev.servers import Elasticsearch, Kafka, Postgres, Redis
+
+
+class Stack:
+    def __init__(self, directory: Path, postgres_major: int = packages.POSTGRES_MAJOR) -> None:
+        self.directory = directory.resolve()
+        self.env_file = self.directory / "env"
+        self._data = self.directory / "servers"
+        self._postgres_major = postgres_major
+
+    @property
+    def postgres(self) -> Postgres:
+        return Postgres(self._data.resolve() / "postgres", self._postgres_major)
+
+    @property
+    def kafka(self) -> Kafka:
+        return Kafka(self._data.resolve() / "kafka")
+
+    @property
+    def elasticsearch(self) -> Elasticsearch:
+        return Elasticsearch(self._data.resolve() / "elasticsearch")
+
+    @property
+    def redis(self) -> Redis:
+        return Redis(self._data.resolve() / "redis")
+
+    @property
+    def servers(self) -> list[Server]:
+        return [self.elasticsearch, self.kafka, self.postgres, self.redis]  # the slowest to start comes first
+
+    def addresses(self) -> dict[str, str]:
+        return {server.variable: server.address for server in self.servers}
+
+    def up(self) -> None:
+        """Start whichever servers are not running. If one fails, stop those that this call started."""
+        self._make_data_directory()
+        missing = [server for server in self.servers if not server.process()]
+        try:
+            for server in missing:
+                server.launch()
+            for server in reversed(self.servers):
+                server.wait_until_ready()
+                packages.console.print(f"{server.name} is up on port {server.port()}")
+        except BaseException:
+            for server in missing:
+                server.stop()
+            raise
+        self.env_file.touch(mode=0o600)
+        self.env_file.write_text("".join(f"{name}={value}\n" for name, value in sorted(self.addresses().items())))
+
+    def down(self) -> None:
+        for server in self.servers:
+            server.stop()
+        self.env_file.unlink(missing_ok=True)
+
+    def delete_data(self) -> None:
+        if self._data.exists():
+            shutil.rmtree(self._data.resolve())
+        self._data.unlink(missing_ok=True)
+
+    def _make_data_directory(self) -> None:
+        self.directory.mkdir(parents=True, exist_ok=True)
+        if self._data.exists():
+            return
+        self._data.unlink(missing_ok=True)
+        ancestors = [self.directory, *self.directory.parents]
+        if server_account() and not all(path.stat().st_mode & stat.S_IXOTH for path in ancestors):
+            # The servers' user cannot reach this folder, so their data goes where it can.
+            self._data.symlink_to(tempfile.mkdtemp(prefix="headrace-", dir="/var/tmp"))
+        else:
+            self._data.mkdir()
+        self._data.chmod(0o755)
