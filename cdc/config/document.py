@@ -1,0 +1,119 @@
+"""Reads YAML into plain values, remembers the line of each, and fills in environment variables."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from cdc.errors import ConfigError
+from cdc.finding import Place
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 100_000
+MAX_DEPTH = 64
+
+_TAG = "tag:yaml.org,2002:"
+_VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
+
+
+class Document:
+    def __init__(self, filename: str, content: bytes, environment: Mapping[str, str]) -> None:
+        self.filename = filename
+        self.content = content
+        self._environment = environment
+        self._lines: dict[Place, int] = {}
+        self._count = 0
+        self._yaml = YAML(typ="safe", pure=True)
+        self.data = self._value(self._parse(), ())
+
+    def locate(self, at: Place) -> str:
+        """`file:line: the.key`, by the nearest key that the file has."""
+        line = next((self._lines[at[:end]] for end in range(len(at), 0, -1) if at[:end] in self._lines), 1)
+        keys = ".".join(step for step in at if isinstance(step, str))
+        return f"{self.filename}:{line}: {keys}" if keys else f"{self.filename}:{line}"
+
+    def error(self, at: Place, problem: str, remedy: str = "") -> ConfigError:
+        return ConfigError(f"{self.locate(at)}: {problem}", remedy)
+
+    def _parse(self) -> Node:
+        if len(self.content) > MAX_BYTES:
+            raise self.error((), f"the file is larger than the limit of {MAX_BYTES >> 20} MB.")
+        try:
+            root: Node | None = self._yaml.compose(self.content)
+        except MarkedYAMLError as error:
+            # Not the parser's own text: that quotes the line, which may hold a password.
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            raise ConfigError(
+                f"{self.filename}:{line}: this is not valid YAML: {error.problem}.",
+                "Indent with spaces, and quote a value that starts with * or {, or holds ': ' or, inside {}, a ${VAR}.",
+            ) from None
+        except YAMLError:
+            raise ConfigError(f"{self.filename}: this is not UTF-8 text.", "Save it as UTF-8.") from None
+        except RecursionError:
+            raise self.error((), f"the file nests deeper than {MAX_DEPTH} levels.") from None
+        if not isinstance(root, MappingNode):
+            raise self.error((), "expected the keys name, kafka, connectors and sinks.")
+        return root
+
+    def _value(self, node: Node, at: Place) -> Any:
+        self._spend(at, len(at))
+        if isinstance(node, MappingNode):
+            result = {}
+            for key, (line, value) in self._entries(node, at, len(at)).items():
+                self._lines[(*at, key)] = line
+                result[key] = self._value(value, (*at, key))
+            return result
+        if isinstance(node, SequenceNode):
+            self._lines |= {(*at, index): item.start_mark.line + 1 for index, item in enumerate(node.value)}
+            return [self._value(item, (*at, index)) for index, item in enumerate(node.value)]
+        kind = str(node.tag).removeprefix(_TAG)
+        if kind in ("str", "timestamp", "value"):
+            return _VARIABLE.sub(lambda match: self._variable(match, at), node.value)
+        try:
+            if kind in ("null", "bool", "int", "float"):
+                return self._yaml.constructor.construct_object(node)
+        except (ValueError, KeyError):
+            pass
+        raise self.error(at, "this value, or its !tag, cannot be read.", "Put it in quotes.")
+
+    def _entries(self, node: Node, at: Place, depth: int) -> dict[str, tuple[int, Node]]:
+        """A mapping's own keys, over those that `<<` merges in."""
+        self._spend(at, depth)
+        if not isinstance(node, MappingNode):
+            raise self.error(at, "'<<' can only merge mappings.")
+        merged: dict[str, tuple[int, Node]] = {}
+        own: dict[str, tuple[int, Node]] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key.value, str):
+                raise self.error(at, "a key must be plain text.", "Quote a value that starts with {, such as '{id}'.")
+            if key.tag == _TAG + "merge":
+                for other in value.value if isinstance(value, SequenceNode) else [value]:
+                    merged = self._entries(other, at, depth + 1) | merged
+            elif key.value in own:
+                self._lines[(*at, key.value)] = line
+                first = own[key.value][0]
+                raise self.error((*at, key.value), f"this key is repeated: it is also on line {first}.", "Keep one.")
+            else:
+                own[key.value] = (line, value)
+        return merged | own
+
+    def _spend(self, at: Place, depth: int) -> None:
+        self._count += 1
+        if self._count > MAX_VALUES or depth > MAX_DEPTH:
+            raise self.error(at[:1], f"the file expands to over {MAX_VALUES} values or {MAX_DEPTH} levels.")
+
+    def _variable(self, match: re.Match[str], at: Place) -> str:
+        if match[0] == "$${":
+            return "${"
+        name, default = match.groups()
+        if name is None:
+            raise self.error(at, "expected ${NAME} or ${NAME:-default}.", "Write $${ for a literal ${.")
+        value = self._environment.get(name) or default
+        if value is None:
+            state = "is empty" if name in self._environment else "is not set"
+            raise self.error(at, f"the environment variable {name} {state}.", f"Set it, or write ${{{name}:-default}}.")
+        return value

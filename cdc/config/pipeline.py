@@ -1,0 +1,145 @@
+"""A pipeline file, checked, with its connectors and sinks made and each view tied to its topic."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from cdc.config.document import MAX_BYTES, Document
+from cdc.config.settings import PipelineSettings, SinkSettings, suggest
+from cdc.connector import Connector
+from cdc.errors import ConfigError
+from cdc.finding import Place
+from cdc.log.clients import Kafka
+from cdc.log.names import InternalTopics
+from cdc.sink import Sink
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_PLAIN_MESSAGES = {
+    "missing": "this key is required.",
+    "model_type": "expected keys with values.",
+    "dict_type": "expected keys with values.",
+    "mapping_type": "expected keys with values.",
+    "list_type": "expected a list, such as [a, b].",
+    "tuple_type": "expected a list, such as [a, b].",
+    "string_type": "expected text. Quote it if it starts with { or [.",
+    "too_short": "must not be empty.",
+    "string_too_short": "must not be empty.",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A topic, and the connector that writes it."""
+
+    connector: str
+    topic: str
+
+
+@dataclass(frozen=True)
+class ViewPlan:
+    sink: str
+    name: str
+    source: Source
+
+    @property
+    def label(self) -> str:
+        return f"{self.sink}.{self.name}"
+
+    @property
+    def place(self) -> Place:
+        return ("sinks", self.sink, "views", self.name)
+
+
+class Pipeline:
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        settings = self._validated(PipelineSettings, document.data, ())
+        self.name = settings.name
+        try:
+            self.kafka = Kafka(settings.kafka, self.name)
+        except ConfigError as error:
+            raise document.error(("kafka", "properties"), error.problem, error.remedy) from None
+        if not settings.connectors and not settings.sinks:
+            raise document.error((), "there is nothing to run.", "Add `connectors:` or `sinks:`.")
+        if shared := settings.connectors.keys() & settings.sinks.keys():
+            raise document.error(("sinks", min(shared)), "a connector has this name too.", "Rename one of them.")
+
+        self.connectors: dict[str, Connector] = {}
+        for name, data in settings.connectors.items():
+            self.connectors[name], _ = self._plugin("connectors", name, data)
+        self.sinks: dict[str, Sink] = {}
+        self.views: list[ViewPlan] = []
+        for name, data in settings.sinks.items():
+            self.sinks[name], sink_settings = self._plugin("sinks", name, data)
+            self._plan_views(name, sink_settings)
+
+    def internal_topics(self, component: str) -> InternalTopics:
+        return InternalTopics(self.name, component)
+
+    def source(self, reference: str) -> Source:
+        """What a view's `from`, or a command's argument, names."""
+        found = set()
+        for name, connector in self.connectors.items():
+            for spelling in {reference, reference.removeprefix(f"{name}.")}:
+                if topic := connector.topic_of(spelling):
+                    found.add(Source(name, topic))
+        if len(found) > 1:
+            choices = " or ".join(sorted(source.topic.removeprefix(f"{self.name}.") for source in found))
+            raise ConfigError(f"'{reference}' is ambiguous: it could be {choices}.", "Write connector.schema.table.")
+        if not found:
+            raise ConfigError(f"no connector captures '{reference}'.", "Check the spelling, or add it to `tables`.")
+        return found.pop()
+
+    def view(self, reference: str) -> ViewPlan:
+        """The view called `name` or `sink.name`."""
+        found = [plan for plan in self.views if reference in (plan.name, plan.label)]
+        if len(found) > 1:
+            raise ConfigError(f"'{reference}' is ambiguous.", f"Write {' or '.join(plan.label for plan in found)}.")
+        if not found:
+            raise ConfigError(f"There is no view '{reference}'.", suggest(reference, [v.name for v in self.views]))
+        return found[0]
+
+    def _plan_views(self, sink: str, settings: SinkSettings) -> None:
+        for name, view in settings.views.items():
+            try:
+                self.views.append(ViewPlan(sink, name, self.source(view.source)))
+            except ConfigError as error:
+                raise self.document.error(("sinks", sink, "views", name, "from"), error.problem, error.remedy) from None
+
+    def _plugin(self, section: str, name: str, data: Mapping[str, Any]) -> tuple[Any, Any]:
+        installed = entry_points(group=f"cdc.{section}")
+        at = (section, name)
+        if "type" not in data:
+            raise self.document.error((*at, "type"), "this key is required.", suggest("", installed.names))
+        kind = str(data["type"]).lower()
+        if kind not in installed.names:
+            raise self.document.error((*at, "type"), f"unknown type '{kind}'. {suggest(kind, installed.names)}")
+        plugin = installed[kind].load()
+        settings = self._validated(plugin.Settings, data, at)
+        return plugin(self.name, name, settings), settings
+
+    def _validated(self, model: type[Model], data: object, at: Place) -> Model:
+        try:
+            return model.model_validate(data)
+        except ValidationError as error:
+            raise ConfigError("\n".join(self._describe(each, at) for each in error.errors())) from None
+
+    def _describe(self, error: ErrorDetails, at: Place) -> str:
+        place = (*at, *(step for step in error["loc"] if step != "[key]"), *error.get("ctx", {}).get("at", ()))
+        return f"{self.document.locate(place)}: {_PLAIN_MESSAGES.get(error['type'], error['msg'])}"
+
+
+def load(path: Path, environment: Mapping[str, str] = os.environ) -> Pipeline:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.", "Name the pipeline file with -c.") from None
+    return Pipeline(Document(str(path), content, environment))

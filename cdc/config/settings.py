@@ -1,0 +1,104 @@
+"""The models that the YAML is checked against. Connectors and sinks extend them."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
+from pydantic_core import PydanticCustomError
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?) *(s|sec|second|m|min|minute|h|hr|hour|d|day|w|week)s?", re.IGNORECASE)
+
+
+def invalid(message: str, *at: str | int) -> PydanticCustomError:
+    """An error for a validator to raise. `at` leads from the value being checked to the key at fault."""
+    return PydanticCustomError("invalid", "{message}", {"message": message, "at": at})
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Names the choice that was probably meant, or else lists them."""
+    by_spelling = {choice.lower(): choice for choice in choices}
+    if close := difflib.get_close_matches(word.lower(), by_spelling, n=1):
+        return f"Did you mean '{by_spelling[close[0]]}'?"
+    return f"Choose from: {', '.join(sorted(by_spelling.values())[:20])}." if by_spelling else ""
+
+
+def _name(value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,59}", value):
+        raise invalid("a name is 1 to 60 letters, digits, '_' or '-', and starts with a letter or digit.")
+    return value
+
+
+def _duration(value: object) -> timedelta:
+    if isinstance(value, timedelta):
+        return value
+    match = _DURATION.fullmatch(str(value).strip())
+    if not match or match[0].lower().endswith("ms") or not 1 <= float(match[1]) * _SECONDS[match[2][0].lower()] < 1e11:
+        raise invalid("expected a length of time with its unit, such as 30m, 12h or 7d.")
+    return timedelta(seconds=float(match[1]) * _SECONDS[match[2][0].lower()])
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Duration = Annotated[timedelta, BeforeValidator(_duration)]
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class Settings(BaseModel):
+    """Refuses an unknown key, and suggests the one that was meant."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in data:
+            if key not in known:
+                raise invalid(f"unknown key. {suggest(key, known)}", key)
+        return {key: value for key, value in data.items() if value is not None}  # `key:` alone means the default
+
+
+class ConnectorSettings(Settings):
+    type: Annotated[str, AnyCase]
+
+
+class ViewSettings(Settings):
+    source: str = Field(alias="from")
+
+
+class SinkSettings(Settings):
+    type: Annotated[str, AnyCase]
+    views: Mapping[Name, ViewSettings] = Field(min_length=1)
+
+
+def _broker_list(value: object) -> object:
+    text = ",".join(map(str, value)) if isinstance(value, list) else value
+    if isinstance(text, str) and "@" in text:
+        raise invalid("expected host:port, with no user or password. Those go under kafka.properties.")
+    return text
+
+
+def _property(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else str(value) if isinstance(value, int | float) else value
+
+
+class KafkaSettings(Settings):
+    brokers: Annotated[str, BeforeValidator(_broker_list), Field(min_length=1)]
+    partitions: int = Field(4, ge=1, le=10_000)
+    replication: int | None = Field(None, ge=1, le=32)
+    history: Duration = timedelta(days=7)
+    properties: Mapping[str, Annotated[SecretStr, BeforeValidator(_property)]] = {}
+
+
+class PipelineSettings(Settings):
+    """Connectors and sinks are checked later, each by the model of its type."""
+
+    name: Name
+    kafka: KafkaSettings
+    connectors: dict[Name, dict[str, Any]] = {}
+    sinks: dict[Name, dict[str, Any]] = {}

@@ -1,0 +1,184 @@
+"""The interface between a source of changes and the log. Register one under the entry point `cdc.connectors`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import ClassVar, Protocol
+
+from msgspec import Struct
+
+from cdc.config.settings import ConnectorSettings
+from cdc.event import Op
+from cdc.finding import Finding
+from cdc.schema import Schema
+
+
+class Progress(Struct, frozen=True):
+    """How far a refresh is. `total` is an estimate, and 0 if there is none."""
+
+    rows: int
+    total: int
+
+
+class Survey(Struct, frozen=True):
+    """What `check` found: findings, and the rows that each topic would carry."""
+
+    findings: list[Finding]
+    schemas: dict[str, Schema] = {}
+
+
+class SourceStatus(Struct, frozen=True):
+    reading: bool  # whether some reader, anywhere, holds the source
+    behind_bytes: int | None  # of the source's log, not yet confirmed
+    held_bytes: int | None  # of the source's log, kept on its disk for us
+    notes: list[str] = []
+
+
+class Emitter(Protocol):
+    """Writes the events of one topic and schema into the open batch."""
+
+    def emit(self, op: Op, key: bytes, before: bytes, after: bytes, lsn: int, xid: int, commit_us: int) -> None:
+        """`key`, `before` and `after` are JSON. `after` is the whole row, or `null` on a delete."""
+
+    def reject(self, key: bytes, reason: str) -> None:
+        """Dead-letter a row that cannot become an event. The key's next event clears it."""
+
+    def clear(self, key: bytes) -> None:
+        """Clear a key's dead letter, if it has one."""
+
+
+class KeyScan(Protocol):
+    """The keys that a topic holds a row for, collected on disk."""
+
+    def advance(self) -> bool:
+        """Read a little more of the topic. True once all of it is read."""
+
+    def keys(self) -> Iterator[bytes]: ...
+
+    def close(self) -> None: ...
+
+
+class Log(Protocol):
+    """A session's side of Kafka. All that it writes between two commits becomes visible together, or not at all."""
+
+    @property
+    def version(self) -> int:
+        """Of the newest event."""
+
+    @property
+    def room(self) -> int:
+        """How many more events the batch should take: 0 once it is large or old enough."""
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the batch holds anything that should be committed without delay."""
+
+    def saved(self) -> Mapping[str, bytes]:
+        """The state last saved for each topic."""
+
+    def open_topics(self, names: Mapping[str, str]) -> set[str]:
+        """Create what is missing of these topics, given with their sources' names.
+
+        Returns those that need a refresh because they are new, or were lost.
+        """
+
+    def is_empty(self, topic: str) -> bool:
+        """Whether nothing was written to a topic before this batch."""
+
+    def schema(self, topic: str) -> Schema | None:
+        """The shape last declared on a topic."""
+
+    def declare(self, schema: Schema, source: Mapping[str, str]) -> Emitter:
+        """Announce a shape of rows, if it is new. `source` is added to each event's `source`."""
+
+    def emitter(self, topic: str, source: Mapping[str, str]) -> Emitter:
+        """For the shape last declared on this topic."""
+
+    def save(self, topic: str, state: bytes, refresh: Progress | None = None, problem: str | None = None) -> None:
+        """Keep JSON `state` with the checkpoint. `refresh` and `problem` are what `status` and `wait` report."""
+
+    def forget(self, topic: str) -> None:
+        """Drop a topic's state. Its events stay."""
+
+    def live_keys(self, topic: str, up_to_version: int) -> KeyScan:
+        """Keys whose last event is a row no newer than this version. Ask before the batch's first event."""
+
+    def pass_barrier(self, token: str) -> None:
+        """Tell the `wait` that sent this token that the log holds all it asked for."""
+
+
+class Session(ABC):
+    """The one reader's hold on a source. The framework calls `start`, then `read`, `position`, `confirm` in a loop.
+
+    Promised: what `position` returns is committed in one transaction with the events before it, and is what the
+    next `start` is given, whatever crashes. Events get growing versions, and deletes their tombstones.
+
+    Owed: each change once and in commit order, with its whole row; nothing that the source could still take back;
+    and a refresh wherever the stream cannot be resumed. Any method may raise `TransientError`, after which the
+    session is closed and a new one starts from the last position, or `FatalError`, which stops the reader.
+    """
+
+    @abstractmethod
+    def start(self, log: Log, position: bytes | None, accept_new_source: bool) -> None:
+        """Resume from a position. A commit follows before the first `read`.
+
+        Unless `accept_new_source`, refuse a position that another database gave.
+        """
+
+    @abstractmethod
+    def read(self) -> None:
+        """Emit until no more is ready or the log has no room. With nothing to do, block for under a second."""
+
+    @abstractmethod
+    def position(self) -> bytes:
+        """Finish the batch, and return the JSON from which to resume after it."""
+
+    @abstractmethod
+    def confirm(self) -> None:
+        """The last position is committed, so the source may drop what lies before it."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Connector(ABC):
+    """One entry under `connectors:`. Making one must not touch the network."""
+
+    Settings: ClassVar[type[ConnectorSettings]]
+
+    def __init__(self, pipeline: str, name: str, settings: ConnectorSettings) -> None:
+        self.pipeline = pipeline
+        self.name = name
+
+    @abstractmethod
+    def topic_of(self, source: str) -> str | None:
+        """The topic that a view's `from` means, by the settings alone. None if it is not this connector's."""
+
+    @abstractmethod
+    def check(self, needed: Collection[str], running: Collection[str]) -> Survey:
+        """Test all that a reader needs, and change nothing.
+
+        Views read the topics in `needed`, so none may be passed over. Those in `running` were written before:
+        trouble with one of them is a warning, so that it does not keep the rest from starting.
+        """
+
+    @abstractmethod
+    def open(self) -> Session | None:
+        """Become the source's only reader, or return None while another is. The former one is then fenced."""
+
+    @abstractmethod
+    def send_barrier(self, token: str) -> None:
+        """Have the reader call `Log.pass_barrier` once all changes so far, and pending refreshes, are logged.
+
+        It may be lost while no reader runs: the caller repeats it.
+        """
+
+    @abstractmethod
+    def request_refresh(self, topic: str, keys: Sequence[bytes] | None = None) -> None:
+        """Have the reader read a source, or some keys of it, again. Ordered before any later barrier."""
+
+    @abstractmethod
+    def status(self) -> SourceStatus: ...
+
+    @abstractmethod
+    def destroy(self) -> list[str]:
+        """Remove what the reader made in the source, and say what was done."""

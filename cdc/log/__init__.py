@@ -1,0 +1,1 @@
+"""Kafka: its clients, our topics, and the records that we keep there."""

@@ -1,0 +1,126 @@
+"""Makes Kafka clients with the settings that our guarantees rest on, and classes their errors."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
+from confluent_kafka.admin import AdminClient
+
+from cdc.config.settings import KafkaSettings
+from cdc.errors import CdcError, ConfigError, FatalError, TransientError
+
+REQUEST_SECONDS = 10
+DEFAULT_MAX_MESSAGE_BYTES = 8 << 20
+
+_COMMON = {
+    "allow.auto.create.topics": False,  # a topic that the broker made would not be compacted
+    "reconnect.backoff.max.ms": 1000,
+    "socket.keepalive.enable": True,
+    "log_level": 0,
+}
+_PRODUCER = {
+    "compression.type": "lz4",
+    "linger.ms": 5,
+    "retry.backoff.ms": 2,  # each transaction first meets the last one still closing, and retries
+    "queue.buffering.max.kbytes": 32 << 10,
+    "delivery.report.only.error": True,
+}
+_CONSUMER = {
+    "session.timeout.ms": 6000,  # how long a killed worker's partitions stand still
+    "heartbeat.interval.ms": 500,
+    "fetch.wait.max.ms": 100,
+    "fetch.queue.backoff.ms": 10,
+    "queued.max.messages.kbytes": 8 << 10,
+    "max.partition.fetch.bytes": 256 << 10,  # before decompression
+}
+_FIXED_FOR_PRODUCER = {"enable.idempotence": True, "acks": "all", "partitioner": "murmur2_random"}
+_FIXED_FOR_CONSUMER = {
+    "isolation.level": "read_committed",
+    "enable.auto.commit": False,
+    "enable.partition.eof": True,
+    "auto.offset.reset": "earliest",
+    "group.protocol": "classic",
+    "partition.assignment.strategy": "range",
+}
+_FIXED = {*_FIXED_FOR_PRODUCER, *_FIXED_FOR_CONSUMER, "request.required.acks", "transactional.id", "group.id"}
+
+_DENIED = "Give the client's principal the rights that docs/operations.md lists."
+_REMEDIES = {
+    KafkaError._AUTHENTICATION: "Check the sasl.* settings under kafka.properties.",
+    KafkaError.SASL_AUTHENTICATION_FAILED: "Check the sasl.* settings under kafka.properties.",
+    KafkaError.TOPIC_AUTHORIZATION_FAILED: _DENIED,
+    KafkaError.GROUP_AUTHORIZATION_FAILED: _DENIED,
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED: _DENIED,
+    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED: _DENIED,
+    KafkaError.INVALID_SESSION_TIMEOUT: "Set session.timeout.ms under kafka.properties to a value the brokers allow.",
+    KafkaError.POLICY_VIOLATION: "Create the topic yourself, with cleanup.policy=compact.",
+    KafkaError.INVALID_CONFIG: "Create the topic yourself, with cleanup.policy=compact.",
+    KafkaError.TOPIC_EXCEPTION: "Choose another name with `topic:`.",
+}
+_SILENCE = {KafkaError._TIMED_OUT, KafkaError._TIMED_OUT_QUEUE, KafkaError._TRANSPORT, KafkaError._ALL_BROKERS_DOWN}
+
+
+class Kafka:
+    def __init__(self, settings: KafkaSettings, pipeline: str) -> None:
+        self.settings = settings
+        self._pipeline = pipeline
+        self._properties = {name: value.get_secret_value() for name, value in settings.properties.items()}
+        self._connection_error: KafkaError | None = None
+        if fixed := _FIXED & self._properties.keys():
+            raise ConfigError(f"'{min(fixed)}' cannot be set: the delivery guarantees depend on it.", "Remove it.")
+        if self._properties:
+            self._try_properties()
+
+    @property
+    def max_message_bytes(self) -> int:
+        return int(self._properties.get("message.max.bytes", DEFAULT_MAX_MESSAGE_BYTES))
+
+    @cached_property
+    def admin(self) -> AdminClient:
+        return AdminClient(self._config({}, {}))
+
+    def producer(self, transactional_id: str | None = None) -> Producer:
+        identity = {"transactional.id": transactional_id} if transactional_id else {}
+        defaults = {**_PRODUCER, "message.max.bytes": self.max_message_bytes}
+        return Producer(self._config(defaults, {**_FIXED_FOR_PRODUCER, **identity}))
+
+    def consumer(self, group: str | None = None) -> Consumer:
+        """With no group, a consumer that is assigned its partitions and commits nothing."""
+        return Consumer(self._config(_CONSUMER, {**_FIXED_FOR_CONSUMER, "group.id": group or f"{self._pipeline}._"}))
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            yield
+        except KafkaException as exception:
+            raise self._classify(exception.args[0]) from None
+
+    def _classify(self, error: KafkaError) -> CdcError:
+        if error.code() in _SILENCE:
+            # A time-out hides its cause, which the client reports on the side.
+            self.admin.poll(0)
+            error, self._connection_error = self._connection_error or error, None
+            if error.code() not in _REMEDIES:
+                return TransientError(
+                    f"Kafka at {self.settings.brokers} does not answer: {error.str()}",
+                    "Check that it is running, and that kafka.brokers names it.",
+                )
+        if remedy := _REMEDIES.get(error.code()):
+            return FatalError(f"Kafka refused us: {error.str()}", remedy)
+        return TransientError(f"Kafka: {error.str()}")
+
+    def _note(self, error: KafkaError) -> None:
+        if error.code() != KafkaError._ALL_BROKERS_DOWN:
+            self._connection_error = error
+
+    def _config(self, defaults: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
+        ours = {"bootstrap.servers": self.settings.brokers, "client.id": self._pipeline, "error_cb": self._note}
+        return {**_COMMON, **defaults, **ours, **self._properties, **fixed}
+
+    def _try_properties(self) -> None:
+        try:
+            AdminClient({"log_level": 0, **self._properties, "bootstrap.servers": ""})
+        except KafkaException as exception:
+            raise ConfigError(exception.args[0].str(), "The keys here are librdkafka's settings.") from None

@@ -1,0 +1,45 @@
+"""The schemas topic: each shape that each topic's rows have had."""
+
+import threading
+from typing import Self
+
+import msgspec
+
+from cdc.log.clients import Kafka
+from cdc.log.compacted import CompactedTopic
+from cdc.log.names import InternalTopics
+from cdc.log.records import Record
+from cdc.schema import Schema
+from cdc.stored import open_stored
+
+
+def schema_key(schema: Schema) -> bytes:
+    return msgspec.json.encode({"topic": schema.topic, "id": schema.id})
+
+
+class Schemas(CompactedTopic):
+    """Several threads may share one."""
+
+    def __init__(self, kafka: Kafka, names: InternalTopics) -> None:
+        super().__init__(kafka, names.schemas)
+        self._by_topic: dict[str, dict[int, Schema]] = {}
+        self._lock = threading.Lock()
+
+    def catch_up(self, settled: bool = False) -> Self:
+        with self._lock:
+            return super().catch_up(settled)
+
+    def note(self, record: Record) -> None:
+        if record.value:
+            schema = open_stored(record.value, Schema, f"A record in {self.name}")
+            self._by_topic[schema.topic] = {**self._by_topic.get(schema.topic, {}), schema.id: schema}
+
+    def clear(self) -> None:
+        self._by_topic = {}
+
+    def get(self, topic: str, schema_id: int) -> Schema | None:
+        return self._by_topic.get(topic, {}).get(schema_id)
+
+    def newest(self, topic: str) -> Schema | None:
+        known = self._by_topic.get(topic)
+        return known[max(known)] if known else None

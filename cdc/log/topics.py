@@ -1,0 +1,112 @@
+"""Creates, describes and deletes topics."""
+
+import time
+from collections.abc import Collection, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
+from confluent_kafka.admin import ConfigResource, NewTopic, OffsetSpec  # type: ignore[attr-defined]
+from msgspec import Struct
+
+from cdc.errors import FatalError, TransientError
+from cdc.log.clients import REQUEST_SECONDS, Kafka
+
+# Only closed segments are compacted, and these topics are read from their start.
+_INTERNAL = {"segment.ms": "600000", "delete.retention.ms": "600000", "min.cleanable.dirty.ratio": "0.05"}
+
+
+class Topic(Struct, frozen=True):
+    name: str
+    id: str
+    partitions: int
+
+
+def describe(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
+    """Those of the topics that exist."""
+    if not names:
+        return {}
+    with kafka.errors():
+        answers = kafka.admin.describe_topics(TopicCollection(list(names)), request_timeout=REQUEST_SECONDS)
+        found = {name: result_unless(answer, KafkaError.UNKNOWN_TOPIC_OR_PART) for name, answer in answers.items()}
+    return {name: Topic(name, str(each.topic_id), len(each.partitions)) for name, each in found.items() if each}
+
+
+def ensure_event_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
+    history = str(int(kafka.settings.history.total_seconds() * 1000))
+    config = {"min.compaction.lag.ms": history, "delete.retention.ms": history}
+    return _ensure(kafka, names, kafka.settings.partitions, config)
+
+
+def ensure_internal_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
+    return _ensure(kafka, names, 1, _INTERNAL)
+
+
+def configs(kafka: Kafka, names: Collection[str]) -> dict[str, dict[str, str]]:
+    if not names:
+        return {}
+    with kafka.errors():
+        resources = [ConfigResource("topic", name) for name in names]
+        answers = kafka.admin.describe_configs(resources, request_timeout=REQUEST_SECONDS)
+        return {
+            resource.name: {key: entry.value for key, entry in answer.result().items()}
+            for resource, answer in answers.items()
+        }
+
+
+def require_compacted(name: str, config: Mapping[str, str]) -> None:
+    if config["cleanup.policy"] != "compact":
+        raise FatalError(
+            f"The topic {name} has cleanup.policy={config['cleanup.policy']}, so it would lose rows as they age.",
+            "Set cleanup.policy=compact on it, or delete it so that it is made anew.",
+        )
+
+
+def end_offsets(kafka: Kafka, topic: Topic, settled: bool = False) -> dict[int, int]:
+    """Where each partition ends.
+
+    The settled end stops before open transactions, and can lag one whose commit has already returned. So only
+    the other one is sure to lie past all that was committed.
+    """
+    level = IsolationLevel.READ_COMMITTED if settled else IsolationLevel.READ_UNCOMMITTED
+    latest = OffsetSpec.latest()  # type: ignore[no-untyped-call]
+    request = {TopicPartition(topic.name, number): latest for number in range(topic.partitions)}
+    with kafka.errors():
+        answers = kafka.admin.list_offsets(request, isolation_level=level, request_timeout=REQUEST_SECONDS)
+        return {partition.partition: answer.result().offset for partition, answer in answers.items()}
+
+
+def delete(kafka: Kafka, names: Collection[str]) -> list[str]:
+    existing = sorted(describe(kafka, names))
+    if existing:
+        with kafka.errors():
+            for answer in kafka.admin.delete_topics(existing, request_timeout=REQUEST_SECONDS).values():
+                answer.result()
+    return existing
+
+
+def result_unless(answer: Future[Any], *harmless: int) -> Any:
+    try:
+        return answer.result()
+    except KafkaException as exception:
+        if exception.args[0].code() not in harmless:
+            raise
+        return None
+
+
+def _ensure(kafka: Kafka, names: Collection[str], partitions: int, config: Mapping[str, str]) -> dict[str, Topic]:
+    found = describe(kafka, names)
+    if missing := [name for name in names if name not in found]:
+        config = {**config, "cleanup.policy": "compact", "max.message.bytes": str(kafka.max_message_bytes)}
+        with kafka.errors():
+            brokers = len(kafka.admin.describe_cluster(request_timeout=REQUEST_SECONDS).result().nodes)
+            copies = kafka.settings.replication or min(3, brokers)
+            wanted = [NewTopic(name, partitions, copies, config=dict(config)) for name in missing]
+            for answer in kafka.admin.create_topics(wanted, request_timeout=3 * REQUEST_SECONDS).values():
+                result_unless(answer, KafkaError.TOPIC_ALREADY_EXISTS)
+        deadline = time.monotonic() + REQUEST_SECONDS
+        while len(found := describe(kafka, names)) < len(names):
+            if time.monotonic() > deadline:
+                raise TransientError(f"Kafka does not list the new topic {missing[0]} yet.")
+            time.sleep(0.02)
+    return found

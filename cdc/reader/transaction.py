@@ -1,0 +1,70 @@
+"""The open batch: one Kafka transaction."""
+
+import time
+from contextlib import suppress
+
+from confluent_kafka import KafkaException
+
+from cdc.errors import TransientError
+from cdc.log.clients import REQUEST_SECONDS, Kafka
+
+MAX_RECORDS = 10_000
+MAX_BYTES = 8 << 20
+MAX_SECONDS = 0.25
+
+
+class Transaction:
+    """Making one fences every earlier writer with the same id, and aborts what they left open."""
+
+    def __init__(self, kafka: Kafka, transactional_id: str) -> None:
+        self._kafka = kafka
+        self._producer = kafka.producer(transactional_id)
+        self.records = 0
+        self._bytes = 0
+        self._began = 0.0
+        with kafka.errors():
+            self._producer.init_transactions(REQUEST_SECONDS)
+
+    @property
+    def room(self) -> int:
+        if self.records and (self._bytes >= MAX_BYTES or time.monotonic() - self._began >= MAX_SECONDS):
+            return 0
+        return max(0, MAX_RECORDS - self.records)
+
+    def write(self, topic: str, key: bytes, value: bytes | None, header: tuple[str, bytes] | None = None) -> None:
+        if not self.records:
+            self._producer.begin_transaction()
+            self._began = time.monotonic()
+        self.records += 1
+        self._bytes += len(value or key)
+        try:
+            self._produce(topic, key, value, header)
+        except BufferError:
+            self._flush()
+            self._produce(topic, key, value, header)
+
+    def commit(self) -> None:
+        self._flush()
+        self._producer.commit_transaction(REQUEST_SECONDS)
+        self.records = self._bytes = 0
+
+    def close(self) -> None:
+        """Abort if we can. Otherwise the next writer does, or the broker when the transaction times out."""
+        with suppress(KafkaException):
+            self._producer.purge(blocking=False)
+            if self.records:
+                self._producer.abort_transaction(2)
+
+    def _produce(self, topic: str, key: bytes, value: bytes | None, header: tuple[str, bytes] | None) -> None:
+        if header:
+            self._producer.produce(topic, value, key, headers=[header])
+        else:
+            self._producer.produce(topic, value, key)
+
+    def _flush(self) -> None:
+        # Not for ever: while we wait we hold the source, which then cannot shut down.
+        if self._producer.flush(REQUEST_SECONDS):
+            raise TransientError(
+                f"Kafka at {self._kafka.settings.brokers} has taken no events for {REQUEST_SECONDS} s.",
+                "The reader goes on from its checkpoint when Kafka is back.",
+            )

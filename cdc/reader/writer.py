@@ -1,0 +1,152 @@
+"""The log as a session sees it: topics, schemas, saved state, and the commit that holds them together."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+
+import msgspec
+import structlog
+from msgspec import Raw
+from msgspec.structs import replace
+
+from cdc.connector import Emitter, KeyScan, Progress
+from cdc.errors import TransientError
+from cdc.event import envelope_template
+from cdc.log import topics
+from cdc.log.checkpoint import HEAD_KEY, Checkpoint, Head, SourceRecord, source_key
+from cdc.log.clients import Kafka
+from cdc.log.dead_letters import DeadLetters
+from cdc.log.live_keys import LiveKeys
+from cdc.log.names import InternalTopics
+from cdc.log.schemas import Schemas, schema_key
+from cdc.reader.events import EventWriter, Outlet, Versions
+from cdc.reader.transaction import Transaction
+from cdc.schema import Schema
+
+log = structlog.get_logger()
+
+
+class LogWriter:
+    """Implements `cdc.Log`. After any error it is thrown away, and the next one starts from the checkpoint."""
+
+    def __init__(self, kafka: Kafka, names: InternalTopics) -> None:
+        self._kafka = kafka
+        self._names = names
+        self._in_use = topics.ensure_internal_topics(kafka, names.all)
+        self._transaction = Transaction(kafka, f"{names.pipeline}.{names.component}")
+        # Only now that former readers are fenced is the checkpoint sure to stay as we read it.
+        with Checkpoint(kafka, names) as checkpoint:
+            head = checkpoint.catch_up().head()
+            self._sources = checkpoint.sources()
+        with Schemas(kafka, names) as self._published:
+            self._published.catch_up()
+        self._rejected: dict[str, set[bytes]] = defaultdict(set)
+        with DeadLetters(kafka, names) as letters:
+            for letter in letters.catch_up().standing():
+                self._rejected[letter.topic].add(letter.key.encode())
+        self.position = bytes(head.position) if head else None
+        self._versions = Versions(head.version if head else 0)
+        self._outlets: dict[str, Outlet] = {}
+        self._changed: set[str] = set()
+        self._barriers: list[str] = []
+
+    @property
+    def version(self) -> int:
+        return self._versions.last
+
+    @property
+    def room(self) -> int:
+        return self._transaction.room
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._transaction.records or self._changed or self._barriers)
+
+    def saved(self) -> Mapping[str, bytes]:
+        return {topic: bytes(record.state) for topic, record in self._sources.items()}
+
+    def open_topics(self, names: Mapping[str, str]) -> set[str]:
+        found = topics.ensure_event_topics(self._kafka, names)
+        unfilled = set()
+        for name, config in topics.configs(self._kafka, names).items():
+            topics.require_compacted(name, config)
+            limit = min(int(config["max.message.bytes"]), self._kafka.max_message_bytes)
+            self._outlets[name] = Outlet(name, limit, self._names.dead_letters, self._rejected[name])
+            record = self._sources.get(name)
+            if record is None:
+                self._update(SourceRecord(names[name], found[name], schema=self._published.newest(name)))
+                unfilled.add(name)
+            elif record.topic.id != found[name].id:
+                log.error("A topic was lost. It is made anew and will be refreshed", topic=name)
+                self._update(replace(record, topic=found[name]))
+                unfilled.add(name)
+            if record and record.schema and not self._published.get(name, record.schema.id):
+                self._publish(record.schema)
+        self._in_use |= found
+        return unfilled
+
+    def require_same_topics(self) -> None:
+        found = topics.describe(self._kafka, self._in_use)
+        for name, topic in self._in_use.items():
+            if name not in found or found[name].id != topic.id:
+                raise TransientError(f"The topic {name} was deleted.", "The reader starts again, and replaces it.")
+
+    def is_empty(self, topic: str) -> bool:
+        written = any(topics.end_offsets(self._kafka, self._in_use[topic]).values())
+        return not (written or self._rejected[topic])
+
+    def schema(self, topic: str) -> Schema | None:
+        return self._sources[topic].schema
+
+    def declare(self, schema: Schema, source: Mapping[str, str]) -> Emitter:
+        record = self._sources[schema.topic]
+        last = record.schema
+        if last is None or (last.columns, last.key) != (schema.columns, schema.key):
+            key_since = (
+                0 if last is None else last.key_since if last.key_kinds == schema.key_kinds else self.version + 1
+            )
+            schema = replace(schema, id=last.id + 1 if last else 1, key_since=key_since)
+            self._publish(schema)
+            self._update(replace(record, schema=schema))
+        return self.emitter(schema.topic, source)
+
+    def emitter(self, topic: str, source: Mapping[str, str]) -> Emitter:
+        schema = self.schema(topic)
+        assert schema, "a schema must be declared first"
+        template = envelope_template({"name": self._names.component, **source}, schema.id)
+        return EventWriter(self._transaction, self._versions, self._outlets[topic], template)
+
+    def save(self, topic: str, state: bytes, refresh: Progress | None = None, problem: str | None = None) -> None:
+        self._update(replace(self._sources[topic], state=Raw(state), refresh=refresh, problem=problem))
+
+    def forget(self, topic: str) -> None:
+        self._in_use.pop(topic, None)
+        del self._sources[topic]
+        self._changed.add(topic)
+
+    def live_keys(self, topic: str, up_to_version: int) -> KeyScan:
+        return LiveKeys(self._kafka, self._in_use[topic], up_to_version, also=self._rejected[topic])
+
+    def pass_barrier(self, token: str) -> None:
+        self._barriers.append(token)
+
+    def commit(self, position: bytes) -> None:
+        for topic in self._changed:
+            value = msgspec.json.encode(self._sources[topic]) if topic in self._sources else None
+            self._transaction.write(self._names.checkpoint, source_key(topic), value)
+        # Last, so that whoever has read a barrier has read the records that go with it.
+        head = Head(self.version, Raw(position), time.time_ns() // 1_000_000, self._barriers)
+        self._transaction.write(self._names.checkpoint, HEAD_KEY, msgspec.json.encode(head))
+        self._transaction.commit()
+        self.position = position
+        self._changed, self._barriers = set(), []
+
+    def close(self) -> None:
+        self._transaction.close()
+
+    def _update(self, record: SourceRecord) -> None:
+        self._sources[record.topic.name] = record
+        self._changed.add(record.topic.name)
+
+    def _publish(self, schema: Schema) -> None:
+        self._transaction.write(self._names.schemas, schema_key(schema), msgspec.json.encode(schema))

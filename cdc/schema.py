@@ -1,0 +1,54 @@
+"""What the rows on a topic look like, in terms that no database owns."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Kind = Literal[
+    "boolean",
+    "integer",
+    "float",  # a number, or "NaN", "Infinity", "-Infinity"
+    "decimal",  # an exact number in a string
+    "text",  # prose
+    "label",  # a string that is only ever matched whole: a uuid, an enum, an address
+    "binary",  # base64
+    "date",
+    "time",
+    "timestamp",
+    "timestamptz",
+    "interval",
+    "json",  # any JSON value
+    "array",  # of `element`, nested to any depth
+    "record",  # an object of `fields`
+]
+
+
+class Type(Struct, frozen=True, omit_defaults=True):
+    kind: Kind
+    name: str  # as the source calls it
+    element: "Type | None" = None
+    fields: "tuple[Column, ...]" = ()
+
+
+class Column(Struct, frozen=True):
+    name: str
+    type: Type
+
+
+class Schema(Struct, frozen=True):
+    """One shape of a topic's rows. Events name theirs in `source.schema_id`."""
+
+    topic: str
+    columns: tuple[Column, ...]
+    key: tuple[str, ...]
+    id: int = 0
+    key_since: int = 0  # events of a lower version were keyed by other columns
+    format: int = 1
+
+    def type_of(self, column: str) -> Type:
+        return next(each.type for each in self.columns if each.name == column)
+
+    @property
+    def key_kinds(self) -> list[tuple[str, Kind]]:
+        """While these stay the same, equal keys have equal bytes and different keys have different text."""
+        return [(name, self.type_of(name).kind) for name in self.key]

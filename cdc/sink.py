@@ -1,0 +1,131 @@
+"""The interface between the log and a store. Register one under the entry point `cdc.sinks`."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import ClassVar
+
+from msgspec import Struct
+
+from cdc.config.settings import SinkSettings
+from cdc.errors import TransientError
+from cdc.finding import Finding
+from cdc.schema import Schema
+
+
+class Change(Struct, frozen=True, gc=False):
+    """An upsert of a whole row, or a delete if `row` is None. Key and row are JSON objects."""
+
+    key: bytes
+    version: int
+    row: bytes | None
+    schema: Schema
+    partition: int
+    offset: int
+
+
+class Batch(Struct, frozen=True):
+    """The newest change of each key in a stretch of the topic, in each partition's order."""
+
+    changes: Sequence[Change]
+    spans: Mapping[int, range]  # the offsets that it covers in each partition
+    deadline: float  # on the monotonic clock
+
+    def require_fresh(self) -> None:
+        """Call before each request. Stores forget deletes, so a write held up for long could undo one."""
+        if time.monotonic() > self.deadline:
+            raise TransientError("A batch was held up for too long, and will be read again.")
+
+
+class Rejection(Struct, frozen=True):
+    """One row that the store will never take, with the store's own reason."""
+
+    change: Change
+    reason: str
+
+
+class Origin(Struct, frozen=True):
+    """What a generation was filled from. When any of it changes, only a new generation can be right."""
+
+    topic: str
+    topic_id: str
+    key_since: int
+
+
+class Generation(Struct, frozen=True):
+    """One filling of a view. Positions belong to its `id`, which must change if the store loses its contents."""
+
+    id: str  # letters, digits, - and _
+    name: str  # as the store's users know it
+    origin: Origin
+    created_ms: int
+    live: bool  # readers of the view see it; otherwise it is still being filled
+    as_configured: bool  # it was made from the view's present settings
+
+
+class View(ABC):
+    """One view in a store.
+
+    Promised: each change arrives at least once. It may arrive again, late, or from another worker at the same time.
+
+    Owed: a change takes effect only if its version is above the one held for its key, and a delete's version is
+    remembered for some minutes. Raise `TransientError` for what may pass: the batch is read again, for ever. Raise
+    `FatalError` for what needs a person: this view alone stops. One thread at a time uses a view.
+    """
+
+    def check(self, schema: Schema) -> list[Finding]:
+        """What is wrong with this view's settings for such rows. Changes nothing."""
+        return []
+
+    @abstractmethod
+    def generations(self) -> list[Generation]:
+        """The live one and any being filled, as the store has them now."""
+
+    @abstractmethod
+    def create(self, origin: Origin, schema: Schema, known: Collection[Generation]) -> None:
+        """Add an empty generation, live if it is the first. Do nothing if one beyond `known` has appeared."""
+
+    @abstractmethod
+    def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
+        """Return only once every change is in the store, outdated, or among the rejections."""
+
+    @abstractmethod
+    def activate(self, generation: Generation) -> None:
+        """Make a filled generation the live one. May be called again after a crash."""
+
+    @abstractmethod
+    def destroy(self) -> None:
+        """Remove all that this view wrote."""
+
+    def follow(self, generation: Generation, schema: Schema) -> None:
+        """Get ready for rows of this shape. Called before the first of them is applied."""
+        return
+
+    def needs_rebuild(self, generation: Generation, schema: Schema) -> str | None:
+        """Why this generation cannot serve such rows properly, if it cannot."""
+        return None
+
+    def offsets(self, generation: Generation) -> Mapping[int, int] | None:
+        """The next offset of each partition, if the store keeps them with its data. Workers rewind to these."""
+        return None
+
+    def make_readable(self, generation: Generation) -> None:
+        """Return once the store's readers can see all that was applied."""
+        return
+
+
+class Sink(ABC):
+    """One entry under `sinks:`. Making one must not touch the network."""
+
+    Settings: ClassVar[type[SinkSettings]]
+
+    def __init__(self, pipeline: str, name: str, settings: SinkSettings) -> None:
+        self.pipeline = pipeline
+        self.name = name
+
+    @abstractmethod
+    def check(self) -> list[Finding]:
+        """Test the connection and the server's settings. Changes nothing."""
+
+    @abstractmethod
+    def view(self, name: str) -> View: ...

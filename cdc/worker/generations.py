@@ -1,0 +1,27 @@
+"""Decides which generations of a view to fill."""
+
+from collections.abc import Sequence
+
+from cdc.config.pipeline import ViewPlan
+from cdc.errors import FatalError
+from cdc.log.topics import Topic
+from cdc.schema import Schema
+from cdc.sink import Generation, Origin
+
+
+def origin_of(topic: Topic, schema: Schema) -> Origin:
+    return Origin(topic.name, topic.id, schema.key_since)
+
+
+def require_as_configured(generations: Sequence[Generation], plan: ViewPlan) -> None:
+    """Changed settings are applied by a rebuild, never by surprise."""
+    if generations and not any(each.as_configured and each.origin.topic == plan.source.topic for each in generations):
+        raise FatalError(
+            f"The view {plan.label} was built from other settings than the pipeline file now has.",
+            f"Apply them with `cdc rebuild {plan.label}`, or put the old ones back.",
+        )
+
+
+def fillable(generations: Sequence[Generation], origin: Origin) -> list[Generation]:
+    """Those that the view's present settings and topic can go on filling. If there is none, one is needed."""
+    return [each for each in generations if each.as_configured and each.origin == origin]

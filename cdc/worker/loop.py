@@ -1,0 +1,25 @@
+"""A sink's process: one thread a view, so that a slow or stopped view holds up no other."""
+
+import threading
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import ExitStack
+
+from cdc.config.pipeline import Pipeline
+from cdc.log.schemas import Schemas
+from cdc.worker.view_worker import ViewWorker
+
+
+def run_sink(pipeline: Pipeline, sink: str, stop: threading.Event) -> None:
+    """Returns when told to stop. An unexpected error in one view ends them all, so that the process restarts."""
+    plans = [plan for plan in pipeline.views if plan.sink == sink]
+    with ExitStack() as stack:
+        schemas = {
+            connector: stack.enter_context(Schemas(pipeline.kafka, pipeline.internal_topics(connector)))
+            for connector in {plan.source.connector for plan in plans}
+        }
+        threads = stack.enter_context(ThreadPoolExecutor(len(plans)))
+        running = [threads.submit(ViewWorker(pipeline, p, schemas[p.source.connector]).run, stop) for p in plans]
+        wait(running, return_when=FIRST_EXCEPTION)
+        stop.set()
+        for each in running:
+            each.result()
