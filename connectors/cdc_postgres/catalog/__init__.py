@@ -1,0 +1,1 @@
+"""Which tables exist, which of them can be captured, and the publication that lists those."""

@@ -1,0 +1,52 @@
+-- Takes no lock on any table, so no migration can hold it up. That rules out pg_partition_tree and pg_get_expr.
+WITH RECURSIVE descendant (root, oid, stamp) AS (
+    SELECT inhparent, inhrelid, i.xmin::text
+      FROM pg_inherits i JOIN pg_class parent ON parent.oid = inhparent AND parent.relkind = 'p'
+     WHERE inhparent = ANY(%(oids)s::oid[])
+    UNION ALL
+    SELECT root, inhrelid, concat(stamp, ' ', i.xmin) FROM descendant JOIN pg_inherits i ON inhparent = descendant.oid
+),
+identity AS NOT MATERIALIZED (
+    SELECT c.oid, json_build_object('setting', relreplident, 'columns', ARRAY(
+               SELECT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY(indkey[0:indnkeyatts - 1])
+                WHERE indrelid = c.oid AND indisvalid AND indimmediate
+                  AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END
+                ORDER BY attname)) AS value
+      FROM pg_class c
+)
+SELECT json_build_object(
+    'oid', c.oid::int8, 'schema', n.nspname, 'name', c.relname, 'kind', c.relkind,
+    'logged', c.relpersistence = 'p',
+    'storage', c.relfilenode::int8,
+    'root', coalesce(pg_partition_root(c.oid), c.oid)::int8,
+    'identity', (SELECT value FROM identity WHERE identity.oid = c.oid),
+    'owned', coalesce(pg_has_role(c.relowner, 'USAGE'), false),
+    'schema_usable', coalesce(has_schema_privilege(n.oid, 'USAGE'), false),
+    'selectable', coalesce(has_table_privilege(c.oid, 'SELECT'), false),
+    'row_security', row_security_active(c.oid),
+    'schema_oid', n.oid::int8,
+    'edits', (SELECT md5(coalesce(string_agg(xmin::text, ' ' ORDER BY attnum), ''))
+                FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0),
+    'attributes', (
+        SELECT coalesce(json_agg(json_build_array(
+                   attnum, attname, atttypid::int8, atttypmod, format_type(atttypid, atttypmod), attnotnull, attgenerated,
+                   CASE WHEN attgenerated <> '' THEN (SELECT min(oid)::text FROM pg_attrdef WHERE adrelid = c.oid AND adnum = attnum)
+                        ELSE '' END) ORDER BY attnum), '[]')
+          FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
+    'unique', (
+        SELECT coalesce(json_agg(json_build_object(
+                   'primary', indisprimary, 'identity', indisreplident, 'immediate', indimmediate,
+                   'columns', indkey[0:indnkeyatts - 1]) ORDER BY indexrelid), '[]')
+          FROM pg_index WHERE indrelid = c.oid AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL),
+    'leaves', (
+        SELECT coalesce(json_agg(json_build_object(
+                   'oid', leaf.oid::int8, 'name', leaf.oid::regclass::text,
+                   'logged', leaf.relkind = 'r' AND leaf.relpersistence = 'p',
+                   'identity', (SELECT value FROM identity WHERE identity.oid = leaf.oid),
+                   'stamp', concat(stamp, ' ', leaf.relfilenode)) ORDER BY leaf.oid), '[]')
+          FROM descendant JOIN pg_class leaf ON leaf.oid = descendant.oid
+         WHERE descendant.root = c.oid AND leaf.relkind <> 'p')
+)::text
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE c.oid = ANY(%(oids)s::oid[])
+ORDER BY n.nspname, c.relname

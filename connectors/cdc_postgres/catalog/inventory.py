@@ -1,0 +1,119 @@
+"""Goes through the tables that the settings mean, and sorts them into captured, still to publish, and refused."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from cdc import Finding
+from cdc.config.settings import suggest
+from cdc.log.names import collision_key
+from cdc_postgres.catalog import relations
+from cdc_postgres.catalog.judge import Refusal, judge, require_readable, unknown_column
+from cdc_postgres.catalog.publication import Publication
+from cdc_postgres.catalog.relations import Relation
+from cdc_postgres.catalog.table import Table
+from cdc_postgres.connection import Connection
+from cdc_postgres.identifiers import display
+from cdc_postgres.scope import Rules, Scope
+from cdc_postgres.values.types import Types
+
+
+@dataclass(frozen=True)
+class Refused:
+    finding: Finding
+    named: bool  # in `tables`, and not merely matched by a wildcard
+    exists: bool = True
+
+
+@dataclass
+class Inventory:
+    """All by topic."""
+
+    publication: Publication
+    tables: dict[str, Table] = field(default_factory=dict)
+    unpublished: dict[str, Relation] = field(default_factory=dict)  # those of `tables` that we have yet to publish
+    refused: dict[str, Refused] = field(default_factory=dict)
+    unused_entries: list[int] = field(default_factory=list)  # wildcards that match no table
+    unused_exclusions: list[tuple[int, str]] = field(default_factory=list)  # of wildcards: no table has the column
+
+
+def take_inventory(connection: Connection, scope: Scope, types: Types, known: Iterable[Table] = ()) -> Inventory:
+    inventory = Inventory(Publication(connection, scope))
+    names = relations.list_names(connection)
+    meant = [
+        oid
+        for oid, schema, name, plain in names
+        if (schema, name) in scope.named or (plain and scope.entries(schema, name))
+    ]
+    found = relations.describe(connection, meant)
+    types.forget_user_types()
+    types.load(each.type_oid for relation in found for each in relation.attributes)
+    previous = {table.oid: table for table in known}
+    taken = {collision_key(topic): "the checkpoint" for topic in scope.reserved_topics}
+    roots = {relation.oid for relation in found}
+    # Tables that are already captured come first, so that a newcomer never takes one's topic.
+    for relation in sorted(found, key=lambda each: each.oid not in previous):
+        if not (rules := scope.rules(relation.schema, relation.name)):
+            continue  # renamed between the two queries
+        try:
+            _require_own_topic(relation, rules, taken)
+            if relation.root != relation.oid and relation.root in roots:
+                raise Refusal("is a partition of a table that is captured too.", "List one of the two.")
+            table = judge(relation, rules, previous.get(relation.oid), types, connection.info.server_version)
+            _admit(inventory, scope, relation, table, connection.info.user)
+        except Refusal as refusal:
+            place = ("tables", scope.entries(relation.schema, relation.name)[0])
+            finding = Finding(f"{relation.label} {refusal.problem}", refusal.remedy, place, sql=refusal.sql)
+            topic = rules.topic if taken[collision_key(rules.topic)] == relation.label else relation.label
+            inventory.refused[topic] = Refused(finding, (relation.schema, relation.name) in scope.named)
+    _note_what_matched_nothing(inventory, scope, found, [display(schema, name) for _, schema, name, _ in names])
+    return inventory
+
+
+def _require_own_topic(relation: Relation, rules: Rules, taken: dict[str, str]) -> None:
+    if (holder := taken.setdefault(collision_key(rules.topic), relation.label)) != relation.label:
+        raise Refusal(
+            f"would have the topic {rules.topic}, which Kafka cannot tell from that of {holder}.",
+            "Give it another with `topic:`.",
+        )
+
+
+def _admit(inventory: Inventory, scope: Scope, relation: Relation, table: Table, role: str) -> None:
+    if (index := scope.named.get((relation.schema, relation.name))) is not None:
+        for name in scope.settings.tables[index].exclude:
+            if name not in table.pins:  # a misspelt exclusion would publish the column
+                raise unknown_column(name, relation)
+    publication = inventory.publication
+    publication.require_whole_changes(relation)
+    membership = publication.membership(relation)
+    ours_to_add = relation.owned and (publication.managed if publication.oid else publication.can_create())
+    add = "" if membership or ours_to_add else publication.add_sql(relation)
+    try:
+        require_readable(relation, role)
+    except Refusal as refusal:
+        raise Refusal(refusal.problem, refusal.remedy, f"{refusal.sql}\n{add}".strip()) from None
+    if add:
+        raise Refusal(f"is not in the publication, and the role {role} may not add it.", "Have its owner run:", add)
+    inventory.tables[table.topic] = replace(table, membership=membership or "")
+    if not membership:
+        inventory.unpublished[table.topic] = relation
+
+
+def _note_what_matched_nothing(inventory: Inventory, scope: Scope, found: list[Relation], labels: list[str]) -> None:
+    existing = {(relation.schema, relation.name) for relation in found}
+    for (schema, name), index in scope.named.items():
+        if (schema, name) not in existing and (rules := scope.rules(schema, name)):
+            label = display(schema, name)
+            remedy = suggest(label, labels) or "Create it, or check the database's name in `url`."
+            finding = Finding(f"There is no table {label}.", remedy, ("tables", index))
+            inventory.refused.setdefault(rules.topic, Refused(finding, named=True, exists=False))
+    for index, entry in enumerate(scope.settings.tables):
+        if entry.pattern.exact:
+            continue
+        matched = [relation for relation in found if entry.pattern.matches(relation.schema, relation.name)]
+        columns = {each.name for relation in matched for each in relation.attributes}
+        if not matched:
+            inventory.unused_entries.append(index)
+        else:
+            inventory.unused_exclusions += [(index, name) for name in entry.exclude if name not in columns]

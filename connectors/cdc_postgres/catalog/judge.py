@@ -1,0 +1,162 @@
+"""Decides whether a table can be captured without harm to the application or loss of rows, and by which key."""
+
+from msgspec.structs import replace
+
+from cdc.config.settings import suggest
+from cdc_postgres.catalog.relations import Relation
+from cdc_postgres.catalog.table import Table
+from cdc_postgres.identifiers import quote
+from cdc_postgres.scope import Rules
+from cdc_postgres.values.types import Types
+
+PUBLISHES_GENERATED = 180000
+_HARM = "Publishing it would make your application's UPDATE and DELETE on it fail."
+
+
+class Refusal(Exception):
+    """`problem` follows the table's name."""
+
+    def __init__(self, problem: str, remedy: str, sql: str = "") -> None:
+        self.problem = problem
+        self.remedy = remedy
+        self.sql = sql
+
+
+def judge(relation: Relation, rules: Rules, previous: Table | None, types: Types, server_version: int) -> Table:
+    """`previous` is how this same table was captured before."""
+    _require_logged_table(relation)
+    pins = _pins(relation, rules, previous)
+    key = _key(relation, rules, pins)
+    _require_identity(relation, key)
+    _require_generated_columns_harmless(relation, key, server_version)
+    selected = _selected(relation, rules, pins, key)
+    attributes = tuple(replace(each, stamp=each.stamp + types.get(each.type_oid).stamp) for each in relation.attributes)
+    return Table(
+        relation.oid,
+        relation.schema,
+        relation.name,
+        rules,
+        attributes,
+        selected,
+        key,
+        pins,
+        leaves={leaf.oid: leaf.stamp for leaf in relation.leaves} if relation.kind == "p" else None,
+        logs_old_rows=relation.identity.full and all(leaf.identity.full for leaf in relation.leaves),
+        storage=relation.storage,
+        edits=relation.edits,
+    )
+
+
+def require_readable(relation: Relation, role: str) -> None:
+    grants = [] if relation.schema_usable else [f"GRANT USAGE ON SCHEMA {quote(relation.schema)} TO {quote(role)};"]
+    grants += [] if relation.selectable else [f"GRANT SELECT ON {relation.sql_name} TO {quote(role)};"]
+    bypass = [f"ALTER ROLE {quote(role)} BYPASSRLS;"] if relation.row_security else []
+    if grants:
+        raise Refusal(f"cannot be read by the role {role}.", "Grant it:", "\n".join(grants + bypass))
+    if bypass:
+        raise Refusal(f"has row-level security, which would hide rows from {role}.", "Exempt the role:", bypass[0])
+
+
+def unknown_column(name: str, relation: Relation) -> Refusal:
+    return Refusal(f"has no column '{name}'.", suggest(name, [each.name for each in relation.attributes]))
+
+
+def _require_logged_table(relation: Relation) -> None:
+    if relation.kind not in ("r", "p"):
+        raise Refusal("is a view or a foreign table, and so has no changes in the log.", "List real tables instead.")
+    for name, logged in [(relation.sql_name, relation.logged), *((leaf.name, leaf.logged) for leaf in relation.leaves)]:
+        if not logged:
+            what = "is unlogged" if name == relation.sql_name else f"has the unlogged or foreign partition {name}"
+            raise Refusal(
+                f"{what}, so its changes are not in the log.", f"ALTER TABLE {name} SET LOGGED, or leave it out."
+            )
+
+
+def _pins(relation: Relation, rules: Rules, previous: Table | None) -> dict[str, list[int]]:
+    numbers = {each.name: each.number for each in relation.attributes}
+    pins = {}
+    for name in (*rules.exclude, *rules.columns, *rules.key):
+        earlier = previous.pins.get(name, []) if previous else []
+        current = [numbers[name]] if name in numbers else []
+        if pinned := [number for number in earlier if number not in current] + current:
+            pins[name] = pinned
+        elif name not in rules.exclude:
+            raise unknown_column(name, relation)
+    return pins
+
+
+def _key(relation: Relation, rules: Rules, pins: dict[str, list[int]]) -> tuple[str, ...]:
+    by_number = {each.number: each for each in relation.attributes}
+    primary = next((index for index in relation.unique if index.primary), None)
+    identity = next((index for index in relation.unique if index.identity), None)
+    if rules.key:
+        numbers = [pins[name][-1] for name in rules.key]
+        if gone := [name for name in rules.key if pins[name][-1] not in by_number]:
+            raise unknown_column(gone[0], relation)
+    elif identity and not (primary and set(primary.columns) <= set(identity.columns)):
+        numbers = identity.columns
+    elif primary:
+        numbers = primary.columns
+    else:
+        harm = "A row needs a key to be found in a view." if relation.identity.full else _HARM
+        remedy = (
+            "Name a unique index's columns in `key:`" if relation.identity.full and relation.unique else "Add a key"
+        )
+        raise Refusal("has no primary key.", f"{harm}\n{remedy}, or leave the table out.")
+
+    key = tuple(by_number[number].name for number in numbers)
+    listed = ", ".join(map(quote, key))
+    indexes = [index for index in relation.unique if set(index.columns) == set(numbers)]
+    if not indexes:
+        raise Refusal(
+            f"has no unique index on ({listed}), so two rows could share a key.",
+            f"CREATE UNIQUE INDEX CONCURRENTLY ON {relation.sql_name} ({listed}), or choose another key.",
+        )
+    if not any(index.immediate for index in indexes):
+        raise Refusal(
+            "has a deferrable key, so two rows can share it in the middle of a transaction.",
+            "Make the constraint NOT DEFERRABLE, or leave the table out.",
+        )
+    if nullable := [by_number[number].name for number in numbers if not by_number[number].not_null]:
+        raise Refusal(
+            f"allows NULL in the key column {quote(nullable[0])}.", "Make it NOT NULL, or choose another key."
+        )
+    return key
+
+
+def _require_identity(relation: Relation, key: tuple[str, ...]) -> None:
+    # A partition logs by its own identity, whatever its root's is.
+    for name, identity in [(relation.sql_name, relation.identity), *((f.name, f.identity) for f in relation.leaves)]:
+        if not identity.covers(key):
+            where = "" if name == relation.sql_name else f" in the partition {name}"
+            raise Refusal(
+                f"has a replica identity without its key ({', '.join(key)}){where}.",
+                "A delete would not say which row it removed." if identity.columns else _HARM,
+                f"ALTER TABLE {name} REPLICA IDENTITY FULL;",
+            )
+
+
+def _require_generated_columns_harmless(relation: Relation, key: tuple[str, ...], server_version: int) -> None:
+    any_full = relation.identity.full or any(leaf.identity.full for leaf in relation.leaves)
+    for each in relation.attributes:
+        if each.generated == "v" and any_full:
+            raise Refusal(
+                f"has the virtual column {quote(each.name)} and REPLICA IDENTITY FULL.",
+                f"{_HARM}\nMake the column STORED, or use REPLICA IDENTITY DEFAULT.",
+            )
+        if each.generated and each.name in key and server_version < PUBLISHES_GENERATED:
+            raise Refusal(
+                f"has the generated column {quote(each.name)} in its key, which Postgres sends only from version 18.",
+                "Choose another key, or leave the table out.",
+            )
+
+
+def _selected(relation: Relation, rules: Rules, pins: dict[str, list[int]], key: tuple[str, ...]) -> tuple[str, ...]:
+    hidden = {number for name in rules.exclude for number in pins.get(name, [])}
+    listed = {pins[name][-1] for name in rules.columns}
+    selected = tuple(
+        each.name for each in relation.attributes if each.number not in hidden and (not listed or each.number in listed)
+    )
+    if left_out := [name for name in key if name not in selected]:
+        raise Refusal(f"needs its key column {quote(left_out[0])} in every event.", "Do not leave that column out.")
+    return selected

@@ -1,0 +1,107 @@
+"""The publication: ours to keep in step with the captured tables, or a DBA's that we only read."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from psycopg import sql
+
+from cdc import FatalError
+from cdc_postgres.catalog.judge import PUBLISHES_GENERATED, Refusal
+from cdc_postgres.catalog.relations import Relation
+from cdc_postgres.connection import Connection, one_row
+from cdc_postgres.identifiers import quote
+from cdc_postgres.scope import Scope
+
+_ALL_OPERATIONS = "publish = 'insert, update, delete, truncate'"
+_READ = """
+    SELECT oid, xmin::text, pg_has_role(pubowner, 'USAGE'), obj_description(oid, 'pg_publication'), to_jsonb(p)
+      FROM pg_publication p WHERE pubname = %s
+"""
+_MEMBERS = """
+    SELECT prrelid, oid, prrelid::regclass::text,
+           jsonb_strip_nulls(to_jsonb(r)) ?| ARRAY['prqual', 'prattrs']
+      FROM pg_publication_rel r WHERE prpubid = %s
+"""
+_SCHEMAS = "SELECT pnnspid, oid FROM pg_publication_namespace WHERE pnpubid = %s"
+
+
+@dataclass(frozen=True)
+class Member:
+    entry: int
+    sql_name: str
+    filtered: bool
+
+
+class Publication:
+    """A reading of the publication. `oid` is 0 if there is none."""
+
+    def __init__(self, connection: Connection, scope: Scope) -> None:
+        self._connection = connection
+        self._scope = scope
+        self.sql_name = quote(scope.publication)
+        row = connection.execute(_READ, [scope.publication]).fetchone()
+        self.oid, self._stamp, owned, comment, self._options = row or (0, "", True, None, {})
+        self._mine = comment == scope.owner
+        self.managed = bool(owned and not scope.settings.publication and not self._options.get("puballtables"))
+        self.members = {oid: Member(*rest) for oid, *rest in connection.execute(_MEMBERS, [self.oid])}
+        has_schemas = connection.info.server_version >= 150000
+        self._schemas: dict[int, int] = dict(connection.execute(_SCHEMAS, [self.oid]).fetchall()) if has_schemas else {}
+        if self.managed and comment and comment.startswith("Headrace pipeline ") and not self._mine:
+            raise FatalError(
+                f"The publication and slot {scope.publication} belong to {comment}.",
+                "Give this pipeline or its connector another name.",
+            )
+
+    def membership(self, relation: Relation) -> str | None:
+        """A stamp of how a table is published, or None if it is not."""
+        member = self.members.get(relation.oid)
+        entry = member.entry if member else self._schemas.get(relation.schema_oid)
+        return f"{self._stamp} {entry}" if entry or self._options.get("puballtables") else None
+
+    def require_whole_changes(self, relation: Relation) -> None:
+        if not self.oid:
+            return
+        if not all(self._options[f"pub{operation}"] for operation in ("insert", "update", "delete", "truncate")):
+            raise self._needs("is published without some operations.", _ALL_OPERATIONS)
+        if relation.kind == "p" and not self._options["pubviaroot"]:
+            raise self._needs("is published partition by partition.", "publish_via_partition_root = true")
+        if self._options.get("pubgencols") == "n" and any(each.generated == "s" for each in relation.attributes):
+            raise self._needs("is published without its generated columns.", "publish_generated_columns = stored")
+        if (member := self.members.get(relation.oid)) and member.filtered:
+            raise Refusal(
+                "is published with a row filter or a column list, and the reader needs whole rows.",
+                "Publish all of it, and use `exclude` for columns:",
+                f"{self.drop_sql(member)}\n{self.add_sql(relation)}",
+            )
+
+    def create_sql(self) -> str:
+        options = [_ALL_OPERATIONS, "publish_via_partition_root = true"]
+        if self._connection.info.server_version >= PUBLISHES_GENERATED:
+            options.append("publish_generated_columns = stored")
+        return f"CREATE PUBLICATION {self.sql_name} WITH ({', '.join(options)});"
+
+    def add_sql(self, relation: Relation) -> str:
+        return f"ALTER PUBLICATION {self.sql_name} ADD TABLE ONLY {relation.sql_name};"
+
+    def drop_sql(self, member: Member) -> str:
+        return f"ALTER PUBLICATION {self.sql_name} DROP TABLE ONLY {member.sql_name};"
+
+    def can_create(self) -> bool:
+        return (
+            self.managed and one_row(self._connection, "SELECT has_database_privilege(current_database(), 'CREATE')")[0]
+        )
+
+    def create(self) -> None:
+        comment = f"COMMENT ON PUBLICATION {self.sql_name} IS {sql.quote(self._scope.owner)}"
+        self._connection.execute((self.create_sql() + comment).encode())
+
+    def surplus(self, wanted: Iterable[int]) -> list[Member]:
+        """Members that we should take out. Only of a publication that we made, since others may read a DBA's."""
+        return [self.members[oid] for oid in self.members.keys() - set(wanted)] if self.made_by_us else []
+
+    @property
+    def made_by_us(self) -> bool:
+        return self.managed and self._mine
+
+    def _needs(self, problem: str, option: str) -> Refusal:
+        return Refusal(problem, "Change the publication:", f"ALTER PUBLICATION {self.sql_name} SET ({option});")

@@ -1,0 +1,93 @@
+"""Tables as the catalog describes them now."""
+
+from importlib.resources import files
+
+import msgspec
+from msgspec import Struct
+
+from cdc_postgres.connection import Connection
+from cdc_postgres.identifiers import display, quote
+
+_DESCRIBE = files(__package__).joinpath("describe.sql").read_bytes()
+_LIST = """
+    SELECT c.oid, nspname, relname, relkind IN ('r', 'p') AND NOT relispartition
+      FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+     WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND nspname !~ '^pg_' AND nspname <> 'information_schema'
+"""
+
+
+class Attribute(Struct, frozen=True, array_like=True):
+    number: int
+    name: str
+    type_oid: int
+    type_modifier: int
+    declared: str
+    not_null: bool
+    generated: str  # "s" for stored, "v" for virtual, or empty
+    stamp: str  # changes when its values can have changed with no write
+
+
+class UniqueIndex(Struct, frozen=True):
+    primary: bool
+    identity: bool
+    immediate: bool
+    columns: list[int]
+
+
+class Identity(Struct, frozen=True):
+    """Which columns of the old row an update or delete writes to the log."""
+
+    setting: str
+    columns: list[str]
+
+    @property
+    def full(self) -> bool:
+        return self.setting == "f"
+
+    def covers(self, key: tuple[str, ...]) -> bool:
+        return self.full or set(key) <= set(self.columns)
+
+
+class Leaf(Struct, frozen=True):
+    oid: int
+    name: str
+    logged: bool
+    identity: Identity
+    stamp: str  # changes when it is attached again, truncated or rewritten
+
+
+class Relation(Struct, frozen=True):
+    oid: int
+    schema: str
+    schema_oid: int
+    name: str
+    kind: str
+    logged: bool
+    storage: int
+    edits: str
+    root: int
+    identity: Identity
+    owned: bool
+    schema_usable: bool
+    selectable: bool
+    row_security: bool
+    attributes: list[Attribute]
+    unique: list[UniqueIndex]
+    leaves: list[Leaf]
+
+    @property
+    def label(self) -> str:
+        return display(self.schema, self.name)
+
+    @property
+    def sql_name(self) -> str:
+        return quote(self.schema, self.name)
+
+
+def list_names(connection: Connection) -> list[tuple[int, str, str, bool]]:
+    """The oid, schema and name of all that a user could mean, and whether a wildcard means it."""
+    return connection.execute(_LIST).fetchall()
+
+
+def describe(connection: Connection, oids: list[int]) -> list[Relation]:
+    return [msgspec.json.decode(text, type=Relation) for (text,) in connection.execute(_DESCRIBE, {"oids": oids})]

@@ -1,0 +1,92 @@
+"""`cdc check` for Postgres: all that a reader would stumble over, found without changing anything."""
+
+from collections.abc import Callable, Collection
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from cdc import CdcError, Finding, Survey
+from cdc_postgres import server_settings
+from cdc_postgres.catalog.inventory import Inventory, take_inventory
+from cdc_postgres.connection import Connection, connect, connect_for_replication, postgres_errors
+from cdc_postgres.identifiers import quote
+from cdc_postgres.reading.captured import row_format_of
+from cdc_postgres.scope import Scope
+from cdc_postgres.stream.slot import read_slot
+from cdc_postgres.values.types import Types
+
+
+def check(scope: Scope, needed: Collection[str], running: Collection[str]) -> Survey:
+    try:
+        with connect(scope) as connection, postgres_errors():
+            findings = _server_findings(connection, scope)
+            types = Types(connection)
+            inventory = take_inventory(connection, scope, types)
+            findings += _publication_findings(inventory, scope) + table_findings(inventory, scope, needed, running)
+            schemas = {topic: row_format_of(table, types).schema for topic, table in inventory.tables.items()}
+            return Survey(findings, schemas)
+    except CdcError as error:
+        return Survey([Finding.of(error, ("url",))])
+
+
+def table_findings(
+    inventory: Inventory, scope: Scope, needed: Collection[str] = (), running: Collection[str] = ()
+) -> list[Finding]:
+    findings = []
+    for topic, refused in inventory.refused.items():
+        # A wildcard may pass over a table, unless that leaves the connector nothing to do.
+        matters = refused.named or topic in needed or not (inventory.tables or running)
+        finding = refused.finding
+        if not matters or topic in running:
+            finding = replace(finding, problem=f"{finding.problem} It is skipped.", level="warning")
+        findings.append(finding)
+    for index in inventory.unused_entries:
+        problem = f"No table matches {scope.settings.tables[index].name} yet."
+        findings.append(Finding(problem, "Check the spelling, unless one is to come.", ("tables", index), "warning"))
+    for index, name in inventory.unused_exclusions:
+        problem = f"No table that matches {scope.settings.tables[index].name} has a column '{name}' to exclude."
+        findings.append(Finding(problem, "Check its spelling.", ("tables", index), "warning" if running else "error"))
+    return findings
+
+
+def _server_findings(connection: Connection, scope: Scope) -> list[Finding]:
+    def slot_is_usable() -> None:
+        if read_slot(connection, scope.slot) is None:
+            server_settings.require_free_slot(connection)
+
+    def may_replicate() -> None:
+        with closing(connect_for_replication(scope, connection)):
+            pass
+
+    findings = []
+    tests: list[Callable[[], None]] = [
+        lambda: server_settings.require_logical_wal(connection),
+        lambda: server_settings.require_not_synchronous(connection, scope),
+        slot_is_usable,
+        may_replicate,
+    ]
+    for test in tests:
+        try:
+            test()
+        except CdcError as error:
+            is_sql = error.remedy.startswith("ALTER ")
+            findings.append(
+                Finding(error.problem, "Run:", ("url",), sql=error.remedy) if is_sql else Finding.of(error, ("url",))
+            )
+    if (slot := read_slot(connection, scope.slot) if not findings else None) and slot.lost:
+        problem = f"Postgres has invalidated the slot {scope.slot}."
+        findings.append(Finding(problem, "The reader will make a new one and refresh every table.", level="warning"))
+    return findings
+
+
+def _publication_findings(inventory: Inventory, scope: Scope) -> list[Finding]:
+    publication = inventory.publication
+    if publication.oid or publication.can_create():
+        return []
+    why = (
+        "and one that the file names is a DBA's to make"
+        if scope.settings.publication
+        else "and this role may not create one"
+    )
+    problem = f"There is no publication {quote(scope.publication)}, {why}."
+    return [Finding(problem, "Have a DBA run:", ("publication",), sql=publication.create_sql())]

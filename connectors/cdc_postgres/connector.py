@@ -1,0 +1,101 @@
+"""The `Connector` for Postgres."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from cdc import Connector, FatalError, Session, SourceStatus, Survey
+from cdc_postgres import identifiers, server_settings
+from cdc_postgres.catalog.inventory import take_inventory
+from cdc_postgres.catalog.publication import Publication
+from cdc_postgres.check import check, table_findings
+from cdc_postgres.connection import Connection, connect, connect_for_replication, postgres_errors
+from cdc_postgres.reading.session import PostgresSession
+from cdc_postgres.scope import Scope
+from cdc_postgres.settings import PostgresSettings
+from cdc_postgres.stream.messages import Barrier, Messages, RefreshRequest
+from cdc_postgres.stream.replication import Replication
+from cdc_postgres.stream.slot import has_reader, lock_key, read_slot
+from cdc_postgres.values.types import Types
+
+KEYS_A_REQUEST = 20  # a key is under 3 kB, or its index could not hold it
+
+
+class PostgresConnector(Connector):
+    Settings = PostgresSettings
+
+    def __init__(self, pipeline: str, name: str, settings: PostgresSettings) -> None:
+        super().__init__(pipeline, name, settings)
+        self.scope = Scope(pipeline, name, settings)
+
+    def topic_of(self, source: str) -> str | None:
+        pattern = identifiers.parse(source)
+        rules = self.scope.rules(*pattern.exact) if pattern and pattern.exact else None
+        return rules.topic if rules else None
+
+    def check(self, needed: Collection[str], running: Collection[str]) -> Survey:
+        return check(self.scope, needed, running)
+
+    @postgres_errors()
+    def open(self) -> Session | None:
+        with ExitStack() as owned:
+            connection = connect(self.scope)
+            owned.callback(connection.close)
+            if has_reader(connection, self.scope.slot):
+                return None  # without taking up a WAL sender
+            server_settings.require_logical_wal(connection)
+            server_settings.require_not_synchronous(connection, self.scope)
+            second = connect_for_replication(self.scope, connection)
+            owned.callback(second.close)
+            replication = Replication(second)
+            owned.callback(replication.close)
+            if not replication.try_lock(lock_key(self.scope.slot)):
+                return None
+            return PostgresSession(self.scope, connection, replication, owned.pop_all())
+
+    def send_barrier(self, token: str) -> None:
+        with self._connected() as connection:
+            Messages(connection, self.scope.slot).send(Barrier(token))
+
+    def request_refresh(self, topic: str, keys: Sequence[bytes] | None = None) -> None:
+        with self._connected() as connection:
+            messages = Messages(connection, self.scope.slot)
+            if keys is None:
+                messages.send(RefreshRequest(topic))
+                return
+            for start in range(0, len(keys), KEYS_A_REQUEST):
+                messages.send(RefreshRequest(topic, [key.decode() for key in keys[start : start + KEYS_A_REQUEST]]))
+
+    def status(self) -> SourceStatus:
+        with self._connected() as connection:
+            slot = read_slot(connection, self.scope.slot)
+            inventory = take_inventory(connection, self.scope, Types(connection))
+            notes = [finding.problem for finding in table_findings(inventory, self.scope) if finding.level == "warning"]
+            if slot and slot.lost:
+                notes.append("Postgres has invalidated the slot. The reader makes a new one and refreshes.")
+            reading = has_reader(connection, self.scope.slot)
+            behind, held = (slot.behind_bytes, slot.held_bytes) if slot else (None, None)
+            return SourceStatus(reading, behind, held, notes)
+
+    def destroy(self) -> list[str]:
+        scope, done = self.scope, []
+        with self._connected() as connection:
+            publication = Publication(connection, scope)
+            slot = read_slot(connection, scope.slot)
+            if has_reader(connection, scope.slot) or (slot and slot.active_pid):
+                raise FatalError(f"The slot {scope.slot} is in use.", "Stop every `cdc run` of this pipeline first.")
+            if slot:
+                connection.execute("SELECT pg_drop_replication_slot(%s)", [scope.slot])
+                done.append(f"Dropped the slot {scope.slot}.")
+            if publication.made_by_us:
+                connection.execute(f"SET lock_timeout = '10s'; DROP PUBLICATION {publication.sql_name}".encode())
+                done.append(f"Dropped the publication {scope.publication}.")
+            elif publication.oid:
+                done.append(
+                    f"Left a publication that we did not make. To drop it: DROP PUBLICATION {publication.sql_name};"
+                )
+        return done
+
+    @contextmanager
+    def _connected(self) -> Iterator[Connection]:
+        with postgres_errors(), connect(self.scope) as connection:
+            yield connection

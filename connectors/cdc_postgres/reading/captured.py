@@ -1,0 +1,155 @@
+"""The tables that a reader is capturing: their saved state, and the way of a row to their topics."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import msgspec
+
+from cdc import Emitter, Log, Progress
+from cdc.event import NULL, Op
+from cdc.stored import open_stored
+from cdc_postgres.catalog.table import Table
+from cdc_postgres.connection import Connection
+from cdc_postgres.reading.selects import Selects
+from cdc_postgres.reading.state import TableState
+from cdc_postgres.values.rows import UNREADABLE_KEY, RowFormat, Values
+from cdc_postgres.values.types import Types
+
+Stamp = tuple[int, int, int]  # the LSN, the transaction id, and the commit time in microseconds
+
+MAX_QUEUED_KEY_BYTES = 256 << 10
+
+
+def row_format_of(table: Table, types: Types) -> RowFormat:
+    selected = [each for each in table.attributes if each.name in table.selected]
+    return RowFormat(
+        table.topic, [(each.name, types.get(each.type_oid), each.declared) for each in selected], table.key
+    )
+
+
+def emit_delete(emitter: Emitter, key: bytes, stamp: Stamp, before: bytes | None = None) -> None:
+    if key.startswith(UNREADABLE_KEY):
+        emitter.clear(key)  # it never was more than a dead letter
+    else:
+        emitter.emit(b"d", key, before or key, NULL, *stamp)
+
+
+@dataclass(frozen=True)
+class Outlet:
+    """Emits rows of one format."""
+
+    format: RowFormat
+    emitter: Emitter
+
+    def put(self, op: Op, key: bytes, old: Values | None, new: Values | None, stamp: Stamp) -> None:
+        """A delete if there is no `new`."""
+        try:
+            before = self.format.row(old) if old else None
+        except UnicodeDecodeError:
+            before = None
+        if new is None:
+            emit_delete(self.emitter, key, stamp, before)
+            return
+        try:
+            after = self.format.row(new)
+        except UnicodeDecodeError:
+            self.emitter.reject(key, "The row holds text that is not UTF-8, in a SQL_ASCII database. Correct the row.")
+        else:
+            self.emitter.emit(op, key, before or NULL, after, *stamp)
+
+
+class Captured:
+    """One table. It is replaced whenever its description changes, and with it all that was derived from that."""
+
+    def __init__(self, state: TableState, tables: "Tables") -> None:
+        self.state = state
+        self.table = state.table
+        self.chunk: dict[bytes, Values | None] | None = None  # rows that were read, and wait for their mark
+        self._tables = tables
+
+    @cached_property
+    def format(self) -> RowFormat:
+        return row_format_of(self.table, self._tables.types)
+
+    @cached_property
+    def outlet(self) -> Outlet:
+        return self.outlet_for(self.format)
+
+    @cached_property
+    def selects(self) -> Selects:
+        return Selects(self._tables.connection, self.table, self.format)
+
+    def announce(self) -> None:
+        """Declare the schema now, so that views exist before the first row does."""
+        if self.state.streams and not self.state.clearing:
+            self.outlet = self.outlet_for(self.format)
+
+    def outlet_for(self, row_format: RowFormat) -> Outlet:
+        return Outlet(row_format, self._tables.log.declare(row_format.schema, self.source))
+
+    @property
+    def source(self) -> dict[str, str]:
+        return {"db": self._tables.connection.info.dbname, "schema": self.table.schema, "table": self.table.name}
+
+    def mark_stale(self) -> None:
+        self.chunk = None
+        if not self.state.stale:
+            self.state.stale = True
+            self.save()
+
+    def queue_keys(self, keys: list[bytes]) -> None:
+        """Have these rows read again: by key, or with the whole table if there are too many to keep."""
+        queued = self.state.keys + [key.decode() for key in keys]
+        if sum(map(len, queued)) > MAX_QUEUED_KEY_BYTES:
+            self.mark_stale()
+        else:
+            self.state.keys = queued
+            self.save()
+
+    def save(self) -> None:
+        state = self.state
+        progress = Progress(state.refresh.rows, state.refresh.total) if state.refresh else Progress(0, 0)
+        self._tables.log.save(
+            self.table.topic, msgspec.json.encode(state), progress if state.has_work else None, state.problem
+        )
+        if state.has_work:
+            self._tables.busy[self.table.topic] = self
+        else:
+            self._tables.busy.pop(self.table.topic, None)
+
+
+class Tables:
+    def __init__(self, log: Log, connection: Connection) -> None:
+        self.log = log
+        self.connection = connection
+        self.types = Types(connection)
+        self.by_topic: dict[str, Captured] = {}
+        self.busy: dict[str, Captured] = {}  # those with work to do
+        self.revision = 0  # grows whenever a table is replaced
+        for topic, data in log.saved().items():
+            self._add(open_stored(data, TableState, f"The checkpoint of {topic}"))
+
+    def __iter__(self) -> Iterator[Captured]:
+        return iter(list(self.by_topic.values()))
+
+    def replace(self, state: TableState) -> Captured:
+        captured = self._add(state)
+        captured.save()
+        return captured
+
+    def forget(self, topic: str) -> None:
+        del self.by_topic[topic]
+        self.busy.pop(topic, None)
+        self.log.forget(topic)
+        self.revision += 1
+
+    def _add(self, state: TableState) -> Captured:
+        topic = state.table.topic
+        if former := self.by_topic.get(topic):
+            former.chunk = None
+        captured = self.by_topic[topic] = Captured(state, self)
+        if state.has_work:
+            self.busy[topic] = captured
+        self.revision += 1
+        return captured

@@ -1,0 +1,87 @@
+"""Matches the columns that the stream sends, as they were at the time, with the table as we know it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import structlog
+
+from cdc_postgres.catalog.table import Table
+from cdc_postgres.connection import one_row
+from cdc_postgres.reading.captured import Captured, Outlet, Tables
+from cdc_postgres.stream.pgoutput import UNSENT, Relation, RelationColumn, Tuple
+from cdc_postgres.values.rows import RowFormat
+
+log = structlog.get_logger()
+
+_DECLARED = "SELECT ARRAY(SELECT format_type(type, modifier) FROM unnest(%s::oid[], %s::int4[]) c (type, modifier))"
+
+
+@dataclass(frozen=True)
+class Layout:
+    captured: Captured
+    outlet: Outlet | None  # None if such rows cannot be emitted, and are left to the refresh
+    picks: Sequence[int | None] | None = None  # where each emitted column is in a tuple; None if they are the tuple
+    current: bool = False  # the columns are those of the table as we know it
+
+    def pick(self, values: Tuple) -> Tuple:
+        return values if self.picks is None else [UNSENT if at is None else values[at] for at in self.picks]
+
+
+class Layouts:
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self._relations: dict[int, Relation] = {}
+        self._layouts: dict[int, Layout | None] = {}
+        self._by_oid: dict[int, Captured] = {}
+        self._revision = -1
+
+    def describe(self, relation: Relation) -> None:
+        self._relations[relation.oid] = relation
+        self._layouts.pop(relation.oid, None)
+
+    def captured(self, oid: int) -> Captured | None:
+        if self._revision != self._tables.revision:
+            self._revision = self._tables.revision
+            self._by_oid = {each.table.oid: each for each in self._tables if each.state.streams}
+            self._layouts.clear()
+        return self._by_oid.get(oid)
+
+    def get(self, oid: int) -> Layout | None:
+        """None for a table that we do not capture, or not yet: its first refresh will cover the change."""
+        if self._revision != self._tables.revision or oid not in self._layouts:
+            captured = self.captured(oid)
+            self._layouts[oid] = self._build(captured, self._relations[oid].columns) if captured else None
+        return self._layouts[oid]
+
+    def _build(self, captured: Captured, sent: list[RelationColumn]) -> Layout:
+        table = captured.table
+        at = {column.name: index for index, column in enumerate(sent)}
+        known = [(a.name, a.type_oid, a.type_modifier) for a in table.attributes if a.name in at or not a.generated]
+        keyed = all(name in at and sent[at[name]].in_identity for name in table.key)
+        if keyed and known == [(column.name, column.type_oid, column.type_modifier) for column in sent]:
+            picks = [at.get(name) for name in table.selected]
+            return Layout(captured, captured.outlet, None if picks == list(range(len(sent))) else picks, current=True)
+
+        if keyed and (columns := _safe_columns(table, sent)):
+            row_format = self._format(table, columns)
+            if row_format.schema.key_kinds == captured.format.schema.key_kinds:
+                return Layout(captured, captured.outlet_for(row_format), [at[column.name] for column in columns])
+        log.info("A table's key or hidden columns changed. A refresh will bring these changes", table=table.label)
+        return Layout(captured, None)
+
+    def _format(self, table: Table, columns: list[RelationColumn]) -> RowFormat:
+        oids, modifiers = [column.type_oid for column in columns], [column.type_modifier for column in columns]
+        (declared,) = one_row(self._tables.connection, _DECLARED, oids, modifiers)
+        typed = zip(columns, declared, strict=True)
+        return RowFormat(table.topic, [(c.name, self._tables.types.get(c.type_oid), d) for c, d in typed], table.key)
+
+
+def _safe_columns(table: Table, sent: list[RelationColumn]) -> list[RelationColumn] | None:
+    """The columns that may be emitted, or None if a hidden one could be among them under another name."""
+    if not (table.rules.exclude or table.rules.columns):
+        return sent
+    names = [column.name for column in sent]
+    known = [each.name for each in table.attributes]
+    hidden = {each.name for each in table.attributes if each.name not in table.selected and not each.generated}
+    same_order = [name for name in names if name in known] == [name for name in known if name in names]
+    return [column for column in sent if column.name in table.selected] if hidden <= set(names) and same_order else None

@@ -1,0 +1,91 @@
+"""Compares the checkpoint with the server, and decides how a session begins."""
+
+import structlog
+from msgspec.structs import replace
+
+from cdc import FatalError
+from cdc_postgres.catalog.publication import Publication
+from cdc_postgres.connection import Connection, one_row
+from cdc_postgres.reading.captured import Tables
+from cdc_postgres.scope import Scope
+from cdc_postgres.stream.history import Database, Gap, Position, require_no_gap
+from cdc_postgres.stream.replication import Replication
+from cdc_postgres.stream.slot import read_slot
+
+log = structlog.get_logger()
+
+_DATABASE = "SELECT oid, datname FROM pg_database WHERE datname = current_database()"
+
+
+def resume(scope: Scope, replication: Replication, tables: Tables, saved: Position | None, accept: bool) -> Position:
+    """The position to stream from. If it has no `lsn`, a new slot is to be made once it is committed."""
+    connection = tables.connection
+    system_id, timeline, flushed = replication.identify()
+    database = Database(system_id, *one_row(connection, _DATABASE))
+    if saved and (saved.database.system_id, saved.database.oid) != (system_id, database.oid):
+        _leave_database(saved.database, database, tables, accept)
+        saved = None
+    # Before the slot, which reads the catalog as it was and would not find a later publication.
+    now = Position(database, timeline, _ensure_publication(connection, scope))
+    _follow_settings(scope, tables)
+    slot = read_slot(connection, scope.slot)
+    if saved is None:
+        suspend_all(tables)
+        return replace(now, lsn=slot.confirmed) if slot and scope.settings.slot and not slot.lost else now
+    if saved.lsn is None:
+        return now
+    try:
+        forks = replication.forks(timeline) if timeline != saved.timeline else {}
+        slot = require_no_gap(saved, now, slot, flushed, forks)
+    except Gap as gap:
+        return after_gap(gap, now, tables)
+    return replace(saved, database=database, timeline=timeline, lsn=slot.confirmed)
+
+
+def after_gap(gap: Gap, position: Position, tables: Tables) -> Position:
+    log.error(f"There is a gap in the stream: {gap}", action="making a new slot and refreshing every table")
+    suspend_all(tables)
+    return Position(position.database, position.timeline, position.publication)
+
+
+def suspend_all(tables: Tables) -> None:
+    for captured in tables:
+        tables.replace(replace(captured.state, stale=True, suspended=True))
+
+
+def _leave_database(old: Database, new: Database, tables: Tables, accept: bool) -> None:
+    if not accept:
+        raise FatalError(
+            f"This is not the database that the checkpoint is from: it was {old.name} (oid {old.oid}) on system "
+            f"{old.system_id}, and is now {new.name} (oid {new.oid}) on system {new.system_id}.",
+            "If `url` is wrong, correct it. To make every view equal to this database instead, "
+            "run once with --accept-new-database.",
+        )
+    log.warning("Switching to another database, as asked", database=new.name, system_id=new.system_id)
+    for captured in tables:
+        tables.replace(replace(captured.state, table=replace(captured.table, oid=0)))
+
+
+def _ensure_publication(connection: Connection, scope: Scope) -> int:
+    publication = Publication(connection, scope)
+    if publication.oid:
+        return int(publication.oid)
+    if not publication.can_create():
+        raise FatalError(f"There is no publication {scope.publication}.", "`cdc check --sql` prints how to make it.")
+    publication.create()
+    return int(Publication(connection, scope).oid)
+
+
+def _follow_settings(scope: Scope, tables: Tables) -> None:
+    for captured in tables:
+        rules = scope.rules(captured.table.schema, captured.table.name)
+        if rules is None or rules.topic != captured.table.topic:
+            log.info("A table is no longer listed. Its topic stays as it is", topic=captured.table.topic)
+            tables.forget(captured.table.topic)
+    lost = tables.log.open_topics({each.table.topic: each.table.label for each in tables})
+    for captured in tables:
+        # A newly excluded column must not pass even once.
+        if scope.rules(captured.table.schema, captured.table.name) != captured.table.rules:
+            tables.replace(replace(captured.state, stale=True, suspended=True))
+        elif captured.table.topic in lost:
+            captured.mark_stale()

@@ -1,0 +1,59 @@
+"""What the checkpoint holds for each table, and how that changes when the catalog does."""
+
+from msgspec import Struct
+
+from cdc.stored import FORMAT
+from cdc_postgres.catalog.table import Table
+
+WHOLE_TABLE = 0
+
+
+class Refresh(Struct):
+    """Reads each of `parts` in key order. Then sweeps: keys no newer than a version go, unless they have a row."""
+
+    parts: list[int]  # WHOLE_TABLE, or partitions
+    sweep_up_to: int | None
+    cursor: list[bytes] | None = None
+    rows: int = 0
+    total: int = 0
+
+
+class TableState(Struct):
+    table: Table
+    stale: bool = False  # needs a whole refresh, which starts once the stream has passed a new look at the catalog
+    suspended: bool = False  # until that look, its changes are left to the refresh
+    clearing: bool = False  # every live key is to be deleted before the stream goes on
+    dropped: bool = False
+    problem: str | None = None  # why it can no longer be captured
+    strays: list[int] = []  # partitions that the stream showed and the catalog had not
+    refresh: Refresh | None = None
+    keys: list[str] = []  # to be read again
+    format: int = FORMAT
+
+    @property
+    def streams(self) -> bool:
+        return not (self.suspended or self.dropped or self.problem)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.stale or self.clearing or self.refresh or self.keys or self.strays)
+
+
+def refresh_after(state: TableState, new: Table, strays: list[int], version: int | None) -> Refresh | None:
+    """The refresh that a table needs once it is described by `new`. `version` is None if its topic is empty."""
+    old, running = state.table, state.refresh
+    if state.stale or not state.streams or new.reads_differently_from(old):
+        return Refresh([WHOLE_TABLE], version)
+    changed = new.changed_leaves(old)
+    known = {*(old.leaves or ()), *strays}
+    lost_rows = bool(known - (new.leaves or {}).keys() or changed & (old.leaves or {}).keys())
+    if not changed and not lost_rows:
+        return running
+    refresh = running or Refresh([], None)
+    # A part that is under way is read again from its start, after it ends.
+    waiting = refresh.parts[1:] if refresh.cursor else refresh.parts
+    if WHOLE_TABLE not in waiting:
+        refresh.parts += sorted(changed - set(waiting))
+    if lost_rows or changed & set(strays):
+        refresh.sweep_up_to = version
+    return refresh

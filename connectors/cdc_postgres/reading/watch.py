@@ -1,0 +1,174 @@
+"""Watches the catalog, since some changes send nothing down the stream.
+
+What it finds takes effect only once the stream has reached a mark written after the look. By then every change
+from before the DDL has passed, and none can win over the refresh that the DDL calls for.
+"""
+
+import time
+from dataclasses import dataclass
+
+import psycopg
+import structlog
+from psycopg import errors
+
+from cdc import TransientError
+from cdc.interval import Interval
+from cdc_postgres.catalog.inventory import Inventory, take_inventory
+from cdc_postgres.catalog.table import Table
+from cdc_postgres.connection import reason
+from cdc_postgres.reading.captured import Captured, Tables, row_format_of
+from cdc_postgres.reading.state import TableState, refresh_after
+from cdc_postgres.scope import Scope
+from cdc_postgres.server_settings import require_not_synchronous
+from cdc_postgres.stream.messages import Messages
+
+log = structlog.get_logger()
+
+LOOK_SECONDS = 1.0
+LOOK_SHARE = 0.02  # of the reader's time, at most, where the catalog is large
+PATIENT_SECONDS = 15
+
+
+@dataclass
+class _Proposal:
+    token: str
+    inventory: Inventory
+    strays: dict[str, list[int]]
+    reached: bool = False
+
+
+class Watch:
+    def __init__(self, scope: Scope, tables: Tables, messages: Messages, publication_oid: int) -> None:
+        self._scope = scope
+        self._tables = tables
+        self._messages = messages
+        self._publication_oid = publication_oid
+        self._look = Interval(LOOK_SECONDS)
+        self._patience = Interval(PATIENT_SECONDS)
+        self._proposal: _Proposal | None = None
+        self._reported: set[str] = set()
+        self.settled = False  # the last look found nothing that we have yet to act on
+
+    def look_again(self) -> None:
+        self.settled = False
+        self._look.expire()
+
+    def reach(self, token: str) -> bool:
+        """The stream has come to a mark. True if it was ours: the batch should end here."""
+        if self._proposal and self._proposal.token == token:
+            self._proposal.reached = True
+            return True
+        return False
+
+    def step(self) -> None:
+        """Between batches."""
+        if self._proposal and self._proposal.reached:
+            self._adopt(self._proposal)
+            self._proposal = None
+            self.look_again()
+        urgent = not self._proposal and any(
+            each.state.stale or each.state.strays for each in self._tables.busy.values()
+        )
+        if not self._look.due() and not (urgent and self.settled):
+            return
+        started = time.monotonic()
+        require_not_synchronous(self._tables.connection, self._scope)
+        inventory = self._take_inventory()
+        self._look.seconds = max(LOOK_SECONDS, (time.monotonic() - started) / LOOK_SHARE)
+        if self._publish(inventory):
+            inventory = self._take_inventory()
+        self._report(inventory)
+        if not self._proposal and self._differs(inventory):
+            strays = {each.table.topic: list(each.state.strays) for each in self._tables}
+            self._proposal = _Proposal(self._messages.mark(), inventory, strays)
+        self.settled = not self._proposal and not inventory.unpublished
+
+    def _take_inventory(self) -> Inventory:
+        tables = self._tables
+        inventory = take_inventory(tables.connection, self._scope, tables.types, (each.table for each in tables))
+        if inventory.publication.oid != self._publication_oid:
+            raise TransientError("The publication was dropped.", "The reader starts again, and replaces it.")
+        return inventory
+
+    def _publish(self, inventory: Inventory) -> bool:
+        """Tables that could now harm the application go first, and at once, however far behind the stream is."""
+        publication = inventory.publication
+        surplus = publication.surplus(table.oid for table in inventory.tables.values())
+        statements = [*map(publication.drop_sql, surplus), *map(publication.add_sql, inventory.unpublished.values())]
+        for statement in statements:
+            self._alter(statement)
+        return bool(statements)
+
+    def _alter(self, statement: str) -> None:
+        # The lock conflicts with no read or write. Autovacuum gives way after a second, so now and then wait so long.
+        timeout = "SET LOCAL lock_timeout = '1500ms';" if self._patience.due() else ""
+        try:
+            self._tables.connection.execute((timeout + statement).encode())
+        except (errors.LockNotAvailable, errors.DeadlockDetected, psycopg.ProgrammingError) as error:
+            if timeout:
+                log.warning("Cannot change the publication yet", statement=statement, because=reason(error))
+        else:
+            self._patience.expire()
+
+    def _report(self, inventory: Inventory) -> None:
+        findings = {each.finding.problem: each.finding for each in inventory.refused.values()}
+        for problem in findings.keys() - self._reported:
+            remedy = f"{findings[problem].remedy} {findings[problem].sql}".strip()
+            log.warning(f"Skipping a table: {problem}", remedy=remedy)
+        self._reported = set(findings)
+
+    def _differs(self, inventory: Inventory) -> bool:
+        if inventory.tables.keys() - inventory.unpublished.keys() - self._tables.by_topic.keys():
+            return True
+        return any(self._outdated(each, inventory) for each in self._tables)
+
+    def _outdated(self, captured: Captured, inventory: Inventory) -> bool:
+        state, topic = captured.state, captured.table.topic
+        if topic in inventory.unpublished:
+            return False  # until we get to publish it
+        if table := inventory.tables.get(topic):
+            return bool(table != state.table or state.stale or state.strays or not state.streams)
+        problem = _problem(inventory, topic)
+        return bool(
+            state.problem != problem or state.dropped != (not problem) or (state.has_work and not state.clearing)
+        )
+
+    def _adopt(self, proposal: _Proposal) -> None:
+        inventory, tables = proposal.inventory, self._tables
+        ready = {topic: table for topic, table in inventory.tables.items() if topic not in inventory.unpublished}
+        new = {topic: table for topic, table in ready.items() if topic not in tables.by_topic}
+        outdated = [each for each in tables if self._outdated(each, inventory)]
+        tables.log.open_topics({topic: table.label for topic, table in new.items()})
+        for table in new.values():
+            log.info("Capturing a table", table=table.label, topic=table.topic)
+            self._follow(TableState(table, stale=True), table, [])
+        for captured in outdated:
+            topic = captured.table.topic
+            if topic in ready:
+                self._follow(captured.state, ready[topic], proposal.strays.get(topic, []))
+            elif problem := _problem(inventory, topic):
+                log.error("A table is no longer captured, and its views stand still", problem=problem)
+                tables.replace(TableState(captured.table, problem=problem))
+            else:
+                log.warning("A table was dropped or renamed, so its rows are deleted", table=captured.table.label)
+                tables.replace(TableState(captured.table, dropped=True, clearing=True))
+
+    def _follow(self, state: TableState, table: Table, strays: list[int]) -> None:
+        topic_log = self._tables.log
+        version = None if topic_log.is_empty(table.topic) else topic_log.version
+        declared = topic_log.schema(table.topic)
+        # An old key and a new one could be the same id in a view, so the old ones go before any new one comes.
+        rekeyed = declared and declared.key_kinds != row_format_of(table, self._tables.types).schema.key_kinds
+        state.stale |= bool(rekeyed)
+        refresh = refresh_after(state, table, strays, None if rekeyed else version)
+        if refresh and refresh is not state.refresh:
+            log.info("Refreshing", table=table.label)
+        unseen = [oid for oid in state.strays if oid not in strays]
+        keys = [] if state.stale else state.keys
+        followed = TableState(table, clearing=bool(rekeyed), strays=unseen, refresh=refresh, keys=keys)
+        self._tables.replace(followed).announce()
+
+
+def _problem(inventory: Inventory, topic: str) -> str | None:
+    refused = inventory.refused.get(topic)
+    return str(refused.finding) if refused and refused.exists else None

@@ -1,0 +1,1 @@
+"""The replication protocol, and where we are in the stream."""

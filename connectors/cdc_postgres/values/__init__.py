@@ -1,0 +1,1 @@
+"""Postgres's text for a value, as JSON and back."""

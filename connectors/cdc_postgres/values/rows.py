@@ -1,0 +1,68 @@
+"""Turns a row's values into the JSON of its key and of the whole row."""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from cdc import Column, Schema
+from cdc.event import NULL
+from cdc.rows import decode_row
+from cdc_postgres.values.decode import codec, object_template
+from cdc_postgres.values.encode import to_text
+from cdc_postgres.values.types import PgType
+
+Values = Sequence[bytes | None]
+
+# Names the dead letter of a row whose very key is not UTF-8. No column's name can hold a NUL.
+UNREADABLE_KEY = b'{"\\u0000":'
+
+
+class RowFormat:
+    """`columns` holds each name, its type, and that type as the column declares it."""
+
+    def __init__(self, topic: str, columns: Sequence[tuple[str, PgType, str]], key: Sequence[str]) -> None:
+        self.names = [name for name, _, _ in columns]
+        self.key_names = list(key)
+        self.key_indexes = [self.names.index(name) for name in key]
+        self.key_types = [columns[index][1] for index in self.key_indexes]
+        codecs = [codec(pg_type, in_key=name in key) for name, pg_type, _ in columns]
+        described = zip(columns, codecs, strict=True)
+        typed = tuple(Column(name, replace(kind, name=declared)) for (name, _, declared), (kind, _) in described)
+        self.schema = Schema(topic, typed, tuple(key))
+        self._decoders = [decoder for _, decoder in codecs]
+        self._key_decoders = [(self._decoders[index], index) for index in self.key_indexes]
+        self._row_template = object_template(self.names)
+        self._key_template = object_template(key)
+
+    def row(self, values: Values) -> bytes:
+        """Raises `UnicodeDecodeError` for text that is not UTF-8, which only a SQL_ASCII database can hold."""
+        pairs = zip(self._decoders, values, strict=True)
+        return self._row_template % tuple([NULL if value is None else decode(value) for decode, value in pairs])
+
+    def key(self, values: Values) -> bytes:
+        try:
+            return self._key_template % tuple([decode(values[i] or b"") for decode, i in self._key_decoders])
+        except UnicodeDecodeError:
+            return UNREADABLE_KEY + msgspec.json.encode(self.key_values(values)) + b"}"
+
+    def key_values(self, values: Values) -> list[bytes]:
+        return [values[index] or b"" for index in self.key_indexes]
+
+    def is_key(self, key: bytes) -> bool:
+        return self.parse_key(key) is not None
+
+    def parse_key(self, key: bytes) -> list[bytes] | None:
+        """Postgres's text for each column of a key, or None if no row of this format can have that key."""
+        try:
+            if key.startswith(UNREADABLE_KEY):
+                texts = msgspec.json.decode(key.removeprefix(UNREADABLE_KEY)[:-1], type=list[bytes])
+                return texts if len(texts) == len(self.key_names) else None
+            fields = decode_row(key)
+            if list(fields) != self.key_names:
+                return None
+            pairs = zip(self.key_types, fields.values(), strict=True)
+            parsed = [to_text(pg_type, bytes(value)) for pg_type, value in pairs]
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            return None
+        return [b"null" if text is None else text.encode() for text in parsed]  # a key's only null is JSON's

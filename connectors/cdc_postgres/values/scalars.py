@@ -1,0 +1,105 @@
+"""Postgres's text for a single value, as JSON. Nothing passes through a float or a datetime, so nothing is rounded."""
+
+import base64
+import json
+import re
+from collections.abc import Callable
+from itertools import accumulate
+
+import msgspec
+
+from cdc import Kind
+
+Decoder = Callable[[bytes], bytes]
+
+MAX_JSON_DEPTH = 200
+
+_to_json = msgspec.json.encode
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
+
+
+def string(text: bytes) -> bytes:
+    return _to_json(text.decode())
+
+
+def _quoted(text: bytes) -> bytes:
+    return b'"%b"' % text
+
+
+def _boolean(text: bytes) -> bytes:
+    return b"true" if text == b"t" else b"false"
+
+
+def _float(text: bytes) -> bytes:
+    return text if text[-1:].isdigit() else _quoted(text)
+
+
+def _money(text: bytes) -> bytes:
+    return _quoted(text.translate(None, b"$,"))
+
+
+def _bytea(text: bytes) -> bytes:
+    return _quoted(base64.b64encode(base64.b16decode(text[2:], casefold=True)))
+
+
+def _moment(text: bytes) -> bytes:
+    """A date or a timestamp. ISO 8601 counts 1 BC as year 0."""
+    if text.endswith(b" BC"):
+        year, _, rest = text[:-3].partition(b"-")
+        text = b"%+05d-%b" % (1 - int(year), rest)
+    elif text[:5].isdigit():
+        text = b"+" + text
+    if text.endswith(b"+00"):
+        text = text[:-3] + b"Z"
+    return _quoted(text.replace(b" ", b"T"))
+
+
+def _jsonb(text: bytes) -> bytes:
+    if _too_deep(text):
+        return string(text)
+    text.decode()  # raises where a SQL_ASCII database holds something other than UTF-8
+    return msgspec.json.format(text, indent=-1)
+
+
+def _json(text: bytes) -> bytes:
+    """Unlike jsonb, this is stored as it was typed. Of repeated keys the last is kept, as Postgres does."""
+    if _too_deep(text):
+        return string(text)
+    try:
+        return _to_json(json.loads(text.decode(), parse_int=msgspec.Raw, parse_float=msgspec.Raw))
+    except UnicodeEncodeError:  # half of a surrogate pair, which strict parsers refuse
+        return string(text)
+
+
+def _too_deep(text: bytes) -> bool:
+    if len(text) <= 2 * MAX_JSON_DEPTH or text.count(b"[") + text.count(b"{") <= MAX_JSON_DEPTH:
+        return False
+    brackets = re.findall(rb"[][{}]", _JSON_STRING.sub(b"", text))
+    return max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_JSON_DEPTH
+
+
+# By output function. Any other type is a label in Postgres's own text.
+SCALARS: dict[str, tuple[Kind, Decoder]] = {
+    "boolout": ("boolean", _boolean),
+    "int2out": ("integer", bytes),
+    "int4out": ("integer", bytes),
+    "int8out": ("integer", bytes),
+    "oidout": ("integer", bytes),
+    "float4out": ("float", _float),
+    "float8out": ("float", _float),
+    "numeric_out": ("decimal", _quoted),
+    "cash_out": ("decimal", _money),
+    "textout": ("text", string),
+    "varcharout": ("text", string),
+    "bpcharout": ("text", string),
+    "citextout": ("text", string),
+    "byteaout": ("binary", _bytea),
+    "date_out": ("date", _moment),
+    "timestamp_out": ("timestamp", _moment),
+    "timestamptz_out": ("timestamptz", _moment),
+    "time_out": ("time", _quoted),
+    "timetz_out": ("time", _quoted),
+    "interval_out": ("interval", _quoted),
+    "json_out": ("json", _json),
+    "jsonb_out": ("json", _jsonb),
+}

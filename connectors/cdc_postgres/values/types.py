@@ -1,0 +1,88 @@
+"""What the catalog says of a type: enough to take its text apart."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cdc_postgres.connection import Connection
+
+FIRST_USER_OID = 16384
+
+_DESCRIBE = """
+    SELECT t.oid, format_type(t.oid, -1), output.proname, t.typdelim, t.typbasetype,
+           CASE WHEN output.proname = 'array_out' THEN t.typelem
+                ELSE coalesce((SELECT rngsubtype FROM pg_range WHERE rngtypid = t.oid),
+                              (SELECT rngtypid FROM pg_range WHERE rngmultitypid = t.oid), 0) END,
+           (SELECT coalesce(json_agg(json_build_array(attname, atttypid::int8) ORDER BY attnum), '[]')
+              FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped),
+           concat((SELECT string_agg(concat(attnum, '@', xmin), ' ' ORDER BY attnum)
+                     FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0),
+                  (SELECT string_agg(concat(oid, '@', xmin), ' ' ORDER BY oid) FROM pg_enum WHERE enumtypid = t.oid)),
+           coalesce((SELECT nspname FROM pg_opclass c JOIN pg_namespace n ON n.oid = c.opcnamespace
+                      WHERE opcintype = t.oid AND opcdefault
+                        AND opcmethod = (SELECT oid FROM pg_am WHERE amname = 'btree')),
+                    'pg_catalog')
+      FROM pg_type t JOIN pg_proc output ON output.oid = t.typoutput
+     WHERE t.oid = ANY(%s::oid[])
+"""
+
+
+@dataclass(frozen=True)
+class PgType:
+    """A domain is described as its base type."""
+
+    name: str  # as a cast spells it, with no length
+    output: str  # the function that prints it, which tells the form of its text
+    delimiter: bytes = b","  # between such values in an array
+    element: "PgType | None" = None  # of an array, range or multirange
+    fields: tuple[tuple[str, "PgType"], ...] = ()
+    stamp: str = ""  # changes with any label or field, at any depth, even if it was changed back
+    operator_schema: str = "pg_catalog"
+
+    @property
+    def parts(self) -> list["PgType"]:
+        return [self.element] if self.element else [field for _, field in self.fields]
+
+
+# A type that was dropped after its values were written. They go as text until the refresh that follows.
+_DROPPED = PgType("text", "unknownout")
+
+
+class Types:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._rows: dict[int, tuple[Any, ...] | None] = {}
+        self._built: dict[int, PgType] = {}
+
+    def forget_user_types(self) -> None:
+        self._rows = {oid: row for oid, row in self._rows.items() if oid < FIRST_USER_OID}
+        self._built = {oid: built for oid, built in self._built.items() if oid < FIRST_USER_OID}
+
+    def load(self, oids: Iterable[int]) -> None:
+        """Fetch many at once, which `get` would fetch one by one."""
+        while missing := set(oids) - self._rows.keys() - {0}:
+            self._rows |= dict.fromkeys(missing)
+            oids = []
+            for oid, *row in self._connection.execute(_DESCRIBE, [list(missing)]):
+                self._rows[oid] = tuple(row)
+                _, _, _, base, element, fields, *_ = row
+                oids += [base, element, *(field_type for _, field_type in fields)]
+
+    def get(self, oid: int) -> PgType:
+        if oid not in self._built:
+            self.load([oid])
+            self._built[oid] = self._build(oid)
+        return self._built[oid]
+
+    def _build(self, oid: int) -> PgType:
+        if (row := self._rows[oid]) is None:
+            return _DROPPED
+        name, output, delimiter, base, element, fields, stamp, operator_schema = row
+        if base:
+            return self.get(base)
+        fields = tuple((field, self.get(field_type)) for field, field_type in fields)
+        built = PgType(name, output, delimiter.encode(), self.get(element) if element else None, fields)
+        stamp += "".join(part.stamp for part in built.parts)
+        digest = hashlib.sha256(stamp.encode()).hexdigest()[:16] if stamp else ""
+        return replace(built, stamp=digest, operator_schema=operator_schema)
