@@ -1,0 +1,5 @@
+"""The Elasticsearch sink."""
+
+from cdc_elasticsearch.sink import ElasticsearchSink
+
+__all__ = ["ElasticsearchSink"]

@@ -1,0 +1,32 @@
+"""The `Sink` for Elasticsearch."""
+
+from functools import cached_property
+
+from cdc import CdcError, Finding, Sink, View
+from cdc_elasticsearch.client import Client
+from cdc_elasticsearch.settings import ElasticsearchSettings
+from cdc_elasticsearch.view import ElasticsearchView
+
+
+class ElasticsearchSink(Sink):
+    Settings = ElasticsearchSettings
+
+    def __init__(self, pipeline: str, name: str, settings: ElasticsearchSettings) -> None:
+        super().__init__(pipeline, name, settings)
+        self._settings = settings
+
+    def check(self) -> list[Finding]:
+        try:
+            # Asks about a name of ours, which needs no right on the cluster as a whole.
+            alias = self._settings.alias(next(iter(self._settings.views)))
+            self._client.request("GET", f"/{alias}/_alias", ignore_unavailable="true")
+        except CdcError as error:
+            return [Finding.of(error, ("url",))]
+        return []
+
+    def view(self, name: str) -> View:
+        return ElasticsearchView(self._client, self._settings.alias(name), f"{self.pipeline}.{self.name}.{name}")
+
+    @cached_property
+    def _client(self) -> Client:
+        return Client(self._settings.url.get_secret_value())

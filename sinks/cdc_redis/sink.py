@@ -1,0 +1,47 @@
+"""The `Sink` for Redis."""
+
+from functools import cached_property
+
+import redis
+
+from cdc import CdcError, Finding, Sink, View
+from cdc_redis.client import connect, redis_errors
+from cdc_redis.settings import RedisSettings
+from cdc_redis.view import RedisView
+
+OLDEST_VERSION = 7
+
+
+class RedisSink(Sink):
+    Settings = RedisSettings
+
+    def __init__(self, pipeline: str, name: str, settings: RedisSettings) -> None:
+        super().__init__(pipeline, name, settings)
+        self._settings = settings
+
+    def check(self) -> list[Finding]:
+        try:
+            with redis_errors(self._client):
+                info = self._client.info()
+                self._client.eval("return 1", 0)
+        except CdcError as error:
+            return [Finding.of(error, ("url",))]
+        findings = []
+        if int(str(info["redis_version"]).partition(".")[0]) < OLDEST_VERSION:
+            findings.append(Finding(f"This is Redis {info['redis_version']}.", "Use version 7 or later.", ("url",)))
+        if info.get("cluster_enabled"):
+            problem = "This is a Redis Cluster, where one script cannot write a row's key and its bookkeeping."
+            findings.append(Finding(problem, "Use a Redis that is not clustered.", ("url",)))
+        if info.get("role") == "slave":
+            findings.append(Finding("This Redis is a replica.", "Name its primary in `url`.", ("url",)))
+        if info.get("maxmemory_policy", "").startswith("allkeys-"):
+            problem = f"With maxmemory-policy {info['maxmemory_policy']}, Redis may drop rows of a view unnoticed."
+            findings.append(Finding(problem, "CONFIG SET maxmemory-policy noeviction (or a volatile-* one)", ("url",)))
+        return findings
+
+    def view(self, name: str) -> View:
+        return RedisView(self._client, f"{self.pipeline}:{self.name}:{name}", self._settings.views[name])
+
+    @cached_property
+    def _client(self) -> redis.Redis:
+        return connect(self._settings.url.get_secret_value())
