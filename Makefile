@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+SEEDS ?= 200
+
+.PHONY: install demo test test-oldest campaign limits lint format clean
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headrace needs Python 3.11 or later: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/cdc demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+test-oldest: $(INSTALLED)
+	CDC_TEST_POSTGRES=14 $(BIN)/pytest --numprocesses 3 --dist worksteal
+
+campaign: $(INSTALLED)
+	CDC_TEST_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses 4 tests/postgres/test_histories.py
+
+limits: $(INSTALLED)
+	$(BIN)/python -m benchmarks.limits
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+clean:
+	rm -rf .venv build *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache

@@ -1,0 +1,38 @@
+"""The `cdc` command. Exit status: 0 fine, 1 a finding or failure, 2 bad usage or configuration."""
+
+import sys
+
+import typer
+
+from cdc.cli import local, operate, report
+from cdc.diagnostics import configure_logging
+from cdc.errors import CdcError, ConfigError
+
+app = typer.Typer(
+    help="Keeps Elasticsearch and Redis views equal to Postgres, through Kafka.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they print local variables, which can hold secrets
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    report.check,
+    operate.run,
+    report.wait,
+    report.status,
+    report.tail,
+    operate.refresh,
+    operate.destroy,
+    local.demo,
+):
+    app.command()(command)
+app.add_typer(local.dev, name="dev")
+
+
+def main() -> None:
+    configure_logging()
+    try:
+        app(prog_name="cdc")
+    except CdcError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

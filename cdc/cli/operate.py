@@ -1,0 +1,91 @@
+"""The commands that change things: run, refresh and destroy."""
+
+import sys
+from typing import Annotated
+
+import structlog
+import typer
+
+from cdc import destroy as destroying
+from cdc.cli.options import DEFAULT_FILE, File, Timeout, describe_findings, has_errors
+from cdc.cli.progress import progress_bar
+from cdc.config.pipeline import load
+from cdc.config.settings import suggest
+from cdc.errors import ConfigError, FatalError
+from cdc.log.checkpoint import Checkpoint
+from cdc.monitor.check import check
+from cdc.monitor.observer import Observer
+from cdc.monitor.wait import Deadline, wait_for_log
+from cdc.supervisor.child import Orders, stop_on_signals
+from cdc.supervisor.parent import supervise
+
+log = structlog.get_logger()
+
+
+def run(
+    config: File = DEFAULT_FILE,
+    only: Annotated[list[str] | None, typer.Option(help="Run just this connector or sink. Repeatable.")] = None,
+    accept_new_database: Annotated[
+        bool, typer.Option("--accept-new-database", help="Make every view equal to another database than before.")
+    ] = False,
+) -> None:
+    """Set up what is missing, then run a process for each connector and sink until stopped."""
+    stop = stop_on_signals()
+    pipeline = load(config)
+    components = [*pipeline.connectors, *pipeline.sinks]
+    for name in only or ():
+        if name not in components:
+            raise ConfigError(f"{config} has no connector or sink '{name}'.", suggest(name, components))
+    findings = check(pipeline, only or (), restarting=True)
+    if has_errors(findings):
+        raise FatalError(describe_findings(pipeline, findings))
+    for finding in findings:
+        log.warning(finding.problem, remedy=finding.remedy, where=pipeline.document.locate(finding.at))
+    orders = Orders(str(config), pipeline.document.content, accept_new_database)
+    if not stop.is_set() and not supervise([name for name in components if not only or name in only], orders, stop):
+        raise typer.Exit(1)
+
+
+def refresh(
+    table: Annotated[str, typer.Argument(help="A table, as a view's `from` names it.")],
+    config: File = DEFAULT_FILE,
+    timeout: Timeout = None,
+) -> None:
+    """Read a table again, beside the stream. It goes on if this command is stopped."""
+    pipeline = load(config)
+    source = pipeline.source(table)
+    with Observer(pipeline) as observer, progress_bar(f"Refreshing {table}") as show:
+        checkpoint = observer.checkpoints[source.connector]
+        if not checkpoint.catch_up(settled=True).source(source.topic):
+            raise FatalError(f"{table} has not been captured yet.", "`cdc run` reads it, or `cdc check` says why not.")
+        pipeline.connectors[source.connector].request_refresh(source.topic)
+
+        def watch(checkpoint: Checkpoint) -> None:
+            if (record := checkpoint.source(source.topic)) and record.refresh:
+                show(record.refresh.rows, record.refresh.total)
+
+        wait_for_log(observer, source.connector, Deadline(timeout), watch)
+        if (record := checkpoint.source(source.topic)) and record.problem:
+            raise FatalError(record.problem)
+    print(f"Refreshed {table}. `cdc wait` returns once its views have caught up.")
+
+
+def destroy(
+    config: File = DEFAULT_FILE,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    topics: Annotated[bool, typer.Option("--topics", help="Delete the topics too.")] = False,
+    views: Annotated[bool, typer.Option("--views", help="Delete the views' indexes and keys too.")] = False,
+) -> None:
+    """Drop the slot and the publication. Topics and views go only if asked."""
+    pipeline = load(config)
+    if not yes:
+        if not sys.stdin.isatty():
+            raise ConfigError("There is no terminal to ask on.", "Pass --yes to destroy without being asked.")
+        what = ", ".join(["slot", "publication", *["topics"] * topics, *["views"] * views])
+        typer.confirm(f"Destroy the {what} of {pipeline.name}?", abort=True)
+    done = 0
+    for line in destroying.destroy(pipeline, topics, views):
+        print(line, flush=True)
+        done += 1
+    if not done:
+        print("There was nothing to destroy.")

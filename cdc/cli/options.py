@@ -1,0 +1,32 @@
+"""Options and output that several commands share."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from cdc.config.pipeline import Pipeline
+from cdc.finding import Finding
+
+DEFAULT_FILE = Path("cdc.yaml")
+
+File = Annotated[Path, typer.Option("--config", "-c", envvar="CDC_CONFIG", help="The pipeline file.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Timeout = Annotated[float | None, typer.Option(min=0, help="Fail after this many seconds.")]
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.encode(value).decode(), flush=True)
+
+
+def describe_findings(pipeline: Pipeline, findings: Iterable[Finding]) -> str:
+    return "\n".join(
+        f"{pipeline.document.locate(finding.at)}: {'warning: ' if finding.level == 'warning' else ''}{finding}"
+        for finding in findings
+    )
+
+
+def has_errors(findings: Iterable[Finding]) -> bool:
+    return any(finding.level == "error" for finding in findings)

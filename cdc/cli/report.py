@@ -1,0 +1,88 @@
+"""The commands that only look: check, wait, status and tail."""
+
+from contextlib import suppress
+from itertools import islice
+from typing import Annotated
+
+import msgspec
+import typer
+
+from cdc.cli.options import DEFAULT_FILE, File, Json, Timeout, describe_findings, has_errors, print_json
+from cdc.cli.status_text import print_status
+from cdc.config.pipeline import load
+from cdc.errors import FatalError
+from cdc.monitor import check as checking
+from cdc.monitor import status as statuses
+from cdc.monitor import tail as tailing
+from cdc.monitor import wait as waiting
+
+
+def check(
+    config: File = DEFAULT_FILE,
+    sql: Annotated[bool, typer.Option("--sql", help="Print the fixes as one script for a DBA.")] = False,
+    json: Json = False,
+) -> None:
+    """Test every connection, privilege and table. Changes nothing."""
+    pipeline = load(config)
+    findings = checking.check(pipeline)
+    if json:
+        listed = [{**msgspec.to_builtins(each), "where": pipeline.document.locate(each.at)} for each in findings]
+        print_json({"ok": not has_errors(findings), "findings": listed})
+    elif sql:
+        written: set[str] = set()
+        for finding in findings:
+            for line in f"{finding.problem}\n{'' if finding.sql else finding.remedy}".strip().splitlines():
+                print(f"-- {line}")
+            for line in finding.sql.split(";\n") if finding.sql else ():
+                statement = line if ";" in line else f"{line};"
+                if statement not in written:
+                    print(statement)
+                written.add(statement)
+        if not findings:
+            print("-- There is nothing for a DBA to do.")
+    else:
+        if findings:
+            print(describe_findings(pipeline, findings))
+        if not has_errors(findings):
+            print(f"{config} is ready to run.")
+    raise typer.Exit(int(has_errors(findings)))
+
+
+def wait(config: File = DEFAULT_FILE, timeout: Timeout = None, json: Json = False) -> None:
+    """Return when all that was committed before now is readable in every view."""
+    pipeline = load(config)
+    try:
+        waiting.wait(pipeline, timeout)
+    except FatalError as error:
+        if json:
+            print_json({"ok": False, "problem": error.problem, "remedy": error.remedy})
+        raise
+    if json:
+        print_json({"ok": True})
+    else:
+        print("Every view is up to date.")
+
+
+def status(config: File = DEFAULT_FILE, json: Json = False) -> None:
+    """Show lag, held WAL, refreshes and dead letters. Exits 1 if something needs attention."""
+    report = statuses.status(load(config))
+    if json:
+        print_json({"ok": report.healthy, **msgspec.to_builtins(report)})
+    else:
+        print_status(report)
+    raise typer.Exit(int(not report.healthy))
+
+
+def tail(
+    source: Annotated[str, typer.Argument(help="A table, as a view's `from` names it.")],
+    config: File = DEFAULT_FILE,
+    from_beginning: Annotated[bool, typer.Option("--from-beginning", help="Start with the oldest kept.")] = False,
+    limit: Annotated[int | None, typer.Option("--limit", "-n", min=1, help="Stop after this many.")] = None,
+    json: Json = False,
+) -> None:
+    """Print a table's events as they pass."""
+    pipeline = load(config)
+    records = tailing.tail(pipeline.kafka, pipeline.source(source).topic, from_beginning)
+    with suppress(KeyboardInterrupt):
+        for record in islice(records, limit):
+            print(tailing.as_json(record) if json else tailing.as_text(record), flush=True)

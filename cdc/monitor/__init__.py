@@ -1,0 +1,1 @@
+"""Looks at a pipeline from outside: `check`, `status` and `wait`."""

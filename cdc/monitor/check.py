@@ -1,0 +1,107 @@
+"""Tests all that a pipeline needs, and changes nothing."""
+
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from msgspec.structs import replace
+
+from cdc.config.pipeline import Pipeline, ViewPlan
+from cdc.config.settings import suggest
+from cdc.errors import CdcError
+from cdc.finding import Finding, Place
+from cdc.log import topics
+from cdc.log.checkpoint import Checkpoint
+from cdc.log.clients import REQUEST_SECONDS
+from cdc.schema import Schema
+from cdc.worker.generations import require_as_configured
+
+
+def check(pipeline: Pipeline, only: Collection[str] = (), restarting: bool = False) -> list[Finding]:
+    """Findings whose `at` starts at the top of the file.
+
+    If `restarting`, trouble with one table or view that has run before is a warning, and stops no other.
+    """
+    connectors = [name for name in pipeline.connectors if not only or name in only]
+    sinks = [name for name in pipeline.sinks if not only or name in only]
+    with ThreadPoolExecutor() as threads:
+        # Side by side, since each server that is away takes its time-out.
+        sink_checks = {name: threads.submit(pipeline.sinks[name].check) for name in sinks}
+        findings = _kafka_findings(pipeline)
+        kafka_answers = not findings
+        running: set[str] = set()
+        if restarting and kafka_answers:
+            for name in connectors:
+                with Checkpoint(pipeline.kafka, pipeline.internal_topics(name)) as checkpoint:
+                    running |= checkpoint.catch_up(settled=True).sources().keys()
+
+        schemas: dict[str, Schema] = {}
+        for name in connectors:
+            plans = [plan for plan in pipeline.views if plan.source.connector == name]
+            survey = pipeline.connectors[name].check({plan.source.topic for plan in plans}, running)
+            findings += _under(("connectors", name), survey.findings)
+            findings += [_clash(topic, name) for topic in survey.schemas.keys() & schemas.keys()]
+            schemas |= survey.schemas
+            if survey.schemas and not any(finding.level == "error" for finding in survey.findings):
+                findings += [_no_source(plan, survey.schemas) for plan in plans if plan.source.topic not in schemas]
+        if kafka_answers:
+            findings += _topic_findings(pipeline, schemas)
+
+    for name in sinks:
+        findings += _under(("sinks", name), sink_checks[name].result())
+        reachable = not sink_checks[name].result()
+        for plan in pipeline.views:
+            if plan.sink == name:
+                findings += _view_findings(pipeline, plan, schemas.get(plan.source.topic), reachable, running)
+    return findings
+
+
+def _kafka_findings(pipeline: Pipeline) -> list[Finding]:
+    kafka = pipeline.kafka
+    try:
+        with kafka.errors():
+            brokers = len(kafka.admin.describe_cluster(request_timeout=REQUEST_SECONDS / 2).result().nodes)
+    except CdcError as error:
+        return [Finding.of(error, ("kafka", "brokers"))]
+    if (kafka.settings.replication or 0) > brokers:
+        problem = f"{kafka.settings.replication} copies need as many brokers, and Kafka has {brokers}."
+        return [Finding(problem, "Lower it, or leave it out.", ("kafka", "replication"))]
+    return []
+
+
+def _topic_findings(pipeline: Pipeline, names: Collection[str]) -> list[Finding]:
+    try:
+        for name, config in topics.configs(pipeline.kafka, topics.describe(pipeline.kafka, names)).items():
+            topics.require_compacted(name, config)
+    except CdcError as error:
+        return [Finding.of(error, ("kafka",))]
+    return []
+
+
+def _view_findings(
+    pipeline: Pipeline, plan: ViewPlan, schema: Schema | None, reachable: bool, running: Collection[str]
+) -> list[Finding]:
+    view = pipeline.sinks[plan.sink].view(plan.name)
+    findings = view.check(schema) if schema else []
+    generations = []
+    try:
+        if reachable:
+            generations = view.generations()
+            require_as_configured(generations, plan)
+    except CdcError as error:
+        findings.append(Finding.of(error))
+    if generations and running:
+        findings = [replace(finding, level="warning") for finding in findings]
+    return _under(plan.place, findings)
+
+
+def _no_source(plan: ViewPlan, schemas: Iterable[str]) -> Finding:
+    problem = f"No table feeds the topic {plan.source.topic} yet, so this view waits for one."
+    return Finding(problem, suggest(plan.source.topic, schemas), (*plan.place, "from"), "warning")
+
+
+def _clash(topic: str, connector: str) -> Finding:
+    return Finding(f"Another connector writes {topic} too.", "Give one another `topic:`.", ("connectors", connector))
+
+
+def _under(place: Place, findings: Iterable[Finding]) -> list[Finding]:
+    return [replace(finding, at=(*place, *finding.at)) for finding in findings]

@@ -1,0 +1,47 @@
+"""Follows a topic's events, with no group and no effect on any view."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import UTC, datetime
+
+import msgspec
+import structlog
+from confluent_kafka import TopicPartition
+
+from cdc.errors import FatalError
+from cdc.event import decode_event
+from cdc.log import topics
+from cdc.log.clients import Kafka
+from cdc.log.records import Record, take
+
+log = structlog.get_logger()
+
+_OPS = {"c": "insert", "u": "update", "d": "delete", "r": "read"}
+
+
+def tail(kafka: Kafka, name: str, from_beginning: bool) -> Iterator[Record]:
+    """Tombstones are left out: each follows a delete that says more."""
+    if not (topic := topics.describe(kafka, [name]).get(name)):
+        raise FatalError(f"There is no topic {name} yet.", "`cdc run` makes it.")
+    starts = {p: 0 if from_beginning else end for p, end in topics.end_offsets(kafka, topic, settled=True).items()}
+    with closing(kafka.consumer()) as consumer, kafka.errors():
+        consumer.assign([TopicPartition(name, partition, offset) for partition, offset in starts.items()])
+        log.info("Following", topic=name)
+        while True:
+            yield from (record for record in take(consumer, 0.2)[0] if record.value is not None)
+
+
+def as_json(record: Record) -> str:
+    """The event itself, with its key and place in front."""
+    place = b'{"key":%b,"partition":%d,"offset":%d,' % (record.key, record.partition, record.offset)
+    return (place + (record.value or b"{}")[1:]).decode(errors="replace")
+
+
+def as_text(record: Record) -> str:
+    try:
+        event = decode_event(record.value or b"")
+    except msgspec.DecodeError:
+        return f"not an event, at partition {record.partition}, offset {record.offset}"
+    committed = datetime.fromtimestamp(event.version / 1e6, UTC).isoformat(timespec="milliseconds")
+    row = "" if event.op == "d" else bytes(event.after).decode(errors="replace")
+    return f"{committed} {_OPS.get(event.op, event.op):6} {record.key.decode(errors='replace')} {row}".rstrip()

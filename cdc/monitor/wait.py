@@ -1,0 +1,152 @@
+"""Waits until all that was committed before the call can be read in every view."""
+
+import secrets
+import time
+from collections.abc import Callable
+
+from cdc.config.pipeline import Pipeline, ViewPlan
+from cdc.errors import FatalError, TransientError
+from cdc.interval import Interval
+from cdc.log import topics
+from cdc.log.checkpoint import Checkpoint
+from cdc.log.dead_letters import DeadLetter
+from cdc.log.topics import Topic
+from cdc.monitor.observer import Observer
+from cdc.sink import Generation
+from cdc.worker.positions import lag
+
+POLL_SECONDS = 0.05
+RESEND_SECONDS = 1
+
+
+class Pending(Exception):
+    """What is still being waited for."""
+
+
+class Deadline:
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout = timeout
+        self._started = time.monotonic()
+
+    def until(self, attempt: Callable[[], None]) -> None:
+        """Repeat an attempt until it raises neither `Pending` nor `TransientError`."""
+        while True:
+            try:
+                return attempt()
+            except (Pending, TransientError) as obstacle:
+                waited = time.monotonic() - self._started
+                if self._timeout is not None and waited >= self._timeout:
+                    remedy = "Is `cdc run` running? `cdc status` shows where things stand."
+                    raise FatalError(f"Gave up after {self._timeout:g} s. {obstacle}", remedy) from None
+                time.sleep(min(0.5, POLL_SECONDS + waited / 50))
+
+
+def wait(pipeline: Pipeline, timeout: float | None = None) -> None:
+    """Raises `FatalError` at the time-out, and where waiting cannot help."""
+    deadline = Deadline(timeout)
+    with Observer(pipeline) as observer:
+        deadline.until(_Wait(observer).attempt)
+
+
+def wait_for_log(observer: Observer, connector: str, deadline: Deadline, watch: Callable[[Checkpoint], None]) -> None:
+    """The first half of a wait: until the log holds it all. `watch` sees the checkpoint as it moves."""
+    barrier = _Barrier(observer, connector)
+
+    def attempt() -> None:
+        try:
+            barrier.require_passed()
+        finally:
+            watch(observer.checkpoints[connector])
+
+    deadline.until(attempt)
+
+
+class _Barrier:
+    def __init__(self, observer: Observer, connector: str) -> None:
+        self._connector = observer.pipeline.connectors[connector]
+        self._checkpoint = observer.checkpoints[connector]
+        self._token = secrets.token_hex(12)
+        self._resend = Interval(RESEND_SECONDS)
+
+    def require_passed(self) -> None:
+        if self._token in self._checkpoint.barriers:
+            return
+        if self._resend.due():  # it is lost if there is no slot yet, or if the reader restarts
+            self._connector.send_barrier(self._token)
+        if self._token not in self._checkpoint.catch_up(settled=True).barriers:
+            refreshing = [record.name for record in self._checkpoint.sources().values() if record.refresh]
+            doing = f"is refreshing {', '.join(refreshing)}" if refreshing else "has not caught up"
+            raise Pending(f"The reader of {self._connector.name} {doing}.")
+
+
+class _Wait:
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._pipeline = observer.pipeline
+        self._ends: dict[str, tuple[Topic, dict[int, int]]] | None
+        self._start()
+
+    def attempt(self) -> None:
+        for barrier in self._barriers:
+            barrier.require_passed()
+        if self._ends is None:
+            self._ends = self._take_ends()
+        for plan in self._pipeline.views:
+            if plan not in self._reached:
+                self._reached[plan] = self._require_reached(plan, *self._ends[plan.source.topic])
+        self._require_no_dead_letters()
+
+    def _start(self) -> None:
+        self._barriers = [_Barrier(self._observer, name) for name in self._pipeline.connectors]
+        self._ends = None
+        self._reached: dict[ViewPlan, Generation] = {}
+
+    def _take_ends(self) -> dict[str, tuple[Topic, dict[int, int]]]:
+        kafka = self._pipeline.kafka
+        records = {t: r for checkpoint in self._observer.checkpoints.values() for t, r in checkpoint.sources().items()}
+        found = topics.describe(kafka, records)
+        for name, record in records.items():
+            self._require_same_topic(record.topic, found.get(name))
+            if problem := self._observer.source_problem(record, found[name]):
+                raise FatalError(problem)
+        for plan in self._pipeline.views:
+            if plan.source.topic not in records:
+                raise FatalError(f"No captured table feeds the view {plan.label}.", "`cdc check` says why.")
+        read = {plan.source.topic for plan in self._pipeline.views}
+        return {name: (found[name], topics.end_offsets(kafka, found[name])) for name in read}
+
+    def _require_reached(self, plan: ViewPlan, topic: Topic, ends: dict[int, int]) -> Generation:
+        self._observer.checkpoints[plan.source.connector].catch_up(settled=True)
+        standing = self._observer.standing(plan)
+        if standing is None:
+            raise Pending(f"No worker has set up the view {plan.label}.")
+        self._require_same_topic(topic, standing.topic)
+        if behind := lag(standing.positions, ends):
+            raise Pending(f"The view {plan.label} is {behind} offsets behind.")
+        if not standing.generation.live:
+            raise Pending(f"The view {plan.label} is being rebuilt.")
+        self._observer.views[plan].make_readable(standing.generation)
+        if standing.needs_rebuild:
+            raise FatalError(standing.needs_rebuild)
+        return standing.generation
+
+    def _require_same_topic(self, known: Topic, found: Topic | None) -> None:
+        if found is None or found.id != known.id:
+            self._start()
+            raise Pending(f"The topic {known.name} was lost, and has yet to be refilled.")
+
+    def _require_no_dead_letters(self) -> None:
+        captured = {topic for checkpoint in self._observer.checkpoints.values() for topic in checkpoint.sources()}
+        letters: list[DeadLetter] = []
+        for connector in self._pipeline.connectors:
+            letters += [letter for letter in self._observer.dead_letters(connector) if letter.topic in captured]
+        for sink in self._pipeline.sinks:
+            current = {(plan.name, generation.id) for plan, generation in self._reached.items() if plan.sink == sink}
+            letters += [each for each in self._observer.dead_letters(sink) if (each.view, each.generation) in current]
+        if letters:
+            first = letters[0]
+            raise FatalError(
+                f"{len(letters)} dead letter(s) stand. "
+                f"The first is {first.key} of {first.view or first.topic}: {first.reason}",
+                "Correct the row or the cause, then run `cdc dlq retry`. `cdc dlq list` shows them all.",
+            )

@@ -1,0 +1,69 @@
+"""A supervised process: `python -m cdc.supervisor.child NAME`, with its orders on standard input."""
+
+import os
+import signal
+import sys
+import threading
+
+import msgspec
+import structlog
+
+from cdc.config.document import Document
+from cdc.config.pipeline import Pipeline
+from cdc.diagnostics import configure_logging
+from cdc.errors import CdcError
+from cdc.reader.loop import run_reader
+from cdc.worker.loop import run_sink
+
+EXIT_FATAL = 3
+
+log = structlog.get_logger()
+
+
+class Orders(msgspec.Struct, frozen=True):
+    """The file as the supervisor read it, so that an edit never takes effect through a crash."""
+
+    filename: str
+    content: bytes
+    accept_new_source: bool
+
+
+def stop_on_signals() -> threading.Event:
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # From a thread, because the handler may have interrupted the very code that holds the event's lock.
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    return stop
+
+
+def _die_with_supervisor() -> None:
+    # The pipe closes however the supervisor ends. Dying at once is safe: it is a crash like any other.
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def main(name: str) -> int:
+    stop = stop_on_signals()
+    configure_logging(component=name)
+    line = sys.stdin.buffer.readline()
+    if not line.endswith(b"\n"):
+        return 1
+    orders = msgspec.json.decode(line, type=Orders)
+    threading.Thread(target=_die_with_supervisor, daemon=True).start()
+    try:
+        pipeline = Pipeline(Document(orders.filename, orders.content, os.environ))
+        if name in pipeline.connectors:
+            run_reader(pipeline.kafka, pipeline.connectors[name], stop, orders.accept_new_source)
+        else:
+            run_sink(pipeline, name, stop)
+    except CdcError as error:
+        log.error(error.problem, remedy=error.remedy)
+        return EXIT_FATAL
+    except Exception:
+        log.exception("Crashed")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

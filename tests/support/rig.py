@@ -1,0 +1,179 @@
+"""One test's pipeline: a database, a name and a file of its own, and plain clients to look at the stores with."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+from contextlib import ExitStack
+from functools import cached_property
+
+import psycopg
+import redis
+from confluent_kafka.admin import AdminClient
+from elasticsearch import Elasticsearch, helpers
+from psycopg.conninfo import make_conninfo
+
+from cdc.config.pipeline import load
+from cdc.monitor.wait import wait
+from tests.support.running import Processes, Threads
+from tests.support.topics import compacted, read_topic
+from tests.support.waiting import eventually
+
+
+class Rig:
+    """The connector is `store`, and the sinks are `search` and `cache`."""
+
+    def __init__(self, addresses, directory, private=()):
+        self.name = f"t{secrets.token_hex(4)}"
+        self.addresses = addresses
+        self.file = directory / f"{self.name}.yaml"
+        self.url = make_conninfo(addresses["DATABASE_URL"], dbname=self.name)
+        self.slot = f"cdc_{self.name}_store"
+        self.environment = {**os.environ, **addresses, "DATABASE_URL": self.url, "NAME": self.name}
+        self._private = private
+        self._running = []
+        self.create_database()
+
+    def create_database(self, options=""):
+        """Anew, if it exists."""
+        self._drop_database()
+        with psycopg.connect(self.addresses["DATABASE_URL"], autocommit=True) as admin:
+            admin.execute(f"CREATE DATABASE {self.name} {options}")
+            self.major = admin.info.server_version // 10000
+
+    def connect(self, **options):
+        return psycopg.connect(self.url, **{"client_encoding": "UTF8", **options})
+
+    def sql(self, statements, parameters=None):
+        """Several statements in one call are one transaction. Returns the first one's rows."""
+        with self.connect(autocommit=True) as connection:
+            cursor = connection.execute(statements, parameters)
+            return cursor.fetchall() if cursor.description else None
+
+    def configure(self, tables, search=None, cache=None, kafka=None, **connector):
+        """Indexes are `<name>-<view>`, and Redis keys start with `<name>:`."""
+        sinks = {}
+        if search:
+            views = {view: {"index": f"{self.name}-{view}", **settings} for view, settings in search.items()}
+            sinks["search"] = {"type": "elasticsearch", "url": "${ELASTICSEARCH_URL}", "views": views}
+        if cache:
+            views = {view: {**settings, "key": f"{self.name}:{settings['key']}"} for view, settings in cache.items()}
+            sinks["cache"] = {"type": "redis", "url": "${REDIS_URL}", "views": views}
+        quick = {"session.timeout.ms": 2000, "heartbeat.interval.ms": 200}
+        document = {
+            "name": self.name,
+            "kafka": {"brokers": "${KAFKA_BROKERS}", "partitions": 2, "properties": quick, **(kafka or {})},
+            "connectors": {"store": {"type": "postgres", "url": "${DATABASE_URL}", "tables": tables, **connector}},
+            "sinks": sinks,
+        }
+        self.file.write_text(json.dumps(document, indent=2, ensure_ascii=False))
+
+    def pipeline(self):
+        return load(self.file, self.environment)
+
+    def start(self, *only, **options):
+        """In threads of this process, which is quick."""
+        self._running.append(Threads(self.pipeline(), only, **options))
+        return self._running[-1]
+
+    def run(self, *arguments):
+        """As `cdc run`."""
+        log = self.file.with_suffix(f".{len(self._running)}.log")
+        self._running.append(Processes(["-c", self.file, *arguments], self.environment, log))
+        return self._running[-1]
+
+    def cdc(self, *arguments, timeout=120):
+        command = [sys.executable, "-m", "cdc", *arguments, "-c", self.file]
+        options = {"capture_output": True, "text": True, "stdin": subprocess.DEVNULL}
+        return subprocess.run(command, env=self.environment, timeout=timeout, **options)
+
+    def wait(self, timeout=90):
+        wait(self.pipeline(), timeout)
+
+    def topic(self, table):
+        return f"{self.name}.store.{table if '.' in table else f'public.{table}'}"
+
+    def records(self, topic, settled=False):
+        return read_topic(self.kafka, self.addresses["KAFKA_BROKERS"], topic, settled)
+
+    def events(self, table, settled=False):
+        """Envelopes in the order of their versions."""
+        records = self.records(self.topic(table), settled)
+        return sorted((record.event for record in records if record.value), key=lambda event: event["version"])
+
+    def table_rows(self, table):
+        """By Postgres's own JSON, which is ours for integers, booleans, text and jsonb."""
+        return in_order(row for (row,) in self.sql(f"SELECT to_jsonb(t) FROM {table} t"))
+
+    def topic_rows(self, table):
+        return in_order(compacted(self.records(self.topic(table))).values())
+
+    def assert_topic_equals_table(self, *tables):
+        self.wait()
+        for table in tables:
+            assert self.topic_rows(table) == self.table_rows(table)
+
+    def documents(self, view):
+        return {hit["_id"]: hit["_source"] for hit in helpers.scan(self.search, index=f"{self.name}-{view}")}
+
+    def keys(self, prefix=""):
+        """Each hash or string under `<name>:<prefix>`, by the rest of its key."""
+        start = f"{self.name}:{prefix}"
+        keys = list(self.cache.scan_iter(f"{start}*", count=5000))
+        types, values = self.cache.pipeline(False), self.cache.pipeline(False)
+        for key in keys:
+            types.type(key)
+        for key, kind in zip(keys, types.execute(), strict=True):
+            values.hgetall(key) if kind == "hash" else values.get(key)
+        return {key.removeprefix(start): value for key, value in zip(keys, values.execute(), strict=True)}
+
+    @cached_property
+    def kafka(self):
+        config = {"bootstrap.servers": self.addresses["KAFKA_BROKERS"], "allow.auto.create.topics": False}
+        return AdminClient(config | {"log_level": 0})
+
+    @cached_property
+    def search(self):
+        return Elasticsearch(self.addresses["ELASTICSEARCH_URL"], request_timeout=60)
+
+    @cached_property
+    def cache(self):
+        return redis.Redis.from_url(self.addresses["REDIS_URL"], decode_responses=True)
+
+    def close(self):
+        with ExitStack() as steps:
+            cleaners = {
+                "DATABASE_URL": self._drop_database,
+                "KAFKA_BROKERS": self._delete_topics,
+                "ELASTICSEARCH_URL": self._delete_indexes,
+                "REDIS_URL": self._delete_keys,
+            }
+            for variable, clean in cleaners.items():
+                if variable not in self._private:
+                    steps.callback(clean)
+            for running in self._running:
+                steps.callback(running.close)
+
+    def _drop_database(self):
+        with psycopg.connect(self.addresses["DATABASE_URL"], autocommit=True) as admin:
+            active = "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE database = %s AND active"
+            eventually(lambda: not admin.execute(active, [self.name]).fetchall())
+            admin.execute(f"DROP DATABASE IF EXISTS {self.name} WITH (FORCE)")
+
+    def _delete_topics(self):
+        if names := [name for name in self.kafka.list_topics(timeout=20).topics if self.name in name]:
+            for answer in self.kafka.delete_topics(names).values():
+                answer.result()
+
+    def _delete_indexes(self):
+        for index in self.search.indices.get_alias(index=f"{self.name}*", expand_wildcards="all"):
+            self.search.indices.delete(index=index)
+
+    def _delete_keys(self):
+        if keys := list(self.cache.scan_iter(f"*{self.name}:*", count=5000)):
+            self.cache.unlink(*keys)
+
+
+def in_order(rows):
+    return sorted(rows, key=lambda row: json.dumps(row, sort_keys=True))
