@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from cdc.cli import local, operate, report
+from cdc.cli import local, operate, repair, report
 from cdc.diagnostics import configure_logging
 from cdc.errors import CdcError, ConfigError
 
@@ -22,10 +22,12 @@ for command in (
     report.status,
     report.tail,
     operate.refresh,
+    repair.rebuild,
     operate.destroy,
     local.demo,
 ):
     app.command()(command)
+app.add_typer(repair.dlq, name="dlq")
 app.add_typer(local.dev, name="dev")
 
 

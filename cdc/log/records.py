@@ -71,4 +71,4 @@ def assign_from_start(consumer: Consumer, topic: str, partitions: int) -> dict[i
 
 def _header_version(message: Message) -> int | None:
     text = dict(message.headers() or ()).get(VERSION_HEADER)
-    return int(text) if text and text.isdigit() else None
+    return int(text) if text and text.isdigit() and len(text) < 20 else None

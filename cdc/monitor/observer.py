@@ -18,7 +18,7 @@ from cdc.worker.positions import positions
 
 @dataclass(frozen=True)
 class Standing:
-    """The generation that a view's workers are filling, and how far they are."""
+    """The newest generation that a view's workers are filling, and how far they are."""
 
     generation: Generation
     topic: Topic
@@ -47,7 +47,8 @@ class Observer:
             raise FatalError(f"The view {plan.label} is stopped. {findings[0].problem}", findings[0].remedy)
         if not (candidates := fillable(generations, origin_of(topic, record.schema))):
             return None
-        generation = max(candidates, key=lambda each: each.live)
+        # During a rebuild the live one is no measure: the switch could take back what it alone had been given.
+        generation = min(candidates, key=lambda each: each.live)
         at = positions(kafka, group_name(self.pipeline.name, plan.label, generation.id), topic, view, generation)
         reason = view.needs_rebuild(generation, record.schema)
         return Standing(generation, topic, at, reason and f"{reason}\n  Run `cdc rebuild {plan.label}`.")

@@ -6,8 +6,17 @@ import msgspec
 
 from cdc.event import decode_event
 from cdc.log.records import Record
+from cdc.rows import decode_row, text_of
 from cdc.schema import Schema
 from cdc.sink import Change
+
+VERSION_LIMIT = 2**53
+
+_UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
+
+
+class _Foreign(Exception):
+    """Why a record cannot be the reader's."""
 
 
 def newest_changes(
@@ -18,33 +27,53 @@ def newest_changes(
     Events from before `key_since` are left out: their keys were defined otherwise, and have all been deleted.
     """
     newest: dict[bytes, Change] = {}
-    unreadable: dict[bytes, str] = {}
+    foreign: dict[bytes, str] = {}
     for record in records:
         key = record.key
-        if record.value is None:
-            version, row, schema_id = record.tombstone_version, None, None
-            if version is None:
-                unreadable[key] = f"The tombstone at {_place(record)} has no version, so the reader did not write it."
+        try:
+            version, row, schema_id = _open(record)
+            if version < key_since:
                 continue
-        else:
-            try:
-                event = decode_event(record.value)
-            except (msgspec.DecodeError, RecursionError) as error:
-                unreadable[key] = f"The record at {_place(record)} is not an event: {error}."
-                continue
-            version, schema_id = event.version, event.source.schema_id
-            row = None if event.op == "d" else bytes(event.after)
-        if version < key_since:
+            schema = schema_for(schema_id)
+            if key not in newest and not is_key(key, schema):
+                raise _Foreign(f"its key is not a JSON object of {', '.join(schema.key)}")
+        except _Foreign as why:
+            foreign[key] = f"The record at partition {record.partition}, offset {record.offset} is no event: {why}."
             continue
         if held := newest.get(key):
             if held.version >= version:
                 continue
             del newest[key]
-        newest[key] = Change(key, version, row, schema_for(schema_id), record.partition, record.offset)
-        if unreadable:
-            unreadable.pop(key, None)
-    return list(newest.values()), unreadable
+        newest[key] = Change(key, version, row, schema, record.partition, record.offset)
+        if foreign:
+            foreign.pop(key, None)
+    return list(newest.values()), foreign
 
 
-def _place(record: Record) -> str:
-    return f"partition {record.partition}, offset {record.offset}"
+def is_key(key: bytes, schema: Schema) -> bool:
+    """Whether a sink can read it as the key of such a row."""
+    try:
+        fields = decode_row(key)
+        for value in fields.values():
+            text_of(value, "text")
+    except _UNREADABLE:
+        return False
+    return tuple(fields) == schema.key
+
+
+def _open(record: Record) -> tuple[int, bytes | None, int | None]:
+    """A record's version, row and schema id. What passes here must not be able to fail a whole batch."""
+    if record.value is None:
+        version, row, schema_id = record.tombstone_version, None, None
+    else:
+        try:
+            event = decode_event(record.value)
+        except _UNREADABLE as error:
+            raise _Foreign(error) from None
+        version, schema_id = event.version, event.source.schema_id
+        row = None if event.op == "d" else bytes(event.after)
+        if row is not None and (not row.startswith(b"{") or b"\n" in row):
+            raise _Foreign("its `after` is not a JSON object on one line")
+    if version is None or not 0 <= version < VERSION_LIMIT:
+        raise _Foreign("it has no version between 0 and 2^53")
+    return version, row, schema_id

@@ -1,7 +1,6 @@
 """Applies a topic to one generation of a view, sharing its partitions with any other copies."""
 
 import time
-from collections.abc import Collection
 
 import structlog
 from confluent_kafka import OFFSET_END, Consumer, TopicPartition
@@ -28,7 +27,6 @@ class Follower:
         self, pipeline: Pipeline, plan: ViewPlan, view: View, generation: Generation, topic: Topic, schemas: Schemas
     ) -> None:
         self.generation = generation
-        self.siblings: Collection[str] = ()  # the ids of all the view's generations
         self._kafka = pipeline.kafka
         self._plan = plan
         self._view = view
@@ -39,6 +37,7 @@ class Follower:
         self._group = group_name(pipeline.name, plan.label, generation.id)
         self._assigned: list[int] = []
         self._next: dict[int, int] | None = None  # None until we know where to read on
+        self._deadline = 0.0  # for what the consumer has fetched
         self._consumer = self._kafka.consumer(self._group)
         self._consumer.subscribe([topic.name], on_assign=self._on_assign, on_revoke=self._on_revoke)
 
@@ -47,9 +46,13 @@ class Follower:
         try:
             with self._kafka.errors():
                 records, reached = take(self._consumer, 0.02 if self._next is None and self._assigned else wait_seconds)
-                if self._next is None:
+                now = time.monotonic()
+                # After a long pause the records are old, and another copy may have gone far past them.
+                if self._next is None or now > self._deadline:
+                    self._deadline = now + BATCH_LIFETIME_SECONDS
                     self._find_place()
                     return False
+                self._deadline = now + BATCH_LIFETIME_SECONDS
                 spans = {p: range(self._next[p], end) for p, end in reached.items() if end > self._next[p]}
                 if spans:
                     self._commit(records, spans)
@@ -73,11 +76,9 @@ class Follower:
 
     def _commit(self, records: list[Record], spans: dict[int, range]) -> None:
         """Write to the store, then post what it refused, and only then move the offsets."""
-        deadline = time.monotonic() + BATCH_LIFETIME_SECONDS
-        changes, refused = newest_changes(records, self.generation.origin.key_since, self._schema)
-        for rejection in self._view.apply(self.generation, Batch(changes, spans, deadline)):
-            refused[rejection.change.key] = rejection.reason
-        self._postbox.settle(changes, refused)
+        changes, foreign = newest_changes(records, self.generation.origin.key_since, self._schema)
+        rejections = self._view.apply(self.generation, Batch(changes, spans, self._deadline))
+        self._postbox.settle(changes, rejections, foreign)
         offsets = [TopicPartition(self._topic.name, partition, span.stop) for partition, span in spans.items()]
         for answer in self._consumer.commit(offsets=offsets, asynchronous=False):
             if answer.error:
@@ -86,7 +87,7 @@ class Follower:
     def _find_place(self) -> None:
         if not self._assigned:
             return
-        self._postbox.load(self.siblings)
+        self._postbox.load(self._view)
         at = self.positions()
         for partition in self._assigned:
             self._consumer.seek(TopicPartition(self._topic.name, partition, at.get(partition, 0)))
@@ -99,9 +100,15 @@ class Follower:
         topic = self._topic.name
         if schema_id is not None:
             schema = self._schemas.get(topic, schema_id) or self._schemas.catch_up().get(topic, schema_id)
-        schema = schema or self._schemas.newest(topic)  # old ones are gone if their topic was lost
-        if schema is None or schema.key_since != self.generation.origin.key_since:
+        if (newest := self._schemas.newest(topic)) is None:
+            raise TransientError(f"The schemas of {topic} were lost.", "The reader publishes them again.")
+        if newest.key_since != self.generation.origin.key_since:
             raise TransientError(f"The key of {topic} has changed.", "A new generation takes over.")
+        if schema is None or schema.key_since != newest.key_since:
+            schema = newest  # old ones are gone if their topic was lost
+        # The newest first: where a store can take only one type for a column, it should be the one that stays.
+        if schema is not newest:
+            self._view.follow(self.generation, newest)
         self._view.follow(self.generation, schema)
         self._followed[schema_id] = schema
         return schema

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from cdc.config.pipeline import ViewPlan
 from cdc.errors import FatalError
+from cdc.log.checkpoint import SourceRecord
 from cdc.log.topics import Topic
 from cdc.schema import Schema
 from cdc.sink import Generation, Origin
@@ -25,3 +26,10 @@ def require_as_configured(generations: Sequence[Generation], plan: ViewPlan) -> 
 def fillable(generations: Sequence[Generation], origin: Origin) -> list[Generation]:
     """Those that the view's present settings and topic can go on filling. If there is none, one is needed."""
     return [each for each in generations if each.as_configured and each.origin == origin]
+
+
+def is_whole(record: SourceRecord | None, origin: Origin) -> bool:
+    """Whether the checkpoint vouches that this origin has every row. Until then, a switch to it could lose some."""
+    if record is None or record.schema is None or record.refresh or record.problem:
+        return False
+    return origin_of(record.topic, record.schema) == origin

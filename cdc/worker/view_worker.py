@@ -1,6 +1,7 @@
 """Keeps one view going: makes the generations that are missing, fills them, and switches to them."""
 
 import threading
+from contextlib import ExitStack
 
 import structlog
 
@@ -14,7 +15,7 @@ from cdc.log.schemas import Schemas
 from cdc.schema import Schema
 from cdc.sink import Generation
 from cdc.worker.follower import Follower
-from cdc.worker.generations import fillable, origin_of, require_as_configured
+from cdc.worker.generations import fillable, is_whole, origin_of, require_as_configured
 from cdc.worker.positions import lag
 
 log = structlog.get_logger()
@@ -37,6 +38,7 @@ class ViewWorker:
         self._review = Interval(REVIEW_SECONDS)
         self._reviewed_schema: Schema | None = None
         self._goal: dict[int, int] | None = None
+        self._complaint = Interval(30)
         self._log = log.bind(view=plan.label)
 
     def run(self, stop: threading.Event) -> None:
@@ -55,7 +57,7 @@ class ViewWorker:
                     if error.problem != stopped_by:
                         self._log.error(error.problem, remedy=error.remedy, action="this view is stopped")
                     stopped_by = error.problem
-                    self._follow([], [])
+                    self._follow([])
                     stop.wait(STOPPED_SECONDS)
         finally:
             self.close()
@@ -67,8 +69,9 @@ class ViewWorker:
                     self._review_generations()
             finally:
                 # Even when the store is away, or the group would take us for dead.
-                for follower in self._followers.values():
-                    follower.step(IDLE_SECONDS if len(self._followers) == 1 else 0.01)
+                with ExitStack() as steps:  # each of them, whichever fails
+                    for follower in self._followers.values():
+                        steps.callback(follower.step, IDLE_SECONDS if len(self._followers) == 1 else 0.01)
         except CdcError:
             self._review.expire()
             raise
@@ -76,7 +79,7 @@ class ViewWorker:
             stop.wait(UNSETTLED_REVIEW_SECONDS)
 
     def close(self) -> None:
-        self._follow([], [])
+        self._follow([])
         self._checkpoint.close()
 
     def _review_generations(self) -> None:
@@ -85,7 +88,7 @@ class ViewWorker:
         topic = topics.describe(self._kafka, [name]).get(name)
         schema = self._schemas.catch_up(settled=True).newest(name)
         if topic is None or schema is None:
-            self._follow([], [])  # the reader has yet to make them
+            self._follow([])  # the reader has yet to make them
             return
         if findings := self._view.check(schema):
             raise FatalError(findings[0].problem, findings[0].remedy)
@@ -95,7 +98,7 @@ class ViewWorker:
         if not fillable(generations, origin):
             self._view.create(origin, schema, known=generations)
             generations = self._view.generations()
-        self._follow(fillable(generations, origin), generations, topic)
+        self._follow(fillable(generations, origin), topic)
         for follower in self._followers.values():
             follower.rewind_if_store_lost_writes()
             if not follower.generation.live:
@@ -107,7 +110,7 @@ class ViewWorker:
         if all(follower.generation.live for follower in self._followers.values()):
             self._review.seconds = REVIEW_SECONDS
 
-    def _follow(self, wanted: list[Generation], existing: list[Generation], topic: topics.Topic | None = None) -> None:
+    def _follow(self, wanted: list[Generation], topic: topics.Topic | None = None) -> None:
         for gone in self._followers.keys() - {generation.id for generation in wanted}:
             self._followers.pop(gone).close()
         for generation in wanted:
@@ -118,13 +121,13 @@ class ViewWorker:
                     self._pipeline, self._plan, self._view, generation, topic, self._schemas
                 )
             self._followers[generation.id].generation = generation
-            self._followers[generation.id].siblings = [each.id for each in existing]
 
     def _activate_once_filled(self, follower: Follower, topic: topics.Topic) -> None:
         if self._goal is None:
-            # A topic that is being refreshed may lack rows that the live generation still has.
             record = self._checkpoint.catch_up(settled=True).source(topic.name)
-            if record and (record.refresh or record.topic.id != topic.id):
+            if not is_whole(record, follower.generation.origin):
+                if self._complaint.due():
+                    self._log.info("The switch waits until the reader has refreshed the topic", topic=topic.name)
                 return
             self._checkpoint.close()
             self._goal = topics.end_offsets(self._kafka, topic)

@@ -105,7 +105,8 @@ def _rejections(client: Client, index: str, changes: Sequence[Change], items: Se
             raise IndexGone(f"The index {index} is gone, or is no longer written to.")
         error = result.get("error")
         outcome = classify(result["status"], error)
-        if outcome is Outcome.FAILED:
+        # An item that never reached the index was refused for its alias's sake, not for its own.
+        if outcome is Outcome.FAILED or result["_index"] != index:
             raise client.failure(Refused(result["status"], error.get("type", ""), describe(error)))
         if outcome is Outcome.REJECTED:
             rejections.append(Rejection(change, describe(error)))

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from cdc import Batch, FatalError, Generation, Origin, Rejection, Schema, View
+from cdc import Batch, FatalError, Generation, Origin, Rejection, Schema, TransientError, View
 from cdc.stored import FORMAT, open_stored
 from cdc_elasticsearch import bulk, mappings
 from cdc_elasticsearch.client import Client, Refused
@@ -139,7 +139,8 @@ class ElasticsearchView(View):
         self._client.request("POST", "/_aliases", {"actions": actions})
 
     def make_readable(self, generation: Generation) -> None:
-        self._client.request("POST", f"/{generation.name}/_refresh")
+        if self._client.request("POST", f"/{generation.name}/_refresh")["_shards"]["failed"]:
+            raise TransientError(f"Some shards of {generation.name} failed to refresh.")
 
     def destroy(self) -> None:
         for index in self._indexes():

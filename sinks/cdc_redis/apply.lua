@@ -4,6 +4,9 @@ local generation, offset_field = ARGV[1], 'offset:' .. ARGV[2]
 if not is_generation(generation) then
   return 'replaced'
 end
+if redis.call('HGET', meta, 'state') == 'clearing' then
+  return 'clearing'
+end
 local stored = tonumber(redis.call('HGET', meta, offset_field) or 0)
 if stored < tonumber(ARGV[3]) then
   return 'behind'
@@ -21,13 +24,14 @@ while at <= #ARGV do
     elseif held then
       redis.call('ZREM', deleted, row)
     end
-    redis.call('HSET', rows, row, entry)
-    entry = cjson.decode(entry)
-    if entry.as then
-      contribute[entry.as](entry, at + 4, at + 3 + count)
+    local new = cjson.decode(entry)
+    if new.as then
+      contribute[new.as](new, at + 4, at + 3 + count)
     else
       redis.call('ZADD', deleted, now, row)
     end
+    -- Last: if an ACL refuses a write above, the change must not count as applied when it comes again.
+    redis.call('HSET', rows, row, entry)
   end
   at = at + 4 + count
 end

@@ -56,10 +56,11 @@ class RedisView(View):
         former = next(iter(known), None)
         with redis_errors(self._client):
             if former is None:
-                state = FILLING if self._client.exists(self._keys[1]) else LIVE
+                state = CLEARING if self._client.exists(self._keys[1]) else LIVE
             else:
                 # Under another key or template, one row's old key can be another's new one: sweeping last would hit it.
-                same_keys = former.as_configured and former.origin.key_since == origin.key_since
+                was = former.origin
+                same_keys = former.as_configured and (was.topic, was.key_since) == (origin.topic, origin.key_since)
                 state = FILLING if same_keys and self._meta().get(b"state") != CLEARING.encode() else CLEARING
             meta: dict[str, Argument] = {
                 "format": FORMAT,
@@ -71,9 +72,6 @@ class RedisView(View):
             }
             self._create(self._keys, [former.id if former else "", *(part for pair in meta.items() for part in pair)])
 
-    def follow(self, generation: Generation, schema: Schema) -> None:
-        self._sweep_all(generation.id, CLEARING, FILLING)
-
     def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
         rejections: list[Rejection] = []
         with redis_errors(self._client), self._client.pipeline(transaction=False) as calls:
@@ -83,6 +81,9 @@ class RedisView(View):
             answers = set(calls.execute())
         if b"replaced" in answers:
             raise TransientError("Redis no longer holds this generation: it was flushed, or rebuilt.")
+        if b"clearing" in answers:
+            self._sweep_all(generation.id, CLEARING, FILLING)
+            return self.apply(generation, batch)
         if b"behind" in answers:
             raise TransientError("Redis has lost writes.", "They are applied again, from the offsets that it holds.")
         return rejections
@@ -118,7 +119,7 @@ class RedisView(View):
                 for change in changes[first:rest]:
                     try:
                         arguments += self._contributions_of(change.schema).arguments(change, generation.id)
-                    except Unusable as reason:
+                    except (Unusable, UnicodeError, msgspec.DecodeError, RecursionError) as reason:
                         rejections.append(Rejection(change, str(reason)))
                 yield arguments
                 start = stop

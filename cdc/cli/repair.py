@@ -1,0 +1,57 @@
+"""The commands that put a view right: rebuild and dlq."""
+
+from typing import Annotated
+
+import msgspec
+import typer
+
+from cdc import dlq as letters
+from cdc import rebuild as rebuilding
+from cdc.cli.options import DEFAULT_FILE, File, Json, print_json
+from cdc.cli.progress import progress_bar
+from cdc.config.pipeline import load
+
+dlq = typer.Typer(help="Dead letters: rows that Kafka or a store refused.", no_args_is_help=True)
+
+
+def rebuild(
+    view: Annotated[str, typer.Argument(help="A view's name, or sink.name.")], config: File = DEFAULT_FILE
+) -> None:
+    """Fill a view anew from its topic, with the file's present settings. If stopped, run it again to resume."""
+    pipeline = load(config)
+    plan = pipeline.view(view)
+    with progress_bar(f"Rebuilding {plan.label}") as show:
+        generation = rebuilding.rebuild(pipeline, plan, show)
+    print(f"Rebuilt {plan.label} as {generation.name}. Restart any `cdc run` that has other settings for it.")
+
+
+@dlq.command("list")
+def list_letters(config: File = DEFAULT_FILE, json: Json = False) -> None:
+    """Show each dead letter's view, key and reason."""
+    entries = letters.standing(load(config))
+    if json:
+        print_json({"dead_letters": [{**msgspec.to_builtins(each.letter), "view": each.view} for each in entries]})
+        return
+    for entry in entries:
+        print(_describe(entry))
+    if not entries:
+        print("There are no dead letters.")
+
+
+@dlq.command()
+def retry(config: File = DEFAULT_FILE) -> None:
+    """Have each dead letter's row read again. Dismiss those of records that the reader did not write."""
+    entries = letters.retry(load(config))
+    for entry in entries:
+        if entry.foreign:
+            print(f"Dismissed {_describe(entry)}")
+    if rows := {(entry.letter.topic, entry.letter.key) for entry in entries if not entry.foreign}:
+        print(f"Asked for {len(rows)} row(s) to be read again. `cdc wait` tells whether they were taken.")
+    if not entries:
+        print("There are no dead letters.")
+
+
+def _describe(entry: letters.Entry) -> str:
+    line = f"{entry.view or entry.letter.topic} {entry.letter.key}: {entry.letter.reason}"
+    # Keys and reasons quote data, which must not steer the terminal.
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
