@@ -1,17 +1,20 @@
 """Removes what a pipeline made."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
-from confluent_kafka import KafkaError
+from confluent_kafka import ConsumerGroupState, KafkaError
 
 from cdc.config.pipeline import Pipeline
+from cdc.errors import FatalError, TransientError
 from cdc.log import topics
 from cdc.log.checkpoint import Checkpoint
 from cdc.log.clients import REQUEST_SECONDS
 
 
 def destroy(pipeline: Pipeline, with_topics: bool, with_views: bool) -> Iterator[str]:
-    """Says each thing as it is done. The sources go first: they refuse while a reader runs, and need no Kafka."""
+    """Says each thing as it is done. The sources go first: they need no Kafka, and hold WAL while it is away."""
+    _require_stopped(pipeline, workers_too=with_topics or with_views)
     for connector in pipeline.connectors.values():
         yield from connector.destroy()
     if with_views:
@@ -31,12 +34,30 @@ def destroy(pipeline: Pipeline, with_topics: bool, with_views: bool) -> Iterator
         _delete_groups(pipeline)
 
 
-def _delete_groups(pipeline: Pipeline) -> None:
-    admin = pipeline.kafka.admin
+def _require_stopped(pipeline: Pipeline, workers_too: bool) -> None:
+    """Before anything is removed. A running worker would make its view again at once."""
+    remedy = "Stop every `cdc run` of this pipeline first."
+    for name, connector in pipeline.connectors.items():
+        if connector.status().reading:
+            raise FatalError(f"The source of {name} is in use by a reader.", remedy)
+    if workers_too:
+        with suppress(TransientError):  # no worker gets far without Kafka
+            for group, state in _groups(pipeline).items():
+                if state not in (ConsumerGroupState.EMPTY, ConsumerGroupState.DEAD):
+                    remedy += " A worker that was killed counts for a few seconds more."
+                    raise FatalError(f"The group {group} is in use by a worker.", remedy)
+
+
+def _groups(pipeline: Pipeline) -> dict[str, ConsumerGroupState]:
     prefixes = tuple(f"{pipeline.name}.{plan.label}." for plan in pipeline.views)
     with pipeline.kafka.errors():
-        listed = admin.list_consumer_groups(request_timeout=REQUEST_SECONDS).result().valid
-        if groups := [group.group_id for group in listed if group.group_id.startswith(prefixes)]:
-            for answer in admin.delete_consumer_groups(groups, request_timeout=REQUEST_SECONDS).values():
+        listed = pipeline.kafka.admin.list_consumer_groups(request_timeout=REQUEST_SECONDS).result().valid
+    return {group.group_id: group.state for group in listed if group.group_id.startswith(prefixes)}
+
+
+def _delete_groups(pipeline: Pipeline) -> None:
+    if groups := list(_groups(pipeline)):
+        with pipeline.kafka.errors():
+            for answer in pipeline.kafka.admin.delete_consumer_groups(groups, request_timeout=REQUEST_SECONDS).values():
                 # One that still has a member has no offsets left, and expires by itself.
                 topics.result_unless(answer, KafkaError.NON_EMPTY_GROUP, KafkaError.GROUP_ID_NOT_FOUND)

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from cdc.cli.signals import unwind_on_signals
 from cdc.errors import FatalError
 
 dev = typer.Typer(help="Real Postgres, Kafka, Elasticsearch and Redis on this machine.", no_args_is_help=True)
@@ -32,6 +33,7 @@ def up(
     postgres: Annotated[int, typer.Option(min=14, max=18, help="The major version, for a new folder.")] = 18,
 ) -> None:
     """Install and start the servers, on loopback, and write their addresses to DIR/env."""
+    unwind_on_signals()  # so that a start that is cut short leaves no server
     with _local_extra():
         from cdc.dev.stack import Stack
     stack = Stack(directory, postgres)
@@ -61,6 +63,7 @@ def demo(
     ] = None,
 ) -> None:
     """Show dual writes going wrong, and the log putting it right, on real servers."""
+    unwind_on_signals()  # so that its servers are stopped
     with _local_extra():
         from cdc.demo.story import run_demo
     raise typer.Exit(int(not run_demo(directory)))

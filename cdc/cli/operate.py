@@ -9,6 +9,7 @@ import typer
 from cdc import destroy as destroying
 from cdc.cli.options import DEFAULT_FILE, File, Timeout, describe_findings, has_errors
 from cdc.cli.progress import progress_bar
+from cdc.cli.signals import exit_on_signals, unwind_on_signals
 from cdc.config.pipeline import load
 from cdc.config.settings import suggest
 from cdc.errors import ConfigError, FatalError
@@ -30,7 +31,7 @@ def run(
     ] = False,
 ) -> None:
     """Set up what is missing, then run a process for each connector and sink until stopped."""
-    stop = stop_on_signals()
+    exit_on_signals(0)  # until there are children to stop
     pipeline = load(config)
     components = [*pipeline.connectors, *pipeline.sinks]
     for name in only or ():
@@ -42,7 +43,7 @@ def run(
     for finding in findings:
         log.warning(finding.problem, remedy=finding.remedy, where=pipeline.document.locate(finding.at))
     orders = Orders(str(config), pipeline.document.content, accept_new_database)
-    if not stop.is_set() and not supervise([name for name in components if not only or name in only], orders, stop):
+    if not supervise([name for name in components if not only or name in only], orders, stop_on_signals()):
         raise typer.Exit(1)
 
 
@@ -52,13 +53,17 @@ def refresh(
     timeout: Timeout = None,
 ) -> None:
     """Read a table again, beside the stream. It goes on if this command is stopped."""
+    unwind_on_signals()  # the bar hides the cursor
     pipeline = load(config)
     source = pipeline.source(table)
     with Observer(pipeline) as observer, progress_bar(f"Refreshing {table}") as show:
         checkpoint = observer.checkpoints[source.connector]
         if not checkpoint.catch_up(settled=True).source(source.topic):
             raise FatalError(f"{table} has not been captured yet.", "`cdc run` reads it, or `cdc check` says why not.")
-        pipeline.connectors[source.connector].request_refresh(source.topic)
+        connector = pipeline.connectors[source.connector]
+        connector.request_refresh(source.topic)
+        if not connector.status().reading:
+            log.warning("No reader is running. The refresh begins when `cdc run` does")
 
         def watch(checkpoint: Checkpoint) -> None:
             if (record := checkpoint.source(source.topic)) and record.refresh:
@@ -77,12 +82,13 @@ def destroy(
     views: Annotated[bool, typer.Option("--views", help="Delete the views' indexes and keys too.")] = False,
 ) -> None:
     """Drop the slot and the publication. Topics and views go only if asked."""
+    unwind_on_signals()
     pipeline = load(config)
     if not yes:
         if not sys.stdin.isatty():
             raise ConfigError("There is no terminal to ask on.", "Pass --yes to destroy without being asked.")
-        what = ", ".join(["slot", "publication", *["topics"] * topics, *["views"] * views])
-        typer.confirm(f"Destroy the {what} of {pipeline.name}?", abort=True)
+        *others, last = ["slot", "publication", *["topics"] * topics, *["views"] * views]
+        typer.confirm(f"Destroy the {', '.join(others)} and {last} of {pipeline.name}?", abort=True)
     done = 0
     for line in destroying.destroy(pipeline, topics, views):
         print(line, flush=True)

@@ -1,6 +1,7 @@
 """The commands that only look: check, wait, status and tail."""
 
-from contextlib import suppress
+import os
+import sys
 from itertools import islice
 from typing import Annotated
 
@@ -8,9 +9,11 @@ import msgspec
 import typer
 
 from cdc.cli.options import DEFAULT_FILE, File, Json, Timeout, describe_findings, has_errors, print_json
+from cdc.cli.script import as_script
+from cdc.cli.signals import exit_on_signals
 from cdc.cli.status_text import print_status
 from cdc.config.pipeline import load
-from cdc.errors import FatalError
+from cdc.errors import ConfigError, FatalError
 from cdc.monitor import check as checking
 from cdc.monitor import status as statuses
 from cdc.monitor import tail as tailing
@@ -23,23 +26,16 @@ def check(
     json: Json = False,
 ) -> None:
     """Test every connection, privilege and table. Changes nothing."""
+    exit_on_signals()
+    if sql and json:
+        raise ConfigError("Give either --sql or --json.", "With --json, each finding holds its own `sql`.")
     pipeline = load(config)
     findings = checking.check(pipeline)
     if json:
         listed = [{**msgspec.to_builtins(each), "where": pipeline.document.locate(each.at)} for each in findings]
         print_json({"ok": not has_errors(findings), "findings": listed})
     elif sql:
-        written: set[str] = set()
-        for finding in findings:
-            for line in f"{finding.problem}\n{'' if finding.sql else finding.remedy}".strip().splitlines():
-                print(f"-- {line}")
-            for line in finding.sql.split(";\n") if finding.sql else ():
-                statement = line if ";" in line else f"{line};"
-                if statement not in written:
-                    print(statement)
-                written.add(statement)
-        if not findings:
-            print("-- There is nothing for a DBA to do.")
+        print(as_script(findings))
     else:
         if findings:
             print(describe_findings(pipeline, findings))
@@ -50,6 +46,7 @@ def check(
 
 def wait(config: File = DEFAULT_FILE, timeout: Timeout = None, json: Json = False) -> None:
     """Return when all that was committed before now is readable in every view."""
+    exit_on_signals()
     pipeline = load(config)
     try:
         waiting.wait(pipeline, timeout)
@@ -65,6 +62,7 @@ def wait(config: File = DEFAULT_FILE, timeout: Timeout = None, json: Json = Fals
 
 def status(config: File = DEFAULT_FILE, json: Json = False) -> None:
     """Show lag, held WAL, refreshes and dead letters. Exits 1 if something needs attention."""
+    exit_on_signals()
     report = statuses.status(load(config))
     if json:
         print_json({"ok": report.healthy, **msgspec.to_builtins(report)})
@@ -81,8 +79,11 @@ def tail(
     json: Json = False,
 ) -> None:
     """Print a table's events as they pass."""
+    exit_on_signals(0)
     pipeline = load(config)
     records = tailing.tail(pipeline.kafka, pipeline.source(source).topic, from_beginning)
-    with suppress(KeyboardInterrupt):
+    try:
         for record in islice(records, limit):
             print(tailing.as_json(record) if json else tailing.as_text(record), flush=True)
+    except BrokenPipeError:  # as after `| head`. Python would fail again, flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

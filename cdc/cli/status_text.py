@@ -1,5 +1,7 @@
 """`cdc status` for people."""
 
+import sys
+
 from rich import box, filesize
 from rich.console import Console
 from rich.table import Column, Table
@@ -9,10 +11,11 @@ from cdc.monitor.status import Status, ViewStatus
 
 
 def print_status(status: Status) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
+    width = None if sys.stdout.isatty() else 1000  # in a pipe, a folded name would escape grep
+    console = Console(markup=False, emoji=False, highlight=False, width=width)
     remarks = []
     for connector in status.connectors:
-        state = "reading" if connector.reading else "no reader is running"
+        state = "reading" if connector.reading else "see below" if connector.problem else "no reader is running"
         if connector.held_bytes is not None:
             behind, held = filesize.decimal(connector.behind_bytes or 0), filesize.decimal(connector.held_bytes)
             state += f", {behind} behind, {held} of WAL held"

@@ -14,9 +14,14 @@ from cdc.finding import Place
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 64
+MAX_CHARACTERS = 16 << 20
 
 _TAG = "tag:yaml.org,2002:"
-_VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
+_VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-((?:(?!\$\{)[^}])*))?\})?", re.ASCII)
+# With a space missing after its colon, a value becomes part of its key, and that value may be a password.
+_RUN_ON = re.compile(r"(?<=[:=\s]).+", re.DOTALL)
+# And a password that starts with * or ! is taken for an alias or a tag, which the parser would name.
+_ALIAS_OR_TAG = re.compile(r"(?<=undefined alias).*|(?<=tag handle).*")
 
 
 class Document:
@@ -25,14 +30,15 @@ class Document:
         self.content = content
         self._environment = environment
         self._lines: dict[Place, int] = {}
-        self._count = 0
+        self._count = self._characters = 0
         self._yaml = YAML(typ="safe", pure=True)
+        self._yaml.composer.warn_double_anchors = False  # the warning quotes both lines
         self.data = self._value(self._parse(), ())
 
     def locate(self, at: Place) -> str:
         """`file:line: the.key`, by the nearest key that the file has."""
         line = next((self._lines[at[:end]] for end in range(len(at), 0, -1) if at[:end] in self._lines), 1)
-        keys = ".".join(step for step in at if isinstance(step, str))
+        keys = ".".join(_RUN_ON.sub("...", step) for step in at if isinstance(step, str))
         return f"{self.filename}:{line}: {keys}" if keys else f"{self.filename}:{line}"
 
     def error(self, at: Place, problem: str, remedy: str = "") -> ConfigError:
@@ -46,12 +52,17 @@ class Document:
         except MarkedYAMLError as error:
             # Not the parser's own text: that quotes the line, which may hold a password.
             line = error.problem_mark.line + 1 if error.problem_mark else 1
+            problem = _ALIAS_OR_TAG.sub("", str(error.problem)).removeprefix("but ")
             raise ConfigError(
-                f"{self.filename}:{line}: this is not valid YAML: {error.problem}.",
+                f"{self.filename}:{line}: this is not valid YAML: {problem}.",
                 "Indent with spaces, and quote a value that starts with * or {, or holds ': ' or, inside {}, a ${VAR}.",
             ) from None
         except YAMLError:
-            raise ConfigError(f"{self.filename}: this is not UTF-8 text.", "Save it as UTF-8.") from None
+            raise ConfigError(
+                f"{self.filename}: this is not UTF-8 text, or holds a control character.", "Save it as UTF-8."
+            ) from None
+        except (ValueError, OverflowError, AssertionError):  # the parser lets these through
+            raise ConfigError(f"{self.filename}: a \\U escape or the %YAML version is out of range.") from None
         except RecursionError:
             raise self.error((), f"the file nests deeper than {MAX_DEPTH} levels.") from None
         if not isinstance(root, MappingNode):
@@ -69,13 +80,18 @@ class Document:
         if isinstance(node, SequenceNode):
             self._lines |= {(*at, index): item.start_mark.line + 1 for index, item in enumerate(node.value)}
             return [self._value(item, (*at, index)) for index, item in enumerate(node.value)]
+        self._characters += len(node.value)
+        if self._characters > MAX_CHARACTERS:
+            raise self.error(at[:1], f"the file expands to over {MAX_CHARACTERS >> 20} MB of text.")
         kind = str(node.tag).removeprefix(_TAG)
         if kind in ("str", "timestamp", "value"):
             return _VARIABLE.sub(lambda match: self._variable(match, at), node.value)
         try:
             if kind in ("null", "bool", "int", "float"):
-                return self._yaml.constructor.construct_object(node)
-        except (ValueError, KeyError):
+                value = self._yaml.constructor.construct_object(node)
+                # 007, 1.10 and True stay as written: a password keeps its spelling, and a number is parsed later.
+                return value if value is None or str(value).lower() == node.value else node.value
+        except (ValueError, KeyError, IndexError):
             pass
         raise self.error(at, "this value, or its !tag, cannot be read.", "Put it in quotes.")
 
@@ -111,7 +127,7 @@ class Document:
             return "${"
         name, default = match.groups()
         if name is None:
-            raise self.error(at, "expected ${NAME} or ${NAME:-default}.", "Write $${ for a literal ${.")
+            raise self.error(at, "expected ${NAME} or ${NAME:-default}, not nested.", "Write $${ for a literal ${.")
         value = self._environment.get(name) or default
         if value is None:
             state = "is empty" if name in self._environment else "is not set"

@@ -1,5 +1,6 @@
 """A pipeline file, checked, with its connectors and sinks made and each view tied to its topic."""
 
+import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,6 +30,9 @@ _PLAIN_MESSAGES = {
     "list_type": "expected a list, such as [a, b].",
     "tuple_type": "expected a list, such as [a, b].",
     "string_type": "expected text. Quote it if it starts with { or [.",
+    "int_parsing": "expected a whole number.",
+    "int_type": "expected a whole number.",
+    "int_from_float": "expected a whole number.",
     "too_short": "must not be empty.",
     "string_too_short": "must not be empty.",
 }
@@ -65,7 +69,9 @@ class Pipeline:
         try:
             self.kafka = Kafka(settings.kafka, self.name)
         except ConfigError as error:
-            raise document.error(("kafka", "properties"), error.problem, error.remedy) from None
+            named = [key for key in settings.kafka.properties if key in error.problem]
+            at = ("kafka", "properties", *sorted(named, key=len)[-1:])
+            raise document.error(at, error.problem, error.remedy) from None
         if not settings.connectors and not settings.sinks:
             raise document.error((), "there is nothing to run.", "Add `connectors:` or `sinks:`.")
         if shared := settings.connectors.keys() & settings.sinks.keys():
@@ -91,7 +97,7 @@ class Pipeline:
                 if topic := connector.topic_of(spelling):
                     found.add(Source(name, topic))
         if len(found) > 1:
-            choices = " or ".join(sorted(source.topic.removeprefix(f"{self.name}.") for source in found))
+            choices = " or ".join(sorted(f"the topic {source.topic} of {source.connector}" for source in found))
             raise ConfigError(f"'{reference}' is ambiguous: it could be {choices}.", "Write connector.schema.table.")
         if not found:
             raise ConfigError(f"no connector captures '{reference}'.", "Check the spelling, or add it to `tables`.")
@@ -114,15 +120,22 @@ class Pipeline:
                 raise self.document.error(("sinks", sink, "views", name, "from"), error.problem, error.remedy) from None
 
     def _plugin(self, section: str, name: str, data: Mapping[str, Any]) -> tuple[Any, Any]:
-        installed = entry_points(group=f"cdc.{section}")
-        at = (section, name)
-        if "type" not in data:
-            raise self.document.error((*at, "type"), "this key is required.", suggest("", installed.names))
+        installed = {entry.name.lower(): entry for entry in entry_points(group=f"cdc.{section}")}
+        at = (section, name, "type")
+        if data.get("type") is None:
+            for key in data:
+                if key != "type" and difflib.get_close_matches(key.lower(), ["type"], cutoff=0.75):
+                    raise self.document.error((section, name, key), "unknown key. Did you mean 'type'?")
+            raise self.document.error(at, "this key is required.", suggest("", installed))
         kind = str(data["type"]).lower()
-        if kind not in installed.names:
-            raise self.document.error((*at, "type"), f"unknown type '{kind}'. {suggest(kind, installed.names)}")
-        plugin = installed[kind].load()
-        settings = self._validated(plugin.Settings, data, at)
+        if kind not in installed:
+            raise self.document.error(at, f"unknown type. {suggest(kind, installed)}")
+        try:
+            plugin = installed[kind].load()
+        except (ImportError, AttributeError) as error:
+            remedy = "Install its package again, with all that it needs."
+            raise self.document.error(at, f"the plugin for '{kind}' cannot be loaded: {error}.", remedy) from None
+        settings = self._validated(plugin.Settings, data, (section, name))
         return plugin(self.name, name, settings), settings
 
     def _validated(self, model: type[Model], data: object, at: Place) -> Model:

@@ -26,6 +26,14 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(sorted(by_spelling.values())[:20])}." if by_spelling else ""
 
 
+def is_host(host: str) -> bool:
+    """Whether a resolver would take it. Client libraries raise odd errors for one that it would not."""
+    try:
+        return bool(re.fullmatch(rb"[\w.:%-]+", host.encode("idna")))
+    except UnicodeError:
+        return False
+
+
 def _name(value: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,59}", value):
         raise invalid("a name is 1 to 60 letters, digits, '_' or '-', and starts with a letter or digit.")

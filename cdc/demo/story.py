@@ -1,6 +1,5 @@
 """The same two price changes, made with dual writes and then through the log. Every price shown is read back."""
 
-import signal
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,7 +16,6 @@ console = Console(highlight=False, soft_wrap=True)
 
 def run_demo(directory: Path | None) -> bool:
     """True if dual writes went wrong both times, and the log never did."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped then too
     with stage(directory) as addresses:
         console.print(
             f"\nTwo writers change the price of product {PRODUCT} from {START}: A to {FIRST}, then B to {SECOND}."

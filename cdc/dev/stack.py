@@ -5,9 +5,12 @@ import stat
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
+
 from cdc.dev import packages
 from cdc.dev.server import Server, server_account
 from cdc.dev.servers import Elasticsearch, Kafka, Postgres, Redis
+from cdc.errors import FatalError
 
 
 class Stack:
@@ -42,6 +45,19 @@ class Stack:
 
     def up(self) -> None:
         """Start whichever servers are not running. If one fails, stop those that this call started."""
+        try:
+            self.directory.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.directory / "up.lock"):  # or two calls would each start every server
+                self._start_missing()
+        except OSError as error:
+            remedy = "Name another folder with --dir."
+            if account := server_account():
+                remedy += (
+                    f" The servers run as {account.pw_name}, who must be able to read {packages.cache_directory()}."
+                )
+            raise FatalError(f"Cannot start servers in {self.directory}: {error}.", remedy) from None
+
+    def _start_missing(self) -> None:
         self._make_data_directory()
         missing = [server for server in self.servers if not server.process()]
         try:
@@ -68,7 +84,6 @@ class Stack:
         self._data.unlink(missing_ok=True)
 
     def _make_data_directory(self) -> None:
-        self.directory.mkdir(parents=True, exist_ok=True)
         if self._data.exists():
             return
         self._data.unlink(missing_ok=True)

@@ -70,6 +70,10 @@ class Kafka:
         self._connection_error: KafkaError | None = None
         if fixed := _FIXED & self._properties.keys():
             raise ConfigError(f"'{min(fixed)}' cannot be set: the delivery guarantees depend on it.", "Remove it.")
+        if brokers := {"bootstrap.servers", "metadata.broker.list"} & self._properties.keys():
+            raise ConfigError(f"'{min(brokers)}' cannot be set here.", "Name the brokers in kafka.brokers.")
+        if not self._properties.get("message.max.bytes", "0").isdecimal():
+            raise ConfigError("'message.max.bytes' is a number of bytes, with no unit.")
         if self._properties:
             self._try_properties()
 
@@ -120,7 +124,12 @@ class Kafka:
         return {**_COMMON, **defaults, **ours, **self._properties, **fixed}
 
     def _try_properties(self) -> None:
+        """With no broker to reach. Some settings clash only in one kind of client."""
+        offline = {"bootstrap.servers": ""}
         try:
-            AdminClient({"log_level": 0, **self._properties, "bootstrap.servers": ""})
+            Producer(self._config(_PRODUCER, {**_FIXED_FOR_PRODUCER, **offline, "transactional.id": "trial"}))
+            Consumer(self._config(_CONSUMER, {**_FIXED_FOR_CONSUMER, **offline, "group.id": "trial"})).close()
         except KafkaException as exception:
             raise ConfigError(exception.args[0].str(), "The keys here are librdkafka's settings.") from None
+        except (TypeError, ValueError, AttributeError) as error:  # a key that takes a Python object
+            raise ConfigError(str(error), "The keys here are librdkafka's settings.") from None

@@ -52,7 +52,8 @@ class Status(Struct):
     def healthy(self) -> bool:
         parts: list[TableStatus | ViewStatus] = [*self.views, *(t for each in self.connectors for t in each.tables)]
         readers = all(each.reading and not each.problem for each in self.connectors)
-        return readers and not any(part.problem or part.dead_letters for part in parts)
+        set_up = all(view.generation for view in self.views)
+        return readers and set_up and not any(part.problem or part.dead_letters for part in parts)
 
 
 def status(pipeline: Pipeline) -> Status:
@@ -64,8 +65,9 @@ def status(pipeline: Pipeline) -> Status:
                 _add_checkpoint(observer, connector)
             letters = {sink: observer.dead_letters(sink, settled=True) for sink in pipeline.sinks}
         except CdcError as error:  # held WAL matters most while Kafka is away
-            for part in [*connectors, *views]:
-                part.problem = part.problem or str(error)  # type: ignore[attr-defined]
+            parts: list[ConnectorStatus | ViewStatus] = [*connectors, *views]
+            for part in parts:
+                part.problem = part.problem or str(error)
         else:
             for plan, view in zip(pipeline.views, views, strict=True):
                 _add_standing(observer, plan, view, letters[plan.sink])

@@ -7,12 +7,14 @@ from datetime import UTC, datetime
 import msgspec
 import structlog
 from confluent_kafka import TopicPartition
+from msgspec import Raw
 
 from cdc.errors import FatalError
 from cdc.event import decode_event
 from cdc.log import topics
 from cdc.log.clients import Kafka
 from cdc.log.records import Record, take
+from cdc.rows import decode_row
 
 log = structlog.get_logger()
 
@@ -33,8 +35,12 @@ def tail(kafka: Kafka, name: str, from_beginning: bool) -> Iterator[Record]:
 
 def as_json(record: Record) -> str:
     """The event itself, with its key and place in front."""
-    place = b'{"key":%b,"partition":%d,"offset":%d,' % (record.key, record.partition, record.offset)
-    return (place + (record.value or b"{}")[1:]).decode(errors="replace")
+    place = {"partition": record.partition, "offset": record.offset}
+    try:
+        fields = {"key": msgspec.json.decode(record.key, type=Raw), **place, **decode_row(record.value or b"")}
+        return msgspec.json.encode(fields).decode(errors="replace")
+    except msgspec.DecodeError:
+        return msgspec.json.encode({**place, "problem": "not an event"}).decode()
 
 
 def as_text(record: Record) -> str:

@@ -69,7 +69,7 @@ class PostgresConnector(Connector):
         with self._connected() as connection:
             slot = read_slot(connection, self.scope.slot)
             inventory = take_inventory(connection, self.scope, Types(connection))
-            notes = [finding.problem for finding in table_findings(inventory, self.scope) if finding.level == "warning"]
+            notes = [str(finding) for finding in table_findings(inventory, self.scope)]
             if slot and slot.lost:
                 notes.append("Postgres has invalidated the slot. The reader makes a new one and refreshes.")
             reading = has_reader(connection, self.scope.slot)

@@ -9,7 +9,7 @@ from psycopg.conninfo import conninfo_to_dict
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from cdc import ConnectorSettings, Settings
-from cdc.config.settings import invalid
+from cdc.config.settings import invalid, is_host
 from cdc.log.names import is_topic_name
 from cdc_postgres import identifiers
 
@@ -52,7 +52,7 @@ class PostgresSettings(ConnectorSettings):
     url: SecretStr
     tables: list[_Table] = Field(min_length=1)
     slot: str | None = None
-    publication: str | None = Field(None, min_length=1, max_length=63)
+    publication: str | None = Field(None, min_length=1)
 
     @field_validator("url")
     @classmethod
@@ -63,7 +63,13 @@ class PostgresSettings(ConnectorSettings):
             parts = {}
         # A stray @ or / leaves part of the password in the host, port or database, which messages show.
         misplaced = "@" in f"{parts.get('host')}{parts.get('dbname')}"
-        if not parts or misplaced or not re.fullmatch(r"[\d,]*", str(parts.get("port", ""))):
+        hosts = [host for host in str(parts.get("host", "")).split(",") if host and not host.startswith("/")]
+        if (
+            not parts
+            or misplaced
+            or not all(map(is_host, hosts))
+            or not re.fullmatch(r"[\d,]*", str(parts.get("port", "")))
+        ):
             raise invalid("expected postgresql://user:password@host:port/database. Percent-encode any @ : / or %.")
         return url
 
@@ -73,6 +79,13 @@ class PostgresSettings(ConnectorSettings):
         if not re.fullmatch(r"[a-z0-9_]{1,63}", slot):
             raise invalid("a slot's name is up to 63 lower-case letters, digits or '_'.")
         return slot
+
+    @field_validator("publication")
+    @classmethod
+    def _publication_name(cls, publication: str) -> str:
+        if len(publication.encode()) > 63 or "\0" in publication:
+            raise invalid("a publication's name is up to 63 bytes, with no NUL.")
+        return publication
 
     @model_validator(mode="after")
     def _each_table_once(self) -> Self:

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, SecretStr, field_validator, model_validator
 
 from cdc import SinkSettings, ViewSettings
-from cdc.config.settings import Name, invalid
+from cdc.config.settings import Name, invalid, is_host
 
 
 class IndexSettings(ViewSettings):
@@ -28,7 +28,12 @@ class ElasticsearchSettings(SinkSettings):
         try:
             parts = urlsplit(url.get_secret_value())
             rest = parts.path + parts.query + parts.fragment
-            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and "@" not in rest:
+            if (
+                parts.scheme in ("http", "https")
+                and is_host(parts.hostname or "")
+                and parts.port != 0
+                and "@" not in rest
+            ):
                 return url
         except ValueError:
             pass

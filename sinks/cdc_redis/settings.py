@@ -5,10 +5,10 @@ from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, SecretStr, field_validator, model_validator
-from redis.connection import parse_url
+from redis import ConnectionPool, RedisError
 
 from cdc import SinkSettings, ViewSettings
-from cdc.config.settings import AnyCase, Name, invalid
+from cdc.config.settings import AnyCase, Name, invalid, is_host
 from cdc_redis.template import Template
 
 
@@ -35,12 +35,13 @@ class RedisSettings(SinkSettings):
     def _readable(cls, url: SecretStr) -> SecretStr:
         try:
             parts = urlsplit(url.get_secret_value())
-            parse_url(url.get_secret_value())  # type: ignore[no-untyped-call]
-            # The client would take any other path for database 0.
-            numbered = parts.scheme == "unix" or (parts.path.strip("/") or "0").isdigit()
-            if numbered and "@" not in parts.query + parts.fragment:
+            # The client would take any other path for database 0, and no host for localhost.
+            complete = (parts.path.strip("/") or "0").isdigit() and is_host(parts.hostname or "")
+            if (complete or parts.scheme == "unix") and "@" not in parts.query + parts.fragment:
+                # Opens no socket, and refuses an unknown ?option.
+                ConnectionPool.from_url(url.get_secret_value()).make_connection()
                 return url
-        except ValueError:
+        except (ValueError, TypeError, RedisError):
             pass
         raise invalid("expected redis://host:6379/0, or with user:password@. Percent-encode any @ : / or #.")
 

@@ -11,7 +11,7 @@ from cdc.log.names import collision_key
 from cdc_postgres.catalog import relations
 from cdc_postgres.catalog.judge import Refusal, judge, require_readable, unknown_column
 from cdc_postgres.catalog.publication import Publication
-from cdc_postgres.catalog.relations import Relation
+from cdc_postgres.catalog.relations import Identity, Relation
 from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import Connection
 from cdc_postgres.identifiers import display
@@ -60,8 +60,8 @@ def take_inventory(connection: Connection, scope: Scope, types: Types, known: It
             _require_own_topic(relation, rules, taken)
             if relation.root != relation.oid and relation.root in roots:
                 raise Refusal("is a partition of a table that is captured too.", "List one of the two.")
-            table = judge(relation, rules, previous.get(relation.oid), types, connection.info.server_version)
-            _admit(inventory, scope, relation, table, connection.info.user)
+            table, needs = _judge(relation, rules, previous.get(relation.oid), types, connection.info.server_version)
+            _admit(inventory, scope, relation, table, needs, connection.info.user)
         except Refusal as refusal:
             place = ("tables", scope.entries(relation.schema, relation.name)[0])
             finding = Finding(f"{relation.label} {refusal.problem}", refusal.remedy, place, sql=refusal.sql)
@@ -79,22 +79,49 @@ def _require_own_topic(relation: Relation, rules: Rules, taken: dict[str, str]) 
         )
 
 
-def _admit(inventory: Inventory, scope: Scope, relation: Relation, table: Table, role: str) -> None:
+def _judge(
+    relation: Relation, rules: Rules, previous: Table | None, types: Types, version: int
+) -> tuple[Table, list[Refusal]]:
+    """Looks past a weak replica identity, which SQL can mend, so that one script holds all that the table needs."""
+    try:
+        return judge(relation, rules, previous, types, version), []
+    except Refusal as refusal:
+        if not refusal.sql:
+            raise
+        full = Identity("f", [])
+        mended = replace(relation, identity=full, leaves=[replace(leaf, identity=full) for leaf in relation.leaves])
+        try:
+            table = judge(mended, rules, previous, types, version)
+        except Refusal:  # such as a virtual column, with which that SQL would break the application's writes
+            raise Refusal(
+                refusal.problem, f"{refusal.remedy}\nGive it a replica identity that holds its key."
+            ) from None
+        parts = {relation.sql_name: relation.identity, **{leaf.name: leaf.identity for leaf in relation.leaves}}
+        weak = [name for name, identity in parts.items() if not identity.covers(table.key)]
+        script = "\n".join(f"ALTER TABLE {name} REPLICA IDENTITY FULL;" for name in weak)
+        return table, [Refusal(refusal.problem, refusal.remedy, script)]
+
+
+def _admit(
+    inventory: Inventory, scope: Scope, relation: Relation, table: Table, needs: list[Refusal], role: str
+) -> None:
     if (index := scope.named.get((relation.schema, relation.name))) is not None:
         for name in scope.settings.tables[index].exclude:
             if name not in table.pins:  # a misspelt exclusion would publish the column
                 raise unknown_column(name, relation)
     publication = inventory.publication
-    publication.require_whole_changes(relation)
-    membership = publication.membership(relation)
-    ours_to_add = relation.owned and (publication.managed if publication.oid else publication.can_create())
-    add = "" if membership or ours_to_add else publication.add_sql(relation)
+    needs = needs + publication.shortcomings(relation)
     try:
         require_readable(relation, role)
     except Refusal as refusal:
-        raise Refusal(refusal.problem, refusal.remedy, f"{refusal.sql}\n{add}".strip()) from None
-    if add:
-        raise Refusal(f"is not in the publication, and the role {role} may not add it.", "Have its owner run:", add)
+        needs.append(refusal)
+    membership = publication.membership(relation)
+    ours_to_add = relation.owned and (publication.managed if publication.oid else publication.can_create())
+    if not membership and not ours_to_add:  # last, when publishing it can do no harm
+        problem = f"is not in the publication, and the role {role} may not add it."
+        needs.append(Refusal(problem, "Have a DBA run:", publication.add_by_dba_sql(relation)))
+    if needs:
+        raise Refusal(needs[0].problem, needs[0].remedy, "\n".join(need.sql for need in needs))
     inventory.tables[table.topic] = replace(table, membership=membership or "")
     if not membership:
         inventory.unpublished[table.topic] = relation

@@ -58,21 +58,24 @@ class Publication:
         entry = member.entry if member else self._schemas.get(relation.schema_oid)
         return f"{self._stamp} {entry}" if entry or self._options.get("puballtables") else None
 
-    def require_whole_changes(self, relation: Relation) -> None:
+    def shortcomings(self, relation: Relation) -> list[Refusal]:
+        """Each way in which the table's changes would not arrive whole."""
         if not self.oid:
-            return
+            return []
+        found = []
         if not all(self._options[f"pub{operation}"] for operation in ("insert", "update", "delete", "truncate")):
-            raise self._needs("is published without some operations.", _ALL_OPERATIONS)
-        if relation.kind == "p" and not self._options["pubviaroot"]:
-            raise self._needs("is published partition by partition.", "publish_via_partition_root = true")
-        if self._options.get("pubgencols") == "n" and any(each.generated == "s" for each in relation.attributes):
-            raise self._needs("is published without its generated columns.", "publish_generated_columns = stored")
+            found.append(self._needs("is published without some operations.", _ALL_OPERATIONS))
         if (member := self.members.get(relation.oid)) and member.filtered:
-            raise Refusal(
-                "is published with a row filter or a column list, and the reader needs whole rows.",
-                "Publish all of it, and use `exclude` for columns:",
-                f"{self.drop_sql(member)}\n{self.add_sql(relation)}",
+            problem = "is published with a row filter or a column list, and the reader needs whole rows."
+            remedy = "Publish all of it, and use `exclude` for columns:"
+            found.append(Refusal(problem, remedy, f"{self.drop_sql(member)}\n{self.add_sql(relation)}"))
+        if relation.kind == "p" and not self._options["pubviaroot"]:
+            found.append(self._needs("is published partition by partition.", "publish_via_partition_root = true"))
+        if self._options.get("pubgencols") == "n" and any(each.generated == "s" for each in relation.attributes):
+            found.append(
+                self._needs("is published without its generated columns.", "publish_generated_columns = stored")
             )
+        return found
 
     def create_sql(self) -> str:
         options = [_ALL_OPERATIONS, "publish_via_partition_root = true"]
@@ -92,8 +95,17 @@ class Publication:
         )
 
     def create(self) -> None:
-        comment = f"COMMENT ON PUBLICATION {self.sql_name} IS {sql.quote(self._scope.owner)}"
-        self._connection.execute((self.create_sql() + comment).encode())
+        self._connection.execute(self._create_ours_sql().encode())
+
+    def add_by_dba_sql(self, relation: Relation) -> str:
+        """If we have yet to make the publication, the DBA needs it first, and so makes it for us."""
+        if self.oid or not self.can_create():
+            return self.add_sql(relation)
+        hand_over = f"ALTER PUBLICATION {self.sql_name} OWNER TO {quote(self._connection.info.user)};"
+        return "\n".join([self._create_ours_sql(), hand_over, self.add_sql(relation)])
+
+    def _create_ours_sql(self) -> str:
+        return f"{self.create_sql()}\nCOMMENT ON PUBLICATION {self.sql_name} IS {sql.quote(self._scope.owner)};"
 
     def surplus(self, wanted: Iterable[int]) -> list[Member]:
         """Members that we should take out. Only of a publication that we made, since others may read a DBA's."""

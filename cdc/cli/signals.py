@@ -1,0 +1,21 @@
+"""How a command ends on Ctrl-C or SIGTERM."""
+
+import os
+import signal
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def exit_on_signals(status: int | None = None) -> None:
+    """For work with nothing to undo. The status is the shell's 128 + signal, unless one is given.
+
+    Unwinding instead would wait for each request to a silent server to time out.
+    """
+    for number in _SIGNALS:
+        signal.signal(number, lambda received, _: os._exit(128 + received if status is None else status))
+
+
+def unwind_on_signals() -> None:
+    """For work that must clean up: SIGTERM raises `KeyboardInterrupt`, as Ctrl-C does."""
+    for number in _SIGNALS:
+        signal.signal(number, signal.default_int_handler)
