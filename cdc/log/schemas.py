@@ -5,6 +5,7 @@ from typing import Self
 
 import msgspec
 
+from cdc.log import topics
 from cdc.log.clients import Kafka
 from cdc.log.compacted import CompactedTopic
 from cdc.log.names import InternalTopics
@@ -28,6 +29,13 @@ class Schemas(CompactedTopic):
     def catch_up(self, settled: bool = False) -> Self:
         with self._lock:
             return super().catch_up(settled)
+
+    def numbering(self) -> str | None:
+        """Changes when ids may have been given out anew, as after the loss of this topic and the checkpoint."""
+        topic = topics.describe(self._kafka, [self.name]).get(self.name)
+        if topic != self._topic:
+            self.catch_up()
+        return topic.id if topic else None
 
     def note(self, record: Record) -> None:
         if record.value:

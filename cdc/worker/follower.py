@@ -33,6 +33,7 @@ class Follower:
         self._topic = topic
         self._schemas = schemas
         self._followed: dict[int | None, Schema] = {}
+        self._numbering: str | None = None
         self._postbox = Postbox(self._kafka, pipeline.internal_topics(plan.sink), plan.name, generation)
         self._group = group_name(pipeline.name, plan.label, generation.id)
         self._assigned: list[int] = []
@@ -76,6 +77,8 @@ class Follower:
 
     def _commit(self, records: list[Record], spans: dict[int, range]) -> None:
         """Write to the store, then post what it refused, and only then move the offsets."""
+        if records and (numbering := self._schemas.numbering()) != self._numbering:
+            self._followed, self._numbering = {}, numbering
         changes, foreign = newest_changes(records, self.generation.origin.key_since, self._schema)
         rejections = self._view.apply(self.generation, Batch(changes, spans, self._deadline))
         self._postbox.settle(changes, rejections, foreign)

@@ -94,7 +94,7 @@ class ElasticsearchView(View):
                 "properties": mappings.properties(schema.columns),
             },
         }
-        self._delete_stray(write_alias(name))
+        self._delete_strays()
         try:
             self._client.request("PUT", f"/{name}", body, expect=(400,))
         except Refused as refused:
@@ -120,7 +120,7 @@ class ElasticsearchView(View):
         try:
             return bulk.write(self._client, alias, generation.name, batch, self._documents_of)
         except bulk.IndexGone:
-            self._delete_stray(alias)
+            self._delete_strays()
             raise
 
     def activate(self, generation: Generation) -> None:
@@ -143,6 +143,7 @@ class ElasticsearchView(View):
             raise TransientError(f"Some shards of {generation.name} failed to refresh.")
 
     def destroy(self) -> None:
+        self._delete_strays()
         for index in self._indexes():
             self._delete(index.name)
 
@@ -161,10 +162,7 @@ class ElasticsearchView(View):
             stored = description.get("mappings", {}).get("_meta", {}).get(META_KEY)
             meta = open_stored(msgspec.json.encode(stored), Meta, f"The _meta of {name}") if stored else None
             if not (numbered and meta and meta.owner == self._owner):
-                raise FatalError(
-                    f"The name {self._alias} is taken by the index {name}, which {self._owner} did not make.",
-                    "Choose another with `index:`, or remove that index or its alias.",
-                )
+                raise self._taken_by(name)
             # Restored from a snapshot, an index gets a new uuid or a new history, and so loses its positions.
             settings = description["settings"]["index"]
             identity = settings.get("history", settings)["uuid"]
@@ -181,10 +179,26 @@ class ElasticsearchView(View):
             known = self._documents[schema.id] = (schema, bulk.Documents(schema))
         return known[1]
 
-    def _delete_stray(self, alias: str) -> None:
-        """The empty index that a late delete makes under a write alias's name. An alias itself is refused."""
-        with suppress(Refused):
-            self._client.request("DELETE", f"/{alias}", expect=(400, 404))
+    def _delete_strays(self) -> None:
+        """The indexes that late deletes make under a write alias's name. They hold no document."""
+        path = f"/{write_alias(f'{self._alias}-cdc-*')}"
+        for name in self._client.request("GET", path, expand_wildcards="all", filter_path="*.settings.index.uuid"):
+            if not re.fullmatch(write_alias(rf"{re.escape(self._alias)}-cdc-\d+"), name):
+                continue
+            if self._holds_documents(name):
+                raise self._taken_by(name)
+            with suppress(Refused):  # another worker was first, and the name may be an alias by now
+                self._client.request("DELETE", f"/{name}", expect=(400, 404))
+
+    def _holds_documents(self, index: str) -> bool:
+        self._client.request("POST", f"/{index}/_refresh")
+        return bool(self._client.request("GET", f"/{index}/_count")["count"])
+
+    def _taken_by(self, index: str) -> FatalError:
+        return FatalError(
+            f"The name {self._alias} is taken by the index {index}, which {self._owner} did not make.",
+            "Choose another with `index:`, or remove that index or its alias.",
+        )
 
     def _delete(self, index: str) -> None:
         self._client.request("DELETE", f"/{index}", ignore_unavailable="true")

@@ -31,7 +31,9 @@ class RedisView(View):
         self._settings = settings
         self._definition = msgspec.json.encode({"as": settings.form, "key": settings.key})
         self._keys = [f"{BOOKKEEPING_PREFIX}{owner}:{part}" for part in ("meta", "rows", "deleted")]
-        self._apply, self._create, self._sweep = (self._script(name) for name in ("apply", "create", "sweep"))
+        self._apply, self._create = self._script("apply"), self._script("create")
+        # These free memory, so they must run when there is none.
+        self._sweep, self._retire = (self._script(name, " flags=allow-oom") for name in ("sweep", "retire"))
         self._contributions: dict[int, tuple[Schema, Contributions]] = {}
 
     def check(self, schema: Schema) -> list[Finding]:
@@ -100,8 +102,7 @@ class RedisView(View):
 
     def destroy(self) -> None:
         with redis_errors(self._client):
-            # A generation that wrote nothing, so that the sweep takes back all the rest.
-            self._client.hset(self._keys[0], mapping={"generation": "destroyed", "state": FILLING})
+            self._retire(self._keys, ["destroyed", FILLING])
             self._sweep_all("destroyed", FILLING, LIVE)
             self._client.unlink(*self._keys)
 
@@ -144,7 +145,7 @@ class RedisView(View):
         require_format(int(meta[b"format"]), f"The key {self._keys[0]}")
         return meta
 
-    def _script(self, name: str) -> Script:
+    def _script(self, name: str, flags: str = "") -> Script:
         parts = (files(__package__).joinpath(f"{part}.lua").read_text() for part in ("bookkeeping", name))
         # The first line makes Redis refuse the whole script, and not a write within it, when it is out of memory.
-        return self._client.register_script("#!lua\n" + "".join(parts))
+        return self._client.register_script(f"#!lua{flags}\n" + "".join(parts))

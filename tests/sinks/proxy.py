@@ -1,0 +1,53 @@
+"""A proxy before the shared Elasticsearch, for faults that must not touch the server itself."""
+
+import http.client
+import threading
+from contextlib import closing, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+
+class Proxy(ThreadingHTTPServer):
+    away = False  # hangs up on every request
+    bulk_limit = None  # a size in bytes, and the status that a larger bulk request gets
+
+    def __init__(self, upstream):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream = upstream
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def forward(self):
+        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        if self.server.away:
+            return
+        limit = self.server.bulk_limit
+        if limit and "_bulk" in self.path and len(body) > limit[0]:
+            status, answer = limit[1], b"{}"
+        else:
+            with closing(http.client.HTTPConnection(self.server.upstream)) as connection:
+                connection.request(self.command, self.path, body, dict(self.headers))
+                response = connection.getresponse()
+                status, answer = response.status, response.read()
+        self.send_response(status)
+        self.send_header("content-type", "application/json")
+        self.send_header("x-elastic-product", "Elasticsearch")
+        self.end_headers()
+        self.wfile.write(answer)
+
+    do_GET = do_PUT = do_POST = do_DELETE = forward
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def search_proxy(rig):
+    """The rig's pipeline goes through it, and the rig's own client does not."""
+    with Proxy(urlsplit(rig.addresses["ELASTICSEARCH_URL"]).netloc) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.02]).start()
+        rig.environment["ELASTICSEARCH_URL"] = f"http://127.0.0.1:{proxy.server_port}"
+        try:
+            yield proxy
+        finally:
+            proxy.shutdown()
