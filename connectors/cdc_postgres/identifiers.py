@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 _PART = r'"(?:[^"\x00]|"")+"|[^".\s\x00]+'
-_NAME = re.compile(rf"\s*(?:({_PART})\s*\.\s*)?({_PART})\s*")
+_NAME = re.compile(rf"\s*(?:({_PART})\s*\.\s*)?({_PART})\s*", re.ASCII)  # to SQL, any other space is a letter
 
 
 @dataclass(frozen=True)

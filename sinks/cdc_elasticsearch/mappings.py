@@ -8,6 +8,9 @@ from cdc import Column, Kind, Type
 
 Field = dict[str, Any]
 
+MAX_FIELDS = 10_000  # an index's `mapping.total_fields.limit`
+_MAX_INNER_FIELDS = MAX_FIELDS // 2  # of records. The rest is for the columns themselves, and for dropped ones.
+
 # Lucene takes terms of up to 32766 bytes, and a character is at most four.
 _KEYWORD: Field = {"type": "keyword", "ignore_above": 8191}
 _DOUBLE: Field = {"type": "double", "ignore_malformed": True}
@@ -52,7 +55,15 @@ def renamed_fields(columns: Sequence[Column]) -> dict[str, str]:
 
 def properties(columns: Sequence[Column]) -> dict[str, Field]:
     renamed = renamed_fields(columns)
-    return {renamed.get(column.name, column.name): _field(column.type, 1) for column in columns}
+    fields, room = {}, _MAX_INNER_FIELDS
+    for column in columns:
+        field = _field(column.type, 1)
+        inner = sum(map(_size, field.get("properties", {}).values()))
+        if inner > room:
+            field, inner = _KEPT_ONLY, 0
+        room -= inner
+        fields[renamed.get(column.name, column.name)] = field
+    return fields
 
 
 def conflicts(wanted: Mapping[str, Field], existing: Mapping[str, Field]) -> Iterator[tuple[str, str, str]]:
@@ -88,6 +99,10 @@ def _field(of: Type, depth: int) -> Field:
     if depth > 8 or not of.fields or any("." in each.name or not each.name.strip() for each in of.fields):
         return _KEPT_ONLY
     return {"properties": {each.name: _field(each.type, depth + 1) for each in of.fields}}
+
+
+def _size(field: Field) -> int:
+    return 1 + sum(map(_size, (field.get("properties") or field.get("fields", {})).values()))
 
 
 def _find(existing: Mapping[str, Field], name: str) -> Field | None:

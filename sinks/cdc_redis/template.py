@@ -1,9 +1,11 @@
 """Key templates such as `product:{id}`."""
 
+import re
 from collections.abc import Mapping
-from string import Formatter
 
 from cdc.rows import escape
+
+_PIECE = re.compile(r"""(?P<literal>[^{}]+|\{\{|\}\})|\{(?:"(?P<quoted>(?:[^"]|"")+)"|(?P<bare>[^{}]*))\}|[{}]""")
 
 
 class Template:
@@ -12,19 +14,18 @@ class Template:
     def __init__(self, text: str) -> None:
         self._literals = [""]
         self.columns: list[str] = []
-        try:
-            pieces = list(Formatter().parse(text))
-        except ValueError:
-            raise ValueError("a brace has no partner. Write {column}, or {{ and }} for literal braces.") from None
-        for literal, column, format_spec, conversion in pieces:
-            self._literals[-1] += literal
-            if column is None:
+        for piece in _PIECE.finditer(text):
+            literal, quoted, bare = piece.groups()
+            if literal:
+                self._literals[-1] += literal[0] if literal in ("{{", "}}") else literal
                 continue
-            if not column or format_spec or conversion:
-                raise ValueError("braces must hold a column's name, and nothing else.")
+            if quoted is None and bare is None:
+                raise ValueError("a brace has no partner. Write {column}, or {{ and }} for literal braces.")
+            if not quoted and not re.fullmatch(r"[^:!]+", bare):
+                raise ValueError('braces must hold a column\'s name, and nothing else. Quote an odd one: {"a:b"}.')
             if self.columns and self._literals[-1][:1] in ("", "\\"):
                 raise ValueError("put a separator such as ':' between two columns, or two rows could share a key.")
-            self.columns.append(column)
+            self.columns.append(quoted.replace('""', '"') if quoted else bare)
             self._literals.append("")
 
     def fill(self, values: Mapping[str, str | None]) -> str | None:

@@ -1,8 +1,8 @@
 """Reads rows beside the stream: briefly, in bounded memory, and never in a migration's way."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 import psycopg
 from psycopg import errors, sql
@@ -11,6 +11,7 @@ from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import Connection, one_row, reason, transfer_encoding
 from cdc_postgres.identifiers import quote
 from cdc_postgres.values.rows import RowFormat, Values
+from cdc_postgres.values.types import BUILT_IN_OPERATORS
 
 MAX_ROWS = 5000
 MAX_KEYS = 1000
@@ -23,6 +24,21 @@ _COLUMNS = """
      WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum
 """
 _ESTIMATE = "SELECT coalesce(sum(greatest(reltuples, 0)), 0)::int8 FROM pg_class WHERE oid = ANY(%s::oid[])"
+
+# How an input function says that no value has this text: an enum label since renamed, the regclass of a dropped table.
+_NO_SUCH_VALUE = (
+    psycopg.DataError,
+    errors.SyntaxError,
+    errors.InvalidName,
+    errors.InvalidSchemaName,
+    errors.UndefinedTable,
+    errors.UndefinedObject,
+    errors.UndefinedFunction,
+    errors.ProgramLimitExceeded,
+    errors.InternalError_,
+)
+# These are about one table, and must not stop the reading of the others.
+_TABLE_ERRORS = (*_NO_SUCH_VALUE, psycopg.ProgrammingError, psycopg.IntegrityError, psycopg.NotSupportedError)
 
 
 class Locked(Exception):
@@ -43,7 +59,10 @@ class Selects:
         self._table = table
         self._format = row_format
         self._columns = ", ".join(f"t.{quote(name)}" for name in row_format.names)
-        self._key = [f"t.{quote(name)}" for name in row_format.key_names]
+        # The cast costs no index, and a domain over an enum has no operators without it.
+        typed = zip(row_format.key_names, row_format.key_types, strict=True)
+        self._key = [f"t.{quote(name)}::{pg_type.name}" for name, pg_type in typed]
+        self._operators = [pg_type.operators for pg_type in row_format.key_types]
         self._limit = MAX_ROWS
 
     def estimate(self, leaves: Sequence[int] | None) -> int:
@@ -64,18 +83,20 @@ class Selects:
     def by_keys(self, keys: Sequence[bytes]) -> dict[bytes, Values | None]:
         """The row of each key, or None where there is none. If they are many or large, only of the first ones."""
         keys = keys[:MAX_KEYS]
+        parsed = {number: texts for number, key in enumerate(keys) if (texts := self._format.parse_key(key))}
         try:
-            return self._look_up(keys)
-        except psycopg.DataError:
-            # Postgres cannot read one of the keys, such as an enum label since renamed. So no row has it.
-            return {keys[0]: None} if len(keys) == 1 and self._is_unreadable(keys[0]) else self._halve(keys)
+            return self._look_up(keys, parsed)
+        except Altered:
+            readable = self._readable(parsed)
+            if len(readable) == len(parsed):
+                raise
+        return self._look_up(keys, readable)
 
-    def _look_up(self, keys: Sequence[bytes]) -> dict[bytes, Values | None]:
-        parsed = [(number, texts) for number, key in enumerate(keys) if (texts := self._format.parse_key(key))]
+    def _look_up(self, keys: Sequence[bytes], parsed: Mapping[int, list[bytes]]) -> dict[bytes, Values | None]:
         found: dict[bytes, Values] = {}
         if parsed:
-            listed = ", ".join(f"({number}, {', '.join(self._literals(texts))})" for number, texts in parsed)
-            equal = (f"{column} {self._operator(i, '=')} k.column{i + 2}" for i, column in enumerate(self._key))
+            listed = ", ".join(f"({number}, {', '.join(self._literals(texts))})" for number, texts in parsed.items())
+            equal = (f"{column} {self._operators[i].equal} k.column{i + 2}" for i, column in enumerate(self._key))
             with self._locked():
                 rows, whole = self._copy(
                     f"SELECT k.column1, {self._columns} FROM (VALUES {listed}) k "
@@ -86,16 +107,23 @@ class Selects:
             keys = keys if whole else keys[: int(rows[-1][0] or 0) + 1]
         return {key: found.get(key) for key in keys}
 
-    def _halve(self, keys: Sequence[bytes]) -> dict[bytes, Values | None]:
-        if len(keys) == 1:
-            raise Altered("Postgres cannot compute or send one of its rows")
-        return self.by_keys(keys[: len(keys) // 2])
+    def _readable(self, parsed: dict[int, list[bytes]]) -> dict[int, list[bytes]]:
+        """Without the keys that Postgres cannot read, and that no row can therefore have."""
+        for index, pg_type in enumerate(self._format.key_types):
+            texts = {key[index] for key in parsed.values()}
+            if not texts or not self._refuses([_literal(text) for text in texts], pg_type.name):
+                continue
+            refused = {text for text in texts if self._refuses([_literal(text)], pg_type.name)}
+            if not self._refuses(["NULL"], pg_type.name):  # else it is the type that has gone, by that name
+                parsed = {number: key for number, key in parsed.items() if key[index] not in refused}
+        return parsed
 
-    def _is_unreadable(self, key: bytes) -> bool:
+    def _refuses(self, literals: Sequence[str], type_name: str) -> bool:
+        listed = ", ".join(f"({literal}::{type_name})" for literal in literals)
         try:
-            self._connection.execute(f"SELECT {', '.join(self._literals(self._format.parse_key(key) or []))}".encode())
-        except psycopg.DataError:
-            return True
+            self._connection.execute(f"SELECT FROM (VALUES {listed}) k LIMIT 0".encode(), prepare=False)
+        except _TABLE_ERRORS as error:
+            return isinstance(error, _NO_SUCH_VALUE)  # a row can outlast a grant, or a constraint added NOT VALID
         return False
 
     @contextmanager
@@ -110,7 +138,7 @@ class Selects:
             yield
         except errors.LockNotAvailable:
             raise Locked("a migration has it locked") from None
-        except (psycopg.ProgrammingError, errors.InvalidSchemaName) as error:
+        except _TABLE_ERRORS as error:
             raise Altered(reason(error)) from None
         finally:
             if not self._connection.broken:
@@ -134,33 +162,29 @@ class Selects:
 
     def _beyond(self, cursor: Sequence[bytes]) -> str:
         values = self._literals(cursor)
-        if all(pg_type.operator_schema == "pg_catalog" for pg_type in self._format.key_types):
+        if all(operators == BUILT_IN_OPERATORS for operators in self._operators):
             return f"({', '.join(self._key)}) > ({', '.join(values)})"
-
         # An extension's order, citext's for one, needs its own operators, and a row comparison names only one.
-        def compare(index: int, operator: str) -> str:
-            return f"{self._key[index]} {self._operator(index, operator)} {values[index]}"
-
-        cases = (" AND ".join([*(compare(j, "=") for j in range(i)), compare(i, ">")]) for i in range(len(values)))
-        return f"{compare(0, '>=')} AND ({' OR '.join(cases)})"
+        columns = list(zip(self._key, self._operators, values, strict=True))
+        equal = [f"{column} {operators.equal} {value}" for column, operators, value in columns]
+        greater = [f"{column} {operators.greater} {value}" for column, operators, value in columns]
+        cases = " OR ".join(" AND ".join([*equal[:index], last]) for index, last in enumerate(greater))
+        return f"{self._key[0]} {self._operators[0].at_least} {values[0]} AND ({cases})"
 
     def _within(self, leaf: int) -> str:
         # Through the root, since a grant on it does not reach its partitions.
         bounds = one_row(self._connection, "SELECT pg_get_partition_constraintdef(%s::oid)", leaf)[0]
         return f"t.tableoid = {leaf} AND ({bounds or 'true'})"
 
-    def _operator(self, index: int, operator: str) -> str:
-        return f"OPERATOR({quote(self._format.key_types[index].operator_schema)}.{operator})"
-
     def _literals(self, texts: Sequence[bytes]) -> list[str]:
         return [f"{_literal(text)}::{each.name}" for text, each in zip(texts, self._format.key_types, strict=True)]
 
 
 def _literal(text: bytes) -> str:
-    try:
-        return sql.quote(text.decode())
-    except UnicodeDecodeError:  # in a SQL_ASCII database
-        return "E'" + "".join(f"\\x{byte:02x}" for byte in text) + "'"
+    if b"\0" not in text:  # which is for Postgres to refuse
+        with suppress(UnicodeDecodeError):  # in a SQL_ASCII database
+            return sql.quote(text.decode())
+    return "E'" + "".join(f"\\x{byte:02x}" for byte in text) + "'"
 
 
 def _fields(line: bytes) -> Values:

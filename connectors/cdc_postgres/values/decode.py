@@ -7,6 +7,7 @@ import msgspec
 
 from cdc import Column, Type
 from cdc.event import NULL
+from cdc_postgres.values.json_text import from_jsonb_key
 from cdc_postgres.values.scalars import SCALARS, Decoder, string
 from cdc_postgres.values.types import PgType
 
@@ -24,6 +25,8 @@ _BOOLEAN = Type("boolean", "boolean")
 def codec(pg_type: PgType, in_key: bool = False) -> tuple[Type, Decoder]:
     """In a key, a value whose JSON could also be another's goes as Postgres's text."""
     name, output = pg_type.name, pg_type.output
+    if in_key and output == "jsonb_out":
+        return Type("json", name), from_jsonb_key
     if output in SCALARS:
         kind, decoder = SCALARS[output]
         return Type(kind, name), decoder
@@ -32,7 +35,8 @@ def codec(pg_type: PgType, in_key: bool = False) -> tuple[Type, Decoder]:
     if output == "hstore_out":
         return Type("json", name), _hstore
     parts = [codec(part, in_key) for part in pg_type.parts]
-    ambiguous = {"json", "array"} if output == "array_out" else {"json"}
+    # A key's array with bounds of its own is a string, which no store would take where it expects objects.
+    ambiguous = {"json", "array", "record"} if output == "array_out" else {"json"}
     if in_key and any(part.kind in ambiguous for part, _ in parts):
         return Type("label", name), string
     if output == "record_out":
@@ -87,7 +91,7 @@ def _record(names: Sequence[str], decoders: Sequence[Decoder]) -> Decoder:
             msgspec.json.decode(decoded, type=msgspec.Raw)
         except UnicodeDecodeError:
             raise
-        except (ValueError, msgspec.DecodeError):
+        except (ValueError, KeyError, msgspec.DecodeError):
             return string(text)  # the type had other fields when this was written; a refresh follows
         return decoded
 

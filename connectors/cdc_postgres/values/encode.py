@@ -9,6 +9,7 @@ from msgspec import Raw
 from cdc.event import NULL
 from cdc.rows import decode_row
 from cdc_postgres.values.decode import VECTORS
+from cdc_postgres.values.json_text import is_wrapped_key
 from cdc_postgres.values.scalars import SCALARS
 from cdc_postgres.values.types import PgType
 
@@ -22,7 +23,7 @@ def to_text(pg_type: PgType, value: bytes) -> str | None:
     kind = SCALARS[output][0] if output in SCALARS else None
     if value == NULL:
         return None
-    if kind == "json" or output in VECTORS:
+    if (kind == "json" and not is_wrapped_key(value)) or output in VECTORS:
         return value.decode()
     if value.startswith(b'"'):
         text = msgspec.json.decode(value, type=str)

@@ -1,21 +1,16 @@
 """Postgres's text for a single value, as JSON. Nothing passes through a float or a datetime, so nothing is rounded."""
 
 import base64
-import json
-import re
 from collections.abc import Callable
-from itertools import accumulate
 
 import msgspec
 
 from cdc import Kind
+from cdc_postgres.values.json_text import from_json, from_jsonb
 
 Decoder = Callable[[bytes], bytes]
 
-MAX_JSON_DEPTH = 200
-
 _to_json = msgspec.json.encode
-_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
 
 
 def string(text: bytes) -> bytes:
@@ -54,30 +49,6 @@ def _moment(text: bytes) -> bytes:
     return _quoted(text.replace(b" ", b"T"))
 
 
-def _jsonb(text: bytes) -> bytes:
-    if _too_deep(text):
-        return string(text)
-    text.decode()  # raises where a SQL_ASCII database holds something other than UTF-8
-    return msgspec.json.format(text, indent=-1)
-
-
-def _json(text: bytes) -> bytes:
-    """Unlike jsonb, this is stored as it was typed. Of repeated keys the last is kept, as Postgres does."""
-    if _too_deep(text):
-        return string(text)
-    try:
-        return _to_json(json.loads(text.decode(), parse_int=msgspec.Raw, parse_float=msgspec.Raw))
-    except UnicodeEncodeError:  # half of a surrogate pair, which strict parsers refuse
-        return string(text)
-
-
-def _too_deep(text: bytes) -> bool:
-    if len(text) <= 2 * MAX_JSON_DEPTH or text.count(b"[") + text.count(b"{") <= MAX_JSON_DEPTH:
-        return False
-    brackets = re.findall(rb"[][{}]", _JSON_STRING.sub(b"", text))
-    return max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_JSON_DEPTH
-
-
 # By output function. Any other type is a label in Postgres's own text.
 SCALARS: dict[str, tuple[Kind, Decoder]] = {
     "boolout": ("boolean", _boolean),
@@ -100,6 +71,6 @@ SCALARS: dict[str, tuple[Kind, Decoder]] = {
     "time_out": ("time", _quoted),
     "timetz_out": ("time", _quoted),
     "interval_out": ("interval", _quoted),
-    "json_out": ("json", _json),
-    "jsonb_out": ("json", _jsonb),
+    "json_out": ("json", from_json),
+    "jsonb_out": ("json", from_jsonb),
 }

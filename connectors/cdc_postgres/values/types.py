@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from cdc_postgres.connection import Connection
 
@@ -19,13 +19,27 @@ _DESCRIBE = """
            concat((SELECT string_agg(concat(attnum, '@', xmin), ' ' ORDER BY attnum)
                      FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0),
                   (SELECT string_agg(concat(oid, '@', xmin), ' ' ORDER BY oid) FROM pg_enum WHERE enumtypid = t.oid)),
-           coalesce((SELECT nspname FROM pg_opclass c JOIN pg_namespace n ON n.oid = c.opcnamespace
-                      WHERE opcintype = t.oid AND opcdefault
-                        AND opcmethod = (SELECT oid FROM pg_am WHERE amname = 'btree')),
-                    'pg_catalog')
+           ARRAY(SELECT 'OPERATOR(' || oprnamespace::regnamespace || '.' || oprname || ')'
+                   FROM pg_opclass
+                   JOIN pg_amop ON (amopfamily, amoplefttype, amoprighttype) = (opcfamily, t.oid, t.oid)
+                   JOIN pg_operator o ON o.oid = amopopr
+                  WHERE opcintype = t.oid AND opcdefault AND opcmethod = (SELECT oid FROM pg_am WHERE amname = 'btree')
+                    AND amopstrategy >= 3 AND oprnamespace <> 'pg_catalog'::regnamespace
+                  ORDER BY amopstrategy)
       FROM pg_type t JOIN pg_proc output ON output.oid = t.typoutput
      WHERE t.oid = ANY(%s::oid[])
 """
+
+
+class Operators(NamedTuple):
+    """Those of a type's index, as SQL. An extension's are in its own schema, and hstore's have other names."""
+
+    equal: str = "="
+    at_least: str = ">="
+    greater: str = ">"
+
+
+BUILT_IN_OPERATORS = Operators()
 
 
 @dataclass(frozen=True)
@@ -38,7 +52,7 @@ class PgType:
     element: "PgType | None" = None  # of an array, range or multirange
     fields: tuple[tuple[str, "PgType"], ...] = ()
     stamp: str = ""  # changes with any label or field, at any depth, even if it was changed back
-    operator_schema: str = "pg_catalog"
+    operators: Operators = BUILT_IN_OPERATORS
 
     @property
     def parts(self) -> list["PgType"]:
@@ -78,11 +92,11 @@ class Types:
     def _build(self, oid: int) -> PgType:
         if (row := self._rows[oid]) is None:
             return _DROPPED
-        name, output, delimiter, base, element, fields, stamp, operator_schema = row
+        name, output, delimiter, base, element, fields, stamp, operators = row
         if base:
             return self.get(base)
         fields = tuple((field, self.get(field_type)) for field, field_type in fields)
         built = PgType(name, output, delimiter.encode(), self.get(element) if element else None, fields)
         stamp += "".join(part.stamp for part in built.parts)
         digest = hashlib.sha256(stamp.encode()).hexdigest()[:16] if stamp else ""
-        return replace(built, stamp=digest, operator_schema=operator_schema)
+        return replace(built, stamp=digest, operators=Operators(*operators))
