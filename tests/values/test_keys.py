@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from contextlib import contextmanager
 
 import psycopg
 import pytest
@@ -12,6 +13,7 @@ from cdc_postgres.reading import selects
 from cdc_postgres.reading.captured import row_format_of
 from cdc_postgres.values.types import Types
 from tests.support.topics import compacted
+from tests.support.waiting import eventually
 from tests.values.cases import CASES, TYPES, literal
 
 DEEP = "[" * 201 + "]" * 201
@@ -138,21 +140,47 @@ def test_key_that_postgres_can_no_longer_read_is_swept(rig, name, kept, gone, dd
     assert [row["n"] for row in rig.topic_rows("items")] == [1]
 
 
-@pytest.mark.parametrize(
-    "ddl", ["ALTER DOMAIN positive ADD CHECK (VALUE < 5) NOT VALID", "ALTER DOMAIN positive RENAME TO natural_number"]
-)
-def test_row_is_never_taken_for_gone_because_its_keys_type_has_changed(rig, ddl):
-    rig.sql(f"{TYPES} CREATE TABLE items (id positive[] PRIMARY KEY); INSERT INTO items VALUES ('{{9}}')")
+@contextmanager
+def reading(rig):
+    """The reads of `items`, as it is now."""
     rig.configure(["items"])
     scope = connector(rig).scope
     with connect(scope) as connection:
         types = Types(connection)
         [table] = take_inventory(connection, scope, types).tables.values()
-        reads = selects.Selects(connection, table, row_format_of(table, types))
+        yield selects.Selects(connection, table, row_format_of(table, types))
+
+
+@pytest.mark.parametrize(
+    "ddl", ["ALTER DOMAIN positive ADD CHECK (VALUE < 5) NOT VALID", "ALTER TABLE items RENAME TO things"]
+)
+def test_row_that_cannot_be_looked_up_is_not_taken_for_gone(rig, ddl):
+    rig.sql(f"{TYPES} CREATE TABLE items (id positive[] PRIMARY KEY); INSERT INTO items VALUES ('{{9}}')")
+    with reading(rig) as reads:
         assert reads.by_keys([b'{"id":[9]}']) == {b'{"id":[9]}': [b"{9}"]}
         rig.sql(ddl)
-        with pytest.raises(selects.Altered, match="positive"):
+        with pytest.raises(selects.Altered):
             reads.by_keys([b'{"id":[9]}'])
+
+
+def test_key_is_read_though_its_type_was_renamed(rig):
+    rig.sql(f"{TYPES} CREATE TABLE items (id pair PRIMARY KEY); INSERT INTO items VALUES ('(1,a)')")
+    with reading(rig) as reads:
+        rig.sql("ALTER TYPE pair RENAME TO couple")
+        assert reads.after([b"(0,a)"], None) == ([[b"(1,a)"]], True)
+
+
+@pytest.mark.parametrize("name", ["varchar(9)", "positive", "citext", 'text COLLATE "de-x-icu"'])
+def test_chunks_and_lookups_go_by_the_index(rig, name):
+    rig.sql(f"{TYPES} CREATE TABLE items (id {name}, n int, mood temper, PRIMARY KEY (id, n, mood))")
+    rig.sql("INSERT INTO items SELECT n, n, 'sad' FROM generate_series(10000, 19999) n; ANALYZE items")
+    key = b'{"id":%b,"n":19999,"mood":"sad"}' % (b"19999" if name == "positive" else b'"19999"')
+    with reading(rig) as reads:
+        assert len(reads.after([b"19990", b"19990", b"sad"], None)[0]) == 9
+        assert reads.by_keys([key])[key]
+    scans = "SELECT seq_tup_read, idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'items' AND idx_scan >= 2"
+    [fetched] = eventually(lambda: rig.sql(scans))
+    assert sum(fetched) < 100
 
 
 def test_field_that_was_replaced_since_a_row_was_written_stops_nothing(rig):

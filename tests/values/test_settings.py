@@ -32,16 +32,15 @@ def unsettle(rig, target):
     rig.url += f" options='{options}'"
 
 
-@pytest.mark.parametrize("target", ["DATABASE {}", "ROLE postgres IN DATABASE {}"])
-def test_settings_change_no_value(rig, target):
+def test_settings_of_the_role_change_no_value(rig):
     rig.sql(TYPES)
-    unsettle(rig, target.format(rig.name))
+    unsettle(rig, f"ROLE postgres IN DATABASE {rig.name}")
     cases = [(name, *case) for name, listed in CASES.items() for case in listed]
     arrivals = carry(rig, [(name, literal(text, name)) for name, text, _ in cases], sinks=False)
     assert [each.json for each in arrivals] == [expected for _, _, expected in cases]
 
 
-def test_settings_change_no_lookup(rig, monkeypatch):
+def test_settings_of_the_database_change_no_lookup(rig, monkeypatch):
     monkeypatch.setattr(selects, "MAX_ROWS", 1)
     rig.sql(
         "CREATE TABLE items (a date, b timestamptz, c text[], d bytea, e interval, f float8, g money, "

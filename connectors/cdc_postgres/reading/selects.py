@@ -1,7 +1,7 @@
 """Reads rows beside the stream: briefly, in bounded memory, and never in a migration's way."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 import psycopg
@@ -59,9 +59,12 @@ class Selects:
         self._table = table
         self._format = row_format
         self._columns = ", ".join(f"t.{quote(name)}" for name in row_format.names)
-        # The cast costs no index, and a domain over an enum has no operators without it.
-        typed = zip(row_format.key_names, row_format.key_types, strict=True)
-        self._key = [f"t.{quote(name)}::{pg_type.name}" for name, pg_type in typed]
+        self._order = ", ".join(f"t.{quote(name)}" for name in row_format.key_names)
+        # A domain over an enum has no operators without the cast.
+        self._key = [
+            f"t.{quote(name)}::{pg_type.name}" if pg_type.output == "enum_out" else f"t.{quote(name)}"
+            for name, pg_type in zip(row_format.key_names, row_format.key_types, strict=True)
+        ]
         self._operators = [pg_type.operators for pg_type in row_format.key_types]
         self._limit = MAX_ROWS
 
@@ -74,7 +77,7 @@ class Selects:
             conditions = [self._beyond(cursor) if cursor else "true", self._within(leaf) if leaf else "true"]
             rows, whole = self._copy(
                 f"SELECT {self._columns} FROM {self._table.sql_name} t WHERE {' AND '.join(conditions)} "
-                f"ORDER BY {', '.join(self._key)} LIMIT {self._limit}"
+                f"ORDER BY {self._order} LIMIT {self._limit}"
             )
         last = whole and len(rows) < self._limit
         self._limit = min(MAX_ROWS, self._limit + self._limit // 4 + 1) if whole else max(1, len(rows) // 2)
@@ -109,17 +112,17 @@ class Selects:
 
     def _readable(self, parsed: dict[int, list[bytes]]) -> dict[int, list[bytes]]:
         """Without the keys that Postgres cannot read, and that no row can therefore have."""
-        for index, pg_type in enumerate(self._format.key_types):
+        for index in range(len(self._key)):
             texts = {key[index] for key in parsed.values()}
-            if not texts or not self._refuses([_literal(text) for text in texts], pg_type.name):
+            if not texts or not self._refuses(index, map(_literal, texts)):
                 continue
-            refused = {text for text in texts if self._refuses([_literal(text)], pg_type.name)}
-            if not self._refuses(["NULL"], pg_type.name):  # else it is the type that has gone, by that name
+            refused = {text for text in texts if self._refuses(index, [_literal(text)])}
+            if not self._refuses(index, ["NULL"]):  # else it is the table that has gone, by that name
                 parsed = {number: key for number, key in parsed.items() if key[index] not in refused}
         return parsed
 
-    def _refuses(self, literals: Sequence[str], type_name: str) -> bool:
-        listed = ", ".join(f"({literal}::{type_name})" for literal in literals)
+    def _refuses(self, index: int, literals: Iterable[str]) -> bool:
+        listed = ", ".join(f"({self._typed(index, literal)})" for literal in literals)
         try:
             self._connection.execute(f"SELECT FROM (VALUES {listed}) k LIMIT 0".encode(), prepare=False)
         except _TABLE_ERRORS as error:
@@ -177,7 +180,12 @@ class Selects:
         return f"t.tableoid = {leaf} AND ({bounds or 'true'})"
 
     def _literals(self, texts: Sequence[bytes]) -> list[str]:
-        return [f"{_literal(text)}::{each.name}" for text, each in zip(texts, self._format.key_types, strict=True)]
+        return [self._typed(index, _literal(text)) for index, text in enumerate(texts)]
+
+    def _typed(self, index: int, literal: str) -> str:
+        """As a key column's type. A cast would break when that is renamed, and need a grant on its schema."""
+        table = quote(self._table.schema, self._table.name)
+        return f"coalesce({literal}, (NULL::{table}).{quote(self._format.key_names[index])})"
 
 
 def _literal(text: bytes) -> str:
