@@ -33,7 +33,7 @@ class LiveKeys:
         if records is None:
             self._spill.executemany("REPLACE INTO keys VALUES (?, ?, ?)", self._also)
             return True
-        self._spill.executemany(_KEEP_NEWEST, _states(records))
+        self._spill.executemany(_KEEP_NEWEST, key_states(records))
         return False
 
     def keys(self) -> Iterator[bytes]:
@@ -45,7 +45,8 @@ class LiveKeys:
         self._spill.close()
 
 
-def _states(records: Iterable[Record]) -> Iterator[tuple[bytes, int, bool]]:
+def key_states(records: Iterable[Record]) -> Iterator[tuple[bytes, int, bool]]:
+    """Each record's key and version, and whether it leaves a row."""
     for record in records:
         if record.value is None:
             yield record.key, record.tombstone_version or 0, False

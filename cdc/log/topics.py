@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
@@ -104,9 +105,20 @@ def _ensure(kafka: Kafka, names: Collection[str], partitions: int, config: Mappi
             wanted = [NewTopic(name, partitions, copies, config=dict(config)) for name in missing]
             for answer in kafka.admin.create_topics(wanted, request_timeout=3 * REQUEST_SECONDS).values():
                 result_unless(answer, KafkaError.TOPIC_ALREADY_EXISTS)
-        deadline = time.monotonic() + REQUEST_SECONDS
-        while len(found := describe(kafka, names)) < len(names):
-            if time.monotonic() > deadline:
-                raise TransientError(f"Kafka does not list the new topic {missing[0]} yet.")
-            time.sleep(0.02)
+        found |= _once_served(kafka, missing)
     return found
+
+
+def _once_served(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
+    """A new topic is first not listed, and then for a moment has no leader."""
+    deadline = time.monotonic() + REQUEST_SECONDS
+    served: dict[str, Topic] = {}
+    while waiting := [name for name in names if name not in served]:
+        if time.monotonic() > deadline:
+            raise TransientError(f"Kafka does not serve the new topic {waiting[0]} yet.")
+        time.sleep(0.02)
+        with suppress(TransientError):
+            for name, topic in describe(kafka, waiting).items():
+                end_offsets(kafka, topic)
+                served[name] = topic
+    return served

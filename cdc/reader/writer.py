@@ -18,6 +18,7 @@ from cdc.log.clients import Kafka
 from cdc.log.dead_letters import DeadLetters
 from cdc.log.live_keys import LiveKeys
 from cdc.log.names import InternalTopics
+from cdc.log.newest_version import newest_version
 from cdc.log.schemas import Schemas, schema_key
 from cdc.reader.events import EventWriter, Outlet, Versions
 from cdc.reader.transaction import Transaction
@@ -74,6 +75,8 @@ class LogWriter:
             self._outlets[name] = Outlet(name, limit, self._names.dead_letters, self._rejected[name])
             record = self._sources.get(name)
             if record is None:
+                # If the checkpoint was lost, only the topic itself knows how far versions had come.
+                self._versions.last = max(self.version, newest_version(self._kafka, found[name]))
                 self._update(SourceRecord(names[name], found[name], schema=self._published.newest(name)))
                 unfilled.add(name)
             elif record.topic.id != found[name].id:

@@ -5,23 +5,8 @@ import json
 import pytest
 
 from cdc.errors import FatalError
+from tests.postgres.streaming import LARGE, changes, streaming
 from tests.support.waiting import eventually
-
-# Incompressible and past 2 kB, so that Postgres stores it out of line and leaves it out of updates.
-LARGE = "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, 400) n)"
-
-
-def streaming(rig, ddl, tables=("items",), **options):
-    rig.sql(ddl)
-    rig.configure(list(tables), **options)
-    running = rig.start()
-    rig.wait()
-    return running
-
-
-def changes(rig, table="items"):
-    rig.wait()
-    return [(event["op"], event["before"], event["after"]) for event in rig.events(table)]
 
 
 def test_event_has_the_documented_envelope_and_a_delete_its_tombstone(rig):

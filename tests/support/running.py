@@ -58,7 +58,7 @@ class Processes:
             for child in psutil.Process(self.supervisor.pid).children():
                 child.resume()
             self.stop()
-        print(self.log)
+        print(self.log, file=sys.stderr)
 
 
 class Threads:

@@ -1,0 +1,118 @@
+"""Reading tables beside the stream, and resuming after a kill at each step of the commit."""
+
+import json
+
+import pytest
+
+from cdc.errors import FatalError
+from cdc_postgres.reading import selects
+from tests.postgres.streaming import changes, reads, streaming
+from tests.support.forked import ForkedReader
+from tests.support.waiting import eventually
+
+ITEMS = "CREATE TABLE items (id int PRIMARY KEY, n int); INSERT INTO items SELECT generate_series(1, {}), 0;"
+
+at_each_step = pytest.mark.parametrize("step", ["before", "after"])
+
+
+def after_first_chunk_is_read(monkeypatch, action):
+    """Runs `action` between a chunk's SELECT and its mark."""
+    read, pending = selects.Selects.after, [action]
+
+    def after(*arguments):
+        chunk = read(*arguments)
+        while pending:
+            pending.pop()()
+        return chunk
+
+    monkeypatch.setattr(selects.Selects, "after", after)
+
+
+def crash(rig, step, commit):
+    reader = ForkedReader(rig, (step, commit))
+    eventually(reader.died)
+
+
+def test_changes_made_while_a_chunk_waits_win_over_it(rig, monkeypatch):
+    writes = "UPDATE items SET n = 1 WHERE id = 1; DELETE FROM items WHERE id = 2; UPDATE items SET id = 9 WHERE id = 3"
+    after_first_chunk_is_read(monkeypatch, lambda: rig.sql(writes))
+    streaming(rig, ITEMS.format(4))
+    rig.assert_topic_equals_table("items")
+    assert reads(rig) == [4]
+
+
+def test_chunk_is_read_again_if_its_table_is_truncated_meanwhile(rig, monkeypatch):
+    after_first_chunk_is_read(monkeypatch, lambda: rig.sql("TRUNCATE items; INSERT INTO items VALUES (7, 7)"))
+    streaming(rig, ITEMS.format(4))
+    assert rig.topic_rows("items") == [{"id": 7, "n": 7}]
+
+
+def test_snapshot_waits_for_a_transaction_that_wrote_before_the_table_was_published(rig):
+    streaming(rig, "CREATE TABLE items (id int PRIMARY KEY); CREATE TABLE late (id int PRIMARY KEY)").stop()
+    with rig.connect() as slow:
+        slow.execute("INSERT INTO late VALUES (1)")
+        rig.configure(["items", "late"])
+        rig.start()
+        eventually(lambda: rig.topic("late") in rig.kafka.list_topics().topics)
+        with pytest.raises(FatalError, match=r"refreshing public\.late"):
+            rig.wait(timeout=3)
+    rig.assert_topic_equals_table("late")
+
+
+def test_chunks_are_bounded_in_bytes_too(rig, monkeypatch):
+    monkeypatch.setattr(selects, "MAX_BYTES", 10_000)
+    streaming(rig, ITEMS.format(30) + "ALTER TABLE items ADD body text DEFAULT repeat('x', 4000)")
+    assert reads(rig) == list(range(1, 31))
+    marks = [event["source"]["txId"] for event in rig.events("items")]
+    assert max(map(marks.count, marks)) == 3
+
+
+@at_each_step
+def test_snapshot_resumes_in_the_middle(rig, step):
+    rig.sql(ITEMS.format(50))
+    rig.configure(["items"])
+    crash(rig, step, 4)
+    assert 0 < len(eventually(lambda: rig.events("items", settled=True))) < 50
+    rig.start()
+    assert reads(rig) == list(range(1, 51))
+
+
+@at_each_step
+def test_large_transaction_resumes_in_the_middle(rig, step):
+    streaming(rig, ITEMS.format(0)).stop()
+    rig.sql("INSERT INTO items SELECT generate_series(1, 5000), 0")
+    crash(rig, step, 2)
+    assert 0 < len(eventually(lambda: rig.events("items", settled=True))) < 5000
+    rig.start()
+    assert [(op, after["id"]) for op, _, after in changes(rig)] == [("c", id) for id in range(1, 5001)]
+
+
+@at_each_step
+def test_truncate_resumes_in_the_middle(rig, step):
+    streaming(rig, ITEMS.format(50)).stop()
+    rig.sql("TRUNCATE items; INSERT INTO items VALUES (1, 1)")
+    crash(rig, step, 2)
+    rig.start()
+    assert [op for op, _, _ in changes(rig)][50:] == [*["d"] * 50, "c"]
+
+
+def test_requests_that_any_role_can_write_do_no_harm(rig):
+    streaming(rig, ITEMS.format(2))
+    topic = rig.topic("items")
+    keys = ['{"id":"1); DROP TABLE items; --"}', '{"other":1}', "not json", '{"id":2}']
+    with rig.connect(autocommit=True) as anyone:
+        for content in [
+            b"\xff\x00",
+            b"[" * 100_000,
+            b"x" * 1_000_000,
+            b'{"type":"mark","token":"00"}',
+            b'{"type":"barrier","token":{"a":1}}',
+            b'{"type":"refresh","topic":"someone.else"}',
+            json.dumps({"type": "refresh", "topic": topic, "keys": keys}).encode(),
+        ]:
+            for transactional in (True, False):
+                anyone.execute(
+                    "SELECT pg_logical_emit_message(%s, %s, %s)", [transactional, f"headrace.{rig.slot}", content]
+                )
+    assert [(op, after["id"]) for op, _, after in changes(rig) if after] == [("r", 1), ("r", 2), ("r", 2)]
+    rig.assert_topic_equals_table("items")

@@ -1,0 +1,53 @@
+"""A reader in a forked process: quick to start, really killed, and with batches small enough to split anything."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from pathlib import Path
+
+from cdc.config.pipeline import load
+from cdc.reader import loop, transaction, writer
+from cdc_postgres.reading import clearing, selects
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload([__name__, "cdc_postgres", "pytest"])
+
+
+class ForkedReader:
+    """With `crash`, it gets SIGKILL at a step of the commit: ("before" or "after", which commit with events)."""
+
+    def __init__(self, rig, crash=None):
+        self.process = _context.Process(target=_read, args=(str(rig.file), rig.environment, crash), daemon=True)
+        self.process.start()
+
+    def died(self):
+        """By SIGKILL. Ending in any other way fails the test."""
+        assert self.process.exitcode in (None, -signal.SIGKILL)
+        return self.process.exitcode is not None
+
+    def close(self):
+        self.process.kill()
+        self.process.join()
+        assert self.died()
+
+
+def _read(path, environment, crash):
+    selects.MAX_ROWS, transaction.MAX_RECORDS, clearing.KEYS_AT_ONCE = 7, 10, 4
+    if crash:
+        step, countdown = crash
+        commit = writer.LogWriter.commit
+
+        def crashing_commit(self, position):
+            nonlocal countdown
+            countdown -= bool(self._transaction.records)
+            if countdown == 0 and step == "before":
+                self._transaction._flush()  # so that Kafka holds events that never commit
+                os.kill(os.getpid(), signal.SIGKILL)
+            commit(self, position)
+            if countdown == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        writer.LogWriter.commit = crashing_commit
+    pipeline = load(Path(path), environment)
+    loop.run_reader(pipeline.kafka, pipeline.connectors["store"], threading.Event())
