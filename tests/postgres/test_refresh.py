@@ -88,6 +88,16 @@ def test_large_transaction_resumes_in_the_middle(rig, step):
 
 
 @at_each_step
+def test_small_transactions_are_each_logged_once(rig, step):
+    streaming(rig, ITEMS.format(0)).stop()
+    for id in range(20):
+        rig.sql("INSERT INTO items VALUES (%s, 0)", [id])
+    crash(rig, step, 1)
+    rig.start()
+    assert [(op, after["id"]) for op, _, after in changes(rig)] == [("c", id) for id in range(20)]
+
+
+@at_each_step
 def test_truncate_resumes_in_the_middle(rig, step):
     streaming(rig, ITEMS.format(50)).stop()
     rig.sql("TRUNCATE items; INSERT INTO items VALUES (1, 1)")

@@ -167,10 +167,8 @@ class Refresher:
         def advance() -> None:
             del job.suspects[:covered]
 
-        if gone := [key for key, row in rows.items() if row is None]:
-            self._open(captured, dict.fromkeys(gone), advance)
-        else:
-            advance()
+        # With a mark even if none has gone: a row that saves its key must be on disk before we rely on it.
+        self._open(captured, {key: None for key, row in rows.items() if row is None}, advance)
 
     def _scan(self, job: _Job, up_to_version: int) -> bool:
         job.scan = job.scan or self._tables.log.live_keys(job.captured.table.topic, up_to_version)
