@@ -88,7 +88,7 @@ def test_crashed_child_is_restarted_ever_more_slowly_from_the_file_as_it_was(sho
     assert delays == sorted(set(delays))
     assert delays[3] > 4 * delays[0]
     shop.sql("INSERT INTO items VALUES (2)")
-    eventually(lambda: "2" in shop.keys())
+    eventually(lambda: shop.cache.exists(f"{shop.name}:2"))
     assert alive(worker)
 
 
