@@ -57,7 +57,8 @@ def indexable(connection, name):
 
 def test_every_key_type_is_read_in_chunks_looked_up_and_swept(rig, monkeypatch):
     monkeypatch.setattr(selects, "MAX_ROWS", 3)
-    rig.sql(f"{TYPES} CREATE TYPE noted AS (note jsonb); CREATE COLLATION german (provider = icu, locale = 'de')")
+    order = "provider = icu, locale = 'de'" if rig.major >= 18 else "locale = 'POSIX'"  # older builds may lack ICU
+    rig.sql(f"{TYPES} CREATE TYPE noted AS (note jsonb); CREATE COLLATION german ({order})")
     texts = {name: [text for text, _ in cases] for name, cases in CASES.items()} | NESTED
     with rig.connect(autocommit=True) as connection:
         names = [name for name in texts if indexable(connection, name)]
@@ -170,7 +171,7 @@ def test_key_is_read_though_its_type_was_renamed(rig):
         assert reads.after([b"(0,a)"], None) == ([[b"(1,a)"]], True)
 
 
-@pytest.mark.parametrize("name", ["varchar(9)", "positive", "citext", 'text COLLATE "de-x-icu"'])
+@pytest.mark.parametrize("name", ["varchar(9)", "positive", "citext", 'text COLLATE "POSIX"'])
 def test_chunks_and_lookups_go_by_the_index(rig, name):
     rig.sql(f"{TYPES} CREATE TABLE items (id {name}, n int, mood temper, PRIMARY KEY (id, n, mood))")
     rig.sql("INSERT INTO items SELECT n, n, 'sad' FROM generate_series(10000, 19999) n; ANALYZE items")

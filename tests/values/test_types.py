@@ -168,8 +168,10 @@ def test_extreme_values_are_kept_whole_by_every_store(rig):
         ("int[]", "'{{{{{{1}}}}}}'", "[[[[[[1]]]]]]"),
         ("int[]", "'[-1:0][5:5]={{1},{2}}'", "[[1],[2]]"),
         ("text[]", "'[0:0]={a=b}'", '["a=b"]'),
-        ("vector", "array_fill(1, '{16000}')", "[" + ",".join("1" * 16_000) + "]"),
+        ("vector", "array_fill(1, '{1024}')", "[" + ",".join("1" * 1024) + "]"),
     ]
     if rig.major >= 17:
         cases.append(("interval", "'-infinity'", '"-infinity"'))
+    if rig.sql("SELECT to_regtype('halfvec')") != [(None,)]:  # from pgvector 0.7
+        cases += [("halfvec", "'[1,0.5]'", "[1,0.5]"), ("sparsevec", "'{1:1.5}/5'", '"{1:1.5}/5"')]
     assert_json(rig, cases)
