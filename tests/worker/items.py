@@ -49,7 +49,8 @@ def searched(rig):
 
 
 def cached(rig, prefix="items:"):
-    return in_order(map(json.loads, rig.keys(prefix).values()))
+    values = rig.keys(prefix).values()  # None for a key that was deleted while they were read
+    return in_order(json.loads(value) for value in values if value is not None)
 
 
 def assert_views_equal_table(rig):
