@@ -33,7 +33,7 @@ def test_status_tells_a_pipeline_that_never_ran_from_one_that_runs_and_one_that_
     assert done.stdout.count("not set up") == 2
 
     shop.start("store")
-    eventually(lambda: shop.records(shop.topic("items")))
+    eventually(lambda: status(shop.pipeline()).connectors[0].tables)
     assert not status(shop.pipeline()).healthy
     workers = caught_up(shop, "search", "cache")
     done = shop.cdc("status")

@@ -89,3 +89,14 @@ def test_script_mends_a_publication_and_every_partition_in_one_round(rig, as_rol
     rig.configure(["items"], publication="theirs")
     run_script()
     follow_items(rig)
+
+
+def test_script_never_gives_a_full_replica_identity_to_a_table_with_a_virtual_column(rig):
+    virtual = rig.major >= 18  # earlier versions have only stored ones, which it does not harm
+    generated = f"GENERATED ALWAYS AS (id * 2) {'VIRTUAL' if virtual else 'STORED'}"
+    rig.sql(
+        f"CREATE TABLE items (id int PRIMARY KEY, twice int {generated}); ALTER TABLE items REPLICA IDENTITY NOTHING"
+    )
+    rig.configure(["items"])
+    [finding] = check(rig.pipeline())
+    assert ("REPLICA IDENTITY FULL" in finding.sql) is not virtual
