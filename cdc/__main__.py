@@ -1,3 +1,15 @@
-from cdc.cli import main
+import sys
 
-main()
+from cdc.signals import exit_on_signals
+
+
+def main() -> None:
+    # Before the slow imports, so that an early Ctrl-C is as clean as a late one. A signal is how these two end.
+    exit_on_signals(0 if sys.argv[1:2] in (["run"], ["tail"]) else None)
+    from cdc import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

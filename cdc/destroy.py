@@ -50,14 +50,14 @@ def _require_stopped(pipeline: Pipeline, workers_too: bool) -> None:
 
 def _groups(pipeline: Pipeline) -> dict[str, ConsumerGroupState]:
     prefixes = tuple(f"{pipeline.name}.{plan.label}." for plan in pipeline.views)
-    with pipeline.kafka.errors():
-        listed = pipeline.kafka.admin.list_consumer_groups(request_timeout=REQUEST_SECONDS).result().valid
+    with pipeline.kafka.admin() as admin:
+        listed = admin.list_consumer_groups(request_timeout=REQUEST_SECONDS).result().valid
     return {group.group_id: group.state for group in listed if group.group_id.startswith(prefixes)}
 
 
 def _delete_groups(pipeline: Pipeline) -> None:
     if groups := list(_groups(pipeline)):
-        with pipeline.kafka.errors():
-            for answer in pipeline.kafka.admin.delete_consumer_groups(groups, request_timeout=REQUEST_SECONDS).values():
+        with pipeline.kafka.admin() as admin:
+            for answer in admin.delete_consumer_groups(groups, request_timeout=REQUEST_SECONDS).values():
                 # One that still has a member has no offsets left, and expires by itself.
                 topics.result_unless(answer, KafkaError.NON_EMPTY_GROUP, KafkaError.GROUP_ID_NOT_FOUND)

@@ -10,6 +10,7 @@ Op = Literal[b"c", b"u", b"d", b"r"]
 
 NULL = b"null"
 VERSION_HEADER = "cdc.version"
+VERSION_LIMIT = 2**53  # so that Lua and JavaScript hold a version exactly
 
 
 def envelope_template(source: Mapping[str, str], schema_id: int) -> bytes:

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from cdc.cli.signals import unwind_on_signals
 from cdc.errors import FatalError
+from cdc.signals import unwind_on_signals
 
 dev = typer.Typer(help="Real Postgres, Kafka, Elasticsearch and Redis on this machine.", no_args_is_help=True)
 

@@ -9,7 +9,6 @@ import typer
 from cdc import destroy as destroying
 from cdc.cli.options import DEFAULT_FILE, File, Timeout, describe_findings, has_errors
 from cdc.cli.progress import progress_bar
-from cdc.cli.signals import exit_on_signals, unwind_on_signals
 from cdc.config.pipeline import load
 from cdc.config.settings import suggest
 from cdc.errors import ConfigError, FatalError
@@ -17,6 +16,7 @@ from cdc.log.checkpoint import Checkpoint
 from cdc.monitor.check import check
 from cdc.monitor.observer import Observer
 from cdc.monitor.wait import Deadline, wait_for_log
+from cdc.signals import unwind_on_signals
 from cdc.supervisor.child import Orders, stop_on_signals
 from cdc.supervisor.parent import supervise
 
@@ -31,7 +31,6 @@ def run(
     ] = False,
 ) -> None:
     """Set up what is missing, then run a process for each connector and sink until stopped."""
-    exit_on_signals(0)  # until there are children to stop
     pipeline = load(config)
     components = [*pipeline.connectors, *pipeline.sinks]
     for name in only or ():

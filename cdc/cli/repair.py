@@ -10,6 +10,7 @@ from cdc import rebuild as rebuilding
 from cdc.cli.options import DEFAULT_FILE, File, Json, print_json
 from cdc.cli.progress import progress_bar
 from cdc.config.pipeline import load
+from cdc.signals import unwind_on_signals
 
 dlq = typer.Typer(help="Dead letters: rows that Kafka or a store refused.", no_args_is_help=True)
 
@@ -18,6 +19,7 @@ def rebuild(
     view: Annotated[str, typer.Argument(help="A view's name, or sink.name.")], config: File = DEFAULT_FILE
 ) -> None:
     """Fill a view anew from its topic, with the file's present settings. If stopped, run it again to resume."""
+    unwind_on_signals()  # the bar hides the cursor
     pipeline = load(config)
     plan = pipeline.view(view)
     with progress_bar(f"Rebuilding {plan.label}") as show:

@@ -10,7 +10,6 @@ import typer
 
 from cdc.cli.options import DEFAULT_FILE, File, Json, Timeout, describe_findings, has_errors, print_json
 from cdc.cli.script import as_script
-from cdc.cli.signals import exit_on_signals
 from cdc.cli.status_text import print_status
 from cdc.config.pipeline import load
 from cdc.errors import ConfigError, FatalError
@@ -26,7 +25,6 @@ def check(
     json: Json = False,
 ) -> None:
     """Test every connection, privilege and table. Changes nothing."""
-    exit_on_signals()
     if sql and json:
         raise ConfigError("Give either --sql or --json.", "With --json, each finding holds its own `sql`.")
     pipeline = load(config)
@@ -46,7 +44,6 @@ def check(
 
 def wait(config: File = DEFAULT_FILE, timeout: Timeout = None, json: Json = False) -> None:
     """Return when all that was committed before now is readable in every view."""
-    exit_on_signals()
     pipeline = load(config)
     try:
         waiting.wait(pipeline, timeout)
@@ -62,7 +59,6 @@ def wait(config: File = DEFAULT_FILE, timeout: Timeout = None, json: Json = Fals
 
 def status(config: File = DEFAULT_FILE, json: Json = False) -> None:
     """Show lag, held WAL, refreshes and dead letters. Exits 1 if something needs attention."""
-    exit_on_signals()
     report = statuses.status(load(config))
     if json:
         print_json({"ok": report.healthy, **msgspec.to_builtins(report)})
@@ -79,7 +75,6 @@ def tail(
     json: Json = False,
 ) -> None:
     """Print a table's events as they pass."""
-    exit_on_signals(0)
     pipeline = load(config)
     records = tailing.tail(pipeline.kafka, pipeline.source(source).topic, from_beginning)
     try:

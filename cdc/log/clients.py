@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
@@ -68,6 +67,9 @@ class Kafka:
         self._pipeline = pipeline
         self._properties = {name: value.get_secret_value() for name, value in settings.properties.items()}
         self._connection_error: KafkaError | None = None
+        self._admin: AdminClient | None = None
+        # A client that meets a broker in the middle of its start can stay silent for good. So none outlives an outage.
+        self.outages = 0
         if fixed := _FIXED & self._properties.keys():
             raise ConfigError(f"'{min(fixed)}' cannot be set: the delivery guarantees depend on it.", "Remove it.")
         if brokers := {"bootstrap.servers", "metadata.broker.list"} & self._properties.keys():
@@ -81,9 +83,13 @@ class Kafka:
     def max_message_bytes(self) -> int:
         return int(self._properties.get("message.max.bytes", DEFAULT_MAX_MESSAGE_BYTES))
 
-    @cached_property
-    def admin(self) -> AdminClient:
-        return AdminClient(self._config({}, {}))
+    @contextmanager
+    def admin(self) -> Iterator[AdminClient]:
+        """Take each answer inside the block: the client may be replaced, and its requests end with it."""
+        if (client := self._admin) is None:
+            client = self._admin = AdminClient(self._config({}, {}))
+        with self.errors():
+            yield client
 
     def producer(self, transactional_id: str | None = None) -> Producer:
         identity = {"transactional.id": transactional_id} if transactional_id else {}
@@ -104,7 +110,10 @@ class Kafka:
     def _classify(self, error: KafkaError) -> CdcError:
         if error.code() in _SILENCE:
             # A time-out hides its cause, which the client reports on the side.
-            self.admin.poll(0)
+            silent, self._admin = self._admin, None
+            if silent is not None:
+                silent.poll(0)
+            self.outages += 1
             error, self._connection_error = self._connection_error or error, None
             if error.code() not in _REMEDIES:
                 return TransientError(
@@ -116,7 +125,9 @@ class Kafka:
         return TransientError(f"Kafka: {error.str()}")
 
     def _note(self, error: KafkaError) -> None:
-        if error.code() != KafkaError._ALL_BROKERS_DOWN:
+        if error.code() == KafkaError._ALL_BROKERS_DOWN:
+            self.outages += 1
+        else:
             self._connection_error = error
 
     def _config(self, defaults: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from cdc.event import decode_event
+from cdc.event import VERSION_LIMIT, decode_event
 from cdc.log import topics
 from cdc.log.clients import Kafka
 from cdc.log.records import Record, assign_from_start, read_until
@@ -48,11 +48,10 @@ class LiveKeys:
 def key_states(records: Iterable[Record]) -> Iterator[tuple[bytes, int, bool]]:
     """Each record's key and version, and whether it leaves a row."""
     for record in records:
-        if record.value is None:
-            yield record.key, record.tombstone_version or 0, False
-            continue
         try:
-            event = decode_event(record.value)
-        except (msgspec.DecodeError, RecursionError):
+            event = None if record.value is None else decode_event(record.value)
+        except (ValueError, msgspec.DecodeError, RecursionError):
             continue  # not ours, and so not a row; workers dead-letter it
-        yield record.key, event.version, event.op != "d"
+        version = event.version if event else record.tombstone_version or 0
+        if 0 <= version < VERSION_LIMIT:
+            yield record.key, version, event is not None and event.op != "d"

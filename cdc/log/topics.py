@@ -27,8 +27,8 @@ def describe(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
     """Those of the topics that exist."""
     if not names:
         return {}
-    with kafka.errors():
-        answers = kafka.admin.describe_topics(TopicCollection(list(names)), request_timeout=REQUEST_SECONDS)
+    with kafka.admin() as admin:
+        answers = admin.describe_topics(TopicCollection(list(names)), request_timeout=REQUEST_SECONDS)
         found = {name: result_unless(answer, KafkaError.UNKNOWN_TOPIC_OR_PART) for name, answer in answers.items()}
     return {name: Topic(name, str(each.topic_id), len(each.partitions)) for name, each in found.items() if each}
 
@@ -46,9 +46,9 @@ def ensure_internal_topics(kafka: Kafka, names: Collection[str]) -> dict[str, To
 def configs(kafka: Kafka, names: Collection[str]) -> dict[str, dict[str, str]]:
     if not names:
         return {}
-    with kafka.errors():
+    with kafka.admin() as admin:
         resources = [ConfigResource("topic", name) for name in names]
-        answers = kafka.admin.describe_configs(resources, request_timeout=REQUEST_SECONDS)
+        answers = admin.describe_configs(resources, request_timeout=REQUEST_SECONDS)
         return {
             resource.name: {key: entry.value for key, entry in answer.result().items()}
             for resource, answer in answers.items()
@@ -72,16 +72,16 @@ def end_offsets(kafka: Kafka, topic: Topic, settled: bool = False) -> dict[int, 
     level = IsolationLevel.READ_COMMITTED if settled else IsolationLevel.READ_UNCOMMITTED
     latest = OffsetSpec.latest()  # type: ignore[no-untyped-call]
     request = {TopicPartition(topic.name, number): latest for number in range(topic.partitions)}
-    with kafka.errors():
-        answers = kafka.admin.list_offsets(request, isolation_level=level, request_timeout=REQUEST_SECONDS)
+    with kafka.admin() as admin:
+        answers = admin.list_offsets(request, isolation_level=level, request_timeout=REQUEST_SECONDS)
         return {partition.partition: answer.result().offset for partition, answer in answers.items()}
 
 
 def delete(kafka: Kafka, names: Collection[str]) -> list[str]:
     existing = sorted(describe(kafka, names))
     if existing:
-        with kafka.errors():
-            for answer in kafka.admin.delete_topics(existing, request_timeout=REQUEST_SECONDS).values():
+        with kafka.admin() as admin:
+            for answer in admin.delete_topics(existing, request_timeout=REQUEST_SECONDS).values():
                 answer.result()
     return existing
 
@@ -99,11 +99,11 @@ def _ensure(kafka: Kafka, names: Collection[str], partitions: int, config: Mappi
     found = describe(kafka, names)
     if missing := [name for name in names if name not in found]:
         config = {**config, "cleanup.policy": "compact", "max.message.bytes": str(kafka.max_message_bytes)}
-        with kafka.errors():
-            brokers = len(kafka.admin.describe_cluster(request_timeout=REQUEST_SECONDS).result().nodes)
+        with kafka.admin() as admin:
+            brokers = len(admin.describe_cluster(request_timeout=REQUEST_SECONDS).result().nodes)
             copies = kafka.settings.replication or min(3, brokers)
             wanted = [NewTopic(name, partitions, copies, config=dict(config)) for name in missing]
-            for answer in kafka.admin.create_topics(wanted, request_timeout=3 * REQUEST_SECONDS).values():
+            for answer in admin.create_topics(wanted, request_timeout=3 * REQUEST_SECONDS).values():
                 result_unless(answer, KafkaError.TOPIC_ALREADY_EXISTS)
         found |= _once_served(kafka, missing)
     return found

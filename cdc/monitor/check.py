@@ -58,8 +58,8 @@ def check(pipeline: Pipeline, only: Collection[str] = (), restarting: bool = Fal
 def _kafka_findings(pipeline: Pipeline) -> list[Finding]:
     kafka = pipeline.kafka
     try:
-        with kafka.errors():
-            brokers = len(kafka.admin.describe_cluster(request_timeout=REQUEST_SECONDS / 2).result().nodes)
+        with kafka.admin() as admin:
+            brokers = len(admin.describe_cluster(request_timeout=REQUEST_SECONDS / 2).result().nodes)
     except CdcError as error:
         return [Finding.of(error, ("kafka", "brokers"))]
     if (kafka.settings.replication or 0) > brokers:

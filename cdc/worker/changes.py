@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
-from cdc.event import decode_event
+from cdc.event import VERSION_LIMIT, decode_event
 from cdc.log.records import Record
 from cdc.rows import decode_row, text_of
 from cdc.schema import Schema
 from cdc.sink import Change
-
-VERSION_LIMIT = 2**53
 
 _UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
 

@@ -14,9 +14,9 @@ def positions(kafka: Kafka, group: str, topic: Topic, view: View, generation: Ge
     commit, when the batch's dead letters may be missing. Either way the lower offset is the safe one.
     """
     partitions = [TopicPartition(topic.name, number) for number in range(topic.partitions)]
-    with kafka.errors():
+    with kafka.admin() as admin:
         request = [ConsumerGroupTopicPartitions(group, partitions)]
-        answer = kafka.admin.list_consumer_group_offsets(request, request_timeout=REQUEST_SECONDS)[group].result()
+        answer = admin.list_consumer_group_offsets(request, request_timeout=REQUEST_SECONDS)[group].result()
     committed = {each.partition: max(each.offset, 0) for each in answer.topic_partitions}
     stored = view.offsets(generation)
     if stored is None:

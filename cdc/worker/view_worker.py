@@ -39,6 +39,7 @@ class ViewWorker:
         self._reviewed_schema: Schema | None = None
         self._goal: dict[int, int] | None = None
         self._complaint = Interval(30)
+        self._outages = self._kafka.outages
         self._log = log.bind(view=plan.label)
 
     def run(self, stop: threading.Event) -> None:
@@ -86,6 +87,9 @@ class ViewWorker:
         self._review.seconds = UNSETTLED_REVIEW_SECONDS
         name = self._plan.source.topic
         topic = topics.describe(self._kafka, [name]).get(name)
+        if self._outages != self._kafka.outages:  # and Kafka has just answered again
+            self._follow([])
+            self._outages = self._kafka.outages
         schema = self._schemas.catch_up(settled=True).newest(name)
         if topic is None or schema is None:
             self._follow([])  # the reader has yet to make them

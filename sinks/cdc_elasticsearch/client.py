@@ -54,7 +54,7 @@ class Client:
             refused = Refused(error.meta.status, kind, describe(details or error.message))
             raise (refused if refused.status in expect else self.failure(refused)) from None
         except TransportError as error:
-            cause = str(error.errors[0] if error.errors else error).rpartition(": ")[2]
+            cause = str(error.errors[0] if error.errors else error.message).rpartition(": ")[2]
             raise TransientError(
                 f"Cannot reach {self.server}: {cause}.", "Check that it is running, and the host and port in `url`."
             ) from None

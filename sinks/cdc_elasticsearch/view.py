@@ -23,7 +23,7 @@ META_KEY = "headrace"
 
 _INDEX_SETTINGS = {
     "gc_deletes": "10m",  # well past the lifetime of a batch, and no longer, since remembered deletes take heap
-    "mapping.total_fields.limit": 10_000,
+    "mapping.total_fields.limit": mappings.MAX_FIELDS,
     "auto_expand_replicas": "0-1",
 }
 _LISTED = "*.aliases,*.mappings._meta,*.settings.index.uuid,*.settings.index.history"

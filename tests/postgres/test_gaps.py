@@ -104,6 +104,15 @@ def test_versions_keep_growing_when_the_checkpoint_is_lost_and_the_clock_is_behi
     assert [after["n"] for _, _, after in changes(rig)] == [0, 0, 0, 0, 1, 1, 1]
 
 
+def test_change_that_postgres_cannot_send_stops_only_its_table_until_the_row_is_corrected(rig):
+    rig.create_database("ENCODING WIN1252 TEMPLATE template0")
+    streaming(rig, ITEMS + "CREATE TABLE notes (id int PRIMARY KEY, body text)", ["items", "notes"])
+    rig.sql(rf"INSERT INTO notes VALUES (1, E'\x81'); {IN_THE_GAP}")
+    eventually(lambda: rig.topic_rows("items") == rig.table_rows("items"))
+    rig.sql("UPDATE notes SET body = 'corrected'")
+    rig.assert_topic_equals_table("items", "notes")
+
+
 def test_invalidated_slot_heals(make_rig, own_server):
     rig = make_rig(own_server(Postgres, settings={"max_slot_wal_keep_size": "1MB"}))
     streaming(rig, ITEMS).stop()

@@ -8,6 +8,7 @@ import pytest
 from cdc.dev.servers import Kafka, Postgres
 from cdc.errors import FatalError
 from cdc.reader import writer
+from cdc_postgres import connection
 from cdc_postgres.reading import selects
 from cdc_postgres.stream import replication
 from tests.postgres.streaming import LARGE, changes, streaming
@@ -82,26 +83,22 @@ def test_slow_query_does_not_cost_the_stream(rig, monkeypatch):
     assert senders == [senders[0]] * 2
 
 
-def test_refresh_never_queues_behind_a_migration(rig):
+def test_refresh_never_queues_behind_a_migration(rig, monkeypatch):
     """Holding one partition while it waits for another, a refresh could cost the migration a deadlock."""
+    monkeypatch.setitem(connection._SESSION, "lock_timeout", "0")  # so that any wait would last
     ddl = "CREATE TABLE items (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE other (id int PRIMARY KEY);"
     ddl += "".join(f"CREATE TABLE p{id} PARTITION OF items FOR VALUES IN ({id});" for id in (1, 2))
     streaming(rig, ddl + "INSERT INTO items VALUES (1), (2)", ["items", "other"])
-    queued = "SELECT pid FROM pg_locks WHERE NOT granted AND relation = 'p2'::regclass"
+    read, attempts = selects.Selects.after, []
+    monkeypatch.setattr(selects.Selects, "after", lambda *arguments: attempts.append(1) or read(*arguments))
     with rig.connect() as migration:
         migration.execute("LOCK TABLE p2")
         rig.pipeline().connectors["store"].request_refresh(rig.topic("items"))
-        for id in range(20):
-            rig.sql("INSERT INTO other VALUES (%s)", [id])
-            eventually(lambda id=id: not_queued(migration, queued) and len(rig.events("other", settled=True)) > id)
-        migration.execute("SET lock_timeout = '2s'; ALTER TABLE items ADD n int DEFAULT 1")
+        eventually(lambda: attempts)
+        rig.sql("INSERT INTO other VALUES (1)")
+        eventually(lambda: rig.events("other", settled=True), timeout=20)
+        migration.execute("ALTER TABLE items ADD n int DEFAULT 1")
     rig.assert_topic_equals_table("items")
-
-
-def not_queued(connection, queued):
-    for _ in range(20):
-        assert not connection.execute(queued).fetchall()
-    return True
 
 
 @pytest.mark.timeout(420)

@@ -104,7 +104,7 @@ class Rig:
 
     def table_rows(self, table):
         """By Postgres's own JSON, which is ours for integers, booleans, text and jsonb."""
-        return in_order(row for (row,) in self.sql(f"SELECT to_jsonb(t) FROM {table} t"))
+        return in_order(row for (row,) in self.sql(f"SELECT to_jsonb(t.*) FROM {table} t"))
 
     def topic_rows(self, table):
         return in_order(compacted(self.records(self.topic(table))).values())

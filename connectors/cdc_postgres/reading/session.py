@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import msgspec
 import structlog
+from psycopg import errors
 
 from cdc import Log, Session, TransientError
 from cdc.interval import Interval
@@ -138,7 +139,11 @@ class PostgresSession(Session):
                 return
             if eager or self._log.has_news or self._changes.holding:
                 left = MID_TRANSACTION_SECONDS if history.transaction else 0
-            frames += self._replication.receive(left)
+            try:
+                frames += self._replication.receive(left)
+            except errors.UntranslatableCharacter:
+                # The change stays in the log whatever becomes of the row, so only a new slot gets past it.
+                raise Gap("a change holds a character that Postgres cannot convert to UTF-8") from None
             if not frames:
                 return
 

@@ -11,7 +11,7 @@ PATIENCE_SECONDS = 20
 _WRITERS = """
     SELECT DISTINCT own.transactionid::text::int8
       FROM pg_locks held JOIN pg_locks own USING (virtualtransaction)
-     WHERE held.relation = ANY(%s::oid[]) AND held.mode <> 'AccessShareLock' AND held.mode <> 'RowShareLock'
+     WHERE held.relation = ANY(%s::oid[]) AND held.mode = 'RowExclusiveLock'
        AND held.database = (SELECT oid FROM pg_database WHERE datname = current_database())
        AND own.locktype = 'transactionid' AND own.mode = 'ExclusiveLock'
 """
