@@ -70,6 +70,7 @@ class Stack:
             for server in missing:
                 server.stop()
             raise
+        self._link_clients()
         self.env_file.touch(mode=0o600)
         self.env_file.write_text("".join(f"{name}={value}\n" for name, value in sorted(self.addresses().items())))
 
@@ -82,6 +83,14 @@ class Stack:
         if self._data.exists():
             shutil.rmtree(self._data.resolve())
         self._data.unlink(missing_ok=True)
+
+    def _link_clients(self) -> None:
+        """For a machine that has none of its own."""
+        (self.directory / "bin").mkdir(exist_ok=True)
+        for program in (*map(self.postgres.program, ("psql", "pgbench")), packages.redis() / "bin" / "redis-cli"):
+            link = self.directory / "bin" / program.name
+            link.unlink(missing_ok=True)
+            link.symlink_to(program)
 
     def _make_data_directory(self) -> None:
         if self._data.exists():

@@ -44,7 +44,7 @@ _SESSION = {
     "default_transaction_read_only": "off",
     "synchronous_commit": "local",  # a mark must be on disk, and need not wait for a standby
     "lock_timeout": "100ms",
-    "statement_timeout": "5min",
+    "statement_timeout": "60s",
     "idle_in_transaction_session_timeout": "30s",  # a frozen reader gives up its locks
     "idle_session_timeout": "0",
     "jit": "off",

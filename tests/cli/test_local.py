@@ -53,6 +53,8 @@ def test_dev_servers_listen_on_loopback_keep_their_data_and_leave_no_process(tmp
         written = local.env_file.read_text()
         env = dict(line.split("=", 1) for line in written.splitlines())
         assert sorted(env) == ["DATABASE_URL", "ELASTICSEARCH_URL", "KAFKA_BROKERS", "REDIS_URL"]
+        ping = subprocess.run([local.directory / "bin/redis-cli", "-u", env["REDIS_URL"], "ping"], capture_output=True)
+        assert ping.stdout == b"PONG\n"
         assert local.env_file.stat().st_mode & 0o077 == 0
         leaders, family = processes(local)
         pids = {member.pid for member in family}

@@ -21,7 +21,7 @@ class Faults:
     def __init__(self, rig, history):
         self._rig, self._history, self._chance = rig, history, history.chance
         self._connector = rig.pipeline().connectors["store"]
-        self._reader = ForkedReader(rig)
+        self._reader = ForkedReader(rig, meddle=True)
 
     def step(self):
         roll = self._chance.random()
@@ -52,7 +52,7 @@ class Faults:
 
     def _restart(self, crash):
         self._reader.close()
-        self._reader = ForkedReader(self._rig, crash)
+        self._reader = ForkedReader(self._rig, crash, meddle=True)
 
 
 def assert_topics_equal_tables(rig, tables):

@@ -1,12 +1,14 @@
 """The log never runs ahead of Postgres, and the reader is never in Postgres's way."""
 
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from cdc.dev.servers import Kafka, Postgres
 from cdc.errors import FatalError
+from cdc.log.live_keys import LiveKeys
 from cdc.reader import writer
 from cdc_postgres import connection
 from cdc_postgres.reading import selects
@@ -21,16 +23,18 @@ def test_change_is_held_back_until_a_select_can_see_it(make_rig, own_server):
     settings = {"synchronous_standby_names": "absent", "synchronous_commit": "local"}
     rig = make_rig(own_server(Postgres, settings=settings))
     streaming(rig, ITEMS)
+    rig.sql("UPDATE items SET n = 0 WHERE id = 2")  # the first change of a table waits for a reason of its own
+    rig.wait()
     with ThreadPoolExecutor() as threads:
         threads.submit(rig.sql, "SET synchronous_commit = on; UPDATE items SET n = 1 WHERE id = 1")
         [(pid,)] = eventually(lambda: rig.sql("SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
         try:
             with pytest.raises(FatalError, match="has not caught up"):
                 rig.wait(timeout=3)
-            assert len(rig.events("items", settled=True)) == 3
+            assert len(rig.events("items", settled=True)) == 4
         finally:
             rig.sql("SELECT pg_cancel_backend(%s)", [pid])  # it stops waiting, and is committed
-    assert changes(rig)[3:] == [("u", None, {"id": 1, "n": 1})]
+    assert changes(rig)[4:] == [("u", None, {"id": 1, "n": 1})]
 
 
 def test_value_from_a_commit_that_a_crash_could_undo_is_flushed_before_it_is_logged(make_rig, own_server, monkeypatch):
@@ -118,3 +122,13 @@ def test_postgres_can_shut_down_while_kafka_is_away_and_nothing_is_lost(make_rig
     rig.wait(timeout=180)
     assert [op for op, _, _ in changes(rig)] == [*"rrrud"]
     assert rig.keys() == {"1": {"id": "1", "n": "1"}, "3": {"id": "3", "n": "0"}}
+
+
+def test_unsafe_table_is_unpublished_even_while_a_topic_is_being_cleared(rig, monkeypatch):
+    streaming(rig, ITEMS + "CREATE TABLE other (id int PRIMARY KEY)", ["items", "other"])
+    scanning = []
+    monkeypatch.setattr(LiveKeys, "advance", lambda _: scanning.append(time.sleep(0.01)))  # a topic without end
+    rig.sql("TRUNCATE items")
+    eventually(lambda: scanning)
+    rig.sql("ALTER TABLE other DROP CONSTRAINT other_pkey")
+    eventually(lambda: rig.sql("SELECT tablename FROM pg_publication_tables") == [("items",)], timeout=20)

@@ -109,7 +109,7 @@ def test_truncate_resumes_in_the_middle(rig, step):
 def test_requests_that_any_role_can_write_do_no_harm(rig):
     streaming(rig, ITEMS.format(2))
     topic = rig.topic("items")
-    keys = ['{"id":"1); DROP TABLE items; --"}', '{"other":1}', "not json", '{"id":2}']
+    keys = ['{"id":"1); DROP TABLE items; --"}', '{"other":1}', "not json", '{"id": 1}', '{"id":"1"}', '{"id":2}']
     with rig.connect(autocommit=True) as anyone:
         for content in [
             b"\xff\x00",
@@ -125,4 +125,16 @@ def test_requests_that_any_role_can_write_do_no_harm(rig):
                     "SELECT pg_logical_emit_message(%s, %s, %s)", [transactional, f"headrace.{rig.slot}", content]
                 )
     assert [(op, after["id"]) for op, _, after in changes(rig) if after] == [("r", 1), ("r", 2), ("r", 2)]
+    assert [before for op, before, _ in changes(rig) if op == "d"] == [{"id": "1); DROP TABLE items; --"}]
     rig.assert_topic_equals_table("items")
+
+
+def test_snapshot_starts_again_if_the_order_of_its_key_changes(rig, monkeypatch):
+    monkeypatch.setattr(selects, "MAX_ROWS", 2)
+    rig.sql(
+        'CREATE COLLATION other FROM "C"; CREATE TABLE items (id text PRIMARY KEY);'
+        "INSERT INTO items VALUES ('a'), ('b'), ('c')"
+    )
+    after_first_chunk_is_read(monkeypatch, lambda: rig.sql("ALTER TABLE items ALTER id TYPE text COLLATE other"))
+    streaming(rig, "SELECT")
+    assert reads(rig)[-3:] == [*"abc"] and reads(rig).count("a") == 2

@@ -194,3 +194,39 @@ def test_table_that_later_ddl_makes_unsafe_is_unpublished_until_it_is_mended(rig
             rig.wait()
         rig.sql(f"ALTER TABLE items {remedy}")
         rig.assert_topic_equals_table("items")
+
+
+def test_rows_that_shared_a_key_while_it_was_dropped_all_arrive(rig):
+    streaming(rig, ITEMS + "ALTER TABLE items REPLICA IDENTITY FULL")
+    rig.sql(
+        "ALTER TABLE items DROP CONSTRAINT items_pkey; UPDATE items SET id = id + 1;"
+        "ALTER TABLE items ADD PRIMARY KEY (id)"
+    )
+    rig.assert_topic_equals_table("items")
+
+
+@pytest.mark.parametrize("write", ["DELETE FROM items WHERE id = 1", "UPDATE items SET id = 3 WHERE id = 1"])
+def test_partition_whose_identity_lacked_the_key_for_a_moment_loses_nothing(rig, write):
+    streaming(rig, PARTED + "ALTER TABLE low ALTER n SET NOT NULL; CREATE UNIQUE INDEX other ON low (n)")
+    rig.sql(f"ALTER TABLE low REPLICA IDENTITY USING INDEX other; {write}; ALTER TABLE low REPLICA IDENTITY DEFAULT")
+    rig.assert_topic_equals_table("items")
+
+
+def test_excluded_column_stays_out_when_a_wildcard_captures_its_table_anew(rig):
+    ddl = PARTED + "ALTER TABLE items ADD hash text DEFAULT 'hunter2'"
+    streaming(rig, ddl, ["*", {"name": "items", "exclude": "hash"}])
+    for step in ["ALTER TABLE items DETACH PARTITION low", "ALTER TABLE items RENAME TO old", "UPDATE old SET n = 0"]:
+        rig.sql(step)
+        rig.wait()
+    assert [after for _, _, after in changes(rig, "low")] == [{"id": 1, "n": 1}, {"id": 2, "n": 2}]
+    assert [after for _, _, after in changes(rig, "old")] == [{"id": 11, "n": 11}, {"id": 11, "n": 0}]
+
+
+def test_excluded_column_stays_out_when_the_names_end_up_as_they_were(rig):
+    ddl = "CREATE TABLE items (id int PRIMARY KEY, a text, hash text); INSERT INTO items VALUES (1, 'a', 'hunter2')"
+    streaming(rig, ddl, [{"name": "items", "exclude": "hash"}])
+    rig.sql(
+        "ALTER TABLE items DROP a; ALTER TABLE items RENAME hash TO a;"
+        "ALTER TABLE items ADD hash text; UPDATE items SET id = 1"
+    )
+    assert [after for _, _, after in changes(rig)] == [{"id": 1, "a": "a"}, {"id": 1}]

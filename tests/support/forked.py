@@ -2,9 +2,13 @@
 
 import multiprocessing
 import os
+import random
 import signal
 import threading
+from contextlib import suppress
 from pathlib import Path
+
+import psycopg
 
 from cdc.config.pipeline import load
 from cdc.reader import loop, transaction, writer
@@ -15,10 +19,13 @@ _context.set_forkserver_preload([__name__, "cdc_postgres", "pytest"])
 
 
 class ForkedReader:
-    """With `crash`, it gets SIGKILL at a step of the commit: ("before" or "after", which commit with events)."""
+    """With `crash`, it gets SIGKILL at a step of the commit: ("before" or "after", which commit with events).
 
-    def __init__(self, rig, crash=None):
-        self.process = _context.Process(target=_read, args=(str(rig.file), rig.environment, crash), daemon=True)
+    With `meddle`, an application updates the column `n` at the worst moment: between a chunk's SELECT and its mark.
+    """
+
+    def __init__(self, rig, crash=None, meddle=False):
+        self.process = _context.Process(target=_read, args=(str(rig.file), rig.environment, crash, meddle), daemon=True)
         self.process.start()
 
     def died(self):
@@ -32,7 +39,26 @@ class ForkedReader:
         assert self.died()
 
 
-def _read(path, environment, crash):
+def _meddle(url):
+    read, chance = selects.Selects.after, random.Random(0)
+    application = psycopg.connect(url, autocommit=True, options="-c lock_timeout=5ms")
+
+    def after(self, *arguments):
+        chunk = read(self, *arguments)
+        if chunk[0] and chance.random() < 0.5:
+            [key] = self._format.key_values(chance.choice(chunk[0]))
+            with suppress(psycopg.Error):
+                application.execute(
+                    f"UPDATE {self._table.sql_name} SET n = n + 1 WHERE {self._table.key[0]} = '{int(key)}'"
+                )
+        return chunk
+
+    selects.Selects.after = after
+
+
+def _read(path, environment, crash, meddle):
+    if meddle:
+        _meddle(environment["DATABASE_URL"])
     selects.MAX_ROWS, transaction.MAX_RECORDS, clearing.KEYS_AT_ONCE = 7, 10, 4
     if crash:
         step, countdown = crash

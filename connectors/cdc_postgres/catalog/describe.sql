@@ -18,7 +18,12 @@ SELECT json_build_object(
     'oid', c.oid::int8, 'schema', n.nspname, 'name', c.relname, 'kind', c.relkind,
     'logged', c.relpersistence = 'p',
     'storage', c.relfilenode::int8,
-    'root', coalesce(pg_partition_root(c.oid), c.oid)::int8,
+    'ancestors', (SELECT coalesce(json_agg(json_build_array(a.oid::int8, a.relnamespace::int8)), '[]')
+                    FROM pg_partition_ancestors(c.oid) JOIN pg_class a ON a.oid = relid WHERE a.oid <> c.oid),
+    'hashed', EXISTS (SELECT FROM pg_partitioned_table
+                       WHERE partstrat = 'h' AND (partrelid = c.oid OR partrelid IN (SELECT oid FROM descendant WHERE root = c.oid))),
+    'placement', (SELECT coalesce(min(xmin::text), '') FROM pg_depend
+                   WHERE classid = 'pg_class'::regclass AND objid = c.oid AND refclassid = 'pg_namespace'::regclass),
     'identity', (SELECT value FROM identity WHERE identity.oid = c.oid),
     'owned', coalesce(pg_has_role(c.relowner, 'USAGE'), false),
     'schema_usable', coalesce(has_schema_privilege(n.oid, 'USAGE'), false),
@@ -36,6 +41,9 @@ SELECT json_build_object(
     'unique', (
         SELECT coalesce(json_agg(json_build_object(
                    'primary', indisprimary, 'identity', indisreplident, 'immediate', indimmediate,
+                   -- The constraint's oid if there is one, since REINDEX CONCURRENTLY changes the index's.
+                   'stamp', concat_ws(' ', coalesce((SELECT min(oid) FROM pg_constraint WHERE conrelid = c.oid AND conindid = indexrelid
+                                                        AND contype IN ('p', 'u')), indexrelid), indcollation),
                    'columns', indkey[0:indnkeyatts - 1]) ORDER BY indexrelid), '[]')
           FROM pg_index WHERE indrelid = c.oid AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL),
     'leaves', (

@@ -9,6 +9,7 @@ from cdc import Finding
 from cdc.config.settings import suggest
 from cdc.log.names import collision_key
 from cdc_postgres.catalog import relations
+from cdc_postgres.catalog.heritage import Heritage
 from cdc_postgres.catalog.judge import Refusal, judge, require_readable, unknown_column
 from cdc_postgres.catalog.publication import Publication
 from cdc_postgres.catalog.relations import Identity, Relation
@@ -49,19 +50,19 @@ def take_inventory(connection: Connection, scope: Scope, types: Types, known: It
     found = relations.describe(connection, meant)
     types.forget_user_types()
     types.load(each.type_oid for relation in found for each in relation.attributes)
-    previous = {table.oid: table for table in known}
+    heritage = Heritage(known, {oid for oid, *_ in names})
+    previous = {each.oid: heritage.previous(each.oid, each.schema, each.name) for each in found}
     taken = {collision_key(topic): "the checkpoint" for topic in scope.reserved_topics}
-    roots = {relation.oid for relation in found}
     # Tables that are already captured come first, so that a newcomer never takes one's topic.
-    for relation in sorted(found, key=lambda each: each.oid not in previous):
+    for relation in sorted(found, key=lambda each: previous[each.oid] is None):
         if not (rules := scope.rules(relation.schema, relation.name)):
             continue  # renamed between the two queries
         try:
             _require_own_topic(relation, rules, taken)
-            if relation.root != relation.oid and relation.root in roots:
-                raise Refusal("is a partition of a table that is captured too.", "List one of the two.")
-            table, needs = _judge(relation, rules, previous.get(relation.oid), types, connection.info.server_version)
-            _admit(inventory, scope, relation, table, needs, connection.info.user)
+            if any(oid in previous or inventory.publication.speaks_for(oid, of) for oid, of in relation.ancestors):
+                raise Refusal("is a partition, and its changes are published as its parent's.", "List only the parent.")
+            table, needs = _judge(relation, rules, previous[relation.oid], types, connection.info.server_version)
+            _admit(inventory, scope, relation, heritage.pass_on(table), needs, connection.info.user)
         except Refusal as refusal:
             place = ("tables", scope.entries(relation.schema, relation.name)[0])
             finding = Finding(f"{relation.label} {refusal.problem}", refusal.remedy, place, sql=refusal.sql)

@@ -26,11 +26,14 @@ def judge(relation: Relation, rules: Rules, previous: Table | None, types: Types
     """`previous` is how this same table was captured before."""
     _require_logged_table(relation)
     pins = _pins(relation, rules, previous)
-    key = _key(relation, rules, pins)
+    key, key_stamp = _key(relation, rules, pins)
     _require_identity(relation, key)
     _require_generated_columns_harmless(relation, key, server_version)
     selected = _selected(relation, rules, pins, key)
-    attributes = tuple(replace(each, stamp=each.stamp + types.get(each.type_oid).stamp) for each in relation.attributes)
+    attributes = tuple(
+        replace(each, stamp=each.stamp + types.get(each.type_oid).stamp + (key_stamp if each.name in key else ""))
+        for each in relation.attributes
+    )
     return Table(
         relation.oid,
         relation.schema,
@@ -44,6 +47,7 @@ def judge(relation: Relation, rules: Rules, previous: Table | None, types: Types
         logs_old_rows=relation.identity.full and all(leaf.identity.full for leaf in relation.leaves),
         storage=relation.storage,
         edits=relation.edits,
+        hashed=relation.hashed,
     )
 
 
@@ -85,7 +89,8 @@ def _pins(relation: Relation, rules: Rules, previous: Table | None) -> dict[str,
     return pins
 
 
-def _key(relation: Relation, rules: Rules, pins: dict[str, list[int]]) -> tuple[str, ...]:
+def _key(relation: Relation, rules: Rules, pins: dict[str, list[int]]) -> tuple[tuple[str, ...], str]:
+    """Its columns, and the stamp of the index that keeps it unique."""
     by_number = {each.number: each for each in relation.attributes}
     primary = next((index for index in relation.unique if index.primary), None)
     identity = next((index for index in relation.unique if index.identity), None)
@@ -121,7 +126,7 @@ def _key(relation: Relation, rules: Rules, pins: dict[str, list[int]]) -> tuple[
         raise Refusal(
             f"allows NULL in the key column {quote(nullable[0])}.", "Make it NOT NULL, or choose another key."
         )
-    return key
+    return key, min(index.stamp for index in indexes if index.immediate)
 
 
 def _require_identity(relation: Relation, key: tuple[str, ...]) -> None:

@@ -54,9 +54,20 @@ class Publication:
 
     def membership(self, relation: Relation) -> str | None:
         """A stamp of how a table is published, or None if it is not."""
-        member = self.members.get(relation.oid)
-        entry = member.entry if member else self._schemas.get(relation.schema_oid)
-        return f"{self._stamp} {entry}" if entry or self._options.get("puballtables") else None
+        if member := self.members.get(relation.oid):
+            return f"{self._stamp} {member.entry}"
+        if not self._covers(relation.schema_oid):
+            return None
+        # It can leave and come back with no change to the publication: by SET UNLOGGED, or by SET SCHEMA.
+        return f"{self._stamp} {self._schemas.get(relation.schema_oid)} {relation.storage} {relation.placement}"
+
+    def speaks_for(self, parent: int, schema: int) -> bool:
+        """Whether a DBA's publication sends the changes of this table's partitions under its name."""
+        published = parent in self.members or self._covers(schema)
+        return bool(published and self._options["pubviaroot"] and not self.made_by_us)
+
+    def _covers(self, schema: int) -> bool:
+        return bool(self._options.get("puballtables") or schema in self._schemas)
 
     def shortcomings(self, relation: Relation) -> list[Refusal]:
         """Each way in which the table's changes would not arrive whole."""

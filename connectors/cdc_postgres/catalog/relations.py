@@ -31,6 +31,7 @@ class UniqueIndex(Struct, frozen=True):
     primary: bool
     identity: bool
     immediate: bool
+    stamp: str  # changes if the columns were not unique for a moment, or are now in another order
     columns: list[int]
 
 
@@ -65,7 +66,9 @@ class Relation(Struct, frozen=True):
     logged: bool
     storage: int
     edits: str
-    root: int
+    ancestors: list[tuple[int, int]]  # of a partition: each one's oid, and its schema's
+    hashed: bool
+    placement: str  # changes when it moves to another schema
     identity: Identity
     owned: bool
     schema_usable: bool

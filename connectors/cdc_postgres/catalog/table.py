@@ -21,6 +21,9 @@ class Table(Struct, frozen=True):
     storage: int
     edits: str
     membership: str = ""  # changes if it left the publication, even for a moment
+    hashed: bool = False  # it has hash partitions, whose bounds cannot narrow a scan to one of them
+    inherited: tuple[int, ...] = ()  # columns that were hidden under an earlier name
+    detached: tuple[int, ...] = ()  # former partitions, which keep what it hides hidden
 
     @property
     def topic(self) -> str:
@@ -29,6 +32,11 @@ class Table(Struct, frozen=True):
     @property
     def label(self) -> str:
         return display(self.schema, self.name)
+
+    @property
+    def hidden(self) -> list[Attribute]:
+        selected = set(self.selected)
+        return [each for each in self.attributes if each.name not in selected]
 
     @property
     def sql_name(self) -> str:

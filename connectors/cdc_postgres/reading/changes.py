@@ -59,6 +59,9 @@ class Changes:
             assert new is not None
             self._put(layout, outlet, b"c" if change.is_insert else b"u", outlet.format.key(new), None, new, stamp)
             return
+        if any(old[index] is None for index in outlet.format.key_indexes):
+            captured.mark_stale()  # from a partition whose identity lacked the key at the time
+            return
         old_key = outlet.format.key(old)
         before = old if change.old_is_whole and _is_whole(captured, old) else None
         if new is None:

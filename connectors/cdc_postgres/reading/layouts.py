@@ -9,11 +9,13 @@ from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import one_row
 from cdc_postgres.reading.captured import Captured, Outlet, Tables
 from cdc_postgres.stream.pgoutput import UNSENT, Relation, RelationColumn, Tuple
+from cdc_postgres.stream.visibility import wait_until_visible
 from cdc_postgres.values.rows import RowFormat
 
 log = structlog.get_logger()
 
 _DECLARED = "SELECT ARRAY(SELECT format_type(type, modifier) FROM unnest(%s::oid[], %s::int4[]) c (type, modifier))"
+_NAMED = "SELECT count(*) FROM pg_attribute WHERE attrelid = %s AND attnum = ANY(%s) AND attname = ANY(%s)"
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,12 @@ class Layouts:
             self._layouts.clear()
         return self._by_oid.get(oid)
 
-    def get(self, oid: int) -> Layout | None:
+    def get(self, oid: int, xid: int) -> Layout | None:
         """None for a table that we do not capture, or not yet: its first refresh will cover the change."""
         if self._revision != self._tables.revision or oid not in self._layouts:
             captured = self.captured(oid)
+            if captured:  # so that the catalog shows any DDL that came before this change
+                wait_until_visible(self._tables.connection, [xid])
             self._layouts[oid] = self._build(captured, self._relations[oid].columns) if captured else None
         return self._layouts[oid]
 
@@ -57,17 +61,22 @@ class Layouts:
         table = captured.table
         at = {column.name: index for index, column in enumerate(sent)}
         known = [(a.name, a.type_oid, a.type_modifier) for a in table.attributes if a.name in at or not a.generated]
-        keyed = all(name in at and sent[at[name]].in_identity for name in table.key)
-        if keyed and known == [(column.name, column.type_oid, column.type_modifier) for column in sent]:
+        usable = is_keyed(table, sent) and not self._hidden_column_has_a_public_name(table)
+        if usable and known == [(column.name, column.type_oid, column.type_modifier) for column in sent]:
             picks = [at.get(name) for name in table.selected]
             return Layout(captured, captured.outlet, None if picks == list(range(len(sent))) else picks, current=True)
 
-        if keyed and (columns := _safe_columns(table, sent)):
+        if usable and (columns := _safe_columns(table, sent)):
             row_format = self._format(table, columns)
             if row_format.schema.key_kinds == captured.format.schema.key_kinds:
                 return Layout(captured, captured.outlet_for(row_format), [at[column.name] for column in columns])
         log.info("A table's key or hidden columns changed. A refresh will bring these changes", table=table.label)
         return Layout(captured, None)
+
+    def _hidden_column_has_a_public_name(self, table: Table) -> bool:
+        """The stream gives only names, and after some renames those look just as they did."""
+        hidden = [each.number for each in table.hidden]
+        return bool(hidden and one_row(self._tables.connection, _NAMED, table.oid, hidden, list(table.selected))[0])
 
     def _format(self, table: Table, columns: list[RelationColumn]) -> RowFormat:
         oids, modifiers = [column.type_oid for column in columns], [column.type_modifier for column in columns]
@@ -76,12 +85,17 @@ class Layouts:
         return RowFormat(table.topic, [(c.name, self._tables.types.get(c.type_oid), d) for c, d in typed], table.key)
 
 
+def is_keyed(table: Table, sent: list[RelationColumn]) -> bool:
+    """Whether updates and deletes of this layout say which row they were of."""
+    return set(table.key) <= {column.name for column in sent if column.in_identity}
+
+
 def _safe_columns(table: Table, sent: list[RelationColumn]) -> list[RelationColumn] | None:
     """The columns that may be emitted, or None if a hidden one could be among them under another name."""
-    if not (table.rules.exclude or table.rules.columns):
+    if not (table.rules.exclude or table.rules.columns or table.hidden):
         return sent
     names = [column.name for column in sent]
     known = [each.name for each in table.attributes]
-    hidden = {each.name for each in table.attributes if each.name not in table.selected and not each.generated}
+    hidden = {each.name for each in table.hidden if not each.generated}
     same_order = [name for name in names if name in known] == [name for name in known if name in names]
     return [column for column in sent if column.name in table.selected] if hidden <= set(names) and same_order else None

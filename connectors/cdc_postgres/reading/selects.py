@@ -38,7 +38,13 @@ _NO_SUCH_VALUE = (
     errors.InternalError_,
 )
 # These are about one table, and must not stop the reading of the others.
-_TABLE_ERRORS = (*_NO_SUCH_VALUE, psycopg.ProgrammingError, psycopg.IntegrityError, psycopg.NotSupportedError)
+_TABLE_ERRORS = (
+    *_NO_SUCH_VALUE,
+    errors.QueryCanceled,
+    psycopg.ProgrammingError,
+    psycopg.IntegrityError,
+    psycopg.NotSupportedError,
+)
 
 
 class Locked(Exception):

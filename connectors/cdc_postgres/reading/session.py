@@ -12,11 +12,11 @@ from psycopg import errors
 from cdc import Log, Session, TransientError
 from cdc.interval import Interval
 from cdc.stored import open_stored
-from cdc_postgres.connection import Connection, one_row, postgres_errors
+from cdc_postgres.connection import Connection, one_row, postgres_errors, reason
 from cdc_postgres.reading.captured import Stamp, Tables
 from cdc_postgres.reading.changes import Changes
 from cdc_postgres.reading.clearing import Clearer
-from cdc_postgres.reading.layouts import Layouts
+from cdc_postgres.reading.layouts import Layouts, is_keyed
 from cdc_postgres.reading.refresh import Refresher
 from cdc_postgres.reading.resume import after_gap, resume
 from cdc_postgres.reading.watch import Watch
@@ -32,6 +32,10 @@ log = structlog.get_logger()
 IDLE_SECONDS = 0.25
 MID_TRANSACTION_SECONDS = 0.005
 MAX_BARRIERS = 1000
+
+# A character with no UTF-8, a value too large to print, a change from before the publication. It stays in the log
+# whatever becomes of the row, so only a new slot gets past it.
+_UNSENDABLE = (errors.DataError, errors.ProgramLimitExceeded, errors.InternalError_, errors.UndefinedObject)
 
 _KEEPALIVE = ord("k")
 _HEADER_BYTES = 25
@@ -73,10 +77,8 @@ class PostgresSession(Session):
             return
         if self._position.lsn is None:
             raise TransientError("Starting again, with a new slot.")
-        if self._clearer.step(self._last_stamp()):
-            return
         self._watch.step()
-        if any(each.state.clearing for each in self._tables.busy.values()):
+        if self._clearer.step(self._last_stamp()):
             return
         eager = self._refresher.step()
         while self._barriers and self._watch.settled and not self._tables.busy:
@@ -141,9 +143,8 @@ class PostgresSession(Session):
                 left = MID_TRANSACTION_SECONDS if history.transaction else 0
             try:
                 frames += self._replication.receive(left)
-            except errors.UntranslatableCharacter:
-                # The change stays in the log whatever becomes of the row, so only a new slot gets past it.
-                raise Gap("a change holds a character that Postgres cannot convert to UTF-8") from None
+            except _UNSENDABLE as error:
+                raise Gap(f"Postgres cannot send a change: {reason(error)}") from None
             if not frames:
                 return
 
@@ -173,7 +174,7 @@ class PostgresSession(Session):
         self, message: pgoutput.RowChange | pgoutput.Truncate | pgoutput.LogicalMessage, stamp: Stamp, history: History
     ) -> bool:
         if isinstance(message, pgoutput.RowChange):
-            if layout := self._layouts.get(message.oid):
+            if layout := self._layouts.get(message.oid, xid=stamp[1]):
                 self._changes.apply(layout, message, stamp)
             return True
         if isinstance(message, pgoutput.Truncate):
@@ -203,6 +204,8 @@ class PostgresSession(Session):
         self._last_relation = relation.oid
         if root is None or root.table.leaves is None or self._layouts.captured(relation.oid):
             return
+        if not is_keyed(root.table, relation.columns):
+            root.mark_stale()  # a change of key would pass for an update
         if relation.oid not in root.table.leaves and relation.oid not in root.state.strays:
             root.state.strays.append(relation.oid)
             root.save()

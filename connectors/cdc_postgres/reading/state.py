@@ -42,14 +42,16 @@ class TableState(Struct):
 def refresh_after(state: TableState, new: Table, strays: list[int], version: int | None) -> Refresh | None:
     """The refresh that a table needs once it is described by `new`. `version` is None if its topic is empty."""
     old, running = state.table, state.refresh
-    if state.stale or not state.streams or new.reads_differently_from(old):
-        return Refresh([WHOLE_TABLE], version)
     changed = new.changed_leaves(old)
+    if state.stale or not state.streams or new.reads_differently_from(old) or (changed and new.hashed):
+        return Refresh([WHOLE_TABLE], version)
     known = {*(old.leaves or ()), *strays}
     lost_rows = bool(known - (new.leaves or {}).keys() or changed & (old.leaves or {}).keys())
     if not changed and not lost_rows:
         return running
     refresh = running or Refresh([], None)
+    remaining = [part for part in refresh.parts if part == WHOLE_TABLE or part in (new.leaves or ())]
+    refresh.parts, refresh.cursor = remaining, refresh.cursor if remaining[:1] == refresh.parts[:1] else None
     # A part that is under way is read again from its start, after it ends.
     waiting = refresh.parts[1:] if refresh.cursor else refresh.parts
     if WHOLE_TABLE not in waiting:

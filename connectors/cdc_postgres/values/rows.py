@@ -1,13 +1,15 @@
 """Turns a row's values into the JSON of its key and of the whole row."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
+from msgspec import Raw
 from msgspec.structs import replace
 
-from cdc import Column, Schema
+from cdc import Column, Kind, Schema
 from cdc.event import NULL
-from cdc.rows import decode_row
+from cdc.rows import decode_row, text_of
 from cdc_postgres.values.decode import codec, object_template
 from cdc_postgres.values.encode import to_text
 from cdc_postgres.values.types import PgType
@@ -50,7 +52,13 @@ class RowFormat:
         return [values[index] or b"" for index in self.key_indexes]
 
     def is_key(self, key: bytes) -> bool:
-        return self.parse_key(key) is not None
+        """Whether it is spelt as we spell keys. Another spelling would be the same id in a view, and no row's key."""
+        if self.parse_key(key) is None:
+            return False
+        if key.startswith(UNREADABLE_KEY):
+            return True
+        values = zip(decode_row(key).values(), self.schema.key_kinds, strict=True)
+        return key == self._key_template % tuple(_respelt(value, kind) for value, (_, kind) in values)
 
     def parse_key(self, key: bytes) -> list[bytes] | None:
         """Postgres's text for each column of a key, or None if no row of this format can have that key."""
@@ -66,3 +74,13 @@ class RowFormat:
         except (ValueError, msgspec.DecodeError, RecursionError):
             return None
         return [b"null" if text is None else text.encode() for text in parsed]  # a key's only null is JSON's
+
+
+def _respelt(value: Raw, kind: Kind) -> bytes:
+    """The one JSON that we write for a key column with this text."""
+    if kind == "json" or (text := text_of(value, kind)) is None:
+        return bytes(value)
+    if kind in ("boolean", "integer", "float", "array", "record"):
+        with suppress(msgspec.DecodeError):  # else it is NaN or the like, which is quoted
+            return bytes(msgspec.json.decode(text, type=Raw))
+    return msgspec.json.encode(text)
