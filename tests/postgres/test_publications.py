@@ -1,5 +1,8 @@
 """Publications that a DBA made in other ways than we would."""
 
+from psycopg.conninfo import make_conninfo
+
+from cdc.dev.servers import Postgres
 from tests.postgres.streaming import streaming
 
 ITEMS = "CREATE TABLE items (id int PRIMARY KEY); INSERT INTO items VALUES (1);"
@@ -33,3 +36,22 @@ def test_slot_that_is_older_than_its_publication_heals(rig):
     rig.sql("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [rig.name])
     streaming(rig, "INSERT INTO items VALUES (2)", slot=rig.name)
     rig.assert_topic_equals_table("items")
+
+
+def test_attached_partition_streams_for_a_role_that_may_create_nothing(make_rig, own_server):
+    rig = make_rig(own_server(Postgres))
+    rig.environment["DATABASE_URL"] = make_conninfo(rig.url, user="reader", password="reader")
+    streaming(
+        rig,
+        "CREATE ROLE reader LOGIN REPLICATION PASSWORD 'reader'; CREATE TABLE late (id int PRIMARY KEY);"
+        "CREATE TABLE items (id int PRIMARY KEY) PARTITION BY LIST (id); GRANT SELECT ON items TO reader;"
+        f"CREATE PUBLICATION theirs FOR TABLE items {OPTIONS}",
+        publication="theirs",
+    )
+    for step in [
+        "INSERT INTO late VALUES (1)",
+        "ALTER TABLE items ATTACH PARTITION late DEFAULT",
+        "UPDATE items SET id = 2",
+    ]:
+        rig.sql(step)
+        rig.assert_topic_equals_table("items")

@@ -113,11 +113,12 @@ def test_partitions_come_and_go_without_reading_the_others_again(rig, down):
         "UPDATE items SET id = 22 WHERE id = 2",
         "TRUNCATE mid",
         "ALTER TABLE rest DETACH PARTITION high",
+        "INSERT INTO high VALUES (0, 23)",
         "CREATE TABLE brief PARTITION OF items DEFAULT; INSERT INTO items VALUES (99, 0); DROP TABLE brief",
     ]:
         running = migrate(rig, running, down, ddl)
         rig.assert_topic_equals_table("items")
-    assert reads(rig) == [1, 2, 11, 21]
+    assert reads(rig) == [1, 2, 11, 21, *([1, 1] if rig.major == 14 else [])]  # 14 refreshes when a partition leaves
 
 
 def test_partition_with_a_weaker_identity_than_its_root_gives_no_false_nulls(rig):

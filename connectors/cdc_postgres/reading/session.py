@@ -64,7 +64,7 @@ class PostgresSession(Session):
         self._tables = tables = Tables(log, self._connection)
         self._position = resume(self._scope, self._replication, tables, saved, accept_new_source)
         self._layouts = Layouts(tables)
-        self._watch = Watch(self._scope, tables, self._messages, self._position.publication)
+        self._watch = Watch(self._scope, tables, self._messages, self._position)
         self._refresher = Refresher(tables, self._messages)
         self._clearer = Clearer(tables)
         self._owned.callback(self._refresher.close)
@@ -77,13 +77,13 @@ class PostgresSession(Session):
             return
         if self._position.lsn is None:
             raise TransientError("Starting again, with a new slot.")
-        self._watch.step()
-        if self._clearer.step(self._last_stamp()):
-            return
-        eager = self._refresher.step()
-        while self._barriers and self._watch.settled and not self._tables.busy:
-            self._log.pass_barrier(self._barriers.popleft())
         try:
+            self._watch.step()
+            if self._clearer.step(self._last_stamp()):
+                return
+            eager = self._refresher.step()
+            while self._barriers and self._watch.settled and not self._tables.busy:
+                self._log.pass_barrier(self._barriers.popleft())
             self._take_stream(self._history, eager)
         except Gap as gap:
             self._finish_batch()

@@ -17,9 +17,11 @@ from cdc_postgres.catalog.inventory import Inventory, take_inventory
 from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import reason
 from cdc_postgres.reading.captured import Captured, Tables, row_format_of
+from cdc_postgres.reading.partition_cache import forget_moved_partitions
 from cdc_postgres.reading.state import TableState, refresh_after
 from cdc_postgres.scope import Scope
 from cdc_postgres.server_settings import require_not_synchronous
+from cdc_postgres.stream.history import Position
 from cdc_postgres.stream.messages import Messages
 
 log = structlog.get_logger()
@@ -38,11 +40,12 @@ class _Proposal:
 
 
 class Watch:
-    def __init__(self, scope: Scope, tables: Tables, messages: Messages, publication_oid: int) -> None:
+    def __init__(self, scope: Scope, tables: Tables, messages: Messages, position: Position) -> None:
         self._scope = scope
         self._tables = tables
         self._messages = messages
-        self._publication_oid = publication_oid
+        self._publication_oid = position.publication
+        self._slot_is_new = position.lsn is None
         self._look = Interval(LOOK_SECONDS)
         self._patience = Interval(PATIENT_SECONDS)
         self._proposal: _Proposal | None = None
@@ -64,7 +67,7 @@ class Watch:
         """Between batches."""
         if self._proposal and self._proposal.reached:
             self._adopt(self._proposal)
-            self._proposal = None
+            self._proposal, self._slot_is_new = None, False
             self.look_again()
         urgent = not self._proposal and any(
             each.state.stale or each.state.strays for each in self._tables.busy.values()
@@ -79,6 +82,7 @@ class Watch:
             inventory = self._take_inventory()
         self._report(inventory)
         if not self._proposal and self._differs(inventory):
+            forget_moved_partitions(self._tables, inventory.tables, self._slot_is_new)
             strays = {each.table.topic: list(each.state.strays) for each in self._tables}
             self._proposal = _Proposal(self._messages.mark(), inventory, strays)
         self.settled = not self._proposal and not inventory.unpublished
