@@ -231,3 +231,9 @@ def test_excluded_column_stays_out_when_the_names_end_up_as_they_were(rig):
         "ALTER TABLE items ADD hash text; UPDATE items SET id = 1"
     )
     assert [after for _, _, after in changes(rig)] == [{"id": 1, "a": "a"}, {"id": 1}]
+
+
+def test_partition_that_was_made_filled_and_emptied_unseen_leaves_no_rows(rig):
+    steps = ["CREATE TABLE late PARTITION OF items DEFAULT", "INSERT INTO items VALUES (99, 0)", "TRUNCATE late"]
+    migrate(rig, streaming(rig, PARTED), True, *steps)
+    rig.assert_topic_equals_table("items")

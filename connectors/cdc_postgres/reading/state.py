@@ -40,7 +40,10 @@ class TableState(Struct):
 
 
 def refresh_after(state: TableState, new: Table, strays: list[int], version: int | None) -> Refresh | None:
-    """The refresh that a table needs once it is described by `new`. `version` is None if its topic is empty."""
+    """The refresh that a table needs once it is described by `new`.
+
+    `strays` are those that the stream had shown before the look. `version` is None if the topic is empty.
+    """
     old, running = state.table, state.refresh
     changed = new.changed_leaves(old)
     if state.stale or not state.streams or new.reads_differently_from(old) or (changed and new.hashed):
@@ -56,6 +59,7 @@ def refresh_after(state: TableState, new: Table, strays: list[int], version: int
     waiting = refresh.parts[1:] if refresh.cursor else refresh.parts
     if WHOLE_TABLE not in waiting:
         refresh.parts += sorted(changed - set(waiting))
-    if lost_rows or changed & set(strays):
+    # A new partition that has streamed rows may have been truncated since, even before the look that found it.
+    if lost_rows or changed & set(state.strays):
         refresh.sweep_up_to = version
     return refresh
