@@ -7,6 +7,7 @@ from typing import ClassVar, Protocol
 from msgspec import Struct
 
 from cdc.config.settings import ConnectorSettings
+from cdc.errors import FatalError
 from cdc.event import Op
 from cdc.finding import Finding
 from cdc.schema import Schema
@@ -106,6 +107,27 @@ class Log(Protocol):
         """Tell the `wait` that sent this token that the log holds all it asked for."""
 
 
+class Rows(Protocol):
+    """A topic's rows as the source has them now: keys and rows in the very bytes that events would carry.
+
+    Raises `TransientError` once they are no longer of `schema`. A row is None if it can become no event.
+    """
+
+    @property
+    def schema(self) -> Schema: ...
+
+    def estimate(self) -> int:
+        """How many there are, or 0 if that is not known."""
+
+    def scan(self) -> Iterator[Mapping[bytes, bytes | None]]:
+        """All of them by key, in pages of bounded size. Each page is read at its own moment."""
+
+    def fetch(self, keys: Sequence[bytes]) -> Iterator[Mapping[bytes, bytes | None]]:
+        """Those that exist of these keys, in such pages."""
+
+    def close(self) -> None: ...
+
+
 class Session(ABC):
     """The one reader's hold on a source. The framework calls `start`, then `read`, `position`, `confirm` in a loop.
 
@@ -175,6 +197,10 @@ class Connector(ABC):
     @abstractmethod
     def request_refresh(self, topic: str, keys: Sequence[bytes] | None = None) -> None:
         """Have the reader read a source, or some keys of it, again. Ordered before any later barrier."""
+
+    def rows(self, topic: str, state: bytes) -> Rows:
+        """For `verify`. `state` is what the session last saved for this topic."""
+        raise FatalError(f"The connector {self.name} cannot read its source for a comparison.")
 
     @abstractmethod
     def status(self) -> SourceStatus: ...

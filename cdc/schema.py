@@ -45,10 +45,38 @@ class Schema(Struct, frozen=True):
     key_since: int = 0  # events of a lower version were keyed by other columns
     format: int = 1
 
+    @property
+    def unstored(self) -> tuple[Column, ...]:
+        """Columns that a view does not store, though its keys, scores and routing may use them."""
+        return ()
+
+    @property
+    def open(self) -> bool:
+        """Whether a row may have other fields than `columns`, lack some, or hold other types in them."""
+        return False
+
     def type_of(self, column: str) -> Type:
-        return next(each.type for each in self.columns if each.name == column)
+        return next(each.type for each in (*self.unstored, *self.columns) if each.name == column)
 
     @property
     def key_kinds(self) -> list[tuple[str, Kind]]:
         """While these stay the same, equal keys have equal bytes and different keys have different text."""
         return [(name, self.type_of(name).kind) for name in self.key]
+
+
+class ViewSchema(Schema, frozen=True):
+    """Of rows as a view is given them, where that is not as a connector declared them. It is never stored.
+
+    `key` holds the names after any renaming, in the order of the key's fields.
+    """
+
+    left_out: tuple[Column, ...] = ()
+    loose: bool = False
+
+    @property
+    def unstored(self) -> tuple[Column, ...]:
+        return self.left_out
+
+    @property
+    def open(self) -> bool:
+        return self.loose

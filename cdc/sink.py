@@ -7,9 +7,10 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from cdc.config.settings import SinkSettings
-from cdc.errors import TransientError
+from cdc.config.views import SinkSettings
+from cdc.errors import FatalError, TransientError
 from cdc.finding import Finding
+from cdc.inspection import Inspector
 from cdc.schema import Schema
 
 
@@ -22,6 +23,7 @@ class Change(Struct, frozen=True, gc=False):
     schema: Schema
     partition: int
     offset: int
+    unstored: bytes | None = None  # a JSON object of the schema's `unstored` columns. These win over the row's.
 
 
 class Batch(Struct, frozen=True):
@@ -61,6 +63,7 @@ class Generation(Struct, frozen=True):
     created_ms: int
     live: bool  # readers of the view see it; otherwise it is still being filled
     as_configured: bool  # it was made from the view's present settings
+    restored: bool = False  # its contents came from a backup, so it may hold rows that the topic has forgotten
 
 
 class View(ABC):
@@ -112,6 +115,17 @@ class View(ABC):
     def make_readable(self, generation: Generation) -> None:
         """Return once the store's readers can see all that was applied."""
         return
+
+    def previous(self) -> Generation | None:
+        """The one that was live before the last switch, if the store keeps it. It takes no writes."""
+        return None
+
+    def reopen(self, generation: Generation) -> None:
+        """Have the `previous` one take writes, and be among `generations` in place of any that is being filled."""
+        raise FatalError("This store keeps no previous generation.")
+
+    def inspect(self, generation: Generation, schema: Schema) -> Inspector:
+        raise FatalError("This type of sink cannot be verified.")
 
 
 class Sink(ABC):

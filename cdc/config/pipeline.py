@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +12,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from cdc.config.document import MAX_BYTES, Document
-from cdc.config.settings import PipelineSettings, SinkSettings, suggest
+from cdc.config.settings import PipelineSettings, suggest
+from cdc.config.views import ShapeSettings, SinkSettings
 from cdc.connector import Connector
 from cdc.errors import ConfigError
 from cdc.finding import Place
@@ -51,6 +52,7 @@ class ViewPlan:
     sink: str
     name: str
     source: Source
+    shape: ShapeSettings = field(default_factory=ShapeSettings, compare=False)
 
     @property
     def label(self) -> str:
@@ -115,7 +117,7 @@ class Pipeline:
     def _plan_views(self, sink: str, settings: SinkSettings) -> None:
         for name, view in settings.views.items():
             try:
-                self.views.append(ViewPlan(sink, name, self.source(view.source)))
+                self.views.append(ViewPlan(sink, name, self.source(view.source), view))
             except ConfigError as error:
                 raise self.document.error(("sinks", sink, "views", name, "from"), error.problem, error.remedy) from None
 

@@ -51,6 +51,7 @@ def _duration(value: object) -> timedelta:
 
 Name = Annotated[str, AfterValidator(_name)]
 Duration = Annotated[timedelta, BeforeValidator(_duration)]
+ColumnNames = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
@@ -73,15 +74,6 @@ class Settings(BaseModel):
 
 class ConnectorSettings(Settings):
     type: Annotated[str, AnyCase]
-
-
-class ViewSettings(Settings):
-    source: str = Field(alias="from")
-
-
-class SinkSettings(Settings):
-    type: Annotated[str, AnyCase]
-    views: Mapping[Name, ViewSettings] = Field(min_length=1)
 
 
 def _broker_list(value: object) -> object:

@@ -3,18 +3,21 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from cdc import Connector, FatalError, Session, SourceStatus, Survey
+from cdc import Connector, FatalError, Rows, Session, SourceStatus, Survey
+from cdc.stored import open_stored
 from cdc_postgres import identifiers, server_settings
 from cdc_postgres.catalog.inventory import take_inventory
 from cdc_postgres.catalog.publication import Publication
 from cdc_postgres.check import check, table_findings
 from cdc_postgres.connection import Connection, connect, connect_for_replication, postgres_errors
 from cdc_postgres.reading.session import PostgresSession
+from cdc_postgres.reading.state import TableState
 from cdc_postgres.scope import Scope
 from cdc_postgres.settings import PostgresSettings
 from cdc_postgres.stream.messages import Barrier, Messages, RefreshRequest
 from cdc_postgres.stream.replication import Replication
 from cdc_postgres.stream.slot import has_reader, lock_key, read_slot
+from cdc_postgres.table_rows import TableRows
 from cdc_postgres.values.types import Types
 
 KEYS_A_REQUEST = 20  # a key is under 3 kB, or its index could not hold it
@@ -64,6 +67,9 @@ class PostgresConnector(Connector):
                 return
             for start in range(0, len(keys), KEYS_A_REQUEST):
                 messages.send(RefreshRequest(topic, [key.decode() for key in keys[start : start + KEYS_A_REQUEST]]))
+
+    def rows(self, topic: str, state: bytes) -> Rows:
+        return TableRows(self.scope, open_stored(state, TableState, f"The checkpoint of {topic}").table)
 
     def status(self) -> SourceStatus:
         with self._connected() as connection:

@@ -9,11 +9,9 @@ from psycopg.conninfo import conninfo_to_dict
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from cdc import ConnectorSettings, Settings
-from cdc.config.settings import invalid, is_host
+from cdc.config.settings import ColumnNames, invalid, is_host
 from cdc.log.names import is_topic_name
 from cdc_postgres import identifiers
-
-ColumnNames = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class TableSettings(Settings):

@@ -1,0 +1,78 @@
+"""Reads a topic's rows for `cdc verify`, with the reader's own SELECTs and outside any reader."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
+
+from cdc import TransientError
+from cdc.backoff import Backoff
+from cdc_postgres.catalog.table import Table
+from cdc_postgres.connection import connect, postgres_errors
+from cdc_postgres.reading.captured import row_format_of
+from cdc_postgres.reading.selects import MAX_KEYS, Altered, Locked, Selects
+from cdc_postgres.scope import Scope
+from cdc_postgres.values.rows import Values
+from cdc_postgres.values.types import Types
+
+T = TypeVar("T")
+
+LOCKED_SECONDS = 60
+
+
+class TableRows:
+    """Implements `cdc.Rows`."""
+
+    def __init__(self, scope: Scope, table: Table) -> None:
+        self._label = table.label
+        self._connection = connect(scope)
+        try:
+            with postgres_errors():
+                self._format = row_format_of(table, Types(self._connection))
+        except BaseException:
+            self.close()
+            raise
+        self._selects = Selects(self._connection, table, self._format)
+        self.schema = self._format.schema
+
+    def estimate(self) -> int:
+        return self._patiently(partial(self._selects.estimate, None))
+
+    def scan(self) -> Iterator[Mapping[bytes, bytes | None]]:
+        cursor, last = None, False
+        while not last:
+            rows, last = self._patiently(partial(self._selects.after, cursor, None))
+            if rows:
+                cursor = self._format.key_values(rows[-1])
+                yield self._page(rows)
+
+    def fetch(self, keys: Sequence[bytes]) -> Iterator[Mapping[bytes, bytes | None]]:
+        waiting, done = list(dict.fromkeys(keys)), 0
+        while done < len(waiting):
+            found = self._patiently(partial(self._selects.by_keys, waiting[done : done + MAX_KEYS]))
+            done += len(found)
+            yield self._page(row for row in found.values() if row is not None)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _page(self, rows: Iterable[Values]) -> dict[bytes, bytes | None]:
+        page: dict[bytes, bytes | None] = {}
+        for values in rows:
+            try:
+                row = self._format.row(values)
+            except UnicodeDecodeError:
+                row = None
+            page[self._format.key(values)] = row
+        return page
+
+    def _patiently(self, read: Callable[[], T]) -> T:
+        backoff, deadline = Backoff(1), time.monotonic() + LOCKED_SECONDS
+        while True:
+            try:
+                with postgres_errors():
+                    return read()
+            except (Locked, Altered) as obstacle:
+                if isinstance(obstacle, Altered) or time.monotonic() > deadline:
+                    raise TransientError(f"Cannot read {self._label}: {obstacle}.") from None
+                time.sleep(backoff.after_failure())
