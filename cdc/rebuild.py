@@ -16,7 +16,7 @@ from cdc.log.topics import Topic
 from cdc.monitor.observer import Observer
 from cdc.schema import Schema
 from cdc.sink import Generation
-from cdc.worker.generations import fillable, origin_of
+from cdc.worker.generations import fillable, origin_of, require_fit
 from cdc.worker.positions import lag
 from cdc.worker.view_worker import ViewWorker
 
@@ -35,8 +35,7 @@ def rebuild(pipeline: Pipeline, plan: ViewPlan, show: Callable[[int, int], None]
     with Observer(pipeline) as observer, Schemas(kafka, names) as schemas:
         topic, schema = _source(observer, plan, schemas)
         view = observer.views[plan]
-        if findings := view.check(schema):
-            raise FatalError(f"The view {plan.label} cannot be built. {findings[0].problem}", findings[0].remedy)
+        require_fit(view, schema, plan, "cannot be built")
         origin, known = origin_of(topic, schema), view.generations()
         unfinished = [each for each in fillable(known, origin) if not each.live]
         if not unfinished or view.needs_rebuild(unfinished[0], schema):

@@ -14,6 +14,7 @@ from cdc.log.checkpoint import Checkpoint
 from cdc.log.clients import REQUEST_SECONDS
 from cdc.schema import Schema
 from cdc.worker.generations import require_as_configured
+from cdc.worker.shaped_view import ShapedView
 
 
 def check(pipeline: Pipeline, only: Collection[str] = (), restarting: bool = False) -> list[Finding]:
@@ -80,7 +81,7 @@ def _topic_findings(pipeline: Pipeline, names: Collection[str]) -> list[Finding]
 def _view_findings(
     pipeline: Pipeline, plan: ViewPlan, schema: Schema | None, reachable: bool, running: Collection[str]
 ) -> list[Finding]:
-    view = pipeline.sinks[plan.sink].view(plan.name)
+    view = ShapedView(pipeline, plan)
     findings = view.check(schema) if schema else []
     generations = []
     try:

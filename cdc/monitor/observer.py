@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Self
 
 from cdc.config.pipeline import Pipeline, ViewPlan
-from cdc.errors import FatalError
 from cdc.log import topics
 from cdc.log.checkpoint import Checkpoint, SourceRecord
 from cdc.log.dead_letters import DeadLetter, DeadLetters
 from cdc.log.names import group_name
 from cdc.log.topics import Topic
 from cdc.sink import Generation
-from cdc.worker.generations import fillable, origin_of, require_as_configured
+from cdc.worker.generations import fillable, origin_of, require_as_configured, require_fit
 from cdc.worker.positions import positions
+from cdc.worker.shaped_view import ShapedView
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Standing:
 class Observer:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
-        self.views = {plan: pipeline.sinks[plan.sink].view(plan.name) for plan in pipeline.views}
+        self.views = {plan: ShapedView(pipeline, plan) for plan in pipeline.views}
         self._open = stack = ExitStack()
         kafka, names = pipeline.kafka, pipeline.internal_topics
         self.checkpoints = {name: stack.enter_context(Checkpoint(kafka, names(name))) for name in pipeline.connectors}
@@ -43,8 +43,7 @@ class Observer:
         record = self.checkpoints[plan.source.connector].source(name)
         if not (topic and record and record.schema):
             return None
-        if findings := view.check(record.schema):
-            raise FatalError(f"The view {plan.label} is stopped. {findings[0].problem}", findings[0].remedy)
+        require_fit(view, record.schema, plan)
         if not (candidates := fillable(generations, origin_of(topic, record.schema))):
             return None
         # During a rebuild the live one is no measure: the switch could take back what it alone had been given.

@@ -7,7 +7,7 @@ from cdc.errors import FatalError
 from cdc.log.checkpoint import SourceRecord
 from cdc.log.topics import Topic
 from cdc.schema import Schema
-from cdc.sink import Generation, Origin
+from cdc.sink import Generation, Origin, View
 
 
 def origin_of(topic: Topic, schema: Schema) -> Origin:
@@ -21,6 +21,13 @@ def require_as_configured(generations: Sequence[Generation], plan: ViewPlan) -> 
             f"The view {plan.label} was built from other settings than the pipeline file now has.",
             f"Apply them with `cdc rebuild {plan.label}`, or put the old ones back.",
         )
+
+
+def require_fit(view: View, schema: Schema, plan: ViewPlan, outcome: str = "is stopped") -> None:
+    """Warnings are for `cdc check` to show, and stop nothing."""
+    for finding in view.check(schema):
+        if finding.level == "error":
+            raise FatalError(f"The view {plan.label} {outcome}. {finding.problem}", finding.remedy)
 
 
 def fillable(generations: Sequence[Generation], origin: Origin) -> list[Generation]:

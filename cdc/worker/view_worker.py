@@ -15,8 +15,9 @@ from cdc.log.schemas import Schemas
 from cdc.schema import Schema
 from cdc.sink import Generation
 from cdc.worker.follower import Follower
-from cdc.worker.generations import fillable, is_whole, origin_of, require_as_configured
+from cdc.worker.generations import fillable, is_whole, origin_of, require_as_configured, require_fit
 from cdc.worker.positions import lag
+from cdc.worker.shaped_view import ShapedView
 
 log = structlog.get_logger()
 
@@ -31,7 +32,7 @@ class ViewWorker:
         self._pipeline = pipeline
         self._kafka = pipeline.kafka
         self._plan = plan
-        self._view = pipeline.sinks[plan.sink].view(plan.name)
+        self._view = ShapedView(pipeline, plan)
         self._schemas = schemas
         self._checkpoint = Checkpoint(self._kafka, pipeline.internal_topics(plan.source.connector))
         self._followers: dict[str, Follower] = {}
@@ -94,8 +95,7 @@ class ViewWorker:
         if topic is None or schema is None:
             self._follow([])  # the reader has yet to make them
             return
-        if findings := self._view.check(schema):
-            raise FatalError(findings[0].problem, findings[0].remedy)
+        require_fit(self._view, schema, self._plan)
         origin = origin_of(topic, schema)
         generations = self._view.generations()
         require_as_configured(generations, self._plan)

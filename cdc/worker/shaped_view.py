@@ -1,0 +1,62 @@
+"""A view as workers and monitors use it: given a topic's own schemas and changes, it hands the store shaped ones."""
+
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
+
+from cdc.config.pipeline import Pipeline, ViewPlan
+from cdc.finding import Finding
+from cdc.inspection import Inspector
+from cdc.schema import Schema
+from cdc.shaping import Shape
+from cdc.sink import Batch, Generation, Origin, Rejection, View
+
+
+class ShapedView(View):
+    def __init__(self, pipeline: Pipeline, plan: ViewPlan) -> None:
+        self._view = pipeline.sinks[plan.sink].view(plan.name)
+        self._shape = Shape(plan.shape)
+
+    def check(self, schema: Schema) -> list[Finding]:
+        findings = self._shape.check(schema)
+        if any(finding.level == "error" for finding in findings):
+            return findings  # there is no shaped schema to ask the store about
+        return findings + self._view.check(self._shape.schema(schema))
+
+    def create(self, origin: Origin, schema: Schema, known: Collection[Generation]) -> None:
+        self._view.create(origin, self._shape.schema(schema), known)
+
+    def follow(self, generation: Generation, schema: Schema) -> None:
+        self._view.follow(generation, self._shape.schema(schema))
+
+    def needs_rebuild(self, generation: Generation, schema: Schema) -> str | None:
+        return self._view.needs_rebuild(generation, self._shape.schema(schema))
+
+    def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
+        changes, unshaped = self._shape.apply(batch.changes)
+        return unshaped + self._view.apply(generation, replace(batch, changes=changes))
+
+    def inspect(self, generation: Generation, schema: Schema) -> Inspector:
+        """The one exception: `schema` is shaped already, since the caller shapes the rows that it compares."""
+        return self._view.inspect(generation, schema)
+
+    def generations(self) -> list[Generation]:
+        return self._view.generations()
+
+    def offsets(self, generation: Generation) -> Mapping[int, int] | None:
+        return self._view.offsets(generation)
+
+    def make_readable(self, generation: Generation) -> None:
+        self._view.make_readable(generation)
+
+    def activate(self, generation: Generation) -> None:
+        self._view.activate(generation)
+
+    def previous(self) -> Generation | None:
+        return self._view.previous()
+
+    def reopen(self, generation: Generation) -> None:
+        self._view.reopen(generation)
+
+    def destroy(self) -> None:
+        self._view.destroy()
