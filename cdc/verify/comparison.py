@@ -1,0 +1,49 @@
+"""One whole comparison of a view with its source."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from cdc.verify.expectation import Expectation
+from cdc.verify.judge import Judge
+from cdc.verify.patience import Stalled
+from cdc.verify.reasons import explain
+from cdc.verify.spill import spill
+from cdc.verify.subject import Subject, Superseded
+from cdc.verify.survey import Survey
+from cdc.verify.suspects import Suspects
+from cdc.verify.trail import Trail
+
+
+@dataclass(frozen=True)
+class Comparison:
+    subject: Subject
+    expectation: Expectation
+    survey: Survey
+    suspects: Suspects
+    stalled: Stalled | None  # if so, its drift may be mere lag
+
+
+@contextmanager
+def compare(subject: Subject, show: Callable[[int, int], None]) -> Iterator[Comparison]:
+    with spill() as database:
+        expectation, suspects, stalled = Expectation(subject, subject.schema), Suspects(database), None
+        survey = Survey(database, subject, expectation)
+        # All that lies before these is in what the survey reads, since the log never runs ahead of the source.
+        start = subject.ends(settled=True)
+        with closing(subject.connector.rows(subject.topic.name, subject.state)) as rows:
+            if (rows.schema.columns, rows.schema.key) != (subject.schema.columns, subject.schema.key):
+                raise Superseded(f"The columns that feed {subject.plan.label} have changed.")
+            survey.scan(rows, show)
+            if survey.name_suspects():
+                suspects.index()
+                judge = Judge(subject, expectation, rows, suspects, survey.page_size)
+                try:
+                    with closing(Trail(subject, start)) as trail:
+                        judge.judge(trail)
+                except Stalled as error:
+                    judge.judge_unguarded()
+                    stalled = error if suspects.has_drift() else None
+                explain(database, subject, suspects)
+        subject.require_unchanged()
+        yield Comparison(subject, expectation, survey, suspects, stalled)

@@ -1,0 +1,80 @@
+"""Compares two JSON texts by value, without ever rounding a number."""
+
+from decimal import Decimal, InvalidOperation
+from itertools import zip_longest
+
+import msgspec
+from msgspec import Raw
+
+from cdc.rows import decode_row
+from cdc.verify.report import ABSENT, Difference
+
+MAX_VALUE_BYTES = 4096
+MAX_FIELDS = 200
+
+_decode_array = msgspec.json.Decoder(list[Raw]).decode
+_decode_string = msgspec.json.Decoder(str).decode
+_UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError, InvalidOperation)
+_NUMBER_STARTS = frozenset(b"-0123456789")
+
+_Pair = tuple[str, bytes, bytes]  # a path and both sides' text, which is empty where that side lacks it
+
+
+def differences(expected: bytes, found: bytes) -> tuple[Difference, ...]:
+    """The innermost fields that differ, in the order of `expected`, and no more than `MAX_FIELDS`."""
+    listed: list[Difference] = []
+    waiting = [("", expected.strip(), found.strip())]  # not recursion: a document may nest deeper than Python can
+    while waiting and len(listed) < MAX_FIELDS:
+        path, ours, theirs = waiting.pop()
+        try:
+            parts = _parts(path, ours, theirs)
+        except _UNREADABLE:
+            parts = None
+        if parts is None:
+            listed.append(Difference(path, shown(ours), shown(theirs)))
+        else:
+            waiting += [part for part in reversed(parts) if part[1] != part[2]]
+    return tuple(listed)
+
+
+def shown(value: bytes) -> Raw:
+    """As compact JSON that is safe to embed. What is too long, or no JSON, becomes a string of its start."""
+    if not value:
+        return ABSENT
+    if len(value) > MAX_VALUE_BYTES:
+        text = f"{value[:MAX_VALUE_BYTES].decode(errors='ignore')} [... {len(value)} bytes]"
+    else:
+        try:
+            return Raw(msgspec.json.format(value.decode(), indent=-1))
+        except _UNREADABLE:
+            text = value.decode(errors="backslashreplace")
+    return Raw(msgspec.json.encode(text))
+
+
+def _parts(path: str, ours: bytes, theirs: bytes) -> list[_Pair] | None:
+    """What is left to compare inside two values, or None if they differ as a whole."""
+    if ours == theirs:
+        return []
+    if not ours or not theirs:
+        return None
+    if ours[0] in _NUMBER_STARTS and theirs[0] in _NUMBER_STARTS:
+        return [] if Decimal(ours.decode()) == Decimal(theirs.decode()) else None
+    match ours[:1] + theirs[:1]:
+        case b'""':
+            return [] if _decode_string(ours) == _decode_string(theirs) else None
+        case b"{{":
+            left, right = decode_row(ours), decode_row(theirs)
+            return [
+                (_within(path, name), bytes(left.get(name, ABSENT)), bytes(right.get(name, ABSENT)))
+                for name in left | right
+            ]
+        case b"[[":
+            pairs = zip_longest(_decode_array(ours), _decode_array(theirs), fillvalue=ABSENT)
+            return [(f"{path}[{index}]", bytes(one), bytes(other)) for index, (one, other) in enumerate(pairs)]
+    return None
+
+
+def _within(path: str, name: str) -> str:
+    if not name.isidentifier():
+        return f"{path}[{msgspec.json.encode(name).decode()}]"
+    return f"{path}.{name}" if path else name

@@ -1,0 +1,53 @@
+"""Puts right what a comparison found: the sink mends what no event can, and the reader sends the rows again."""
+
+from contextlib import closing
+from itertools import islice
+
+from cdc.verify.comparison import Comparison
+from cdc.verify.expectation import REJECTED
+from cdc.verify.spill import batched, unpack
+from cdc.verify.trail import Trail
+
+KEYS_AT_ONCE = 2000  # they wait in the reader's checkpoint
+ALWAYS_LISTED = 10_000
+LISTED_SHARE = 0.05  # of the table. Past that, reading all of it is quicker.
+
+
+def repair(comparison: Comparison) -> None:
+    """Returns once the view has been given it all."""
+    subject, suspects = comparison.subject, comparison.suspects
+    # A refresh of the whole table ends by sweeping the topic, so it needs no search.
+    if not _are_many(comparison) and (comparison.expectation.inspector.shared or suspects.has_drift("extra")):
+        _search_topic(comparison)
+    _mend(comparison)
+    if _are_many(comparison):
+        subject.connector.request_refresh(subject.topic.name)
+    else:
+        for keys in batched(suspects.drifted_keys(), KEYS_AT_ONCE):
+            subject.connector.request_refresh(subject.topic.name, keys)
+            subject.pass_barrier()
+    subject.pass_barrier()
+    subject.reach(subject.ends())
+
+
+def _are_many(comparison: Comparison) -> bool:
+    limit = max(ALWAYS_LISTED, int(comparison.survey.rows * LISTED_SHARE))
+    return any(islice(comparison.suspects.drifted_keys(), limit, None))
+
+
+def _search_topic(comparison: Comparison) -> None:
+    """The topic may hold a row that the source does not. Unless it is deleted there, a rebuild brings it back."""
+    ends = comparison.subject.ends(settled=True)
+    with closing(Trail(comparison.subject, dict.fromkeys(ends, 0))) as trail:
+        for _, parts in trail.read(ends):
+            comparison.suspects.link_drifted(parts)
+
+
+def _mend(comparison: Comparison) -> None:
+    subject, inspector = comparison.subject, comparison.expectation.inspector
+    subject.require_unchanged()
+    ids = (unpack(packed) for packed, _, _ in comparison.suspects.drift() if not packed.startswith(REJECTED))
+    for batch in batched(ids, comparison.survey.page_size):
+        subject.patience.require_time()
+        found = {item.id: item for item in inspector.fetch(batch)}
+        inspector.mend([(each, found.get(each)) for each in batch], subject.newest_version())

@@ -1,0 +1,90 @@
+"""What one comparison is about: a generation of a view, and the topic and schema that fill it."""
+
+from cdc.config.pipeline import ViewPlan
+from cdc.errors import FatalError, TransientError
+from cdc.log import topics
+from cdc.log.checkpoint import Checkpoint
+from cdc.monitor.observer import Observer, Standing
+from cdc.monitor.wait import Pending, wait_for_log
+from cdc.verify.patience import Patience
+from cdc.worker.positions import lag
+
+
+class Superseded(FatalError):
+    """The subject has changed, so nothing seen of it so far counts. No wait can help."""
+
+
+class Subject:
+    """Making one waits out any refresh or refill. `behind` also has the reader look at the source first."""
+
+    def __init__(self, observer: Observer, plan: ViewPlan, connector: str, patience: Patience, behind: bool) -> None:
+        self.plan = plan
+        self.pipeline = observer.pipeline
+        self.view = observer.views[plan]
+        self.connector = observer.pipeline.connectors[connector]
+        self.patience = patience
+        self._observer = observer
+        self._checkpoint = observer.checkpoints[connector]
+
+        record = self._checkpoint.catch_up(settled=True).source(plan.source.topic)
+        if behind or record is None or record.refresh or record.problem:
+            self.pass_barrier()
+        patience.until(self._settle)
+
+    def pass_barrier(self) -> None:
+        """Returns once the log holds all that was committed before the call."""
+
+        def watch(checkpoint: Checkpoint) -> None:
+            self.patience.note(checkpoint.head())
+
+        wait_for_log(self._observer, self.connector.name, self.patience, watch)
+
+    def ends(self, settled: bool = False) -> dict[int, int]:
+        return topics.end_offsets(self.pipeline.kafka, self.topic, settled)
+
+    def reach(self, ends: dict[int, int]) -> None:
+        """Returns once the generation has been given all before these offsets."""
+
+        def attempt() -> None:
+            positions = self.require_unchanged().positions
+            self.patience.note(positions)
+            if behind := lag(positions, ends):
+                raise Pending(f"The view {self.plan.label} is {behind} offsets behind.")
+
+        self.patience.until(attempt)
+
+    def require_unchanged(self, reached: dict[int, int] | None = None) -> Standing:
+        standing = self._standing()
+        record = self._checkpoint.source(self.topic.name)
+        if standing is None or standing.generation.id != self.generation.id:
+            raise Superseded(f"The view {self.plan.label} is being filled anew.")
+        if record is None or (standing.topic, record.schema) != (self.topic, self.schema):
+            raise Superseded(f"The topic {self.topic.name} or its columns have changed.")
+        if reached and lag(standing.positions, reached):
+            raise Superseded(f"The store of {self.plan.label} has lost writes.")
+        return standing
+
+    def newest_version(self, settled: bool = False) -> int:
+        """Unless `settled`, no event that a worker has seen so far is newer."""
+        if (head := self._checkpoint.catch_up(settled).head()) is None:
+            raise TransientError(f"The checkpoint of {self.connector.name} was lost.")
+        return head.version
+
+    def _settle(self) -> None:
+        standing = self._standing()
+        if (record := self._checkpoint.source(self.plan.source.topic)) is None:
+            raise FatalError(f"No captured table feeds the view {self.plan.label}.", "`cdc check` says why.")
+        if standing is None or record.schema is None or standing.topic.id != record.topic.id:
+            raise Pending(f"No worker has set up the view {self.plan.label}.")
+        if not standing.generation.live:
+            self.patience.note(standing.positions)
+            raise Pending(f"The view {self.plan.label} is being rebuilt.")
+        self.generation, self.topic = standing.generation, standing.topic
+        self.schema, self.state = record.schema, bytes(record.state)
+
+    def _standing(self) -> Standing | None:
+        record = self._checkpoint.catch_up(settled=True).source(self.plan.source.topic)
+        standing = self._observer.standing(self.plan)
+        if record and (problem := self._observer.source_problem(record, standing.topic if standing else None)):
+            raise FatalError(problem)
+        return standing

@@ -1,0 +1,85 @@
+"""Verifies one view from start to end: compare, and if asked, repair and compare again."""
+
+from collections.abc import Callable, Iterator
+
+import structlog
+
+from cdc.config.pipeline import Pipeline, ViewPlan
+from cdc.errors import ConfigError, FatalError, TransientError
+from cdc.monitor.observer import Observer
+from cdc.sink import View
+from cdc.verify import repair as repairing
+from cdc.verify.comparison import compare
+from cdc.verify.ledger import Ledger
+from cdc.verify.patience import Patience
+from cdc.verify.report import Drift, Report
+from cdc.verify.spill import spill
+from cdc.verify.subject import Subject, Superseded
+
+log = structlog.get_logger()
+
+RESTARTS = 4
+REPAIRS = 3
+
+
+def why_unverifiable(pipeline: Pipeline, plan: ViewPlan) -> str | None:
+    if plan.source.connector is None:
+        return "Someone else writes its topic, so there is no source to compare it with."
+    if type(pipeline.sinks[plan.sink].view(plan.name)).inspect is View.inspect:
+        return "Its type of sink offers no way to look into a view."
+    return None
+
+
+def verify(
+    pipeline: Pipeline,
+    plan: ViewPlan,
+    repair: bool = False,
+    timeout: float | None = None,
+    each_drift: Callable[[Drift], None] | None = None,
+    show: Callable[[int, int], None] = lambda done, total: None,
+) -> Report:
+    """A failure is the report's `problem`. `each_drift` is given every drifted item at the end, one at a time."""
+    if (why := why_unverifiable(pipeline, plan)) or plan.source.connector is None:
+        raise ConfigError(f"The view {plan.label} cannot be verified. {why}")
+    patience = Patience(pipeline.connectors[plan.source.connector], timeout)
+    with spill() as database, Observer(pipeline) as observer:
+        ledger, problem = Ledger(database), None
+        try:
+            _compare_until_done(_subjects(observer, plan, plan.source.connector, patience), ledger, repair, show)
+        except (FatalError, TransientError) as error:
+            problem = str(error)
+        if each_drift:
+            for drift in ledger.entries():
+                each_drift(drift)
+        return ledger.report(plan.label, problem)
+
+
+def _subjects(observer: Observer, plan: ViewPlan, connector: str, patience: Patience) -> Iterator[Subject]:
+    """The first needs no reader. The others follow a change, which the reader may have yet to notice."""
+    yield Subject(observer, plan, connector, patience, behind=False)
+    while True:
+        yield Subject(observer, plan, connector, patience, behind=True)
+
+
+def _compare_until_done(
+    subjects: Iterator[Subject], ledger: Ledger, repair: bool, show: Callable[[int, int], None]
+) -> None:
+    restarts = repairs = 0
+    repaired_last = False
+    for subject in subjects:
+        try:
+            with compare(subject, show) as comparison:
+                futile = not ledger.enter(comparison) and repaired_last
+                if stalled := comparison.stalled:
+                    cannot = "--repair needs a running pipeline." if repair else "What differs may be mere lag."
+                    raise FatalError(f"{stalled.problem} {cannot}", stalled.remedy)
+                if not (repair and comparison.suspects.has_drift()) or futile or repairs == REPAIRS:
+                    return
+                repairs, repaired_last = repairs + 1, False
+                repairing.repair(comparison)
+                repaired_last = True
+        except (Superseded, TransientError) as error:
+            if (restarts := restarts + 1) > RESTARTS:
+                remedy = error.remedy or "Verify it again when things have settled."
+                raise FatalError(f"The comparison was cut short {restarts} times. {error.problem}", remedy) from None
+            log.info("Starting the comparison again", view=subject.plan.label, because=error.problem)
