@@ -1,0 +1,18 @@
+"""What every sink owes, as tests for pytest. Subclass `Conformance` as `Test...`, and give it a `store` fixture."""
+
+import pytest
+
+_ASSERTING = ("delivery", "generations", "inspection", "offsets", "worker")
+pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _ASSERTING))
+
+from cdc.conformance.delivery import Delivery  # noqa: E402
+from cdc.conformance.generations import Generations  # noqa: E402
+from cdc.conformance.inspection import Inspection  # noqa: E402
+from cdc.conformance.offsets import Offsets  # noqa: E402
+from cdc.conformance.store import Row, Store  # noqa: E402
+
+__all__ = ["Conformance", "Row", "Store"]
+
+
+class Conformance(Delivery, Generations, Offsets, Inspection):
+    """A test of something optional passes for a sink that does without it."""
