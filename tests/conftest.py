@@ -10,7 +10,7 @@ from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from cdc.dev.packages import POSTGRES_MAJOR
-from cdc.dev.servers import Postgres
+from cdc.dev.servers import Postgres, SearchServer
 from cdc.dev.stack import Stack
 
 pytest.register_assert_rewrite("tests.support")
@@ -18,6 +18,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.rig import Rig  # noqa: E402
 
 SERVERS = "CDC_TEST_SERVERS"  # the folder of a `cdc dev up`, to use instead of temporary servers
+SEARCH = os.environ.get("CDC_TEST_SEARCH", "elasticsearch")  # or opensearch, for every rig
 MAJOR = int(os.environ.get("CDC_TEST_POSTGRES", POSTGRES_MAJOR))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -38,6 +39,15 @@ def stack():
     with FileLock(stack.directory / "tests.lock"):
         stack.up()
     return stack
+
+
+def shared_search_server(stack, search_type):
+    """OpenSearch is started for the first test that needs it, and stops with the stack."""
+    server = {"elasticsearch": stack.elasticsearch, "opensearch": stack.opensearch}[search_type]
+    if server.name == "opensearch":
+        with FileLock(stack.directory / "opensearch.lock"):
+            server.start()
+    return server
 
 
 @pytest.fixture
@@ -65,9 +75,11 @@ def make_rig(stack, own_server, tmp_path):
     """`make_rig(server, ...)` is a rig that uses these servers in place of the shared ones."""
     rigs = []
 
-    def make(*servers):
-        addresses = stack.addresses() | {server.variable: server.address for server in servers}
-        rigs.append(Rig(addresses, tmp_path, private={server.variable for server in servers}))
+    def make(*servers, search=SEARCH):
+        own = {"ELASTICSEARCH_URL" if isinstance(each, SearchServer) else each.variable: each for each in servers}
+        chosen = {"ELASTICSEARCH_URL": own.get("ELASTICSEARCH_URL") or shared_search_server(stack, search)} | own
+        addresses = stack.addresses() | {variable: server.address for variable, server in chosen.items()}
+        rigs.append(Rig(addresses, tmp_path, private=set(own), search_type=chosen["ELASTICSEARCH_URL"].name))
         return rigs[-1]
 
     yield make
@@ -78,3 +90,8 @@ def make_rig(stack, own_server, tmp_path):
 @pytest.fixture
 def rig(make_rig):
     return make_rig()
+
+
+@pytest.fixture(params=["elasticsearch", "opensearch"])
+def search_rig(make_rig, request):
+    return make_rig(search=request.param)

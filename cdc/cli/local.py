@@ -31,13 +31,14 @@ def _local_extra() -> Iterator[None]:
 def up(
     directory: Directory = DEFAULT_DIRECTORY,
     postgres: Annotated[int, typer.Option(min=14, max=18, help="The major version, for a new folder.")] = 18,
+    opensearch: Annotated[bool, typer.Option("--opensearch", help="Start OpenSearch as well.")] = False,
 ) -> None:
     """Install and start the servers, on loopback, and write their addresses to DIR/env."""
     unwind_on_signals()  # so that a start that is cut short leaves no server
     with _local_extra():
         from cdc.dev.stack import Stack
     stack = Stack(directory, postgres)
-    stack.up()
+    stack.up(opensearch)
     print(f"To use them: set -a; . {shlex.quote(str(stack.env_file))}; set +a")
 
 

@@ -21,6 +21,7 @@ from cdc.errors import FatalError
 POSTGRES_MAJOR = 18
 KAFKA = "4.4.0"
 ELASTICSEARCH = "8.19.21"
+OPENSEARCH = "3.5.0"
 REDIS = "8.8"
 JDK = "21"
 
@@ -74,6 +75,15 @@ def elasticsearch() -> Path:
             script.chmod(0o755)
 
     return _installed(f"elasticsearch-{ELASTICSEARCH}", download) / f"elasticsearch-{ELASTICSEARCH}"
+
+
+def opensearch() -> Path:
+    """The home folder."""
+    home = conda(f"opensearch-{OPENSEARCH}", f"opensearch =={OPENSEARCH}") / "libexec" / "opensearch"
+    if not (plugins := home / "plugins").exists():  # the package lacks it, and the server will not start without
+        plugins.mkdir(exist_ok=True)
+        plugins.chmod(0o755)
+    return home
 
 
 def conda(name: str, *specs: str) -> Path:

@@ -1,4 +1,4 @@
-"""How each of the four servers is configured and probed."""
+"""How each server is configured and probed."""
 
 import base64
 import http.client
@@ -8,9 +8,10 @@ import signal
 import socket
 import subprocess
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import ClassVar
 
 from cdc.dev import packages
 from cdc.dev.server import LOOPBACK, Command, Server
@@ -102,9 +103,12 @@ class Kafka(Server):
         return bool(_reply(self.port(), request))
 
 
-class Elasticsearch(Server):
-    name = "elasticsearch"
-    variable = "ELASTICSEARCH_URL"
+class SearchServer(Server):
+    prefix: ClassVar[str]  # of the variables that its start script reads
+
+    def __init__(self, directory: Path, settings: Mapping[str, str] | None = None) -> None:
+        super().__init__(directory)
+        self.settings = dict(settings or {})
 
     @property
     def address(self) -> str:
@@ -112,17 +116,17 @@ class Elasticsearch(Server):
 
     def environment(self) -> Mapping[str, str]:
         return {
-            "ES_JAVA_HOME": str(packages.java_home()),
-            "ES_PATH_CONF": str(self.directory / "config"),
-            "ES_TMPDIR": str(self.directory / "tmp"),
+            f"{self.prefix}_JAVA_HOME": str(packages.java_home()),
+            f"{self.prefix}_PATH_CONF": str(self.directory / "config"),
+            f"{self.prefix}_TMPDIR": str(self.directory / "tmp"),
         }
 
-    def prepare(self) -> Command:
-        home = packages.elasticsearch()
+    def configure(self, home: Path, jvm_options: Sequence[str], own_settings: Mapping[str, str]) -> Command:
         self.make_directory(self.directory / "tmp")
         config = self.make_directory(self.directory / "config")
         shutil.copy(home / "config" / "log4j2.properties", config)
-        self.write("config/jvm.options", "\n".join([*JVM_OPTIONS, "-XX:+UseG1GC", "-Djava.io.tmpdir=${ES_TMPDIR}"]))
+        options = [*JVM_OPTIONS, "-XX:+UseG1GC", f"-Djava.io.tmpdir=${{{self.prefix}_TMPDIR}}", *jvm_options]
+        self.write("config/jvm.options", "\n".join(options))
         settings = {
             "discovery.type": "single-node",
             "network.host": LOOPBACK,
@@ -130,12 +134,14 @@ class Elasticsearch(Server):
             "transport.port": self.port("transport"),
             "path.data": self.directory / "data",
             "path.logs": self.make_directory(self.directory / "logs"),
-            "xpack.security.enabled": "false",
-            # A laptop's disk is often past the 90% at which Elasticsearch stops taking writes.
+            "path.repo": self.make_directory(self.directory / "snapshots"),
+            # A laptop's disk is often past the 90% at which these servers stop taking writes.
             "cluster.routing.allocation.disk.threshold_enabled": "false",
+            **own_settings,
+            **self.settings,
         }
-        self.write("config/elasticsearch.yml", "".join(f"{key}: '{value}'\n" for key, value in settings.items()))
-        return [home / "bin" / "elasticsearch"]
+        self.write(f"config/{self.name}.yml", "".join(f"{key}: '{value}'\n" for key, value in settings.items()))
+        return [home / "bin" / self.name]
 
     def answers(self) -> bool:
         try:
@@ -144,6 +150,25 @@ class Elasticsearch(Server):
                 return connection.getresponse().status == 200
         except OSError:
             return False
+
+
+class Elasticsearch(SearchServer):
+    name = "elasticsearch"
+    variable = "ELASTICSEARCH_URL"
+    prefix = "ES"
+
+    def prepare(self) -> Command:
+        return self.configure(packages.elasticsearch(), [], {"xpack.security.enabled": "false"})
+
+
+class OpenSearch(SearchServer):
+    name = "opensearch"
+    variable = "OPENSEARCH_URL"
+    prefix = "OPENSEARCH"
+
+    def prepare(self) -> Command:
+        home = packages.opensearch()
+        return self.configure(home, [f"-javaagent:{home / 'agent' / 'opensearch-agent.jar'}"], {})
 
 
 class Redis(Server):

@@ -1,4 +1,4 @@
-"""The four servers together, under one folder."""
+"""The servers together, under one folder."""
 
 import shutil
 import stat
@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from cdc.dev import packages
 from cdc.dev.server import Server, server_account
-from cdc.dev.servers import Elasticsearch, Kafka, Postgres, Redis
+from cdc.dev.servers import Elasticsearch, Kafka, OpenSearch, Postgres, Redis
 from cdc.errors import FatalError
 
 
@@ -33,22 +33,28 @@ class Stack:
         return Elasticsearch(self._data.resolve() / "elasticsearch")
 
     @property
+    def opensearch(self) -> OpenSearch:
+        return OpenSearch(self._data.resolve() / "opensearch")
+
+    @property
     def redis(self) -> Redis:
         return Redis(self._data.resolve() / "redis")
 
     @property
     def servers(self) -> list[Server]:
-        return [self.elasticsearch, self.kafka, self.postgres, self.redis]  # the slowest to start comes first
+        """The slowest to start comes first. OpenSearch is among them only while it runs."""
+        optional = [self.opensearch] if self.opensearch.process() else []
+        return [*optional, self.elasticsearch, self.kafka, self.postgres, self.redis]
 
     def addresses(self) -> dict[str, str]:
         return {server.variable: server.address for server in self.servers}
 
-    def up(self) -> None:
+    def up(self, opensearch: bool = False) -> None:
         """Start whichever servers are not running. If one fails, stop those that this call started."""
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
             with FileLock(self.directory / "up.lock"):  # or two calls would each start every server
-                self._start_missing()
+                self._start_missing(opensearch)
         except OSError as error:
             remedy = "Name another folder with --dir."
             if account := server_account():
@@ -57,9 +63,10 @@ class Stack:
                 )
             raise FatalError(f"Cannot start servers in {self.directory}: {error}.", remedy) from None
 
-    def _start_missing(self) -> None:
+    def _start_missing(self, opensearch: bool) -> None:
         self._make_data_directory()
-        missing = [server for server in self.servers if not server.process()]
+        wanted = [self.opensearch, *self.servers] if opensearch else self.servers
+        missing = [server for server in wanted if not server.process()]
         try:
             for server in missing:
                 server.launch()

@@ -16,6 +16,7 @@ from psycopg.conninfo import make_conninfo
 
 from cdc.config.pipeline import load
 from cdc.monitor.wait import wait
+from tests.support.opensearch import OpenSearchClient
 from tests.support.running import Processes, Threads
 from tests.support.topics import compacted, read_topic
 from tests.support.waiting import eventually
@@ -24,9 +25,10 @@ from tests.support.waiting import eventually
 class Rig:
     """The connector is `store`, and the sinks are `search` and `cache`."""
 
-    def __init__(self, addresses, directory, private=()):
+    def __init__(self, addresses, directory, private=(), search_type="elasticsearch"):
         self.name = f"t{secrets.token_hex(4)}"
         self.addresses = addresses
+        self.search_type = search_type  # of the server at ELASTICSEARCH_URL
         self.file = directory / f"{self.name}.yaml"
         self.url = make_conninfo(addresses["DATABASE_URL"], dbname=self.name)
         self.slot = f"cdc_{self.name}_store"
@@ -56,7 +58,7 @@ class Rig:
         sinks = {}
         if search:
             views = {view: {"index": f"{self.name}-{view}", **settings} for view, settings in search.items()}
-            sinks["search"] = {"type": "elasticsearch", "url": "${ELASTICSEARCH_URL}", "views": views}
+            sinks["search"] = {"type": self.search_type, "url": "${ELASTICSEARCH_URL}", "views": views}
         if cache:
             views = {view: {**settings, "key": f"{self.name}:{settings['key']}"} for view, settings in cache.items()}
             sinks["cache"] = {"type": "redis", "url": "${REDIS_URL}", "views": views}
@@ -135,6 +137,8 @@ class Rig:
 
     @cached_property
     def search(self):
+        if self.search_type == "opensearch":
+            return OpenSearchClient(self.addresses["ELASTICSEARCH_URL"])
         return Elasticsearch(self.addresses["ELASTICSEARCH_URL"], request_timeout=60)
 
     @cached_property
