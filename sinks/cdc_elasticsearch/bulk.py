@@ -1,113 +1,118 @@
-"""Writes changes as bulk requests with external versions, and classes the answer to each."""
+"""Sends operations as bulk requests with external versions, and classes the answer to each."""
 
-import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
-from cdc import Batch, Change, Rejection, Schema, TransientError
-from cdc.rows import KeyText, decode_row
-from cdc_elasticsearch.client import Client, Refused, describe
-from cdc_elasticsearch.mappings import renamed_fields
+from cdc import TransientError
+from cdc_elasticsearch.client import Client, Refused
+from cdc_elasticsearch.documents import Place
+from cdc_elasticsearch.indexes import write_alias
+from cdc_elasticsearch.ingest import is_missing_pipeline, is_processor_failure
+from cdc_elasticsearch.transport import TOO_LARGE
 
-MAX_ID_BYTES = 512
-_HASHED = "sha256:"
-_ANSWER = "items.*._index,items.*.status,items.*.error"
+_OVERLOADED = 429
+_encode = msgspec.json.Encoder().encode
 
 
 class Outcome(Enum):
     APPLIED = auto()
     OUTDATED = auto()
+    DROPPED = auto()  # by the ingest pipeline
     REJECTED = auto()
     FAILED = auto()  # no fault of the row's, so the whole batch is tried again
-
-
-def classify(status: int, error: Mapping[str, Any] | None) -> Outcome:
-    if error is None:
-        return Outcome.APPLIED  # a 404 too: the delete of a missing document still leaves its version
-    if error.get("type") == "version_conflict_engine_exception":
-        return Outcome.OUTDATED
-    if status == 400 and error.get("type") not in ("index_closed_exception", "invalid_index_name_exception"):
-        return Outcome.REJECTED
-    return Outcome.FAILED
-
-
-def document_id(key_text: str) -> str:
-    """Hashed where Elasticsearch would refuse it, and where it could be taken for a hashed one."""
-    encoded = key_text.encode()
-    if 0 < len(encoded) <= MAX_ID_BYTES and not key_text.startswith(_HASHED):
-        return key_text
-    return _HASHED + hashlib.sha256(encoded).hexdigest()
-
-
-class Documents:
-    """Turns the changes of one schema into lines of a bulk request."""
-
-    def __init__(self, schema: Schema) -> None:
-        self._key_text = KeyText(schema)
-        self._renamed = renamed_fields(schema.columns)
-
-    def id(self, key: bytes) -> str:
-        return document_id(self._key_text(key))
-
-    def source(self, row: bytes) -> bytes:
-        if not self._renamed:
-            return row
-        return msgspec.json.encode({self._renamed.get(name, name): value for name, value in decode_row(row).items()})
-
-    def lines(self, change: Change) -> bytes:
-        target = b'{"_id":%b,"version":%d,"version_type":"external"}' % (
-            msgspec.json.encode(self.id(change.key)),
-            change.version,
-        )
-        if change.row is None:
-            return b'{"delete":%b}\n' % target
-        return b'{"index":%b}\n%b\n' % (target, self.source(change.row))
 
 
 class IndexGone(TransientError):
     pass
 
 
-def write(
-    client: Client, alias: str, index: str, batch: Batch, documents: Callable[[Schema], Documents]
-) -> list[Rejection]:
-    """`alias` is the write alias of `index`."""
+class Result(Struct, gc=False, rename={"index": "_index", "id": "_id", "version": "_version"}):
+    status: int
+    index: str | None = None
+    id: str | None = None
+    version: int | None = None
+    result: str | None = None
+    error: dict[str, Any] | None = None
 
-    def send(changes: Sequence[Change], lines: Sequence[bytes]) -> list[Rejection]:
-        batch.require_fresh()
-        try:
-            body = b"".join(lines)
-            answer = client.request(
-                "POST", f"/{alias}/_bulk", body, expect=(413, 429), require_alias="true", filter_path=_ANSWER
-            )
-        except Refused as refused:
-            # A 429 can mean that the request alone is more than the server's heap allows, which waiting won't cure.
-            if refused.status == 429 and (len(changes) == 1 or len(body) < 1 << 20):
-                raise client.failure(refused) from None
-            if len(changes) == 1:
-                return [Rejection(changes[0], "The document is larger than the server's http.max_content_length.")]
-            half = len(changes) // 2
-            return send(changes[:half], lines[:half]) + send(changes[half:], lines[half:])
-        return _rejections(client, index, changes, answer["items"])
+    @property
+    def outcome(self) -> Outcome:
+        if self.error is None:
+            # A 404 is applied too: the delete of a missing document still leaves its version.
+            return Outcome.DROPPED if self.result == "noop" else Outcome.APPLIED
+        kind = self.error.get("type")
+        if kind == "version_conflict_engine_exception":
+            return Outcome.OUTDATED
+        if self.status in (401, 403, _OVERLOADED, 503) or is_missing_pipeline(self.error):
+            return Outcome.FAILED
+        if self.status == TOO_LARGE or is_processor_failure(self.error):
+            return Outcome.REJECTED
+        # What never reached the index was refused for its alias's sake, not for its own.
+        reached = not (self.index or "").endswith(write_alias(""))
+        if self.status == 400 and reached and kind not in ("index_closed_exception", "invalid_index_name_exception"):
+            return Outcome.REJECTED
+        return Outcome.FAILED
 
-    return send(batch.changes, [documents(change.schema).lines(change) for change in batch.changes])
+
+class _Answer(Struct):
+    items: list[dict[str, Result]]
 
 
-def _rejections(client: Client, index: str, changes: Sequence[Change], items: Sequence[Any]) -> list[Rejection]:
-    rejections = []
-    for change, item in zip(changes, items, strict=True):
-        result = item["index" if change.row else "delete"]
-        # Without its alias, an upsert is refused, and a versioned delete makes an index of the alias's name.
-        if result["_index"] != index and ("error" not in result or result["status"] in (404, 409)):
-            raise IndexGone(f"The index {index} is gone, or is no longer written to.")
-        error = result.get("error")
-        outcome = classify(result["status"], error)
-        # An item that never reached the index was refused for its alias's sake, not for its own.
-        if outcome is Outcome.FAILED or result["_index"] != index:
-            raise client.failure(Refused(result["status"], error.get("type", ""), describe(error)))
-        if outcome is Outcome.REJECTED:
-            rejections.append(Rejection(change, describe(error)))
-    return rejections
+def operation(place: Place, version: int, source: bytes | None, version_type: bytes = b"external") -> bytes:
+    """An upsert, or with no source a delete."""
+    routing = b"" if place.routing is None else b',"routing":%b' % _encode(place.routing)
+    target = b'{"_id":%b%b,"version":%d,"version_type":"%b"}' % (_encode(place.id), routing, version, version_type)
+    return b'{"delete":%b}\n' % target if source is None else b'{"index":%b}\n%b\n' % (target, source)
+
+
+def send(
+    client: Client,
+    index: str,
+    operations: Sequence[bytes],
+    before_request: Callable[[], None] = lambda: None,
+    pipeline: str | None = None,
+) -> list[Result]:
+    """Through the index's write alias. One result for each operation."""
+    if not operations:
+        return []
+    before_request()
+    body = b"".join(operations)
+    query = {"require_alias": "true"} | ({"pipeline": pipeline} if pipeline else {})
+    try:
+        answer = client.send("POST", f"/{write_alias(index)}/_bulk", body, (TOO_LARGE, _OVERLOADED), query)
+    except Refused as refused:
+        # A 429 can mean that the request alone is more than the server's heap allows, which waiting won't cure.
+        if refused.status == _OVERLOADED and (len(operations) == 1 or len(body) < 1 << 20):
+            raise client.failure(refused) from None
+        if len(operations) == 1:
+            error = {"type": "too_large", "reason": "The document is larger than the server's http.max_content_length"}
+            return [Result(TOO_LARGE, error=error)]
+        halves = operations[: len(operations) // 2], operations[len(operations) // 2 :]
+        return [result for half in halves for result in send(client, index, half, before_request, pipeline)]
+    return [result for item in client.decode(answer, _Answer).items for result in item.values()]
+
+
+def settle(client: Client, index: str, result: Result) -> Outcome:
+    """Raises unless the operation needs no second try."""
+    outcome = result.outcome
+    # Without its alias, an upsert is refused, and a versioned delete makes an index of the alias's name.
+    unaliased = outcome in (Outcome.APPLIED, Outcome.OUTDATED) or (outcome is Outcome.FAILED and result.status == 404)
+    if result.index != index and unaliased:
+        raise IndexGone(f"The index {index} is gone, or is no longer written to.")
+    if outcome is Outcome.FAILED:
+        raise client.failure(Refused.of(result.status, result.error))
+    return outcome
+
+
+def delete(
+    client: Client, index: str, operations: Sequence[bytes], before_request: Callable[[], None] = lambda: None
+) -> list[Result]:
+    """For deletes that are our own doing, and so can be no row's fault."""
+    results = send(client, index, operations, before_request)
+    for result in results:
+        if settle(client, index, result) is Outcome.REJECTED:
+            raise client.failure(Refused.of(result.status, result.error))
+    return results

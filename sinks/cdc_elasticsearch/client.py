@@ -1,15 +1,19 @@
-"""The one seam to the search server: a request in, JSON out, and failures classed."""
+"""Talks to the search server: a request in, JSON out, and failures classed."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
-from urllib.parse import unquote, urlsplit
+from functools import cached_property
+from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
 
-from elasticsearch import ApiError, Elasticsearch, TransportError
+import msgspec
 
 from cdc import CdcError, FatalError, TransientError
+from cdc_elasticsearch.transport import Address, OtherProduct, Transport, Unreachable
 
-REQUEST_SECONDS = 30
+T = TypeVar("T")
+Body = Mapping[str, Any] | bytes | None
 
 
 @dataclass
@@ -20,55 +24,70 @@ class Refused(Exception):
     kind: str
     reason: str
 
+    @classmethod
+    def of(cls, status: int, error: object) -> "Refused":
+        return cls(status, error.get("type", "") if isinstance(error, dict) else "", describe(error))
+
 
 class Client:
-    def __init__(self, url: str) -> None:
-        parts = urlsplit(url)
-        host = parts.netloc.rpartition("@")[2]
-        port = "" if parts.port else ":443" if parts.scheme == "https" else ":80"
-        self.server = f"Elasticsearch at {host}{port}"
-        self._client = Elasticsearch(
-            f"{parts.scheme}://{host}{port}{parts.path}",
-            basic_auth=(unquote(parts.username), unquote(parts.password or "")) if parts.username else None,
-            request_timeout=REQUEST_SECONDS,
-            max_retries=0,  # the worker retries, with a batch that is still fresh
-        )
+    def __init__(self, address: Address, dialect: type[Transport], max_answer_bytes: int | None = None) -> None:
+        self.server = f"{dialect.product} at {address}"
+        self.dialect = dialect
+        self._address = address
+        self._max_answer_bytes = max_answer_bytes
 
-    def request(
-        self,
-        method: str,
-        path: str,
-        body: Mapping[str, Any] | bytes | None = None,
-        *,
-        expect: tuple[int, ...] = (),
-        **parameters: str,
-    ) -> Any:
+    def limited(self, max_answer_bytes: int) -> "Client":
+        return Client(self._address, self.dialect, max_answer_bytes)
+
+    def request(self, method: str, path: str, body: Body = None, *, expect: tuple[int, ...] = (), **query: str) -> Any:
         """`bytes` are lines of JSON. A status in `expect` raises `Refused`."""
-        content = "application/x-ndjson" if isinstance(body, bytes) else "application/json"
-        headers = {"accept": "application/json", "content-type": content}
+        return self.decode(self.send(method, path, body, expect, query), dict[str, Any])
+
+    def send(self, method: str, path: str, body: Body, expect: tuple[int, ...], query: Mapping[str, str]) -> bytes:
+        content_type = "application/x-ndjson" if isinstance(body, bytes) else "application/json"
+        data = body if body is None or isinstance(body, bytes) else msgspec.json.encode(body)
+        target = f"{path}?{urlencode(query, quote_via=quote)}" if query else path
         try:
-            return self._client.perform_request(method, path, params=parameters, headers=headers, body=body).body
-        except ApiError as error:
-            details = error.body.get("error") if isinstance(error.body, dict) else None
-            kind = details.get("type", "") if isinstance(details, dict) else ""
-            refused = Refused(error.meta.status, kind, describe(details or error.message))
-            raise (refused if refused.status in expect else self.failure(refused)) from None
-        except TransportError as error:
-            cause = str(error.errors[0] if error.errors else error.message).rpartition(": ")[2]
+            status, answer = self._transport.send(method, target, data, content_type)
+        except Unreachable as error:
             raise TransientError(
-                f"Cannot reach {self.server}: {cause}.", "Check that it is running, and the host and port in `url`."
+                f"Cannot reach {self.server}: {str(error).rpartition(': ')[2]}.",
+                "Check that it is running, and the host and port in `url`.",
             ) from None
+        except OtherProduct:
+            raise self._other_product() from None
+        if status < 300:
+            return answer
+        refused = Refused.of(status, _error_in(answer))
+        raise refused if status in expect else self.failure(refused)
+
+    def decode(self, answer: bytes, shape: type[T]) -> T:
+        try:
+            return msgspec.json.decode(answer, type=shape)
+        except msgspec.DecodeError:
+            raise self._other_product() from None
 
     def failure(self, refused: Refused) -> CdcError:
         if refused.status == 401:
             return FatalError(f"{self.server} refused the user or password.", "Correct them in `url`.")
         if refused.kind == "security_exception":
-            return FatalError(f"{self.server} refused us: {refused.reason}", "Grant what docs/operations.md lists.")
-        if refused.status in (200, 400, 405) and refused.kind != "index_closed_exception":
+            return FatalError(f"{self.server} refused us: {refused.reason}", "Grant what docs/elasticsearch.md lists.")
+        if refused.status in (400, 405) and refused.kind != "index_closed_exception":
             return FatalError(
                 f"{self.server} refused a request: {refused.reason}", "Check `url` and the view's settings."
             )
         return TransientError(f"{self.server} answered {refused.status}: {refused.reason}")
+
+    def _other_product(self) -> FatalError:
+        other = self.dialect.other_product
+        return FatalError(
+            f"The server at {self._address} is not {self.dialect.product}.",
+            f"If it is {other}, give this sink `type: {other.lower()}`. Otherwise, correct `url`.",
+        )
+
+    @cached_property
+    def _transport(self) -> Transport:
+        return self.dialect(self._address, self._max_answer_bytes)
 
 
 def describe(error: object) -> str:
@@ -77,3 +96,9 @@ def describe(error: object) -> str:
         return str(error)
     cause = f" Caused by {describe(error['caused_by'])}" if "caused_by" in error else ""
     return f"{error.get('type')}: {error.get('reason')}.{cause}"
+
+
+def _error_in(answer: bytes) -> object:
+    with suppress(msgspec.DecodeError, KeyError):  # a proxy may answer anything
+        return msgspec.json.decode(answer, type=dict[str, Any])["error"]
+    return answer[:200].decode(errors="replace")

@@ -1,18 +1,43 @@
-"""What a pipeline file says under a sink of `type: elasticsearch`."""
+"""What a pipeline file says under a sink of `type: elasticsearch` or `opensearch`."""
 
 import re
 from collections.abc import Mapping
-from typing import Self
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, SecretStr, field_validator, model_validator
+import msgspec
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from cdc import SinkSettings, ViewSettings
 from cdc.config.settings import Name, invalid, is_host
+from cdc_elasticsearch import index_settings, overrides
+
+
+def _as_json(value: object) -> object:
+    """As it will come back from an index's `_meta`: YAML also has dates, and keys that are no strings."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(value))
+    except TypeError:
+        raise invalid("expected only what JSON can hold. Quote any key that is not plain text.") from None
+
+
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_as_json)]
 
 
 class IndexSettings(ViewSettings):
     index: str | None = None
+    mappings: Annotated[JsonObject, AfterValidator(overrides.normalized)] = Field(default_factory=dict)
+    settings: Annotated[JsonObject, AfterValidator(index_settings.normalized)] = Field(default_factory=dict)
+    routing: str | None = Field(None, min_length=1)
+    pipeline: str | None = Field(None, min_length=1)
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        """All that an index is made from. Only a rebuild applies a change to it."""
+        own = {
+            name: value for name in ("mappings", "settings", "routing", "pipeline") if (value := getattr(self, name))
+        }
+        return self.shaping | own
 
 
 class ElasticsearchSettings(SinkSettings):

@@ -1,19 +1,23 @@
 """The `Sink` for Elasticsearch."""
 
-from functools import cached_property
+from typing import ClassVar
 
 from cdc import CdcError, Finding, Sink, View
 from cdc_elasticsearch.client import Client
+from cdc_elasticsearch.elastic import ElasticTransport
 from cdc_elasticsearch.settings import ElasticsearchSettings
+from cdc_elasticsearch.transport import Address, Transport
 from cdc_elasticsearch.view import ElasticsearchView
 
 
 class ElasticsearchSink(Sink):
     Settings = ElasticsearchSettings
+    transport: ClassVar[type[Transport]] = ElasticTransport
 
     def __init__(self, pipeline: str, name: str, settings: ElasticsearchSettings) -> None:
         super().__init__(pipeline, name, settings)
         self._settings = settings
+        self._client = Client(Address.of(settings.url.get_secret_value()), self.transport)
 
     def check(self) -> list[Finding]:
         try:
@@ -25,8 +29,5 @@ class ElasticsearchSink(Sink):
         return []
 
     def view(self, name: str) -> View:
-        return ElasticsearchView(self._client, self._settings.alias(name), f"{self.pipeline}.{self.name}.{name}")
-
-    @cached_property
-    def _client(self) -> Client:
-        return Client(self._settings.url.get_secret_value())
+        owner = f"{self.pipeline}.{self.name}.{name}"
+        return ElasticsearchView(self._client, self._settings.alias(name), owner, self._settings.views[name])

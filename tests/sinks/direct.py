@@ -3,6 +3,8 @@
 import json
 import time
 
+from msgspec.structs import replace
+
 from cdc import Batch, Change, Column, Origin, Schema, Type
 
 ORIGIN = Origin("items", "first", 0)
@@ -44,7 +46,7 @@ class Direct:
 
     def apply(self, *changes, seconds_left=60):
         span = range(self.offset, self.offset + len(changes))
-        placed = [Change(c.key, c.version, c.row, c.schema, 0, at) for c, at in zip(changes, span, strict=True)]
+        placed = [replace(change, partition=0, offset=at) for change, at in zip(changes, span, strict=True)]
         rejections = self.view.apply(self.generation, Batch(placed, {0: span}, time.monotonic() + seconds_left))
         self.offset = span.stop
         return rejections

@@ -1,4 +1,4 @@
-"""A proxy before the shared Elasticsearch, for faults that must not touch the server itself."""
+"""A proxy before the shared search server, for faults that must not touch the server itself."""
 
 import http.client
 import threading
@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 class Proxy(ThreadingHTTPServer):
     away = False  # hangs up on every request
     bulk_limit = None  # a size in bytes, and the status that a larger bulk request gets
+    search_answer = None  # given to every search in place of the server's
 
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -23,15 +24,18 @@ class _Handler(BaseHTTPRequestHandler):
             return
         limit = self.server.bulk_limit
         if limit and "_bulk" in self.path and len(body) > limit[0]:
-            status, answer = limit[1], b"{}"
+            status, answer, product = limit[1], b"{}", None
         else:
             with closing(http.client.HTTPConnection(self.server.upstream)) as connection:
                 connection.request(self.command, self.path, body, dict(self.headers))
                 response = connection.getresponse()
-                status, answer = response.status, response.read()
+                status, answer, product = response.status, response.read(), response.getheader("x-elastic-product")
+        if self.server.search_answer and self.path == "/_search":
+            answer = self.server.search_answer
         self.send_response(status)
         self.send_header("content-type", "application/json")
-        self.send_header("x-elastic-product", "Elasticsearch")
+        if product:
+            self.send_header("x-elastic-product", product)
         self.end_headers()
         self.wfile.write(answer)
 

@@ -15,6 +15,11 @@ def indexes(rig):
 
 
 @pytest.fixture
+def rig(search_rig):
+    return search_rig
+
+
+@pytest.fixture
 def proxy(rig):
     with search_proxy(rig) as proxy:
         yield proxy
@@ -58,7 +63,7 @@ def test_index_that_takes_no_writes_rejects_no_row(rig, obstacle):
         elif obstacle == "no write index":
             admin.put_alias(index=index, name=f"{index}-write", is_write_index=not on)
         else:
-            admin.put_settings(index=index, settings={f"blocks.{obstacle}": on})
+            admin.put_settings(index=index, settings={f"index.blocks.{obstacle}": on or None})
 
     changes = [items.put(1, id=1, name="a"), items.delete(2, id=2)]
     obstruct(True)

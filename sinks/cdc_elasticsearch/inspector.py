@@ -1,0 +1,79 @@
+"""What `cdc verify` sees of an index, and how it is mended."""
+
+from collections.abc import Iterator, Sequence
+
+from cdc import Change, Inspector, Item, TransientError
+from cdc_elasticsearch import bulk, tombstones
+from cdc_elasticsearch.client import Client
+from cdc_elasticsearch.documents import Documents, Place
+from cdc_elasticsearch.indexes import Index, refresh, write_alias
+from cdc_elasticsearch.ingest import Pipeline
+from cdc_elasticsearch.reading import Hit, Reader
+from cdc_elasticsearch.volatile import VolatileFields
+
+_FORGET_ATTEMPTS = 5
+
+
+class IndexInspector(Inspector):
+    def __init__(self, client: Client, index: Index, documents: Documents, pipeline: str | None) -> None:
+        self._client = client
+        self._index = index
+        self._documents = documents
+        self._reader = Reader(client, index.name)
+        self._pipeline = Pipeline(client, pipeline) if pipeline else None
+        self._volatile = VolatileFields()
+
+    def expect(self, changes: Sequence[Change]) -> list[Item | None]:
+        documents = [
+            (self._documents.place(change), self._documents.source(change.schema, change.row or b"{}"))
+            for change in changes
+        ]
+        if not (self._pipeline and documents):
+            return [Item(place.name, source) for place, source in documents]
+        sources, again = (self._pipeline.simulate(write_alias(self._index.name), documents) for _ in range(2))
+        for one, other in zip(sources, again, strict=True):
+            if one and other and one != other:
+                self._volatile.learn(one, other)
+        return [
+            None if source is None else Item(place.name, self._comparable(source))
+            for (place, _), source in zip(documents, sources, strict=True)
+        ]
+
+    def scan(self) -> Iterator[Sequence[Item]]:
+        refresh(self._client, self._index.name)
+        for hits in self._reader.scan():
+            yield [self._item(hit) for hit in hits]
+
+    def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
+        return map(self._item, self._reader.fetch([Place.named(name) for name in ids]))
+
+    def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
+        if self._index.gc_deletes == tombstones.FORGET_AT_ONCE:
+            tombstones.remember(self._client, self._index)
+        # At the version that was fetched, so that a write which has landed since stays.
+        deletes = [
+            bulk.operation(Place.named(name), item.version or 0, None, b"external_gte")
+            for name, item in drifted
+            if item
+        ]
+        bulk.delete(self._client, self._index.name, deletes)
+        self._lower_deletes([Place.named(name) for name, _ in drifted], newest_version)
+        refresh(self._client, self._index.name)
+
+    def _lower_deletes(self, places: Sequence[Place], newest_version: int) -> None:
+        for _ in range(_FORGET_ATTEMPTS):  # a worker may end the forgetting early
+            places = tombstones.ahead(self._client, self._index, places, newest_version)
+            written_since = {hit.place.id for hit in self._reader.fetch(places)}
+            if not (places := [place for place in places if place.id not in written_since]):
+                return
+            tombstones.forget(self._client, self._index)
+        raise TransientError(
+            f"The index {self._index.name} does not forget the delete of {places[0].name}, whose version is too high.",
+            "Repair again, or run `cdc rebuild`.",
+        )
+
+    def _item(self, hit: Hit) -> Item:
+        return Item(hit.place.name, self._comparable(bytes(hit.source)), hit.version)
+
+    def _comparable(self, source: bytes) -> bytes:
+        return self._volatile.left_out_of(source) if self._pipeline else source

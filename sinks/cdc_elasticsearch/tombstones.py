@@ -1,0 +1,40 @@
+"""Makes an index forget deletes whose versions were pushed ahead of the log's, and would refuse every write.
+
+No request lowers a version. So the index forgets all of its deletes, for a moment.
+"""
+
+import re
+from collections.abc import Sequence
+
+from cdc_elasticsearch import bulk
+from cdc_elasticsearch.client import Client
+from cdc_elasticsearch.documents import Place
+from cdc_elasticsearch.index_settings import GC_DELETES, with_defaults
+from cdc_elasticsearch.indexes import Index, refresh
+
+FORGET_AT_ONCE = "-1"  # no user's setting can be this, so a worker that finds it knows to put it right
+
+_CURRENT_VERSION = re.compile(r".*current version \[(\d+)\]", re.DOTALL)
+
+
+def ahead(client: Client, index: Index, places: Sequence[Place], newest_version: int) -> list[Place]:
+    """Those with a higher version. Only the refusal of a write tells a delete's, and version 0 replaces nothing."""
+    results = bulk.delete(client, index.name, [bulk.operation(place, 0, None) for place in places])
+    versions = (_CURRENT_VERSION.match(result.error["reason"]) if result.error else None for result in results)
+    return [place for place, held in zip(places, versions, strict=True) if held and int(held[1]) > newest_version]
+
+
+def forget(client: Client, index: Index) -> None:
+    try:
+        _set(client, index, FORGET_AT_ONCE)
+        refresh(client, index.name)  # which is when they are dropped
+    finally:
+        remember(client, index)
+
+
+def remember(client: Client, index: Index) -> None:
+    _set(client, index, with_defaults(index.meta.definition.get("settings", {}))[GC_DELETES])
+
+
+def _set(client: Client, index: Index, duration: str) -> None:
+    client.request("PUT", f"/{index.name}/_settings", {GC_DELETES: duration})

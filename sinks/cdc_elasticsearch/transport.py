@@ -1,0 +1,80 @@
+"""The seam between the two kinds of server: what each one's library and dialect must provide."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+from urllib.parse import unquote, urlsplit
+
+if TYPE_CHECKING:
+    from urllib3 import BaseHTTPResponse, HTTPConnectionPool
+
+REQUEST_SECONDS = 30
+TOO_LARGE = 413
+
+
+@dataclass(frozen=True)
+class Address:
+    scheme: str
+    host: str
+    port: int
+    prefix: str
+    credentials: tuple[str, str] | None = field(repr=False)
+
+    @classmethod
+    def of(cls, url: str) -> Self:
+        parts = urlsplit(url)
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        credentials = (unquote(parts.username), unquote(parts.password or "")) if parts.username else None
+        return cls(parts.scheme, parts.hostname or "", port, parts.path.rstrip("/"), credentials)
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Unreachable(Exception):
+    """No answer came."""
+
+
+class OtherProduct(Exception):
+    """The answer is from another kind of server."""
+
+
+class Transport(ABC):
+    """Imports its library only when it is made, since every command loads the sinks."""
+
+    product: ClassVar[str]
+    other_product: ClassVar[str]
+    lenient_booleans: ClassVar[bool]  # whether a boolean field takes `ignore_malformed`
+
+    # A point in time: the paths that open and close one, the key of its id, and the order in which it is stored.
+    open_point: ClassVar[str]
+    close_point: ClassVar[str]
+    point_id: ClassVar[str]
+    stored_order: ClassVar[str]
+
+    @abstractmethod
+    def __init__(self, address: Address, max_answer_bytes: int | None) -> None:
+        """A longer answer is not read, and has the status `TOO_LARGE`."""
+
+    @abstractmethod
+    def send(self, method: str, target: str, body: bytes | None, content_type: str) -> tuple[int, bytes]:
+        """The status and the untouched body. Never retries: the worker does, with a batch that is still fresh."""
+
+
+class LimitedPool:
+    """Stands in for a library's connection pool. Neither library can stop reading an answer that is too long."""
+
+    def __init__(self, pool: "HTTPConnectionPool", max_bytes: int) -> None:
+        self._pool = pool
+        self._max_bytes = max_bytes
+
+    def urlopen(self, *arguments: Any, **options: Any) -> "BaseHTTPResponse":
+        from urllib3 import HTTPResponse
+
+        response = self._pool.urlopen(*arguments, **options | {"preload_content": False})
+        body, status = response.read(self._max_bytes + 1), response.status
+        if len(body) > self._max_bytes:
+            response.close()
+            body, status = b"{}", TOO_LARGE
+        response.release_conn()
+        return HTTPResponse(body, response.headers, status)
