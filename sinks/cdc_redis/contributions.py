@@ -1,61 +1,134 @@
 """What a row puts into Redis: its bookkeeping entry, and the values that go with it."""
 
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
 import msgspec
 
 from cdc import Change, Schema
-from cdc.rows import KeyText, decode_row, text_of
-from cdc_redis.settings import RedisViewSettings
+from cdc.rows import decode_row, escape, key_parts, text_of
+from cdc_redis.bookkeeping import Argument, Entry
+from cdc_redis.numbers import amount_of, score_of
+from cdc_redis.settings import BOOKKEEPING_PREFIX, RedisViewSettings
 from cdc_redis.template import Template
 
-BOOKKEEPING_PREFIX = "_cdc:"
-
-Argument = bytes | str | int
+T = TypeVar("T")
+Texts = Mapping[str, str | None]
 
 
 class Unusable(Exception):
     pass
 
 
-class Entry(msgspec.Struct, omit_defaults=True, gc=False):
-    """Enough to take the contribution back, with no need for the old row. A deleted row has no `form`."""
+REJECTED = (Unusable, UnicodeError, msgspec.DecodeError, RecursionError)
 
-    version: str = msgspec.field(name="v")
-    generation: str = msgspec.field(name="g")
-    form: str | None = msgspec.field(default=None, name="as")
-    key: str | None = None
+
+class Contribution(msgspec.Struct, gc=False):
+    key: str
+    member: str | None = None
+    score: float | None = None
+    amounts: dict[str, str] | None = None
+    fields: dict[str, str] | None = None
+    document: bytes | None = None
+
+
+def row_id(key_texts: Sequence[str]) -> str:
+    """A row's field in the bookkeeping."""
+    return key_texts[0] if len(key_texts) == 1 else ":".join(escape(text, ":") for text in key_texts)
 
 
 class Contributions:
-    """For the rows of one schema."""
+    """Of a view's rows, whatever their schema. Raises one of `REJECTED` for a row that cannot be stored."""
 
-    def __init__(self, settings: RedisViewSettings, schema: Schema) -> None:
-        self._form = settings.form
-        self._template = Template(settings.key)
-        self._key_text = KeyText(schema)
-        self._key = schema.key
-        wanted = self._template.columns if self._form == "json" else [column.name for column in schema.columns]
-        self._kinds = {column.name: column.type.kind for column in schema.columns if column.name in wanted}
+    def __init__(self, settings: RedisViewSettings) -> None:
+        self._settings = settings
+        self._key = Template(settings.key)
+        self._member = Template(settings.member or "")
+        self._used = {*self._key.columns, *self._member.columns, settings.score, *settings.sum.values()}
+        self._adopt(Schema("", (), ()))
 
     def arguments(self, change: Change, generation: str) -> list[Argument]:
         """The script's arguments for one change."""
+        key_texts = self._key_texts(change)
         entry = Entry(str(change.version), generation)
         values: list[Argument] = []
-        if change.row is not None:
-            entry.key, values = self.of_row(change.row)
-            entry.form = None if entry.key is None else self._form
-        return [self._key_text(change.key), change.version, msgspec.json.encode(entry), len(values), *values]
+        if made := self._of(change, key_texts):
+            entry.form, entry.key, entry.member, entry.amounts = (
+                self._settings.form,
+                made.key,
+                made.member,
+                made.amounts,
+            )
+            entry.score = None if made.score is None else repr(made.score)
+            if made.fields:
+                values = [part for field in made.fields.items() for part in field]
+            elif made.document:
+                values = [made.document]
+        return [row_id(key_texts), change.version, msgspec.json.encode(entry), len(values), *values]
 
-    def of_row(self, row: bytes) -> tuple[str | None, list[Argument]]:
-        """The key that a row writes, if any, and what it writes there."""
-        kinds = self._kinds
-        texts = {name: text_of(value, kinds[name]) for name, value in decode_row(row).items() if name in kinds}
-        for name in self._key:
-            if texts.get(name) is None:
-                texts[name] = "null"  # a key's only null is JSON's
-        if (key := self._template.fill(texts)) is None:
-            return None, []
+    def of(self, change: Change) -> Contribution | None:
+        return self._of(change, self._key_texts(change))
+
+    def _adopt(self, schema: Schema) -> None:
+        self._schema = schema
+        self._kinds = {column.name: column.type.kind for column in (*schema.columns, *schema.unstored)}
+        self._key_kinds = [kind for _, kind in schema.key_kinds]
+        self._stored = {column.name for column in schema.columns}
+
+    def _key_texts(self, change: Change) -> list[str]:
+        if change.schema is not self._schema:
+            self._adopt(change.schema)
+        return key_parts(change.key, self._key_kinds)
+
+    def _of(self, change: Change, key_texts: list[str]) -> Contribution | None:
+        if change.row is None:
+            return None
+        form = self._settings.form
+        stored = self._texts(change.row, everything=form == "hash")
+        texts = stored | self._texts(change.unstored) if change.unstored else stored.copy()
+        # From the key itself: whatever a transform does to these columns, two rows never meet.
+        texts.update(zip(self._schema.key, key_texts, strict=True))
+        if (key := self._key.fill(texts)) is None:
+            return None
         if key.startswith(BOOKKEEPING_PREFIX):
             raise Unusable(f"Its key would start with {BOOKKEEPING_PREFIX}, which is kept for bookkeeping.")
-        if self._form == "json":
-            return key, [row]
-        return key, [part for name, text in texts.items() if text is not None for part in (name, text)]
+        if form == "json":
+            return Contribution(key, document=change.row)
+        if form == "hash":
+            return self._hash(key, stored, texts)
+        return self._aggregate(key, texts) if form == "aggregate" else self._membership(key, texts)
+
+    def _texts(self, row: bytes, everything: bool = False) -> dict[str, str | None]:
+        kinds, used = self._kinds, self._used
+        values = decode_row(row).items()
+        return {name: text_of(value, kinds.get(name, "text")) for name, value in values if everything or name in used}
+
+    def _hash(self, key: str, stored: Texts, texts: Texts) -> Contribution | None:
+        known, any_field = self._stored, self._schema.open
+        fields = {name: text for name, text in stored.items() if text is not None and (any_field or name in known)}
+        for name in self._schema.key:
+            if name in stored and texts[name] == "null":
+                fields.setdefault(name, "null")  # a key's only null is JSON's
+        return Contribution(key, fields=fields) if fields else None  # Redis has no empty hash
+
+    def _membership(self, key: str, texts: Texts) -> Contribution | None:
+        if (member := self._member.fill(texts)) is None:
+            return None
+        if (column := self._settings.score) is None:
+            return Contribution(key, member)
+        score = _number(score_of, texts, column)
+        return None if score is None else Contribution(key, member, score)
+
+    def _aggregate(self, key: str, texts: Texts) -> Contribution | None:
+        numbers = ((field, _number(amount_of, texts, column)) for field, column in self._settings.sum.items())
+        amounts = {field: amount for field, amount in numbers if amount is not None}
+        return Contribution(key, amounts=amounts or None) if amounts or self._settings.count is not None else None
+
+
+def _number(read: Callable[[str], T], texts: Texts, column: str) -> T | None:
+    if (text := texts.get(column)) is None:
+        return None
+    try:
+        return read(text)
+    except ValueError as reason:
+        raise Unusable(f"Its {column} {reason}.") from None

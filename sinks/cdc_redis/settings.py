@@ -4,26 +4,78 @@ from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, SecretStr, field_validator, model_validator
+import msgspec
+from pydantic import AfterValidator, Field, SecretStr, field_validator, model_validator
 from redis import ConnectionPool, RedisError
 
 from cdc import SinkSettings, ViewSettings
-from cdc.config.settings import AnyCase, Name, invalid, is_host
+from cdc.config.settings import AnyCase, Duration, Name, invalid, is_host
 from cdc_redis.template import Template
+
+BOOKKEEPING_PREFIX = "_cdc:"
+
+Form = Literal["hash", "json", "set", "sorted_set", "aggregate"]
+
+_FORMS_OF: dict[str, tuple[Form, ...]] = {
+    "member": ("set", "sorted_set"),
+    "score": ("sorted_set",),
+    "count": ("aggregate",),
+    "sum": ("aggregate",),
+    "ttl": ("hash", "json"),
+}
+_EXAMPLES_OF_REQUIRED = {"member": '"{id}"', "score": "COLUMN"}
+
+
+def _template(text: str) -> str:
+    try:
+        Template(text)
+    except ValueError as error:
+        raise invalid(str(error)) from None
+    return text
+
+
+TemplateText = Annotated[str, AfterValidator(_template)]
 
 
 class RedisViewSettings(ViewSettings):
-    form: Annotated[Literal["hash", "json"], AnyCase] = Field("hash", alias="as")
-    key: str
+    form: Annotated[Form, AnyCase] = Field("hash", alias="as")
+    key: TemplateText
+    member: TemplateText | None = None
+    score: str | None = None
+    count: str | None = None
+    sum: Mapping[str, str] = {}
+    ttl: Duration | None = None
 
-    @field_validator("key")
-    @classmethod
-    def _template(cls, key: str) -> str:
-        try:
-            Template(key)
-        except ValueError as error:
-            raise invalid(str(error)) from None
-        return key
+    @model_validator(mode="after")
+    def _fits_the_form(self) -> Self:
+        for name, forms in _FORMS_OF.items():
+            given = name in self.model_fields_set
+            if given and self.form not in forms:
+                raise invalid(f"this is for `as: {'` or `as: '.join(forms)}`, and the view is a {self.form}.", name)
+            if not given and self.form in forms and name in _EXAMPLES_OF_REQUIRED:
+                raise invalid(f"a {self.form} needs `{name}: {_EXAMPLES_OF_REQUIRED[name]}`.", "as")
+        if self.form == "aggregate" and self.count is None and not self.sum:
+            raise invalid("an aggregate needs `count: FIELD`, `sum: {FIELD: COLUMN}`, or both.", "as")
+        if self.count in self.sum:
+            raise invalid("`count` has this field already. Give the sum another name.", "sum", self.count or "")
+        if Template(self.key).literals[0].startswith(BOOKKEEPING_PREFIX):
+            raise invalid(f"keys that start with {BOOKKEEPING_PREFIX} are kept for bookkeeping.", "key")
+        return self
+
+    @property
+    def definition(self) -> bytes:
+        """All that decides what the view holds. The scripts read `as`, `count` and `ttl_ms` from it."""
+        parts = {
+            "as": self.form,
+            "key": self.key,
+            "member": self.member,
+            "score": self.score,
+            "count": self.count,
+            "sum": dict(self.sum) or None,
+            "ttl_ms": self.ttl and round(self.ttl.total_seconds() * 1000),
+            "shaping": self.shaping or None,
+        }
+        return msgspec.json.encode({name: part for name, part in parts.items() if part is not None}, order="sorted")
 
 
 class RedisSettings(SinkSettings):

@@ -5,8 +5,10 @@ from functools import cached_property
 import redis
 
 from cdc import CdcError, Finding, Sink, View
+from cdc_redis.bookkeeping import Bookkeeping
 from cdc_redis.client import connect, redis_errors
 from cdc_redis.settings import RedisSettings
+from cdc_redis.template import Template
 from cdc_redis.view import RedisView
 
 OLDEST_VERSION = 7
@@ -37,10 +39,17 @@ class RedisSink(Sink):
         if info.get("maxmemory_policy", "").startswith("allkeys-"):
             problem = f"With maxmemory-policy {info['maxmemory_policy']}, Redis may drop rows of a view unnoticed."
             findings.append(Finding(problem, "CONFIG SET maxmemory-policy noeviction (or a volatile-* one)", ("url",)))
+        if info.get("maxmemory_policy", "").startswith("volatile-"):
+            problem = f"With maxmemory-policy {info['maxmemory_policy']}, Redis may drop this view's keys early."
+            remedy = "Let readers fall back to the database, or CONFIG SET maxmemory-policy noeviction"
+            expiring = [name for name, view in self._settings.views.items() if view.ttl]
+            findings += [Finding(problem, remedy, ("views", name, "ttl"), "warning") for name in expiring]
         return findings
 
     def view(self, name: str) -> View:
-        return RedisView(self._client, f"{self.pipeline}:{self.name}:{name}", self._settings.views[name])
+        views = self._settings.views
+        siblings = {other: Template(view.key) for other, view in views.items() if other != name}
+        return RedisView(Bookkeeping(self._client, f"{self.pipeline}:{self.name}:{name}"), views[name], siblings)
 
     @cached_property
     def _client(self) -> redis.Redis:

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Mapping
+from functools import cached_property
 
 from cdc.rows import escape
 
 _PIECE = re.compile(r"""(?P<literal>[^{}]+|\{\{|\}\})|\{(?:"(?P<quoted>(?:[^"]|"")+)"|(?P<bare>[^{}]*))\}|[{}]""")
+_ESCAPED = re.compile(r"\\(.)", re.DOTALL)
 
 
 class Template:
@@ -38,6 +40,31 @@ class Template:
             text += (value if number == len(self.columns) else escape(value, following[0])) + following
         return text
 
+    def parse(self, text: str) -> dict[str, str] | None:
+        """The values that `fill` makes this text from, if there are any."""
+        if not (match := self._pattern.fullmatch(text)):
+            return None
+        values: dict[str, str] = {}
+        for number, (column, value) in enumerate(zip(self.columns, match.groups(), strict=True), 1):
+            plain = _ESCAPED.sub(r"\1", value) if "\\" in value and number < len(self.columns) else value
+            if values.setdefault(column, plain) != plain:
+                return None
+        return values
+
     @property
     def literals(self) -> tuple[str, ...]:
         return tuple(self._literals)
+
+    @property
+    def glob(self) -> str:
+        """For SCAN: matches all that the template makes, and more."""
+        return "*".join(re.sub(r"[][*?\\]", r"\\\g<0>", literal) for literal in self._literals)
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        pattern = re.escape(self._literals[0])
+        for number, following in enumerate(self._literals[1:], 1):
+            special = re.escape("\\" + following[:1])
+            pattern += "(.*)" if number == len(self.columns) else rf"((?:[^{special}]|\\[{special}])*+)"
+            pattern += re.escape(following)
+        return re.compile(pattern, re.DOTALL)

@@ -1,0 +1,160 @@
+"""What `cdc verify` sees of a Redis view, and how it mends one."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import msgspec
+
+from cdc import Change, Inspector, Item
+from cdc.rows import decode_row
+from cdc_redis.bookkeeping import Bookkeeping, require_present
+from cdc_redis.contributions import REJECTED, Contribution, Contributions
+from cdc_redis.numbers import total
+from cdc_redis.places import Place, Places, pages, readable
+from cdc_redis.settings import RedisViewSettings
+
+NEWEST_ROWS_WATCHED = 10_000
+
+_encode = msgspec.json.Encoder(order="sorted").encode
+_decode_fields = msgspec.json.Decoder(dict[str, str]).decode
+
+
+class RedisInspector(Inspector):
+    """An item is a key, or a member of a set. Fields in brackets, such as `(type)`, tell what is odd about a key."""
+
+    def __init__(self, books: Bookkeeping, settings: RedisViewSettings, places: Places, generation: str) -> None:
+        self._books = books
+        self._settings = settings
+        self._places = places
+        self._generation = generation
+        self._has_members = settings.member is not None
+        self._contributions = Contributions(settings)
+
+    def expect(self, changes: Sequence[Change]) -> list[Item | None]:
+        return [self._expected(change) for change in changes]
+
+    def scan(self) -> Iterator[Sequence[Item]]:
+        for page in pages(self._places.scan()):
+            yield self._read(page)
+        if self._settings.ttl:
+            for page in pages(Place(entry.key.encode()) for _, entry in self._books.entries() if entry.key):
+                yield [item for item in self._read(page) if item.expired]
+
+    def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
+        for page in pages(self._named(ids)):
+            yield from self._read(page)
+
+    def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
+        places = self._named(item_id for item_id, _ in drifted)
+        self._places.mend(self._generation, map(self._places.arguments, places), newest_version)
+
+    def _named(self, ids: Iterable[str]) -> Iterator[Place]:
+        return (Place.named(item_id, self._has_members) for item_id in ids)
+
+    def _expected(self, change: Change) -> Item | None:
+        with suppress(*REJECTED):  # the worker has made a dead letter of it
+            if made := self._contributions.of(change):
+                place = Place(made.key.encode(), None if made.member is None else made.member.encode())
+                return Item(place.id(self._has_members), self._content(made))
+        return None
+
+    def _content(self, made: Contribution) -> bytes:
+        return made.document or _encode(made.fields or ({} if made.score is None else {"score": repr(made.score)}))
+
+    def _row_behind(self, place: Place) -> bytes | None:
+        """The row whose version stands for the item's, where the place itself names none."""
+        return None
+
+    def _read(self, places: Sequence[Place]) -> list[Item]:
+        arguments = (part for place in places for part in self._places.arguments(place, self._row_behind(place)))
+        require_present(answers := self._books.run("read", [self._generation, *arguments]))
+        return [
+            Item(
+                places[number].id(self._has_members),
+                self._found(oddity, value),
+                int(version) if version else None,
+                expired=oddity == b"expired",
+            )
+            for number, version, oddity, value in answers
+        ]
+
+    def _found(self, oddity: bytes, value: bytes | list[bytes]) -> bytes:
+        fields: Mapping[str, Any] = {}
+        if oddity == b"expired":
+            return b"{}"
+        if isinstance(value, list):
+            fields = _hash_fields(value)
+        elif oddity == b"type":
+            return _encode({"(type)": value.decode()})
+        elif self._settings.form == "json":
+            try:
+                fields = decode_row(value.decode())
+                if not oddity:
+                    return value
+            except (ValueError, RecursionError):
+                fields = {"(not a JSON object)": readable(value)}
+        elif value:
+            fields = {"score": repr(float(value) + 0.0)}
+        return _encode({**fields, "(expiry)": oddity.decode()} if oddity else fields)
+
+
+class AggregateInspector(RedisInspector):
+    shared = True
+
+    # Each takes a pass over all rows, so each is done once after a scan.
+    _newest_rows: dict[bytes, bytes] | None = None
+    _rows_ahead: dict[bytes | None, list[bytes]] | None = None
+
+    def combine(self, contents: Iterable[bytes]) -> bytes:
+        totals: dict[str, str] = {}
+        for page in pages(contents):
+            amounts = defaultdict(list)
+            for fields in chain([totals], map(_decode_fields, page)):
+                for field, amount in fields.items():
+                    amounts[field].append(amount)
+            totals = {field: total(each) for field, each in amounts.items()}
+        return _encode(totals)
+
+    def scan(self) -> Iterator[Sequence[Item]]:
+        self._newest_rows = self._rows_ahead = None
+        return super().scan()
+
+    def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
+        if self._rows_ahead is None:
+            self._books.recount(self._generation)
+            self._rows_ahead = defaultdict(list)
+            for row, entry in self._books.entries():
+                if int(entry.version) > newest_version:
+                    self._rows_ahead[None if entry.key is None else entry.key.encode()].append(row)
+        arguments = []
+        for place in self._named(item_id for item_id, _ in drifted):
+            # A row that is in no group may be the one that this group lacks.
+            rows = self._rows_ahead.pop(place.key, []) + self._rows_ahead.pop(None, [])
+            arguments += [self._places.arguments(place, row) for row in (None, *rows)]
+        self._places.mend(self._generation, arguments, newest_version)
+
+    def _content(self, made: Contribution) -> bytes:
+        count = {} if self._settings.count is None else {self._settings.count: "1"}
+        return _encode(count | (made.amounts or {}))
+
+    def _row_behind(self, place: Place) -> bytes | None:
+        if self._newest_rows is None:
+            # A version that was pushed ahead is among the highest of all.
+            entries = ((int(entry.version), entry.key, row) for row, entry in self._books.entries() if entry.key)
+            newest = heapq.nlargest(NEWEST_ROWS_WATCHED, entries)
+            self._newest_rows = {key.encode(): row for _, key, row in reversed(newest)}
+        return self._newest_rows.get(place.key)
+
+
+def _hash_fields(flat: list[bytes]) -> dict[str, str]:
+    fields = {}
+    for name, value in zip(flat[::2], flat[1::2], strict=True):
+        try:
+            fields[name.decode()] = value.decode()
+        except UnicodeDecodeError:
+            fields[f"{readable(name)} (not UTF-8)"] = readable(value)
+    return fields

@@ -1,0 +1,16 @@
+"""The Lua scripts. Each is sent with the shared parts before it."""
+
+from functools import cache
+from importlib.resources import files
+
+_SHARED = ("bookkeeping", "decimal", "totals", "forms")
+
+# With a first line, a Redis that is out of memory refuses the whole script, and not a write within it.
+# Those that free memory must run when there is none.
+_FLAGS = {"read": " flags=no-writes", "sweep": " flags=allow-oom", "retire": " flags=allow-oom"}
+
+
+@cache
+def source(name: str) -> str:
+    parts = (files(__name__).joinpath(f"{part}.lua").read_text() for part in (*_SHARED, name))
+    return f"#!lua{_FLAGS.get(name, '')}\n" + "".join(parts)

@@ -1,0 +1,48 @@
+-- Reads keys or members together with their rows' entries. ARGV: the generation, then places of four values each.
+-- Returns for each place: its number, the version held, what is odd about it, and its value. Absent ones are left out.
+if generation ~= ARGV[1] then
+  return 'replaced'
+end
+local form = forms[definition.as]
+
+local readers = {
+  hash = function(key) return redis.call('HGETALL', key) end,
+  string = function(key) return redis.call('GET', key) end,
+  set = function(key, member) return redis.call('SISMEMBER', key, member) == 1 and '' end,
+  zset = function(key, member) return redis.call('ZSCORE', key, member) end,
+}
+
+local function read(key, member, whole_key, expires)
+  local found = type_of(key)
+  if found == 'none' then
+    return expires and expires <= now_ms and 'expired', ''
+  elseif found ~= form.type then
+    return whole_key and 'type', found
+  elseif not whole_key then
+    local value = readers[found](key, member)
+    return value and '', value
+  end
+  local at = redis.call('PEXPIRETIME', key)
+  local oddity = at == (expires or -1) and '' or at == -1 and 'never expires' or 'expires at the wrong time'
+  if definition.ttl_ms and not expires then
+    oddity = 'not on record'
+  end
+  if form.has_members then
+    return oddity ~= '' and oddity, ''
+  end
+  return oddity, readers[found](key)
+end
+
+local found = {}
+for at = 2, #ARGV, 4 do
+  local key, member, row, flags = unpack(ARGV, at, at + 3)
+  local held = flags:find('r') and entry_of(row) or nil
+  local claimed = is_claimed(key, member, held)
+  if claimed or flags:find('o') then
+    local oddity, value = read(key, member, not flags:find('m'), claimed and held and tonumber(held.expires) or nil)
+    if oddity then
+      found[#found + 1] = { (at - 2) / 4, held and held.v or '', oddity, value }
+    end
+  end
+end
+return found

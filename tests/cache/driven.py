@@ -1,0 +1,126 @@
+"""Drives one Redis view by hand beside a table in a dict, with a small verify and repair of its own."""
+
+import json
+import time
+from collections import defaultdict
+
+import redis
+from msgspec.structs import replace
+
+from cdc import Batch, Change, Column, Origin, Schema, Type
+
+ORIGIN = Origin("items", "first", 0)
+
+
+def columns_of(**kinds):
+    return tuple(Column(name, Type(kind, kind)) for name, kind in kinds.items())
+
+
+def schema_of(key=("id",), **kinds):
+    return Schema("items", columns_of(**kinds), tuple(key), id=1)
+
+
+ITEMS = schema_of(id="integer", shop="text", price="decimal")
+FORMS = {
+    "hash": {"as": "hash", "key": "items:{shop}:{id}"},
+    "json": {"as": "json", "key": "items:{id}"},
+    "set": {"as": "set", "key": "items:{shop}", "member": "{id}"},
+    "sorted_set": {"as": "sorted_set", "key": "items:{shop}", "member": "{id}", "score": "price"},
+    "aggregate": {"as": "aggregate", "key": "items:{shop}", "count": "n", "sum": {"total": "price"}},
+}
+
+
+def compact(value):
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
+
+
+def contents(rig):
+    """All of the rig's keys, by what follows its prefix."""
+    readers = {
+        "hash": rig.cache.hgetall,
+        "string": rig.cache.get,
+        "set": rig.cache.smembers,
+        "zset": lambda key: dict(rig.cache.zrange(key, 0, -1, withscores=True)),
+    }
+    keys = rig.cache.scan_iter(f"{rig.name}:*", count=5000)
+    return {key.partition(":")[2]: readers[rig.cache.type(key)](key) for key in keys}
+
+
+class Driven:
+    def __init__(self, rig, settings, schema=ITEMS, beside=None):
+        self.rig, self.schema = rig, schema
+        self.raw = redis.Redis.from_url(rig.addresses["REDIS_URL"])
+        self.topic, self.table = [], {}
+        self.configure(settings, beside)
+        self.create()
+
+    def configure(self, settings, beside=None):
+        views = {"items": settings, **(beside or {})}
+        self.rig.configure(["items"], cache={name: {"from": "items", **each} for name, each in views.items()})
+        self.sink = self.rig.pipeline().sinks["cache"]
+        self.view = self.sink.view("items")
+
+    def create(self):
+        self.view.create(ORIGIN, self.schema, self.view.generations())
+        [self.generation] = self.view.generations()
+        self.offset = 0
+
+    def key(self, rest):
+        return f"{self.rig.name}:{rest}"
+
+    def books(self, part):
+        return f"_cdc:{self.rig.name}:cache:items:{part}"
+
+    def edit_entry(self, row, **fields):
+        entry = json.loads(self.raw.hget(self.books("rows"), row))
+        self.raw.hset(self.books("rows"), row, json.dumps(entry | fields))
+
+    def put(self, unstored=None, **row):
+        """Logs a change, which is yet to be applied."""
+        key = compact({name: (row | (unstored or {}))[name] for name in self.schema.key})
+        return self._log(key, compact(row), unstored and compact(unstored))
+
+    def delete(self, **key):
+        return self._log(compact(key), None, None)
+
+    def _log(self, key, row, unstored):
+        self.table[key] = Change(key, len(self.topic) + 1, row, self.schema, 0, 0, unstored)
+        self.topic.append(self.table[key])
+        return self.topic[-1]
+
+    def apply(self, *changes):
+        span = range(self.offset, self.offset + len(changes))
+        placed = [replace(change, offset=at) for change, at in zip(changes, span, strict=True)]
+        rejections = self.view.apply(self.generation, Batch(placed, {0: span}, time.monotonic() + 60))
+        self.offset = span.stop
+        return rejections
+
+    def rebuild(self, after_each=lambda: None, step=1):
+        self.create()
+        for start in range(0, len(self.topic), step):
+            self.apply(*self.topic[start : start + step])
+            after_each()
+        self.view.activate(self.generation)
+
+    def inspector(self):
+        return self.view.inspect(self.generation, self.schema)
+
+    def drift(self):
+        """By id: what was found, or None."""
+        inspector, parts = self.inspector(), defaultdict(list)
+        for item in filter(None, inspector.expect([change for change in self.table.values() if change.row])):
+            parts[item.id].append(item.content)
+        wanted = {name: inspector.combine(each) if inspector.shared else each[0] for name, each in parts.items()}
+        found = {item.id: item for page in inspector.scan() for item in page}
+        assert {item.id: item for item in inspector.fetch(list(found.keys() | wanted.keys()))} == found
+
+        def is_right(name, item):
+            return (
+                item and (item.expired or item.content == wanted.get(name)) and (item.version or 0) <= len(self.topic)
+            )
+
+        return {name: found.get(name) for name in found.keys() | wanted.keys() if not is_right(name, found.get(name))}
+
+    def repair(self):
+        self.inspector().mend(list(self.drift().items()), len(self.topic))
+        self.apply(*[self._log(each.key, each.row, each.unstored) for each in list(self.table.values())])
