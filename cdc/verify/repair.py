@@ -4,22 +4,25 @@ from contextlib import closing
 from itertools import islice
 
 from cdc.verify.comparison import Comparison
-from cdc.verify.expectation import REJECTED
 from cdc.verify.spill import batched, unpack
 from cdc.verify.trail import Trail
+from cdc.verify.verdict import is_ahead
 
 KEYS_AT_ONCE = 2000  # they wait in the reader's checkpoint
 ALWAYS_LISTED = 10_000
 LISTED_SHARE = 0.05  # of the table. Past that, reading all of it is quicker.
 
 
-def repair(comparison: Comparison) -> None:
-    """Returns once the view has been given it all."""
+def repair(comparison: Comparison, thorough: bool) -> None:
+    """Returns once the view has been given it all.
+
+    A sink may mend an item by deleting it. So unless `thorough`, one that the refresh should overwrite is left to it.
+    """
     subject, suspects = comparison.subject, comparison.suspects
     # A refresh of the whole table ends by sweeping the topic, so it needs no search.
     if not _are_many(comparison) and (comparison.expectation.inspector.shared or suspects.has_drift("extra")):
         _search_topic(comparison)
-    _mend(comparison)
+    _mend(comparison, thorough or comparison.expectation.inspector.shared)
     if _are_many(comparison):
         subject.connector.request_refresh(subject.topic.name)
     else:
@@ -43,11 +46,18 @@ def _search_topic(comparison: Comparison) -> None:
             comparison.suspects.link_drifted(parts)
 
 
-def _mend(comparison: Comparison) -> None:
+def _mend(comparison: Comparison, thorough: bool) -> None:
     subject, inspector = comparison.subject, comparison.expectation.inspector
     subject.require_unchanged()
-    ids = (unpack(packed) for packed, _, _ in comparison.suspects.drift() if not packed.startswith(REJECTED))
-    for batch in batched(ids, comparison.survey.page_size):
+    drifted = ((unpack(packed), kind) for packed, kind, _ in comparison.suspects.drift() if kind != "rejected")
+    for kinds in map(dict, batched(drifted, comparison.survey.page_size)):
         subject.patience.require_time()
-        found = {item.id: item for item in inspector.fetch(batch)}
-        inspector.mend([(each, found.get(each)) for each in batch], subject.newest_version())
+        found = {item.id: item for item in inspector.fetch(list(kinds))}
+        newest = subject.newest_version()
+        chosen = [
+            (name, found.get(name))
+            for name, kind in kinds.items()
+            if thorough or kind == "extra" or name not in found or is_ahead(found[name], newest)
+        ]
+        if chosen:
+            inspector.mend(chosen, newest)

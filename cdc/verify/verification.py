@@ -65,19 +65,19 @@ def _compare_until_done(
     subjects: Iterator[Subject], ledger: Ledger, repair: bool, show: Callable[[int, int], None]
 ) -> None:
     restarts = repairs = 0
-    repaired_last = False
+    did_all_we_can = False
     for subject in subjects:
         try:
             with compare(subject, show) as comparison:
-                futile = not ledger.enter(comparison) and repaired_last
+                futile = not ledger.enter(comparison) and did_all_we_can
                 if stalled := comparison.stalled:
                     cannot = "--repair needs a running pipeline." if repair else "What differs may be mere lag."
                     raise FatalError(f"{stalled.problem} {cannot}", stalled.remedy)
                 if not (repair and comparison.suspects.has_drift()) or futile or repairs == REPAIRS:
                     return
-                repairs, repaired_last = repairs + 1, False
-                repairing.repair(comparison)
-                repaired_last = True
+                repairs, did_all_we_can = repairs + 1, False
+                repairing.repair(comparison, thorough=repairs > 1)
+                did_all_we_can = repairs > 1
         except (Superseded, TransientError) as error:
             if (restarts := restarts + 1) > RESTARTS:
                 remedy = error.remedy or "Verify it again when things have settled."
