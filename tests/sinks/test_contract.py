@@ -1,74 +1,170 @@
-"""What every sink owes, whatever order changes reach it in."""
+"""The conformance suite, on every store and form of view that comes with Headrace."""
 
-import random
+import json
+import secrets
+from collections import defaultdict
+from urllib.request import urlopen
 
 import pytest
+import redis
 
-from cdc import Origin, TransientError
-from tests.sinks.direct import Direct
-
-
-@pytest.fixture(params=["search", "cache"])
-def items(rig, request):
-    return Direct(rig, request.param)
-
-
-def test_duplicated_and_reordered_changes_end_as_the_newest_of_each_key(items):
-    chance = random.Random(7)
-    history, expected = [], {}
-    for version in range(1, 200):
-        key = chance.randrange(25)
-        if chance.random() < 0.35:
-            history.append(items.delete(version, id=key))
-            expected.pop(str(key), None)
-        else:
-            history.append(items.put(version, id=key, name=f"v{version}"))
-            expected[str(key)] = {"id": key, "name": f"v{version}"}
-    arrivals = chance.sample(history * 2, 2 * len(history))
-    for start in range(0, len(arrivals), 20):
-        assert items.apply(*arrivals[start : start + 20]) == []
-    assert items.rows() == expected
+from cdc.conformance import Conformance, Store
+from cdc_elasticsearch import ElasticsearchSink
+from cdc_elasticsearch.opensearch import OpenSearchSink
+from cdc_redis import RedisSink
+from tests.conformance.lossy import lossy
+from tests.conftest import shared_search_server
 
 
-def test_old_write_does_not_undo_a_delete_even_of_a_row_never_seen(items):
-    items.apply(items.put(1, id=1, name="old"))
-    items.apply(items.delete(3, id=1), items.delete(4, id=2))
-    assert items.apply(items.put(2, id=1, name="late"), items.put(3, id=2, name="late")) == []
-    assert items.rows() == {}
-    items.apply(items.put(5, id=1, name="again"))
-    assert items.rows() == {"1": {"id": 1, "name": "again"}}
+class OurStore(Store):
+    """Its sink goes through a proxy, and its readers do not."""
+
+    def __init__(self, url, proxy):
+        self.name = f"t{secrets.token_hex(4)}"
+        self.url, self.proxy = url, proxy
+
+    def view_of(self, settings):
+        data = {"type": self.type, "url": self.proxy.url, "views": {self.name: {"from": "scores", **settings}}}
+        return self.sink(self.name, "store", self.sink.Settings.model_validate(data)).view(self.name)
+
+    @classmethod
+    def at(cls, url):
+        with lossy(url) as proxy:
+            store = cls(url, proxy)
+            yield store
+            store.close()
 
 
-def test_neighbouring_versions_below_2_to_the_53_are_told_apart(items):
-    for version, expected in [(-3, -3), (-2, -2), (-3, -2), (-1, -1), (-2, -1)]:
-        items.apply(items.put(2**53 + version, id=1, name=str(version)))
-        assert items.rows()["1"]["name"] == str(expected)
+class Index(OurStore):
+    sink, type = ElasticsearchSink, "elasticsearch"
+
+    def view(self, schema):
+        return self.view_of({})
+
+    def read(self):
+        with urlopen(f"{self.url}/{self.name}/_search?size=10000&ignore_unavailable=true") as answer:
+            return [hit["_source"] for hit in json.load(answer)["hits"]["hits"]]
+
+    def lose_next_answer(self):
+        self.proxy.doomed = b"/_bulk"
+
+    def close(self):
+        self.view(None).destroy()
 
 
-def test_batch_past_its_deadline_is_not_sent(items):
-    with pytest.raises(TransientError, match="held up for too long"):
-        items.apply(items.put(1, id=1, name="old"), seconds_left=-1)
-    assert items.rows() == {}
+class OpenSearchIndex(Index):
+    sink, type = OpenSearchSink, "opensearch"
 
 
-def test_new_generation_drops_rows_that_it_was_not_given_and_shuts_out_the_old_one(items):
-    items.apply(items.put(1, id=1, name="kept"), items.put(2, id=2, name="gone"))
-    assert set(items.rows()) == {"1", "2"}
-    old = items.generation
-    items.create(Origin("items", "second", 0))
-    items.apply(items.put(1, id=1, name="kept"))
-    assert set(items.rows()) == {"1", "2"}
+class Keys(OurStore):
+    """A form says what its view is given, how one of its keys is read, and what its rows should make."""
 
-    items.view.activate(items.generation)
-    items.view.activate(items.generation)
-    assert [(each.id, each.live) for each in items.view.generations()] == [(items.generation.id, True)]
-    new, items.generation = items.generation, old
-    with pytest.raises(TransientError):
-        items.apply(items.put(9, id=3, name="from a worker that missed the switch"))
-    items.generation = new
-    assert items.rows() == {"1": {"id": 1, "name": "kept"}}
+    sink, type = RedisSink, "redis"
+
+    def __init__(self, url, proxy):
+        super().__init__(url, proxy)
+        self.client = redis.Redis.from_url(url, decode_responses=True)
+
+    def view(self, schema):
+        self.key = schema.key
+        settings = self.settings(":".join(f"{{{name}}}" for name in schema.key))
+        return self.view_of({**settings, "key": f"{self.name}:{settings['key']}"})
+
+    def read(self):
+        keys = set(self.client.scan_iter(f"{self.name}:*", count=5000))
+        with self.client.pipeline(transaction=False) as calls:
+            for key in keys:
+                self.get(calls, key)
+            values = calls.execute()
+        return [
+            each for key, value in zip(keys, values, strict=True) for each in self.found(key.partition(":")[2], value)
+        ]
+
+    def found(self, key, value):
+        return [[key, value]]
+
+    def identity(self, row):
+        """As docs/events.md describes a template's values."""
+        *leading, last = (str(row[name]) for name in self.key)
+        return ":".join([*(part.replace("\\", "\\\\").replace(":", "\\:") for part in leading), last])
+
+    def lose_next_answer(self):
+        self.proxy.doomed = b"EVALSHA"
+
+    def close(self):
+        with self.client:
+            if keys := list(self.client.scan_iter(f"*{self.name}*", count=5000)):
+                self.client.unlink(*keys)
 
 
-def test_two_workers_that_find_no_generation_make_only_one(items):
-    items.view.create(items.generation.origin, items.schema, known=[])
-    assert items.view.generations() == [items.generation]
+class Hashes(Keys):
+    def settings(self, identity):
+        return {"as": "hash", "key": identity}
+
+    def get(self, calls, key):
+        calls.hgetall(key)
+
+    def expected(self, rows):
+        return [[self.identity(row), {name: str(value) for name, value in row.items()}] for row in rows]
+
+
+class Strings(Keys):
+    def settings(self, identity):
+        return {"as": "json", "key": identity}
+
+    def get(self, calls, key):
+        calls.get(key)
+
+    def found(self, key, value):
+        return [[key, json.loads(value)]]
+
+    def expected(self, rows):
+        return [[self.identity(row), row] for row in rows]
+
+
+class Sets(Keys):
+    def settings(self, identity):
+        return {"as": "set", "key": "{team}", "member": identity}
+
+    def get(self, calls, key):
+        calls.smembers(key)
+
+    def found(self, key, members):
+        return [[key, member] for member in members]
+
+    def expected(self, rows):
+        return [[row["team"], self.identity(row)] for row in rows]
+
+
+class SortedSets(Sets):
+    def settings(self, identity):
+        return {**super().settings(identity), "as": "sorted_set", "score": "points"}
+
+    def get(self, calls, key):
+        calls.zrange(key, 0, -1, withscores=True)
+
+    def expected(self, rows):
+        return [[row["team"], [self.identity(row), float(row["points"])]] for row in rows]
+
+
+class Sums(Hashes):
+    def settings(self, identity):
+        return {"as": "aggregate", "key": "{team}", "count": "n", "sum": {"total": "points"}}
+
+    def expected(self, rows):
+        teams = defaultdict(list)
+        for row in rows:
+            teams[row["team"]].append(row["points"])
+        return [[team, {"n": str(len(points)), "total": str(sum(points))}] for team, points in teams.items()]
+
+
+class TestSearch(Conformance):
+    @pytest.fixture(params=[Index, OpenSearchIndex])
+    def store(self, stack, request):
+        yield from request.param.at(shared_search_server(stack, request.param.type).address)
+
+
+class TestRedis(Conformance):
+    @pytest.fixture(params=[Hashes, Strings, Sets, SortedSets, Sums])
+    def store(self, stack, request):
+        yield from request.param.at(stack.redis.address)

@@ -1,0 +1,79 @@
+"""Shaped views in both stores, from Postgres."""
+
+import json
+
+import pytest
+
+from cdc import CdcError
+
+ITEMS = """CREATE TABLE items (id int PRIMARY KEY, name text, price numeric(10, 2), cost numeric(10, 2));
+           INSERT INTO items VALUES (1, 'kettle', 39.90, 20), (2, 'sample', 0, 1), (3, 'teapot', 100, 60)"""
+
+
+def configure(rig, key="items:{id}", **shaping):
+    view = {"from": "items", **shaping}
+    rig.configure(["items"], search={"items": view}, cache={"cached": {**view, "as": "json", "key": key}})
+
+
+def stored(rig):
+    rig.wait()
+    documents = rig.documents("items")
+    assert {key: json.loads(value) for key, value in rig.keys("items:").items()} == documents
+    return documents
+
+
+def test_rows_enter_and_leave_under_new_names_and_a_changed_filter_is_applied_by_rebuild(rig):
+    rig.sql(ITEMS)
+    shaping = {"key": "items:{sku}", "columns": ["name", "price"], "rename": {"id": "sku", "name": "title"}}
+    configure(rig, where={"price": {"gt": 9}}, **shaping)
+    running = rig.start()
+    assert stored(rig) == {"1": {"title": "kettle", "price": "39.90"}, "3": {"title": "teapot", "price": "100.00"}}
+    rig.sql("UPDATE items SET price = 10 WHERE id = 2; UPDATE items SET price = NULL WHERE id = 3")
+    assert stored(rig) == {"1": {"title": "kettle", "price": "39.90"}, "2": {"title": "sample", "price": "10.00"}}
+    running.close()
+
+    configure(rig, where={"price": None}, **shaping)
+    for view in ("items", "cached"):
+        assert rig.cdc("rebuild", view).returncode == 0
+    rig.start()
+    assert stored(rig) == {"3": {"title": "teapot", "price": None}}
+    assert rig.cdc("verify").returncode == 0
+
+
+def test_transform_runs_in_the_workers_and_verify_notices_that_its_code_was_edited(rig, module, tmp_path):
+    source = """
+        def margin(row):
+            if row["name"] != "sample":
+                return {"id": 0, "name": row["name"].title(), "margin": 1 - row["cost"] / row["price"]}
+    """
+    name = module(source)
+    rig.sql(ITEMS + "; UPDATE items SET price = 40 WHERE id = 1")
+    configure(rig, transform=f"{name}:margin")
+    rig.run()
+    kettle, teapot = {"id": 0, "name": "Kettle", "margin": 0.5}, {"id": 0, "name": "Teapot", "margin": 0.4}
+    assert stored(rig) == {"1": kettle, "3": teapot}
+
+    rig.sql("UPDATE items SET price = 0 WHERE id = 1; DELETE FROM items WHERE id = 3")
+    with pytest.raises(CdcError, match=r"(?i)dead letter"):
+        rig.wait()
+    assert rig.documents("items") == {"1": kettle}
+    letters = json.loads(rig.cdc("dlq", "list", "--json").stdout)["dead_letters"]
+    assert [f"DivisionByZero at {name}.py:3" in each["reason"] for each in letters] == [True, True]
+
+    rig.sql("UPDATE items SET price = 80 WHERE id = 1")
+    assert stored(rig) == {"1": kettle | {"margin": 0.75}}
+    file = tmp_path / f"{name}.py"
+    file.write_text(file.read_text().replace(".title()", ".swapcase()"))
+    views = json.loads(rig.cdc("verify", "--json").stdout)["views"]
+    assert [(each["different"], each["missing"], each["extra"]) for each in views] == [(1, 0, 0)] * 2
+
+
+def test_check_points_to_the_line_of_each_mistake(rig):
+    rig.sql(ITEMS)
+    rig.configure(["items"], search={"items": {"from": "items", "where": {"prize": 1}, "transform": "absent:tidy"}})
+    result = rig.cdc("check")
+    lines = rig.file.read_text().splitlines()
+    assert result.returncode == 1
+    for key, place in [('"prize"', "where.prize"), ('"transform"', "transform")]:
+        [number] = [number for number, line in enumerate(lines, start=1) if key in line]
+        assert f":{number}: sinks.search.views.items.{place}:" in result.stdout
