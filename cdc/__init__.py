@@ -2,7 +2,7 @@
 
 from cdc.config.settings import ConnectorSettings, Settings
 from cdc.config.views import SinkSettings, ViewSettings
-from cdc.connector import Connector, Emitter, KeyScan, Log, Progress, Rows, Session, SourceStatus, Survey
+from cdc.connector import Connector, Emitter, KeyScan, Log, Message, Progress, Rows, Session, SourceStatus, Survey
 from cdc.errors import CdcError, ConfigError, FatalError, TransientError
 from cdc.finding import Finding
 from cdc.inspection import Inspector, Item
@@ -26,6 +26,7 @@ __all__ = [
     "KeyScan",
     "Kind",
     "Log",
+    "Message",
     "Origin",
     "Progress",
     "Rejection",

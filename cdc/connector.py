@@ -34,6 +34,15 @@ class SourceStatus(Struct, frozen=True):
     notes: list[str] = []
 
 
+class Message(Struct, frozen=True):
+    """A record for some consumer other than a view."""
+
+    topic: str
+    key: bytes | None
+    value: bytes | None
+    headers: Mapping[str, bytes | None]
+
+
 class Emitter(Protocol):
     """Writes the events of one topic and schema into the open batch."""
 
@@ -42,6 +51,9 @@ class Emitter(Protocol):
 
     def reject(self, key: bytes, reason: str) -> None:
         """Dead-letter a row that cannot become an event. The key's next event clears it."""
+
+    def is_rejected(self, key: bytes) -> bool:
+        """Whether a key has a dead letter."""
 
     def clear(self, key: bytes) -> None:
         """Clear a key's dead letter, if it has one."""
@@ -93,6 +105,9 @@ class Log(Protocol):
 
     def emitter(self, topic: str, source: Mapping[str, str]) -> Emitter:
         """For the shape last declared on this topic."""
+
+    def send(self, message: Message) -> str | None:
+        """Add it to the batch, making its topic if need be. Returns the reason if Kafka would not take it."""
 
     def save(self, topic: str, state: bytes, refresh: Progress | None = None, problem: str | None = None) -> None:
         """Keep JSON `state` with the checkpoint. `refresh` and `problem` are what `status` and `wait` report."""

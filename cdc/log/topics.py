@@ -39,6 +39,10 @@ def ensure_event_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic
     return _ensure(kafka, names, kafka.settings.partitions, config)
 
 
+def ensure_message_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
+    return _ensure(kafka, names, kafka.settings.partitions, {"cleanup.policy": "delete"})
+
+
 def ensure_internal_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
     return _ensure(kafka, names, 1, _INTERNAL)
 
@@ -98,7 +102,7 @@ def result_unless(answer: Future[Any], *harmless: int) -> Any:
 def _ensure(kafka: Kafka, names: Collection[str], partitions: int, config: Mapping[str, str]) -> dict[str, Topic]:
     found = describe(kafka, names)
     if missing := [name for name in names if name not in found]:
-        config = {**config, "cleanup.policy": "compact", "max.message.bytes": str(kafka.max_message_bytes)}
+        config = {"cleanup.policy": "compact", **config, "max.message.bytes": str(kafka.max_message_bytes)}
         with kafka.admin() as admin:
             brokers = len(admin.describe_cluster(request_timeout=REQUEST_SECONDS).result().nodes)
             copies = kafka.settings.replication or min(3, brokers)

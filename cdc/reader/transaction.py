@@ -1,12 +1,15 @@
 """The open batch: one Kafka transaction."""
 
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from confluent_kafka import KafkaException
 
 from cdc.errors import TransientError
 from cdc.log.clients import REQUEST_SECONDS, Kafka
+
+Headers = Sequence[tuple[str, bytes | None]]
 
 MAX_RECORDS = 10_000
 MAX_BYTES = 8 << 20
@@ -22,8 +25,7 @@ class Transaction:
         self.records = 0
         self._bytes = 0
         self._began = 0.0
-        with kafka.errors():
-            self._producer.init_transactions(REQUEST_SECONDS)
+        self._producer.init_transactions(REQUEST_SECONDS)
 
     @property
     def room(self) -> int:
@@ -31,17 +33,17 @@ class Transaction:
             return 0
         return max(0, MAX_RECORDS - self.records)
 
-    def write(self, topic: str, key: bytes, value: bytes | None, header: tuple[str, bytes] | None = None) -> None:
+    def write(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers | None = None) -> None:
         if not self.records:
             self._producer.begin_transaction()
             self._began = time.monotonic()
         self.records += 1
-        self._bytes += len(value or key)
+        self._bytes += len(value or key or b"")
         try:
-            self._produce(topic, key, value, header)
+            self._produce(topic, key, value, headers)
         except BufferError:
             self._flush()
-            self._produce(topic, key, value, header)
+            self._produce(topic, key, value, headers)
 
     def commit(self) -> None:
         self._flush()
@@ -55,9 +57,9 @@ class Transaction:
             if self.records:
                 self._producer.abort_transaction(2)
 
-    def _produce(self, topic: str, key: bytes, value: bytes | None, header: tuple[str, bytes] | None) -> None:
-        if header:
-            self._producer.produce(topic, value, key, headers=[header])
+    def _produce(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers | None) -> None:
+        if headers:
+            self._producer.produce(topic, value, key, headers=list(headers))
         else:
             self._producer.produce(topic, value, key)
 

@@ -9,7 +9,7 @@ import structlog
 from msgspec import Raw
 from msgspec.structs import replace
 
-from cdc.connector import Emitter, KeyScan, Progress
+from cdc.connector import Emitter, KeyScan, Message, Progress
 from cdc.errors import TransientError
 from cdc.event import envelope_template
 from cdc.log import topics
@@ -20,7 +20,8 @@ from cdc.log.live_keys import LiveKeys
 from cdc.log.names import InternalTopics
 from cdc.log.newest_version import newest_version
 from cdc.log.schemas import Schemas, schema_key
-from cdc.reader.events import EventWriter, Outlet, Versions
+from cdc.reader.events import EventWriter, OpenTopic, Versions
+from cdc.reader.messages import MessageWriter
 from cdc.reader.transaction import Transaction
 from cdc.schema import Schema
 
@@ -35,6 +36,7 @@ class LogWriter:
         self._names = names
         self._in_use = topics.ensure_internal_topics(kafka, names.all)
         self._transaction = Transaction(kafka, f"{names.pipeline}.{names.component}")
+        self._messages = MessageWriter(kafka, self._transaction)
         # Only now that former readers are fenced is the checkpoint sure to stay as we read it.
         with Checkpoint(kafka, names) as checkpoint:
             head = checkpoint.catch_up().head()
@@ -47,7 +49,7 @@ class LogWriter:
                 self._rejected[letter.topic].add(letter.key.encode())
         self.position = bytes(head.position) if head else None
         self._versions = Versions(head.version if head else 0)
-        self._outlets: dict[str, Outlet] = {}
+        self._open: dict[str, OpenTopic] = {}
         self._changed: set[str] = set()
         self._barriers: list[str] = []
 
@@ -72,7 +74,7 @@ class LogWriter:
         for name, config in topics.configs(self._kafka, names).items():
             topics.require_compacted(name, config)
             limit = min(int(config["max.message.bytes"]), self._kafka.max_message_bytes)
-            self._outlets[name] = Outlet(name, limit, self._names.dead_letters, self._rejected[name])
+            self._open[name] = OpenTopic(name, limit, self._names.dead_letters, self._rejected[name])
             record = self._sources.get(name)
             if record is None:
                 # If the checkpoint was lost, only the topic itself knows how far versions had come.
@@ -117,7 +119,10 @@ class LogWriter:
         schema = self.schema(topic)
         assert schema, "a schema must be declared first"
         template = envelope_template({"name": self._names.component, **source}, schema.id)
-        return EventWriter(self._transaction, self._versions, self._outlets[topic], template)
+        return EventWriter(self._transaction, self._versions, self._open[topic], template)
+
+    def send(self, message: Message) -> str | None:
+        return self._messages.send(message)
 
     def save(self, topic: str, state: bytes, refresh: Progress | None = None, problem: str | None = None) -> None:
         self._update(replace(self._sources[topic], state=Raw(state), refresh=refresh, problem=problem))

@@ -9,8 +9,9 @@ from cdc import CdcError, Finding, Survey
 from cdc_postgres import server_settings
 from cdc_postgres.catalog.inventory import Inventory, take_inventory
 from cdc_postgres.connection import Connection, connect, connect_for_replication, postgres_errors
+from cdc_postgres.documents.advice import document_findings
 from cdc_postgres.identifiers import quote
-from cdc_postgres.reading.captured import row_format_of
+from cdc_postgres.reading.formats import Formats
 from cdc_postgres.scope import Scope
 from cdc_postgres.stream.slot import read_slot
 from cdc_postgres.values.types import Types
@@ -23,8 +24,11 @@ def check(scope: Scope, needed: Collection[str], running: Collection[str]) -> Su
             types = Types(connection)
             inventory = take_inventory(connection, scope, types)
             findings += _publication_findings(inventory, scope) + table_findings(inventory, scope, needed, running)
-            schemas = {topic: row_format_of(table, types).schema for topic, table in inventory.tables.items()}
-            return Survey(findings, schemas)
+            formats = Formats(types, scope.mask_keys)
+            for topic, table in inventory.tables.items():
+                for each in document_findings(connection, table, table.document, formats) if table.document else ():
+                    findings.append(replace(each, level="warning") if topic in running else each)
+            return Survey(findings, {topic: formats.of(table).schema for topic, table in inventory.tables.items()})
     except CdcError as error:
         return Survey([Finding.of(error, ("url",))])
 
@@ -44,7 +48,7 @@ def table_findings(
         problem = f"No table matches {scope.settings.tables[index].name} yet."
         findings.append(Finding(problem, "Check the spelling, unless one is to come.", ("tables", index), "warning"))
     for index, name in inventory.unused_exclusions:
-        problem = f"No table that matches {scope.settings.tables[index].name} has a column '{name}' to exclude."
+        problem = f"No table that matches {scope.settings.tables[index].name} has a column '{name}' to hide."
         findings.append(Finding(problem, "Check its spelling.", ("tables", index), "warning" if running else "error"))
     return findings
 

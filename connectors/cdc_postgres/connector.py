@@ -31,6 +31,8 @@ class PostgresConnector(Connector):
         self.scope = Scope(pipeline, name, settings)
 
     def topic_of(self, source: str) -> str | None:
+        if source in self.scope.documents:
+            return self.scope.documents[source]
         pattern = identifiers.parse(source)
         rules = self.scope.rules(*pattern.exact) if pattern and pattern.exact else None
         return rules.topic if rules else None

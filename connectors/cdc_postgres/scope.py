@@ -3,9 +3,11 @@
 import hashlib
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cdc.log.names import InternalTopics, topic_name
-from cdc_postgres.settings import PostgresSettings
+from cdc_postgres.settings import MaskSettings, PostgresSettings
+from cdc_postgres.values.masks import Mask, fingerprint
 
 MAX_NAME_BYTES = 63
 
@@ -17,6 +19,7 @@ class Rules(Struct, frozen=True, omit_defaults=True):
     exclude: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     key: tuple[str, ...] = ()
+    mask: dict[str, Mask] = {}
 
 
 class Scope:
@@ -33,6 +36,12 @@ class Scope:
         self.application_name = name
         self.named = {table.pattern.exact: i for i, table in enumerate(settings.tables) if table.pattern.exact}
         self._wildcards = [(i, table.pattern) for i, table in enumerate(settings.tables) if not table.pattern.exact]
+        self.documents = {
+            name: document.topic or topic_name(*self._prefix, name) for name, document in settings.documents.items()
+        }
+        self.outbox_topic = topic_name(*self._prefix, "_outbox")  # holds the rows that could not be sent
+        secrets = (mask.hash for table in settings.tables for mask in table.mask.values() if mask.hash)
+        self.mask_keys = {fingerprint(key := secret.get_secret_value().encode()): key for secret in secrets}
 
     def entries(self, schema: str, table: str) -> list[int]:
         """The indexes in `tables` that match, one that names the table first."""
@@ -45,5 +54,19 @@ class Scope:
             return None
         # Every matching entry's exclusions hold, so that naming a table never uncovers a column.
         exclude = tuple(sorted({column for entry in entries for column in entry.exclude}))
+        masks = {column: _mask(mask) for entry in reversed(entries) for column, mask in entry.mask.items()}
         first = entries[0]
-        return Rules(first.topic or topic_name(*self._prefix, schema, table), exclude, first.columns, first.key)
+        return Rules(first.topic or topic_name(*self._prefix, schema, table), exclude, first.columns, first.key, masks)
+
+    def member_rules(self, schema: str, table: str, topic: str) -> Rules:
+        """For a table within a document, where all that `tables` hides of it is hidden too."""
+        return replace(self.rules(schema, table) or Rules(topic), topic=topic)
+
+    def writes(self, topic: str) -> bool:
+        """Whether this connector's events go to that topic, or could come to."""
+        named = [table.topic for table in self.settings.tables]
+        return topic.startswith(topic_name(*self._prefix, "")) or topic in (*named, *self.documents.values())
+
+
+def _mask(settings: MaskSettings) -> Mask:
+    return Mask(settings.constant, fingerprint(settings.hash.get_secret_value().encode()) if settings.hash else None)

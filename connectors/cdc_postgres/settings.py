@@ -1,6 +1,7 @@
 """What a pipeline file says under a connector of `type: postgres`."""
 
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, Self
 
@@ -9,9 +10,32 @@ from psycopg.conninfo import conninfo_to_dict
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from cdc import ConnectorSettings, Settings
-from cdc.config.settings import ColumnNames, invalid, is_host
-from cdc.log.names import is_topic_name
+from cdc.config.settings import ColumnNames, Name, invalid, is_host
 from cdc_postgres import identifiers
+from cdc_postgres.documents.settings import DocumentSettings
+from cdc_postgres.names import TopicName
+from cdc_postgres.outbox.settings import OutboxSettings
+
+SHORTEST_MASK_KEY = 16
+
+
+class MaskSettings(Settings):
+    hash: SecretStr | None = None
+    constant: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_way(cls, data: object) -> object:
+        if not isinstance(data, dict) or len(data) != 1 or None in data.values():
+            raise invalid('expected either {hash: "${MASK_KEY}"} or {constant: "***"}.')
+        return data
+
+    @field_validator("hash")
+    @classmethod
+    def _hard_to_guess(cls, key: SecretStr) -> SecretStr:
+        if len(key) < SHORTEST_MASK_KEY:
+            raise invalid(f"expected a secret key of {SHORTEST_MASK_KEY} characters or more: openssl rand -hex 32")
+        return key
 
 
 class TableSettings(Settings):
@@ -19,7 +43,8 @@ class TableSettings(Settings):
     exclude: ColumnNames = ()
     columns: ColumnNames = ()
     key: ColumnNames = ()
-    topic: str | None = None
+    mask: Mapping[str, MaskSettings] = {}
+    topic: TopicName | None = None
 
     @cached_property
     def pattern(self) -> identifiers.Pattern:
@@ -38,8 +63,6 @@ class TableSettings(Settings):
             raise invalid("give either `columns` or `exclude`, not both.", "exclude")
         if len(set(self.key)) < len(self.key):
             raise invalid("a column is listed twice.", "key")
-        if self.topic is not None and not is_topic_name(self.topic):
-            raise invalid("a topic's name is up to 249 letters, digits, '.', '_' or '-'.", "topic")
         return self
 
 
@@ -48,7 +71,9 @@ _Table = Annotated[TableSettings, BeforeValidator(lambda value: value if isinsta
 
 class PostgresSettings(ConnectorSettings):
     url: SecretStr
-    tables: list[_Table] = Field(min_length=1)
+    tables: list[_Table] = Field([], min_length=1)
+    documents: Mapping[Name, DocumentSettings] = {}
+    outbox: OutboxSettings | None = None
     slot: str | None = None
     publication: str | None = Field(None, min_length=1)
 
@@ -87,6 +112,8 @@ class PostgresSettings(ConnectorSettings):
 
     @model_validator(mode="after")
     def _each_table_once(self) -> Self:
+        if not (self.tables or self.documents or self.outbox):
+            raise invalid("this key is required, unless there are `documents` or an `outbox`.", "tables")
         seen = set()
         for index, table in enumerate(self.tables):
             if table.pattern.exact and table.pattern.exact in seen:

@@ -9,10 +9,12 @@ from cdc import TransientError
 from cdc.backoff import Backoff
 from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import connect, postgres_errors
-from cdc_postgres.reading.captured import row_format_of
-from cdc_postgres.reading.selects import MAX_KEYS, Altered, Locked, Selects
+from cdc_postgres.documents.selects import selects_of
+from cdc_postgres.reading.formats import Formats
+from cdc_postgres.reading.queries import Altered, Locked
+from cdc_postgres.reading.selects import MAX_KEYS
 from cdc_postgres.scope import Scope
-from cdc_postgres.values.rows import Values
+from cdc_postgres.values.rows import Unsendable, Values
 from cdc_postgres.values.types import Types
 
 T = TypeVar("T")
@@ -28,11 +30,12 @@ class TableRows:
         self._connection = connect(scope)
         try:
             with postgres_errors():
-                self._format = row_format_of(table, Types(self._connection))
+                formats = Formats(Types(self._connection), scope.mask_keys)
+                self._format = formats.of(table)
+                self._selects = selects_of(self._connection, table, formats)
         except BaseException:
             self.close()
             raise
-        self._selects = Selects(self._connection, table, self._format)
         self.schema = self._format.schema
 
     def estimate(self) -> int:
@@ -61,7 +64,7 @@ class TableRows:
         for values in rows:
             try:
                 row = self._format.row(values)
-            except UnicodeDecodeError:
+            except Unsendable:
                 row = None
             page[self._format.key(values)] = row
         return page

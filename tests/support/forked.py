@@ -12,6 +12,7 @@ import psycopg
 
 from cdc.config.pipeline import load
 from cdc.reader import loop, transaction, writer
+from cdc_postgres.documents import updates
 from cdc_postgres.reading import clearing, selects
 
 _context = multiprocessing.get_context("forkserver")
@@ -60,6 +61,7 @@ def _read(path, environment, crash, meddle):
     if meddle:
         _meddle(environment["DATABASE_URL"])
     selects.MAX_ROWS, transaction.MAX_RECORDS, clearing.KEYS_AT_ONCE = 7, 10, 4
+    updates.MAX_AT_ONCE = 5
     if crash:
         step, countdown = crash
         commit = writer.LogWriter.commit

@@ -10,7 +10,7 @@ import pytest
 from cdc_postgres.catalog.inventory import take_inventory
 from cdc_postgres.connection import connect
 from cdc_postgres.reading import selects
-from cdc_postgres.reading.captured import row_format_of
+from cdc_postgres.reading.formats import Formats
 from cdc_postgres.values.types import Types
 from tests.support.topics import compacted
 from tests.support.waiting import eventually
@@ -149,7 +149,7 @@ def reading(rig):
     with connect(scope) as connection:
         types = Types(connection)
         [table] = take_inventory(connection, scope, types).tables.values()
-        yield selects.Selects(connection, table, row_format_of(table, types))
+        yield selects.Selects(connection, table, Formats(types, {}).of(table))
 
 
 @pytest.mark.parametrize(

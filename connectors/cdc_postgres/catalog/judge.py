@@ -1,12 +1,16 @@
 """Decides whether a table can be captured without harm to the application or loss of rows, and by which key."""
 
+from dataclasses import dataclass
+
 from msgspec.structs import replace
 
 from cdc.config.settings import suggest
+from cdc.finding import Finding, Place
 from cdc_postgres.catalog.relations import Relation
 from cdc_postgres.catalog.table import Table
 from cdc_postgres.identifiers import quote
 from cdc_postgres.scope import Rules
+from cdc_postgres.values.masks import Mask
 from cdc_postgres.values.types import Types
 
 PUBLISHES_GENERATED = 180000
@@ -21,13 +25,35 @@ class Refusal(Exception):
         self.remedy = remedy
         self.sql = sql
 
+    def finding(self, subject: str, at: Place) -> Finding:
+        return Finding(f"{subject} {self.problem}", self.remedy, at, sql=self.sql)
 
-def judge(relation: Relation, rules: Rules, previous: Table | None, types: Types, server_version: int) -> Table:
+
+@dataclass(frozen=True)
+class Demands:
+    """What a document or the outbox asks of a table."""
+
+    streamed: tuple[str, ...] = ()  # columns that only the stream can give, such as those that lead to a row's parents
+    old_values: bool = False  # of those columns, to find the parents that it had
+    keyed: bool = True
+
+    def logged(self, key: tuple[str, ...]) -> tuple[str, ...]:
+        """What the replica identity must hold beyond the key. With none at all, the application's writes fail."""
+        return self.streamed if self.old_values or not key else ()
+
+
+def judge(
+    relation: Relation, rules: Rules, previous: Table | None, types: Types, server_version: int, demands: Demands
+) -> Table:
     """`previous` is how this same table was captured before."""
     _require_logged_table(relation)
     pins = _pins(relation, rules, previous)
-    key, key_stamp = _key(relation, rules, pins)
-    _require_identity(relation, key)
+    needs_key = demands.keyed or any(index.primary and index.immediate for index in relation.unique)
+    key, key_stamp = _key(relation, rules, pins) if needs_key else ((), "")
+    if key:
+        _require_identity(relation, key)
+    _require_streamed(relation, demands.streamed, server_version)
+    _require_old_values(relation, demands.logged(key))
     _require_generated_columns_harmless(relation, key, server_version)
     selected = _selected(relation, rules, pins, key)
     attributes = tuple(
@@ -48,6 +74,7 @@ def judge(relation: Relation, rules: Rules, previous: Table | None, types: Types
         storage=relation.storage,
         edits=relation.edits,
         hashed=relation.hashed,
+        masks=_masks(relation, rules, pins, key),
     )
 
 
@@ -79,12 +106,12 @@ def _require_logged_table(relation: Relation) -> None:
 def _pins(relation: Relation, rules: Rules, previous: Table | None) -> dict[str, list[int]]:
     numbers = {each.name: each.number for each in relation.attributes}
     pins = {}
-    for name in (*rules.exclude, *rules.columns, *rules.key):
+    for name in (*rules.exclude, *rules.mask, *rules.columns, *rules.key):
         earlier = previous.pins.get(name, []) if previous else []
         current = [numbers[name]] if name in numbers else []
         if pinned := [number for number in earlier if number not in current] + current:
             pins[name] = pinned
-        elif name not in rules.exclude:
+        elif name in (*rules.columns, *rules.key):
             raise unknown_column(name, relation)
     return pins
 
@@ -130,15 +157,37 @@ def _key(relation: Relation, rules: Rules, pins: dict[str, list[int]]) -> tuple[
 
 
 def _require_identity(relation: Relation, key: tuple[str, ...]) -> None:
-    # A partition logs by its own identity, whatever its root's is.
-    for name, identity in [(relation.sql_name, relation.identity), *((f.name, f.identity) for f in relation.leaves)]:
-        if not identity.covers(key):
-            where = "" if name == relation.sql_name else f" in the partition {name}"
-            raise Refusal(
-                f"has a replica identity without its key ({', '.join(key)}){where}.",
-                "A delete would not say which row it removed." if identity.columns else _HARM,
-                f"ALTER TABLE {name} REPLICA IDENTITY FULL;",
-            )
+    if weak := weak_identities(relation, key):
+        where = "" if weak[0] == relation.sql_name else f" in the partition {weak[0]}"
+        identity = next((leaf.identity for leaf in relation.leaves if leaf.name == weak[0]), relation.identity)
+        raise Refusal(
+            f"has a replica identity without its key ({', '.join(key)}){where}.",
+            "A delete would not say which row it removed." if identity.columns else _HARM,
+            f"ALTER TABLE {weak[0]} REPLICA IDENTITY FULL;",
+        )
+
+
+def _require_streamed(relation: Relation, columns: tuple[str, ...], server_version: int) -> None:
+    for each in relation.attributes:
+        unsent = each.generated == "v" or (each.generated and server_version < PUBLISHES_GENERATED)
+        if unsent and each.name in columns:
+            problem = f"has a generated {quote(each.name)}, which the reader needs and Postgres does not send."
+            raise Refusal(problem, "Use another column.")
+
+
+def _require_old_values(relation: Relation, columns: tuple[str, ...]) -> None:
+    if weak := weak_identities(relation, columns):
+        raise Refusal(
+            f"does not log the old {', '.join(columns)} of a row, which says what document it has left.",
+            "Give it a replica identity that holds that: USING INDEX with a unique index that has it, or",
+            f"ALTER TABLE {weak[0]} REPLICA IDENTITY FULL;",
+        )
+
+
+def weak_identities(relation: Relation, columns: tuple[str, ...]) -> list[str]:
+    """The table and partitions that do not log these columns. A partition logs by its own identity."""
+    parts = {relation.sql_name: relation.identity, **{leaf.name: leaf.identity for leaf in relation.leaves}}
+    return [name for name, identity in parts.items() if not identity.covers(columns)]
 
 
 def _require_generated_columns_harmless(relation: Relation, key: tuple[str, ...], server_version: int) -> None:
@@ -165,3 +214,14 @@ def _selected(relation: Relation, rules: Rules, pins: dict[str, list[int]], key:
     if left_out := [name for name in key if name not in selected]:
         raise Refusal(f"needs its key column {quote(left_out[0])} in every event.", "Do not leave that column out.")
     return selected
+
+
+def _masks(relation: Relation, rules: Rules, pins: dict[str, list[int]], key: tuple[str, ...]) -> dict[str, Mask]:
+    by_number = {number: mask for name, mask in rules.mask.items() for number in pins.get(name, [])}
+    masks = {each.name: by_number[each.number] for each in relation.attributes if each.number in by_number}
+    if in_key := [name for name in key if name in masks]:
+        raise Refusal(
+            f"cannot have its key column {quote(in_key[0])} masked, since rows are looked up again by their keys.",
+            "Choose another key with `key:`.",
+        )
+    return masks

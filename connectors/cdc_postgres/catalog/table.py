@@ -1,10 +1,49 @@
 """A table as we capture it. It is kept in the checkpoint, so that changes made while we were down are found."""
 
-from msgspec import Struct
+from collections.abc import Iterator
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cdc.config.conditions import Condition
 from cdc_postgres.catalog.relations import Attribute
 from cdc_postgres.identifiers import display, quote
 from cdc_postgres.scope import Rules
+from cdc_postgres.values.masks import Mask
+
+
+class Hop(Struct, frozen=True):
+    """A join from `outer` columns of the table before to `inner` columns of this one."""
+
+    table: "Table"
+    outer: tuple[str, ...]
+    inner: tuple[str, ...]
+    referenced: bool  # by a foreign key of the table before, whose rows therefore change when these values do
+
+
+class Part(Struct, frozen=True):
+    """A document, or an embed within one. An embed has one hop, or two if it is many-to-many."""
+
+    name: str
+    columns: tuple[str, ...]
+    where: tuple[Condition, ...]
+    embeds: "tuple[Part, ...]"
+    hops: tuple[Hop, ...] = ()
+    many: bool = False
+    order: tuple[tuple[str, bool], ...] = ()  # each column, and whether it descends
+
+    def paths(self, before: tuple[Hop, ...] = ()) -> "Iterator[tuple[tuple[Hop, ...], Part]]":
+        """The hops that lead to each table within it, with the embed that the last one belongs to."""
+        for embed in self.embeds:
+            for count in range(len(embed.hops)):
+                yield (*before, *embed.hops[: count + 1]), embed
+            yield from embed.paths((*before, *embed.hops))
+
+    @property
+    def outline(self) -> object:
+        """All but what its tables are like."""
+        joins = [(hop.outer, hop.inner) for hop in self.hops]
+        return replace(self, hops=(), embeds=()), joins, [embed.outline for embed in self.embeds]
 
 
 class Table(Struct, frozen=True):
@@ -24,6 +63,10 @@ class Table(Struct, frozen=True):
     hashed: bool = False  # it has hash partitions, whose bounds cannot narrow a scan to one of them
     inherited: tuple[int, ...] = ()  # columns that were hidden under an earlier name
     detached: tuple[int, ...] = ()  # former partitions, which keep what it hides hidden
+    masks: dict[str, Mask] = {}
+    document: Part | None = None  # if the topic holds documents, whose root this table is
+    definition: str = ""  # a digest of the document's settings
+    outbox: bool = False
 
     @property
     def topic(self) -> str:
@@ -34,9 +77,41 @@ class Table(Struct, frozen=True):
         return display(self.schema, self.name)
 
     @property
+    def plain(self) -> bool:
+        """Whether its changes are its topic's events."""
+        return not (self.document or self.outbox)
+
+    @property
+    def title(self) -> str:
+        return f"the document {self.document.name}" if self.document else self.label
+
+    @property
     def hidden(self) -> list[Attribute]:
-        selected = set(self.selected)
-        return [each for each in self.attributes if each.name not in selected]
+        """The columns whose true values never reach Kafka."""
+        shown = set(self.selected) - self.masks.keys()
+        return [each for each in self.attributes if each.name not in shown]
+
+    @property
+    def members(self) -> "list[Table]":
+        """Itself, and each table that its documents embed."""
+        return [self, *(hops[-1].table for hops, _ in (self.document.paths() if self.document else ()))]
+
+    @property
+    def oids(self) -> list[int]:
+        """Of all that a change to its rows can be made in."""
+        return [oid for member in self.members for oid in (member.oid, *(member.leaves or ()))]
+
+    def without_oids(self) -> "Table":
+        """For another database, where only names mean anything."""
+
+        def stripped(part: Part) -> Part:
+            hops = tuple(replace(hop, table=hop.table.without_oids()) for hop in part.hops)
+            return replace(part, hops=hops, embeds=tuple(map(stripped, part.embeds)))
+
+        return replace(self, oid=0, document=self.document and stripped(self.document))
+
+    def attribute(self, name: str) -> Attribute | None:
+        return next((each for each in self.attributes if each.name == name), None)
 
     @property
     def sql_name(self) -> str:
@@ -45,16 +120,25 @@ class Table(Struct, frozen=True):
 
     def reads_differently_from(self, old: "Table") -> bool:
         """Whether rows that were emitted under `old` may now be wrong, with no change in the stream to say so."""
+        if not (self.document and old.document):
+            return self.document != old.document or self._has_other_values_than(old)
+        # Joins and filters can use hidden columns, and any row of a partition can be in any document.
+        return self.document.outline != old.document.outline or any(
+            now._has_other_values_than(was) or (now.attributes, now.leaves) != (was.attributes, was.leaves)
+            for now, was in zip(self.members, old.members, strict=True)
+        )
+
+    def changed_leaves(self, old: "Table") -> set[int]:
+        return {oid for oid, stamp in (self.leaves or {}).items() if (old.leaves or {}).get(oid) != stamp}
+
+    def _has_other_values_than(self, old: "Table") -> bool:
         rewritten = self.storage != old.storage or bool(self.changed_leaves(old) & (old.leaves or {}).keys())
         # A rewrite alone is a VACUUM FULL or a TRUNCATE, and an edit alone is a new default or the like.
         converted = rewritten and self.edits != old.edits
         return converted or self._shape != old._shape
 
-    def changed_leaves(self, old: "Table") -> set[int]:
-        return {oid for oid, stamp in (self.leaves or {}).items() if (old.leaves or {}).get(oid) != stamp}
-
     @property
     def _shape(self) -> object:
         selected = [each for each in self.attributes if each.name in self.selected]
         columns = [(each.number, each.name, each.type_oid, each.type_modifier, each.stamp) for each in selected]
-        return self.oid, self.membership, self.key, columns
+        return self.oid, self.membership, self.key, columns, self.masks

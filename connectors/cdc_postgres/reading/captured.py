@@ -9,23 +9,18 @@ import msgspec
 from cdc import Emitter, Log, Progress
 from cdc.event import NULL, Op
 from cdc.stored import open_stored
-from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import Connection
+from cdc_postgres.documents.selects import DocumentSelects, selects_of
+from cdc_postgres.reading.formats import Formats
 from cdc_postgres.reading.selects import Selects
 from cdc_postgres.reading.state import TableState
-from cdc_postgres.values.rows import UNREADABLE_KEY, RowFormat, Values
+from cdc_postgres.values.masks import MaskKeys
+from cdc_postgres.values.rows import UNREADABLE_KEY, RowFormat, Unsendable, Values
 from cdc_postgres.values.types import Types
 
 Stamp = tuple[int, int, int]  # the LSN, the transaction id, and the commit time in microseconds
 
 MAX_QUEUED_KEY_BYTES = 256 << 10
-
-
-def row_format_of(table: Table, types: Types) -> RowFormat:
-    selected = [each for each in table.attributes if each.name in table.selected]
-    return RowFormat(
-        table.topic, [(each.name, types.get(each.type_oid), each.declared) for each in selected], table.key
-    )
 
 
 def emit_delete(emitter: Emitter, key: bytes, stamp: Stamp, before: bytes | None = None) -> None:
@@ -46,15 +41,15 @@ class Outlet:
         """A delete if there is no `new`."""
         try:
             before = self.format.row(old) if old else None
-        except UnicodeDecodeError:
+        except Unsendable:
             before = None
         if new is None:
             emit_delete(self.emitter, key, stamp, before)
             return
         try:
             after = self.format.row(new)
-        except UnicodeDecodeError:
-            self.emitter.reject(key, "The row holds text that is not UTF-8, in a SQL_ASCII database. Correct the row.")
+        except Unsendable as reason:
+            self.emitter.reject(key, str(reason))
         else:
             self.emitter.emit(op, key, before or NULL, after, *stamp)
 
@@ -70,7 +65,7 @@ class Captured:
 
     @cached_property
     def format(self) -> RowFormat:
-        return row_format_of(self.table, self._tables.types)
+        return self._tables.formats.of(self.table)
 
     @cached_property
     def outlet(self) -> Outlet:
@@ -78,7 +73,18 @@ class Captured:
 
     @cached_property
     def selects(self) -> Selects:
-        return Selects(self._tables.connection, self.table, self.format)
+        return selects_of(self._tables.connection, self.table, self._tables.formats)
+
+    @property
+    def document_selects(self) -> DocumentSelects:
+        assert isinstance(self.selects, DocumentSelects)
+        return self.selects
+
+    def put_read(self, op: Op, key: bytes, values: Values | None, stamp: Stamp) -> None:
+        """Emit what was read just now, and so is newer than any chunk that waits."""
+        if self.chunk:
+            self.chunk.pop(key, None)
+        self.outlet.put(op, key, None, values, stamp)
 
     def announce(self) -> None:
         """Declare the schema now, so that views exist before the first row does."""
@@ -109,7 +115,8 @@ class Captured:
 
     def save(self) -> None:
         state = self.state
-        progress = Progress(state.refresh.rows, state.refresh.total) if state.refresh else Progress(0, 0)
+        progress = Progress(state.refresh.rows, state.refresh.total) if state.refresh else None
+        progress = progress or Progress(sum(each.rows for each in state.fan_outs), 0)
         self._tables.log.save(
             self.table.topic, msgspec.json.encode(state), progress if state.has_work else None, state.problem
         )
@@ -120,10 +127,11 @@ class Captured:
 
 
 class Tables:
-    def __init__(self, log: Log, connection: Connection) -> None:
+    def __init__(self, log: Log, connection: Connection, mask_keys: MaskKeys) -> None:
         self.log = log
         self.connection = connection
         self.types = Types(connection)
+        self.formats = Formats(self.types, mask_keys)
         self.by_topic: dict[str, Captured] = {}
         self.busy: dict[str, Captured] = {}  # those with work to do
         self.revision = 0  # grows whenever a table is replaced

@@ -7,7 +7,8 @@ from itertools import islice
 from cdc.event import Op
 from cdc_postgres.reading.captured import Captured, Outlet, Stamp
 from cdc_postgres.reading.layouts import Layout
-from cdc_postgres.reading.selects import MAX_BYTES, MAX_KEYS, Altered, Locked
+from cdc_postgres.reading.queries import Altered, Locked, size_of
+from cdc_postgres.reading.selects import MAX_BYTES, MAX_KEYS
 from cdc_postgres.stream.pgoutput import UNSENT, RowChange, Tuple
 from cdc_postgres.values.rows import Values
 
@@ -90,10 +91,10 @@ class Changes:
                 if rows is None:
                     deferred[captured] = []
                 else:
-                    if sum(map(_size, (row for each in fetched.values() for row in each.values()))) > MAX_BYTES:
+                    if sum(map(size_of, (row for each in fetched.values() for row in each.values()))) > MAX_BYTES:
                         fetched.clear()
                     fetched[captured] = rows
-                    size += sum(map(_size, rows.values()))
+                    size += sum(map(size_of, rows.values()))
             self._held.popleft()
             if not held.incomplete:
                 held.outlet.put(held.op, held.key, held.old, held.new, held.stamp)
@@ -119,7 +120,7 @@ class Changes:
             outlet.put(op, key, old, new, stamp)
         elif layout.current or not incomplete:  # else its columns can no longer be read, and the refresh brings it
             self._held.append(_Held(captured, outlet, op, key, old, new, stamp))
-            self._held_bytes += _size(old) + _size(new)
+            self._held_bytes += size_of(old) + size_of(new)
             self._incomplete += incomplete
 
     def _fetch(self, captured: Captured) -> dict[bytes, Values | None] | None:
@@ -144,7 +145,3 @@ def _is_whole(captured: Captured, old: Tuple) -> bool:
         return False
     # A stray is a partition whose identity we have not looked at yet.
     return captured.table.leaves is None or (captured.table.logs_old_rows and not captured.state.strays)
-
-
-def _size(values: Values | None) -> int:
-    return sum(map(len, filter(None, values or ())))

@@ -10,11 +10,9 @@ from cdc_postgres.connection import one_row
 from cdc_postgres.reading.captured import Captured, Outlet, Tables
 from cdc_postgres.stream.pgoutput import UNSENT, Relation, RelationColumn, Tuple
 from cdc_postgres.stream.visibility import wait_until_visible
-from cdc_postgres.values.rows import RowFormat
 
 log = structlog.get_logger()
 
-_DECLARED = "SELECT ARRAY(SELECT format_type(type, modifier) FROM unnest(%s::oid[], %s::int4[]) c (type, modifier))"
 _NAMED = "SELECT count(*) FROM pg_attribute WHERE attrelid = %s AND attnum = ANY(%s) AND attname = ANY(%s)"
 
 
@@ -41,10 +39,14 @@ class Layouts:
         self._relations[relation.oid] = relation
         self._layouts.pop(relation.oid, None)
 
+    def columns(self, oid: int) -> list[RelationColumn]:
+        """The same list, until the table is described again."""
+        return self._relations[oid].columns
+
     def captured(self, oid: int) -> Captured | None:
         if self._revision != self._tables.revision:
             self._revision = self._tables.revision
-            self._by_oid = {each.table.oid: each for each in self._tables if each.state.streams}
+            self._by_oid = {each.table.oid: each for each in self._tables if each.state.streams and each.table.plain}
             self._layouts.clear()
         return self._by_oid.get(oid)
 
@@ -67,7 +69,7 @@ class Layouts:
             return Layout(captured, captured.outlet, None if picks == list(range(len(sent))) else picks, current=True)
 
         if usable and (columns := _safe_columns(table, sent)):
-            row_format = self._format(table, columns)
+            row_format = self._tables.formats.as_sent(self._tables.connection, table, columns, table.key)
             if row_format.schema.key_kinds == captured.format.schema.key_kinds:
                 return Layout(captured, captured.outlet_for(row_format), [at[column.name] for column in columns])
         log.info("A table's key or hidden columns changed. A refresh will bring these changes", table=table.label)
@@ -76,13 +78,8 @@ class Layouts:
     def _hidden_column_has_a_public_name(self, table: Table) -> bool:
         """The stream gives only names, and after some renames those look just as they did."""
         hidden = [each.number for each in table.hidden]
-        return bool(hidden and one_row(self._tables.connection, _NAMED, table.oid, hidden, list(table.selected))[0])
-
-    def _format(self, table: Table, columns: list[RelationColumn]) -> RowFormat:
-        oids, modifiers = [column.type_oid for column in columns], [column.type_modifier for column in columns]
-        (declared,) = one_row(self._tables.connection, _DECLARED, oids, modifiers)
-        typed = zip(columns, declared, strict=True)
-        return RowFormat(table.topic, [(c.name, self._tables.types.get(c.type_oid), d) for c, d in typed], table.key)
+        public = [name for name in table.selected if name not in table.masks]
+        return bool(hidden and one_row(self._tables.connection, _NAMED, table.oid, hidden, public)[0])
 
 
 def is_keyed(table: Table, sent: list[RelationColumn]) -> bool:
@@ -92,7 +89,7 @@ def is_keyed(table: Table, sent: list[RelationColumn]) -> bool:
 
 def _safe_columns(table: Table, sent: list[RelationColumn]) -> list[RelationColumn] | None:
     """The columns that may be emitted, or None if a hidden one could be among them under another name."""
-    if not (table.rules.exclude or table.rules.columns or table.hidden):
+    if not (table.rules.exclude or table.rules.mask or table.rules.columns or table.hidden):
         return sent
     names = [column.name for column in sent]
     known = [each.name for each in table.attributes]

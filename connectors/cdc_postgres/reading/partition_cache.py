@@ -22,7 +22,7 @@ def forget_moved_partitions(tables: Tables, found: Mapping[str, Table], slot_is_
     moved = False
     for captured in tables:
         old, new = captured.table, found.get(captured.table.topic)
-        if new is None or (new.leaves == old.leaves and not captured.state.strays):
+        if new is None or (_leaves(new) == _leaves(old) and not captured.state.strays):
             continue
         moved = True
         if {*(old.leaves or ()), *captured.state.strays} - (new.leaves or {}).keys():
@@ -35,3 +35,7 @@ def forget_moved_partitions(tables: Tables, found: Mapping[str, Table], slot_is_
         connection.execute(f"CREATE PUBLICATION {name}; DROP PUBLICATION {name}".encode())
     elif not slot_is_new:
         raise Gap("partitions changed, which Postgres 14 may not follow unless the role has CREATE on the database")
+
+
+def _leaves(table: Table) -> list[dict[int, str]]:
+    return [member.leaves for member in table.members if member.leaves]

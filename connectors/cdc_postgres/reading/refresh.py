@@ -15,7 +15,8 @@ from cdc import KeyScan
 from cdc.backoff import Backoff
 from cdc.interval import Interval
 from cdc_postgres.reading.captured import Captured, Stamp, Tables
-from cdc_postgres.reading.selects import MAX_KEYS, Altered, Locked
+from cdc_postgres.reading.queries import Altered, Locked
+from cdc_postgres.reading.selects import MAX_KEYS
 from cdc_postgres.reading.state import Refresh
 from cdc_postgres.stream import visibility
 from cdc_postgres.stream.messages import Messages
@@ -73,7 +74,7 @@ class Refresher:
         # Listed keys go first: a snapshot must not keep them waiting for hours.
         for captured in sorted(self._tables.busy.values(), key=lambda each: not each.state.keys):
             state = captured.state
-            if state.stale or not state.streams or not (state.keys or state.refresh):
+            if state.stale or not state.streams or captured.table.outbox or not (state.keys or state.refresh):
                 continue
             job = self._jobs.get(captured.table.topic) or self._jobs.setdefault(captured.table.topic, _Job(captured))
             if time.monotonic() < job.not_before:
@@ -83,7 +84,7 @@ class Refresher:
             except (Locked, Altered, Waiting) as obstacle:
                 job.not_before = time.monotonic() + job.backoff.after_failure()
                 if job.complaint.due():
-                    log.info("A refresh is waiting", table=captured.table.label, because=str(obstacle))
+                    log.info("A refresh is waiting", table=captured.table.title, because=str(obstacle))
                 continue
             return self._window is None
         return False
@@ -143,9 +144,9 @@ class Refresher:
 
     def _outwait_writers(self, job: _Job) -> None:
         """What a transaction wrote before its table was published is in no stream, and in no SELECT until it ends."""
-        connection, table = self._tables.connection, job.captured.table
+        connection = self._tables.connection
         if job.writers is None:
-            job.writers = visibility.writers(connection, [table.oid, *(table.leaves or ())])
+            job.writers = visibility.writers(connection, job.captured.table.oids)
         if writers := visibility.unfinished(connection, job.writers):
             raise Waiting(f"transaction {writers[0]} wrote to it earlier, and is still open")
 
@@ -159,7 +160,7 @@ class Refresher:
             job.close()
             captured.state.refresh = None
             captured.save()
-            log.info("Refreshed", table=captured.table.label, rows=refresh.rows)
+            log.info("Refreshed", table=captured.table.title, rows=refresh.rows)
             return
         rows = captured.selects.by_keys(job.suspects)
         covered = len(rows)

@@ -5,7 +5,9 @@ from msgspec.structs import replace
 
 from cdc import FatalError
 from cdc_postgres.catalog.publication import Publication
+from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import Connection, one_row
+from cdc_postgres.documents.plan import definition_of
 from cdc_postgres.reading.captured import Tables
 from cdc_postgres.scope import Scope
 from cdc_postgres.stream.history import Database, Gap, Position, require_no_gap
@@ -63,7 +65,7 @@ def _leave_database(old: Database, new: Database, tables: Tables, accept: bool) 
         )
     log.warning("Switching to another database, as asked", database=new.name, system_id=new.system_id)
     for captured in tables:
-        tables.replace(replace(captured.state, table=replace(captured.table, oid=0)))
+        tables.replace(replace(captured.state, table=captured.table.without_oids()))
 
 
 def _ensure_publication(connection: Connection, scope: Scope) -> int:
@@ -78,14 +80,30 @@ def _ensure_publication(connection: Connection, scope: Scope) -> int:
 
 def _follow_settings(scope: Scope, tables: Tables) -> None:
     for captured in tables:
-        rules = scope.rules(captured.table.schema, captured.table.name)
-        if rules is None or rules.topic != captured.table.topic:
+        if not _is_listed(captured.table, scope):
             log.info("A table is no longer listed. Its topic stays as it is", topic=captured.table.topic)
             tables.forget(captured.table.topic)
-    lost = tables.log.open_topics({each.table.topic: each.table.label for each in tables})
+    lost = tables.log.open_topics({each.table.topic: each.table.title for each in tables})
     for captured in tables:
         # A newly excluded column must not pass even once.
-        if scope.rules(captured.table.schema, captured.table.name) != captured.table.rules:
+        if not _is_as_configured(captured.table, scope):
             tables.replace(replace(captured.state, stale=True, suspended=True))
         elif captured.table.topic in lost:
             captured.mark_stale()
+
+
+def _is_listed(table: Table, scope: Scope) -> bool:
+    if table.document:
+        return scope.documents.get(table.document.name) == table.topic
+    if table.outbox:
+        return scope.settings.outbox is not None
+    rules = scope.rules(table.schema, table.name)
+    return rules is not None and rules.topic == table.topic
+
+
+def _is_as_configured(table: Table, scope: Scope) -> bool:
+    if table.document:
+        return table.definition == definition_of(scope.settings.documents[table.document.name]) and all(
+            each.rules == scope.member_rules(each.schema, each.name, table.topic) for each in table.members
+        )
+    return table.outbox or scope.rules(table.schema, table.name) == table.rules

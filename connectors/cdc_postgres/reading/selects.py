@@ -1,15 +1,20 @@
-"""Reads rows beside the stream: briefly, in bounded memory, and never in a migration's way."""
+"""Reads a topic's rows beside the stream: by range, and by key."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-
-import psycopg
-from psycopg import errors, sql
+from collections.abc import Iterable, Mapping, Sequence
 
 from cdc_postgres.catalog.table import Table
-from cdc_postgres.connection import Connection, one_row, reason, transfer_encoding
+from cdc_postgres.connection import Connection, one_row
 from cdc_postgres.identifiers import quote
+from cdc_postgres.reading.queries import (
+    NO_SUCH_VALUE,
+    TABLE_ERRORS,
+    Altered,
+    comparable,
+    copy_rows,
+    literal,
+    locked,
+    typed,
+)
 from cdc_postgres.values.rows import RowFormat, Values
 from cdc_postgres.values.types import BUILT_IN_OPERATORS
 
@@ -17,46 +22,7 @@ MAX_ROWS = 5000
 MAX_KEYS = 1000
 MAX_BYTES = 4 << 20
 
-_ESCAPE = re.compile(rb"\\(.)", re.DOTALL)
-_ESCAPED = {b"b": b"\b", b"f": b"\f", b"n": b"\n", b"r": b"\r", b"t": b"\t", b"v": b"\v"}
-_COLUMNS = """
-    SELECT attrelid, attnum, attname, atttypid, atttypmod FROM pg_attribute
-     WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum
-"""
 _ESTIMATE = "SELECT coalesce(sum(greatest(reltuples, 0)), 0)::int8 FROM pg_class WHERE oid = ANY(%s::oid[])"
-
-# How an input function says that no value has this text: an enum label since renamed, the regclass of a dropped table.
-_NO_SUCH_VALUE = (
-    psycopg.DataError,
-    errors.SyntaxError,
-    errors.InvalidName,
-    errors.InvalidSchemaName,
-    errors.UndefinedTable,
-    errors.UndefinedObject,
-    errors.UndefinedFunction,
-    errors.ProgramLimitExceeded,
-    errors.InternalError_,
-)
-# These are about one table, and must not stop the reading of the others.
-_TABLE_ERRORS = (
-    *_NO_SUCH_VALUE,
-    errors.QueryCanceled,
-    psycopg.ProgrammingError,
-    psycopg.IntegrityError,
-    psycopg.NotSupportedError,
-)
-
-
-class Locked(Exception):
-    """A migration holds the table."""
-
-
-class Altered(Exception):
-    """The table is no longer as we know it, or no longer ours to read."""
-
-
-class _Enough(Exception):
-    pass
 
 
 class Selects:
@@ -66,9 +32,9 @@ class Selects:
         self._format = row_format
         self._columns = ", ".join(f"t.{quote(name)}" for name in row_format.names)
         self._order = ", ".join(f"t.{quote(name)}" for name in row_format.key_names)
-        # A domain over an enum has no operators without the cast.
+        self._filter = "true"
         self._key = [
-            f"t.{quote(name)}::{pg_type.name}" if pg_type.output == "enum_out" else f"t.{quote(name)}"
+            comparable(f"t.{quote(name)}", pg_type)
             for name, pg_type in zip(row_format.key_names, row_format.key_types, strict=True)
         ]
         self._operators = [pg_type.operators for pg_type in row_format.key_types]
@@ -77,13 +43,13 @@ class Selects:
     def estimate(self, leaves: Sequence[int] | None) -> int:
         return int(one_row(self._connection, _ESTIMATE, list(leaves or self._table.leaves or [self._table.oid]))[0])
 
-    def after(self, cursor: Sequence[bytes] | None, leaf: int | None) -> tuple[list[Values], bool]:
+    def after(self, cursor: Sequence[bytes] | None, leaf: int | None, among: str = "true") -> tuple[list[Values], bool]:
         """The next rows in key order, of one partition if given, and whether they are the last."""
-        with self._locked():
-            conditions = [self._beyond(cursor) if cursor else "true", self._within(leaf) if leaf else "true"]
-            rows, whole = self._copy(
-                f"SELECT {self._columns} FROM {self._table.sql_name} t WHERE {' AND '.join(conditions)} "
-                f"ORDER BY {self._order} LIMIT {self._limit}"
+        with locked(self._connection, self._table.members):
+            conditions = [self._beyond(cursor) if cursor else "true", self._within(leaf) if leaf else "true", among]
+            rows, whole = self._read(
+                f"SELECT {self._columns} FROM {self._table.sql_name} t "
+                f"WHERE {' AND '.join(conditions)} AND {self._filter} ORDER BY {self._order} LIMIT {self._limit}"
             )
         last = whole and len(rows) < self._limit
         self._limit = min(MAX_ROWS, self._limit + self._limit // 4 + 1) if whole else max(1, len(rows) // 2)
@@ -106,10 +72,11 @@ class Selects:
         if parsed:
             listed = ", ".join(f"({number}, {', '.join(self._literals(texts))})" for number, texts in parsed.items())
             equal = (f"{column} {self._operators[i].equal} k.column{i + 2}" for i, column in enumerate(self._key))
-            with self._locked():
-                rows, whole = self._copy(
+            with locked(self._connection, self._table.members):
+                rows, whole = self._read(
                     f"SELECT k.column1, {self._columns} FROM (VALUES {listed}) k "
-                    f"JOIN {self._table.sql_name} t ON {' AND '.join(equal)} ORDER BY 1"
+                    f"JOIN {self._table.sql_name} t ON {' AND '.join(equal)} WHERE {self._filter} ORDER BY 1",
+                    numbered=True,
                 )
             # By the row's own bytes: Postgres takes 1.0 for 1.00, but in a topic those are two keys.
             found = {self._format.key(row[1:]): row[1:] for row in rows}
@@ -120,54 +87,24 @@ class Selects:
         """Without the keys that Postgres cannot read, and that no row can therefore have."""
         for index in range(len(self._key)):
             texts = {key[index] for key in parsed.values()}
-            if not texts or not self._refuses(index, map(_literal, texts)):
+            if not texts or not self._refuses(index, map(literal, texts)):
                 continue
-            refused = {text for text in texts if self._refuses(index, [_literal(text)])}
+            refused = {text for text in texts if self._refuses(index, [literal(text)])}
             if not self._refuses(index, ["NULL"]):  # else it is the table that has gone, by that name
                 parsed = {number: key for number, key in parsed.items() if key[index] not in refused}
         return parsed
 
     def _refuses(self, index: int, literals: Iterable[str]) -> bool:
-        listed = ", ".join(f"({self._typed(index, literal)})" for literal in literals)
+        listed = ", ".join(f"({self._typed(index, each)})" for each in literals)
         try:
             self._connection.execute(f"SELECT FROM (VALUES {listed}) k LIMIT 0".encode(), prepare=False)
-        except _TABLE_ERRORS as error:
-            return isinstance(error, _NO_SUCH_VALUE)  # a row can outlast a grant, or a constraint added NOT VALID
+        except TABLE_ERRORS as error:
+            return isinstance(error, NO_SUCH_VALUE)  # a row can outlast a grant, or a constraint added NOT VALID
         return False
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """Lock first and never wait: queued behind a migration, we could cost it a deadlock."""
-        table = self._table
-        known = [(table.oid, each.number, each.name, each.type_oid, each.type_modifier) for each in table.attributes]
-        try:
-            self._connection.execute(f"BEGIN; LOCK TABLE {table.sql_name} IN ACCESS SHARE MODE NOWAIT".encode())
-            if self._connection.execute(_COLUMNS, [quote(table.schema, table.name)]).fetchall() != known:
-                raise Altered("its columns have changed")
-            yield
-        except errors.LockNotAvailable:
-            raise Locked("a migration has it locked") from None
-        except _TABLE_ERRORS as error:
-            raise Altered(reason(error)) from None
-        finally:
-            if not self._connection.broken:
-                self._connection.rollback()
-
-    def _copy(self, query: str) -> tuple[list[Values], bool]:
-        """Rows up to the limit in bytes, and whether those were all."""
-        rows: list[Values] = []
-        size = 0
-        command = f"COPY ({query}) TO STDOUT (ENCODING '{transfer_encoding(self._connection)}')"
-        try:
-            with self._connection.cursor().copy(command.encode()) as copy:
-                for line in copy:
-                    if size >= MAX_BYTES:
-                        raise _Enough  # which cancels the query
-                    size += len(line)
-                    rows.append(_fields(bytes(line[:-1])))
-        except _Enough:
-            return rows, False
-        return rows, True
+    def _read(self, query: str, numbered: bool = False) -> tuple[list[Values], bool]:
+        """The first rows, and whether those are all. If `numbered`, each starts with a value that is not the row's."""
+        return copy_rows(self._connection, query, MAX_BYTES)
 
     def _beyond(self, cursor: Sequence[bytes]) -> str:
         values = self._literals(cursor)
@@ -186,26 +123,7 @@ class Selects:
         return f"t.tableoid = {leaf} AND ({bounds or 'true'})"
 
     def _literals(self, texts: Sequence[bytes]) -> list[str]:
-        return [self._typed(index, _literal(text)) for index, text in enumerate(texts)]
+        return [self._typed(index, literal(text)) for index, text in enumerate(texts)]
 
-    def _typed(self, index: int, literal: str) -> str:
-        """As a key column's type. A cast would break when that is renamed, and need a grant on its schema."""
-        table = quote(self._table.schema, self._table.name)
-        return f"coalesce({literal}, (NULL::{table}).{quote(self._format.key_names[index])})"
-
-
-def _literal(text: bytes) -> str:
-    if b"\0" not in text:  # which is for Postgres to refuse
-        with suppress(UnicodeDecodeError):  # in a SQL_ASCII database
-            return sql.quote(text.decode())
-    return "E'" + "".join(f"\\x{byte:02x}" for byte in text) + "'"
-
-
-def _fields(line: bytes) -> Values:
-    if b"\\" not in line:
-        return line.split(b"\t")
-    return [None if field == b"\\N" else _ESCAPE.sub(_unescape, field) for field in line.split(b"\t")]
-
-
-def _unescape(match: re.Match[bytes]) -> bytes:
-    return _ESCAPED.get(match[1], match[1])
+    def _typed(self, index: int, value: str) -> str:
+        return typed(value, self._table, self._format.key_names[index])

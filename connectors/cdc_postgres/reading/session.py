@@ -13,6 +13,10 @@ from cdc import Log, Session, TransientError
 from cdc.interval import Interval
 from cdc.stored import open_stored
 from cdc_postgres.connection import Connection, one_row, postgres_errors, reason
+from cdc_postgres.documents.fan_outs import FanOuts
+from cdc_postgres.documents.updates import Updates
+from cdc_postgres.outbox.sender import Sender
+from cdc_postgres.reading.barriers import Barriers
 from cdc_postgres.reading.captured import Stamp, Tables
 from cdc_postgres.reading.changes import Changes
 from cdc_postgres.reading.clearing import Clearer
@@ -31,7 +35,6 @@ log = structlog.get_logger()
 
 IDLE_SECONDS = 0.25
 MID_TRANSACTION_SECONDS = 0.005
-MAX_BARRIERS = 1000
 
 # A character with no UTF-8, a value too large to print, a change from before the publication. It stays in the log
 # whatever becomes of the row, so only a new slot gets past it.
@@ -53,7 +56,7 @@ class PostgresSession(Session):
         self._history: History | None = None
         self._frames: deque[bytes] = deque()
         self._xids: set[int] = set()
-        self._barriers: deque[str] = deque(maxlen=MAX_BARRIERS)  # a `wait` that is pushed out asks again
+        self._has_read = False  # the batch holds what a SELECT saw
         self._last_relation: int | None = None
         self._making_slot: Interval | None = None
 
@@ -61,12 +64,17 @@ class PostgresSession(Session):
     def start(self, log: Log, position: bytes | None, accept_new_source: bool) -> None:
         saved = open_stored(position, Position, "The checkpoint") if position else None
         self._log = log
-        self._tables = tables = Tables(log, self._connection)
+        self._tables = tables = Tables(log, self._connection, self._scope.mask_keys)
         self._position = resume(self._scope, self._replication, tables, saved, accept_new_source)
         self._layouts = Layouts(tables)
         self._watch = Watch(self._scope, tables, self._messages, self._position)
         self._refresher = Refresher(tables, self._messages)
         self._clearer = Clearer(tables)
+        self._updates = Updates(tables)
+        self._fan_outs = FanOuts(tables)
+        self._barriers = Barriers(tables)
+        outbox = self._scope.settings.outbox
+        self._outbox = outbox and Sender(self._scope, outbox, tables, self._messages)
         self._owned.callback(self._refresher.close)
         self._owned.callback(self._clearer.close)
 
@@ -81,9 +89,11 @@ class PostgresSession(Session):
             self._watch.step()
             if self._clearer.step(self._last_stamp()):
                 return
+            self._has_read = self._fan_outs.step(self._last_stamp())
+            if self._outbox:
+                self._has_read |= self._outbox.step(self._last_stamp())
             eager = self._refresher.step()
-            while self._barriers and self._watch.settled and not self._tables.busy:
-                self._log.pass_barrier(self._barriers.popleft())
+            self._barriers.step(self._watch.settled)
             self._take_stream(self._history, eager)
         except Gap as gap:
             self._finish_batch()
@@ -106,7 +116,8 @@ class PostgresSession(Session):
         """The log takes only what a SELECT can see, and only what a crash of Postgres cannot undo."""
         visibility.wait_until_visible(self._connection, self._xids)
         self._xids.clear()
-        if self._changes.release():
+        has_read, self._has_read = self._has_read, False
+        if self._changes.release() | self._updates.release() | has_read:
             token = self._messages.mark()
             (flushed,) = one_row(self._connection, "SELECT pg_current_wal_flush_lsn()::text")
             self._position.witness = Witness(token, parse_lsn(flushed))
@@ -134,12 +145,12 @@ class PostgresSession(Session):
         frames = self._frames
         while True:
             while frames:
-                if not self._take(frames.popleft(), history) or self._changes.full:
+                if not self._take(frames.popleft(), history) or self._changes.full or self._updates.full:
                     return
             left = deadline - time.monotonic()
             if left <= 0 or not self._log.room:
                 return
-            if eager or self._log.has_news or self._changes.holding:
+            if eager or self._log.has_news or self._changes.holding or self._updates.holding:
                 left = MID_TRANSACTION_SECONDS if history.transaction else 0
             try:
                 frames += self._replication.receive(left)
@@ -176,18 +187,24 @@ class PostgresSession(Session):
         if isinstance(message, pgoutput.RowChange):
             if layout := self._layouts.get(message.oid, xid=stamp[1]):
                 self._changes.apply(layout, message, stamp)
+            sent = self._layouts.columns(message.oid)
+            self._updates.note(message, sent, stamp)
+            if self._outbox:
+                self._outbox.note(message, sent, stamp)
             return True
         if isinstance(message, pgoutput.Truncate):
             for captured in filter(None, map(self._layouts.captured, message.oids)):
                 captured.state.clearing, captured.chunk = True, None
                 captured.save()
+            self._updates.note_truncate(message.oids)
             return False
         match self._messages.open(message):
             case Mark(token):
                 history.saw_mark(token)
+                if self._outbox:
+                    self._outbox.reach(token)
                 return not (self._refresher.reach(token, stamp) or self._watch.reach(token))
-            case Barrier(token) if token not in self._barriers:
-                self._barriers.append(token)
+            case Barrier(token) if self._barriers.add(token):
                 self._watch.look_again()
                 return False
             case RefreshRequest(topic, keys) if topic in self._tables.by_topic:
@@ -200,6 +217,8 @@ class PostgresSession(Session):
     def _describe(self, relation: pgoutput.Relation) -> None:
         """A partition is described right after its root. One that came and went unseen would leave its rows behind."""
         self._layouts.describe(relation)
+        if self._last_relation:
+            self._updates.note_partition(self._last_relation, relation.oid, relation.columns)
         root = self._layouts.captured(self._last_relation) if self._last_relation else None
         self._last_relation = relation.oid
         if root is None or root.table.leaves is None or self._layouts.captured(relation.oid):

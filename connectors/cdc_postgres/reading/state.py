@@ -18,6 +18,23 @@ class Refresh(Struct):
     total: int = 0
 
 
+class FanOut(Struct):
+    """Reads again, in key order, the documents that these join values of one of their tables lead to."""
+
+    path: int  # which of the document's paths leads to that table
+    values: list[list[bytes]] | None  # None if they grew too many, and every document is read
+    since: int  # the log's version when it was queued
+    cursor: list[bytes] | None = None  # None until it has begun
+    rows: int = 0
+
+
+class Backlog(Struct, frozen=True):
+    """The rows that an outbox held at first were sent from this snapshot. The stream is past it at the mark."""
+
+    snapshot: str
+    mark: str
+
+
 class TableState(Struct):
     table: Table
     stale: bool = False  # needs a whole refresh, which starts once the stream has passed a new look at the catalog
@@ -28,6 +45,9 @@ class TableState(Struct):
     strays: list[int] = []  # partitions that the stream showed and the catalog had not
     refresh: Refresh | None = None
     keys: list[str] = []  # to be read again
+    fan_outs: list[FanOut] = []
+    backlog_due: bool = False
+    backlog: Backlog | None = None
     format: int = FORMAT
 
     @property
@@ -36,7 +56,12 @@ class TableState(Struct):
 
     @property
     def has_work(self) -> bool:
-        return bool(self.stale or self.clearing or self.refresh or self.keys or self.strays)
+        return self.is_unsettled or bool(self.fan_outs)
+
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether it has work other than fan-outs, of which a busy table may never run out."""
+        return bool(self.stale or self.clearing or self.refresh or self.keys or self.strays or self.backlog_due)
 
 
 def refresh_after(state: TableState, new: Table, strays: list[int], version: int | None) -> Refresh | None:

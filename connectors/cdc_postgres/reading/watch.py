@@ -16,7 +16,8 @@ from cdc.interval import Interval
 from cdc_postgres.catalog.inventory import Inventory, take_inventory
 from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import reason
-from cdc_postgres.reading.captured import Captured, Tables, row_format_of
+from cdc_postgres.outbox.resuming import follow_outbox
+from cdc_postgres.reading.captured import Captured, Tables
 from cdc_postgres.reading.partition_cache import forget_moved_partitions
 from cdc_postgres.reading.state import TableState, refresh_after
 from cdc_postgres.scope import Scope
@@ -97,8 +98,9 @@ class Watch:
     def _publish(self, inventory: Inventory) -> bool:
         """Tables that could now harm the application go first, and at once, however far behind the stream is."""
         publication = inventory.publication
-        surplus = publication.surplus(table.oid for table in inventory.tables.values())
-        statements = [*map(publication.drop_sql, surplus), *map(publication.add_sql, inventory.unpublished.values())]
+        surplus = publication.surplus(each.oid for table in inventory.tables.values() for each in table.members)
+        absent = {each.oid: each for relations in inventory.unpublished.values() for each in relations}
+        statements = [*map(publication.drop_sql, surplus), *map(publication.add_sql, absent.values())]
         for statement in statements:
             self._alter(statement)
         return bool(statements)
@@ -142,9 +144,9 @@ class Watch:
         ready = {topic: table for topic, table in inventory.tables.items() if topic not in inventory.unpublished}
         new = {topic: table for topic, table in ready.items() if topic not in tables.by_topic}
         outdated = [each for each in tables if self._outdated(each, inventory)]
-        tables.log.open_topics({topic: table.label for topic, table in new.items()})
+        tables.log.open_topics({topic: table.title for topic, table in new.items()})
         for table in new.values():
-            log.info("Capturing a table", table=table.label, topic=table.topic)
+            log.info("Capturing a table", table=table.title, topic=table.topic)
             self._follow(TableState(table, stale=True), table, [])
         for captured in outdated:
             topic = captured.table.topic
@@ -155,21 +157,27 @@ class Watch:
                 tables.replace(TableState(captured.table, problem=problem))
             else:
                 log.warning("A table was dropped or renamed, so its rows are deleted", table=captured.table.label)
-                tables.replace(TableState(captured.table, dropped=True, clearing=True))
+                tables.replace(TableState(captured.table, dropped=True, clearing=not captured.table.outbox))
 
     def _follow(self, state: TableState, table: Table, strays: list[int]) -> None:
+        if table.outbox:
+            follow_outbox(self._tables, table)
+            return
         topic_log = self._tables.log
         version = None if topic_log.is_empty(table.topic) else topic_log.version
         declared = topic_log.schema(table.topic)
         # An old key and a new one could be the same id in a view, so the old ones go before any new one comes.
-        rekeyed = declared and declared.key_kinds != row_format_of(table, self._tables.types).schema.key_kinds
+        rekeyed = declared and declared.key_kinds != self._tables.formats.of(table).schema.key_kinds
         state.stale |= bool(rekeyed)
         refresh = refresh_after(state, table, strays, None if rekeyed else version)
         if refresh and refresh is not state.refresh:
-            log.info("Refreshing", table=table.label)
+            log.info("Refreshing", table=table.title)
         unseen = [oid for oid in state.strays if oid not in strays]
         keys = [] if state.stale else state.keys
-        followed = TableState(table, clearing=bool(rekeyed), strays=unseen, refresh=refresh, keys=keys)
+        fan_outs = state.fan_outs if refresh is state.refresh else []  # else every document is read anyway
+        followed = TableState(
+            table, clearing=bool(rekeyed), strays=unseen, refresh=refresh, keys=keys, fan_outs=fan_outs
+        )
         self._tables.replace(followed).announce()
 
 

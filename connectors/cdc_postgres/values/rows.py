@@ -1,6 +1,6 @@
 """Turns a row's values into the JSON of its key and of the whole row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -12,35 +12,64 @@ from cdc.event import NULL
 from cdc.rows import decode_row, text_of
 from cdc_postgres.values.decode import codec, object_template
 from cdc_postgres.values.encode import to_text
+from cdc_postgres.values.masks import Mask, MaskKeys, masked
 from cdc_postgres.values.types import PgType
 
 Values = Sequence[bytes | None]
 
 # Names the dead letter of a row whose very key is not UTF-8. No column's name can hold a NUL.
 UNREADABLE_KEY = b'{"\\u0000":'
+_NOT_UTF8 = "The row holds text that is not UTF-8, in a SQL_ASCII database. Correct the row."
+
+
+class Unsendable(Exception):
+    """Why a row can become no event."""
+
+    def as_value(self) -> bytes:
+        """Stands in for an embed's JSON, and fails the rows that hold it."""
+        return b"\0" + str(self).encode()
 
 
 class RowFormat:
-    """`columns` holds each name, its type, and that type as the column declares it."""
+    """`columns` holds each name, its type, and that type as the column declares it.
 
-    def __init__(self, topic: str, columns: Sequence[tuple[str, PgType, str]], key: Sequence[str]) -> None:
+    A row's values are Postgres's text for each of those, and then the JSON of each `embedded` column.
+    """
+
+    def __init__(
+        self,
+        topic: str,
+        columns: Sequence[tuple[str, PgType, str]],
+        key: Sequence[str],
+        masks: Mapping[str, Mask] | None = None,
+        mask_keys: MaskKeys | None = None,
+        embedded: Sequence[Column] = (),
+    ) -> None:
         self.names = [name for name, _, _ in columns]
         self.key_names = list(key)
         self.key_indexes = [self.names.index(name) for name in key]
         self.key_types = [columns[index][1] for index in self.key_indexes]
-        codecs = [codec(pg_type, in_key=name in key) for name, pg_type, _ in columns]
-        described = zip(columns, codecs, strict=True)
-        typed = tuple(Column(name, replace(kind, name=declared)) for (name, _, declared), (kind, _) in described)
-        self.schema = Schema(topic, typed, tuple(key))
-        self._decoders = [decoder for _, decoder in codecs]
+        typed, self._decoders = [], []
+        for name, pg_type, declared in columns:
+            kind, decoder = codec(pg_type, in_key=name in key)
+            kind = replace(kind, name=declared)
+            if masks and name in masks:
+                kind, decoder = masked(masks[name], mask_keys or {}, kind, decoder)
+            typed.append(Column(name, kind))
+            self._decoders.append(decoder)
+        self._decoders += [_embedded_json] * len(embedded)
+        self.schema = Schema(topic, (*typed, *embedded), tuple(key))
         self._key_decoders = [(self._decoders[index], index) for index in self.key_indexes]
-        self._row_template = object_template(self.names)
+        self._row_template = object_template(column.name for column in self.schema.columns)
         self._key_template = object_template(key)
 
     def row(self, values: Values) -> bytes:
-        """Raises `UnicodeDecodeError` for text that is not UTF-8, which only a SQL_ASCII database can hold."""
+        """Raises `Unsendable`."""
         pairs = zip(self._decoders, values, strict=True)
-        return self._row_template % tuple([NULL if value is None else decode(value) for decode, value in pairs])
+        try:
+            return self._row_template % tuple([NULL if value is None else decode(value) for decode, value in pairs])
+        except UnicodeDecodeError:
+            raise Unsendable(_NOT_UTF8) from None
 
     def key(self, values: Values) -> bytes:
         try:
@@ -74,6 +103,12 @@ class RowFormat:
         except (ValueError, msgspec.DecodeError, RecursionError):
             return None
         return [b"null" if text is None else text.encode() for text in parsed]  # a key's only null is JSON's
+
+
+def _embedded_json(value: bytes) -> bytes:
+    if value.startswith(b"\0"):
+        raise Unsendable(value[1:].decode())
+    return value
 
 
 def _respelt(value: Raw, kind: Kind) -> bytes:

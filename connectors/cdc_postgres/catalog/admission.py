@@ -1,0 +1,98 @@
+"""Judges a table with all that it needs: a key, a replica identity, grants, and a place in the publication."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from cdc.config.settings import suggest
+from cdc.finding import Finding, Place
+from cdc_postgres.catalog import relations
+from cdc_postgres.catalog.heritage import Heritage
+from cdc_postgres.catalog.judge import Demands, Refusal, judge, require_readable, unknown_column, weak_identities
+from cdc_postgres.catalog.publication import Publication
+from cdc_postgres.catalog.relations import Identity, Relation
+from cdc_postgres.catalog.table import Table
+from cdc_postgres.connection import Connection
+from cdc_postgres.identifiers import display
+from cdc_postgres.scope import Rules, Scope
+from cdc_postgres.values.types import Types
+
+
+class Admission:
+    """One look at the catalog."""
+
+    def __init__(self, connection: Connection, scope: Scope, types: Types, known: Iterable[Table]) -> None:
+        self.connection = connection
+        self.scope = scope
+        self.publication = Publication(connection, scope)
+        self.names = relations.list_names(connection)
+        self.oids = {(schema, name): oid for oid, schema, name, _ in self.names}
+        self.heritage = Heritage(known, set(self.oids.values()))
+        self.relations: dict[int, Relation] = {}  # all that the settings mean
+        self._types = types
+        types.forget_user_types()
+
+    def load(self, oids: Iterable[int]) -> list[Relation]:
+        """Those that were not loaded before, and still exist."""
+        missing = list(set(oids) - self.relations.keys())
+        found = relations.describe(self.connection, missing) if missing else []
+        self._types.load(each.type_oid for relation in found for each in relation.attributes)
+        self.relations |= {relation.oid: relation for relation in found}
+        return found
+
+    def named(self, name: tuple[str, str]) -> Relation | None:
+        """Of those that were loaded."""
+        return self.relations.get(self.oids.get(name, 0))
+
+    def no_table(self, name: tuple[str, str], at: Place) -> Finding:
+        label = display(*name)
+        remedy = suggest(label, (display(*each) for each in self.oids))
+        return Finding(f"There is no table {label}.", remedy or "Create it, or check the database's name in `url`.", at)
+
+    def admit(self, relation: Relation, rules: Rules, demands: Demands) -> tuple[Table, list[Refusal]]:
+        """The table, and each thing that SQL must mend first. It has no `membership` until it is published."""
+        publication, role = self.publication, self.connection.info.user
+        if any(oid in self.relations or publication.speaks_for(oid, of) for oid, of in relation.ancestors):
+            raise Refusal("is a partition, and its changes are published as its parent's.", "List only the parent.")
+        table, needs = self._judge(relation, rules, demands)
+        if (index := self.scope.named.get((relation.schema, relation.name))) is not None:
+            entry = self.scope.settings.tables[index]
+            for name in (*entry.exclude, *entry.mask):
+                if name not in table.pins and name in (*rules.exclude, *rules.mask):
+                    raise unknown_column(name, relation)  # or a misspelling would publish the column
+        needs += publication.shortcomings(relation)
+        try:
+            require_readable(relation, role)
+        except Refusal as refusal:
+            needs.append(refusal)
+        membership = publication.membership(relation)
+        ours_to_add = relation.owned and (publication.managed if publication.oid else publication.can_create())
+        if not membership and not ours_to_add:  # last, when publishing it can do no harm
+            problem = f"is not in the publication, and the role {role} may not add it."
+            needs.append(Refusal(problem, "Have a DBA run:", publication.add_by_dba_sql(relation)))
+        return replace(table, membership=membership or ""), needs
+
+    def _judge(self, relation: Relation, rules: Rules, demands: Demands) -> tuple[Table, list[Refusal]]:
+        """Looks past a weak replica identity, which SQL can mend, so that one script holds all that it needs."""
+        previous = self.heritage.previous(relation.oid, relation.schema, relation.name)
+        version = self.connection.info.server_version
+        try:
+            return judge(relation, rules, previous, self._types, version, demands), []
+        except Refusal as refusal:
+            if not refusal.sql:
+                raise
+            full = Identity("f", [])
+            mended = replace(relation, identity=full, leaves=[replace(leaf, identity=full) for leaf in relation.leaves])
+            try:
+                table = judge(mended, rules, previous, self._types, version, demands)
+            except Refusal:  # such as a virtual column, with which that SQL would break the application's writes
+                remedy = "Give it a replica identity that holds its key, and any column that it is joined by."
+                raise Refusal(refusal.problem, remedy) from None
+            weak = weak_identities(relation, (*table.key, *demands.logged(table.key)))
+            script = "\n".join(f"ALTER TABLE {name} REPLICA IDENTITY FULL;" for name in weak)
+            return table, [Refusal(refusal.problem, refusal.remedy, script)]
+
+
+def require_met(needs: list[Refusal]) -> None:
+    if needs:
+        raise Refusal(needs[0].problem, needs[0].remedy, "\n".join(dict.fromkeys(need.sql for need in needs)))

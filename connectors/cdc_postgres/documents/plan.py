@@ -1,0 +1,145 @@
+"""From a document's settings and the catalog to its tables and joins."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+
+import msgspec
+from msgspec.structs import replace
+
+from cdc import Finding
+from cdc.finding import Place
+from cdc_postgres.catalog.admission import Admission, require_met
+from cdc_postgres.catalog.judge import Demands, Refusal, unknown_column
+from cdc_postgres.catalog.relations import Relation
+from cdc_postgres.catalog.table import Hop, Part, Table
+from cdc_postgres.documents.joins import Link, Links, Route, two_hops
+from cdc_postgres.documents.settings import DocumentSettings, EmbedSettings, PartSettings
+from cdc_postgres.identifiers import display, quote
+
+
+class Unplannable(Exception):
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
+def definition_of(settings: DocumentSettings) -> str:
+    return hashlib.sha256(msgspec.json.encode(settings, enc_hook=dict)).hexdigest()[:16]
+
+
+class Planner:
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._topic = ""
+        self._needs: list[tuple[Place, Refusal]] = []
+
+    def plan(self, name: str, settings: DocumentSettings, before: Table | None) -> Table:
+        """The root table, with its `document`. `before` is the last plan."""
+        self._topic, self._needs = self._admission.scope.documents[name], []
+        at, definition = ("documents", name), definition_of(settings)
+        root = self._admit(self._relation(settings.table, (*at, "table")), Demands(), at)
+        earlier = before.document if before and before.definition == definition else None
+        part = self._part(name, settings, [root], earlier, at)
+        try:
+            require_met([need for _, need in self._needs])
+        except Refusal as refusal:
+            raise Unplannable(Finding(refusal.problem, refusal.remedy, self._needs[0][0], sql=refusal.sql)) from None
+        columns = (*(name for name in root.key if name not in part.columns), *part.columns)
+        if clash := next((embed.name for embed in part.embeds if embed.name in root.key), None):
+            raise Unplannable(Finding(f"'{clash}' is a key column.", "Rename the embed.", (*at, "embed", clash)))
+        return replace(root, document=replace(part, columns=columns), definition=definition)
+
+    @cached_property
+    def _links(self) -> Links:
+        documents = self._admission.scope.settings.documents.values()
+        names = {name for document in documents for name in document.table_names()}
+        return Links(self._admission.connection, [oid for name, oid in self._admission.oids.items() if name in names])
+
+    def _part(self, name: str, settings: PartSettings, tables: list[Table], earlier: Part | None, at: Place) -> Part:
+        """`tables` ends with its own."""
+        table = tables[-1]
+        self._require_columns([table], settings.columns, (*at, "columns"))
+        for condition in settings.where:
+            self._require_columns(tables, [condition.column], (*at, "where", condition.column))
+        if hidden := [column for column in settings.columns if column not in table.selected]:
+            problem = f"`tables` leaves out the column {quote(hidden[0])} of {table.label}, so no document may hold it."
+            raise Unplannable(Finding(problem, "Take it out of one of the two.", (*at, "columns")))
+        columns = tuple(dict.fromkeys(settings.columns)) or table.selected
+        if clash := next((column for column in columns if column in settings.embed), None):
+            problem = f"{table.label} has a column '{clash}' too."
+            remedy = "Rename the embed, or list the other columns in `columns`."
+            raise Unplannable(Finding(problem, remedy, (*at, "embed", clash)))
+        known = {embed.name: embed for embed in earlier.embeds} if earlier else {}
+        embeds = (
+            self._embed(field, embed, table, known.get(field), (*at, "embed", field))
+            for field, embed in settings.embed.items()
+        )
+        return Part(name, columns, settings.where, tuple(embeds))
+
+    def _embed(self, name: str, settings: EmbedSettings, outer: Table, earlier: Part | None, at: Place) -> Part:
+        target = self._relation(settings.table, (*at, "table"))
+        route = self._route(settings, outer, target, earlier, at)
+        hops: list[Hop] = []
+        for link in route:
+            relation = self._admission.relations[link.end]
+            self._require_columns([hops[-1].table if hops else outer], link.outer, (*at, "join"))
+            demands = Demands(link.inner, old_values=not link.enforced, keyed=link is route[-1])
+            hops.append(Hop(self._admit(relation, demands, at), link.outer, link.inner, link.enforced))
+            self._require_columns([hops[-1].table], link.inner, (*at, "join"))
+        tables = [hop.table for hop in hops]
+        self._require_columns(tables, [column for column, _ in settings.order], (*at, "order_by"))
+        joined = {each.number for each in target.attributes if each.name in route[-1].inner}
+        many = len(route) > 1 or not any(set(index.columns) <= joined for index in target.unique)
+        part = self._part(name, settings, tables, earlier, at)
+        return replace(part, hops=tuple(hops), many=many, order=tuple(settings.order))
+
+    def _route(self, settings: EmbedSettings, outer: Table, target: Relation, earlier: Part | None, at: Place) -> Route:
+        links = self._links
+        if through := settings.through:
+            middle = self._relation(through.table, (*at, "through")).oid
+            firsts = links.between(outer.oid, middle, through.join)
+            routes = two_hops(firsts, links.between(middle, target.oid, settings.join))
+        else:
+            routes = [(link,) for link in links.between(outer.oid, target.oid, settings.join)]
+            if not routes and settings.join is None:
+                routes = links.through_any(outer.oid, target.oid)
+        # A foreign key that a migration adds does not unsettle a join that is in use.
+        in_use = [(hop.table.oid, hop.outer, hop.inner) for hop in earlier.hops] if earlier else None
+        routes = [each for each in routes if [(s.end, s.outer, s.inner) for s in each] == in_use] or routes
+        if len(routes) > 1:
+            problem = f"{outer.label} can be joined to {target.label} in {len(routes)} ways."
+            choices = "\n".join(f"  {self._spell(route)}" for route in routes)
+            raise Unplannable(Finding(problem, f"Add one of these:\n{choices}", at))
+        if routes:
+            self._admission.load(link.end for link in routes[0])
+        if not routes or any(link.end not in self._admission.relations for link in routes[0]):
+            named = f" '{settings.join}'" if isinstance(settings.join, str) else ""
+            remedy = f"Pair the columns, as in join: {{column of {outer.name}: column of {target.name}}}."
+            raise Unplannable(Finding(f"No foreign key{named} joins {outer.label} to {target.label}.", remedy, at))
+        return routes[0]
+
+    def _spell(self, route: Sequence[Link]) -> str:
+        if len(route) == 1:
+            return str(route[0])
+        middle = next(display(*name) for name, oid in self._admission.oids.items() if oid == route[0].end)
+        return f"through: {{table: {middle}, {route[0]}}}, {route[1]}"
+
+    def _relation(self, name: tuple[str, str], at: Place) -> Relation:
+        if relation := self._admission.named(name):
+            return relation
+        raise Unplannable(self._admission.no_table(name, at))
+
+    def _admit(self, relation: Relation, demands: Demands, at: Place) -> Table:
+        rules = self._admission.scope.member_rules(relation.schema, relation.name, self._topic)
+        try:
+            table, needs = self._admission.admit(relation, rules, demands)
+        except Refusal as refusal:
+            raise Unplannable(refusal.finding(relation.label, at)) from None
+        self._needs += [(at, Refusal(f"{relation.label} {need.problem}", need.remedy, need.sql)) for need in needs]
+        return self._admission.heritage.pass_on(table)
+
+    def _require_columns(self, tables: Sequence[Table], names: Sequence[str], at: Place) -> None:
+        for name in names:
+            if not any(table.attribute(name) for table in tables):
+                relation = self._admission.relations[tables[-1].oid]
+                raise Unplannable(unknown_column(name, relation).finding(relation.label, at))

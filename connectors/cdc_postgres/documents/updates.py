@@ -1,0 +1,130 @@
+"""Keeps documents up to date: notes which the stream's changes touch, and reads those before the batch commits.
+
+A document is only ever read whole, and what was read later is sent later. So a read that is already ahead of the
+stream does no harm, and one that is overtaken is followed by another.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from cdc.event import Op
+from cdc_postgres.documents import fan_outs
+from cdc_postgres.documents.triggers import ROOT, Place, Trigger, Untraceable, places
+from cdc_postgres.reading.captured import Captured, Stamp, Tables
+from cdc_postgres.reading.queries import Altered, Locked, size_of
+from cdc_postgres.reading.selects import MAX_KEYS
+from cdc_postgres.stream.pgoutput import RelationColumn, RowChange
+
+MAX_NOTED = 1000
+MAX_AT_ONCE = 2000  # documents that one table's changes may touch in a batch. More become a fan-out.
+MAX_BATCH_BYTES = 32 << 20  # so that the batch's Kafka transaction stays short
+
+
+@dataclass
+class _Touched:
+    stamp: Stamp
+    roots: dict[bytes, Op] = field(default_factory=dict)
+    values: dict[int, set[tuple[bytes, ...]]] = field(default_factory=lambda: defaultdict(set))  # by path
+
+
+class Updates:
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self._revision = -1
+        self._places: dict[int, list[tuple[Captured, Place]]] = {}
+        self._triggers: dict[int, tuple[list[RelationColumn], list[Trigger]]] = {}
+        self._touched: dict[Captured, _Touched] = {}
+        self._noted = 0
+        self._most_noted = MAX_NOTED
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._touched)
+
+    @property
+    def full(self) -> bool:
+        return self._noted >= self._most_noted
+
+    def note(self, change: RowChange, sent: list[RelationColumn], stamp: Stamp) -> None:
+        if not (found := self._places_of(change.oid)):
+            return
+        if change.oid not in self._triggers or self._triggers[change.oid][0] is not sent:
+            self._triggers[change.oid] = sent, [Trigger(place, sent) for _, place in found]
+        for (captured, place), trigger in zip(found, self._triggers[change.oid][1], strict=True):
+            try:
+                values = trigger.values(change)
+            except Untraceable:
+                captured.mark_stale()
+                continue
+            if not values:
+                continue
+            touched = self._touched.setdefault(captured, _Touched(stamp))
+            touched.stamp = stamp
+            self._noted += 1
+            if place.path != ROOT:
+                touched.values[place.path] |= values
+                continue
+            for key in map(captured.document_selects.key_format.key, sorted(values)):
+                touched.roots.setdefault(key, b"c" if change.is_insert else b"u")
+
+    def note_truncate(self, oids: list[int]) -> None:
+        for oid in oids:
+            for captured, _ in self._places_of(oid):
+                captured.mark_stale()
+
+    def note_partition(self, root: int, oid: int, sent: list[RelationColumn]) -> None:
+        """One that came and went unseen would leave its rows behind."""
+        for captured, place in self._places_of(root):
+            if place.table.leaves is not None and not (oid in place.table.leaves and place.logs_enough(sent)):
+                captured.mark_stale()
+
+    def release(self) -> bool:
+        """Send the touched documents, or queue those that would hold up the stream. True if any was read."""
+        touched, self._touched, size = self._touched, {}, 0
+        for captured, each in touched.items():
+            self._find_roots(captured, each)
+            size += self._send(captured, each)
+        if size:  # where documents are large the stream slows down, and no queue grows
+            self._most_noted = max(1, min(MAX_NOTED, self._noted * MAX_BATCH_BYTES // (2 * size)))
+        self._noted = 0
+        return bool(touched)
+
+    def _find_roots(self, captured: Captured, touched: _Touched) -> None:
+        if not touched.values:
+            return
+        selects = captured.document_selects
+        conditions = [selects.reaching(path, values) for path, values in touched.values.items()]
+        try:
+            found = selects.keys(conditions, MAX_AT_ONCE)
+        except (Locked, Altered):
+            found = [None] * len(conditions)
+        for (path, values), keys in zip(touched.values.items(), found, strict=True):
+            if keys is None:
+                fan_outs.queue(captured, path, values, self._tables.log.version)
+            for key in keys or ():
+                touched.roots.setdefault(key, b"u")
+
+    def _send(self, captured: Captured, touched: _Touched) -> int:
+        """Returns the size of what it sent."""
+        keys, size = list(touched.roots), 0
+        while keys and size < MAX_BATCH_BYTES:
+            try:
+                documents = captured.selects.by_keys(keys[:MAX_KEYS])
+            except (Locked, Altered):
+                break
+            for key, document in documents.items():
+                captured.put_read(touched.roots[key], key, document, touched.stamp)
+                size += size_of(document)
+            del keys[: len(documents)]
+        if keys:
+            captured.queue_keys(keys)
+        return size
+
+    def _places_of(self, oid: int) -> list[tuple[Captured, Place]]:
+        if self._revision != self._tables.revision:
+            self._revision, self._places, self._triggers = self._tables.revision, {}, {}
+            for captured in self._tables:
+                if captured.table.document and captured.state.streams:
+                    for place in places(captured.table, captured.table.document):
+                        self._places.setdefault(place.table.oid, []).append((captured, place))
+        return self._places.get(oid, [])

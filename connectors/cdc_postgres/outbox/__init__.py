@@ -1,0 +1,1 @@
+"""The outbox: rows that an application inserts, sent as messages."""

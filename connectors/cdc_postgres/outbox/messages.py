@@ -1,0 +1,42 @@
+"""From a row of the outbox to its message."""
+
+import base64
+
+import msgspec
+from msgspec import Raw
+
+from cdc import Kind, Message, Schema
+from cdc.rows import KeyText, decode_row, text_of
+from cdc_postgres.outbox.settings import OutboxSettings
+from cdc_postgres.scope import Scope
+from cdc_postgres.values.rows import Unsendable
+
+ID_HEADER = "id"
+
+
+def message_of(key: bytes, row: bytes, schema: Schema, settings: OutboxSettings, scope: Scope) -> Message:
+    """Raises `Unsendable`."""
+    fields = decode_row(row)
+    if missing := [column for column in settings.columns.values() if column not in fields]:
+        raise Unsendable(f"The outbox has no column '{missing[0]}'.")
+    values = {role: _bytes(fields[name], schema.type_of(name).kind) for role, name in settings.columns.items()}
+    topic = (values["topic"] or b"").decode(errors="replace")
+    if not topic.startswith(settings.topic_prefix):
+        raise Unsendable(f"Its topic {topic[:300]!r} does not start with the topic_prefix, {settings.topic_prefix}")
+    if scope.writes(topic):
+        raise Unsendable(f"Its topic {topic[:300]!r} is kept for the connector's events.")
+    headers = {ID_HEADER: KeyText(schema)(key).encode(), **_headers(values.get("headers"))}
+    return Message(topic, values["key"], values["payload"], headers)
+
+
+def _bytes(value: Raw, kind: Kind) -> bytes | None:
+    if (text := text_of(value, kind)) is None:
+        return None
+    return base64.b64decode(text) if kind == "binary" else text.encode()
+
+
+def _headers(column: bytes | None) -> dict[str, bytes | None]:
+    try:
+        return {name: _bytes(value, "text") for name, value in decode_row(column or b"{}").items()}
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise Unsendable("Its headers are not a JSON object.") from None

@@ -1,0 +1,30 @@
+"""Decides how an outbox goes on when its table is described anew. A refresh would send its messages twice."""
+
+import msgspec
+import structlog
+
+from cdc_postgres.catalog.table import Table
+from cdc_postgres.reading.captured import Captured, Tables
+from cdc_postgres.reading.state import TableState
+
+log = structlog.get_logger()
+
+
+def follow_outbox(tables: Tables, table: Table) -> None:
+    former = tables.by_topic.get(table.topic)
+    if former is None and tables.log.schema(table.topic) is None:
+        tables.replace(TableState(table, backlog_due=True)).announce()
+        return
+    old = former.state if former else TableState(table, suspended=True)  # the checkpoint was lost
+    captured = tables.replace(TableState(table, keys=old.keys, backlog_due=old.backlog_due, backlog=old.backlog))
+    captured.announce()
+    unbroken = old.streams and (old.table.oid, old.table.membership) == (table.oid, table.membership)
+    if not (unbroken or old.backlog_due):
+        report_unsent(captured, tables, "The stream from the outbox was broken, so some of its rows may not be sent.")
+
+
+def report_unsent(captured: Captured, tables: Tables, problem: str) -> None:
+    """As a dead letter, which stands until someone has seen it."""
+    log.error(problem, table=captured.table.label)
+    remedy = "Insert again those that consumers lack. `cdc dlq retry` dismisses this."
+    captured.outlet.emitter.reject(msgspec.json.encode({"after_version": tables.log.version}), f"{problem} {remedy}")

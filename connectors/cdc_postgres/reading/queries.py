@@ -1,0 +1,125 @@
+"""How any SELECT of ours is run: briefly, in bounded memory, and never in a migration's way."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import psycopg
+from psycopg import errors, sql
+
+from cdc_postgres.catalog.table import Table
+from cdc_postgres.connection import Connection, reason, transfer_encoding
+from cdc_postgres.identifiers import quote
+from cdc_postgres.values.rows import Values
+from cdc_postgres.values.types import PgType
+
+_ESCAPE = re.compile(rb"\\(.)", re.DOTALL)
+_ESCAPED = {b"b": b"\b", b"f": b"\f", b"n": b"\n", b"r": b"\r", b"t": b"\t", b"v": b"\v"}
+_VALUE_OVERHEAD_BYTES = 40  # what Python keeps beside each value's text
+_COLUMNS = """
+    SELECT attrelid, attnum, attname, atttypid, atttypmod
+      FROM unnest(%s::text[]) WITH ORDINALITY t (name, place) JOIN pg_attribute ON attrelid = name::regclass
+     WHERE attnum > 0 AND NOT attisdropped ORDER BY place, attnum
+"""
+
+# How an input function says that no value has this text: an enum label since renamed, the regclass of a dropped table.
+NO_SUCH_VALUE = (
+    psycopg.DataError,
+    errors.SyntaxError,
+    errors.InvalidName,
+    errors.InvalidSchemaName,
+    errors.UndefinedTable,
+    errors.UndefinedObject,
+    errors.UndefinedFunction,
+    errors.ProgramLimitExceeded,
+    errors.InternalError_,
+)
+# These are about one table, and must not stop the reading of the others.
+TABLE_ERRORS = (
+    *NO_SUCH_VALUE,
+    errors.QueryCanceled,
+    psycopg.ProgrammingError,
+    psycopg.IntegrityError,
+    psycopg.NotSupportedError,
+)
+
+
+class Locked(Exception):
+    """A migration holds the table."""
+
+
+class Altered(Exception):
+    """The table is no longer as we know it, or no longer ours to read."""
+
+
+class _Enough(Exception):
+    pass
+
+
+@contextmanager
+def locked(connection: Connection, tables: Sequence[Table]) -> Iterator[None]:
+    """One snapshot of these tables. Locks first and never waits: behind a migration, we could cost it a deadlock."""
+    tables = list({table.oid: table for table in tables}.values())
+    known = [(t.oid, a.number, a.name, a.type_oid, a.type_modifier) for t in tables for a in t.attributes]
+    lock = f"LOCK TABLE {', '.join(table.sql_name for table in tables)} IN ACCESS SHARE MODE NOWAIT"
+    try:
+        connection.execute(f"BEGIN ISOLATION LEVEL REPEATABLE READ; {lock}; SAVEPOINT locked".encode())
+        if connection.execute(_COLUMNS, [[quote(table.schema, table.name) for table in tables]]).fetchall() != known:
+            raise Altered("its columns have changed")
+        yield
+    except errors.LockNotAvailable:
+        raise Locked("a migration has it locked") from None
+    except TABLE_ERRORS as error:
+        raise Altered(reason(error)) from None
+    finally:
+        if not connection.broken:
+            connection.rollback()
+
+
+def copy_rows(connection: Connection, query: str, max_bytes: int) -> tuple[list[Values], bool]:
+    """Within `locked`: rows up to a limit, one at least, and whether those were all."""
+    rows: list[Values] = []
+    size = 0
+    command = f"COPY ({query}) TO STDOUT (ENCODING '{transfer_encoding(connection)}')"
+    try:
+        with connection.cursor().copy(command.encode()) as copy:
+            for line in copy:
+                if size >= max_bytes:
+                    raise _Enough  # which cancels the query
+                rows.append(_fields(bytes(line[:-1])))
+                size += len(line) + _VALUE_OVERHEAD_BYTES * len(rows[-1])
+    except _Enough:
+        connection.execute("ROLLBACK TO locked")
+        return rows, False
+    return rows, True
+
+
+def size_of(values: Values | None) -> int:
+    return sum(map(len, filter(None, values or ())))
+
+
+def comparable(column: str, pg_type: PgType) -> str:
+    """A domain over an enum has no operators without the cast."""
+    return f"{column}::{pg_type.name}" if pg_type.output == "enum_out" else column
+
+
+def typed(value: str, table: Table, column: str) -> str:
+    """As a column's type. A cast would break when that is renamed, and need a grant on its schema."""
+    return f"coalesce({value}, (NULL::{quote(table.schema, table.name)}).{quote(column)})"
+
+
+def literal(text: bytes) -> str:
+    if b"\0" not in text:  # which is for Postgres to refuse
+        with suppress(UnicodeDecodeError):  # in a SQL_ASCII database
+            return sql.quote(text.decode())
+    return "E'" + "".join(f"\\x{byte:02x}" for byte in text) + "'"
+
+
+def _fields(line: bytes) -> Values:
+    if b"\\" not in line:
+        return line.split(b"\t")
+    return [None if field == b"\\N" else _ESCAPE.sub(_unescape, field) for field in line.split(b"\t")]
+
+
+def _unescape(match: re.Match[bytes]) -> bytes:
+    return _ESCAPED.get(match[1], match[1])
