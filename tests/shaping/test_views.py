@@ -3,8 +3,10 @@
 import json
 
 import pytest
+from structlog.testing import capture_logs
 
 from cdc import CdcError
+from tests.support.waiting import eventually
 
 ITEMS = """CREATE TABLE items (id int PRIMARY KEY, name text, price numeric(10, 2), cost numeric(10, 2));
            INSERT INTO items VALUES (1, 'kettle', 39.90, 20), (2, 'sample', 0, 1), (3, 'teapot', 100, 60)"""
@@ -77,3 +79,16 @@ def test_check_points_to_the_line_of_each_mistake(rig):
     for key, place in [('"prize"', "where.prize"), ('"transform"', "transform")]:
         [number] = [number for number, line in enumerate(lines, start=1) if key in line]
         assert f":{number}: sinks.search.views.items.{place}:" in result.stdout
+
+
+def test_view_stops_and_keeps_its_rows_when_the_column_that_it_filters_by_is_renamed(rig):
+    rig.sql(ITEMS)
+    configure(rig, where={"cost": {"gt": 0}})
+    rig.start()
+    before = stored(rig)
+    with capture_logs() as log:
+        rig.sql("ALTER TABLE items RENAME cost TO buying_price; UPDATE items SET price = 1")
+        eventually(lambda: len({entry["view"] for entry in log if "no column 'cost'" in entry["event"]}) == 2)
+    rig.search.indices.refresh(index=f"{rig.name}-items")
+    assert rig.documents("items") == before
+    assert rig.keys("items:").keys() == before.keys()
