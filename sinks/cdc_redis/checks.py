@@ -13,7 +13,7 @@ _AMOUNTS: tuple[Kind, ...] = ("integer", "decimal", "float")
 _SCORES: tuple[Kind, ...] = (*_AMOUNTS, "date", "timestamp", "timestamptz")
 
 
-def check_view(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str, Template]) -> list[Finding]:
+def check_view(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str, Layout]) -> list[Finding]:
     return list(_columns(settings, schema)) or [*_row_key(settings, schema), *_overlaps(settings, schema, siblings)]
 
 
@@ -48,11 +48,11 @@ def _row_key(settings: RedisViewSettings, schema: Schema) -> Iterator[Finding]:
         yield Finding(problem, f"Add {{{absent[0]}}} to it.", (setting,))
 
 
-def _overlaps(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str, Template]) -> Iterator[Finding]:
+def _overlaps(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str, Layout]) -> Iterator[Finding]:
     """Only this view's types are known here, so of two views it is the one with the wider template that objects."""
-    ours, layout = Template(settings.key), Layout.of(settings, schema)
+    layout = Layout.of(settings, schema)
     for name, theirs in siblings.items():
-        example = theirs.fill(dict.fromkeys(theirs.columns, "1")) or ""
-        if layout.allows(ours.parse(example)):
+        example = theirs.template.fill(dict.fromkeys(theirs.template.columns, "1")) or ""
+        if layout.values_in(example) is not None:
             problem = f"A key of the view {name}, such as {example}, could be one of this view's too."
             yield Finding(problem, "Give each view a prefix that the other's keys cannot start with.", ("key",))

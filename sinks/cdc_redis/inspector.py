@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from cdc import Change, Inspector, Item
+from cdc.event import VERSION_LIMIT
 from cdc.rows import decode_row
 from cdc_redis.bookkeeping import Bookkeeping, require_present
 from cdc_redis.contributions import REJECTED, Contribution, Contributions
@@ -76,7 +77,7 @@ class RedisInspector(Inspector):
             Item(
                 places[number].id(self._has_members),
                 self._found(oddity, value),
-                int(version) if version else None,
+                int(min(float(version), VERSION_LIMIT)) if version else None,
                 expired=oddity == b"expired",
             )
             for number, version, oddity, value in answers
@@ -99,7 +100,7 @@ class RedisInspector(Inspector):
                 fields = {"(not a JSON object)": readable(value)}
         elif value:
             fields = {"score": repr(float(value) + 0.0)}
-        return _encode({**fields, "(expiry)": oddity.decode()} if oddity else fields)
+        return _encode({**fields, "(key)": oddity.decode()} if oddity else fields)
 
 
 class AggregateInspector(RedisInspector):
@@ -128,7 +129,7 @@ class AggregateInspector(RedisInspector):
             self._books.recount(self._generation)
             self._rows_ahead = defaultdict(list)
             for row, entry in self._books.entries():
-                if int(entry.version) > newest_version:
+                if float(entry.version) > newest_version:
                     self._rows_ahead[None if entry.key is None else entry.key.encode()].append(row)
         arguments = []
         for place in self._named(item_id for item_id, _ in drifted):
@@ -144,7 +145,7 @@ class AggregateInspector(RedisInspector):
     def _row_behind(self, place: Place) -> bytes | None:
         if self._newest_rows is None:
             # A version that was pushed ahead is among the highest of all.
-            entries = ((int(entry.version), entry.key, row) for row, entry in self._books.entries() if entry.key)
+            entries = ((float(entry.version), entry.key, row) for row, entry in self._books.entries() if entry.key)
             newest = heapq.nlargest(NEWEST_ROWS_WATCHED, entries)
             self._newest_rows = {key.encode(): row for _, key, row in reversed(newest)}
         return self._newest_rows.get(place.key)

@@ -1,14 +1,15 @@
-"""Which texts a view's templates can make from its rows, and which row each of them names."""
+"""Which keys a view can make, given its template and the types of its columns."""
 
 import re
-from collections.abc import Mapping
+from functools import cached_property
 from typing import Self
 
+import msgspec
 from msgspec import Struct
 
 from cdc import Schema
 from cdc_redis.numbers import NUMBER
-from cdc_redis.settings import RedisViewSettings
+from cdc_redis.settings import BOOKKEEPING_PREFIX, RedisViewSettings
 from cdc_redis.template import Template
 
 _DATE = r"[+-]?\d{4,}-\d\d-\d\d"
@@ -29,11 +30,12 @@ _SPELLINGS = {
 }
 
 
-class Layout(Struct, frozen=True):
-    """All that must be known of a schema to read keys back."""
+class Layout(Struct, frozen=True, dict=True):
+    """All that must be known to tell a view's keys from others. It is kept in the view's meta."""
 
-    row_key: tuple[str, ...]
-    spellings: dict[str, str]  # of the templated columns that cannot hold just any text
+    key: str
+    row_key: tuple[str, ...] = ()
+    spellings: dict[str, str] = {}  # of the templated columns that cannot hold just any text
 
     @classmethod
     def of(cls, settings: RedisViewSettings, schema: Schema) -> Self:
@@ -41,12 +43,30 @@ class Layout(Struct, frozen=True):
         spellings = {
             column.name: "uuid" if column.type.name == "uuid" else column.type.kind
             for column in (*schema.columns, *schema.unstored)
-            if column.name in templated and (column.name in schema.key or column in schema.unstored or not schema.open)
+            if column.name in templated and (column.name in schema.key or not schema.open)
         }
-        return cls(schema.key, {name: spelling for name, spelling in spellings.items() if spelling in _SPELLINGS})
+        return cls(settings.key, schema.key, {name: each for name, each in spellings.items() if each in _SPELLINGS})
 
-    def allows(self, values: Mapping[str, str] | None) -> bool:
-        """Whether a row could hold these values, which were parsed from a key."""
-        if values is None:
-            return False
-        return all(_SPELLINGS[spelling].fullmatch(values[name]) for name, spelling in self.spellings.items())
+    @classmethod
+    def stored(cls, data: bytes | None) -> Self | None:
+        """None for one that is absent or garbled."""
+        try:
+            layout = msgspec.json.decode(data or b"", type=cls)
+            known = all(
+                name in layout.template.columns and each in _SPELLINGS for name, each in layout.spellings.items()
+            )
+            return layout if layout.template.literals and known else None
+        except ValueError:
+            return None
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self.key)
+
+    def values_in(self, key: str) -> dict[str, str] | None:
+        """None if no row could make this key."""
+        if key.startswith(BOOKKEEPING_PREFIX) or (values := self.template.parse(key)) is None:
+            return None
+        return (
+            values if all(_SPELLINGS[each].fullmatch(values[name]) for name, each in self.spellings.items()) else None
+        )

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property
 from itertools import islice
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 import msgspec
 import redis
@@ -61,39 +60,35 @@ class Place(msgspec.Struct, frozen=True, gc=False):
         return cls(_bytes_of(key), _bytes_of(member) if space else None)
 
 
-class _Definition(msgspec.Struct):
-    key: str
-
-
 class Places:
     def __init__(
-        self, books: Bookkeeping, settings: RedisViewSettings, layout: Layout, siblings: Iterable[Template]
+        self, books: Bookkeeping, settings: RedisViewSettings, layout: Layout, siblings: Iterable[Layout]
     ) -> None:
         self._books = books
         self._client = books.client
         self._form = settings.form
-        self._key = Template(settings.key)
         self._member = None if settings.member is None else Template(settings.member)
         self._layout = layout
         self._siblings = list(siblings)
 
     def scan(self) -> Iterator[Place]:
         """Each key that the template could have made, and each member of it."""
-        found = self._keys_like(self._key.glob)
-        keys = (key for key in found if self._could_make(key, self._key.parse(_text(key))))
         if self._member is None:
-            return map(Place, keys)
-        return (place for page in pages(keys, SETS_A_CALL) for place in self._with_members(page))
+            return map(Place, self._keys())
+        return (place for page in pages(self._keys(), SETS_A_CALL) for place in self._with_members(page))
+
+    def keys_of_no_other_view(self) -> Iterator[bytes]:
+        return (key for key in self._keys() if not self._is_contested(_text(key)))
 
     def arguments(self, place: Place, row: bytes | None = None) -> list[Argument]:
         """For a script: key, member, row and flags. The flags tell that there is a member (m), that there is a row
         (r), and that the key is ours (o) even if the bookkeeping does not say so.
         """
         key = _text(place.key)
-        values = self._key.parse(key)
-        ours = self._could_make(place.key, values) and all(rival.parse(key) is None for rival in self._rivals)
-        if values is not None and self._form != "aggregate":
-            row = self._row(values, place.member)
+        values = self._layout.values_in(key)
+        ours = values is not None and not self._is_contested(key)
+        if self._form != "aggregate":
+            row = self._row(values or self._layout.template.parse(key), place.member)
         flags = "m" * (place.member is not None) + "r" * (row is not None) + "o" * ours
         return [place.key, place.member or b"", row or b"", flags]
 
@@ -102,10 +97,16 @@ class Places:
         for page in pages(places):
             require_present(self._books.run("mend", [generation, highest, *(part for each in page for part in each)]))
 
-    def _could_make(self, key: bytes, values: dict[str, str] | None) -> bool:
-        return self._layout.allows(values) and not key.startswith(BOOKKEEPING_PREFIX.encode())
+    def _keys(self) -> Iterator[bytes]:
+        found = self._keys_like(self._layout.template.glob)
+        return (key for key in found if self._layout.values_in(_text(key)) is not None)
 
-    def _row(self, values: dict[str, str], member: bytes | None) -> bytes | None:
+    def _is_contested(self, key: str) -> bool:
+        return any(rival.values_in(key) is not None for rival in self._rivals)
+
+    def _row(self, values: dict[str, str] | None, member: bytes | None) -> bytes | None:
+        if values is None:
+            return None
         if self._member:
             if member is None or (more := self._member.parse(_text(member))) is None:
                 return None
@@ -131,23 +132,19 @@ class Places:
                     yield Place(key, member if isinstance(member, bytes) else member[0])
 
     @cached_property
-    def _rivals(self) -> list[Template]:
-        """The templates of other views in this Redis, in any pipeline, that spell out as much of a key as ours does."""
-        templates = self._siblings.copy()
+    def _rivals(self) -> list[Layout]:
+        """The other views in this Redis, of any pipeline, that may have keys like ours."""
         with redis_errors(self._client), self._client.pipeline(transaction=False) as calls:
             for key in set(self._keys_like(f"{BOOKKEEPING_PREFIX}*:meta")) - {self._books.meta_key.encode()}:
-                calls.hget(cast(str, key), "definition")
-            definitions = _answers(calls, despite="WRONGTYPE|permission")
-        for definition in filter(None, definitions):
-            with suppress(ValueError):  # garbled
-                templates.append(Template(msgspec.json.decode(definition, type=_Definition).key))
-        start, spelt = self._key.literals[0], len("".join(self._key.literals))
-        return [
-            each
-            for each in templates
-            if len("".join(each.literals)) >= spelt
-            and (each.literals[0].startswith(start) or start.startswith(each.literals[0]))
-        ]
+                calls.hmget(key, ["layout", "definition"])
+            metas = list(filter(None, _answers(calls, despite="WRONGTYPE|permission")))
+        typed = [Layout.stored(layout) for layout, _ in metas]
+        untyped = [*self._siblings, *(Layout.stored(definition) for layout, definition in metas if not layout)]
+        # Without its columns' types, a template that spells out less than ours would seem to make all our keys.
+        ours = self._layout.template.literals
+        closer = [each for each in untyped if each and len("".join(each.template.literals)) >= len("".join(ours))]
+        starts = ((each, each.template.literals[0]) for each in (*typed, *closer) if each)
+        return [each for each, start in starts if start.startswith(ours[0]) or ours[0].startswith(start)]
 
 
 def _answers(calls: redis.client.Pipeline, despite: str) -> list[Any]:

@@ -7,8 +7,8 @@ import redis
 from cdc import CdcError, Finding, Sink, View
 from cdc_redis.bookkeeping import Bookkeeping
 from cdc_redis.client import connect, redis_errors
+from cdc_redis.layout import Layout
 from cdc_redis.settings import RedisSettings
-from cdc_redis.template import Template
 from cdc_redis.view import RedisView
 
 OLDEST_VERSION = 7
@@ -48,7 +48,7 @@ class RedisSink(Sink):
 
     def view(self, name: str) -> View:
         views = self._settings.views
-        siblings = {other: Template(view.key) for other, view in views.items() if other != name}
+        siblings = {other: Layout(view.key) for other, view in views.items() if other != name}
         return RedisView(Bookkeeping(self._client, f"{self.pipeline}:{self.name}:{name}"), views[name], siblings)
 
     @cached_property

@@ -16,9 +16,8 @@ from cdc_redis.client import redis_errors
 from cdc_redis.contributions import REJECTED, Contributions
 from cdc_redis.inspector import AggregateInspector, RedisInspector
 from cdc_redis.layout import Layout
-from cdc_redis.places import Place, Places
+from cdc_redis.places import Place, Places, pages
 from cdc_redis.settings import RedisViewSettings
-from cdc_redis.template import Template
 
 CHANGES_A_CALL = 250  # Redis serves nobody else during a script
 
@@ -27,7 +26,7 @@ CLEARING, REPLAYING, FILLING, LIVE = b"clearing", b"replaying", b"filling", b"li
 
 
 class RedisView(View):
-    def __init__(self, books: Bookkeeping, settings: RedisViewSettings, siblings: Mapping[str, Template]) -> None:
+    def __init__(self, books: Bookkeeping, settings: RedisViewSettings, siblings: Mapping[str, Layout]) -> None:
         self._books = books
         self._client = books.client
         self._settings = settings
@@ -61,6 +60,10 @@ class RedisView(View):
             "created_ms": time.time_ns() // 1_000_000,
             "state": state,
         }
+        if state == CLEARING and (
+            cleared := meta.get(b"former_layout" if meta.get(b"state") == CLEARING else b"layout")
+        ):
+            fields["former_layout"] = cleared
         self._books.run("create", [meta.get(b"generation", b""), *(part for pair in fields.items() for part in pair)])
 
     def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
@@ -139,13 +142,15 @@ class RedisView(View):
 
     def _clear(self, generation: str) -> None:
         self._books.run_pages("sweep", generation, CLEARING)
+        meta = self._books.meta()
+        if meta.get(b"state") == CLEARING and (former := Layout.stored(meta.get(b"former_layout"))):
+            for keys in pages(self._places(former).keys_of_no_other_view()):  # that the bookkeeping had lost
+                self._books.run("discard", [generation, *keys])
         self._books.run("advance", [generation, CLEARING, FILLING])
 
     def _remove_strays(self, generation: str) -> None:
         """Every row has been written by now, so whatever the bookkeeping does not list was put there by hand."""
-        try:
-            layout = msgspec.json.decode(self._books.meta()[b"layout"], type=Layout)
-        except (KeyError, ValueError):
+        if not (layout := Layout.stored(self._books.meta().get(b"layout"))):
             return  # without the columns' types, an application's key could be taken for ours
         places = self._places(layout)
         found = places.scan()

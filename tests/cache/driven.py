@@ -36,20 +36,25 @@ def compact(value):
 
 def contents(rig):
     """All of the rig's keys, by what follows its prefix."""
+    keys, types, values = rig.cache.keys(f"{rig.name}:*"), rig.cache.pipeline(False), rig.cache.pipeline(False)
+    for key in keys:
+        types.type(key)
     readers = {
-        "hash": rig.cache.hgetall,
-        "string": rig.cache.get,
-        "set": rig.cache.smembers,
-        "zset": lambda key: dict(rig.cache.zrange(key, 0, -1, withscores=True)),
+        "hash": values.hgetall,
+        "string": values.get,
+        "set": values.smembers,
+        "zset": lambda key: values.zrange(key, 0, -1, withscores=True),
     }
-    keys = rig.cache.scan_iter(f"{rig.name}:*", count=5000)
-    return {key.partition(":")[2]: readers[rig.cache.type(key)](key) for key in keys}
+    for key, kind in zip(keys, types.execute(), strict=True):
+        readers[kind](key)
+    found = zip(keys, values.execute(), strict=True)
+    return {key.partition(":")[2]: dict(value) if isinstance(value, list) else value for key, value in found}
 
 
 class Driven:
     def __init__(self, rig, settings, schema=ITEMS, beside=None):
         self.rig, self.schema = rig, schema
-        self.raw = redis.Redis.from_url(rig.addresses["REDIS_URL"])
+        self.raw = redis.Redis.from_url(rig.addresses["REDIS_URL"])  # takes and gives bytes
         self.topic, self.table = [], {}
         self.configure(settings, beside)
         self.create()

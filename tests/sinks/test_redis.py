@@ -47,7 +47,7 @@ def test_bookkeeping_has_the_documented_format(rig):
         "generation": generation,
         "origin": '{"topic":"items","topic_id":"first","key_since":0}',
         "definition": f'{{"as":"hash","key":"{rig.name}:items:{{id}}"}}',
-        "layout": '{"row_key":["id"],"spellings":{"id":"integer"}}',
+        "layout": f'{{"key":"{rig.name}:items:{{id}}","row_key":["id"],"spellings":{{"id":"integer"}}}}',
         "created_ms": str(items.generation.created_ms),
         "state": "live",
         "offset:0": "2",

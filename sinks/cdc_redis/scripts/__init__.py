@@ -7,7 +7,7 @@ _SHARED = ("bookkeeping", "decimal", "totals", "forms")
 
 # With a first line, a Redis that is out of memory refuses the whole script, and not a write within it.
 # Those that free memory must run when there is none.
-_FLAGS = {"read": " flags=no-writes", "sweep": " flags=allow-oom", "retire": " flags=allow-oom"}
+_FLAGS = {"read": " flags=no-writes"} | dict.fromkeys(["sweep", "discard", "retire"], " flags=allow-oom")
 
 
 @cache

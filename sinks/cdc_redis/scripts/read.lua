@@ -12,7 +12,17 @@ local readers = {
   zset = function(key, member) return redis.call('ZSCORE', key, member) end,
 }
 
-local function read(key, member, whole_key, expires)
+local function odd_expiry(key, expires)
+  local at = redis.call('PEXPIRETIME', key)
+  if not definition.ttl_ms then
+    return at ~= -1 and 'is set to expire'
+  elseif at == -1 then
+    return 'never expires'
+  end
+  return (at ~= (expires or at) or at > now_ms + definition.ttl_ms) and 'expires at the wrong time'
+end
+
+local function read(key, member, whole_key, claimed, expires)
   local found = type_of(key)
   if found == 'none' then
     return expires and expires <= now_ms and 'expired', ''
@@ -21,16 +31,12 @@ local function read(key, member, whole_key, expires)
   elseif not whole_key then
     local value = readers[found](key, member)
     return value and '', value
+  elseif form.has_members then
+    return odd_expiry(key), ''
   end
-  local at = redis.call('PEXPIRETIME', key)
-  local oddity = at == (expires or -1) and '' or at == -1 and 'never expires' or 'expires at the wrong time'
-  if definition.ttl_ms and not expires then
-    oddity = 'not on record'
-  end
-  if form.has_members then
-    return oddity ~= '' and oddity, ''
-  end
-  return oddity, readers[found](key)
+  -- It may be right now, but the group's next change would make it wrong.
+  local unbacked = definition.as == 'aggregate' and not (claimed and type_of(rows) == 'hash')
+  return odd_expiry(key, expires) or unbacked and 'has no bookkeeping' or '', readers[found](key)
 end
 
 local found = {}
@@ -39,7 +45,8 @@ for at = 2, #ARGV, 4 do
   local held = flags:find('r') and entry_of(row) or nil
   local claimed = is_claimed(key, member, held)
   if claimed or flags:find('o') then
-    local oddity, value = read(key, member, not flags:find('m'), claimed and held and tonumber(held.expires) or nil)
+    local expires = claimed and held and tonumber(held.expires) or nil
+    local oddity, value = read(key, member, not flags:find('m'), claimed, expires)
     if oddity then
       found[#found + 1] = { (at - 2) / 4, held and held.v or '', oddity, value }
     end
