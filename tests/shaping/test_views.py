@@ -92,3 +92,20 @@ def test_view_stops_and_keeps_its_rows_when_the_column_that_it_filters_by_is_ren
     rig.search.indices.refresh(index=f"{rig.name}-items")
     assert rig.documents("items") == before
     assert rig.keys("items:").keys() == before.keys()
+
+
+def test_fields_that_a_transform_computes_are_searched_ranked_and_summed(rig, module):
+    name = module(
+        "def enrich(row): return {'band': 'dear' if row['price'] > 50 else 'cheap', 'gain': row['price'] / 4}"
+    )
+    view = {"from": "items", "transform": f"{name}:enrich"}
+    rig.sql(ITEMS)
+    ranked = {**view, "as": "sorted_set", "key": "ranked:{band}", "member": "{id}", "score": "gain"}
+    summed = {**view, "as": "aggregate", "key": "summed:{band}", "sum": {"gain": "gain"}}
+    rig.configure(["items"], search={"items": view}, cache={"ranked": ranked, "summed": summed})
+    rig.start()
+    rig.wait()
+    hits = rig.search.search(index=f"{rig.name}-items", query={"range": {"gain": {"gt": 9.9}}})["hits"]["hits"]
+    assert {hit["_id"] for hit in hits} == {"1", "3"}
+    assert rig.cache.zrange(f"{rig.name}:ranked:cheap", 0, -1, withscores=True) == [("2", 0), ("1", 9.975)]
+    assert rig.keys("summed:")["cheap"] == {"gain": "9.975"}
