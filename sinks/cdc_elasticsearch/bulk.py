@@ -1,4 +1,4 @@
-"""Sends operations as bulk requests with external versions, and classes the answer to each."""
+"""Sends writes as bulk requests with external versions, and classes the answer to each."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
@@ -11,7 +11,6 @@ from cdc import TransientError
 from cdc_elasticsearch.client import Client, Refused
 from cdc_elasticsearch.documents import Place
 from cdc_elasticsearch.indexes import write_alias
-from cdc_elasticsearch.ingest import is_missing_pipeline, is_processor_failure
 from cdc_elasticsearch.transport import TOO_LARGE
 
 _OVERLOADED = 429
@@ -30,6 +29,21 @@ class IndexGone(TransientError):
     pass
 
 
+class Write(Struct, frozen=True, gc=False):
+    """An upsert, or with no source a delete."""
+
+    place: Place
+    version: int
+    source: bytes | None = None
+    version_type: bytes = b"external"
+
+    def lines(self) -> bytes:
+        routing = b"" if self.place.routing is None else b',"routing":%b' % _encode(self.place.routing)
+        version = b'"version":%d,"version_type":"%b"' % (self.version, self.version_type)
+        target = b'{"_id":%b%b,%b}' % (_encode(self.place.id), routing, version)
+        return b'{"delete":%b}\n' % target if self.source is None else b'{"index":%b}\n%b\n' % (target, self.source)
+
+
 class Result(Struct, gc=False, rename={"index": "_index", "id": "_id", "version": "_version"}):
     status: int
     index: str | None = None
@@ -46,57 +60,51 @@ class Result(Struct, gc=False, rename={"index": "_index", "id": "_id", "version"
         kind = self.error.get("type")
         if kind == "version_conflict_engine_exception":
             return Outcome.OUTDATED
-        if self.status in (401, 403, _OVERLOADED, 503) or is_missing_pipeline(self.error):
-            return Outcome.FAILED
-        if self.status == TOO_LARGE or is_processor_failure(self.error):
-            return Outcome.REJECTED
-        # What never reached the index was refused for its alias's sake, not for its own.
+        # What never reached the index was refused by its alias or its pipeline, and perhaps not for its own sake.
         reached = not (self.index or "").endswith(write_alias(""))
         if self.status == 400 and reached and kind not in ("index_closed_exception", "invalid_index_name_exception"):
             return Outcome.REJECTED
         return Outcome.FAILED
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether it failed for the server's state, whatever the cause that it gives."""
+        return self.status in (401, 403, 408, _OVERLOADED, 502, 503, 504)
 
 
 class _Answer(Struct):
     items: list[dict[str, Result]]
 
 
-def operation(place: Place, version: int, source: bytes | None, version_type: bytes = b"external") -> bytes:
-    """An upsert, or with no source a delete."""
-    routing = b"" if place.routing is None else b',"routing":%b' % _encode(place.routing)
-    target = b'{"_id":%b%b,"version":%d,"version_type":"%b"}' % (_encode(place.id), routing, version, version_type)
-    return b'{"delete":%b}\n' % target if source is None else b'{"index":%b}\n%b\n' % (target, source)
-
-
 def send(
     client: Client,
     index: str,
-    operations: Sequence[bytes],
+    writes: Sequence[Write],
     before_request: Callable[[], None] = lambda: None,
     pipeline: str | None = None,
 ) -> list[Result]:
-    """Through the index's write alias. One result for each operation."""
-    if not operations:
+    """Through the index's write alias. One result for each write."""
+    if not writes:
         return []
     before_request()
-    body = b"".join(operations)
+    body = b"".join(map(Write.lines, writes))
     query = {"require_alias": "true"} | ({"pipeline": pipeline} if pipeline else {})
     try:
         answer = client.send("POST", f"/{write_alias(index)}/_bulk", body, (TOO_LARGE, _OVERLOADED), query)
     except Refused as refused:
         # A 429 can mean that the request alone is more than the server's heap allows, which waiting won't cure.
-        if refused.status == _OVERLOADED and (len(operations) == 1 or len(body) < 1 << 20):
+        if refused.status == _OVERLOADED and (len(writes) == 1 or len(body) < 1 << 20):
             raise client.failure(refused) from None
-        if len(operations) == 1:
+        if len(writes) == 1:
             error = {"type": "too_large", "reason": "The document is larger than the server's http.max_content_length"}
-            return [Result(TOO_LARGE, error=error)]
-        halves = operations[: len(operations) // 2], operations[len(operations) // 2 :]
+            return [Result(400, error=error)]
+        halves = writes[: len(writes) // 2], writes[len(writes) // 2 :]
         return [result for half in halves for result in send(client, index, half, before_request, pipeline)]
     return [result for item in client.decode(answer, _Answer).items for result in item.values()]
 
 
 def settle(client: Client, index: str, result: Result) -> Outcome:
-    """Raises unless the operation needs no second try."""
+    """Raises unless the write needs no second try."""
     outcome = result.outcome
     # Without its alias, an upsert is refused, and a versioned delete makes an index of the alias's name.
     unaliased = outcome in (Outcome.APPLIED, Outcome.OUTDATED) or (outcome is Outcome.FAILED and result.status == 404)
@@ -108,10 +116,10 @@ def settle(client: Client, index: str, result: Result) -> Outcome:
 
 
 def delete(
-    client: Client, index: str, operations: Sequence[bytes], before_request: Callable[[], None] = lambda: None
+    client: Client, index: str, writes: Sequence[Write], before_request: Callable[[], None] = lambda: None
 ) -> list[Result]:
     """For deletes that are our own doing, and so can be no row's fault."""
-    results = send(client, index, operations, before_request)
+    results = send(client, index, writes, before_request)
     for result in results:
         if settle(client, index, result) is Outcome.REJECTED:
             raise client.failure(Refused.of(result.status, result.error))

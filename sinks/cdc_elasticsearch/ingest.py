@@ -1,32 +1,31 @@
 """A view's ingest pipeline: what it makes of rows, and what it must not do to them."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 from urllib.parse import quote
 
 from msgspec import Raw, Struct
 
 from cdc import FatalError
+from cdc_elasticsearch import bulk
+from cdc_elasticsearch.bulk import Outcome, Result, Write
 from cdc_elasticsearch.client import Client, Refused, describe
 from cdc_elasticsearch.documents import Place
+from cdc_elasticsearch.indexes import write_alias
 
 _MISSING = re.compile(
     r"\w+: (pipeline (with id )?\[.*\] (does not exist|could not be loaded)|Pipeline processor configured for non-)"
 )
 _SIMULATED_BYTES = 1 << 20
+_UNREADABLE = "unreadable_source"
+
+Document = tuple[Place, bytes]
 
 
-def is_missing_pipeline(error: Mapping[str, Any]) -> bool:
-    return bool(_MISSING.match(describe(error)))
-
-
-def is_processor_failure(error: Mapping[str, Any]) -> bool:
-    """Its status tells nothing: many have 500."""
-    return "processor_type" in error.get("header", {})
-
-
-class _Document(Struct, rename=lambda name: f"_{name}"):
+class _Made(Struct, rename=lambda name: f"_{name}"):
     index: str | None
     id: str | None
     source: Raw
@@ -34,7 +33,7 @@ class _Document(Struct, rename=lambda name: f"_{name}"):
 
 
 class _Simulated(Struct):
-    doc: _Document | None = None
+    doc: _Made | None = None
     error: dict[str, Any] | None = None
 
 
@@ -43,58 +42,111 @@ class _Answer(Struct):
 
 
 class Pipeline:
-    def __init__(self, client: Client, name: str) -> None:
-        self.name = name
+    def __init__(self, client: Client, name: str, index: str) -> None:
         self._client = client
+        self._name = name
+        self._index = index
+        self._alias = write_alias(index)
 
-    def try_out(self, alias: str, documents: Iterable[tuple[Place, bytes | None]]) -> None:
-        """On the first upsert, so that a pipeline that diverts every document is stopped before it has written one."""
-        for place, source in documents:
-            if source is not None and len(source) < _SIMULATED_BYTES:
-                self.simulate(alias, [(place, source)])
-                return
+    def write(self, writes: Sequence[Write], before_request: Callable[[], None]) -> list[Result]:
+        """One result for each, in their order. Those that a processor fails on are rejected."""
+        upserts = {at: (write.place, write.source) for at, write in enumerate(writes) if write.source is not None}
+        # A pipeline that diverts every document is stopped before it has written one.
+        self._simulate([document for document in islice(upserts.values(), 1) if len(document[1]) < _SIMULATED_BYTES])
+        results = self._in_order(writes, bulk.send(self._client, self._index, writes, before_request, self._name))
+        for at in upserts:
+            self._require_undiverted(writes[at], results[at])
 
-    def simulate(self, alias: str, documents: Sequence[tuple[Place, bytes]]) -> list[bytes | None]:
-        """The source that each would get. None if it is dropped, and its own if a processor fails on it."""
+        # A processor's failure has any status, often 500, and no mark. It is the row's fault if it can be repeated.
+        doubtful = [at for at in upserts if results[at].outcome is Outcome.FAILED and not results[at].may_pass]
+        innocent = []
+        for at, again in zip(doubtful, self._simulate([upserts[at] for at in doubtful]), strict=True):
+            if again.error and again.error["type"] in (_UNREADABLE, (results[at].error or {})["type"]):
+                results[at] = Result(400, error=results[at].error)
+            else:
+                innocent.append(at)
+        if len(innocent) < len(doubtful):  # OpenSearch can fail all documents for the sake of one
+            for at, result in zip(innocent, self.write([writes[at] for at in innocent], before_request), strict=True):
+                results[at] = result
+        return results
+
+    def sources(self, documents: Sequence[Document]) -> list[bytes | None]:
+        """What each would be stored as. None if it is dropped, and its own source if a processor fails on it."""
+        return [
+            bytes(each.doc.source) if each.doc else source if each.error else None
+            for (_, source), each in zip(documents, self._simulate(documents), strict=True)
+        ]
+
+    def _in_order(self, writes: Sequence[Write], results: Sequence[Result]) -> list[Result]:
+        """OpenSearch mixes up the results of a request in which some documents are dropped and others fail."""
+        by_id: defaultdict[str, list[Result]] = defaultdict(list)
+        for write, result in zip(writes, results, strict=True):
+            by_id[result.id or write.place.id].append(result)
+        try:
+            return [by_id[write.place.id].pop(0) for write in writes]
+        except IndexError:
+            raise self._diverts("_id") from None
+
+    def _require_undiverted(self, write: Write, result: Result) -> None:
+        if result.error:
+            self._require_pipeline(describe(result.error))
+        if result.index not in (None, self._index, self._alias):
+            raise self._diverts("_index")
+        if result.outcome is Outcome.APPLIED and result.version != write.version:
+            raise self._diverts("_version")
+
+    def _simulate(self, documents: Sequence[Document]) -> list[_Simulated]:
+        if not documents:
+            return []
         if len(documents) > 1 and sum(len(source) for _, source in documents) > _SIMULATED_BYTES:
-            half = len(documents) // 2
-            return self.simulate(alias, documents[:half]) + self.simulate(alias, documents[half:])
+            return self._simulate_halves(documents)
         docs = [
-            {"_index": alias, "_id": place.id, "_source": Raw(source)}
+            {"_index": self._alias, "_id": place.id, "_source": Raw(source)}
             | ({"_routing": place.routing} if place.routing else {})
             for place, source in documents
         ]
-        path = f"/_ingest/pipeline/{quote(self.name, safe='')}/_simulate"
+        path = f"/_ingest/pipeline/{quote(self._name, safe='')}/_simulate"
         try:
             answer = self._client.send("POST", path, {"docs": docs}, (400, 404), {})
         except Refused as refused:
-            raise (
-                self.missing(refused.reason) if _MISSING.match(refused.reason) else self._client.failure(refused)
-            ) from None
-        simulated = self._client.decode(answer, _Answer).docs
-        return [self._source(alias, *document, each) for document, each in zip(documents, simulated, strict=True)]
+            self._require_pipeline(refused.reason)
+            if refused.status == 404 or "parse" not in refused.reason:
+                raise self._client.failure(refused) from None
+            # One source that the server cannot parse, such as one nested too deep, fails the whole request.
+            if len(documents) > 1:
+                return self._simulate_halves(documents)
+            return [_Simulated(error={"type": _UNREADABLE, "reason": refused.reason})]
+        simulated = [each or _Simulated() for each in self._client.decode(answer, _Answer).docs]
+        for (place, _), each in zip(documents, simulated, strict=True):
+            if each.error:
+                self._require_pipeline(describe(each.error))
+            elif each.doc:
+                self._require_in_place(place, each.doc)
+        return simulated
 
-    def missing(self, reason: str) -> FatalError:
-        return FatalError(
-            f"{self._client.server} cannot run the ingest pipeline {self.name}: {reason}",
-            "Create it there, or correct the view's `pipeline`.",
-        )
+    def _simulate_halves(self, documents: Sequence[Document]) -> list[_Simulated]:
+        half = len(documents) // 2
+        return self._simulate(documents[:half]) + self._simulate(documents[half:])
 
-    def diverts(self, field: str) -> FatalError:
-        return FatalError(
-            f"The ingest pipeline {self.name} changes {field}, so later changes of a row would miss its document.",
-            "Remove that processor. Then `cdc verify --repair` removes what it has misplaced in this view.",
-        )
-
-    def _source(self, alias: str, place: Place, source: bytes, simulated: _Simulated | None) -> bytes | None:
-        if simulated and simulated.error:
-            if is_missing_pipeline(simulated.error):
-                raise self.missing(describe(simulated.error))
-            return source
-        if simulated is None or (doc := simulated.doc) is None:
-            return None
-        kept = {"_index": doc.index == alias, "_id": doc.id == place.id, "_routing": doc.routing == place.routing}
+    def _require_in_place(self, place: Place, made: _Made) -> None:
+        kept = {
+            "_index": made.index == self._alias,
+            "_id": made.id == place.id,
+            "_routing": made.routing == place.routing,
+        }
         for field, same in kept.items():
             if not same:
-                raise self.diverts(field)
-        return bytes(doc.source)
+                raise self._diverts(field)
+
+    def _require_pipeline(self, reason: str) -> None:
+        if _MISSING.match(reason):
+            raise FatalError(
+                f"{self._client.server} cannot run the ingest pipeline {self._name}: {reason}",
+                "Create it there, or correct the view's `pipeline`.",
+            )
+
+    def _diverts(self, field: str) -> FatalError:
+        return FatalError(
+            f"The ingest pipeline {self._name} changes {field}, so later changes of a row would miss its document.",
+            "Remove that processor. Then `cdc verify --repair` removes what it has misplaced in this view.",
+        )

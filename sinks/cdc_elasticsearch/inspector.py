@@ -6,7 +6,7 @@ from cdc import Change, Inspector, Item, TransientError
 from cdc_elasticsearch import bulk, tombstones
 from cdc_elasticsearch.client import Client
 from cdc_elasticsearch.documents import Documents, Place
-from cdc_elasticsearch.indexes import Index, refresh, write_alias
+from cdc_elasticsearch.indexes import Index, refresh
 from cdc_elasticsearch.ingest import Pipeline
 from cdc_elasticsearch.reading import Hit, Reader
 from cdc_elasticsearch.volatile import VolatileFields
@@ -20,7 +20,7 @@ class IndexInspector(Inspector):
         self._index = index
         self._documents = documents
         self._reader = Reader(client, index.name)
-        self._pipeline = Pipeline(client, pipeline) if pipeline else None
+        self._pipeline = Pipeline(client, pipeline, index.name) if pipeline else None
         self._volatile = VolatileFields()
 
     def expect(self, changes: Sequence[Change]) -> list[Item | None]:
@@ -28,12 +28,7 @@ class IndexInspector(Inspector):
             (self._documents.place(change), self._documents.source(change.schema, change.row or b"{}"))
             for change in changes
         ]
-        if not (self._pipeline and documents):
-            return [Item(place.name, source) for place, source in documents]
-        sources, again = (self._pipeline.simulate(write_alias(self._index.name), documents) for _ in range(2))
-        for one, other in zip(sources, again, strict=True):
-            if one and other and one != other:
-                self._volatile.learn(one, other)
+        sources = self._ingested(documents)
         return [
             None if source is None else Item(place.name, self._comparable(source))
             for (place, _), source in zip(documents, sources, strict=True)
@@ -45,16 +40,16 @@ class IndexInspector(Inspector):
             yield [self._item(hit) for hit in hits]
 
     def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
-        return map(self._item, self._reader.fetch([Place.named(name) for name in ids]))
+        hits = self._reader.fetch([Place.named(name) for name in ids])
+        return (self._item(hit) for place, hit in hits if hit.place == place)
 
     def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
+        """Deletes each of them: a stray looks like any other document, and only a delete's version can be lowered."""
         if self._index.gc_deletes == tombstones.FORGET_AT_ONCE:
             tombstones.remember(self._client, self._index)
         # At the version that was fetched, so that a write which has landed since stays.
         deletes = [
-            bulk.operation(Place.named(name), item.version or 0, None, b"external_gte")
-            for name, item in drifted
-            if item
+            bulk.Write(Place.named(name), item.version or 0, None, b"external_gte") for name, item in drifted if item
         ]
         bulk.delete(self._client, self._index.name, deletes)
         self._lower_deletes([Place.named(name) for name, _ in drifted], newest_version)
@@ -63,14 +58,23 @@ class IndexInspector(Inspector):
     def _lower_deletes(self, places: Sequence[Place], newest_version: int) -> None:
         for _ in range(_FORGET_ATTEMPTS):  # a worker may end the forgetting early
             places = tombstones.ahead(self._client, self._index, places, newest_version)
-            written_since = {hit.place.id for hit in self._reader.fetch(places)}
-            if not (places := [place for place in places if place.id not in written_since]):
+            written_since = {place for place, _ in self._reader.fetch(places)}
+            if not (places := [place for place in places if place not in written_since]):
                 return
             tombstones.forget(self._client, self._index)
         raise TransientError(
             f"The index {self._index.name} does not forget the delete of {places[0].name}, whose version is too high.",
             "Repair again, or run `cdc rebuild`.",
         )
+
+    def _ingested(self, documents: Sequence[tuple[Place, bytes]]) -> Sequence[bytes | None]:
+        if not self._pipeline:
+            return [source for _, source in documents]
+        sources, again = self._pipeline.sources(documents), self._pipeline.sources(documents)
+        for one, other in zip(sources, again, strict=True):
+            if one and other and one != other:
+                self._volatile.learn(one, other)
+        return sources
 
     def _item(self, hit: Hit) -> Item:
         return Item(hit.place.name, self._comparable(bytes(hit.source)), hit.version)

@@ -7,17 +7,16 @@ from cdc.config.settings import invalid
 from cdc_elasticsearch.indexes import META_KEY
 from cdc_elasticsearch.mappings import Field, Fields, expand, is_object
 
-_ROOT_OBJECTS = ("properties", "runtime", "derived", "composite", "context_aware_grouping")
+_ROOT_KEYS = {  # any other key there is a field's name
+    *("properties", "runtime", "derived", "composite", "subobjects"),
+    *("dynamic", "dynamic_templates", "dynamic_date_formats", "date_detection", "numeric_detection"),
+}
 _HARMLESS_SOURCE = {"enabled": "true", "mode": "stored", "includes": "[]", "excludes": "[]"}
 
 
 def normalized(given: Mapping[str, Any]) -> dict[str, Any]:
     """With every field under `properties`. Refuses what the sink could not work with."""
-    bare = {
-        name: value
-        for name, value in given.items()
-        if isinstance(value, Mapping) and name not in _ROOT_OBJECTS and not name.startswith("_")
-    }
+    bare = {name: value for name, value in given.items() if name not in _ROOT_KEYS and not name.startswith("_")}
     root = {name: value for name, value in given.items() if name not in bare}
     for name in ("properties", "_source", "_meta", "_routing"):
         if not isinstance(root.get(name, {}), Mapping):

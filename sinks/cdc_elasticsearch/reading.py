@@ -70,17 +70,20 @@ class Reader:
         for shard in sorted(shards_of(self._client, self._index)):
             yield from self._scan_shard(shard)
 
-    def fetch(self, places: Sequence[Place]) -> Iterator[Hit]:
-        """In real time: with the writes that no search can see yet."""
+    def fetch(self, places: Sequence[Place]) -> Iterator[tuple[Place, Hit]]:
+        """In real time: with the writes that no search can see yet. A hit may have another routing to its shard."""
         docs = [{"_id": place.id} | ({"routing": place.routing} if place.routing else {}) for place in places]
         done = 0
+
+        def next_page(size: int) -> dict[str, Any]:
+            return {"docs": docs[done : done + size]}
+
         while done < len(places):
-            answer = self._read(f"/{self._index}/_mget", lambda size, at=done: {"docs": docs[at : at + size]})  # type: ignore[misc]
-            for hit in self._client.decode(answer, _Fetched).docs:
+            for hit in self._client.decode(self._read(f"/{self._index}/_mget", next_page), _Fetched).docs:
                 if hit.error:
                     raise TransientError(f"Cannot read a document of {self._index}: {describe(hit.error)}")
-                if hit.found and hit.place == places[done]:  # another routing can lead to the same shard
-                    yield hit
+                if hit.found:
+                    yield places[done], hit
                 done += 1
 
     def _scan_shard(self, shard: int) -> Iterator[list[Hit]]:

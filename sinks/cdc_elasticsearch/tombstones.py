@@ -19,7 +19,7 @@ _CURRENT_VERSION = re.compile(r".*current version \[(\d+)\]", re.DOTALL)
 
 def ahead(client: Client, index: Index, places: Sequence[Place], newest_version: int) -> list[Place]:
     """Those with a higher version. Only the refusal of a write tells a delete's, and version 0 replaces nothing."""
-    results = bulk.delete(client, index.name, [bulk.operation(place, 0, None) for place in places])
+    results = bulk.delete(client, index.name, [bulk.Write(place, 0) for place in places])
     versions = (_CURRENT_VERSION.match(result.error["reason"]) if result.error else None for result in results)
     return [place for place, held in zip(places, versions, strict=True) if held and int(held[1]) > newest_version]
 

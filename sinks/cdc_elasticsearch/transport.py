@@ -71,7 +71,8 @@ class LimitedPool:
     def urlopen(self, *arguments: Any, **options: Any) -> "BaseHTTPResponse":
         from urllib3 import HTTPResponse
 
-        response = self._pool.urlopen(*arguments, **options | {"preload_content": False})
+        options["preload_content"] = False
+        response = self._pool.urlopen(*arguments, **options)
         body, status = response.read(self._max_bytes + 1), response.status
         if len(body) > self._max_bytes:
             response.close()

@@ -47,7 +47,7 @@ class ElasticsearchView(View):
         indexes = self._indexes.all()
         kept = [index for index in indexes if self._indexes.previous_alias in index.aliases]
         newest = max(kept, key=lambda index: (not index.restored, index.number), default=None)
-        return newest and self._generation(newest, indexes)
+        return self._generation(newest, indexes) if newest else None
 
     def create(self, origin: Origin, schema: Schema, known: Collection[Generation]) -> None:
         indexes = self._indexes.all()
