@@ -125,7 +125,16 @@ def test_sums_that_have_lost_their_bookkeeping_are_drift_before_they_go_wrong(ri
     items = Driven(rig, FORMS["aggregate"])
     items.apply(items.put(id=1, shop="a", price="1"))
     items.raw.delete(items.books("rows"))
-    assert found(items) == {"items:a": {"n": "1", "total": "1", "(key)": "has no bookkeeping"}}
+    assert found(items) == {"items:a": {"n": "1", "total": "1", "(key)": "lacks bookkeeping"}}
+
+
+def test_group_that_a_recount_left_short_of_a_row_is_drift_before_it_goes_wrong(rig):
+    items = Driven(rig, FORMS["aggregate"])
+    items.apply(*(items.put(id=row, shop=shop, price="1") for row, shop in enumerate("aabc")))
+    items.raw.hdel(items.books("rows"), "0")
+    items.raw.delete(items.key("items:b"))
+    items.inspector().mend(list(items.drift().items()), len(items.topic))
+    assert found(items) == {"items:a": {"n": "2", "total": "2", "(key)": "lacks bookkeeping"}}
 
 
 def test_recount_is_exact_while_a_worker_writes_between_its_pages(rig, monkeypatch):

@@ -17,7 +17,9 @@ for at = 3, #ARGV, 4 do
   local claimed, ours = is_claimed(key, member, held), flags:find('o')
   if definition.as == 'aggregate' then
     if claimed or ours then
-      publish(key, read_group(totals, key))
+      local group = read_group(totals, key)
+      publish(key, group)
+      save_groups(totals, { [key] = group })
     end
   elseif form.has_members and not flags:find('m') then
     if ours then

@@ -22,7 +22,21 @@ local function odd_expiry(key, expires)
   return (at ~= (expires or at) or at > now_ms + definition.ttl_ms) and 'expires at the wrong time'
 end
 
-local function read(key, member, whole_key, claimed, expires)
+-- Whether an aggregate's key was written from other totals than there are now. If so it may still be right, but its
+-- group's next change would make it wrong.
+local function has_lost_bookkeeping(key)
+  local group = read_group(totals, key)
+  if not group.published then
+    for field, value in pairs(fields_of(group)) do
+      if field_of(key, field) ~= value then
+        return true
+      end
+    end
+  end
+  return group.n == 0 or type_of(rows) ~= 'hash'
+end
+
+local function read(key, member, whole_key, expires)
   local found = type_of(key)
   if found == 'none' then
     return expires and expires <= now_ms and 'expired', ''
@@ -34,9 +48,8 @@ local function read(key, member, whole_key, claimed, expires)
   elseif form.has_members then
     return odd_expiry(key), ''
   end
-  -- It may be right now, but the group's next change would make it wrong.
-  local unbacked = definition.as == 'aggregate' and not (claimed and type_of(rows) == 'hash')
-  return odd_expiry(key, expires) or unbacked and 'has no bookkeeping' or '', readers[found](key)
+  local lost = definition.as == 'aggregate' and has_lost_bookkeeping(key)
+  return odd_expiry(key, expires) or lost and 'lacks bookkeeping' or '', readers[found](key)
 end
 
 local found = {}
@@ -46,7 +59,7 @@ for at = 2, #ARGV, 4 do
   local claimed = is_claimed(key, member, held)
   if claimed or flags:find('o') then
     local expires = claimed and held and tonumber(held.expires) or nil
-    local oddity, value = read(key, member, not flags:find('m'), claimed, expires)
+    local oddity, value = read(key, member, not flags:find('m'), expires)
     if oddity then
       found[#found + 1] = { (at - 2) / 4, held and held.v or '', oddity, value }
     end

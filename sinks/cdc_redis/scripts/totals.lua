@@ -74,16 +74,23 @@ local function printed(sum)
   return cut_to_scale(sum.total, scale)
 end
 
+local function fields_of(group)
+  local fields = {}
+  if is_text(definition.count) then
+    fields[definition.count] = string.format('%.0f', group.n)
+  end
+  for field, sum in pairs(group.sums) do
+    fields[field] = printed(sum)
+  end
+  return group.n > 0 and fields or {}
+end
+
 local function publish(key, group)
   redis.call('UNLINK', key)
-  if group.n > 0 then
-    if is_text(definition.count) then
-      redis.call('HSET', key, definition.count, string.format('%.0f', group.n))
-    end
-    for field, sum in pairs(group.sums) do
-      redis.call('HSET', key, field, printed(sum))
-    end
+  for field, value in pairs(fields_of(group)) do
+    redis.call('HSET', key, field, value)
   end
+  group.published = true -- which a group that was only recounted is not
 end
 
 -- Takes the held entry out of its group, and counts the new one into its own. Either may be nil.
