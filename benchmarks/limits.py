@@ -128,11 +128,14 @@ def quiet_tables(rig: Rig, scale: float) -> bool:
 
 
 @contextmanager
-def servers() -> Iterator[tuple[dict[str, str], Path]]:
+def servers(postgres_settings: dict[str, str] | None = None) -> Iterator[tuple[dict[str, str], Path]]:
     with tempfile.TemporaryDirectory(prefix="headrace-limits-") as name, ExitStack() as stack:
         directory = Path(name)
         directory.chmod(0o755)
-        started: list[Server] = [Kafka(directory / "kafka"), Postgres(directory / "postgres")]
+        started: list[Server] = [
+            Kafka(directory / "kafka"),
+            Postgres(directory / "postgres", settings=postgres_settings),
+        ]
         for server in started:
             stack.callback(server.stop, signal.SIGKILL)
             server.start()
