@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SEEDS ?= 200
 
-.PHONY: install demo test test-oldest campaign limits lint format clean
+.PHONY: install demo test test-oldest campaign limits verify-scale lint format clean
 
 install: $(INSTALLED)
 
@@ -27,6 +27,11 @@ campaign: $(INSTALLED)
 
 limits: $(INSTALLED)
 	$(BIN)/python -m benchmarks.limits
+
+verify-scale: $(INSTALLED)
+	$(BIN)/python -m benchmarks.verify --rows 1000000
+	$(BIN)/python -m benchmarks.verify --rows 10000000 --mode memory --stores document
+	$(BIN)/python -m benchmarks.verify --rows 10000000 --mode all-drifted --stores document
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -43,7 +43,10 @@ class Judge:
         """Where no barrier can be had: whatever differs on a second read."""
         self._suspects.drop_accusations()
         for ids in self._suspects.unjudged(self._page_size):
-            self._compare_sums(ids, self._fetch(ids)) if self._inspector.shared else self._compare_rows(ids)
+            if self._inspector.shared:
+                self._compare_sums(ids, self._fetch(ids))
+            else:
+                self._compare_rows(ids)
             self._suspects.settle(ids, ())
 
     def _judge_slice(self, ids: Sequence[bytes], trail: Trail) -> None:
@@ -56,9 +59,10 @@ class Judge:
         hot = self._follow(trail, start, (start, set(ids)))
         sums = self._fetch(ids) if shared else {}
         certain = set() if shared else self._compare_rows(ids)
-        subject.pass_barrier()
-        hot |= self._follow(trail, subject.ends(), (start, set(ids)))
-        subject.require_unchanged(reached=start)
+        if len(certain) < len(ids):
+            subject.pass_barrier()
+            hot |= self._follow(trail, subject.ends(), (start, set(ids)))
+            subject.require_unchanged(reached=start)
 
         if shared:  # only now, since a large sum takes long to fold
             certain = {packed for packed, item in sums.items() if is_ahead(item, self._newest_version)}

@@ -1,0 +1,76 @@
+import json
+
+import pytest
+
+from cdc.errors import ConfigError
+from cdc.sink import View
+from cdc.verify import patience, verify
+from cdc_redis.view import RedisView
+from tests.worker.items import CACHE, prepare, streaming
+
+STEERING = "\x1b[2J\x9b\u202e"
+
+
+def test_command_reports_in_text_and_json_and_repairs(rig):
+    streaming(rig)
+    rig.cache.set(f"{rig.name}:items:1", json.dumps({"id": 1, "name": STEERING}, ensure_ascii=False))
+    rig.cache.set(f"{rig.name}:items:0", "{}")
+    rig.cache.delete(*(f"{rig.name}:items:{n}" for n in range(5, 20)))
+
+    text = rig.cdc("verify")
+    assert text.returncode == 1, text.stderr
+    assert "search.items: equal to its 20 row(s)." in text.stdout
+    assert "cache.items: 15 missing, 1 extra, 1 different in 20 row(s)." in text.stdout
+    assert f'  different {rig.name}:items:1 (row {{"id":1}})\n    name: expected "item 1", found "' in text.stdout
+    assert "and 7 more" in text.stdout
+
+    repaired = rig.cdc("verify", "--repair", "--json")
+    assert repaired.returncode == 0, repaired.stdout + repaired.stderr
+    report = json.loads(repaired.stdout)
+    search, cache = report["views"]
+    assert (report["ok"], search["drift"], cache["repaired"], len(cache["drift"])) == (True, [], 17, 17)
+    assert {
+        "kind": "different",
+        "id": f"{rig.name}:items:1",
+        "key": {"id": 1},
+        "fields": [{"path": "name", "expected": "item 1", "found": STEERING}],
+        "repaired": True,
+    } in cache["drift"]
+    assert (text.stdout + repaired.stdout).replace("\n", "").isprintable()
+    assert rig.cdc("verify", "nonesuch").returncode == 2
+
+
+def test_pipeline_that_stands_still_ends_the_verification(rig, monkeypatch):
+    prepare(rig, search=None)
+    reader, worker = rig.start("store"), rig.start("cache")
+    rig.wait()
+    worker.stop()
+    pipeline = rig.pipeline()
+    [plan] = pipeline.views
+    rig.sql("UPDATE items SET name = 'new' WHERE id = 1")
+    assert "Gave up at the time-out" in verify(pipeline, plan, timeout=1).problem
+    with monkeypatch.context() as patch:
+        patch.setattr(patience, "STALL_SECONDS", 1)
+        report = verify(pipeline, plan)
+    assert (report.ok, report.different) == (False, 1)
+    assert "no progress" in report.problem
+
+    reader.stop()
+    monkeypatch.setattr(patience, "GRACE_SECONDS", 0)
+    report = verify(pipeline, plan)
+    assert (report.ok, report.different) == (False, 1)
+    assert "not running" in report.problem
+    rig.cache.set(f"{rig.name}:items:99", "{}")
+    assert "--repair needs a running pipeline" in verify(pipeline, plan, repair=True).problem
+    assert rig.cache.delete(f"{rig.name}:items:99")
+    rig.sql("UPDATE items SET name = 'item 1' WHERE id = 1")
+    assert verify(pipeline, plan).ok
+
+    monkeypatch.setattr(RedisView, "inspect", View.inspect)
+    with pytest.raises(ConfigError, match="cannot be verified"):
+        verify(pipeline, plan)
+    monkeypatch.undo()
+
+    rig.configure(["items"], cache={"items": {**CACHE["items"], "as": "hash"}})
+    pipeline = rig.pipeline()
+    assert "cdc rebuild cache.items" in verify(pipeline, pipeline.views[0]).problem
