@@ -4,15 +4,17 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from cdc.config.pipeline import Pipeline
+from cdc.foreign.retry import apply_again
 from cdc.log.dead_letters import DeadLetter, DeadLetterWriter
 from cdc.monitor.observer import Observer
 from cdc.worker.changes import is_key
+from cdc.worker.generations import is_as_configured
 
 
 @dataclass(frozen=True)
 class Entry:
     letter: DeadLetter
-    connector: str  # whose row it is
+    connector: str | None  # whose row it is, unless someone else writes its topic
     sink: str | None  # None if the row never reached its topic
 
     @property
@@ -21,8 +23,15 @@ class Entry:
 
     @property
     def foreign(self) -> bool:
-        """It is about a record that the reader did not write, which no later event need ever replace."""
+        """It is about a record that is no change of a row, which no later event need ever replace."""
         return self.sink is not None and self.letter.version is None
+
+
+@dataclass(frozen=True)
+class Retried:
+    dismissed: list[Entry]
+    asked: int  # rows that a reader will read again
+    applied: int  # records of other people's topics that were given to their views again
 
 
 def standing(pipeline: Pipeline) -> list[Entry]:
@@ -31,24 +40,44 @@ def standing(pipeline: Pipeline) -> list[Entry]:
         return _standing(observer)
 
 
-def retry(pipeline: Pipeline) -> list[Entry]:
-    """Ask for each letter's row to be read again, and dismiss the foreign ones. Returns them all."""
+def retry(pipeline: Pipeline) -> Retried:
     with Observer(pipeline) as observer:
         entries = _standing(observer)
-        # Foreign keys go apart from the rest, so that one of an absurd size cannot spoil their request.
-        keys: dict[tuple[str, str, bool], set[bytes]] = defaultdict(set)
-        for entry in entries:
-            key, topic = entry.letter.key.encode(), entry.letter.topic
-            record = observer.checkpoints[entry.connector].source(topic)
-            # Compaction would keep a foreign record in place of the row that has its key.
-            if not entry.foreign or (record and record.schema and is_key(key, record.schema)):
-                keys[entry.connector, topic, entry.foreign].add(key)
+        _request_refreshes(observer, entries)
+        dismissed = [entry for entry in entries if entry.foreign] + _apply_again(observer, entries)
+        for sink in pipeline.sinks:
+            tombstones = {entry.letter.record_key: None for entry in dismissed if entry.sink == sink}
+            DeadLetterWriter(pipeline.kafka, pipeline.internal_topics(sink)).send(tombstones)
+    rest = set(entries) - set(dismissed)
+    asked = {(entry.letter.topic, entry.letter.key) for entry in rest if entry.connector}
+    return Retried(dismissed, len(asked), sum(entry.connector is None for entry in rest))
+
+
+def _request_refreshes(observer: Observer, entries: list[Entry]) -> None:
+    # Foreign keys go apart from the rest, so that one of an absurd size cannot spoil their request.
+    keys: dict[tuple[str, str, bool], set[bytes]] = defaultdict(set)
+    for entry in entries:
+        if entry.connector is None:
+            continue
+        key, topic = entry.letter.key.encode(), entry.letter.topic
+        record = observer.checkpoints[entry.connector].source(topic)
+        # Compaction would keep a foreign record in place of the row that has its key.
+        if not entry.foreign or (record and record.schema and is_key(key, record.schema)):
+            keys[entry.connector, topic, entry.foreign].add(key)
     for (connector, topic, _), listed in keys.items():
-        pipeline.connectors[connector].request_refresh(topic, sorted(listed))
-    for sink in pipeline.sinks:
-        dismissed = {entry.letter.record_key: None for entry in entries if entry.foreign and entry.sink == sink}
-        DeadLetterWriter(pipeline.kafka, pipeline.internal_topics(sink)).send(dismissed)
-    return entries
+        observer.pipeline.connectors[connector].request_refresh(topic, sorted(listed))
+
+
+def _apply_again(observer: Observer, entries: list[Entry]) -> list[Entry]:
+    """The rows of topics that someone else writes. Returns those whose record is gone."""
+    gone: set[DeadLetter] = set()
+    for plan, context in observer.contexts.items():
+        letters = [each.letter for each in entries if each.view == plan.label and not (each.connector or each.foreign)]
+        for generation in context.view.generations() if letters else ():
+            own = [letter for letter in letters if letter.generation == generation.id]
+            if own and is_as_configured(generation, plan):
+                gone.update(apply_again(context, generation, own))
+    return [entry for entry in entries if entry.letter in gone]
 
 
 def _standing(observer: Observer) -> list[Entry]:

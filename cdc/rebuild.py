@@ -1,7 +1,7 @@
-"""Fills a new generation of a view from its topic, and switches to it."""
+"""Fills a new generation of a view from its topic, and switches to it. Nothing here asks the source."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
 import structlog
@@ -11,12 +11,12 @@ from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.errors import FatalError, TransientError
 from cdc.interval import Interval
 from cdc.log import topics
-from cdc.log.schemas import Schemas
 from cdc.log.topics import Topic
-from cdc.monitor.observer import Observer
-from cdc.schema import Schema
+from cdc.monitor.observer import Observer, no_topic_problem
 from cdc.sink import Generation
-from cdc.worker.generations import fillable, origin_of, require_fit
+from cdc.worker.absence import missed_deletes_problem
+from cdc.worker.feed import Supply
+from cdc.worker.generations import fillable, require_fit
 from cdc.worker.positions import lag
 from cdc.worker.view_worker import ViewWorker
 
@@ -24,57 +24,86 @@ log = structlog.get_logger()
 
 LOOK_SECONDS = 0.5
 
+Show = Callable[[int, int], None]  # is given the offsets done, and their total
 
-def rebuild(pipeline: Pipeline, plan: ViewPlan, show: Callable[[int, int], None]) -> Generation:
-    """Returns the new generation once it is live. `show` is given the offsets done, and their total.
+
+class MissedDeletes(FatalError):
+    pass
+
+
+def rebuild(pipeline: Pipeline, plan: ViewPlan, show: Show) -> Generation:
+    """Returns the new generation once it is live.
 
     Its worker is one more copy, which shares the work with any that run. All progress is in the store and in
     Kafka, so a rebuild that was killed is resumed.
     """
-    kafka, names = pipeline.kafka, pipeline.internal_topics(plan.source.connector)
-    with Observer(pipeline) as observer, Schemas(kafka, names) as schemas:
-        topic, schema = _source(observer, plan, schemas)
+    with Observer(pipeline) as observer:
         view = observer.views[plan]
-        require_fit(view, schema, plan, "cannot be built")
-        origin, known = origin_of(topic, schema), view.generations()
-        unfinished = [each for each in fillable(known, origin) if not each.live]
-        if not unfinished or view.needs_rebuild(unfinished[0], schema):
-            view.create(origin, schema, known)
-        with closing(ViewWorker(pipeline, plan, schemas)) as worker:
-            return _fill(observer, plan, worker, show)
+        known = view.generations()
+        _, supply = require_supply(observer, plan, known)
+        require_fit(view, supply.schema, plan, "cannot be built")
+        unfinished = [each for each in fillable(known, supply.origin) if not (each.live or is_reopened(each, known))]
+        if unfinished and not view.needs_rebuild(unfinished[0], supply.schema):
+            try:
+                return fill(observer, plan, show)
+            except MissedDeletes:
+                log.warning("The rebuild was stopped for too long to be resumed. Starting again", view=plan.label)
+                known = view.generations()
+        view.create(supply.origin, supply.schema, known)
+        return fill(observer, plan, show)
 
 
-def _source(observer: Observer, plan: ViewPlan, schemas: Schemas) -> tuple[Topic, Schema]:
-    name = plan.source.topic
-    topic = topics.describe(observer.pipeline.kafka, [name]).get(name)
-    record = observer.checkpoints[plan.source.connector].catch_up(settled=True).source(name)
-    schema = schemas.catch_up(settled=True).newest(name)
-    if not (topic and record and schema and record.topic.id == topic.id):
+def is_reopened(generation: Generation, generations: Sequence[Generation]) -> bool:
+    """Whether a rollback is catching it up."""
+    return any(each.live and each.created_ms > generation.created_ms for each in generations)
+
+
+def require_supply(observer: Observer, plan: ViewPlan, generations: Sequence[Generation]) -> tuple[Topic, Supply]:
+    topic, record = observer.topic(plan), observer.read_checkpoint(plan)
+    supply = observer.supply(plan, topic, generations) if topic else None
+    if plan.source.foreign:
+        if not (topic and supply):
+            problem = f"The topic {topic.name} has no row to build {plan.label} from." if topic else None
+            raise FatalError(problem or no_topic_problem(plan), "Check the spelling, or start its writer.")
+    elif not (topic and supply and record and record.topic.id == topic.id):
         raise FatalError(
-            f"The reader has yet to fill the topic {name}, so there is nothing to rebuild {plan.label} from.",
+            f"The reader has yet to fill the topic {plan.source.topic}, "
+            f"so there is nothing to rebuild {plan.label} from.",
             "`cdc run` fills it, or `cdc check` says why not.",
         )
-    if problem := observer.source_problem(record, topic):
+    elif problem := observer.source_problem(record, topic):
         raise FatalError(problem)
-    return topic, schema
+    return topic, supply
 
 
-def _fill(observer: Observer, plan: ViewPlan, worker: ViewWorker, show: Callable[[int, int], None]) -> Generation:
+def fill(observer: Observer, plan: ViewPlan, show: Show) -> Generation:
+    """Works on the view until the generation that is being filled is live."""
     never, backoff, look = threading.Event(), Backoff(), Interval(LOOK_SECONDS)
     goals: dict[Topic, dict[int, int]] = {}
-    while True:
-        try:
-            worker.step(never)
-            if not look.due():
-                continue
-            observer.checkpoints[plan.source.connector].catch_up(settled=True)
-            if standing := observer.standing(plan):
-                ends = topics.end_offsets(observer.pipeline.kafka, standing.topic)
-                show(sum(standing.positions.values()), sum(ends.values()))
-                # A view's first generation is live while it is still empty.
-                if not lag(standing.positions, goals.setdefault(standing.topic, ends)) and standing.generation.live:
-                    observer.views[plan].make_readable(standing.generation)
-                    return standing.generation
-        except TransientError as error:
-            log.warning(error.problem, remedy=error.remedy or None, action="retrying")
-            never.wait(backoff.after_failure())
+    with closing(ViewWorker(observer.pipeline, plan)) as worker:
+        while True:
+            try:
+                worker.step(never)
+                if look.due():
+                    if generation := _finished(observer, plan, goals, show):
+                        return generation
+                    look.restart()
+            except TransientError as error:
+                log.warning(error.problem, remedy=error.remedy or None, action="retrying")
+                never.wait(backoff.after_failure())
+
+
+def _finished(observer: Observer, plan: ViewPlan, goals: dict[Topic, dict[int, int]], show: Show) -> Generation | None:
+    observer.read_checkpoint(plan)
+    if (standing := observer.standing(plan)) is None:
+        return None
+    if standing.missed_deletes:
+        remedy = f"Raise the topic's delete.retention.ms, then run `cdc rebuild {plan.label}`."
+        raise MissedDeletes(missed_deletes_problem(plan), remedy)
+    ends = topics.end_offsets(observer.pipeline.kafka, standing.topic)
+    show(sum(standing.positions.values()), sum(ends.values()))
+    # A view's first generation is live while it is still empty.
+    if lag(standing.positions, goals.setdefault(standing.topic, ends)) or not standing.generation.live:
+        return None
+    observer.views[plan].make_readable(standing.generation)
+    return standing.generation

@@ -6,19 +6,20 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from cdc.config.views import SinkSettings
+from cdc.config.views import SinkSettings, TopicFormat
 from cdc.errors import FatalError, TransientError
 from cdc.finding import Finding
 from cdc.inspection import Inspector
-from cdc.schema import Schema
+from cdc.schema import Column, Schema
 
 
 class Change(Struct, frozen=True, gc=False):
     """An upsert of a whole row, or a delete if `row` is None. Key and row are JSON objects."""
 
     key: bytes
-    version: int
+    version: int  # from 0 up
     row: bytes | None
     schema: Schema
     partition: int
@@ -33,6 +34,12 @@ class Batch(Struct, frozen=True):
     spans: Mapping[int, range]  # the offsets that it covers in each partition
     deadline: float  # on the monotonic clock
 
+    @classmethod
+    def out_of_turn(cls, changes: Sequence[Change], deadline: float) -> "Batch":
+        """Some changes that have come before. It covers no offset, so it cannot move a store's own past a gap."""
+        unplaced = [replace(change, offset=-1) for change in changes]
+        return cls(unplaced, {change.partition: range(0) for change in changes}, deadline)
+
     def require_fresh(self) -> None:
         """Call before each request. Stores forget deletes, so a write held up for long could undo one."""
         if time.monotonic() > self.deadline:
@@ -46,12 +53,22 @@ class Rejection(Struct, frozen=True):
     reason: str
 
 
-class Origin(Struct, frozen=True):
+class Reading(Struct, frozen=True):
+    """How a topic that someone else writes is read. It is found once, so that no later record can change it."""
+
+    asked: str  # the settings that it was found with
+    format: TopicFormat
+    key: tuple[Column, ...]
+    partitions: int
+
+
+class Origin(Struct, frozen=True, omit_defaults=True):
     """What a generation was filled from. When any of it changes, only a new generation can be right."""
 
     topic: str
     topic_id: str
     key_since: int
+    reading: Reading | None = None
 
 
 class Generation(Struct, frozen=True):

@@ -10,21 +10,27 @@ from cdc import rebuild as rebuilding
 from cdc.cli.options import DEFAULT_FILE, File, Json, print_json
 from cdc.cli.progress import progress_bar
 from cdc.config.pipeline import load
+from cdc.rollback import roll_back
 from cdc.signals import unwind_on_signals
 
 dlq = typer.Typer(help="Dead letters: rows that Kafka or a store refused.", no_args_is_help=True)
 
 
 def rebuild(
-    view: Annotated[str, typer.Argument(help="A view's name, or sink.name.")], config: File = DEFAULT_FILE
+    view: Annotated[str, typer.Argument(help="A view's name, or sink.name.")],
+    config: File = DEFAULT_FILE,
+    rollback: Annotated[
+        bool, typer.Option("--rollback", help="Catch the previous generation up instead, and switch back to it.")
+    ] = False,
 ) -> None:
     """Fill a view anew from its topic, with the file's present settings. If stopped, run it again to resume."""
     unwind_on_signals()  # the bar hides the cursor
     pipeline = load(config)
     plan = pipeline.view(view)
-    with progress_bar(f"Rebuilding {plan.label}") as show:
-        generation = rebuilding.rebuild(pipeline, plan, show)
-    print(f"Rebuilt {plan.label} as {generation.name}. Restart any `cdc run` that has other settings for it.")
+    with progress_bar(f"{'Rolling back' if rollback else 'Rebuilding'} {plan.label}") as show:
+        generation = (roll_back if rollback else rebuilding.rebuild)(pipeline, plan, show)
+    done = f"Rolled {plan.label} back to" if rollback else f"Rebuilt {plan.label} as"
+    print(f"{done} {generation.name}. Restart any `cdc run` that has other settings for it.")
 
 
 @dlq.command("list")
@@ -42,14 +48,15 @@ def list_letters(config: File = DEFAULT_FILE, json: Json = False) -> None:
 
 @dlq.command()
 def retry(config: File = DEFAULT_FILE) -> None:
-    """Have each dead letter's row read again. Dismiss those of records that the reader did not write."""
-    entries = letters.retry(load(config))
-    for entry in entries:
-        if entry.foreign:
-            print(f"Dismissed {_describe(entry)}")
-    if rows := {(entry.letter.topic, entry.letter.key) for entry in entries if not entry.foreign}:
-        print(f"Asked for {len(rows)} row(s) to be read again. `cdc wait` tells whether they were taken.")
-    if not entries:
+    """Have each dead letter's row read and applied again. Dismiss those of records that hold no row."""
+    retried = letters.retry(load(config))
+    for entry in retried.dismissed:
+        print(f"Dismissed {_describe(entry)}")
+    if retried.asked:
+        print(f"Asked for {retried.asked} row(s) to be read again. `cdc wait` tells whether they were taken.")
+    if retried.applied:
+        print(f"Tried {retried.applied} record(s) again. `cdc dlq list` shows any that were refused.")
+    if not (retried.dismissed or retried.asked or retried.applied):
         print("There are no dead letters.")
 
 

@@ -31,7 +31,7 @@ def print_status(status: Status) -> None:
     for view in status.views:
         lag = "" if view.lag is None else f"{view.lag:,}"
         views.add_row(f"{view.sink}.{view.name}", view.generation, _view_state(view), lag, str(view.dead_letters))
-        remarks.append(view.problem)
+        remarks += [view.problem, view.note]
     if status.views:
         console.print(views)
     for remark in dict.fromkeys(filter(None, remarks)):

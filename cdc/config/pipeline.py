@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 
 from cdc.config.document import MAX_BYTES, Document
 from cdc.config.settings import PipelineSettings, suggest
-from cdc.config.views import ShapeSettings, SinkSettings
+from cdc.config.views import ForeignTopic, ShapeSettings, SinkSettings
 from cdc.connector import Connector
 from cdc.errors import ConfigError
 from cdc.finding import Place
@@ -41,10 +41,16 @@ _PLAIN_MESSAGES = {
 
 @dataclass(frozen=True)
 class Source:
-    """A topic, and the connector that writes it."""
+    """A topic, and either the connector that writes it or how to read what someone else writes."""
 
-    connector: str
+    connector: str | None
     topic: str
+    foreign: ForeignTopic | None = None
+
+
+@dataclass(frozen=True)
+class CapturedSource(Source):
+    connector: str
 
 
 @dataclass(frozen=True)
@@ -88,21 +94,28 @@ class Pipeline:
             self.sinks[name], sink_settings = self._plugin("sinks", name, data)
             self._plan_views(name, sink_settings)
 
+    @property
+    def folder(self) -> Path:
+        return Path(self.document.filename).absolute().parent
+
     def internal_topics(self, component: str) -> InternalTopics:
         return InternalTopics(self.name, component)
 
-    def source(self, reference: str) -> Source:
+    def source(self, reference: str) -> CapturedSource:
         """What a view's `from`, or a command's argument, names."""
         found = set()
         for name, connector in self.connectors.items():
             for spelling in {reference, reference.removeprefix(f"{name}.")}:
                 if topic := connector.topic_of(spelling):
-                    found.add(Source(name, topic))
+                    found.add(CapturedSource(name, topic))
         if len(found) > 1:
             choices = " or ".join(sorted(f"the topic {source.topic} of {source.connector}" for source in found))
             raise ConfigError(f"'{reference}' is ambiguous: it could be {choices}.", "Write connector.schema.table.")
         if not found:
-            raise ConfigError(f"no connector captures '{reference}'.", "Check the spelling, or add it to `tables`.")
+            remedy = "Check the spelling, or add it to `tables`."
+            if not self.connectors:
+                remedy = "Add one under `connectors:`. A view reads someone else's topic with `from: {topic: NAME}`."
+            raise ConfigError(f"no connector captures '{reference}'.", remedy)
         return found.pop()
 
     def view(self, reference: str) -> ViewPlan:
@@ -116,8 +129,10 @@ class Pipeline:
 
     def _plan_views(self, sink: str, settings: SinkSettings) -> None:
         for name, view in settings.views.items():
+            given = view.source
             try:
-                self.views.append(ViewPlan(sink, name, self.source(view.source), view))
+                source = self.source(given) if isinstance(given, str) else Source(None, given.topic, given)
+                self.views.append(ViewPlan(sink, name, source, view))
             except ConfigError as error:
                 raise self.document.error(("sinks", sink, "views", name, "from"), error.problem, error.remedy) from None
 

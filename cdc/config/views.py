@@ -1,13 +1,16 @@
 """What a pipeline file says of any sink and any view. Each type of sink extends these."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from cdc.config.conditions import Where
-from cdc.config.settings import AnyCase, ColumnNames, Name, Settings
+from cdc.config.settings import AnyCase, ColumnNames, Name, Settings, invalid
+from cdc.log.names import is_topic_name
+
+TopicFormat = Literal["debezium", "json"]
 
 
 class ShapeSettings(Settings):
@@ -25,8 +28,41 @@ class ShapeSettings(Settings):
         return msgspec.json.decode(msgspec.json.encode(given), type=dict[str, Any])
 
 
+def _topic_name(name: str) -> str:
+    if not is_topic_name(name):
+        raise invalid("a topic's name is 1 to 249 letters, digits, '.', '_' or '-'.")
+    return name
+
+
+def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(names)) < len(names):
+        raise invalid("a column is named twice.")
+    return names
+
+
+class ForeignTopic(Settings):
+    """A topic that someone else writes. What is left out is found from its records."""
+
+    topic: Annotated[str, AfterValidator(_topic_name)]
+    format: Annotated[TopicFormat | None, AnyCase] = None
+    key: Annotated[ColumnNames, AfterValidator(_distinct)] = ()
+
+    @property
+    def asked(self) -> str:
+        return self.model_dump_json(include={"format", "key"}, exclude_defaults=True)
+
+
+def _source(value: object) -> object:
+    """Picks the form first, or a mistake in one would be reported against both."""
+    if isinstance(value, dict):
+        return ForeignTopic.model_validate(value)
+    if isinstance(value, list | bool):
+        raise invalid("expected a table's name, or {topic: NAME}.")
+    return value
+
+
 class ViewSettings(ShapeSettings):
-    source: str = Field(alias="from")
+    source: Annotated[str | ForeignTopic, BeforeValidator(_source)] = Field(alias="from")
 
 
 class SinkSettings(Settings):

@@ -1,7 +1,8 @@
 """Takes records from a consumer, and tracks how far they reach."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 from msgspec import Struct
@@ -21,6 +22,7 @@ class Record(Struct, frozen=True, gc=False):
     partition: int
     offset: int
     tombstone_version: int | None
+    ts_ms: int = 0
 
 
 def take(consumer: Consumer, wait_seconds: float) -> tuple[list[Record], dict[int, int]]:
@@ -43,7 +45,7 @@ def take(consumer: Consumer, wait_seconds: float) -> tuple[list[Record], dict[in
                 continue
             value = message.value()
             version = _header_version(message) if value is None else None
-            records.append(Record(message.key() or b"", value, partition, offset, version))
+            records.append(Record(message.key() or b"", value, partition, offset, version, message.timestamp()[1]))
             reached[partition] = offset + 1
             size += len(message)
         messages = consumer.consume(_STEP, 0) if len(records) < MAX_RECORDS and size < MAX_BYTES else []
@@ -62,6 +64,22 @@ def read_until(kafka: Kafka, consumer: Consumer, at: dict[int, int], ends: Mappi
             yield records
         elif time.monotonic() - moved > REQUEST_SECONDS:
             raise TransientError("Kafka does not deliver the end of a topic: it is away, or a transaction is open.")
+
+
+def read_spans(
+    kafka: Kafka, topic: str, spans: Mapping[int, range]
+) -> Generator[tuple[list[Record], dict[int, range]], None, None]:
+    """The records within these offsets, in batches, each with the offsets that it covers. Joins no group."""
+    at = {partition: span.start for partition, span in spans.items() if span}
+    if not at:
+        return
+    ends, done = {partition: spans[partition].stop for partition in at}, dict(at)
+    with closing(kafka.consumer()) as consumer:
+        consumer.assign([TopicPartition(topic, partition, offset) for partition, offset in at.items()])
+        for records in read_until(kafka, consumer, at, ends):
+            covered = {p: span for p, end in ends.items() if (span := range(done[p], min(at[p], end)))}
+            done |= {partition: span.stop for partition, span in covered.items()}
+            yield [record for record in records if record.offset < ends[record.partition]], covered
 
 
 def assign_from_start(consumer: Consumer, topic: str, partitions: int) -> dict[int, int]:

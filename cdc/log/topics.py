@@ -1,5 +1,6 @@
 """Creates, describes and deletes topics."""
 
+import math
 import time
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
@@ -65,6 +66,12 @@ def require_compacted(name: str, config: Mapping[str, str]) -> None:
             f"The topic {name} has cleanup.policy={config['cleanup.policy']}, so it would lose rows as they age.",
             "Set cleanup.policy=compact on it, or delete it so that it is made anew.",
         )
+
+
+def deletes_last_ms(config: Mapping[str, str]) -> float:
+    """For how long a reader can still find a delete, at the least."""
+    lasts = {"compact": int(config["delete.retention.ms"]), "delete": int(config["retention.ms"])}
+    return min((ms for policy, ms in lasts.items() if policy in config["cleanup.policy"] and ms >= 0), default=math.inf)
 
 
 def end_offsets(kafka: Kafka, topic: Topic, settled: bool = False) -> dict[int, int]:

@@ -12,6 +12,7 @@ from cdc.finding import Finding, Place
 from cdc.log import topics
 from cdc.log.checkpoint import Checkpoint
 from cdc.log.clients import REQUEST_SECONDS
+from cdc.monitor.foreign_check import survey_topic
 from cdc.schema import Schema
 from cdc.worker.generations import require_as_configured
 from cdc.worker.shaped_view import ShapedView
@@ -49,10 +50,13 @@ def check(pipeline: Pipeline, only: Collection[str] = (), restarting: bool = Fal
 
     for name in sinks:
         findings += _under(("sinks", name), sink_checks[name].result())
-        reachable = not sink_checks[name].result()
+        reachable = not any(finding.level == "error" for finding in sink_checks[name].result())
         for plan in pipeline.views:
-            if plan.sink == name:
-                findings += _view_findings(pipeline, plan, schemas.get(plan.source.topic), reachable, running)
+            if plan.sink == name and plan.source.foreign:
+                schema, about_topic = survey_topic(pipeline, plan, reachable) if kafka_answers else (None, [])
+                findings += _view_findings(pipeline, plan, schema, reachable, restarting, about_topic)
+            elif plan.sink == name:
+                findings += _view_findings(pipeline, plan, schemas.get(plan.source.topic), reachable, bool(running))
     return findings
 
 
@@ -79,10 +83,15 @@ def _topic_findings(pipeline: Pipeline, names: Collection[str]) -> list[Finding]
 
 
 def _view_findings(
-    pipeline: Pipeline, plan: ViewPlan, schema: Schema | None, reachable: bool, running: Collection[str]
+    pipeline: Pipeline,
+    plan: ViewPlan,
+    schema: Schema | None,
+    reachable: bool,
+    lenient: bool,
+    about_topic: Iterable[Finding] = (),
 ) -> list[Finding]:
     view = ShapedView(pipeline, plan)
-    findings = view.check(schema) if schema else []
+    findings = _under(("from",), about_topic) + (view.check(schema) if schema else [])
     generations = []
     try:
         if reachable:
@@ -90,7 +99,7 @@ def _view_findings(
             require_as_configured(generations, plan)
     except CdcError as error:
         findings.append(Finding.of(error))
-    if generations and running:
+    if generations and lenient:
         findings = [replace(finding, level="warning") for finding in findings]
     return _under(plan.place, findings)
 

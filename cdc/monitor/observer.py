@@ -1,6 +1,7 @@
 """Reads what `status` and `wait` both need: checkpoints, dead letters, and where each view stands."""
 
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,12 +9,12 @@ from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.log import topics
 from cdc.log.checkpoint import Checkpoint, SourceRecord
 from cdc.log.dead_letters import DeadLetter, DeadLetters
-from cdc.log.names import group_name
 from cdc.log.topics import Topic
 from cdc.sink import Generation
-from cdc.worker.generations import fillable, origin_of, require_as_configured, require_fit
-from cdc.worker.positions import positions
-from cdc.worker.shaped_view import ShapedView
+from cdc.worker.absence import missed_deletes_problem
+from cdc.worker.context import Context
+from cdc.worker.feed import Supply
+from cdc.worker.generations import fillable, origin_of, require_as_configured, require_fit, restoration
 
 
 @dataclass(frozen=True)
@@ -24,33 +25,56 @@ class Standing:
     topic: Topic
     positions: dict[int, int]
     needs_rebuild: str | None
+    missed_deletes: bool  # one reason for that. Such a generation is never switched to.
+    note: str | None
+
+
+def no_topic_problem(plan: ViewPlan) -> str:
+    return f"There is no topic {plan.source.topic} for the view {plan.label} to read."
 
 
 class Observer:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
-        self.views = {plan: ShapedView(pipeline, plan) for plan in pipeline.views}
         self._open = stack = ExitStack()
+        self.contexts = {plan: stack.enter_context(closing(Context(pipeline, plan))) for plan in pipeline.views}
+        self.views = {plan: context.view for plan, context in self.contexts.items()}
         kafka, names = pipeline.kafka, pipeline.internal_topics
         self.checkpoints = {name: stack.enter_context(Checkpoint(kafka, names(name))) for name in pipeline.connectors}
 
     def standing(self, plan: ViewPlan) -> Standing | None:
         """None while the view has no generation of its topic. Raises `FatalError` if the view is stopped."""
-        kafka, view, name = self.pipeline.kafka, self.views[plan], plan.source.topic
+        context, view = self.contexts[plan], self.views[plan]
         generations = view.generations()
         require_as_configured(generations, plan)
-        topic = topics.describe(kafka, [name]).get(name)
-        record = self.checkpoints[plan.source.connector].source(name)
-        if not (topic and record and record.schema):
+        topic = self.topic(plan)
+        if topic is None or (supply := self.supply(plan, topic, generations)) is None:
             return None
-        require_fit(view, record.schema, plan)
-        if not (candidates := fillable(generations, origin_of(topic, record.schema))):
+        require_fit(view, supply.schema, plan)
+        if not (candidates := fillable(generations, supply.origin)):
             return None
         # During a rebuild the live one is no measure: the switch could take back what it alone had been given.
         generation = min(candidates, key=lambda each: each.live)
-        at = positions(kafka, group_name(self.pipeline.name, plan.label, generation.id), topic, view, generation)
-        reason = view.needs_rebuild(generation, record.schema)
-        return Standing(generation, topic, at, reason and f"{reason}\n  Run `cdc rebuild {plan.label}`.")
+        at = context.positions(topic, generation)
+        missed = context.notes.catch_up().missed_deletes(generation.id)  # noted before the positions move
+        reason = missed_deletes_problem(plan) if missed else view.needs_rebuild(generation, supply.schema)
+        reason = reason and f"{reason}\n  Run `cdc rebuild {plan.label}`."
+        return Standing(generation, topic, at, reason, missed, restoration(generations, plan))
+
+    def topic(self, plan: ViewPlan) -> Topic | None:
+        return topics.describe(self.pipeline.kafka, [plan.source.topic]).get(plan.source.topic)
+
+    def supply(self, plan: ViewPlan, topic: Topic, generations: Sequence[Generation]) -> Supply | None:
+        """For a connector's topic, by its checkpoint as last read."""
+        if plan.source.connector is None:
+            return self.contexts[plan].feed.supply(topic, generations)
+        record = self.checkpoints[plan.source.connector].source(topic.name)
+        return Supply(origin_of(topic, record.schema), record.schema) if record and record.schema else None
+
+    def read_checkpoint(self, plan: ViewPlan) -> SourceRecord | None:
+        if plan.source.connector is None:
+            return None
+        return self.checkpoints[plan.source.connector].catch_up(settled=True).source(plan.source.topic)
 
     def source_problem(self, record: SourceRecord, topic: Topic | None) -> str | None:
         if topic and topic.id == record.topic.id and topic.partitions != record.topic.partitions:

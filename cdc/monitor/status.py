@@ -9,7 +9,8 @@ from cdc.connector import Progress
 from cdc.errors import CdcError
 from cdc.log import topics
 from cdc.log.dead_letters import DeadLetter
-from cdc.monitor.observer import Observer
+from cdc.monitor.observer import Observer, no_topic_problem
+from cdc.worker.generations import restoration
 from cdc.worker.positions import lag
 
 
@@ -41,6 +42,7 @@ class ViewStatus(Struct):
     lag: int | None = None
     dead_letters: int = 0
     problem: str | None = None
+    note: str | None = None
 
 
 class Status(Struct):
@@ -101,7 +103,12 @@ def _add_standing(observer: Observer, plan: ViewPlan, view: ViewStatus, letters:
         if standing := observer.standing(plan):
             generation = standing.generation
             view.generation, view.live, view.problem = generation.name, generation.live, standing.needs_rebuild
+            view.note = standing.note
             view.lag = lag(standing.positions, topics.end_offsets(observer.pipeline.kafka, standing.topic))
             view.dead_letters = sum((each.view, each.generation) == (plan.name, generation.id) for each in letters)
+        else:
+            view.note = restoration(observer.views[plan].generations(), plan)
+            if plan.source.foreign and observer.topic(plan) is None:
+                view.problem = no_topic_problem(plan)
     except CdcError as error:
         view.problem = str(error)

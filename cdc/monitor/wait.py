@@ -11,7 +11,7 @@ from cdc.log import topics
 from cdc.log.checkpoint import Checkpoint
 from cdc.log.dead_letters import DeadLetter
 from cdc.log.topics import Topic
-from cdc.monitor.observer import Observer
+from cdc.monitor.observer import Observer, no_topic_problem
 from cdc.sink import Generation
 from cdc.worker.positions import lag
 
@@ -99,36 +99,46 @@ class _Wait:
     def _start(self) -> None:
         self._barriers = [_Barrier(self._observer, name) for name in self._pipeline.connectors]
         self._ends = None
-        self._reached: dict[ViewPlan, Generation] = {}
+        self._reached: dict[ViewPlan, Generation | None] = {}
 
     def _take_ends(self) -> dict[str, tuple[Topic, dict[int, int]]]:
         kafka = self._pipeline.kafka
         records = {t: r for checkpoint in self._observer.checkpoints.values() for t, r in checkpoint.sources().items()}
-        found = topics.describe(kafka, records)
+        read = {plan.source.topic for plan in self._pipeline.views}
+        found = topics.describe(kafka, read | records.keys())
         for name, record in records.items():
             self._require_same_topic(record.topic, found.get(name))
             if problem := self._observer.source_problem(record, found[name]):
                 raise FatalError(problem)
         for plan in self._pipeline.views:
-            if plan.source.topic not in records:
+            if plan.source.connector and plan.source.topic not in records:
                 raise FatalError(f"No captured table feeds the view {plan.label}.", "`cdc check` says why.")
-        read = {plan.source.topic for plan in self._pipeline.views}
+            if plan.source.topic not in found:
+                raise FatalError(no_topic_problem(plan), "Check the spelling, or start its writer.")
         return {name: (found[name], topics.end_offsets(kafka, found[name])) for name in read}
 
-    def _require_reached(self, plan: ViewPlan, topic: Topic, ends: dict[int, int]) -> Generation:
-        self._observer.checkpoints[plan.source.connector].catch_up(settled=True)
+    def _require_reached(self, plan: ViewPlan, topic: Topic, ends: dict[int, int]) -> Generation | None:
+        self._observer.read_checkpoint(plan)
         standing = self._observer.standing(plan)
         if standing is None:
+            self._require_same_topic(topic, self._observer.topic(plan))
+            if plan.source.foreign and self._has_nothing_to_do(plan, topic):
+                return None
             raise Pending(f"No worker has set up the view {plan.label}.")
         self._require_same_topic(topic, standing.topic)
         if behind := lag(standing.positions, ends):
             raise Pending(f"The view {plan.label} is {behind} offsets behind.")
-        if not standing.generation.live:
+        if not (standing.generation.live or standing.missed_deletes):
             raise Pending(f"The view {plan.label} is being rebuilt.")
         self._observer.views[plan].make_readable(standing.generation)
         if standing.needs_rebuild:
             raise FatalError(standing.needs_rebuild)
         return standing.generation
+
+    def _has_nothing_to_do(self, plan: ViewPlan, topic: Topic) -> bool:
+        """No worker sets a view up before its topic has a row."""
+        generations = self._observer.views[plan].generations()
+        return not generations and self._observer.supply(plan, topic, generations) is None
 
     def _require_same_topic(self, known: Topic, found: Topic | None) -> None:
         if found is None or found.id != known.id:
@@ -141,7 +151,7 @@ class _Wait:
         for connector in self._pipeline.connectors:
             letters += [letter for letter in self._observer.dead_letters(connector) if letter.topic in captured]
         for sink in self._pipeline.sinks:
-            current = {(plan.name, generation.id) for plan, generation in self._reached.items() if plan.sink == sink}
+            current = {(plan.name, each.id) for plan, each in self._reached.items() if each and plan.sink == sink}
             letters += [each for each in self._observer.dead_letters(sink) if (each.view, each.generation) in current]
         if letters:
             first = letters[0]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from cdc.config.pipeline import ViewPlan
 from cdc.errors import FatalError
-from cdc.log.checkpoint import SourceRecord
 from cdc.log.topics import Topic
 from cdc.schema import Schema
 from cdc.sink import Generation, Origin, View
@@ -14,9 +13,15 @@ def origin_of(topic: Topic, schema: Schema) -> Origin:
     return Origin(topic.name, topic.id, schema.key_since)
 
 
+def is_as_configured(generation: Generation, plan: ViewPlan) -> bool:
+    origin, source = generation.origin, plan.source
+    read_alike = (origin.reading and origin.reading.asked) == (source.foreign and source.foreign.asked)
+    return generation.as_configured and origin.topic == source.topic and read_alike
+
+
 def require_as_configured(generations: Sequence[Generation], plan: ViewPlan) -> None:
     """Changed settings are applied by a rebuild, never by surprise."""
-    if generations and not any(each.as_configured and each.origin.topic == plan.source.topic for each in generations):
+    if generations and not any(is_as_configured(each, plan) for each in generations):
         raise FatalError(
             f"The view {plan.label} was built from other settings than the pipeline file now has.",
             f"Apply them with `cdc rebuild {plan.label}`, or put the old ones back.",
@@ -32,11 +37,18 @@ def require_fit(view: View, schema: Schema, plan: ViewPlan, outcome: str = "is s
 
 def fillable(generations: Sequence[Generation], origin: Origin) -> list[Generation]:
     """Those that the view's present settings and topic can go on filling. If there is none, one is needed."""
-    return [each for each in generations if each.as_configured and each.origin == origin]
+    return [each for each in generations if each.as_configured and each.origin == origin and not each.restored]
 
 
-def is_whole(record: SourceRecord | None, origin: Origin) -> bool:
-    """Whether the checkpoint vouches that this origin has every row. Until then, a switch to it could lose some."""
-    if record is None or record.schema is None or record.refresh or record.problem:
-        return False
-    return origin_of(record.topic, record.schema) == origin
+def restoration(generations: Sequence[Generation], plan: ViewPlan) -> str | None:
+    """What to tell the user while a generation that came from a backup is live."""
+    if restored := next((each for each in generations if each.live and each.restored), None):
+        return f"{restored.name} was restored from a backup. It serves {plan.label} until a new generation is filled."
+    return None
+
+
+def kept_ids(view: View) -> set[str]:
+    """Of the generations whose dead letters and notes still matter. The previous one may be rolled back to."""
+    # Asked on both sides of the listing, since a switch or a rollback may move one from there to here.
+    found = [view.previous(), *view.generations(), view.previous()]
+    return {generation.id for generation in found if generation}

@@ -13,12 +13,13 @@ def run_sink(pipeline: Pipeline, sink: str, stop: threading.Event) -> None:
     """Returns when told to stop. An unexpected error in one view ends them all, so that the process restarts."""
     plans = [plan for plan in pipeline.views if plan.sink == sink]
     with ExitStack() as stack:
-        schemas = {
+        schemas: dict[str | None, Schemas] = {
             connector: stack.enter_context(Schemas(pipeline.kafka, pipeline.internal_topics(connector)))
             for connector in {plan.source.connector for plan in plans}
+            if connector
         }
         threads = stack.enter_context(ThreadPoolExecutor(len(plans)))
-        running = [threads.submit(ViewWorker(pipeline, p, schemas[p.source.connector]).run, stop) for p in plans]
+        running = [threads.submit(ViewWorker(pipeline, p, schemas.get(p.source.connector)).run, stop) for p in plans]
         wait(running, return_when=FIRST_EXCEPTION)
         stop.set()
         for each in running:

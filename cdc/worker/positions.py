@@ -2,9 +2,17 @@
 
 from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
 
+from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.log.clients import REQUEST_SECONDS, Kafka
+from cdc.log.names import group_name
 from cdc.log.topics import Topic
 from cdc.sink import Generation, View
+
+
+def positions_of(
+    pipeline: Pipeline, plan: ViewPlan, topic: Topic, view: View, generation: Generation
+) -> dict[int, int]:
+    return positions(pipeline.kafka, group_name(pipeline.name, plan.label, generation.id), topic, view, generation)
 
 
 def positions(kafka: Kafka, group: str, topic: Topic, view: View, generation: Generation) -> dict[int, int]:

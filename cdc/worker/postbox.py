@@ -8,6 +8,7 @@ from cdc.log.clients import Kafka
 from cdc.log.dead_letters import DeadLetter, DeadLetters, DeadLetterWriter
 from cdc.log.names import InternalTopics
 from cdc.sink import Change, Generation, Rejection, View
+from cdc.worker.generations import kept_ids
 
 log = structlog.get_logger()
 
@@ -31,21 +32,24 @@ class Postbox:
         self._standing = {each.key.encode(): each.version or 0 for each in letters if each.generation == ours}
         if others := [letter for letter in letters if letter.generation != ours]:
             # Asked after the letters were read, or one that a rebuild has just made would seem to be gone.
-            existing = {generation.id for generation in view.generations()}
+            existing = kept_ids(view)
             self._writer.send({letter.record_key: None for letter in others if letter.generation not in existing})
+
+    def stands(self, change: Change) -> bool:
+        return self._standing.get(change.key) == change.version
 
     def settle(self, changes: Iterable[Change], rejections: Iterable[Rejection], foreign: Mapping[bytes, str]) -> None:
         """Post a letter for each rejected row and foreign record, and clear those whose row has now been applied."""
-        letters = {key: self._letter(key[:MAX_FOREIGN_KEY_BYTES], reason, None) for key, reason in foreign.items()}
+        letters = {key: self._letter(key[:MAX_FOREIGN_KEY_BYTES], reason) for key, reason in foreign.items()}
         for each in rejections:
-            letters[each.change.key] = self._letter(each.change.key, each.reason, each.change.version)
+            letters[each.change.key] = self._letter(each.change.key, each.reason, each.change)
         standing = self._standing
         if not letters and not standing:
             return
         # A replay of an older change does not make up for the one that was refused.
         applied = {each.key for each in changes if each.key in standing and each.version >= standing[each.key]}
         cleared = applied - letters.keys()
-        records: dict[bytes, bytes | None] = {self._letter(key, "", None).record_key: None for key in cleared}
+        records: dict[bytes, bytes | None] = {self._letter(key, "").record_key: None for key in cleared}
         self._writer.send(records | {letter.record_key: letter.record_value for letter in letters.values()})
         standing |= {letter.key.encode(): letter.version or 0 for letter in letters.values()}
         for key in cleared:
@@ -53,6 +57,7 @@ class Postbox:
         if first := next(iter(letters.values()), None):
             log.warning("Rows were dead-lettered", view=self._view, rows=len(letters), key=first.key, why=first.reason)
 
-    def _letter(self, key: bytes, reason: str, version: int | None) -> DeadLetter:
+    def _letter(self, key: bytes, reason: str, change: Change | None = None) -> DeadLetter:
         text = key.decode(errors="backslashreplace")
-        return DeadLetter(self._generation.origin.topic, text, reason, self._view, self._generation.id, version)
+        place = (change.version, change.partition) if change else (None, None)
+        return DeadLetter(self._generation.origin.topic, text, reason, self._view, self._generation.id, *place)

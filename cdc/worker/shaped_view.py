@@ -15,7 +15,7 @@ from cdc.sink import Batch, Generation, Origin, Rejection, View
 class ShapedView(View):
     def __init__(self, pipeline: Pipeline, plan: ViewPlan) -> None:
         self._view = pipeline.sinks[plan.sink].view(plan.name)
-        self._shape = Shape(plan.shape)
+        self._shape = Shape(plan.shape, pipeline.folder)
 
     def check(self, schema: Schema) -> list[Finding]:
         findings = self._shape.check(schema)
@@ -35,6 +35,12 @@ class ShapedView(View):
     def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
         changes, unshaped = self._shape.apply(batch.changes)
         return unshaped + self._view.apply(generation, replace(batch, changes=changes))
+
+    def apply_deletes(self, generation: Generation, batch: Batch) -> None:
+        """Only what removes a row from the view. However old, a delete can undo nothing that is newer."""
+        changes, _ = self._shape.apply(batch.changes)
+        if deletes := [change for change in changes if change.row is None]:
+            self._view.apply(generation, replace(batch, changes=deletes))
 
     def inspect(self, generation: Generation, schema: Schema) -> Inspector:
         """The one exception: `schema` is shaped already, since the caller shapes the rows that it compares."""

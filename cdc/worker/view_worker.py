@@ -1,6 +1,7 @@
 """Keeps one view going: makes the generations that are missing, fills them, and switches to them."""
 
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 import structlog
@@ -10,14 +11,16 @@ from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.errors import CdcError, FatalError, TransientError
 from cdc.interval import Interval
 from cdc.log import topics
-from cdc.log.checkpoint import Checkpoint
 from cdc.log.schemas import Schemas
+from cdc.log.topics import Topic
 from cdc.schema import Schema
 from cdc.sink import Generation
+from cdc.worker.context import Context
+from cdc.worker.feed import Supply
 from cdc.worker.follower import Follower
-from cdc.worker.generations import fillable, is_whole, origin_of, require_as_configured, require_fit
-from cdc.worker.positions import lag
-from cdc.worker.shaped_view import ShapedView
+from cdc.worker.generations import fillable, is_as_configured, require_as_configured, require_fit, restoration
+from cdc.worker.late_writes import LateWrites
+from cdc.worker.switch import Switch, is_held
 
 log = structlog.get_logger()
 
@@ -28,18 +31,18 @@ STOPPED_SECONDS = 5
 
 
 class ViewWorker:
-    def __init__(self, pipeline: Pipeline, plan: ViewPlan, schemas: Schemas) -> None:
-        self._pipeline = pipeline
+    def __init__(self, pipeline: Pipeline, plan: ViewPlan, schemas: Schemas | None = None) -> None:
+        self._context = Context(pipeline, plan, schemas)
         self._kafka = pipeline.kafka
         self._plan = plan
-        self._view = ShapedView(pipeline, plan)
-        self._schemas = schemas
-        self._checkpoint = Checkpoint(self._kafka, pipeline.internal_topics(plan.source.connector))
+        self._view = self._context.view
         self._followers: dict[str, Follower] = {}
+        self._switches: dict[str, Switch] = {}
+        self._late_writes: dict[str, LateWrites] = {}  # these outlast a follower
+        self._held = False
+        self._restoration: str | None = None
         self._review = Interval(REVIEW_SECONDS)
         self._reviewed_schema: Schema | None = None
-        self._goal: dict[int, int] | None = None
-        self._complaint = Interval(30)
         self._outages = self._kafka.outages
         self._log = log.bind(view=plan.label)
 
@@ -69,73 +72,90 @@ class ViewWorker:
             try:
                 if self._review.due():
                     self._review_generations()
+                    self._review.restart()  # so that a slow review leaves time for the work
             finally:
-                # Even when the store is away, or the group would take us for dead.
-                with ExitStack() as steps:  # each of them, whichever fails
-                    for follower in self._followers.values():
-                        steps.callback(follower.step, IDLE_SECONDS if len(self._followers) == 1 else 0.01)
+                self._step_followers()  # even when the store is away, or the group would take us for dead
         except CdcError:
             self._review.expire()
             raise
-        if not self._followers:
+        if not self._moving():
             stop.wait(UNSETTLED_REVIEW_SECONDS)
 
     def close(self) -> None:
         self._follow([])
-        self._checkpoint.close()
+        for late_writes in self._late_writes.values():
+            late_writes.close()
+        self._context.close()
+
+    def _moving(self) -> list[Follower]:
+        return [each for each in self._followers.values() if not (self._held and each.generation.live)]
+
+    def _step_followers(self) -> None:
+        moving = self._moving()
+        with ExitStack() as steps:  # each of them, whichever fails
+            for follower in moving:
+                steps.callback(follower.step, IDLE_SECONDS if len(moving) == 1 else 0.01)
 
     def _review_generations(self) -> None:
-        self._review.seconds = UNSETTLED_REVIEW_SECONDS
+        self._review.seconds, self._held = UNSETTLED_REVIEW_SECONDS, False
         name = self._plan.source.topic
         topic = topics.describe(self._kafka, [name]).get(name)
         if self._outages != self._kafka.outages:  # and Kafka has just answered again
             self._follow([])
+            self._context.notes.close()
             self._outages = self._kafka.outages
-        schema = self._schemas.catch_up(settled=True).newest(name)
-        if topic is None or schema is None:
-            self._follow([])  # the reader has yet to make them
+        generations = self._view.generations() if topic else []
+        if topic is None or (supply := self._context.feed.supply(topic, generations)) is None:
+            self._follow([])  # its writer has yet to make or fill it
             return
-        require_fit(self._view, schema, self._plan)
-        origin = origin_of(topic, schema)
-        generations = self._view.generations()
+        require_fit(self._view, supply.schema, self._plan)
         require_as_configured(generations, self._plan)
-        if not fillable(generations, origin):
-            self._view.create(origin, schema, known=generations)
+        told, self._restoration = self._restoration, restoration(generations, self._plan)
+        if self._restoration and self._restoration != told:
+            self._log.warning(self._restoration)
+        if not fillable(generations, supply.origin):
+            self._create(supply, generations)
             generations = self._view.generations()
-        self._follow(fillable(generations, origin), topic)
+        for gone in self._late_writes.keys() - {generation.id for generation in generations}:
+            self._late_writes.pop(gone).close()
+        self._follow(fillable(generations, supply.origin), topic)
+        self._held = is_held(self._context.notes, generations)
+        live = next((generation for generation in generations if generation.live), None)
         for follower in self._followers.values():
-            follower.rewind_if_store_lost_writes()
-            if not follower.generation.live:
-                self._activate_once_filled(follower, topic)
-            elif schema != self._reviewed_schema:
-                self._reviewed_schema = schema
-                if reason := self._view.needs_rebuild(follower.generation, schema):
-                    self._log.error(reason, remedy=f"Run `cdc rebuild {self._plan.label}`.")
-        if all(follower.generation.live for follower in self._followers.values()):
+            follower.review()
+            if follower.generation.live:
+                self._switches.pop(follower.generation.id, None)
+                self._review_schema(follower.generation, supply.schema)
+            else:
+                self._switch_once_due(follower.generation, live, topic)
+        if all(generation.live for generation in generations):
             self._review.seconds = REVIEW_SECONDS
 
-    def _follow(self, wanted: list[Generation], topic: topics.Topic | None = None) -> None:
+    def _create(self, supply: Supply, generations: Sequence[Generation]) -> None:
+        changed = any(not (each.live or each.restored or is_as_configured(each, self._plan)) for each in generations)
+        if changed and self._restoration:  # a new one would take its place
+            raise FatalError(self._restoration, f"Finish the `cdc rebuild {self._plan.label}` that has other settings.")
+        self._view.create(supply.origin, supply.schema, known=generations)
+
+    def _follow(self, wanted: list[Generation], topic: Topic | None = None) -> None:
         for gone in self._followers.keys() - {generation.id for generation in wanted}:
             self._followers.pop(gone).close()
+            self._switches.pop(gone, None)
         for generation in wanted:
             if generation.id not in self._followers and topic:
                 self._log.info("Filling a generation", generation=generation.name, live=generation.live)
-                self._goal = None
-                self._followers[generation.id] = Follower(
-                    self._pipeline, self._plan, self._view, generation, topic, self._schemas
-                )
+                late_writes = self._late_writes.setdefault(generation.id, LateWrites(self._context, topic, generation))
+                self._followers[generation.id] = Follower(self._context, topic, generation, late_writes)
             self._followers[generation.id].generation = generation
 
-    def _activate_once_filled(self, follower: Follower, topic: topics.Topic) -> None:
-        if self._goal is None:
-            record = self._checkpoint.catch_up(settled=True).source(topic.name)
-            if not is_whole(record, follower.generation.origin):
-                if self._complaint.due():
-                    self._log.info("The switch waits until the reader has refreshed the topic", topic=topic.name)
-                return
-            self._checkpoint.close()
-            self._goal = topics.end_offsets(self._kafka, topic)
-        if lag(follower.positions(), self._goal) == 0:
-            self._view.activate(follower.generation)
-            self._log.info("Switched to a new generation", generation=follower.generation.name)
-            self._review.expire()
+    def _review_schema(self, generation: Generation, schema: Schema) -> None:
+        if schema != self._reviewed_schema:
+            self._reviewed_schema = schema
+            if reason := self._view.needs_rebuild(generation, schema):
+                self._log.error(reason, remedy=f"Run `cdc rebuild {self._plan.label}`.")
+
+    def _switch_once_due(self, generation: Generation, live: Generation | None, topic: Topic) -> None:
+        if self._switches.setdefault(generation.id, Switch(self._context, topic, generation)).is_due(live):
+            self._view.activate(generation)
+            self._log.info("Switched to a new generation", generation=generation.name)
+            self._held = True  # the one that was live takes no more writes

@@ -2,12 +2,12 @@
 
 import json
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from confluent_kafka import Producer
 
+from cdc.errors import TransientError
 from cdc.log import topics
-from cdc.log.schemas import Schemas
 from cdc.monitor.status import status
 from cdc.worker.view_worker import ViewWorker
 from tests.support.rig import in_order
@@ -37,11 +37,13 @@ def streaming(rig, **options):
 def stepped_worker(rig):
     """A worker that moves only while the function given waits for a condition."""
     pipeline, never = rig.pipeline(), threading.Event()
-    with (
-        Schemas(pipeline.kafka, pipeline.internal_topics("store")) as schemas,
-        closing(ViewWorker(pipeline, pipeline.view("items"), schemas)) as worker,
-    ):
-        yield lambda condition: eventually(lambda: worker.step(never) or condition(), 20)
+    with closing(ViewWorker(pipeline, pipeline.view("items"))) as worker:
+
+        def step():
+            with suppress(TransientError):
+                worker.step(never)
+
+        yield lambda condition, patience=20: eventually(lambda: step() or condition(), patience)
 
 
 def searched(rig):

@@ -1,0 +1,114 @@
+"""From the records of someone else's topic to changes. A record's offset is its version."""
+
+from collections.abc import Callable, Sequence
+
+import msgspec
+from msgspec import Raw
+
+from cdc.foreign.connect_types import Typed
+from cdc.foreign.opening import UNREADABLE, open_key, open_row
+from cdc.foreign.unavailable import unavailable_problem
+from cdc.log.records import Record
+from cdc.rows import decode_row, text_of
+from cdc.schema import Schema, ViewSchema
+from cdc.sink import Change, Reading, Rejection
+from cdc.worker.feed import Decoded, Decoder
+
+MAX_SCHEMAS = 256
+
+_encode = msgspec.json.Encoder().encode
+
+
+def schema_of(topic: str, reading: Reading, row: Typed | None, number: int = 0) -> Schema:
+    """Without Connect's schema, only the key is known."""
+    declared = row.type.fields if row else ()
+    names = {column.name for column in declared}
+    columns = (*(column for column in reading.key if column.name not in names), *declared)
+    return ViewSchema(topic, columns, tuple(column.name for column in reading.key), number, loose=not declared)
+
+
+def key_fields(key: bytes, names: Sequence[str]) -> dict[str, Raw]:
+    """In the order of `names`, so that one key has one spelling."""
+    data = open_key(key).converted()
+    if data.startswith(b"{"):
+        fields = decode_row(data)
+        if fields.keys() != set(names):
+            raise ValueError(f"its key has the fields ({', '.join(fields)}), and not ({', '.join(names)})")
+    elif len(names) == 1:
+        fields = {names[0]: Raw(data)}
+    else:
+        raise ValueError(f"its key is not a JSON object of {', '.join(names)}")
+    if any(text_of(value, "text") is None for value in fields.values()):
+        raise ValueError("its key holds a null")
+    return {name: fields[name] for name in names}
+
+
+class Rows(Decoder):
+    """`newest` is the schema of deletes, which bring none. `follow` is given each schema before its first row."""
+
+    def __init__(self, reading: Reading, newest: Schema, follow: Callable[[Schema], None]) -> None:
+        self._reading = reading
+        self._newest = newest
+        self._follow = follow
+        self._schemas: dict[int, tuple[Typed | None, Schema]] = {}  # by the identity of the first, which it keeps
+        self._count = 0
+
+    def decode(self, records: Sequence[Record]) -> Decoded:
+        changes: dict[bytes, Change] = {}
+        rejections: dict[bytes, Rejection] = {}
+        unreadable: dict[bytes, str] = {}
+        for record in records:
+            try:
+                change, problem = self._change(record)
+            except UNREADABLE as why:
+                unreadable[self._letter_key(record)] = f"The record at {_place(record)} cannot be applied: {why}."
+                continue
+            for earlier in (rejections, unreadable):
+                earlier.pop(change.key, None)
+            if problem:
+                rejections[change.key] = Rejection(change, f"At {_place(record)}, {problem}")
+            else:
+                changes.pop(change.key, None)  # so that they stay in each partition's order
+                changes[change.key] = change
+        return Decoded(list(changes.values()), list(rejections.values()), unreadable)
+
+    def _change(self, record: Record) -> tuple[Change, str | None]:
+        """And why it must not be applied, if it must not."""
+        opened = open_row(record.value, self._reading.format)  # first, since a truncate has no key
+        key = key_fields(record.key, self._newest.key)
+        row, schema, problem = None, self._newest, None
+        if opened and not (problem := unavailable_problem(opened.json)):
+            row, schema = _with_key(opened.converted(), key), self._schema(opened.typed)
+        return Change(_encode(key), record.offset, row, schema, record.partition, record.offset), problem
+
+    def _schema(self, row: Typed | None) -> Schema:
+        if id(row) not in self._schemas:
+            if len(self._schemas) >= MAX_SCHEMAS:
+                self._schemas.clear()
+            if not self._count:  # where a store can take only one type for a column, it should be the one that stays
+                self._follow(self._newest)
+            self._count += 1
+            schema = schema_of(self._newest.topic, self._reading, row, 1 + self._count % MAX_SCHEMAS)
+            self._follow(schema)
+            self._schemas[id(row)] = row, schema
+        return self._schemas[id(row)][1]
+
+    def _letter_key(self, record: Record) -> bytes:
+        """The row's key if it has one, so that the row's next change clears the letter."""
+        try:
+            return _encode(key_fields(record.key, self._newest.key))
+        except UNREADABLE:
+            return record.key or f"({_place(record)})".encode()
+
+
+def _place(record: Record) -> str:
+    return f"partition {record.partition}, offset {record.offset}"
+
+
+def _with_key(row: bytes, key: dict[str, Raw]) -> bytes:
+    """Key templates read the row, so two keys would race for one place if the row could say otherwise."""
+    fields = decode_row(row)
+    for name in key.keys() & fields.keys():
+        if text_of(fields[name], "text") != text_of(key[name], "text"):
+            raise ValueError(f"its row's {name} differs from its key. If the key is something else, name it by `key:`")
+    return row if key.keys() <= fields.keys() else _encode(key | fields)

@@ -1,0 +1,46 @@
+"""What the parts of one view's worker share."""
+
+from cdc.config.pipeline import Pipeline, ViewPlan
+from cdc.foreign.feed import ForeignFeed
+from cdc.log.checkpoint import Checkpoint
+from cdc.log.notes import Notes
+from cdc.log.schemas import Schemas
+from cdc.log.topics import Topic
+from cdc.sink import Generation
+from cdc.worker.feed import Feed
+from cdc.worker.own_feed import OwnFeed
+from cdc.worker.positions import positions_of
+from cdc.worker.postbox import Postbox
+from cdc.worker.shaped_view import ShapedView
+
+
+class Context:
+    """`schemas` are those of the view's connector, if several views share them."""
+
+    def __init__(self, pipeline: Pipeline, plan: ViewPlan, schemas: Schemas | None = None) -> None:
+        self.pipeline = pipeline
+        self.plan = plan
+        self.kafka = pipeline.kafka
+        self.view = ShapedView(pipeline, plan)
+        self.notes = Notes(self.kafka, pipeline.internal_topics(plan.sink), plan.name)
+        self._own_schemas: Schemas | None = None
+        self.feed: Feed
+        if plan.source.foreign:
+            self.feed = ForeignFeed(self.kafka, plan.source.foreign)
+        else:
+            assert plan.source.connector
+            names = pipeline.internal_topics(plan.source.connector)
+            if schemas is None:
+                schemas = self._own_schemas = Schemas(self.kafka, names)
+            self.feed = OwnFeed(schemas, Checkpoint(self.kafka, names))
+
+    def positions(self, topic: Topic, generation: Generation) -> dict[int, int]:
+        return positions_of(self.pipeline, self.plan, topic, self.view, generation)
+
+    def postbox(self, generation: Generation) -> Postbox:
+        return Postbox(self.kafka, self.pipeline.internal_topics(self.plan.sink), self.plan.name, generation)
+
+    def close(self) -> None:
+        for part in (self.notes, self.feed, self._own_schemas):
+            if part:
+                part.close()

@@ -1,0 +1,75 @@
+"""A topic that one of our readers writes, with its schemas and its checkpoint."""
+
+from collections.abc import Sequence
+
+from cdc.errors import TransientError
+from cdc.log.checkpoint import Checkpoint
+from cdc.log.records import Record
+from cdc.log.schemas import Schemas
+from cdc.log.topics import Topic
+from cdc.schema import Schema
+from cdc.sink import Generation, Origin, View
+from cdc.worker.changes import newest_changes
+from cdc.worker.feed import Decoded, Decoder, Feed, Supply
+from cdc.worker.generations import origin_of
+
+
+class OwnFeed(Feed):
+    offsets_of_a_delete = 2  # the event and its tombstone. So a transaction's marker is never taken for one.
+
+    def __init__(self, schemas: Schemas, checkpoint: Checkpoint) -> None:
+        self._schemas = schemas
+        self._checkpoint = checkpoint
+
+    def supply(self, topic: Topic, generations: Sequence[Generation]) -> Supply | None:
+        schema = self._schemas.catch_up(settled=True).newest(topic.name)
+        return Supply(origin_of(topic, schema), schema) if schema else None
+
+    def decoder(self, view: View, generation: Generation) -> Decoder:
+        return _EventDecoder(self._schemas, view, generation)
+
+    def is_whole(self, origin: Origin) -> bool:
+        record = self._checkpoint.catch_up(settled=True).source(origin.topic)
+        if record is None or record.schema is None or record.refresh or record.problem:
+            return False
+        if whole := origin_of(record.topic, record.schema) == origin:
+            self._checkpoint.close()  # it is a busy topic, and will not be asked again
+        return whole
+
+    def close(self) -> None:
+        self._checkpoint.close()
+
+
+class _EventDecoder(Decoder):
+    def __init__(self, schemas: Schemas, view: View, generation: Generation) -> None:
+        self._schemas = schemas
+        self._view = view
+        self._generation = generation
+        self._followed: dict[int | None, Schema] = {}
+        self._numbering: str | None = None
+
+    def decode(self, records: Sequence[Record]) -> Decoded:
+        if records and (numbering := self._schemas.numbering()) != self._numbering:
+            self._followed, self._numbering = {}, numbering
+        changes, unreadable = newest_changes(records, self._generation.origin.key_since, self._schema)
+        return Decoded(changes, (), unreadable)
+
+    def _schema(self, schema_id: int | None) -> Schema:
+        """The schema of an event, or any of this generation's for a tombstone, which only has a key."""
+        if schema := self._followed.get(schema_id):
+            return schema
+        topic = self._generation.origin.topic
+        if schema_id is not None:
+            schema = self._schemas.get(topic, schema_id) or self._schemas.catch_up().get(topic, schema_id)
+        if (newest := self._schemas.newest(topic)) is None:
+            raise TransientError(f"The schemas of {topic} were lost.", "The reader publishes them again.")
+        if newest.key_since != self._generation.origin.key_since:
+            raise TransientError(f"The key of {topic} has changed.", "A new generation takes over.")
+        if schema is None or schema.key_since != newest.key_since:
+            schema = newest  # old ones are gone if their topic was lost
+        # The newest first: where a store can take only one type for a column, it should be the one that stays.
+        if schema is not newest:
+            self._view.follow(self._generation, newest)
+        self._view.follow(self._generation, schema)
+        self._followed[schema_id] = schema
+        return schema

@@ -1,0 +1,95 @@
+"""Decides when a generation that is being filled takes over, so that readers lose nothing that they have seen.
+
+1. It chases the topic's end, until it is level with the live one, or a lap is short, or it has stopped gaining.
+2. A note asks every worker, whatever its settings, to leave the live one alone for a moment.
+3. Once the live one stands still and the new one has passed it, they change places.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+
+import structlog
+
+from cdc.interval import Interval
+from cdc.log import topics
+from cdc.log.notes import Notes, now_ms
+from cdc.log.topics import Topic
+from cdc.sink import Generation
+from cdc.worker.context import Context
+from cdc.worker.positions import lag
+
+log = structlog.get_logger()
+
+SHORT_LAP_SECONDS = 2
+LAPS_WITHOUT_GAIN = 3
+NOTICE_SECONDS = 1  # for the other workers to read the note
+HOLD_SECONDS = 30  # at most, in case the worker that asked has died
+
+
+def is_held(notes: Notes, generations: Sequence[Generation]) -> bool:
+    """Whether the live generation should stand still."""
+    successors = [each for each in generations if not each.live]
+    if len(successors) in (0, len(generations)):
+        return False
+    notes.catch_up()
+    return any(abs(now_ms() - notes.hold_ms(each.id)) < HOLD_SECONDS * 1000 for each in successors)
+
+
+class Switch:
+    def __init__(self, context: Context, topic: Topic, generation: Generation) -> None:
+        self._context = context
+        self._topic = topic
+        self._generation = generation
+        self._goal: dict[int, int] | None = None
+        self._lap_began = 0.0
+        self._best_lap = math.inf
+        self._laps_without_gain = 0
+        self._held_at: float | None = None
+        self._live_was: dict[int, int] | None = None
+        self._complaint = Interval(30)
+
+    def is_due(self, live: Generation | None) -> bool:
+        context, generation = self._context, self._generation
+        if self._goal is None:
+            if not context.feed.is_whole(generation.origin):
+                if self._complaint.due():
+                    log.info("The switch waits until the reader has refreshed the topic", view=context.plan.label)
+                return False
+            self._move_goal()
+        assert self._goal is not None
+        at = context.positions(self._topic, generation)
+        if lag(at, self._goal) or context.notes.catch_up().missed_deletes(generation.id):
+            return False
+        # Offsets compare only within a topic, and no worker feeds a generation of another, or a restored one.
+        fed = live if live and live.origin.topic_id == self._topic.id and not live.restored else None
+        live_at = context.positions(self._topic, fed) if fed else None
+        if self._held_at is None:
+            if not (self._lap_is_last() or (live_at and not lag(at, live_at))):
+                self._move_goal()
+                return False
+            if live_at is None:
+                return True
+            context.view.make_readable(generation)  # the bulk of that work, before anything waits for it
+            context.notes.post_hold(generation.id)
+            self._held_at = time.monotonic()
+        return self._has_passed(live_at, time.monotonic() - self._held_at)
+
+    def _lap_is_last(self) -> bool:
+        lap = time.monotonic() - self._lap_began
+        self._laps_without_gain += lap > 0.9 * self._best_lap
+        self._best_lap = min(self._best_lap, lap)
+        return lap < SHORT_LAP_SECONDS or self._laps_without_gain >= LAPS_WITHOUT_GAIN
+
+    def _has_passed(self, live_at: dict[int, int] | None, held_seconds: float) -> bool:
+        """The goal is reached. It is enough if it was set after the live one had come to rest."""
+        if held_seconds < NOTICE_SECONDS:
+            return False
+        if live_at == self._live_was or held_seconds > HOLD_SECONDS:
+            return True
+        self._live_was = live_at
+        self._move_goal()
+        return False
+
+    def _move_goal(self) -> None:
+        self._goal, self._lap_began = topics.end_offsets(self._context.kafka, self._topic), time.monotonic()

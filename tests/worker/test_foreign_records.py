@@ -1,0 +1,133 @@
+"""How single records of someone else's topic are read."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cdc.config.views import ForeignTopic
+from cdc.errors import ConfigError, FatalError
+from cdc.foreign.discovery import discover
+from cdc.foreign.rows import Rows, schema_of
+from cdc.log.records import Record
+from cdc.log.topics import Topic
+
+
+def records(*pairs):
+    def encoded(part):
+        return part if part is None or isinstance(part, bytes) else json.dumps(part, indent=1).encode()
+
+    return [Record(encoded(key), encoded(value), 0, offset, None) for offset, (key, value) in enumerate(pairs)]
+
+
+def decode(batch, **settings):
+    reading = discover(ForeignTopic(topic="t", **settings), Topic("t", "id", 1), batch)
+    return Rows(reading, schema_of("t", reading, None), lambda _: None).decode(batch)
+
+
+def envelope(op, after=None):
+    return {"before": None, "after": after, "op": op, "source": {}}
+
+
+def wrapped(value, **field):
+    return {"schema": {"type": "struct", "fields": [{"field": "v", **field}]}, "payload": {"v": value}}
+
+
+@pytest.mark.parametrize(
+    ("key", "row", "expected"),
+    [
+        (7, {"id": 7}, b'{"id":7}'),
+        ("7", {"id": 7}, b'{"id":"7"}'),
+        (b"user 7", {"id": 7}, b'{"key":"user 7"}'),
+        ({"schema": {"type": "int32"}, "payload": 7}, {"id": 7}, b'{"id":7}'),
+        ({"b": 1, "a": "x"}, {}, b'{"b":1,"a":"x"}'),
+    ],
+)
+def test_key_may_be_an_object_a_scalar_or_text(key, row, expected):
+    [change] = decode(records((key, row))).changes
+    assert (change.key, change.version, json.loads(change.row)) == (expected, 0, json.loads(expected) | row)
+
+
+def test_one_key_has_one_spelling():
+    [change] = decode(records(({"a": 1, "b": 2}, {}), ({"b": 2, "a": 1}, None))).changes
+    assert (change.version, change.row) == (1, None)
+
+
+def test_majority_decides_the_format_and_the_rest_is_reported():
+    good = [({"id": n}, envelope("c", {"id": n})) for n in range(4)]
+    odd = [({"id": 7}, {"id": 7}), (b"", envelope("t")), ({"prefix": "p"}, envelope("m")), ({"id": None}, None)]
+    decoded = decode(records(*good, *odd))
+    assert len(decoded.changes) == 4
+    words = ["offset 4 cannot be applied: it is no Debezium envelope", "truncated", "message", "null"]
+    assert all(word in why for word, why in zip(words, decoded.unreadable.values(), strict=True))
+
+
+def test_topic_of_another_encoding_is_refused_with_the_reason():
+    with pytest.raises(FatalError, match="not JSON"):
+        decode(records((b"\0\0\0\0\1\2", b"\0\0\0\0\2\xff")))
+
+
+def test_placeholder_is_refused_and_a_mention_of_it_is_not():
+    rows = [{"text": "about __debezium_unavailable_value"}, {"text": "__debezium_unavailable_value"}]
+    decoded = decode(records(*((1, row) for row in rows)))
+    assert ([each.version for each in decoded.changes], [each.change.version for each in decoded.rejections]) == (
+        [0],
+        [1],
+    )
+
+
+DECIMAL = {"type": "bytes", "name": "org.apache.kafka.connect.data.Decimal", "parameters": {"scale": "2"}}
+
+
+@pytest.mark.parametrize(
+    ("value", "field", "expected"),
+    [
+        ("/w==", DECIMAL, "-0.01"),
+        (12.5, DECIMAL, "12.5"),
+        (-719163, {"type": "int32", "name": "org.apache.kafka.connect.data.Date"}, "+0000-12-31"),
+        (2932897, {"type": "int32", "name": "io.debezium.time.Date"}, "+10000-01-01"),
+        (-1, {"type": "int64", "name": "io.debezium.time.NanoTimestamp"}, "1969-12-31T23:59:59.999999999"),
+        (10_000, {"type": "int64", "name": "org.apache.kafka.connect.data.Timestamp"}, "1970-01-01T00:00:10"),
+        (-1_500_000, {"type": "int64", "name": "io.debezium.time.MicroDuration"}, "PT-1.5S"),
+    ],
+)
+def test_connect_types_become_ours(value, field, expected):
+    [change] = decode(records((1, wrapped(value, **field)))).changes
+    assert json.loads(change.row)["v"] == expected
+
+
+JSON = st.recursive(
+    st.none() | st.integers() | st.floats() | st.text(st.characters(), max_size=4),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["id", "v", "scale", "value"]), inner),
+    max_leaves=4,
+)
+NAMES = ["time.Date", "time.MicroTimestamp", "time.Time", "data.Json", "data.VariableScaleDecimal"]
+FIELDS = st.sampled_from([DECIMAL, *({"type": "int64", "name": f"io.debezium.{name}"} for name in NAMES)])
+
+
+@given(
+    st.binary(max_size=8) | JSON.filter(bool),
+    st.binary(max_size=8) | JSON | st.builds(lambda v, f: wrapped(v, **f), JSON, FIELDS),
+)
+def test_any_record_is_either_a_change_or_reported(key, value):
+    decoded = decode(records((-5, {"id": -5}), (-6, {"id": -6}), (key, value)))
+    assert any(change.offset == 2 for change in decoded.changes) or decoded.unreadable
+    assert all(change.row is None or isinstance(json.loads(change.row), dict) for change in decoded.changes)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ({"topik": "a"}, "from.topik: unknown key. Did you mean 'topic'"),
+        ({"topic": "a b"}, "from.topic: a topic's name is"),
+        ({"topic": "a", "format": "avro"}, "from.format: Input should be 'debezium' or 'json'"),
+        (["a"], "from: expected a table's name, or {topic: NAME}"),
+    ],
+)
+def test_mistakes_in_from_are_named(rig, source, message):
+    rig.configure(["items"], search={"items": {"from": source}})
+    with pytest.raises(ConfigError) as raised:
+        rig.pipeline()
+    assert message in str(raised.value)
+    assert len(str(raised.value).splitlines()) == 1
