@@ -17,7 +17,7 @@ class _Untouched:
 class ElasticTransport(Transport):
     product, other_product = "Elasticsearch", "OpenSearch"
     lenient_booleans = True
-    open_point, close_point, point_id, stored_order = "_pit", "/_pit", "id", "_shard_doc"
+    open_point, close_point, point_id = "_pit", "/_pit", "id"
 
     def __init__(self, address: Address, max_answer_bytes: int | None) -> None:
         from elasticsearch import Elasticsearch

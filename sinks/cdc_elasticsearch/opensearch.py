@@ -11,7 +11,7 @@ class OpenSearchTransport(Transport):
     product, other_product = "OpenSearch", "Elasticsearch"
     lenient_booleans = False
     open_point = "_search/point_in_time"
-    close_point, point_id, stored_order = f"/{open_point}", "pit_id", "_doc"
+    close_point, point_id = f"/{open_point}", "pit_id"
 
     def __init__(self, address: Address, max_answer_bytes: int | None) -> None:
         try:

@@ -91,7 +91,8 @@ class Reader:
         path = f"/{self._index}/{dialect.open_point}"
         opened = self._client.request("POST", path, keep_alive=_KEEP_ALIVE, preference=f"_shards:{shard}")
         point = {"id": opened[dialect.point_id], "keep_alive": _KEEP_ALIVE}
-        search = {"pit": point, "sort": [dialect.stored_order], "version": True, "track_total_hits": False}
+        # `_doc` is unique only within a shard. By `_shard_doc`, every page would visit every document.
+        search = {"pit": point, "sort": ["_doc"], "version": True, "track_total_hits": False}
         try:
             while True:
                 page = self._client.decode(self._read("/_search", lambda size: search | {"size": size}), _Page)

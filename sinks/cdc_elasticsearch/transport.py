@@ -46,11 +46,10 @@ class Transport(ABC):
     other_product: ClassVar[str]
     lenient_booleans: ClassVar[bool]  # whether a boolean field takes `ignore_malformed`
 
-    # A point in time: the paths that open and close one, the key of its id, and the order in which it is stored.
+    # A point in time: the paths that open and close one, and the key of its id.
     open_point: ClassVar[str]
     close_point: ClassVar[str]
     point_id: ClassVar[str]
-    stored_order: ClassVar[str]
 
     @abstractmethod
     def __init__(self, address: Address, max_answer_bytes: int | None) -> None:
