@@ -17,7 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from cdc.dev.stack import Stack
+from cdc.signals import unwind_on_signals
 from tests.support.rig import Rig
+from tests.support.waiting import eventually
 from tests.verify import shop
 from tests.verify.damage import plant
 
@@ -83,7 +85,8 @@ def memory(rig: Rig, options: argparse.Namespace) -> Iterator[bool]:
 
 def all_drifted(rig: Rig, options: argparse.Namespace) -> Iterator[bool]:
     """The table is filled with the slot gone and no reader, so every row is missing and none need be loaded."""
-    rig.sql("SELECT pg_drop_replication_slot(%s)", [rig.slot])
+    drop = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = %s AND NOT active"
+    eventually(lambda: rig.sql(drop, [rig.slot]))
     rig.sql(shop.ROWS.format(rows=options.rows))
     for form in options.stores:
         run = Run(rig, form)
@@ -128,4 +131,5 @@ def main() -> bool:
 
 
 if __name__ == "__main__":
+    unwind_on_signals()  # or its `cdc run` and servers would outlive it
     sys.exit(not main())

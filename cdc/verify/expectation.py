@@ -21,7 +21,7 @@ class Expectation:
 
     def __init__(self, subject: Subject, schema: Schema) -> None:
         self.schema = schema
-        self._shape = Shape(subject.plan.shape)
+        self._shape = Shape(subject.plan.shape, subject.pipeline.folder)
         self.inspector: Inspector = subject.view.inspect(subject.generation, self._shape.schema(schema))
 
     def of_rows(self, page: Mapping[bytes, bytes | None]) -> Iterator[Part]:

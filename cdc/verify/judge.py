@@ -18,7 +18,7 @@ from cdc.verify.trail import Trail
 from cdc.verify.verdict import is_ahead, verdict
 
 ROUNDS = 5
-PAGES_A_SLICE = 10  # more would save barriers, and make more items hot
+SLICE_ITEMS = 10_000  # more would save barriers, and make more items hot
 
 
 class Judge:
@@ -35,8 +35,10 @@ class Judge:
 
     def judge(self, trail: Trail) -> None:
         """`trail` starts before the survey. The suspects that are left unjudged are too hot."""
+        # A slice's sums are held all at once, and other items a page at a time.
+        size = 4 * self._page_size if self._inspector.shared else SLICE_ITEMS
         for _ in range(ROUNDS):
-            for ids in self._suspects.unjudged(PAGES_A_SLICE * self._page_size):
+            for ids in self._suspects.unjudged(size):
                 self._judge_slice(ids, trail)
 
     def judge_unguarded(self) -> None:

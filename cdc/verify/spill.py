@@ -10,7 +10,7 @@ from cdc.errors import FatalError
 
 T = TypeVar("T")
 
-CACHE_KB = 16 << 10  # which also bounds a sort
+CACHE_KB = 4 << 10  # which also bounds a sort
 
 
 @contextmanager

@@ -15,7 +15,7 @@ class Superseded(FatalError):
 
 
 class Subject:
-    """Making one waits out any refresh or refill. `behind` also has the reader look at the source first."""
+    """Making one waits out any refresh or refill. If the log may be `behind`, it waits for the reader in any case."""
 
     def __init__(self, observer: Observer, plan: ViewPlan, connector: str, patience: Patience, behind: bool) -> None:
         self.plan = plan
@@ -77,6 +77,8 @@ class Subject:
         if standing is None or record.schema is None or standing.topic.id != record.topic.id:
             raise Pending(f"No worker has set up the view {self.plan.label}.")
         if not standing.generation.live:
+            if standing.missed_deletes and standing.needs_rebuild:  # so it will never be switched to
+                raise FatalError(standing.needs_rebuild)
             self.patience.note(standing.positions)
             raise Pending(f"The view {self.plan.label} is being rebuilt.")
         self.generation, self.topic = standing.generation, standing.topic

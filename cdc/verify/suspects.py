@@ -64,7 +64,7 @@ class Suspects:
 
     def take_outdated(self, size: int) -> Iterator[list[bytes]]:
         """Keys whose shares the caller must now read again."""
-        while keys := self._column("SELECT DISTINCT key FROM links WHERE stale LIMIT ?", size):
+        while keys := self._column("SELECT DISTINCT key FROM links INDEXED BY stale_links WHERE stale LIMIT ?", size):
             self._database.executemany("UPDATE links SET stale = 0 WHERE key = ?", zip(keys))
             yield keys
 
