@@ -59,6 +59,18 @@ class Delivery:
         replaced.apply(topic.batch(0, 30))
         replaced.assert_holds(topic.rows())
 
+    def test_changes_that_come_again_out_of_turn_are_applied_and_move_no_offset(self, store: Store) -> None:
+        """As when a dead letter is retried."""
+        topic = Topic()
+        topic.churn(range(1, 60))
+        worker = Worker.of_new_generation(store, topic)
+        whole = topic.batch()
+        worker.apply(replace(whole, changes=whole.changes[::2]))
+        offsets = dict(worker.view.offsets(worker.generation) or {})
+        worker.apply(Batch.out_of_turn(whole.changes, whole.deadline))
+        worker.assert_holds(topic.rows())
+        assert dict(worker.view.offsets(worker.generation) or {}) == offsets
+
     def test_old_write_does_not_undo_a_delete_even_of_a_row_never_seen(self, store: Store) -> None:
         topic = Topic()
         worker = Worker.of_new_generation(store, topic)

@@ -10,7 +10,7 @@ from cdc.config.views import ShapeSettings
 from cdc.errors import FatalError
 from cdc.finding import Finding, Place
 from cdc.rows import decode_row
-from cdc.schema import Schema, Type
+from cdc.schema import Schema, Type, ViewSchema
 from cdc.shaping.projection import Projection
 from cdc.shaping.transform import Transform
 from cdc.shaping.where import Filter, check_condition
@@ -52,7 +52,7 @@ class Shape:
                 _ = self._transform.function
             except FatalError as error:
                 findings.append(Finding.of(error, ("transform",)))
-        if not findings:
+        if not findings and not isinstance(schema, ViewSchema):  # others' topics do not number theirs in order
             self._fit_id = schema.id
         return findings
 

@@ -96,7 +96,7 @@ class MemoryView(View):
                 if self.defect != "ignores deadlines":
                     batch.require_fresh()
                 for change in batch.changes:
-                    if change.partition == partition:
+                    if change.partition == partition and (span or self.defect != "goes by offsets alone"):
                         self.write(table, change)
                 if batch.changes or self.defect != "ignores empty batches":
                     table.offsets[partition] = max(span.stop, table.offsets.get(partition, 0))

@@ -16,6 +16,7 @@ CAUGHT_BY = [
     ("counts a repeat twice", "batch_of_which_half_landed"),
     ("leaks its client's errors", "write_that_landed"),
     ("keeps versions in the worker", "late_batch"),
+    ("goes by offsets alone", "changes_that_come_again_out_of_turn"),
     ("has no lock", "two_workers_at_once"),
     ("rounds versions", "versions_from_zero"),
     ("takes version 0 for none", "versions_from_zero"),

@@ -42,13 +42,15 @@ def test_rows_enter_and_leave_under_new_names_and_a_changed_filter_is_applied_by
     assert rig.cdc("verify").returncode == 0
 
 
-def test_transform_runs_in_the_workers_and_verify_notices_that_its_code_was_edited(rig, module, tmp_path):
+def test_transform_runs_in_the_workers_and_verify_notices_that_its_code_was_edited(rig, module, tmp_path, monkeypatch):
     source = """
         def margin(row):
             if row["name"] != "sample":
                 return {"id": 0, "name": row["name"].title(), "margin": 1 - row["cost"] / row["price"]}
     """
-    name = module(source)
+    name = module(source)  # beside the pipeline file
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
     rig.sql(ITEMS + "; UPDATE items SET price = 40 WHERE id = 1")
     configure(rig, transform=f"{name}:margin")
     rig.run()

@@ -108,6 +108,12 @@ def test_column_may_be_missing_from_a_schema_before_the_checked_one_but_not_from
         view.apply([change(replace(schema_of(), id=6), '{"id":1}')])
 
 
+def test_schemas_of_others_topics_count_as_older_whatever_their_number():
+    view = shape(where={"sold": False})
+    assert view.check(replace(FOREIGN, columns=ITEMS.columns, loose=False)) == []
+    assert view.apply([change(replace(FOREIGN, id=2, loose=False), '{"id":1}')])[0][0].row is None
+
+
 def test_value_that_is_not_of_its_columns_type_rejects_its_row_alone():
     bad, good = change(ITEMS, '{"price":"much"}'), change(ITEMS, '{"price":"2"}', key=2)
     changes, [rejection] = shape(where={"price": {"gt": 1}}).apply([bad, good])
