@@ -78,7 +78,7 @@ def damage(items, chance):
             lambda: raw.delete(key),
             lambda: raw.expire(key, 1000),
             lambda: raw.delete(key) and raw.rpush(key, "in the way"),
-            lambda: raw.copy(key, key + b"99"),
+            lambda: raw.copy(key, key.removesuffix(b"0") + b"99"),  # no integer is written 099
             lambda: row and raw.hdel(rows, row),
             lambda: row and raw.hset(rows, row, chance.choice(["", "7", '{"v":"x"}', '{"v":"1","as":"set"}'])),
             lambda: row and raw.hget(rows, row).startswith(b'{"') and items.edit_entry(row, v=str(2**52)),

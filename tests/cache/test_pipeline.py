@@ -7,7 +7,8 @@ from tests.support.waiting import eventually
 TABLE = """
     CREATE TABLE sales (id int PRIMARY KEY, shop text, price numeric(10,2), weight numeric, at timestamptz, day date);
     INSERT INTO sales SELECT n, 's' || n % 3, n * 1.37, n / 7.0,
-        '2024-02-28 23:59:59.000001Z'::timestamptz + n * '1 h'::interval, '1969-12-25'::date + n FROM generate_series(1, 20) n;
+        '2024-02-28 23:59:59.000001Z'::timestamptz + n * '1 h'::interval, '1969-12-25'::date + n
+        FROM generate_series(1, 20) n;
     INSERT INTO sales VALUES (21, 'odd', NULL, 'NaN', 'infinity', '0044-03-15 BC'),
         (22, 'odd', NULL, 1, '0001-02-29 12:00Z BC', '-infinity'), (23, 's1', -5, NULL, NULL, '20000-02-29')
 """
