@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SEEDS ?= 200
 
-.PHONY: install demo test test-oldest campaign limits verify-scale lint format clean
+.PHONY: install demo test test-oldest campaign bench limits verify-scale lint format clean
 
 install: $(INSTALLED)
 
@@ -24,6 +24,9 @@ test-oldest: $(INSTALLED)
 
 campaign: $(INSTALLED)
 	CDC_TEST_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses 4 tests/postgres/test_histories.py
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.bench --out docs
 
 limits: $(INSTALLED)
 	$(BIN)/python -m benchmarks.limits

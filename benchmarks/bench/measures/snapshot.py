@@ -1,0 +1,17 @@
+"""A table that is full before the reader first starts, into Kafka."""
+
+from benchmarks.bench import debezium, workloads
+from benchmarks.bench.bench import Bench, configure
+from benchmarks.bench.outcomes import Outcomes, in_turn
+from benchmarks.bench.readers import Readers
+
+
+def measure(bench: Bench) -> Outcomes:
+    workload = workloads.narrow(bench.scaled(300_000), bench.scaled(500_000))
+    with bench.rig() as rig:
+        workload.create(rig)
+        workload.write_backlog(rig)
+        configure(rig, list(workload.keys))
+        debezium.make_slot(rig, debezium.name(rig), workload.keys)
+        readers = Readers(rig, workload)
+        return in_turn({"headrace": readers.headrace, "debezium": lambda: readers.debezium(snapshot=True)})

@@ -1,0 +1,37 @@
+"""What became of one contestant: figures, or a failure."""
+
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+
+from msgspec import Struct
+
+
+class ContestantFailed(Exception):
+    pass
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    figures: dict[str, float] = {}
+    failure: str | None = None
+    too_short: bool = False  # it was over before the clock could see it run
+
+
+Outcomes = dict[str, Outcome]
+
+
+def failed(error: Exception) -> Outcome:
+    traceback.print_exception(error)
+    first_line = str(error).partition("\n")[0][:200]
+    return Outcome(failure=first_line if isinstance(error, ContestantFailed) else type(error).__name__)
+
+
+def in_turn(contestants: Mapping[str, Callable[[], Outcome]]) -> Outcomes:
+    outcomes = {}
+    for name, contest in contestants.items():
+        print(f"  {name} ...", file=sys.stderr)
+        try:
+            outcomes[name] = contest()
+        except Exception as error:  # noqa: BLE001 - whatever it was, it is reported, and the others still run
+            outcomes[name] = failed(error)
+    return outcomes

@@ -1,0 +1,68 @@
+"""The results as Markdown, and their place in the manual's page."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from benchmarks.bench.outcomes import Outcome
+from benchmarks.bench.results import Results
+from benchmarks.bench.targets import Standing
+
+BEGIN, END = "<!-- results: written by the run -->", "<!-- end of results -->"
+
+_FIGURES = {
+    "rate": "{:,.0f} rows/s",
+    "late_rate": "{:,.0f} in the second half",
+    "rows": "{:,.0f} rows timed",
+    "cpu_us": "{:,.1f} µs of CPU a row",
+    "peak_mb": "{:,.0f} MB",
+    "rows_a_request": "{:,.0f} rows a request",
+    "update_rate": "{:,.0f} documents updated/s",
+    "p50_ms": "p50 {:,.1f} ms",
+    "p99_ms": "p99 {:,.1f} ms",
+    "transaction_rate": "at {:,.0f} transactions/s",
+    "idle_percent": "{:.1f}% of a core",
+}
+
+
+def markdown(results: Results, standings: Iterable[Standing], chart: str) -> str:
+    machine, measures = results.machine, results.measures.items()
+    hardware = (
+        f"{machine.processor}, {machine.cores} cores for servers and contestants together, {machine.memory_gb} GB, "
+        f"{machine.system}, Python {machine.python}."
+    )
+    figures = [(name, who, _describe(outcome)) for name, each in measures for who, outcome in each.outcomes.items()]
+    runs = [
+        (name, each.date, each.commit, f"{each.scale:g}", each.servers, f"{each.busy_before:.0%}")
+        for name, each in measures
+    ]
+    parts = [
+        hardware,
+        f"![Each ratio against what it must reach]({chart})",
+        _table(("measure", "ratio", "must reach", "aim", "verdict"), map(_ratio_row, standings)),
+        _table(("measure", "contestant", "figures"), figures),
+        _table(("measure", "date", "commit", "scale", "servers", "machine busy before"), runs),
+    ]
+    return "\n\n".join(parts)
+
+
+def write_into(page: Path, block: str) -> None:
+    before, _, rest = (page.read_text() if page.exists() else "").partition(BEGIN)
+    page.write_text(f"{before}{BEGIN}\n\n{block}\n\n{END}{rest.partition(END)[2] or chr(10)}")
+
+
+def _ratio_row(standing: Standing) -> Sequence[str]:
+    target = standing.target
+    sign = "≥" if target.more_is_better else "≤"
+    ratio = "" if standing.ratio is None else f"{standing.ratio:.2f}"
+    return target.title, ratio, f"{sign} {target.must:g}", f"{sign} {target.aim:g}", standing.verdict
+
+
+def _describe(outcome: Outcome) -> str:
+    if outcome.failure:
+        return f"**failed:** {outcome.failure}"
+    parts = [form.format(outcome.figures[name]) for name, form in _FIGURES.items() if name in outcome.figures]
+    return "; ".join(["**too few rows to time**"] * outcome.too_short + parts)
+
+
+def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * len(heading), *rows])

@@ -1,0 +1,81 @@
+"""What each ratio must reach and aims at, and whether it did."""
+
+from dataclasses import dataclass
+
+from benchmarks.bench.results import EVERYONE, Results
+
+
+@dataclass(frozen=True)
+class Target:
+    title: str
+    measure: str
+    figure: str
+    peers: tuple[str, ...]  # the best of them counts
+    must: float
+    aim: float
+    ours: str = "headrace"
+
+    @property
+    def more_is_better(self) -> bool:
+        return self.aim > self.must
+
+    def margin(self, ratio: float, bound: float) -> float:
+        """1 or more where the bound is met."""
+        return ratio / bound if self.more_is_better else bound / ratio
+
+
+@dataclass(frozen=True)
+class Standing:
+    target: Target
+    verdict: str
+    ratio: float | None = None
+
+
+def _against_debezium(title: str, measure: str, must: float) -> list[Target]:
+    return [
+        Target(f"{title}: rate over Debezium's", measure, "rate", ("debezium",), must, 3),
+        Target(f"{title}: CPU a row over Debezium's", measure, "cpu_us", ("debezium",), 1 / 4, 1 / 5),
+        Target(f"{title}: peak memory over Debezium's", measure, "peak_mb", ("debezium",), 1 / 4, 1 / 5),
+    ]
+
+
+def _against_one_table(title: str, ours: str) -> list[Target]:
+    return [
+        Target(f"{title}: {name} over the base case's", "scaling", figure, ("one table",), 1.2, 1, ours)
+        for name, figure in (("time a row", "row_us"), ("peak memory", "peak_mb"))
+    ]
+
+
+_PGSYNC = ("pgsync", "pgsync --wal")
+
+TARGETS = [
+    *_against_debezium("Narrow inserts", "narrow", 2),
+    *_against_debezium("pgbench", "pgbench", 1.5),
+    *_against_debezium("Wide jsonb rows", "wide", 1.5),
+    *_against_debezium("Snapshot", "snapshot", 1.5),
+    Target("Elasticsearch worker: rate over prebuilt requests'", "elasticsearch", "rate", ("prebuilt",), 0.8, 0.95),
+    Target("Redis worker: rate over prebuilt calls'", "redis", "rate", ("prebuilt",), 0.6, 0.85),
+    Target("Commit to Redis: p99 over Debezium's to Kafka", "latency", "p99_ms", ("debezium to kafka",), 2, 1),
+    Target("Nested documents, load: rate over PGSync's", "nested", "rate", _PGSYNC, 2, 5),
+    Target("Nested documents, updates: rate over PGSync's", "nested", "update_rate", _PGSYNC, 2, 5),
+    *_against_one_table("Ten times the rows", "ten times the rows"),
+    *_against_one_table("500 tables", "many tables"),
+]
+
+
+def standing(target: Target, results: Results) -> Standing:
+    if target.measure not in results.measures:
+        return Standing(target, "not run")
+    outcomes = results.measures[target.measure].outcomes
+    if EVERYONE in outcomes:
+        return Standing(target, "failed")
+    names = (target.ours, *target.peers)
+    if failures := [name for name in names if outcomes[name].failure]:
+        return Standing(target, f"{', '.join(failures)} failed")
+    ours, *peers = figures = [outcomes[name].figures.get(target.figure, 0) for name in names]
+    if not all(figures) or any(outcomes[name].too_short for name in names):
+        return Standing(target, "too few rows to time")
+    ratio = ours / (max(peers) if target.more_is_better else min(peers))
+    if target.margin(ratio, target.aim) >= 1:
+        return Standing(target, "aim met", ratio)
+    return Standing(target, "met" if target.margin(ratio, target.must) >= 1 else "short", ratio)
