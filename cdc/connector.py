@@ -213,6 +213,10 @@ class Connector(ABC):
     def request_refresh(self, topic: str, keys: Sequence[bytes] | None = None) -> None:
         """Have the reader read a source, or some keys of it, again. Ordered before any later barrier."""
 
+    def notes(self) -> list[str]:
+        """What `check` should say of this installation, though nothing is wrong."""
+        return []
+
     def rows(self, topic: str, state: bytes) -> Rows:
         """For `verify`. `state` is what the session last saved for this topic."""
         raise FatalError(f"The connector {self.name} cannot read its source for a comparison.")

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from cdc import Connector, FatalError, Rows, Session, SourceStatus, Survey
 from cdc.stored import open_stored
-from cdc_postgres import identifiers, server_settings
+from cdc_postgres import compiled, identifiers, server_settings
 from cdc_postgres.catalog.inventory import take_inventory
 from cdc_postgres.catalog.publication import Publication
 from cdc_postgres.check import check, table_findings
@@ -39,6 +39,9 @@ class PostgresConnector(Connector):
 
     def check(self, needed: Collection[str], running: Collection[str]) -> Survey:
         return check(self.scope, needed, running)
+
+    def notes(self) -> list[str]:
+        return [compiled.describe()]
 
     @postgres_errors()
     def open(self) -> Session | None:

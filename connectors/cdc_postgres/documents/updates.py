@@ -45,9 +45,10 @@ class Updates:
     def full(self) -> bool:
         return self._noted >= self._most_noted
 
-    def note(self, change: RowChange, sent: list[RelationColumn], stamp: Stamp) -> None:
+    def note(self, change: RowChange, sent: list[RelationColumn], stamp: Stamp) -> bool:
+        """False if the table is in no document."""
         if not (found := self._places_of(change.oid)):
-            return
+            return False
         if change.oid not in self._triggers or self._triggers[change.oid][0] is not sent:
             self._triggers[change.oid] = sent, [Trigger(place, sent) for _, place in found]
         for (captured, place), trigger in zip(found, self._triggers[change.oid][1], strict=True):
@@ -66,6 +67,7 @@ class Updates:
                 continue
             for key in map(captured.document_selects.key_format.key, sorted(values)):
                 touched.roots.setdefault(key, b"c" if change.is_insert else b"u")
+        return True
 
     def note_truncate(self, oids: list[int]) -> None:
         for oid in oids:

@@ -29,15 +29,19 @@ class Sender:
         self._layout: tuple[Captured, list[RelationColumn], Outlet] | None = None
         self._writers: list[int] | None = None
 
-    def note(self, change: RowChange, sent: list[RelationColumn], stamp: Stamp) -> None:
+    def note(self, change: RowChange, sent: list[RelationColumn], stamp: Stamp) -> bool:
+        """False if the table is not the outbox."""
         captured = self._captured
-        if not (captured and change.is_insert and change.new and change.oid == captured.table.oid):
-            return
+        if not (captured and change.oid == captured.table.oid):
+            return False
         state, xid = captured.state, stamp[1]
-        if state.backlog_due or (state.backlog and not visibility.still_running(state.backlog.snapshot, [xid])):
-            return  # it goes, or went, with the backlog
-        outlet = self._outlet(captured, sent)
-        self._send(outlet, outlet.format.key(change.new), change.new, stamp)
+        in_backlog = state.backlog_due or (
+            state.backlog and not visibility.still_running(state.backlog.snapshot, [xid])
+        )
+        if change.is_insert and change.new and not in_backlog:
+            outlet = self._outlet(captured, sent)
+            self._send(outlet, outlet.format.key(change.new), change.new, stamp)
+        return True
 
     def reach(self, token: str) -> None:
         """The stream has come to a mark."""

@@ -64,7 +64,7 @@ class Changes:
             captured.mark_stale()  # from a partition whose identity lacked the key at the time
             return
         old_key = outlet.format.key(old)
-        before = old if change.old_is_whole and _is_whole(captured, old) else None
+        before = old if change.old_is_whole and UNSENT not in old and trusts_old_rows(captured) else None
         if new is None:
             self._put(layout, outlet, b"d", old_key, before, None, stamp)
             return
@@ -139,9 +139,7 @@ def _put_completed(held: _Held, row: Values | None) -> None:
     held.outlet.put(held.op, held.key, held.old, new, held.stamp)
 
 
-def _is_whole(captured: Captured, old: Tuple) -> bool:
+def trusts_old_rows(captured: Captured) -> bool:
     """A partition with a weaker identity than its root sends NULL for all but its key, and calls that whole."""
-    if UNSENT in old:
-        return False
     # A stray is a partition whose identity we have not looked at yet.
     return captured.table.leaves is None or (captured.table.logs_old_rows and not captured.state.strays)

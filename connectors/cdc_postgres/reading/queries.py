@@ -1,6 +1,5 @@
 """How any SELECT of ours is run: briefly, in bounded memory, and never in a migration's way."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -10,11 +9,10 @@ from psycopg import errors, sql
 from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import Connection, reason, transfer_encoding
 from cdc_postgres.identifiers import quote
+from cdc_postgres.values.copy_text import split_line
 from cdc_postgres.values.rows import Values
 from cdc_postgres.values.types import PgType
 
-_ESCAPE = re.compile(rb"\\(.)", re.DOTALL)
-_ESCAPED = {b"b": b"\b", b"f": b"\f", b"n": b"\n", b"r": b"\r", b"t": b"\t", b"v": b"\v"}
 _VALUE_OVERHEAD_BYTES = 40  # what Python keeps beside each value's text
 _COLUMNS = """
     SELECT attrelid, attnum, attname, atttypid, atttypmod
@@ -86,7 +84,7 @@ def copy_rows(connection: Connection, query: str, max_bytes: int) -> tuple[list[
             for line in copy:
                 if size >= max_bytes:
                     raise _Enough  # which cancels the query
-                rows.append(_fields(bytes(line[:-1])))
+                rows.append(split_line(line))
                 size += len(line) + _VALUE_OVERHEAD_BYTES * len(rows[-1])
     except _Enough:
         connection.execute("ROLLBACK TO locked")
@@ -113,13 +111,3 @@ def literal(text: bytes) -> str:
         with suppress(UnicodeDecodeError):  # in a SQL_ASCII database
             return sql.quote(text.decode())
     return "E'" + "".join(f"\\x{byte:02x}" for byte in text) + "'"
-
-
-def _fields(line: bytes) -> Values:
-    if b"\\" not in line:
-        return line.split(b"\t")
-    return [None if field == b"\\N" else _ESCAPE.sub(_unescape, field) for field in line.split(b"\t")]
-
-
-def _unescape(match: re.Match[bytes]) -> bytes:
-    return _ESCAPED.get(match[1], match[1])

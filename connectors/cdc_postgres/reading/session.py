@@ -23,6 +23,7 @@ from cdc_postgres.reading.clearing import Clearer
 from cdc_postgres.reading.layouts import Layouts, is_keyed
 from cdc_postgres.reading.refresh import Refresher
 from cdc_postgres.reading.resume import after_gap, resume
+from cdc_postgres.reading.shortcut import Shortcut
 from cdc_postgres.reading.watch import Watch
 from cdc_postgres.scope import Scope
 from cdc_postgres.stream import pgoutput, visibility
@@ -34,7 +35,8 @@ from cdc_postgres.stream.slot import read_slot
 log = structlog.get_logger()
 
 IDLE_SECONDS = 0.25
-MID_TRANSACTION_SECONDS = 0.005
+MORE_COMING_SECONDS = 0.01
+BEHIND_US = 200_000
 
 # A character with no UTF-8, a value too large to print, a change from before the publication. It stays in the log
 # whatever becomes of the row, so only a new slot gets past it.
@@ -43,6 +45,7 @@ _UNSENDABLE = (errors.DataError, errors.ProgramLimitExceeded, errors.InternalErr
 _KEEPALIVE = ord("k")
 _HEADER_BYTES = 25
 _lsn_of = struct.Struct("!xQ").unpack_from
+_sent_at = struct.Struct("!17xq").unpack_from
 
 
 class PostgresSession(Session):
@@ -56,6 +59,7 @@ class PostgresSession(Session):
         self._history: History | None = None
         self._frames: deque[bytes] = deque()
         self._xids: set[int] = set()
+        self._behind = False  # Postgres is working off a backlog, so large batches matter more than quick ones
         self._has_read = False  # the batch holds what a SELECT saw
         self._last_relation: int | None = None
         self._making_slot: Interval | None = None
@@ -70,6 +74,7 @@ class PostgresSession(Session):
         self._watch = Watch(self._scope, tables, self._messages, self._position)
         self._refresher = Refresher(tables, self._messages)
         self._clearer = Clearer(tables)
+        self._shortcut = Shortcut(tables)
         self._updates = Updates(tables)
         self._fan_outs = FanOuts(tables)
         self._barriers = Barriers(tables)
@@ -145,18 +150,23 @@ class PostgresSession(Session):
         frames = self._frames
         while True:
             while frames:
-                if not self._take(frames.popleft(), history) or self._changes.full or self._updates.full:
+                if history.transaction and not self._changes.holding and self._shortcut.take(frames, history):
+                    self._xids.add(history.transaction.xid)
+                elif not frames:
+                    break
+                elif not self._take(frames.popleft(), history) or self._changes.full or self._updates.full:
                     return
             left = deadline - time.monotonic()
             if left <= 0 or not self._log.room:
                 return
             if eager or self._log.has_news or self._changes.holding or self._updates.holding:
-                left = MID_TRANSACTION_SECONDS if history.transaction else 0
+                left = MORE_COMING_SECONDS if history.transaction or self._behind else 0
             try:
-                frames += self._replication.receive(left)
+                frames += self._replication.receive(left, gather=self._behind)
             except _UNSENDABLE as error:
                 raise Gap(f"Postgres cannot send a change: {reason(error)}") from None
             if not frames:
+                self._behind = False
                 return
 
     def _take(self, frame: bytes, history: History) -> bool:
@@ -170,6 +180,7 @@ class PostgresSession(Session):
             self._describe(message)
         elif isinstance(message, pgoutput.Begin):
             history.begin(message)
+            self._behind = _sent_at(frame)[0] + pgoutput.POSTGRES_EPOCH_US - message.time_us > BEHIND_US
         elif isinstance(message, pgoutput.Commit):
             history.commit(message.end_lsn)
         elif message and (transaction := history.transaction):
@@ -185,12 +196,7 @@ class PostgresSession(Session):
         self, message: pgoutput.RowChange | pgoutput.Truncate | pgoutput.LogicalMessage, stamp: Stamp, history: History
     ) -> bool:
         if isinstance(message, pgoutput.RowChange):
-            if layout := self._layouts.get(message.oid, xid=stamp[1]):
-                self._changes.apply(layout, message, stamp)
-            sent = self._layouts.columns(message.oid)
-            self._updates.note(message, sent, stamp)
-            if self._outbox:
-                self._outbox.note(message, sent, stamp)
+            self._apply_change(message, stamp)
             return True
         if isinstance(message, pgoutput.Truncate):
             for captured in filter(None, map(self._layouts.captured, message.oids)):
@@ -214,9 +220,19 @@ class PostgresSession(Session):
                     self._tables.by_topic[topic].queue_keys([key.encode() for key in keys])
         return True
 
+    def _apply_change(self, change: pgoutput.RowChange, stamp: Stamp) -> None:
+        sent = self._layouts.columns(change.oid)
+        in_document = self._updates.note(change, sent, stamp)
+        in_outbox = self._outbox and self._outbox.note(change, sent, stamp)
+        if layout := self._layouts.get(change.oid, xid=stamp[1]):
+            self._changes.apply(layout, change, stamp)
+            if not (in_document or in_outbox):
+                self._shortcut.open(change.oid, layout, len(sent))
+
     def _describe(self, relation: pgoutput.Relation) -> None:
         """A partition is described right after its root. One that came and went unseen would leave its rows behind."""
         self._layouts.describe(relation)
+        self._shortcut.close(relation.oid)
         if self._last_relation:
             self._updates.note_partition(self._last_relation, relation.oid, relation.columns)
         root = self._layouts.captured(self._last_relation) if self._last_relation else None

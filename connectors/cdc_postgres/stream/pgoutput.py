@@ -5,6 +5,8 @@ from typing import Final
 
 from msgspec import Struct
 
+from cdc_postgres import compiled
+
 POSTGRES_EPOCH_US = 946_684_800_000_000
 
 # A large value that an update left alone, or a generated column: not sent, which is not the same as NULL.
@@ -112,6 +114,8 @@ def _row_change(data: bytes, at: int, kind: bytes) -> RowChange:
 
 
 def _tuple(data: bytes, at: int) -> tuple[Tuple, int]:
+    if compiled.IN_USE and (split := compiled.decoder.split_tuple(data, at, UNSENT)):
+        return split
     values: Tuple = []
     (count,) = _int16(data, at)
     at += 2

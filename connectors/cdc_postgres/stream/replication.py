@@ -15,6 +15,8 @@ from cdc_postgres.identifiers import quote
 from cdc_postgres.stream.pgoutput import POSTGRES_EPOCH_US
 
 HEARTBEAT_SECONDS = 1
+GATHER_SECONDS = 0.003
+_FULL_READ_BYTES = 8000  # libpq asks for more than this, so a smaller read has emptied the socket
 FAILOVER_SLOTS = 170000
 
 _SESSION = {
@@ -42,6 +44,7 @@ class Replication:
         self._turn = threading.Lock()
         self._closed = threading.Event()
         self._confirmed = 0
+        self._last_read_bytes = 0
         self._pq.nonblocking = 0
         self._rows(set_statements(_SESSION))
 
@@ -84,14 +87,20 @@ class Replication:
         self._rows(f"START_REPLICATION SLOT {quote(slot)} LOGICAL 0/0 ({options})".encode())
         threading.Thread(target=self._keep_answering, daemon=True).start()
 
-    def receive(self, wait_seconds: float) -> list[bytes]:
-        """The frames that have arrived. Reads the socket once, so they take bounded memory."""
+    def receive(self, wait_seconds: float, gather: bool = False) -> list[bytes]:
+        """The frames that have arrived. Reads the socket once, so they take bounded memory.
+
+        `gather` lets more arrive first. Reading each frame as it comes costs both ends a wake-up for every row.
+        """
         if frames := self._buffered():
             return frames
+        if gather and self._last_read_bytes < _FULL_READ_BYTES:
+            time.sleep(GATHER_SECONDS)
         while self._readable.select(wait_seconds):
             with self._turn:
                 self._pq.consume_input()
             if frames := self._buffered():
+                self._last_read_bytes = sum(map(len, frames))
                 return frames
         return []
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Raw
@@ -10,10 +11,15 @@ from msgspec.structs import replace
 from cdc import Column, Kind, Schema
 from cdc.event import NULL
 from cdc.rows import decode_row, text_of
+from cdc_postgres import compiled
 from cdc_postgres.values.decode import codec, object_template
 from cdc_postgres.values.encode import to_text
 from cdc_postgres.values.masks import Mask, MaskKeys, masked
+from cdc_postgres.values.scalars import COMPILED_FORMS
 from cdc_postgres.values.types import PgType
+
+if TYPE_CHECKING:
+    from cdc_postgres._decoder import ObjectWriter
 
 Values = Sequence[bytes | None]
 
@@ -62,9 +68,26 @@ class RowFormat:
         self._key_decoders = [(self._decoders[index], index) for index in self.key_indexes]
         self._row_template = object_template(column.name for column in self.schema.columns)
         self._key_template = object_template(key)
+        width = len(self._decoders)
+        self._row_writer: ObjectWriter | None = None
+        self._key_writer: ObjectWriter | None = None
+        if compiled.IN_USE:
+            self._row_writer, self._key_writer = self.writers(range(width), width)
+
+    def writers(self, picks: Sequence[int], width: int) -> "tuple[ObjectWriter, ObjectWriter]":
+        """Compiled ones for the row and the key, where each column's value is at its pick among `width` values."""
+        decoder = compiled.decoder
+        fields = [
+            (msgspec.json.encode(column.name), at, decoder.Form[COMPILED_FORMS.get(decode, "OTHER")], decode)
+            for column, at, decode in zip(self.schema.columns, picks, self._decoders, strict=True)
+        ]
+        key_fields = [fields[index] for index in self.key_indexes]
+        return decoder.ObjectWriter(fields, width, True), decoder.ObjectWriter(key_fields, width, False)
 
     def row(self, values: Values) -> bytes:
         """Raises `Unsendable`."""
+        if self._row_writer and (row := self._row_writer.write(values)):
+            return row
         pairs = zip(self._decoders, values, strict=True)
         try:
             return self._row_template % tuple([NULL if value is None else decode(value) for decode, value in pairs])
@@ -72,6 +95,8 @@ class RowFormat:
             raise Unsendable(_NOT_UTF8) from None
 
     def key(self, values: Values) -> bytes:
+        if self._key_writer and (key := self._key_writer.write(values)):
+            return key
         try:
             return self._key_template % tuple([decode(values[i] or b"") for decode, i in self._key_decoders])
         except UnicodeDecodeError:

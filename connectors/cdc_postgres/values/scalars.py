@@ -74,3 +74,14 @@ SCALARS: dict[str, tuple[Kind, Decoder]] = {
     "json_out": ("json", from_json),
     "jsonb_out": ("json", from_jsonb),
 }
+
+# What the compiled decoder can do by itself, by the names of its forms.
+COMPILED_FORMS: dict[Decoder, str] = {
+    bytes: "AS_IS",
+    _quoted: "QUOTED",
+    _boolean: "BOOLEAN",
+    _float: "FLOAT",
+    string: "STRING",
+    _moment: "MOMENT",
+    from_jsonb: "JSONB",
+}
