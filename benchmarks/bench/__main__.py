@@ -16,7 +16,7 @@ import psutil
 
 from benchmarks.bench import chart, results, tables
 from benchmarks.bench.bench import Bench
-from benchmarks.bench.measures import scaling, snapshot, stream
+from benchmarks.bench.measures import idle, latency, nested, redis_worker, scaling, search_worker, snapshot, stream
 from benchmarks.bench.outcomes import Outcomes, failed
 from benchmarks.bench.servers import OwnServers, SharedServers
 from benchmarks.bench.targets import TARGETS, standing
@@ -26,6 +26,11 @@ MEASURES: dict[str, Callable[[Bench], Outcomes]] = {
     "pgbench": stream.pgbench,
     "wide": stream.wide,
     "snapshot": snapshot.measure,
+    "redis": redis_worker.measure,
+    "elasticsearch": search_worker.measure,
+    "latency": latency.measure,
+    "idle": idle.measure,
+    "nested": nested.measure,
     "scaling": scaling.measure,
 }
 RESULTS, CHART, PAGE = "benchmarks.json", "benchmarks.svg", "benchmarks.md"

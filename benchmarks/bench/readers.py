@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks.bench import debezium
 from benchmarks.bench.bench import cdc_run
-from benchmarks.bench.clock import timed, watch
+from benchmarks.bench.clock import STILL_SECONDS, timed, watch
 from benchmarks.bench.delivery import Expected
 from benchmarks.bench.outcomes import ContestantFailed, Outcome
 from benchmarks.bench.topics import Topics
@@ -64,8 +64,10 @@ class Readers:
     def _into_kafka(self, reader: AbstractContextManager[psutil.Process], topic: Callable[[str], str]) -> Outcome:
         expected = {topic(table): rows for table, rows in self._expected.items()}
         topics, changes = Topics(self._rig, expected), self._workload.changes
+        # Each topic's transaction markers bring the sum to the goal sooner, so a mere pause could pass for the end.
+        still_seconds = STILL_SECONDS + len(expected) / 50
         with reader as process:
-            samples = watch(topics.ends, lambda ends: sum(ends.values()) >= changes, process)
+            samples = watch(topics.ends, lambda ends: sum(ends.values()) >= changes, process, still_seconds)
         topics.require(expected, changes)
         return timed(samples, topics.records_below, self._workload.warm_up)
 
