@@ -3,11 +3,11 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SEEDS ?= 200
 
-.PHONY: install demo test test-oldest campaign bench limits verify-scale lint format clean
+.PHONY: install demo test test-oldest test-plain campaign bench limits fan-out verify-scale lint format clean
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml
+$(INSTALLED): pyproject.toml setup.py connectors/cdc_postgres/_decoder.pyx
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headrace needs Python 3.11 or later: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
@@ -22,14 +22,20 @@ test: $(INSTALLED)
 test-oldest: $(INSTALLED)
 	CDC_TEST_POSTGRES=14 $(BIN)/pytest --numprocesses 3 --dist worksteal
 
+test-plain: $(INSTALLED)
+	CDC_PURE_PYTHON=1 $(BIN)/pytest --numprocesses 3 --dist worksteal
+
 campaign: $(INSTALLED)
-	CDC_TEST_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses 4 tests/postgres/test_histories.py
+	CDC_TEST_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses 4 tests/postgres/test_histories.py tests/documents/test_histories.py
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.bench --out docs
 
 limits: $(INSTALLED)
 	$(BIN)/python -m benchmarks.limits
+
+fan-out: $(INSTALLED)
+	$(BIN)/python -m benchmarks.fan_out
 
 verify-scale: $(INSTALLED)
 	$(BIN)/python -m benchmarks.verify --rows 1000000
@@ -46,4 +52,4 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 
 clean:
-	rm -rf .venv build *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv build *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache connectors/cdc_postgres/*.so

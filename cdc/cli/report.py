@@ -29,16 +29,17 @@ def check(
         raise ConfigError("Give either --sql or --json.", "With --json, each finding holds its own `sql`.")
     pipeline = load(config)
     findings = checking.check(pipeline)
+    notes = list(dict.fromkeys(note for connector in pipeline.connectors.values() for note in connector.notes()))
     if json:
         listed = [{**msgspec.to_builtins(each), "where": pipeline.document.locate(each.at)} for each in findings]
-        print_json({"ok": not has_errors(findings), "findings": listed})
+        print_json({"ok": not has_errors(findings), "findings": listed, "notes": notes})
     elif sql:
         print(as_script(findings))
     else:
         if findings:
             print(describe_findings(pipeline, findings))
         if not has_errors(findings):
-            print(f"{config} is ready to run.")
+            print(f"{config} is ready to run.", *notes)
     raise typer.Exit(int(has_errors(findings)))
 
 

@@ -11,13 +11,20 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from cdc.dev.servers import Postgres, Redis
 from cdc.monitor.check import check
+from cdc_postgres import compiled
 
 TABLE = "CREATE TABLE items (id int PRIMARY KEY, password_hash text)"
 
 
 def test_check_of_a_good_pipeline_changes_nothing(shop):
     done = shop.cdc("check")
-    assert (done.returncode, done.stdout, done.stderr) == (0, f"{shop.file} is ready to run.\n", "")
+    assert (done.returncode, done.stdout, done.stderr) == (
+        0,
+        f"{shop.file} is ready to run. {compiled.describe()}\n",
+        "",
+    )
+    shop.environment["CDC_PURE_PYTHON"] = "1"
+    assert "pure-Python decoder is in use, because CDC_PURE_PYTHON" in shop.cdc("check").stdout
     assert not shop.sql("SELECT FROM pg_replication_slots WHERE database = current_database()")
     assert not shop.sql("SELECT FROM pg_publication")
     assert not [topic for topic in shop.kafka.list_topics(timeout=20).topics if shop.name in topic]

@@ -16,7 +16,7 @@ def set_up(rig, name, search_view=None):
     if search_view:
         text = text.replace(f"      {search_view}:", f"      {rig.name}-{search_view}:")
     rig.file.write_text(text.replace("type: elasticsearch", f"type: {rig.search_type}"))
-    assert json.loads(rig.cdc("check", "--json").stdout) == {"ok": True, "findings": []}
+    assert json.loads(rig.cdc("check", "--json").stdout)["findings"] == []
 
 
 def succeeds(rig, *command):
