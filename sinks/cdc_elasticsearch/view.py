@@ -153,6 +153,8 @@ class ElasticsearchView(View):
         except Refused as refused:
             if refused.kind == "resource_already_exists_exception":
                 return
+            if refused.kind == "index_closed_exception":
+                raise self._client.failure(refused) from None
             raise FatalError(
                 f"{self._client.server} refused the index of {self._owner}: {refused.reason}",
                 "Correct the view's `mappings` or `settings`, or the limit that the server names.",

@@ -82,6 +82,13 @@ def test_own_mappings_are_merged_over_the_defaults(rig):
     assert items.view.needs_rebuild(items.generation, schema) is None
 
 
+def test_every_value_in_json_can_be_made_searchable(rig):
+    flat = "flattened" if rig.search_type == "elasticsearch" else "flat_object"
+    items = Direct(rig, "search", table(doc=JSON), mappings={"doc": {"type": flat}})
+    assert items.apply(items.put(1, id=1, doc={"a": {"b": "red"}}), items.put(1, id=2, doc={"a": 1})) == []
+    assert found(items, query={"term": {"doc.a.b": "red"}}) == ["1"]
+
+
 def test_own_mappings_hold_for_columns_that_come_later_or_change_their_type(rig):
     own = {"code": {"type": "keyword"}, "lines": {"type": "nested"}}
     items = Direct(rig, "search", table(plain=INTEGER), mappings=own)
