@@ -30,6 +30,8 @@ def sample(kafka: Kafka, topic: Topic) -> list[Record]:
     """Some of the newest records that have a value, oldest first."""
     found: list[Record] = []
     ends, reach = topics.end_offsets(kafka, topic, settled=True), max(4, SAMPLE // topic.partitions)
+    if not any(ends.values()):  # the first transaction may have committed without showing yet
+        ends = topics.end_offsets(kafka, topic)
     while not found and any(ends.values()):  # it may end in any number of tombstones
         spans = {partition: range(max(0, end - reach), end) for partition, end in ends.items()}
         for records, _ in read_spans(kafka, topic.name, spans):

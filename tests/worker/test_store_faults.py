@@ -6,6 +6,7 @@ import pytest
 
 from cdc.dev.servers import Redis
 from cdc.errors import FatalError
+from tests.search.snapshots import repository
 from tests.sinks.proxy import search_proxy
 from tests.support.waiting import eventually
 from tests.worker.items import SEARCH, assert_views_equal_table, cached, logged, searched, streaming, view_status
@@ -40,6 +41,24 @@ def test_deleted_index_is_refilled_and_leaves_no_stray(rig):
         rig.sql(changes)
         assert_views_equal_table(rig)
         assert list(rig.search.indices.get_alias(index=f"{rig.name}*")) == [index]
+
+
+def test_restored_index_serves_until_a_new_generation_is_filled(rig, log):
+    running = streaming(rig, cache=None)
+    index = f"{rig.name}-items-cdc-1"
+    with repository(rig) as snapshots:
+        snapshots.take(index)
+        rig.sql(CHANGES)
+        rig.wait()
+        running.stop()
+        rig.search.indices.delete(index=index)
+        snapshots.restore()
+    assert "restored from a backup" in view_status(rig, "search").note
+    rig.start()
+    assert_views_equal_table(rig)
+    assert logged(log, "restored from a backup")
+    status = view_status(rig, "search")
+    assert (status.generation, status.note) == (f"{rig.name}-items-cdc-2", None)
 
 
 def test_full_or_flushed_redis_ends_equal(make_rig, own_server, log):

@@ -1,0 +1,95 @@
+"""Views that were away for longer than tombstones last, and views that only seem so."""
+
+import signal
+
+import pytest
+
+from cdc.dev.servers import Redis
+from cdc.errors import FatalError
+from cdc.log.notes import Stamp
+from cdc.log.records import Record
+from cdc.rebuild import rebuild
+from cdc.rollback import roll_back
+from cdc.worker.absence import PAUSE_MS, attended, crosses_gap, expired_before
+from tests.support.waiting import eventually
+from tests.worker.compaction import compact_eagerly, wait_until_compacted
+from tests.worker.items import CACHE, SEARCH, cached, logged, searched, view_status
+
+DAY = 86_400_000
+MISSED = "for longer than that topic keeps its deletes"
+
+
+def delete_groups(rig, view):
+    listed = rig.kafka.list_consumer_groups().result().valid
+    groups = [each.group_id for each in listed if each.group_id.startswith(f"{rig.name}.{view}.")]
+    for answer in rig.kafka.delete_consumer_groups(groups).values():
+        answer.result()
+
+
+def test_really_missed_deletes_are_reported_until_a_rebuild_and_nothing_else_is(make_rig, own_server, log):
+    """One test for all the cases, since each would wait as long for the broker's cleaner."""
+    server = own_server(Redis)
+    rig = make_rig(server)
+    for table in ("items", "quiet"):
+        rig.sql(f"CREATE TABLE {table} (id int PRIMARY KEY, name text)")
+        rig.sql(f"INSERT INTO {table} SELECT n, 'first' FROM generate_series(1, 20) n")
+    of_quiet = {"quiet": {"from": "quiet"}, "quiet_expired": {"from": "quiet"}}
+    of_items = SEARCH | {"expired": {"from": "items"}}
+    rig.configure(["items", "quiet"], search=of_items | of_quiet, cache=CACHE)
+    rig.start("store", "cache")
+    search = rig.start("search")
+    rig.wait()
+    pipeline = rig.pipeline()
+    plan = pipeline.view("search.items")
+    for table in ("items", "quiet"):
+        compact_eagerly(rig, table, tombstones_ms=PAUSE_MS)  # the topic's own setting, and not the file's
+    rig.sql("UPDATE quiet SET name = 'second'; DELETE FROM quiet WHERE id = 1")
+    rebuild(pipeline, plan, lambda *_: None)
+    rig.wait()
+    rig.cache.save()
+    search.stop()
+
+    rig.sql("DELETE FROM items WHERE id <= 2")
+    eventually(lambda: len(cached(rig)) == 18)
+    wait_until_compacted(rig, {"items": [1, 2], "quiet": [1]})
+    assert view_status(rig, "cache").problem is None  # it was there all along
+    with pytest.raises(FatalError, match=r"has been away for longer than \S+ keeps its deletes"):
+        roll_back(pipeline, plan, lambda *_: None)
+
+    server.stop(signal.SIGKILL)
+    server.start()  # with the old dump
+    delete_groups(rig, "search.expired")
+    delete_groups(rig, "search.quiet_expired")
+    rig.sql("INSERT INTO items VALUES (21, 'after'); INSERT INTO quiet VALUES (21, 'after')")
+    rig.start("search")
+    away = {"search.items", "search.expired", "cache.items"}
+    eventually(lambda: all("21" in rig.documents(view) for view in of_items | of_quiet))
+    eventually(lambda: "21" in rig.keys("items:"))
+    with pytest.raises(FatalError, match=rf"{MISSED}.*\n.*cdc rebuild search\.items"):
+        rig.wait()
+    assert {"1", "2"} <= rig.documents("items").keys() & rig.keys("items:").keys()
+    assert {entry["view"] for entry in logged(log, MISSED)} == away
+    assert {each.label for each in pipeline.views if view_status(rig, each.sink, each.name).problem} == away
+
+    for view in away:
+        rebuild(pipeline, pipeline.view(view), lambda *_: None)
+    rig.wait()
+    assert searched(rig) == cached(rig) == rig.table_rows("items")
+
+
+@pytest.mark.parametrize(
+    ("offsets_and_days", "stop", "missed"),
+    [
+        pytest.param([(10, 1), (11, 1)], 12, False, id="old records with none missing"),
+        pytest.param([(10, 1), (12, 1)], 14, False, id="transaction markers"),
+        pytest.param([(10, 29), (15, 29)], 16, False, id="a gap after a recent record of a quiet topic"),
+        pytest.param([(2, 0), (9, 0), (10, 1)], 11, False, id="gaps that it had passed before"),
+        pytest.param([(10, 1), (13, 29)], 14, True, id="so far behind that it meets an old gap"),
+        pytest.param([], 13, True, id="a gap at the end"),
+    ],
+)
+def test_only_an_old_gap_is_a_sign_of_missed_deletes(offsets_and_days, stop, missed):
+    now = 30 * DAY
+    stamp = attended(Stamp(offset=10, level_ms=0, seen_ms=now - 1, resumed_ms=0), now)
+    records = [Record(b"", None, 0, offset, None, day * DAY) for offset, day in offsets_and_days]
+    assert crosses_gap(stamp, records, stop, 2, expired_before(stamp, 7 * DAY)) == missed
