@@ -54,3 +54,10 @@ class Inspector(ABC):
         That refresh follows, with versions above `newest_version`. So remove what no row has written, and lower any
         version above that one, a delete's too. An item that is merely wrong should stay until it is overwritten.
         """
+
+    def withdraw(self, ids: Iterable[str], version: int) -> None:
+        """Remove what rows at or below `version` still put into these items, if `mend` leaves such rows.
+
+        Each true row of theirs has since been written with a higher version, so these are rows whose delete was missed.
+        """
+        return

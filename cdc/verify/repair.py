@@ -19,6 +19,7 @@ def repair(comparison: Comparison, thorough: bool) -> None:
     A sink may mend an item by deleting it. So unless `thorough`, one that the refresh should overwrite is left to it.
     """
     subject, suspects = comparison.subject, comparison.suspects
+    version_before = subject.newest_version(settled=True)
     # A refresh of the whole table ends by sweeping the topic, so it needs no search.
     if not _are_many(comparison) and (comparison.expectation.inspector.shared or suspects.has_drift("extra")):
         _search_topic(comparison)
@@ -31,6 +32,9 @@ def repair(comparison: Comparison, thorough: bool) -> None:
             subject.pass_barrier()
     subject.pass_barrier()
     subject.reach(subject.ends())
+    if thorough:
+        ids = (unpack(packed) for packed, kind, _ in suspects.drift() if kind != "rejected")
+        comparison.expectation.inspector.withdraw(ids, version_before)
 
 
 def _are_many(comparison: Comparison) -> bool:

@@ -19,6 +19,7 @@ from cdc_redis.places import Place, Places, pages, readable
 from cdc_redis.settings import RedisViewSettings
 
 NEWEST_ROWS_WATCHED = 10_000
+ITEMS_A_PASS = 100_000  # over all the bookkeeping
 
 _encode = msgspec.json.Encoder(order="sorted").encode
 _decode_fields = msgspec.json.Decoder(dict[str, str]).decode
@@ -53,14 +54,19 @@ class RedisInspector(Inspector):
         places = self._named(item_id for item_id, _ in drifted)
         self._places.mend(self._generation, map(self._places.arguments, places), newest_version)
 
+    def withdraw(self, ids: Iterable[str], version: int) -> None:
+        for places in map(set, pages(self._named(ids), ITEMS_A_PASS)):
+            old = ((row, entry) for row, entry in self._books.entries() if float(entry.version) <= version)
+            for rows in pages(row for row, entry in old if entry.key and Place.of(entry.key, entry.member) in places):
+                require_present(self._books.run("withdraw", [self._generation, version, *rows]))
+
     def _named(self, ids: Iterable[str]) -> Iterator[Place]:
         return (Place.named(item_id, self._has_members) for item_id in ids)
 
     def _expected(self, change: Change) -> Item | None:
         with suppress(*REJECTED):  # the worker has made a dead letter of it
             if made := self._contributions.of(change):
-                place = Place(made.key.encode(), None if made.member is None else made.member.encode())
-                return Item(place.id(self._has_members), self._content(made))
+                return Item(Place.of(made.key, made.member).id(self._has_members), self._content(made))
         return None
 
     def _content(self, made: Contribution) -> bytes:
@@ -96,7 +102,7 @@ class RedisInspector(Inspector):
                 fields = decode_row(value.decode())
                 if not oddity:
                     return value
-            except (ValueError, RecursionError):
+            except (ValueError, msgspec.DecodeError, RecursionError):
                 fields = {"(not a JSON object)": readable(value)}
         elif value:
             fields = {"score": repr(float(value) + 0.0)}

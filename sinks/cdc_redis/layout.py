@@ -56,7 +56,7 @@ class Layout(Struct, frozen=True, dict=True):
                 name in layout.template.columns and each in _SPELLINGS for name, each in layout.spellings.items()
             )
             return layout if layout.template.literals and known else None
-        except ValueError:
+        except (ValueError, msgspec.DecodeError):
             return None
 
     @cached_property

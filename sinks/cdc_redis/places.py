@@ -55,6 +55,10 @@ class Place(msgspec.Struct, frozen=True, gc=False):
         return key if self.member is None else f"{key} {readable(self.member)}"
 
     @classmethod
+    def of(cls, key: str, member: str | None) -> Self:
+        return cls(key.encode(), None if member is None else member.encode())
+
+    @classmethod
     def named(cls, item_id: str, has_members: bool) -> Self:
         key, space, member = item_id.partition(" ") if has_members else (item_id, "", "")
         return cls(_bytes_of(key), _bytes_of(member) if space else None)

@@ -154,3 +154,17 @@ def test_recount_is_exact_while_a_worker_writes_between_its_pages(rig, monkeypat
     items.inspector().mend(list(items.drift().items()), 2**52)
     assert len(pages) > 2
     assert items.drift() == {}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_row_whose_delete_was_missed_is_withdrawn_and_one_written_since_stays(rig, form):
+    items = Driven(rig, FORMS[form])
+    old = [items.put(id=row, shop=shop, price="1.5") for row, shop in enumerate("aabc")]
+    items.apply(*old)
+    items.delete(id=1), items.delete(id=2)
+    drifted, version = list(items.drift()), len(items.topic)
+    items.apply(items.put(id=0, shop="a", price="2"))
+    items.inspector().withdraw(drifted, version)
+    items.apply(*old)
+    assert drifted
+    assert items.drift() == {}

@@ -1,7 +1,13 @@
 """Redis views in a whole pipeline, with Postgres as the oracle."""
 
+import math
+
+import pytest
+
+from cdc import Batch, CdcError, Change
 from cdc.dev.servers import Redis
-from tests.cache.driven import contents
+from cdc.verify import verify
+from tests.cache.driven import compact, contents, schema_of
 from tests.support.waiting import eventually
 
 TABLE = """
@@ -77,3 +83,33 @@ def test_verify_repairs_sums_and_rankings_whose_keys_and_bookkeeping_were_damage
     done = rig.cdc("verify", "--repair")
     assert contents(rig) == computed(rig), done.stdout + done.stderr
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_repair_removes_rows_that_only_the_bookkeeping_still_has(make_rig):
+    rig = make_rig()
+    rig.sql(TABLE)
+    rig.configure(["sales"], cache={"sums": VIEWS["sums"]})
+    rig.start()
+    rig.wait()
+    pipeline = rig.pipeline()
+    view = pipeline.sinks["cache"].view("sums")
+    schema = schema_of(id="integer", shop="text", price="decimal")
+    rows = {98: compact({"id": 98, "shop": "s1", "price": "1.234"}), 99: compact({"id": 99, "shop": "gone"})}
+    gone = [Change(compact({"id": key}), 1, row, schema, 0, 0) for key, row in rows.items()]
+    view.apply(view.generations()[0], Batch.out_of_turn(gone, math.inf))  # as if their deletes had been missed
+    report = verify(pipeline, pipeline.views[0], repair=True)
+    assert (report.ok, report.different, report.extra, report.repaired) == (True, 1, 1, 2), report
+    assert contents(rig) == {key: value for key, value in computed(rig).items() if key.startswith("sums:")}
+
+
+def test_view_stops_and_keeps_its_members_when_a_templated_column_is_renamed(make_rig):
+    rig = make_rig()
+    rig.sql(TABLE)
+    rig.configure(["sales"], cache={"shops": {"from": "sales", "as": "set", "key": "in:{shop}", "member": "{id}"}})
+    rig.start()
+    rig.wait()
+    before = contents(rig)
+    rig.sql("ALTER TABLE sales RENAME shop TO store; UPDATE sales SET price = 1")
+    with pytest.raises(CdcError, match="no column 'shop'"):
+        rig.wait()
+    assert contents(rig) == before
