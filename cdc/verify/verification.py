@@ -1,6 +1,9 @@
 """Verifies one view from start to end: compare, and if asked, repair and compare again."""
 
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import count
 
 import structlog
 
@@ -19,6 +22,7 @@ from cdc.verify.subject import Subject, Superseded
 log = structlog.get_logger()
 
 RESTARTS = 4
+PAUSE_SECONDS = 0.25  # longer each time, so that a brief outage does not use up the restarts
 REPAIRS = 3
 
 
@@ -44,8 +48,9 @@ def verify(
     patience = Patience(pipeline.connectors[plan.source.connector], timeout)
     with spill() as database, Observer(pipeline) as observer:
         ledger, problem = Ledger(database), None
+        find_subject = partial(Subject, observer, plan, plan.source.connector, patience)
         try:
-            _compare_until_done(_subjects(observer, plan, plan.source.connector, patience), ledger, repair, show)
+            _compare_until_done(find_subject, ledger, repair, show)
         except (FatalError, TransientError) as error:
             problem = str(error)
         if each_drift:
@@ -54,21 +59,15 @@ def verify(
         return ledger.report(plan.label, problem)
 
 
-def _subjects(observer: Observer, plan: ViewPlan, connector: str, patience: Patience) -> Iterator[Subject]:
-    """The first needs no reader. The others follow a change, which the reader may have yet to notice."""
-    yield Subject(observer, plan, connector, patience, behind=False)
-    while True:
-        yield Subject(observer, plan, connector, patience, behind=True)
-
-
 def _compare_until_done(
-    subjects: Iterator[Subject], ledger: Ledger, repair: bool, show: Callable[[int, int], None]
+    find_subject: Callable[[bool], Subject], ledger: Ledger, repair: bool, show: Callable[[int, int], None]
 ) -> None:
     restarts = repairs = 0
     did_all_we_can = False
-    for subject in subjects:
+    for earlier in count():
         try:
-            with compare(subject, show) as comparison:
+            # The first needs no reader. The others follow a change, which the reader may have yet to notice.
+            with compare(find_subject(earlier > 0), show) as comparison:
                 futile = not ledger.enter(comparison) and did_all_we_can
                 if stalled := comparison.stalled:
                     cannot = "--repair needs a running pipeline." if repair else "What differs may be mere lag."
@@ -82,4 +81,5 @@ def _compare_until_done(
             if (restarts := restarts + 1) > RESTARTS:
                 remedy = error.remedy or "Verify it again when things have settled."
                 raise FatalError(f"The comparison was cut short {restarts} times. {error.problem}", remedy) from None
-            log.info("Starting the comparison again", view=subject.plan.label, because=error.problem)
+            log.info("Starting the comparison again", because=error.problem)
+            time.sleep(restarts * PAUSE_SECONDS)

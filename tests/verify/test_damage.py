@@ -1,10 +1,15 @@
+import pytest
+
 from cdc.verify import judge, verify
+from tests.support.waiting import eventually
 from tests.verify import shop
 from tests.verify.damage import plant
+from tests.worker.items import streaming
 
 ROWS = 2000
 
 
+@pytest.mark.timeout(600)
 def test_every_kind_of_damage_is_found_exactly_and_repaired_under_live_writes(rig, monkeypatch):
     monkeypatch.setattr(judge, "ROUNDS", 2)
     shop.prepare(rig, ROWS)
@@ -27,3 +32,17 @@ def test_every_kind_of_damage_is_found_exactly_and_repaired_under_live_writes(ri
     for plan in pipeline.views:
         report = verify(pipeline, plan)
         assert (report.ok, report.too_hot) == (True, 0), report
+
+
+def test_expired_key_is_no_drift_but_one_deleted_before_its_time_is(rig):
+    lives = {"brief": "1s", "lasting": "1h"}
+    streaming(
+        rig,
+        search=None,
+        cache={name: {"from": "items", "key": f"{name}:{{id}}", "ttl": ttl} for name, ttl in lives.items()},
+    )
+    eventually(lambda: not rig.keys("brief:"))
+    rig.cache.delete(f"{rig.name}:lasting:1")
+    pipeline = rig.pipeline()
+    brief, lasting = (verify(pipeline, plan) for plan in pipeline.views)
+    assert (brief.ok, lasting.missing, lasting.drifted) == (True, 1, 1), (brief, lasting)
