@@ -37,4 +37,4 @@ def wait_until_compacted(rig, deleted):
         keys = [record.key for record in rig.records(rig.topic(table), settled=True)]
         return len(keys) == len(set(keys)) and not {b'{"id":%d}' % each for each in deleted[table]} & set(keys)
 
-    eventually(lambda: all([compacted(table, next(firsts)) for table in deleted]), 150)
+    eventually(lambda: sum(compacted(table, next(firsts)) for table in deleted) == len(deleted), 150)
