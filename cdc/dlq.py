@@ -7,7 +7,7 @@ from cdc.config.pipeline import Pipeline
 from cdc.foreign.retry import apply_again
 from cdc.log.dead_letters import DeadLetter, DeadLetterWriter
 from cdc.monitor.observer import Observer
-from cdc.worker.changes import is_key
+from cdc.rows import has_columns
 from cdc.worker.generations import is_as_configured
 
 
@@ -62,7 +62,7 @@ def _request_refreshes(observer: Observer, entries: list[Entry]) -> None:
         key, topic = entry.letter.key.encode(), entry.letter.topic
         record = observer.checkpoints[entry.connector].source(topic)
         # Compaction would keep a foreign record in place of the row that has its key.
-        if not entry.foreign or (record and record.schema and is_key(key, record.schema)):
+        if not entry.foreign or (record and record.schema and has_columns(key, record.schema.key)):
             keys[entry.connector, topic, entry.foreign].add(key)
     for (connector, topic, _), listed in keys.items():
         observer.pipeline.connectors[connector].request_refresh(topic, sorted(listed))

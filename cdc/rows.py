@@ -1,6 +1,7 @@
 """Reads rows and keys for sinks, without ever rounding a number or letting two keys meet."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Sequence
 
 import msgspec
 from msgspec import Raw
@@ -10,6 +11,10 @@ from cdc.schema import Kind, Schema
 
 decode_row = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_string = msgspec.json.Decoder(str).decode
+# Most keys: one column, with an integer or a string that has no escape.
+_plain_key = re.compile(rb'\{"(\w+)":(?:(-?(?:0|[1-9]\d*))|"([ !#-\[\]-~]*)")\}').fullmatch
+# NULL, or a string with no escape, a number or a boolean, whose text is its one group.
+_PLAIN_VALUE = r'(?:null|"?+((?<=")[^"\\]*+(?=")|(?<!")[-+.\w]++)"?+)'
 
 
 def text_of(value: Raw, kind: Kind) -> str | None:
@@ -25,7 +30,22 @@ def escape(text: str, separator: str) -> str:
     return text.replace("\\", "\\\\").replace(separator, "\\" + separator)
 
 
-def key_parts(key: bytes, kinds: Iterable[Kind]) -> list[str]:
+def has_columns(key: bytes, names: tuple[str, ...]) -> bool:
+    """Whether it is a key of these columns, and one that `key_parts` can read."""
+    if plain := _plain_key(key):
+        return (plain[1].decode(),) == names
+    try:
+        fields = decode_row(key)
+        for value in fields.values():
+            text_of(value, "text")
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return False
+    return tuple(fields) == names
+
+
+def key_parts(key: bytes, kinds: Sequence[Kind]) -> list[str]:
+    if len(kinds) == 1 and kinds[0] != "json" and (plain := _plain_key(key)):
+        return [(plain[2] or plain[3]).decode()]
     texts = (text_of(value, kind) for value, kind in zip(decode_row(key).values(), kinds, strict=True))
     return ["null" if text is None else text for text in texts]  # JSON's null is the only one that a key can hold
 
@@ -39,3 +59,18 @@ class KeyText:
     def __call__(self, key: bytes) -> str:
         parts = key_parts(key, self._kinds)
         return parts[0] if len(parts) == 1 else ":".join(escape(part, ":") for part in parts)
+
+
+class RowTexts:
+    """Each field of a row as `text_of` gives it, in one step where the row is plain."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._kinds = {column.name: column.type.kind for column in schema.columns}
+        fields = (re.escape(msgspec.json.encode(name).decode()) + ":" + _PLAIN_VALUE for name in self._kinds)
+        nests = schema.open or not {"json", "array", "record"}.isdisjoint(self._kinds.values())
+        self._plain = None if nests else re.compile(rf"\{{{','.join(fields)}\}}").fullmatch
+
+    def __call__(self, row: bytes) -> dict[str, str | None]:
+        if self._plain and (plain := self._plain(row.decode())):
+            return dict(zip(self._kinds, plain.groups(), strict=True))
+        return {name: text_of(value, self._kinds.get(name, "text")) for name, value in decode_row(row).items()}

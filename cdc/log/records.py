@@ -11,7 +11,7 @@ from cdc.errors import TransientError
 from cdc.event import VERSION_HEADER
 from cdc.log.clients import REQUEST_SECONDS, Kafka
 
-MAX_RECORDS = 2000
+MAX_RECORDS = 10_000
 MAX_BYTES = 8 << 20
 _STEP = 50  # records taken between two looks at the batch's size
 

@@ -6,7 +6,7 @@ import msgspec
 
 from cdc.event import VERSION_LIMIT, decode_event
 from cdc.log.records import Record
-from cdc.rows import decode_row, text_of
+from cdc.rows import has_columns
 from cdc.schema import Schema
 from cdc.sink import Change
 
@@ -33,7 +33,7 @@ def newest_changes(
             if version < key_since:
                 continue
             schema = schema_for(schema_id)
-            if key not in newest and not is_key(key, schema):
+            if key not in newest and not has_columns(key, schema.key):
                 raise _Foreign(f"its key is not a JSON object of {', '.join(schema.key)}")
         except _Foreign as why:
             foreign[key] = f"The record at partition {record.partition}, offset {record.offset} is no event: {why}."
@@ -46,17 +46,6 @@ def newest_changes(
         if foreign:
             foreign.pop(key, None)
     return list(newest.values()), foreign
-
-
-def is_key(key: bytes, schema: Schema) -> bool:
-    """Whether a sink can read it as the key of such a row."""
-    try:
-        fields = decode_row(key)
-        for value in fields.values():
-            text_of(value, "text")
-    except _UNREADABLE:
-        return False
-    return tuple(fields) == schema.key
 
 
 def _open(record: Record) -> tuple[int, bytes | None, int | None]:

@@ -14,6 +14,8 @@ from cdc_elasticsearch.indexes import write_alias
 from cdc_elasticsearch.transport import TOO_LARGE
 
 _OVERLOADED = 429
+_TARGET = b'{"_id":%b%b,"version":%d,"version_type":"%b"}'
+_DELETE, _INDEX = b'{"delete":%b}\n' % _TARGET, b'{"index":%b}\n%%b\n' % _TARGET
 _encode = msgspec.json.Encoder().encode
 
 
@@ -39,9 +41,8 @@ class Write(Struct, frozen=True, gc=False):
 
     def lines(self) -> bytes:
         routing = b"" if self.place.routing is None else b',"routing":%b' % _encode(self.place.routing)
-        version = b'"version":%d,"version_type":"%b"' % (self.version, self.version_type)
-        target = b'{"_id":%b%b,%b}' % (_encode(self.place.id), routing, version)
-        return b'{"delete":%b}\n' % target if self.source is None else b'{"index":%b}\n%b\n' % (target, self.source)
+        target = _encode(self.place.id), routing, self.version, self.version_type
+        return _DELETE % target if self.source is None else _INDEX % (*target, self.source)
 
 
 class Result(Struct, gc=False, rename={"index": "_index", "id": "_id", "version": "_version"}):
@@ -105,6 +106,8 @@ def send(
 
 def settle(client: Client, index: str, result: Result) -> Outcome:
     """Raises unless the write needs no second try."""
+    if result.error is None and result.index == index and result.result != "noop":
+        return Outcome.APPLIED
     outcome = result.outcome
     # Without its alias, an upsert is refused, and a versioned delete makes an index of the alias's name.
     unaliased = outcome in (Outcome.APPLIED, Outcome.OUTDATED) or (outcome is Outcome.FAILED and result.status == 404)

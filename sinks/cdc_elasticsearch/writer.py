@@ -1,6 +1,10 @@
 """Applies a batch to an index, and leaves each row in one place at most."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
+
+from msgspec.structs import replace
 
 from cdc import Batch, Change, Generation, Rejection
 from cdc_elasticsearch import bulk
@@ -10,6 +14,8 @@ from cdc_elasticsearch.documents import Documents, Place
 from cdc_elasticsearch.ingest import Pipeline
 from cdc_elasticsearch.shards import shards_of
 
+CHANGES_A_REQUEST = 1000
+REQUESTS_IN_FLIGHT = 4
 _DELETES_A_REQUEST = 10_000
 
 
@@ -21,6 +27,15 @@ class Writer:
         self._routings: dict[str, list[str]] = {}
 
     def write(self, generation: Generation, batch: Batch) -> list[Rejection]:
+        """Versions make the order of the requests irrelevant. None is in flight once this has ended."""
+        starts = range(0, len(batch.changes), CHANGES_A_REQUEST)
+        if len(starts) == 1:
+            return self._write_part(generation, batch)
+        parts = (replace(batch, changes=batch.changes[start : start + CHANGES_A_REQUEST]) for start in starts)
+        with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as threads:
+            return [each for part in threads.map(partial(self._write_part, generation), parts) for each in part]
+
+    def _write_part(self, generation: Generation, batch: Batch) -> list[Rejection]:
         client, index, writes = self._client, generation.name, list(map(self._write_of, batch.changes))
         if self._pipeline:
             results = Pipeline(client, self._pipeline, index).write(writes, batch.require_fresh)

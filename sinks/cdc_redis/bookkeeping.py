@@ -3,11 +3,11 @@
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any, cast
 
 import msgspec
 import redis
-from redis.client import Pipeline
 from redis.commands.core import Script
 
 from cdc import TransientError
@@ -48,11 +48,30 @@ class Bookkeeping:
         self.meta_key, self._rows, _, self._totals, *_ = self.keys
         self._scripts: dict[str, Script] = {}
 
-    def run(self, script: str, arguments: Sequence[Argument], calls: Pipeline | None = None) -> Any:
+    def run(self, script: str, arguments: Sequence[Argument]) -> Any:
         if script not in self._scripts:
             self._scripts[script] = self.client.register_script(scripts.source(script))
         with redis_errors(self.client):
-            return self._scripts[script](self.keys, arguments, calls)
+            return self._scripts[script](self.keys, arguments)
+
+    def run_each(self, script: str, calls: Iterator[Sequence[Argument]]) -> list[Any]:
+        """In order. Each is sent as soon as it is made, so Redis works on one while the next is built."""
+        answers = [self.run(script, first) for first in islice(calls, 1)]  # which loads the script, if need be
+        pool, sent = self.client.connection_pool, 0
+        with redis_errors(self.client):
+            connection: Any = pool.get_connection()
+            try:
+                for arguments in calls:
+                    connection.send_command(
+                        "EVALSHA", self._scripts[script].sha, len(self.keys), *self.keys, *arguments
+                    )
+                    sent += 1
+                return answers + [connection.read_response() for _ in range(sent)]
+            except BaseException:
+                connection.disconnect()  # it may hold answers
+                raise
+            finally:
+                pool.release(connection)
 
     def run_pages(self, script: str, *arguments: Argument) -> None:
         """For a script that takes a cursor first, and returns the next."""

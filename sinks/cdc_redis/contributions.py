@@ -1,12 +1,13 @@
 """What a row puts into Redis: its bookkeeping entry, and the values that go with it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from itertools import chain
+from typing import TypeVar, cast
 
 import msgspec
 
 from cdc import Change, Schema
-from cdc.rows import decode_row, escape, key_parts, text_of
+from cdc.rows import RowTexts, decode_row, escape, key_parts, text_of
 from cdc_redis.bookkeeping import Argument, Entry
 from cdc_redis.numbers import amount_of, score_of
 from cdc_redis.settings import BOOKKEEPING_PREFIX, RedisViewSettings
@@ -14,6 +15,8 @@ from cdc_redis.template import Template
 
 T = TypeVar("T")
 Texts = Mapping[str, str | None]
+
+_to_json, _to_msgpack = msgspec.json.Encoder().encode, msgspec.msgpack.Encoder().encode
 
 
 class Unusable(Exception):
@@ -42,6 +45,7 @@ class Contributions:
 
     def __init__(self, settings: RedisViewSettings) -> None:
         self._settings = settings
+        self._form = settings.form
         self._key = Template(settings.key)
         self._member = Template(settings.member or "")
         self._used = {*self._key.columns, *self._member.columns, settings.score, *settings.sum.values()}
@@ -50,21 +54,17 @@ class Contributions:
     def arguments(self, change: Change, generation: str) -> list[Argument]:
         """The script's arguments for one change."""
         key_texts = self._key_texts(change)
-        entry = Entry(str(change.version), generation)
-        values: list[Argument] = []
+        values: list[str] = []
         if made := self._of(change, key_texts):
-            entry.form, entry.key, entry.member, entry.amounts = (
-                self._settings.form,
-                made.key,
-                made.member,
-                made.amounts,
-            )
-            entry.score = None if made.score is None else repr(made.score)
+            score = None if made.score is None else repr(made.score)
+            entry = Entry(str(change.version), generation, self._form, made.key, made.member, score, made.amounts)
             if made.fields:
-                values = [part for field in made.fields.items() for part in field]
+                values = list(chain.from_iterable(made.fields.items()))
             elif made.document:
-                values = [made.document]
-        return [row_id(key_texts), change.version, msgspec.json.encode(entry), len(values), *values]
+                values = [made.document.decode()]
+        else:
+            entry = Entry(str(change.version), generation)
+        return [row_id(key_texts), entry.version, _to_json(entry), _to_msgpack(values)]
 
     def of(self, change: Change) -> Contribution | None:
         return self._of(change, self._key_texts(change))
@@ -73,6 +73,7 @@ class Contributions:
         self._schema = schema
         self._kinds = {column.name: column.type.kind for column in (*schema.columns, *schema.unstored)}
         self._key_kinds = [kind for _, kind in schema.key_kinds]
+        self._row_texts = RowTexts(schema)
         self._stored = {column.name for column in schema.columns}
 
     def _key_texts(self, change: Change) -> list[str]:
@@ -83,8 +84,8 @@ class Contributions:
     def _of(self, change: Change, key_texts: list[str]) -> Contribution | None:
         if change.row is None:
             return None
-        form = self._settings.form
-        stored = self._texts(change.row, everything=form == "hash")
+        form = self._form
+        stored = self._row_texts(change.row) if form == "hash" else self._texts(change.row)
         texts = stored | self._texts(change.unstored) if change.unstored else stored.copy()
         # From the key itself: whatever a transform does to these columns, two rows never meet.
         texts.update(zip(self._schema.key, key_texts, strict=True))
@@ -98,12 +99,14 @@ class Contributions:
             return self._hash(key, stored, texts)
         return self._aggregate(key, texts) if form == "aggregate" else self._membership(key, texts)
 
-    def _texts(self, row: bytes, everything: bool = False) -> dict[str, str | None]:
+    def _texts(self, row: bytes) -> dict[str, str | None]:
         kinds, used = self._kinds, self._used
         values = decode_row(row).items()
-        return {name: text_of(value, kinds.get(name, "text")) for name, value in values if everything or name in used}
+        return {name: text_of(value, kinds.get(name, "text")) for name, value in values if name in used}
 
     def _hash(self, key: str, stored: Texts, texts: Texts) -> Contribution | None:
+        if stored.keys() == self._stored and None not in stored.values():
+            return Contribution(key, fields=cast(dict[str, str], stored))
         known, any_field = self._stored, self._schema.open
         fields = {name: text for name, text in stored.items() if text is not None and (any_field or name in known)}
         for name in self._schema.key:

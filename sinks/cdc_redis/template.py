@@ -33,6 +33,9 @@ class Template:
     def fill(self, values: Mapping[str, str | None]) -> str | None:
         """None if a column is NULL. In each value but the last, the separator that follows it is escaped."""
         text = self._literals[0]
+        if len(self.columns) == 1:
+            value = values.get(self.columns[0])
+            return None if value is None else text + value + self._literals[1]
         for number, column in enumerate(self.columns, 1):
             if (value := values.get(column)) is None:
                 return None

@@ -61,8 +61,7 @@ class RedisView(View):
             return
         else:
             # Under another key or template, one row's old key can be another's new one: sweeping last would hit it.
-            was = former.origin
-            same_keys = former.as_configured and (was.topic, was.key_since) == (origin.topic, origin.key_since)
+            same_keys = former.as_configured and _keying(former.origin) == _keying(origin)
             state = REPLAYING if same_keys and meta[b"state"] != CLEARING else CLEARING
         fields: dict[str, Argument] = {
             "format": FORMAT,
@@ -81,11 +80,7 @@ class RedisView(View):
 
     def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
         rejections: list[Rejection] = []
-        with redis_errors(self._client), self._client.pipeline(transaction=False) as calls:
-            for arguments in self._calls(generation, batch, rejections):
-                self._books.run("apply", arguments, calls)
-            batch.require_fresh()
-            answers = set(calls.execute())
+        answers = set(self._books.run_each("apply", self._calls(generation, batch, rejections)))
         for answer in answers:
             require_present(answer)
         if CLEARING in answers:
@@ -150,6 +145,7 @@ class RedisView(View):
                         arguments += self._contributions.arguments(change, generation.id)
                     except REJECTED as reason:
                         rejections.append(Rejection(change, str(reason)))
+                batch.require_fresh()
                 yield arguments
                 start = stop
 
@@ -174,3 +170,8 @@ class RedisView(View):
 
     def _places(self, layout: Layout) -> Places:
         return Places(self._books, self._settings, layout, self._siblings.values())
+
+
+def _keying(origin: Origin) -> object:
+    """All that decides the rows' ids."""
+    return origin.topic, origin.key_since, origin.reading and origin.reading.key

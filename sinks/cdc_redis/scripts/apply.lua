@@ -1,5 +1,5 @@
 -- ARGV: generation, partition, first offset, next offset, then for each change:
--- the row's id, its version, its entry, the number of values, and those values.
+-- the row's id, its version, its entry, and its values as a MessagePack array.
 local offset_field = 'offset:' .. ARGV[2]
 if generation ~= ARGV[1] then
   return 'replaced'
@@ -27,12 +27,8 @@ local function take_over(row, held, change)
   end
 end
 
-local at = 5
-while at <= #ARGV do
-  local row, change = ARGV[at], { version = ARGV[at + 1], entry = ARGV[at + 2], values = {} }
-  for number = 1, tonumber(ARGV[at + 3]) do
-    change.values[number] = ARGV[at + 3 + number]
-  end
+for at = 5, #ARGV, 4 do
+  local row, change = ARGV[at], { version = ARGV[at + 1], entry = ARGV[at + 2], values = cmsgpack.unpack(ARGV[at + 3]) }
   local held = entry_of(row)
   if held and held.g == generation then
     if tonumber(held.v) < tonumber(change.version) then
@@ -43,7 +39,6 @@ while at <= #ARGV do
   else
     take_over(row, held, change)
   end
-  at = at + 4 + #change.values
 end
 
 if stored < tonumber(ARGV[4]) then
