@@ -60,7 +60,7 @@ def measure(bench: Bench) -> Outcomes:
 
     return in_turn(
         {
-            # It goes first and has a second load, so a cold server costs neither side.
+            # PGSync loads twice and its better figure counts, so the cold server of the first turn costs nobody.
             "pgsync --wal": lambda: turn(_pgsync_by_wal),
             "headrace": lambda: turn(_headrace),
             "pgsync": lambda: turn(_pgsync_by_triggers),
@@ -69,11 +69,12 @@ def measure(bench: Bench) -> Outcomes:
 
 
 def _headrace(course: Course) -> Outcome:
-    configure(course.rig, [], search={"documents": {"from": "order"}}, documents={"order": orders.DOCUMENT})
+    configure(course.rig, None, search={"documents": {"from": "order"}}, documents={"order": orders.DOCUMENT})
     with cdc_run(course.rig) as running:
+        reader = running.child("store")
         load = course.load()
         course.rig.wait(WAIT_SECONDS)
-        return course.update(load, running.child("store"))
+        return course.update(load, reader)
 
 
 def _pgsync_by_triggers(course: Course) -> Outcome:
