@@ -86,7 +86,8 @@ def _ordered(read: Reader, expected: str) -> Scale:
 
 
 def _words(read: Reader) -> Scale:
-    return Scale(read, read, "text", "its order depends on the database's collation")
+    """In the order of code points, which is the C collation's."""
+    return Scale(read, read, "text")
 
 
 NUMBER = _ordered(_number, "a number")

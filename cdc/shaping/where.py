@@ -53,7 +53,8 @@ def check_condition(condition: Condition, schema: Schema) -> Finding | None:
             return Finding(f"{subject}, which can only be compared with null.", "Filter with `transform`.", at)
     elif ordering and scale.unordered:
         problem = f"{subject}, so `{condition.operator}` cannot be answered: {scale.unordered}."
-        return Finding(problem, "List the values that you want, or use `transform`.", at)
+        remedy = f"List the values that you want, as in {{{condition.column}: [{values[0]}, ...]}}, or use `transform`."
+        return Finding(problem, remedy, at)
     else:
         for value in values:
             if not _readable([value], scale):

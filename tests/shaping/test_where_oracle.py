@@ -8,7 +8,8 @@ from tests.shaping.shaping import shape
 from tests.values.carrying import afters, fields
 
 SQL = {"gt": ">", "gte": ">=", "lt": "<", "lte": "<=", "eq": "=", "ne": "IS DISTINCT FROM"}
-UNORDERED = ("text", "varchar(9)", "char(5)", "citext", "mood", "inet")
+UNORDERED = ("mood", "inet")
+COLLATED = ("text", "varchar(9)", "char(5)", "citext")
 
 chance = random.Random(6)
 
@@ -37,7 +38,7 @@ def moment():
 FLOATS = ["0", "-0", "0.1", "0.10000000001", "16777217", "16777216", "1e-30", "-1E+30", "NaN", "Infinity", "-inf"]
 DAYS = ["2024-02-29", "2024-03-01", "0001-12-31 BC", "0044-03-15 BC", "0001-01-01", "infinity", "-Infinity"]
 MOMENTS = [*DAYS, "2024-02-29 24:00", "2024-02-29T23:00:00-01:00", "0044-03-15 12:00:00+02 BC", *some(moment)]
-WORDS = ["", " ", "a", "A", "a ", " a", "é", "É", "1", "true", "null", 'q"\\', "ΟΔΟΣ"]
+WORDS = ["", " ", "a", "A", "a ", " a", "é", "É", "1", "true", "null", 'q"\\', "ΟΔΟΣ", "Z", "a\t", "\ufffd", "😀"]
 UUID = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"
 VALUES = {
     "boolean": ["true", "False", "t", "F", "yes", "no", "ON", "off", "1", "0"],
@@ -90,7 +91,8 @@ def test_every_comparison_of_every_type_selects_what_postgres_selects(rig):
 
         for column, name in columns.items():
             for operator, value in product(("eq", "ne") if name in UNORDERED else SQL, VALUES[name]):
-                agree(column, {operator: value}, f"{SQL[operator]} %s", [value])
+                collation = 'COLLATE "C"' * (name in COLLATED)
+                agree(column, {operator: value}, f"{collation} {SQL[operator]} %s", [value])
             two = chance.sample(VALUES[name], 2)
             agree(column, None, "IS NULL", [])
             agree(column, {"ne": None}, "IS NOT NULL", [])
