@@ -49,10 +49,18 @@ def _row_key(settings: RedisViewSettings, schema: Schema) -> Iterator[Finding]:
 
 
 def _overlaps(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str, Layout]) -> Iterator[Finding]:
-    """Only this view's types are known here, so of two views it is the one with the wider template that objects."""
+    """Only this view's types are known here, so of two views it is the one with the wider template that warns."""
     layout = Layout.of(settings, schema)
+    if not layout.is_distinctive:
+        problem = "This could make nearly any key, so `cdc verify` cannot tell the view's strays from other keys."
+        yield Finding(problem, "Start it with a word of its own, as in product:{id}.", ("key",), "warning")
+        return
     for name, theirs in siblings.items():
         example = theirs.template.fill(dict.fromkeys(theirs.template.columns, "1")) or ""
         if layout.values_in(example) is not None:
-            problem = f"A key of the view {name}, such as {example}, could be one of this view's too."
-            yield Finding(problem, "Give each view a prefix that the other's keys cannot start with.", ("key",))
+            problem = (
+                f"A key of the view {name}, such as {example}, could be one of this view's too. "
+                "Rows that make the same key would overwrite each other."
+            )
+            remedy = "Give each view a prefix that the other's keys cannot start with."
+            yield Finding(problem, remedy, ("key",), "warning")

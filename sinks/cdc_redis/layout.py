@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from cdc import Schema
 from cdc_redis.numbers import NUMBER
-from cdc_redis.settings import BOOKKEEPING_PREFIX, RedisViewSettings
+from cdc_redis.settings import BOOKKEEPING_PREFIX, Form, RedisViewSettings
 from cdc_redis.template import Template
 
 _DATE = r"[+-]?\d{4,}-\d\d-\d\d"
@@ -36,6 +36,7 @@ class Layout(Struct, frozen=True, dict=True):
     key: str
     row_key: tuple[str, ...] = ()
     spellings: dict[str, str] = {}  # of the templated columns that cannot hold just any text
+    form: Form | None = msgspec.field(default=None, name="as")
 
     @classmethod
     def of(cls, settings: RedisViewSettings, schema: Schema) -> Self:
@@ -45,7 +46,8 @@ class Layout(Struct, frozen=True, dict=True):
             for column in (*schema.columns, *schema.unstored)
             if column.name in templated and (column.name in schema.key or not schema.open)
         }
-        return cls(settings.key, schema.key, {name: each for name, each in spellings.items() if each in _SPELLINGS})
+        known = {name: each for name, each in spellings.items() if each in _SPELLINGS}
+        return cls(settings.key, schema.key, known, settings.form)
 
     @classmethod
     def stored(cls, data: bytes | None) -> Self | None:
@@ -62,6 +64,16 @@ class Layout(Struct, frozen=True, dict=True):
     @cached_property
     def template(self) -> Template:
         return Template(self.key)
+
+    @cached_property
+    def is_distinctive(self) -> bool:
+        """One that is not, such as `{sku}` or `{tenant}:{id}`, could make nearly any key of an application."""
+        return any(map(str.isalnum, "".join(self.template.literals)))
+
+    def may_share_a_type(self, other: Self) -> bool:
+        """Whether the keys of both could have one Redis type."""
+        forms = {self.form, other.form}
+        return len(forms) == 1 or None in forms or forms == {"hash", "aggregate"}
 
     def values_in(self, key: str) -> dict[str, str] | None:
         """None if no row could make this key."""

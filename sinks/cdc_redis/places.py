@@ -82,18 +82,18 @@ class Places:
         return (place for page in pages(self._keys(), SETS_A_CALL) for place in self._with_members(page))
 
     def keys_of_no_other_view(self) -> Iterator[bytes]:
-        return (key for key in self._keys() if not self._is_contested(_text(key)))
+        return (key for key in self._keys() if self._ownership(_text(key)) == "o")
 
     def arguments(self, place: Place, row: bytes | None = None) -> list[Argument]:
         """For a script: key, member, row and flags. The flags tell that there is a member (m), that there is a row
-        (r), and that the key is ours (o) even if the bookkeeping does not say so.
+        (r), and that even if the bookkeeping does not say so, the key is ours (o), or is if it has our type (t).
         """
         key = _text(place.key)
         values = self._layout.values_in(key)
-        ours = values is not None and not self._is_contested(key)
+        ownership = "" if values is None else self._ownership(key)
         if self._form != "aggregate":
             row = self._row(values or self._layout.template.parse(key), place.member)
-        flags = "m" * (place.member is not None) + "r" * (row is not None) + "o" * ours
+        flags = "m" * (place.member is not None) + "r" * (row is not None) + ownership
         return [place.key, place.member or b"", row or b"", flags]
 
     def mend(self, generation: str, places: Iterable[Sequence[Argument]], highest_version: int | None = None) -> None:
@@ -105,8 +105,13 @@ class Places:
         found = self._keys_like(self._layout.template.glob)
         return (key for key in found if self._layout.values_in(_text(key)) is not None)
 
-    def _is_contested(self, key: str) -> bool:
-        return any(rival.values_in(key) is not None for rival in self._rivals)
+    def _ownership(self, key: str) -> str:
+        """The flag for a key that our template could have made."""
+        if not self._layout.is_distinctive:
+            return ""
+        if not (rivals := [rival for rival in self._rivals if rival.values_in(key) is not None]):
+            return "o"
+        return "" if any(map(self._layout.may_share_a_type, rivals)) else "t"
 
     def _row(self, values: dict[str, str] | None, member: bytes | None) -> bytes | None:
         if values is None:

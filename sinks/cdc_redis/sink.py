@@ -48,7 +48,7 @@ class RedisSink(Sink):
 
     def view(self, name: str) -> View:
         views = self._settings.views
-        siblings = {other: Layout(view.key) for other, view in views.items() if other != name}
+        siblings = {other: Layout(view.key, form=view.form) for other, view in views.items() if other != name}
         return RedisView(Bookkeeping(self._client, f"{self.pipeline}:{self.name}:{name}"), views[name], siblings)
 
     @cached_property

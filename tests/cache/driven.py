@@ -52,8 +52,8 @@ def contents(rig):
 
 
 class Driven:
-    def __init__(self, rig, settings, schema=ITEMS, beside=None):
-        self.rig, self.schema = rig, schema
+    def __init__(self, rig, settings, schema=ITEMS, beside=None, prefixed=True):
+        self.rig, self.schema, self._prefixed = rig, schema, prefixed
         self.raw = redis.Redis.from_url(rig.addresses["REDIS_URL"])  # takes and gives bytes
         self.topic, self.table = [], {}
         self.configure(settings, beside)
@@ -62,6 +62,8 @@ class Driven:
     def configure(self, settings, beside=None):
         views = {"items": settings, **(beside or {})}
         self.rig.configure(["items"], cache={name: {"from": "items", **each} for name, each in views.items()})
+        if not self._prefixed:
+            self.rig.file.write_text(self.rig.file.read_text().replace(f"{self.rig.name}:", ""))
         self.sink = self.rig.pipeline().sinks["cache"]
         self.view = self.sink.view("items")
 

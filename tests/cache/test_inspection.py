@@ -1,10 +1,12 @@
 """What verify is shown of a Redis view, and what a repair may touch."""
 
+import copy
 import json
 
 import pytest
 
 from cdc import TransientError
+from cdc.dev.servers import Redis
 from cdc_redis.bookkeeping import Bookkeeping
 from tests.cache.driven import FORMS, ITEMS, ORIGIN, Driven, contents, schema_of
 
@@ -94,6 +96,41 @@ def test_key_that_another_pipeline_could_have_made_is_ours_only_if_we_wrote_it(r
     assert list(found(items).values()) == [{"name": "mine:x", "note": "edited"}]
     items.rebuild()
     assert contents(rig) == {mine: {"name": "mine:x", "note": "n"}, "p:theirs:x": "theirs"}
+
+
+@pytest.mark.parametrize("form", ["set", "hash"])
+def test_views_of_a_sink_that_could_make_the_same_key_are_told_apart_by_type_and_bookkeeping(rig, form):
+    wide = {"key": "p:{name}"}
+    narrow = {"as": form, "key": "p:{name}:x"} | ({"member": "{note}"} if form == "set" else {})
+    items = Driven(rig, narrow, BY_NAME, beside={"wide": wide})
+    other = copy.copy(items)
+    other.view, other.topic, other.table = items.sink.view("wide"), [], {}
+    other.create()
+    items.apply(items.put(name="a", note="n"))
+    other.apply(other.put(name="a", note="n"), other.put(name="b:x", note="n"))
+    right = contents(rig)
+    assert (len(right), items.drift(), other.drift()) == (3, {}, {})
+    if form == "set":
+        rig.cache.sadd(items.key("p:a:x"), "stray")
+        rig.cache.sadd(items.key("p:c:x"), "stray")
+        assert (set(found(items)), other.drift()) == ({"p:a:x stray", "p:c:x stray"}, {})
+    for each in (items, other):
+        each.repair()
+        each.rebuild()
+    assert contents(rig) == right
+
+
+def test_template_with_no_word_of_its_own_has_only_the_keys_that_it_wrote(make_rig, own_server):
+    rig = make_rig(own_server(Redis))
+    items = Driven(rig, {"key": "{name}"}, BY_NAME, prefixed=False)
+    assert [each.level for each in items.view.check(BY_NAME)] == ["warning"]
+    rig.cache.hset("session:7", "user", "ann")
+    items.apply(items.put(name="a", note="n"))
+    assert items.drift() == {}
+    items.rebuild()
+    items.configure({"key": "named:{name}"})
+    items.rebuild()
+    assert set(rig.cache.keys("[^_]*")) == {"session:7", "named:a"}
 
 
 def test_bookkeeping_is_no_part_of_a_view_whose_template_matches_anything(rig):

@@ -45,10 +45,10 @@ def test_check_finds_settings_that_do_not_fit_the_rows(rig, settings, at, words)
 
 
 @pytest.mark.parametrize("other", ["product:{id}:reviews", "product:top:{id}"])
-def test_check_refuses_a_template_that_could_make_another_views_keys(rig, other):
+def test_check_warns_of_a_template_that_could_make_another_views_keys(rig, other):
     items = Driven(rig, {"key": "product:{id}"}, schema_of(id="text"), beside={"other": {"key": other}})
     [finding] = items.view.check(items.schema)
-    assert "A key of the view other" in finding.problem
+    assert (finding.level, "A key of the view other" in finding.problem) == ("warning", True)
 
 
 def test_shaping_belongs_to_the_definition(rig):

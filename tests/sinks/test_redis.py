@@ -6,6 +6,7 @@ import pytest
 
 from cdc import FatalError, Origin, TransientError
 from cdc.dev.servers import Redis
+from cdc.sink import Reading
 from tests.sinks.direct import Direct, schema_of
 
 HASH = {"as": "hash"}
@@ -47,7 +48,7 @@ def test_bookkeeping_has_the_documented_format(rig):
         "generation": generation,
         "origin": '{"topic":"items","topic_id":"first","key_since":0}',
         "definition": f'{{"as":"hash","key":"{rig.name}:items:{{id}}"}}',
-        "layout": f'{{"key":"{rig.name}:items:{{id}}","row_key":["id"],"spellings":{{"id":"integer"}}}}',
+        "layout": f'{{"key":"{rig.name}:items:{{id}}","row_key":["id"],"spellings":{{"id":"integer"}},"as":"hash"}}',
         "created_ms": str(items.generation.created_ms),
         "state": "live",
         "offset:0": "2",
@@ -100,6 +101,16 @@ def test_rebuild_from_another_table_keeps_a_key_that_both_make(rig):
     new.create(Origin("others", "second", 0))
     new.apply(new.put(1, id=1, rank=2))
     new.view.activate(new.generation)
+    assert list(rig.keys()) == ["1:2"]
+
+
+def test_rebuild_with_another_key_for_someone_elses_topic_keeps_a_key_that_both_make(rig):
+    for key in (("id", "rank"), ("id",)):
+        schema = schema_of(key, id="integer", rank="integer")
+        items = Direct(rig, "cache", schema, create=False, key="{id}:{rank}")
+        items.create(Origin("items", "first", 0, Reading("", "json", schema.columns[: len(key)], 1)))
+        items.apply(items.put(1, id=1, rank=2))
+        items.view.activate(items.generation)
     assert list(rig.keys()) == ["1:2"]
 
 

@@ -72,6 +72,11 @@ local function is_claimed(key, member, held)
   return held ~= nil and held.as == definition.as and held.key == key and (held.member or '') == member
 end
 
+-- Whether it is ours whatever the bookkeeping says. places.py sets the flags.
+local function is_ours(key, flags)
+  return flags:find('o') or flags:find('t') and type_of(key) == forms[definition.as].type
+end
+
 local function expire(held, new)
   -- A rebuild writes the same version again, which must not lengthen its life.
   local kept = held and held.v == new.v and held.expires

@@ -14,7 +14,7 @@ for at = 3, #ARGV, 4 do
     redis.call('HSET', rows, row, cjson.encode(held))
   end
 
-  local claimed, ours = is_claimed(key, member, held), flags:find('o')
+  local claimed, ours = is_claimed(key, member, held), is_ours(key, flags)
   if definition.as == 'aggregate' then
     if claimed or ours then
       local group = read_group(totals, key)
