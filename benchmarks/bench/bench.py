@@ -11,7 +11,7 @@ from tests.support.rig import Rig
 from tests.support.running import Processes
 
 PARTITIONS = 4
-WAIT_SECONDS = 900
+WAIT_SECONDS = 300
 SIZE_STEP = 100  # every size is a whole number of transactions
 
 # Not the database that tests use, so that its size counts our keys even on a shared server.
