@@ -40,15 +40,13 @@ class RedisInspector(Inspector):
         return [self._expected(change) for change in changes]
 
     def scan(self) -> Iterator[Sequence[Item]]:
-        for page in pages(self._places.scan()):
-            yield self._read(page)
+        yield from self._read(self._places.scan())
         if self._settings.ttl:
-            for page in pages(Place(entry.key.encode()) for _, entry in self._books.entries() if entry.key):
-                yield [item for item in self._read(page) if item.expired]
+            for page in self._read(Place(entry.key.encode()) for _, entry in self._books.entries() if entry.key):
+                yield [item for item in page if item.expired]
 
     def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
-        for page in pages(self._named(ids)):
-            yield from self._read(page)
+        return chain.from_iterable(self._read(self._named(ids)))
 
     def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
         places = self._named(item_id for item_id, _ in drifted)
@@ -76,9 +74,16 @@ class RedisInspector(Inspector):
         """The row whose version stands for the item's, where the place itself names none."""
         return None
 
-    def _read(self, places: Sequence[Place]) -> list[Item]:
-        arguments = (part for place in places for part in self._places.arguments(place, self._row_behind(place)))
-        require_present(answers := self._books.run("read", [self._generation, *arguments]))
+    def _read(self, places: Iterable[Place]) -> Iterator[list[Item]]:
+        for page in pages(places):
+            while page:
+                arguments = (part for place in page for part in self._places.arguments(place, self._row_behind(place)))
+                require_present(answer := self._books.run("read", [self._generation, *arguments]))
+                done, answers = answer
+                yield self._items(page, answers)
+                del page[:done]
+
+    def _items(self, places: Sequence[Place], answers: Iterable[tuple[int, bytes, bytes, Any]]) -> list[Item]:
         return [
             Item(
                 places[number].id(self._has_members),

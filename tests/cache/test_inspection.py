@@ -205,3 +205,11 @@ def test_row_whose_delete_was_missed_is_withdrawn_and_one_written_since_stays(ri
     items.apply(*old)
     assert drifted
     assert items.drift() == {}
+
+
+@pytest.mark.parametrize("form", ["hash", "json"])
+def test_large_rows_are_read_a_few_at_a_time(rig, form):
+    items = Driven(rig, {"as": form, "key": "items:{name}"}, BY_NAME)
+    items.apply(*(items.put(name=str(number), note="x" * (1 << 20)) for number in range(10)))
+    assert [len(page) for page in items.inspector().scan()] == [4, 4, 2]
+    assert items.drift() == {}

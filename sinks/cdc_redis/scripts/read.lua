@@ -1,5 +1,6 @@
 -- Reads keys or members together with their rows' entries. ARGV: the generation, then places of four values each.
--- Returns for each place: its number, the version held, what is odd about it, and its value. Absent ones are left out.
+-- Returns how many places fit into one answer, and for each of those that exists: its number, the version held, what is
+-- odd about it, and its value.
 if generation ~= ARGV[1] then
   return 'replaced'
 end
@@ -52,8 +53,13 @@ local function read(key, member, whole_key, expires)
   return odd_expiry(key, expires) or lost and 'lacks bookkeeping' or '', readers[found](key)
 end
 
-local found = {}
+local MAX_BYTES = 4 * 1024 * 1024
+
+local found, size = {}, 0
 for at = 2, #ARGV, 4 do
+  if size >= MAX_BYTES then
+    return { (at - 2) / 4, found }
+  end
   local key, member, row, flags = unpack(ARGV, at, at + 3)
   local held = flags:find('r') and entry_of(row) or nil
   local claimed = is_claimed(key, member, held)
@@ -62,7 +68,8 @@ for at = 2, #ARGV, 4 do
     local oddity, value = read(key, member, not flags:find('m'), expires)
     if oddity then
       found[#found + 1] = { (at - 2) / 4, held and held.v or '', oddity, value }
+      size = size + #(type(value) == 'table' and table.concat(value) or value)
     end
   end
 end
-return found
+return { (#ARGV - 1) / 4, found }
