@@ -4,20 +4,25 @@ from dataclasses import dataclass
 
 from cdc.connector import Message
 from cdc.errors import FatalError
+from cdc.interval import Interval
 from cdc.log import topics
 from cdc.log.clients import Kafka
 from cdc.log.names import InternalTopics, is_topic_name
 from cdc.reader.events import RECORD_OVERHEAD_BYTES
 from cdc.reader.transaction import Transaction
 
+REFUSAL_SECONDS = 1  # for which Kafka is not asked again about a topic, however many rows name it
+
 _HEADER_OVERHEAD_BYTES = 10
+_MESSAGE_OVERHEAD_BYTES = 40
 _INTERNAL_ENDINGS = tuple(name.removeprefix(".") for name in InternalTopics("", "").all)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Destination:
     max_bytes: int
     compacted: bool
+    queued_bytes: int = 0  # at most, in the producer
 
 
 class MessageWriter:
@@ -25,16 +30,17 @@ class MessageWriter:
         self._kafka = kafka
         self._transaction = transaction
         self._destinations: dict[str, _Destination] = {}
+        self._refusals: dict[str, str] = {}
+        self._refusals_lapse = Interval(REFUSAL_SECONDS)
 
     def send(self, message: Message) -> str | None:
         """Or say why not. What a broker would refuse must be found here: it would fail every batch for good."""
         topic = message.topic
         if not is_topic_name(topic) or topic.endswith(_INTERNAL_ENDINGS):
             return f"{topic[:300]!r} cannot be its topic. Use up to 249 letters, digits, '.', '_' or '-'."
-        try:
-            destination = self._destinations.get(topic) or self._open(topic)
-        except FatalError as error:
-            return error.problem
+        destination = self._destinations.get(topic) or self._open(topic)
+        if isinstance(destination, str):
+            return destination
         headers = list(message.headers.items())
         size = len(message.key or b"") + len(message.value or b"") + RECORD_OVERHEAD_BYTES
         size += sum(len(name.encode()) + len(value or b"") + _HEADER_OVERHEAD_BYTES for name, value in headers)
@@ -42,11 +48,24 @@ class MessageWriter:
             return f"It is about {size} bytes, and the topic {topic} takes {destination.max_bytes}."
         if destination.compacted and message.key is None:
             return f"It has no key, and the topic {topic} is compacted."
+        # A broker holds each of the producer's batches to the topic's limit, and the producer does not know it.
+        if destination.queued_bytes + size > destination.max_bytes:
+            self._transaction._flush()
+            destination.queued_bytes = 0
+        destination.queued_bytes += size - RECORD_OVERHEAD_BYTES + _MESSAGE_OVERHEAD_BYTES
         self._transaction.write(topic, message.key, message.value, headers)
         return None
 
-    def _open(self, topic: str) -> _Destination:
-        topics.ensure_message_topics(self._kafka, [topic])
-        config = topics.configs(self._kafka, [topic])[topic]
+    def _open(self, topic: str) -> _Destination | str:
+        """Or Kafka's refusal."""
+        if self._refusals_lapse.due():
+            self._refusals.clear()
+        if topic in self._refusals:
+            return self._refusals[topic]
+        try:
+            topics.ensure_message_topics(self._kafka, [topic])
+            config = topics.configs(self._kafka, [topic])[topic]
+        except FatalError as error:
+            return self._refusals.setdefault(topic, error.problem)
         limit = min(int(config["max.message.bytes"]), self._kafka.max_message_bytes)
         return self._destinations.setdefault(topic, _Destination(limit, "compact" in config["cleanup.policy"]))
