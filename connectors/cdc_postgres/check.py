@@ -1,6 +1,6 @@
 """`cdc check` for Postgres: all that a reader would stumble over, found without changing anything."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
 
 from msgspec.structs import replace
@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from cdc import CdcError, Finding, Survey
 from cdc_postgres import server_settings
 from cdc_postgres.catalog.inventory import Inventory, take_inventory
+from cdc_postgres.catalog.table import Table
+from cdc_postgres.catalog.type_grants import missing_type_grants
 from cdc_postgres.connection import Connection, connect, connect_for_replication, postgres_errors
 from cdc_postgres.documents.advice import document_findings
 from cdc_postgres.identifiers import quote
@@ -24,9 +26,10 @@ def check(scope: Scope, needed: Collection[str], running: Collection[str]) -> Su
             types = Types(connection)
             inventory = take_inventory(connection, scope, types)
             findings += _publication_findings(inventory, scope) + table_findings(inventory, scope, needed, running)
+            findings += _outbox_findings(scope)
             formats = Formats(types, scope.mask_keys)
             for topic, table in inventory.tables.items():
-                for each in document_findings(connection, table, table.document, formats) if table.document else ():
+                for each in _query_findings(connection, scope, table, formats):
                     findings.append(replace(each, level="warning") if topic in running else each)
             return Survey(findings, {topic: formats.of(table).schema for topic, table in inventory.tables.items()})
     except CdcError as error:
@@ -81,6 +84,22 @@ def _server_findings(connection: Connection, scope: Scope) -> list[Finding]:
         problem = f"Postgres has invalidated the slot {scope.slot}."
         findings.append(Finding(problem, "The reader will make a new one and refresh every table.", level="warning"))
     return findings
+
+
+def _query_findings(connection: Connection, scope: Scope, table: Table, formats: Formats) -> Iterable[Finding]:
+    if document := table.document:
+        grants = missing_type_grants(connection, table, formats.types, ("documents", document.name))
+        return grants or document_findings(connection, table, document, formats)
+    at = ("outbox", "table") if table.outbox else ("tables", scope.entries(table.schema, table.name)[0])
+    return missing_type_grants(connection, table, formats.types, at)
+
+
+def _outbox_findings(scope: Scope) -> list[Finding]:
+    outbox = scope.settings.outbox
+    if not (outbox and outbox.topic_prefix.startswith(scope.topic_prefix)):
+        return []
+    problem = f"Topics that start with {scope.topic_prefix} are kept for events, so no message could be sent."
+    return [Finding(problem, "Choose another prefix.", ("outbox", "topic_prefix"))]
 
 
 def _publication_findings(inventory: Inventory, scope: Scope) -> list[Finding]:

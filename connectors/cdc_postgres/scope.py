@@ -21,6 +21,10 @@ class Rules(Struct, frozen=True, omit_defaults=True):
     key: tuple[str, ...] = ()
     mask: dict[str, Mask] = {}
 
+    @property
+    def hides(self) -> bool:
+        return bool(self.exclude or self.columns or self.mask)
+
 
 class Scope:
     def __init__(self, pipeline: str, connector: str, settings: PostgresSettings) -> None:
@@ -39,6 +43,7 @@ class Scope:
         self.documents = {
             name: document.topic or topic_name(*self._prefix, name) for name, document in settings.documents.items()
         }
+        self.topic_prefix = topic_name(*self._prefix, "")
         self.outbox_topic = topic_name(*self._prefix, "_outbox")  # holds the rows that could not be sent
         secrets = (mask.hash for table in settings.tables for mask in table.mask.values() if mask.hash)
         self.mask_keys = {fingerprint(key := secret.get_secret_value().encode()): key for secret in secrets}
@@ -65,7 +70,7 @@ class Scope:
     def writes(self, topic: str) -> bool:
         """Whether this connector's events go to that topic, or could come to."""
         named = [table.topic for table in self.settings.tables]
-        return topic.startswith(topic_name(*self._prefix, "")) or topic in (*named, *self.documents.values())
+        return topic.startswith(self.topic_prefix) or topic in (*named, *self.documents.values())
 
 
 def _mask(settings: MaskSettings) -> Mask:

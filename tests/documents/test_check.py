@@ -1,6 +1,7 @@
 """What `check` says of documents."""
 
 import pytest
+from psycopg.conninfo import make_conninfo
 
 from cdc.errors import ConfigError
 from cdc.monitor.check import check
@@ -65,3 +66,22 @@ def test_sql_of_findings_mends_weak_identities_and_missing_indexes(rig):
     for each in warnings:
         rig.sql(each.sql)
     assert findings(rig, **PRODUCT) == []
+
+
+def test_sql_of_findings_grants_the_schemas_of_types_that_are_compared(rig):
+    rig.sql(f"""
+        CREATE SCHEMA extensions; CREATE EXTENSION citext SCHEMA extensions;
+        CREATE SCHEMA types; CREATE TYPE types.mood AS ENUM ('glad'); CREATE DOMAIN mood AS types.mood;
+        CREATE SCHEMA unused; CREATE TYPE unused.size AS ENUM ('big');
+        CREATE TABLE users (email extensions.citext PRIMARY KEY);
+        CREATE TABLE products (id int PRIMARY KEY, mood mood, size unused.size);
+        CREATE ROLE {rig.name} LOGIN REPLICATION PASSWORD 'reader'; GRANT CREATE ON DATABASE {rig.name} TO {rig.name};
+        ALTER TABLE users OWNER TO {rig.name}; ALTER TABLE products OWNER TO {rig.name}""")
+    try:
+        rig.environment["DATABASE_URL"] = make_conninfo(rig.url, user=rig.name, password="reader")
+        grants = sorted(each.sql for each in findings(rig, ["users"], where={"mood": "glad"}))
+        assert grants == [f'GRANT USAGE ON SCHEMA "{name}" TO "{rig.name}";' for name in ("extensions", "types")]
+        rig.sql("".join(grants))
+        assert findings(rig, ["users"], where={"mood": "glad"}) == []
+    finally:
+        rig.sql(f"DROP OWNED BY {rig.name}; DROP ROLE {rig.name}")

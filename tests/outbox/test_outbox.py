@@ -6,11 +6,15 @@ import threading
 from collections import defaultdict
 
 import pytest
+from confluent_kafka.admin import NewTopic
 
 from cdc import dlq
 from cdc.errors import FatalError
+from cdc.log import topics
 from cdc.monitor.check import check
+from cdc.reader import messages
 from cdc_postgres.outbox import sender
+from cdc_postgres.reading.state import Backlog
 from tests.postgres.streaming import drop_slot
 from tests.support.forked import ForkedReader
 from tests.support.topics import compacted
@@ -171,3 +175,50 @@ def test_backlog_too_large_to_send_is_reported(rig, monkeypatch):
     dlq.retry(rig.pipeline())
     rig.wait()
     assert payloads(rig, topic) == [2]
+
+
+def test_messages_that_fit_a_topic_one_by_one_but_not_together_are_sent(rig):
+    topic = prepare(rig)
+    rig.kafka.create_topics([NewTopic(topic, 1, 1, config={"max.message.bytes": "20000"})])[topic].result()
+    noise = "(SELECT string_agg(md5(n || ' ' || m), '') FROM generate_series(1, 99) m)"
+    rig.sql(f"""INSERT INTO outbox SELECT n, '{topic}', 'k', jsonb_build_array(n, {noise})
+                  FROM generate_series(1, 100) n""")
+    rig.start()
+    rig.wait()
+    assert [number for number, _ in payloads(rig, topic)] == list(range(1, 101))
+
+
+def test_kafka_is_not_asked_by_the_row_about_a_topic_that_it_refuses(rig, monkeypatch):
+    topic = prepare(rig, topic_prefix=f"{rig.name}.")
+    rig.sql(INSERT, [topic, "k", "1"])
+    rig.sql("INSERT INTO outbox (topic) SELECT %s FROM generate_series(1, 50)", [topic.replace("out.", "out_")])
+    asked, ensure = [], topics.ensure_message_topics
+    monkeypatch.setattr(topics, "ensure_message_topics", lambda *given: asked.append(1) or ensure(*given))
+    monkeypatch.setattr(messages, "REFUSAL_SECONDS", 600)
+    rig.start()
+    with pytest.raises(FatalError, match="50 dead letter"):
+        rig.wait()
+    assert len(asked) == 2
+
+
+def test_snapshot_of_a_backlog_hides_no_message_after_a_gap(rig, monkeypatch):
+    topic = prepare(rig)
+    [(ahead,)] = rig.sql("SELECT pg_current_xact_id()::text::int8 + 100000000")
+    monkeypatch.setattr(sender, "Backlog", lambda *_: Backlog(f"{ahead}:{ahead}:", "a mark that the gap swallows"))
+    running = rig.start()
+    rig.wait()
+    running.stop()
+    drop_slot(rig)
+    rig.start()
+    with pytest.raises(FatalError, match="some of its rows may not be sent"):
+        rig.wait()
+    rig.sql(INSERT, [topic, "k", "1"])
+    dlq.retry(rig.pipeline())
+    rig.wait()
+    assert payloads(rig, topic) == [1]
+
+
+def test_prefix_that_would_refuse_every_message_is_a_finding(rig):
+    prepare(rig, topic_prefix=f"{rig.name}.store.events.")
+    [finding] = check(rig.pipeline())
+    assert (finding.level, finding.at[-1]) == ("error", "topic_prefix")

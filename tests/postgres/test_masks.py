@@ -1,11 +1,13 @@
 """A masked column's true values reach no topic."""
 
+import base64
 import hmac
 
 import pytest
 
-from cdc.errors import ConfigError
+from cdc.errors import ConfigError, FatalError
 from cdc.monitor.check import check
+from cdc_postgres.documents import updates
 from tests.postgres.streaming import LARGE, changes, streaming
 from tests.support.topics import compacted
 
@@ -23,12 +25,17 @@ def digest(text, key=KEY):
     return hmac.digest(key.encode(), text.encode(), "sha256").hex()
 
 
+def all_written(rig):
+    topics = [name for name in rig.kafka.list_topics(timeout=20).topics if name.startswith(rig.name)]
+    return b"".join(record.value or b"" for topic in topics for record in rig.records(topic))
+
+
 def assert_nothing_leaked(rig):
     rig.wait()
-    topics = [name for name in rig.kafka.list_topics(timeout=20).topics if name.startswith(rig.name)]
-    written = b"".join(record.value or b"" for topic in topics for record in rig.records(topic))
+    written = all_written(rig)
     assert digest("secret-1").encode() in written
-    assert not [word for word in (b"secret-", b":99887766", KEY.encode()) if word in written]
+    hidden = (b"secret-", base64.b64encode(b"secret"), b":99887766", KEY.encode())
+    assert not [word for word in hidden if word in written]
 
 
 def test_values_are_hashed_or_replaced_in_snapshot_stream_and_documents(rig):
@@ -47,6 +54,27 @@ def test_values_are_hashed_or_replaced_in_snapshot_stream_and_documents(rig):
     rig.sql(f"ALTER TABLE items REPLICA IDENTITY DEFAULT; UPDATE items SET email = 'secret-' || {LARGE}")
     rig.sql("UPDATE items SET note = 'with the email unsent'")
     assert_nothing_leaked(rig)
+
+
+def test_fan_out_keeps_masked_join_values_out_of_the_checkpoint(rig, monkeypatch):
+    monkeypatch.setattr(updates, "MAX_AT_ONCE", 0)
+    alike = {"table": "items", "join": {"email": "email"}, "columns": "id"}
+    streaming(rig, TABLE, MASKED, documents={"item": {"table": "items", "embed": {"alike": alike}}})
+    rig.sql("INSERT INTO items VALUES (3, 'secret-1')")
+    assert_nothing_leaked(rig)
+    assert compacted(rig.records(f"{rig.name}.store.item"))[b'{"id":1}']["alike"] == [{"id": 1}, {"id": 3}]
+
+
+def test_outbox_row_that_is_kept_holds_no_hidden_column(rig):
+    outbox = {"table": "items", "topic_prefix": f"{rig.name}.out.", "topic": "note", "key": "id", "payload": "note"}
+    rig.sql(TABLE)
+    rig.configure(MASKED, outbox=outbox)
+    rig.start()
+    with pytest.raises(FatalError, match="2 dead letter"):
+        rig.wait()
+    assert b"secret-" not in all_written(rig)
+    kept = compacted(rig.records(f"{rig.name}.store._outbox"))[b'{"id":1}']
+    assert kept == {"id": 1, "email": None, "pin": None, "note": "a"}
 
 
 def test_no_rename_uncovers_a_masked_column(rig):

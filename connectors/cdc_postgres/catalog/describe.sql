@@ -36,7 +36,9 @@ SELECT json_build_object(
         SELECT coalesce(json_agg(json_build_array(
                    attnum, attname, atttypid::int8, atttypmod, format_type(atttypid, atttypmod), attnotnull, attgenerated,
                    CASE WHEN attgenerated <> '' THEN (SELECT min(oid)::text FROM pg_attrdef WHERE adrelid = c.oid AND adnum = attnum)
-                        ELSE '' END) ORDER BY attnum), '[]')
+                        ELSE '' END,
+                   CASE WHEN attcollation IN (0, 'pg_catalog.default'::regcollation) THEN '' ELSE attcollation::regcollation::text END,
+                   coalesce((SELECT NOT collisdeterministic FROM pg_collation WHERE oid = attcollation), false)) ORDER BY attnum), '[]')
           FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
     'unique', (
         SELECT coalesce(json_agg(json_build_object(

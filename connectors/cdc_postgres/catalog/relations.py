@@ -25,6 +25,8 @@ class Attribute(Struct, frozen=True, array_like=True):
     not_null: bool
     generated: str  # "s" for stored, "v" for virtual, or empty
     stamp: str  # changes when its values can have changed with no write
+    collation: str = ""  # as SQL, unless it is the database's
+    inexact: bool = False  # its collation takes different texts for equal
 
 
 class UniqueIndex(Struct, frozen=True):

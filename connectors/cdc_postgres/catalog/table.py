@@ -97,6 +97,17 @@ class Table(Struct, frozen=True):
         return [self, *(hops[-1].table for hops, _ in (self.document.paths() if self.document else ()))]
 
     @property
+    def join_sides(self) -> "Iterator[tuple[Table, tuple[str, ...]]]":
+        """The table and columns at each end of each join of its documents."""
+        for hops, _ in self.document.paths() if self.document else ():
+            yield hops[-2].table if len(hops) > 1 else self, hops[-1].outer
+            yield hops[-1].table, hops[-1].inner
+
+    @property
+    def joins_by_hidden(self) -> bool:
+        return any(each.name in columns for table, columns in self.join_sides for each in table.hidden)
+
+    @property
     def oids(self) -> list[int]:
         """Of all that a change to its rows can be made in."""
         return [oid for member in self.members for oid in (member.oid, *(member.leaves or ()))]

@@ -27,10 +27,7 @@ def document_findings(connection: Connection, root: Table, document: Part, forma
 
     indexed = set(connection.execute(_LEADING_COLUMNS, [root.oids]))
     # Inner columns find a parent's children, and outer ones find a changed child's parents.
-    sides: dict[tuple[int, tuple[str, ...]], Table] = {}
-    for path, _ in document.paths():
-        outer, hop = path[-2].table if len(path) > 1 else root, path[-1]
-        sides |= {(outer.oid, hop.outer): outer, (hop.table.oid, hop.inner): hop.table}
+    sides = {(table.oid, columns): table for table, columns in root.join_sides}
     for (oid, columns), table in sides.items():
         if not any((oid, column) in indexed for column in columns):
             concurrently = "CONCURRENTLY " if table.leaves is None else ""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from cdc.config.conditions import Condition
+from cdc_postgres.catalog.relations import Attribute
 from cdc_postgres.catalog.table import Hop, Part, Table
 from cdc_postgres.identifiers import quote
 from cdc_postgres.reading.formats import Formats
@@ -17,11 +18,13 @@ JoinValues = Sequence[bytes]
 class _Term:
     sql: str
     type: PgType
+    attribute: Attribute
 
     def equals(self, other: "_Term") -> str:
+        """This is the side to be found by its index."""
         # An extension's `=` is in its own schema, and without it two citext values would be compared as text.
         operator = self.type.operators.equal if self.type.operators == other.type.operators else "="
-        return f"{self.sql} {operator} {other.sql}"
+        return f"{self.sql} {operator} {other.sql}{_collate(self.attribute, other.attribute)}"
 
 
 class Clauses:
@@ -58,23 +61,24 @@ class Clauses:
         listed, terms = self._values(last.table, last.inner, values)
         if not hops:
             return f"EXISTS (SELECT FROM {listed} WHERE {_equal(self._terms('t', root, last.outer), terms)})"
-        start = _equal(self._terms("t1", hops[0].table, hops[0].inner), self._terms("t", root, hops[0].outer))
+        start = _equal(self._terms("t", root, hops[0].outer), self._terms("t1", hops[0].table, hops[0].inner))
         end = _equal(self._terms(f"t{len(hops)}", hops[-1].table, last.outer), terms)
-        return f"EXISTS (SELECT FROM {_from(hops)}, {listed} WHERE {start} AND {self._chain(hops)} AND {end})"
+        chain = self._chain(hops, inward=False)
+        return f"EXISTS (SELECT FROM {_from(hops)}, {listed} WHERE {start} AND {chain} AND {end})"
 
-    def _chain(self, hops: Sequence[Hop]) -> str:
-        joins = (
-            _equal(self._terms(f"t{n + 1}", hop.table, hop.inner), self._terms(f"t{n}", hops[n - 1].table, hop.outer))
+    def _chain(self, hops: Sequence[Hop], inward: bool = True) -> str:
+        sides = (
+            (self._terms(f"t{n + 1}", hop.table, hop.inner), self._terms(f"t{n}", hops[n - 1].table, hop.outer))
             for n, hop in enumerate(hops[1:], 1)
         )
+        joins = (_equal(inner, outer) if inward else _equal(outer, inner) for inner, outer in sides)
         return " AND ".join(["true", *joins])
 
     def _values(self, table: Table, columns: Sequence[str], values: Iterable[JoinValues]) -> tuple[str, list[_Term]]:
         # The first row matches nothing, and gives the others their types.
         rows = [f"(-1, {', '.join(typed('NULL', table, column) for column in columns)})"]
         rows += [f"({number}, {', '.join(map(literal, texts))})" for number, texts in enumerate(values)]
-        types = (self._formats.type_of(table, column) for column in columns)
-        terms = [_Term(comparable(f"k.column{index}", each), each) for index, each in enumerate(types, 2)]
+        terms = [self._term(f"k.column{index}", table, column) for index, column in enumerate(columns, 2)]
         return f"(VALUES {', '.join(rows)}) k", terms
 
     def _terms(self, alias: str, table: Table, columns: Iterable[str]) -> list[_Term]:
@@ -82,8 +86,20 @@ class Clauses:
 
     def _find(self, column: str, tables: dict[str, Table]) -> _Term:
         alias, table = next(each for each in reversed(tables.items()) if each[1].attribute(column))
-        pg_type = self._formats.type_of(table, column)
-        return _Term(comparable(f"{alias}.{quote(column)}", pg_type), pg_type)
+        return self._term(f"{alias}.{quote(column)}", table, column)
+
+    def _term(self, sql: str, table: Table, column: str) -> _Term:
+        attribute = next(each for each in table.attributes if each.name == column)
+        pg_type = self._formats.types.get(attribute.type_oid)
+        return _Term(comparable(sql, pg_type), pg_type, attribute)
+
+
+def _collate(sought: Attribute, given: Attribute) -> str:
+    """Postgres cannot choose between two collations. Exact ones all mean the same, so the index's own serves."""
+    if sought.collation == given.collation:
+        return ""
+    chosen = min((each.collation for each in (sought, given) if each.inexact), default=sought.collation)
+    return f" COLLATE {chosen or quote('default')}"
 
 
 def _from(hops: Sequence[Hop]) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import msgspec
 from msgspec.structs import replace
@@ -32,10 +32,12 @@ class Planner:
         self._admission = admission
         self._topic = ""
         self._needs: list[tuple[Place, Refusal]] = []
+        self._before: dict[int, Table] = {}
 
     def plan(self, name: str, settings: DocumentSettings, before: Table | None) -> Table:
         """The root table, with its `document`. `before` is the last plan."""
         self._topic, self._needs = self._admission.scope.documents[name], []
+        self._before = {each.oid: each for each in before.members} if before else {}
         at, definition = ("documents", name), definition_of(settings)
         root = self._admit(self._relation(settings.table, (*at, "table")), Demands(), at)
         earlier = before.document if before and before.definition == definition else None
@@ -101,13 +103,15 @@ class Planner:
             routes = two_hops(firsts, links.between(middle, target.oid, settings.join))
         else:
             routes = [(link,) for link in links.between(outer.oid, target.oid, settings.join)]
-            if not routes and settings.join is None:
-                routes = links.through_any(outer.oid, target.oid)
-        # A foreign key that a migration adds does not unsettle a join that is in use.
-        in_use = [(hop.table.oid, hop.outer, hop.inner) for hop in earlier.hops] if earlier else None
-        routes = [each for each in routes if [(s.end, s.outer, s.inner) for s in each] == in_use] or routes
-        if len(routes) > 1:
+            if settings.join is None and (not routes or (earlier and len(earlier.hops) > 1)):
+                routes += links.through_any(outer.oid, target.oid)
+        # No migration changes what an embed means, whichever foreign keys it adds or drops.
+        if earlier and (in_use := self._in_use(routes, earlier.hops)):
+            routes = [in_use]
+        elif len(routes) > 1 or (earlier and routes):
             problem = f"{outer.label} can be joined to {target.label} in {len(routes)} ways."
+            if earlier:
+                problem = f"The foreign key that was followed no longer joins {outer.label} to {target.label}."
             choices = "\n".join(f"  {self._spell(route)}" for route in routes)
             raise Unplannable(Finding(problem, f"Add one of these:\n{choices}", at))
         if routes:
@@ -117,6 +121,29 @@ class Planner:
             remedy = f"Pair the columns, as in join: {{column of {outer.name}: column of {target.name}}}."
             raise Unplannable(Finding(f"No foreign key{named} joins {outer.label} to {target.label}.", remedy, at))
         return routes[0]
+
+    def _in_use(self, routes: Sequence[Route], hops: Sequence[Hop]) -> Route | None:
+        """The one with the names that these hops have, or else with their columns under new names."""
+        for renamed in (False, True):
+            for route in routes:
+                if len(route) == len(hops) and all(map(partial(self._is_hop, renamed=renamed), route, hops)):
+                    return route
+        return None
+
+    def _is_hop(self, link: Link, hop: Hop, renamed: bool) -> bool:
+        outer = self._names_now(link.start, hop.outer) if renamed else hop.outer
+        inner = self._names_now(link.end, hop.inner) if renamed else hop.inner
+        ends = (hop.table.oid, self._admission.oids.get((hop.table.schema, hop.table.name)))
+        return link.end in ends and link.pairs == frozenset(zip(outer, inner, strict=True))
+
+    def _names_now(self, oid: int, names: tuple[str, ...]) -> tuple[str, ...]:
+        if oid not in self._before:
+            return names
+        self._admission.load([oid])
+        relation = self._admission.relations.get(oid)
+        now = {each.number: each.name for each in relation.attributes} if relation else {}
+        renames = {each.name: now.get(each.number, "") for each in self._before[oid].attributes}
+        return tuple(renames.get(name, "") for name in names)
 
     def _spell(self, route: Sequence[Link]) -> str:
         if len(route) == 1:

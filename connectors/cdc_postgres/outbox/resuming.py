@@ -16,7 +16,9 @@ def follow_outbox(tables: Tables, table: Table) -> None:
         tables.replace(TableState(table, backlog_due=True)).announce()
         return
     old = former.state if former else TableState(table, suspended=True)  # the checkpoint was lost
-    captured = tables.replace(TableState(table, keys=old.keys, backlog_due=old.backlog_due, backlog=old.backlog))
+    # After a break its mark never comes, and its snapshot would pass for newer than the messages of another server.
+    backlog = old.backlog if old.streams else None
+    captured = tables.replace(TableState(table, keys=old.keys, backlog_due=old.backlog_due, backlog=backlog))
     captured.announce()
     unbroken = old.streams and (old.table.oid, old.table.membership) == (table.oid, table.membership)
     if not (unbroken or old.backlog_due):

@@ -15,7 +15,7 @@ from cdc_postgres.scope import Scope
 from cdc_postgres.stream import visibility
 from cdc_postgres.stream.messages import Messages
 from cdc_postgres.stream.pgoutput import RelationColumn, RowChange
-from cdc_postgres.values.rows import Unsendable, Values
+from cdc_postgres.values.rows import RowFormat, Unsendable, Values
 
 MAX_BACKLOG_BYTES = 64 << 20  # in memory. It must fit one Kafka transaction, since a crash loses its snapshot.
 
@@ -83,9 +83,17 @@ class Sender:
         except Unsendable as unsendable:
             reason = str(unsendable)
         if reason is not None:
-            outlet.put(b"c", key, None, values, stamp)
+            outlet.put(b"c", key, None, self._kept(outlet.format, values), stamp)
             outlet.emitter.reject(key, reason)
         return reason is None
+
+    def _kept(self, row_format: RowFormat, values: Values) -> Values:
+        """If `tables` hides any column, only those of the message are kept, so that no rename can uncover it."""
+        rules = self._scope.rules(*self._settings.table)
+        if not (rules and rules.hides):
+            return values
+        shown = {*row_format.key_names, *self._settings.columns.values()}
+        return [value if name in shown else None for name, value in zip(row_format.names, values, strict=True)]
 
     def _retry(self, captured: Captured, stamp: Stamp) -> bool:
         """Only rows that were dead-lettered: anyone can ask for any key, and none may be sent twice."""

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-import msgspec
-
 from cdc import Emitter, Log, Progress
 from cdc.event import NULL, Op
 from cdc.stored import open_stored
@@ -117,9 +115,7 @@ class Captured:
         state = self.state
         progress = Progress(state.refresh.rows, state.refresh.total) if state.refresh else None
         progress = progress or Progress(sum(each.rows for each in state.fan_outs), 0)
-        self._tables.log.save(
-            self.table.topic, msgspec.json.encode(state), progress if state.has_work else None, state.problem
-        )
+        self._tables.log.save(self.table.topic, state.encode(), progress if state.has_work else None, state.problem)
         if state.has_work:
             self._tables.busy[self.table.topic] = self
         else:

@@ -9,7 +9,7 @@ from cdc_postgres.connection import Connection, one_row
 from cdc_postgres.stream.pgoutput import RelationColumn
 from cdc_postgres.values.masks import MaskKeys
 from cdc_postgres.values.rows import RowFormat
-from cdc_postgres.values.types import PgType, Types
+from cdc_postgres.values.types import Types
 
 _DECLARED = "SELECT ARRAY(SELECT format_type(type, modifier) FROM unnest(%s::oid[], %s::int4[]) c (type, modifier))"
 
@@ -38,9 +38,6 @@ class Formats:
         (declared,) = one_row(connection, _DECLARED, oids, modifiers)
         typed = [(c.name, self.types.get(c.type_oid), d) for c, d in zip(columns, declared, strict=True)]
         return RowFormat(table.topic, typed, key, table.masks, self.mask_keys)
-
-    def type_of(self, table: Table, column: str) -> PgType:
-        return next(self.types.get(each.type_oid) for each in table.attributes if each.name == column)
 
     def _format(self, table: Table, names: Sequence[str], key: Sequence[str], embeds: Sequence[Part] = ()) -> RowFormat:
         by_name = {each.name: each for each in table.attributes}

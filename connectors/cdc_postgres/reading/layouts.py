@@ -89,7 +89,7 @@ def is_keyed(table: Table, sent: list[RelationColumn]) -> bool:
 
 def _safe_columns(table: Table, sent: list[RelationColumn]) -> list[RelationColumn] | None:
     """The columns that may be emitted, or None if a hidden one could be among them under another name."""
-    if not (table.rules.exclude or table.rules.mask or table.rules.columns or table.hidden):
+    if not (table.rules.hides or table.hidden):
         return sent
     names = [column.name for column in sent]
     known = [each.name for each in table.attributes]

@@ -1,6 +1,8 @@
 """What the checkpoint holds for each table, and how that changes when the catalog does."""
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cdc.stored import FORMAT
 from cdc_postgres.catalog.table import Table
@@ -62,6 +64,12 @@ class TableState(Struct):
     def is_unsettled(self) -> bool:
         """Whether it has work other than fan-outs, of which a busy table may never run out."""
         return bool(self.stale or self.clearing or self.refresh or self.keys or self.strays or self.backlog_due)
+
+    def encode(self) -> bytes:
+        """The checkpoint is in Kafka too, so hidden join values stay in memory. A restart reads every document."""
+        if self.fan_outs and self.table.joins_by_hidden:
+            return msgspec.json.encode(replace(self, fan_outs=[replace(each, values=None) for each in self.fan_outs]))
+        return msgspec.json.encode(self)
 
 
 def refresh_after(state: TableState, new: Table, strays: list[int], version: int | None) -> Refresh | None:
