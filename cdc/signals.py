@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -19,3 +20,12 @@ def unwind_on_signals() -> None:
     """For work that must clean up: SIGTERM raises `KeyboardInterrupt`, as Ctrl-C does."""
     for number in _SIGNALS:
         signal.signal(number, signal.default_int_handler)
+
+
+def stop_on_signals() -> threading.Event:
+    """For work that should finish its step first."""
+    stop = threading.Event()
+    for number in _SIGNALS:
+        # From a thread, because the handler may have interrupted the very code that holds the event's lock.
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    return stop

@@ -16,8 +16,8 @@ from cdc.log.checkpoint import Checkpoint
 from cdc.monitor.check import check
 from cdc.monitor.observer import Observer
 from cdc.monitor.wait import Deadline, wait_for_log
-from cdc.signals import unwind_on_signals
-from cdc.supervisor.child import Orders, stop_on_signals
+from cdc.signals import stop_on_signals, unwind_on_signals
+from cdc.supervisor.child import Orders
 from cdc.supervisor.parent import supervise
 
 log = structlog.get_logger()

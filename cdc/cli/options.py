@@ -21,6 +21,11 @@ def print_json(value: object) -> None:
     print(msgspec.json.encode(value).decode(), flush=True)
 
 
+def printable(line: str) -> str:
+    """For a line that quotes data, which must not steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+
+
 def describe_findings(pipeline: Pipeline, findings: Iterable[Finding]) -> str:
     return "\n".join(
         f"{pipeline.document.locate(finding.at)}: {'warning: ' if finding.level == 'warning' else ''}{finding}"

@@ -7,7 +7,7 @@ import typer
 
 from cdc import dlq as letters
 from cdc import rebuild as rebuilding
-from cdc.cli.options import DEFAULT_FILE, File, Json, print_json
+from cdc.cli.options import DEFAULT_FILE, File, Json, print_json, printable
 from cdc.cli.progress import progress_bar
 from cdc.config.pipeline import load
 from cdc.rollback import roll_back
@@ -62,5 +62,4 @@ def retry(config: File = DEFAULT_FILE) -> None:
 
 def _describe(entry: letters.Entry) -> str:
     line = f"{entry.view or entry.letter.topic} {entry.letter.key}: {entry.letter.reason}"
-    # Keys and reasons quote data, which must not steer the terminal.
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+    return printable(line)

@@ -11,7 +11,7 @@ import typer
 from msgspec import Raw
 
 from cdc import verify as verifying
-from cdc.cli.options import DEFAULT_FILE, File, Json, Timeout
+from cdc.cli.options import DEFAULT_FILE, File, Json, Timeout, printable
 from cdc.cli.progress import progress_bar
 from cdc.config.pipeline import ViewPlan, load
 from cdc.errors import ConfigError
@@ -55,8 +55,7 @@ class _TextOutput:
     def view(self, plan: ViewPlan, run: _Run) -> Report:
         report = run(plan, None)
         for line in _lines(report):
-            # Ids, values and reasons quote data, which must not steer the terminal.
-            print("".join(each if each.isprintable() else ascii(each)[1:-1] for each in line), flush=True)
+            print(printable(line), flush=True)
         return report
 
     def finish(self, ok: bool, skipped: dict[str, str]) -> None:

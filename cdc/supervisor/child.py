@@ -1,7 +1,6 @@
 """A supervised process: `python -m cdc.supervisor.child NAME`, with its orders on standard input."""
 
 import os
-import signal
 import sys
 import threading
 
@@ -13,6 +12,7 @@ from cdc.config.pipeline import Pipeline
 from cdc.diagnostics import configure_logging
 from cdc.errors import CdcError
 from cdc.reader.loop import run_reader
+from cdc.signals import stop_on_signals
 from cdc.worker.loop import run_sink
 
 EXIT_FATAL = 3
@@ -26,14 +26,6 @@ class Orders(msgspec.Struct, frozen=True):
     filename: str
     content: bytes
     accept_new_source: bool
-
-
-def stop_on_signals() -> threading.Event:
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        # From a thread, because the handler may have interrupted the very code that holds the event's lock.
-        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
-    return stop
 
 
 def _die_with_supervisor() -> None:
