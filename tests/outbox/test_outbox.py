@@ -113,16 +113,17 @@ def test_row_that_cannot_be_sent_is_kept_and_dead_lettered_and_a_retry_sends_no_
     topic = prepare(rig, topic_prefix=f"{rig.name}.")
     rig.start()
     rig.wait()
-    refused = ["elsewhere", None, f"{rig.name}.a b", f"{rig.name}.store.public.x", f"{rig.name}.cache._dead-letters"]
+    outside = f"elsewhere-{rig.name}"
+    refused = [outside, None, f"{rig.name}.a b", f"{rig.name}.store.public.x", f"{rig.name}.cache._dead-letters"]
     refused.append(topic.replace("out.", "out_"))  # which Kafka cannot tell from the other
     for number, name in enumerate([topic, *refused], 1):
         rig.sql(INSERT, [name, "k", str(number)])
     rig.sql("DELETE FROM outbox WHERE id > 2")
-    with pytest.raises(FatalError, match=r"6 dead letter.*'elsewhere' does not start with"):
+    with pytest.raises(FatalError, match=rf"6 dead letter.*'{outside}' does not start with"):
         rig.wait()
     kept = f"{rig.name}.store._outbox"
     assert sorted(row["payload"] for row in compacted(rig.records(kept)).values()) == [2, 3, 4, 5, 6, 7]
-    assert "elsewhere" not in rig.kafka.list_topics(timeout=20).topics
+    assert outside not in rig.kafka.list_topics(timeout=20).topics
 
     rig.sql("UPDATE outbox SET topic = %s", [topic])
     connector = rig.pipeline().connectors["store"]
