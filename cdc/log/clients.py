@@ -12,6 +12,7 @@ from cdc.errors import CdcError, ConfigError, FatalError, TransientError
 
 REQUEST_SECONDS = 10
 DEFAULT_MAX_MESSAGE_BYTES = 8 << 20
+DEFAULT_BATCH_BYTES = 1_000_000  # librdkafka's
 
 _COMMON = {
     "allow.auto.create.topics": False,  # a topic that the broker made would not be compacted
@@ -74,14 +75,20 @@ class Kafka:
             raise ConfigError(f"'{min(fixed)}' cannot be set: the delivery guarantees depend on it.", "Remove it.")
         if brokers := {"bootstrap.servers", "metadata.broker.list"} & self._properties.keys():
             raise ConfigError(f"'{min(brokers)}' cannot be set here.", "Name the brokers in kafka.brokers.")
-        if not self._properties.get("message.max.bytes", "0").isdecimal():
-            raise ConfigError("'message.max.bytes' is a number of bytes, with no unit.")
+        for name in ("message.max.bytes", "batch.size"):
+            if not self._properties.get(name, "0").isdecimal():
+                raise ConfigError(f"'{name}' is a number of bytes, with no unit.")
         if self._properties:
             self._try_properties()
 
     @property
     def max_message_bytes(self) -> int:
         return int(self._properties.get("message.max.bytes", DEFAULT_MAX_MESSAGE_BYTES))
+
+    @property
+    def max_batch_bytes(self) -> int:
+        """Of the records that a producer sends to one partition together."""
+        return int(self._properties.get("batch.size", DEFAULT_BATCH_BYTES))
 
     @contextmanager
     def admin(self) -> Iterator[AdminClient]:

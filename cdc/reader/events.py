@@ -7,11 +7,9 @@ import structlog
 
 from cdc.event import NULL, VERSION_HEADER, Op
 from cdc.log.dead_letters import DeadLetter
-from cdc.reader.transaction import Transaction
+from cdc.reader.transaction import RECORD_OVERHEAD_BYTES, Transaction
 
 log = structlog.get_logger()
-
-RECORD_OVERHEAD_BYTES = 1024
 
 
 @dataclass

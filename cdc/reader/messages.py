@@ -8,21 +8,17 @@ from cdc.interval import Interval
 from cdc.log import topics
 from cdc.log.clients import Kafka
 from cdc.log.names import InternalTopics, is_topic_name
-from cdc.reader.events import RECORD_OVERHEAD_BYTES
-from cdc.reader.transaction import Transaction
+from cdc.reader.transaction import RECORD_OVERHEAD_BYTES, Transaction, record_size
 
 REFUSAL_SECONDS = 1  # for which Kafka is not asked again about a topic, however many rows name it
 
-_HEADER_OVERHEAD_BYTES = 10
-_MESSAGE_OVERHEAD_BYTES = 40
 _INTERNAL_ENDINGS = tuple(name.removeprefix(".") for name in InternalTopics("", "").all)
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Destination:
     max_bytes: int
     compacted: bool
-    queued_bytes: int = 0  # at most, in the producer
 
 
 class MessageWriter:
@@ -42,17 +38,11 @@ class MessageWriter:
         if isinstance(destination, str):
             return destination
         headers = list(message.headers.items())
-        size = len(message.key or b"") + len(message.value or b"") + RECORD_OVERHEAD_BYTES
-        size += sum(len(name.encode()) + len(value or b"") + _HEADER_OVERHEAD_BYTES for name, value in headers)
+        size = record_size(message.key, message.value, headers) + RECORD_OVERHEAD_BYTES
         if size > destination.max_bytes:
             return f"It is about {size} bytes, and the topic {topic} takes {destination.max_bytes}."
         if destination.compacted and message.key is None:
             return f"It has no key, and the topic {topic} is compacted."
-        # A broker holds each of the producer's batches to the topic's limit, and the producer does not know it.
-        if destination.queued_bytes + size > destination.max_bytes:
-            self._transaction._flush()
-            destination.queued_bytes = 0
-        destination.queued_bytes += size - RECORD_OVERHEAD_BYTES + _MESSAGE_OVERHEAD_BYTES
         self._transaction.write(topic, message.key, message.value, headers)
         return None
 
@@ -67,5 +57,5 @@ class MessageWriter:
             config = topics.configs(self._kafka, [topic])[topic]
         except FatalError as error:
             return self._refusals.setdefault(topic, error.problem)
-        limit = min(int(config["max.message.bytes"]), self._kafka.max_message_bytes)
+        limit = self._transaction.open(topic, config)
         return self._destinations.setdefault(topic, _Destination(limit, "compact" in config["cleanup.policy"]))

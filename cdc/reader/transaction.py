@@ -1,7 +1,8 @@
 """The open batch: one Kafka transaction."""
 
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from confluent_kafka import KafkaException
@@ -14,6 +15,13 @@ Headers = Sequence[tuple[str, bytes | None]]
 MAX_RECORDS = 10_000
 MAX_BYTES = 8 << 20
 MAX_SECONDS = 0.25
+RECORD_OVERHEAD_BYTES = 1024  # of a batch that holds one record, with room to spare
+_FRAMING_BYTES = 40  # of one more record in a batch, or of one header
+
+
+def record_size(key: bytes | None, value: bytes | None, headers: Headers | None) -> int:
+    framed = (len(name.encode()) + len(text or b"") + _FRAMING_BYTES for name, text in headers or ())
+    return len(key or b"") + len(value or b"") + sum(framed)
 
 
 class Transaction:
@@ -25,6 +33,8 @@ class Transaction:
         self.records = 0
         self._bytes = 0
         self._began = 0.0
+        self._narrow: dict[str, int] = {}  # the topics that take less than a batch of the producer's, and how much
+        self._queued: Counter[str] = Counter()  # bytes for those, at most
         self._producer.init_transactions(REQUEST_SECONDS)
 
     @property
@@ -33,12 +43,21 @@ class Transaction:
             return 0
         return max(0, MAX_RECORDS - self.records)
 
+    def open(self, topic: str, config: Mapping[str, str]) -> int:
+        """Returns the most that one record may be, with its overhead."""
+        limit = int(config["max.message.bytes"])
+        if limit < self._kafka.max_batch_bytes:
+            self._narrow[topic] = limit - RECORD_OVERHEAD_BYTES
+        return min(limit, self._kafka.max_message_bytes)
+
     def write(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers | None = None) -> None:
         if not self.records:
             self._producer.begin_transaction()
             self._began = time.monotonic()
         self.records += 1
         self._bytes += len(value or key or b"")
+        if topic in self._narrow:
+            self._make_room(topic, record_size(key, value, headers) + _FRAMING_BYTES)
         try:
             self._produce(topic, key, value, headers)
         except BufferError:
@@ -57,6 +76,12 @@ class Transaction:
             if self.records:
                 self._producer.abort_transaction(2)
 
+    def _make_room(self, topic: str, size: int) -> None:
+        """A broker holds each of the producer's batches to the topic's limit, which the producer does not know."""
+        if self._queued[topic] + size > self._narrow[topic]:
+            self._flush()
+        self._queued[topic] += size
+
     def _produce(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers | None) -> None:
         if headers:
             self._producer.produce(topic, value, key, headers=list(headers))
@@ -70,3 +95,4 @@ class Transaction:
                 f"Kafka at {self._kafka.settings.brokers} has taken no events for {REQUEST_SECONDS} s.",
                 "The reader goes on from its checkpoint when Kafka is back.",
             )
+        self._queued.clear()

@@ -73,7 +73,7 @@ class LogWriter:
         unfilled = set()
         for name, config in topics.configs(self._kafka, names).items():
             topics.require_compacted(name, config)
-            limit = min(int(config["max.message.bytes"]), self._kafka.max_message_bytes)
+            limit = self._transaction.open(name, config)
             self._open[name] = OpenTopic(name, limit, self._names.dead_letters, self._rejected[name])
             record = self._sources.get(name)
             if record is None:

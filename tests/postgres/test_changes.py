@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from confluent_kafka.admin import NewTopic
 
 from cdc.errors import FatalError
 from tests.postgres.streaming import LARGE, changes, streaming
@@ -178,3 +179,13 @@ def test_row_too_large_for_kafka_is_dead_lettered_until_it_fits(rig):
         None,
         None,
     ]
+
+
+def test_rows_that_fit_a_topic_one_by_one_but_not_together_are_sent(rig):
+    config = {"max.message.bytes": "20000", "cleanup.policy": "compact"}
+    rig.kafka.create_topics([NewTopic(rig.topic("items"), 1, 1, config=config)])[rig.topic("items")].result()
+    ddl = """CREATE TABLE items (id int PRIMARY KEY, noise text);
+             INSERT INTO items SELECT n, (SELECT string_agg(md5(n || ' ' || m), '') FROM generate_series(1, 99) m)
+               FROM generate_series(1, 100) n"""
+    streaming(rig, ddl)
+    rig.assert_topic_equals_table("items")
