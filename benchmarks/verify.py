@@ -12,11 +12,12 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from cdc.dev.stack import Stack
+from benchmarks.bench.servers import OwnServers, SharedServers
+from cdc.dev.servers import Elasticsearch, Kafka, Postgres, Redis
 from cdc.signals import unwind_on_signals
 from tests.support.rig import Rig
 from tests.support.waiting import eventually
@@ -24,6 +25,12 @@ from tests.verify import shop
 from tests.verify.damage import plant
 
 LIMIT_MB = 200
+VARIABLES = {server.name: server.variable for server in (Elasticsearch, Kafka, Postgres, Redis)}
+# Verify reads only `_source`, so this makes no odds to it, and the load is several times quicker.
+UNINDEXED = {
+    "settings": {"refresh_interval": -1, "translog.durability": "async"},
+    "mappings": {name: {"type": "object", "enabled": False} for name in ("id", "brand", "name", "price", "n")},
+}
 PATIENCE_SECONDS = 6 * 3600
 # The child reports its own high-water mark: the one that wait4 gives starts from its parent's.
 MEASURED = """
@@ -95,15 +102,13 @@ def all_drifted(rig: Rig, options: argparse.Namespace) -> Iterator[bool]:
 
 
 @contextmanager
-def servers() -> Iterator[tuple[Stack, Path]]:
-    with tempfile.TemporaryDirectory(prefix="headrace-verify-") as name, ExitStack() as steps:
+def servers() -> Iterator[tuple[dict[str, str], Path]]:
+    with tempfile.TemporaryDirectory(prefix="headrace-verify-") as name:
+        Path(name).chmod(0o755)
         given = os.environ.get("CDC_TEST_SERVERS")
-        stack = Stack(Path(given or name))
-        if not given:
-            steps.callback(stack.delete_data)
-            steps.callback(stack.down)
-        stack.up()
-        yield stack, Path(name)
+        with closing(SharedServers(Path(given)) if given else OwnServers(Path(name))) as started:
+            addresses = started.addresses(list(VARIABLES))
+            yield {VARIABLES[server]: address for server, address in addresses.items()}, Path(name)
 
 
 def main() -> bool:
@@ -118,9 +123,12 @@ def main() -> bool:
     options = parser.parse_args()
     if options.mode == "corruptions" and options.corruptions >= len(shop.quiet_brands(options.rows)):
         parser.error("Allow 13 rows for each corruption.")
-    with servers() as (stack, directory), closing(Rig(stack.addresses(), directory)) as rig:
+    with servers() as (addresses, directory), closing(Rig(addresses, directory)) as rig:
         started, empty = time.monotonic(), options.mode == "all-drifted"
-        shop.prepare(rig, 0 if empty else options.rows, options.stores, kafka={"partitions": 4, "properties": {}})
+        index = UNINDEXED if options.mode == "memory" else None
+        shop.prepare(
+            rig, 0 if empty else options.rows, options.stores, index, kafka={"partitions": 4, "properties": {}}
+        )
         running = rig.run()
         rig.wait(PATIENCE_SECONDS)
         if empty:

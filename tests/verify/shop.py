@@ -22,10 +22,10 @@ CACHE = {
 FORMS = ("document", *CACHE)
 
 
-def prepare(rig, rows, forms=FORMS, **options):
+def prepare(rig, rows, forms=FORMS, index=None, **options):
     """Each view is named for its form."""
     rig.sql(TABLE + ROWS.format(rows=rows))
-    search = {"document": {"from": "items"}} if "document" in forms else None
+    search = {"document": {"from": "items", **(index or {})}} if "document" in forms else None
     cache = {form: {"from": "items", "as": form, **view} for form, view in CACHE.items() if form in forms}
     rig.configure(["items"], search=search, cache=cache, **options)
 
