@@ -13,7 +13,7 @@ from cdc.log.records import Record
 from cdc.log.topics import Topic
 from cdc.schema import Schema
 from cdc.sink import Generation, Origin, Reading, View
-from cdc.worker.feed import Decoder, Feed, Supply
+from cdc.worker.feed import Decoder, Feed, RequireFit, Supply
 
 RESAMPLE_SECONDS = 60
 UNSETTLED_RESAMPLE_SECONDS = 1
@@ -22,9 +22,10 @@ UNSETTLED_RESAMPLE_SECONDS = 1
 class ForeignFeed(Feed):
     offsets_of_a_delete = 1
 
-    def __init__(self, kafka: Kafka, settings: ForeignTopic) -> None:
+    def __init__(self, kafka: Kafka, settings: ForeignTopic, require_fit: RequireFit) -> None:
         self._kafka = kafka
         self._settings = settings
+        self._require_fit = require_fit
         self._sampled: Topic | None = None
         self._sample: list[Record] = []
         self._resample = Interval(RESAMPLE_SECONDS)
@@ -44,7 +45,17 @@ class ForeignFeed(Feed):
     def decoder(self, view: View, generation: Generation) -> Decoder:
         reading = generation.origin.reading
         assert reading
-        return Rows(reading, self._schema(reading), partial(view.follow, generation))
+        return Rows(reading, self._schema(reading), partial(self._follow, view, generation, reading))
+
+    def _follow(self, view: View, generation: Generation, reading: Reading, schema: Schema) -> None:
+        try:
+            self._require_fit(schema)
+        except FatalError:
+            # Their schemas have no numbers, so only the topic's end can tell whether this one is old or new.
+            if self._sampled:
+                self._sample = sample(self._kafka, self._sampled)
+            self._require_fit(self._schema(reading))
+        view.follow(generation, schema)
 
     def _schema(self, reading: Reading) -> Schema:
         return schema_of(self._settings.topic, reading, newest_row_type(self._sample, reading.format))

@@ -1,5 +1,7 @@
 """What the parts of one view's worker share."""
 
+from functools import partial
+
 from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.foreign.feed import ForeignFeed
 from cdc.log.checkpoint import Checkpoint
@@ -8,6 +10,7 @@ from cdc.log.schemas import Schemas
 from cdc.log.topics import Topic
 from cdc.sink import Generation
 from cdc.worker.feed import Feed
+from cdc.worker.generations import require_fit
 from cdc.worker.own_feed import OwnFeed
 from cdc.worker.positions import positions_of
 from cdc.worker.postbox import Postbox
@@ -24,15 +27,16 @@ class Context:
         self.view = ShapedView(pipeline, plan)
         self.notes = Notes(self.kafka, pipeline.internal_topics(plan.sink), plan.name)
         self._own_schemas: Schemas | None = None
+        fit = partial(require_fit, self.view, plan=plan)
         self.feed: Feed
         if plan.source.foreign:
-            self.feed = ForeignFeed(self.kafka, plan.source.foreign)
+            self.feed = ForeignFeed(self.kafka, plan.source.foreign, fit)
         else:
             assert plan.source.connector
             names = pipeline.internal_topics(plan.source.connector)
             if schemas is None:
                 schemas = self._own_schemas = Schemas(self.kafka, names)
-            self.feed = OwnFeed(schemas, Checkpoint(self.kafka, names))
+            self.feed = OwnFeed(schemas, Checkpoint(self.kafka, names), fit)
 
     def positions(self, topic: Topic, generation: Generation) -> dict[int, int]:
         return positions_of(self.pipeline, self.plan, topic, self.view, generation)

@@ -1,13 +1,15 @@
 """What a worker must know of a topic, whoever writes it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from cdc.log.records import Record
 from cdc.log.topics import Topic
 from cdc.schema import Schema
 from cdc.sink import Change, Generation, Origin, Rejection, View
+
+RequireFit = Callable[[Schema], None]  # stops the view if its settings do not fit such rows
 
 
 class Supply(NamedTuple):
@@ -24,7 +26,11 @@ class Decoded(NamedTuple):
 
 
 class Decoder(ABC):
-    """Turns records into changes for one generation, which it has `follow` each schema first."""
+    """Turns records into changes for one generation, which it has `follow` each schema first.
+
+    A new schema's rows can come between two reviews, and a renamed column would read as NULL in them. So it stops the
+    view if the topic's newest schema does not fit. An older one need not: it may be from before a column was added.
+    """
 
     @abstractmethod
     def decode(self, records: Sequence[Record]) -> Decoded: ...

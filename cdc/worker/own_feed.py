@@ -10,23 +10,24 @@ from cdc.log.topics import Topic
 from cdc.schema import Schema
 from cdc.sink import Generation, Origin, View
 from cdc.worker.changes import newest_changes
-from cdc.worker.feed import Decoded, Decoder, Feed, Supply
+from cdc.worker.feed import Decoded, Decoder, Feed, RequireFit, Supply
 from cdc.worker.generations import origin_of
 
 
 class OwnFeed(Feed):
     offsets_of_a_delete = 2  # the event and its tombstone. So a transaction's marker is never taken for one.
 
-    def __init__(self, schemas: Schemas, checkpoint: Checkpoint) -> None:
+    def __init__(self, schemas: Schemas, checkpoint: Checkpoint, require_fit: RequireFit) -> None:
         self._schemas = schemas
         self._checkpoint = checkpoint
+        self._require_fit = require_fit
 
     def supply(self, topic: Topic, generations: Sequence[Generation]) -> Supply | None:
         schema = self._schemas.catch_up(settled=True).newest(topic.name)
         return Supply(origin_of(topic, schema), schema) if schema else None
 
     def decoder(self, view: View, generation: Generation) -> Decoder:
-        return _EventDecoder(self._schemas, view, generation)
+        return _EventDecoder(self._schemas, view, generation, self._require_fit)
 
     def is_whole(self, origin: Origin) -> bool:
         record = self._checkpoint.catch_up(settled=True).source(origin.topic)
@@ -41,10 +42,11 @@ class OwnFeed(Feed):
 
 
 class _EventDecoder(Decoder):
-    def __init__(self, schemas: Schemas, view: View, generation: Generation) -> None:
+    def __init__(self, schemas: Schemas, view: View, generation: Generation, require_fit: RequireFit) -> None:
         self._schemas = schemas
         self._view = view
         self._generation = generation
+        self._require_fit = require_fit
         self._followed: dict[int | None, Schema] = {}
         self._numbering: str | None = None
 
@@ -65,6 +67,7 @@ class _EventDecoder(Decoder):
             raise TransientError(f"The schemas of {topic} were lost.", "The reader publishes them again.")
         if newest.key_since != self._generation.origin.key_since:
             raise TransientError(f"The key of {topic} has changed.", "A new generation takes over.")
+        self._require_fit(newest)
         if schema is None or schema.key_since != newest.key_since:
             schema = newest  # old ones are gone if their topic was lost
         # The newest first: where a store can take only one type for a column, it should be the one that stays.

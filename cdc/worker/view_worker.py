@@ -73,8 +73,10 @@ class ViewWorker:
                 if self._review.due():
                     self._review_generations()
                     self._review.restart()  # so that a slow review leaves time for the work
-            finally:
+            except TransientError:
                 self._step_followers()  # even when the store is away, or the group would take us for dead
+                raise
+            self._step_followers()
         except CdcError:
             self._review.expire()
             raise

@@ -15,7 +15,7 @@ from cdc.monitor.status import status
 from cdc.rebuild import rebuild
 from tests.support.debezium import Debezium, postgres_connector
 from tests.support.waiting import eventually
-from tests.worker.items import cached, delete_topics, producer, searched, view_status
+from tests.worker.items import cached, delete_topics, producer, searched, stepped_worker, view_status
 
 
 def configure(rig, **sinks):
@@ -120,6 +120,23 @@ def test_key_setting_is_checked_and_a_changed_one_needs_a_rebuild(rig):
         assert (name == "sku") == ("other settings" in (status(pipeline).views[0].problem or ""))
         rebuild(pipeline, pipeline.view("items"), lambda *_: None)
         assert rig.documents("items") == {"a b": {name: "a b", "n": 1}}
+
+
+def test_column_that_their_newest_schema_lacks_stops_the_view_and_an_older_one_does_not(rig):
+    def row(**values):
+        fields = [{"field": name, "type": "int32"} for name in values]
+        return {"schema": {"type": "struct", "fields": fields}, "payload": values}
+
+    source = {"from": {"topic": f"{rig.name}-theirs"}, "where": {"stock": 1}}
+    configure(rig, cache={"items": source | {"as": "json", "key": "items:{id}"}})
+    theirs = Theirs(rig)
+    theirs.send(("1", row(id=1)), ("1", row(id=1, stock=1)))
+    with stepped_worker(rig) as work_until:
+        work_until(lambda: cached(rig))
+        theirs.send(("1", row(id=1, held=1)))
+        with pytest.raises(FatalError, match="no column 'stock'"):
+            work_until(lambda: not cached(rig))
+    assert cached(rig) == [{"id": 1, "stock": 1}]
 
 
 TYPED = """

@@ -4,6 +4,8 @@ import pytest
 
 from cdc.errors import FatalError
 from cdc.rebuild import rebuild
+from cdc.worker.follower import Follower
+from cdc.worker.view_worker import ViewWorker
 from cdc_postgres.reading.refresh import Refresher
 from tests.support.waiting import eventually
 from tests.worker.items import (
@@ -130,3 +132,21 @@ def test_schema_numbers_that_start_again_are_not_taken_for_the_old_ones(rig):
         rig.start("store")
         eventually(lambda: rig.topic_rows("items") == rig.table_rows("items"))
         work_until(lambda: {row.get("sold") for row in rig.keys("items:").values()} == {"7"})
+
+
+def test_renamed_routing_column_stops_the_view_before_any_document_moves(rig, monkeypatch):
+    prepare(rig, search={"items": SEARCH["items"] | {"routing": "name"}}, cache=None)
+    rig.start("store")
+    with stepped_worker(rig) as work_until:
+        work_until(lambda: view_status(rig, "search").lag == 0 and hits(rig, exists={"field": "_routing"}) == 20)
+        monkeypatch.setattr(ViewWorker, "_review_generations", lambda _: None)  # the rows come between two reviews
+        rig.sql("ALTER TABLE items RENAME name TO title; UPDATE items SET title = 'new'")
+        with pytest.raises(FatalError, match=r"is stopped\. `routing` names name"):
+            work_until(lambda: hits(rig, exists={"field": "title"}))
+        rig.search.indices.refresh(index=f"{rig.name}-items")
+        assert hits(rig, exists={"field": "_routing"}) == 20
+
+        monkeypatch.undo()
+        monkeypatch.setattr(Follower, "step", lambda *_: pytest.fail("A stopped view took a batch."))
+        with pytest.raises(FatalError, match="is stopped"):
+            work_until(lambda: False)
