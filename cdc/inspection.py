@@ -24,13 +24,20 @@ class Item(Struct, frozen=True, gc=False):
 
 
 class Inspector(ABC):
-    """For one generation. Workers go on writing meanwhile, and only `mend` changes anything."""
+    """For one generation. Workers go on writing meanwhile, and only `mend` and `withdraw` change anything."""
 
     shared: ClassVar[bool] = False  # whether several rows make one item, as in a sum
 
     @abstractmethod
     def expect(self, changes: "Sequence[Change]") -> list[Item | None]:
-        """What each of these upserts puts into the view, or None where that is nothing."""
+        """What each of these upserts puts into the view, or None where that is nothing.
+
+        They are shaped already. A row that was read from the source has version 0, which must make no difference.
+        """
+
+    def why_rejected(self, change: "Change") -> str | None:
+        """Asked where `expect` gave None: the reason, if `apply` would reject this upsert rather than leave it out."""
+        return None
 
     def combine(self, contents: Iterable[bytes]) -> bytes:
         """Where items are `shared`: the content that these rows, one at least, make together."""
@@ -49,15 +56,19 @@ class Inspector(ABC):
 
     @abstractmethod
     def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
-        """Do for these ids, given with what was fetched, all that a refresh of their rows would not.
+        """Do for these ids, each with what `fetch` has just found, all that a refresh of their rows would not.
 
         That refresh follows, with versions above `newest_version`. So remove what no row has written, and lower any
-        version above that one, a delete's too. An item that is merely wrong should stay until it is overwritten.
+        version above that one, a delete's too. Deleting the item is always allowed.
+
+        It is called a page at a time, with the items that are missing, extra, or ahead in version. One that is merely
+        wrong comes only once a first repair has failed to overwrite it, or if items are `shared`.
         """
 
     def withdraw(self, ids: Iterable[str], version: int) -> None:
         """Remove what rows at or below `version` still put into these items, if `mend` leaves such rows.
 
-        Each true row of theirs has since been written with a higher version, so these are rows whose delete was missed.
+        Called with every drifted id, after the refresh of a second or third repair. Each true row of theirs has since
+        been written with a higher version, so these are rows whose delete was missed.
         """
         return

@@ -37,6 +37,8 @@ class Expectation:
         for change, item in zip(kept, self.inspector.expect(kept), strict=True):
             if item is not None:
                 yield pack(item.id), change.key, item
+            elif reason := self.inspector.why_rejected(change):
+                yield _rejected(change.key, reason)
         for rejection in rejections:
             yield _rejected(rejection.change.key, rejection.reason)
 

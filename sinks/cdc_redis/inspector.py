@@ -39,6 +39,13 @@ class RedisInspector(Inspector):
     def expect(self, changes: Sequence[Change]) -> list[Item | None]:
         return [self._expected(change) for change in changes]
 
+    def why_rejected(self, change: Change) -> str | None:
+        try:
+            self._contributions.of(change)
+        except REJECTED as reason:
+            return str(reason)
+        return None
+
     def scan(self) -> Iterator[Sequence[Item]]:
         yield from self._read(self._places.scan())
         if self._settings.ttl:
@@ -62,7 +69,7 @@ class RedisInspector(Inspector):
         return (Place.named(item_id, self._has_members) for item_id in ids)
 
     def _expected(self, change: Change) -> Item | None:
-        with suppress(*REJECTED):  # the worker has made a dead letter of it
+        with suppress(*REJECTED):  # `why_rejected` tells of it
             if made := self._contributions.of(change):
                 return Item(Place.of(made.key, made.member).id(self._has_members), self._content(made))
         return None

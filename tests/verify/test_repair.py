@@ -1,10 +1,12 @@
 """Drift whose cause is not in the store, or that no repair can clear."""
 
+from cdc import dlq
 from cdc.log.checkpoint import Checkpoint
 from cdc.rebuild import rebuild
 from cdc.verify import repair as repairing
 from cdc.verify import verify
 from cdc_postgres import PostgresConnector
+from tests.support.waiting import eventually
 from tests.worker.items import event, producer, searched, streaming
 
 SUMS = {"names": {"from": "items", "as": "aggregate", "key": "names:{name}", "count": "n"}}
@@ -92,3 +94,20 @@ def test_shaped_views_and_odd_keys_are_equal_and_rows_that_cannot_arrive_say_why
     [rejected] = verify(pipeline, pipeline.view("loud")).examples
     assert (rejected.kind, bytes(rejected.key)) == ("rejected", b'{"topic":"silent","n":"1"}')
     assert "AttributeError" in rejected.reason
+
+
+def test_row_that_redis_can_hold_no_item_for_is_rejected_until_it_is_corrected(rig):
+    rig.sql("CREATE TABLE items (id int PRIMARY KEY, n text); INSERT INTO items VALUES (1, '1'), (2, 'many')")
+    untyped = {"from": "items", "transform": "builtins:dict"}
+    ranks = {**untyped, "as": "sorted_set", "key": "ranks", "member": "{id}", "score": "n"}
+    sums = {**untyped, "as": "aggregate", "key": "sums", "sum": {"total": "n"}}
+    rig.configure(["items"], cache={"ranks": ranks, "sums": sums})
+    rig.start()
+    pipeline = rig.pipeline()
+    eventually(lambda: len(dlq.standing(pipeline)) == 2, 20)
+    for plan in pipeline.views:
+        report = verify(pipeline, plan)
+        assert (report.ok, counts(report)) == (False, (0, 0, 0, 1, 0)), report
+        assert (bytes(report.examples[0].key), report.examples[0].reason[:6]) == (b'{"id":2}', "Its n ")
+    rig.sql("UPDATE items SET n = NULL WHERE id = 2")
+    assert verify(pipeline, pipeline.view("ranks")).ok
