@@ -106,4 +106,14 @@ def _finished(observer: Observer, plan: ViewPlan, goals: dict[Topic, dict[int, i
     if lag(standing.positions, goals.setdefault(standing.topic, ends)) or not standing.generation.live:
         return None
     observer.views[plan].make_readable(standing.generation)
+    _warn_of_refused_rows(observer, plan, standing.generation)
     return standing.generation
+
+
+def _warn_of_refused_rows(observer: Observer, plan: ViewPlan, generation: Generation) -> None:
+    """They hold up no switch, and another copy's worker may have been the one to log them."""
+    letters = [each for each in observer.dead_letters(plan.sink) if each.generation == generation.id]
+    if letters:
+        problem = f"{generation.name} is live without {len(letters)} change(s), which were dead-lettered."
+        remedy = "`cdc dlq list` shows them. If the view's settings are the cause, correct them or roll back."
+        log.warning(problem, why=letters[0].reason, remedy=remedy, view=plan.label)

@@ -6,7 +6,7 @@ from cdc import dlq
 from cdc.errors import FatalError
 from cdc.rebuild import rebuild
 from cdc.rollback import roll_back
-from tests.worker.items import SEARCH, assert_views_equal_table, delete_topics, searched, streaming, view_status
+from tests.worker.items import SEARCH, assert_views_equal_table, delete_topics, logged, searched, streaming, view_status
 
 
 class Killed(Exception):
@@ -22,7 +22,7 @@ def run(command, rig, view="search.items", show=lambda *_: None):
     return command(pipeline, pipeline.view(view), show)
 
 
-def test_killed_rollback_resumes_and_has_kept_its_dead_letters(rig):
+def test_killed_rollback_resumes_and_has_kept_its_dead_letters(rig, log):
     numeric = {"items": SEARCH["items"] | {"mappings": {"properties": {"name": {"type": "long"}}}}}
     rig.sql("CREATE TABLE items (id int PRIMARY KEY, name text); INSERT INTO items VALUES (1, '1'), (2, 'x'), (3, '3')")
     rig.configure(["items"], search=numeric)
@@ -44,6 +44,7 @@ def test_killed_rollback_resumes_and_has_kept_its_dead_letters(rig):
     assert run(roll_back, rig).name == f"{rig.name}-items-cdc-1"
     assert [row["id"] for row in searched(rig)] == [3, 4]
     assert [entry.letter.key for entry in dlq.standing(rig.pipeline())] == ['{"id":2}']
+    assert len(logged(log, "cdc-1 is live without 1 change(s)")) == 1
 
 
 def test_rollback_is_refused_with_no_previous_generation_or_one_of_a_lost_topic(rig):
