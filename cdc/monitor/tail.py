@@ -19,6 +19,7 @@ from cdc.rows import decode_row
 log = structlog.get_logger()
 
 _OPS = {"c": "insert", "u": "update", "d": "delete", "r": "read"}
+_NO_EVENT = (ValueError, msgspec.DecodeError, OverflowError, OSError, RecursionError)  # a version may be no time
 
 
 def tail(kafka: Kafka, name: str, from_beginning: bool) -> Iterator[Record]:
@@ -39,15 +40,15 @@ def as_json(record: Record) -> str:
     try:
         fields = {"key": msgspec.json.decode(record.key, type=Raw), **place, **decode_row(record.value or b"")}
         return msgspec.json.encode(fields).decode(errors="replace")
-    except msgspec.DecodeError:
+    except _NO_EVENT:
         return msgspec.json.encode({**place, "problem": "not an event"}).decode()
 
 
 def as_text(record: Record) -> str:
     try:
         event = decode_event(record.value or b"")
-    except msgspec.DecodeError:
+        committed = datetime.fromtimestamp(event.version / 1e6, UTC).isoformat(timespec="milliseconds")
+    except _NO_EVENT:
         return f"not an event, at partition {record.partition}, offset {record.offset}"
-    committed = datetime.fromtimestamp(event.version / 1e6, UTC).isoformat(timespec="milliseconds")
     row = "" if event.op == "d" else bytes(event.after).decode(errors="replace")
     return f"{committed} {_OPS.get(event.op, event.op):6} {record.key.decode(errors='replace')} {row}".rstrip()

@@ -7,6 +7,8 @@ import pytest
 from cdc import Generation, Origin, Rejection, dlq
 from cdc.errors import FatalError
 from cdc.log.dead_letters import DeadLetters
+from cdc.log.records import Record
+from cdc.monitor import tail
 from cdc.rebuild import rebuild
 from cdc.worker.postbox import Postbox
 from tests.sinks.direct import Direct
@@ -133,3 +135,9 @@ def test_worker_clears_the_letters_of_a_lost_generation_and_not_of_one_newer_tha
     letters.post(Generation("lost", "lost", Origin("items", "", 0), 0, True, True), items.put(6, id=1))
     postbox.load(items.view)
     assert letters.standing() == [(items.generation.id, 5)]
+
+
+def test_tail_survives_records_that_are_no_events():
+    late, deep = event({}, version=2**63), b'{"after":%b}' % (b"[" * 100_000 + b"]" * 100_000)
+    assert "not an event" in tail.as_text(Record(b"{}", late, 0, 0, None))
+    assert all("not an event" in show(Record(b"{}", deep, 0, 0, None)) for show in (tail.as_text, tail.as_json))
