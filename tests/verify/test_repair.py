@@ -1,12 +1,13 @@
 """Drift whose cause is not in the store, or that no repair can clear."""
 
-from cdc import dlq
+import pytest
+
+from cdc.errors import FatalError
 from cdc.log.checkpoint import Checkpoint
 from cdc.rebuild import rebuild
 from cdc.verify import repair as repairing
 from cdc.verify import verify
 from cdc_postgres import PostgresConnector
-from tests.support.waiting import eventually
 from tests.worker.items import event, producer, searched, streaming
 
 SUMS = {"names": {"from": "items", "as": "aggregate", "key": "names:{name}", "count": "n"}}
@@ -104,7 +105,8 @@ def test_row_that_redis_can_hold_no_item_for_is_rejected_until_it_is_corrected(r
     rig.configure(["items"], cache={"ranks": ranks, "sums": sums})
     rig.start()
     pipeline = rig.pipeline()
-    eventually(lambda: len(dlq.standing(pipeline)) == 2, 20)
+    with pytest.raises(FatalError, match="2 dead letter"):
+        rig.wait()
     for plan in pipeline.views:
         report = verify(pipeline, plan)
         assert (report.ok, counts(report)) == (False, (0, 0, 0, 1, 0)), report
