@@ -10,7 +10,7 @@ from cdc.config.views import ShapeSettings
 from cdc.errors import FatalError
 from cdc.finding import Finding, Place
 from cdc.rows import decode_row
-from cdc.schema import Schema, Type, ViewSchema
+from cdc.schema import Schema, Type
 from cdc.shaping.projection import Projection
 from cdc.shaping.transform import Transform
 from cdc.shaping.where import Filter, check_condition
@@ -27,7 +27,6 @@ class Shape:
         self._is_set = bool(settings.shaping)
         self._transform = Transform(settings.transform, folder) if settings.transform else None
         self._shapers: dict[Schema, _Shaper] = {}
-        self._fit_id: int | None = None  # of the last schema that passed `check`
 
     def check(self, schema: Schema) -> list[Finding]:
         """What is wrong with the settings for such rows."""
@@ -52,8 +51,6 @@ class Shape:
                 _ = self._transform.function
             except FatalError as error:
                 findings.append(Finding.of(error, ("transform",)))
-        if not findings and not isinstance(schema, ViewSchema):  # others' topics do not number theirs in order
-            self._fit_id = schema.id
         return findings
 
     def schema(self, schema: Schema) -> Schema:
@@ -63,18 +60,17 @@ class Shape:
     def apply(self, changes: Sequence[Change]) -> tuple[Sequence[Change], list[Rejection]]:
         """The shaped changes, in order, and the rows that cannot be shaped. A row that is left out becomes a delete.
 
-        Raises FatalError if the transform cannot be imported, or a schema that is newer than the last one to pass
-        `check` does not pass it.
+        Raises FatalError if the transform cannot be imported.
         """
         if not self._is_set or not changes:
             return changes, []
         shaped, rejections = [], []
         schema = changes[0].schema
-        shaper = self._fit_shaper(schema)
+        shaper = self._shaper(schema)
         for change in changes:
             if change.schema is not schema:  # hashing a schema costs more than shaping a row
                 schema = change.schema
-                shaper = self._fit_shaper(schema)
+                shaper = self._shaper(schema)
             try:
                 row, unstored = shaper.shape(change)
             except (ValueError, ArithmeticError, msgspec.DecodeError, RecursionError) as error:
@@ -84,12 +80,6 @@ class Shape:
                 Change(change.key, change.version, row, shaper.schema, change.partition, change.offset, unstored)
             )
         return shaped, rejections
-
-    def _fit_shaper(self, schema: Schema) -> "_Shaper":
-        # Rows can come before their schema is checked. A renamed column would read as NULL, and empty the view.
-        if self._fit_id is not None and schema.id > self._fit_id and (findings := self.check(schema)):
-            raise FatalError(findings[0].problem, findings[0].remedy)
-        return self._shaper(schema)
 
     def _shaper(self, schema: Schema) -> "_Shaper":
         if schema not in self._shapers:

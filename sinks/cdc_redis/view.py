@@ -9,7 +9,7 @@ from itertools import chain
 import msgspec
 
 from cdc import Batch, Change, Finding, Generation, Inspector, Origin, Rejection, Schema, View
-from cdc.errors import FatalError, TransientError
+from cdc.errors import TransientError
 from cdc.stored import FORMAT
 from cdc_redis.bookkeeping import Argument, Bookkeeping, require_present
 from cdc_redis.checks import check_view
@@ -33,21 +33,9 @@ class RedisView(View):
         self._settings = settings
         self._siblings = siblings
         self._contributions = Contributions(settings)
-        self._fit_id: int | None = None  # of the last schema that passed `check`
 
     def check(self, schema: Schema) -> list[Finding]:
-        findings = check_view(self._settings, schema, self._siblings)
-        if all(finding.level == "warning" for finding in findings):
-            self._fit_id = schema.id
-        return findings
-
-    def follow(self, generation: Generation, schema: Schema) -> None:
-        # Rows can come before their schema is checked. A renamed column would read as NULL, and empty the view.
-        in_order = generation.origin.reading is None  # others' topics do not number their schemas so
-        if in_order and self._fit_id is not None and schema.id > self._fit_id:
-            for finding in self.check(schema):
-                if finding.level == "error":
-                    raise FatalError(finding.problem, finding.remedy)
+        return check_view(self._settings, schema, self._siblings)
 
     def generations(self) -> list[Generation]:
         generation = self._generation(self._books.meta())

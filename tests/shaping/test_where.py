@@ -1,9 +1,8 @@
 """`where` beyond plain comparisons: mistakes, older schemas, and topics that others write."""
 
 import pytest
-from msgspec.structs import replace
 
-from cdc import FatalError, Type
+from cdc import Type
 from tests.shaping.shaping import FOREIGN, change, findings, schema_of, shape, shaped
 
 ITEMS = schema_of(
@@ -97,20 +96,6 @@ def test_fields_of_others_topics_and_json_columns_compare_by_each_values_own_typ
         assert findings(schema, where={"n": test}) == []
         passed = [each for each in passing + failing if shaped(schema, f'{{"n": {each}}}', where={"n": test}).row]
         assert passed == passing
-
-
-def test_column_may_be_missing_from_a_schema_before_the_checked_one_but_not_from_one_after():
-    view = shape(where={"sold": False})
-    assert view.check(replace(ITEMS, id=5)) == []
-    assert view.apply([change(replace(schema_of(), id=4), '{"id":1}')])[0][0].row is None
-    with pytest.raises(FatalError, match="no column 'sold'"):
-        view.apply([change(replace(schema_of(), id=6), '{"id":1}')])
-
-
-def test_schemas_of_others_topics_count_as_older_whatever_their_number():
-    view = shape(where={"sold": False})
-    assert view.check(replace(FOREIGN, columns=ITEMS.columns, loose=False)) == []
-    assert view.apply([change(replace(FOREIGN, id=2, loose=False), '{"id":1}')])[0][0].row is None
 
 
 def test_value_that_is_not_of_its_columns_type_rejects_its_row_alone():
