@@ -35,6 +35,7 @@ _CONSUMER = {
     "queued.max.messages.kbytes": 8 << 10,
     "max.partition.fetch.bytes": 256 << 10,  # before decompression
 }
+_SHORT_QUEUE = {"queued.min.messages": 2000}  # a queued record takes far more memory than its size
 _FIXED_FOR_PRODUCER = {"enable.idempotence": True, "acks": "all", "partitioner": "murmur2_random"}
 _FIXED_FOR_CONSUMER = {
     "isolation.level": "read_committed",
@@ -105,7 +106,8 @@ class Kafka:
 
     def consumer(self, group: str | None = None) -> Consumer:
         """With no group, a consumer that is assigned its partitions and commits nothing."""
-        return Consumer(self._config(_CONSUMER, {**_FIXED_FOR_CONSUMER, "group.id": group or f"{self._pipeline}._"}))
+        defaults = _CONSUMER if group else _CONSUMER | _SHORT_QUEUE
+        return Consumer(self._config(defaults, {**_FIXED_FOR_CONSUMER, "group.id": group or f"{self._pipeline}._"}))
 
     @contextmanager
     def errors(self) -> Iterator[None]:

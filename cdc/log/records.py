@@ -12,6 +12,7 @@ from cdc.event import VERSION_HEADER
 from cdc.log.clients import REQUEST_SECONDS, Kafka
 
 MAX_RECORDS = 10_000
+SCAN_RECORDS = 2000  # where no request is saved by taking more
 MAX_BYTES = 8 << 20
 _STEP = 50  # records taken between two looks at the batch's size
 
@@ -25,7 +26,7 @@ class Record(Struct, frozen=True, gc=False):
     ts_ms: int = 0
 
 
-def take(consumer: Consumer, wait_seconds: float) -> tuple[list[Record], dict[int, int]]:
+def take(consumer: Consumer, wait_seconds: float, most: int = MAX_RECORDS) -> tuple[list[Record], dict[int, int]]:
     """The records that are ready, and the offset that follows in each partition that moved.
 
     Transaction markers take up offsets, so a partition can move with no record.
@@ -48,7 +49,7 @@ def take(consumer: Consumer, wait_seconds: float) -> tuple[list[Record], dict[in
             records.append(Record(message.key() or b"", value, partition, offset, version, message.timestamp()[1]))
             reached[partition] = offset + 1
             size += len(message)
-        messages = consumer.consume(_STEP, 0) if len(records) < MAX_RECORDS and size < MAX_BYTES else []
+        messages = consumer.consume(_STEP, 0) if len(records) < most and size < MAX_BYTES else []
     return records, reached
 
 
@@ -57,7 +58,7 @@ def read_until(kafka: Kafka, consumer: Consumer, at: dict[int, int], ends: Mappi
     moved = time.monotonic()
     while any(at[partition] < end for partition, end in ends.items()):
         with kafka.errors():
-            records, reached = take(consumer, 0.2)
+            records, reached = take(consumer, 0.2, SCAN_RECORDS)
         if reached:
             moved = time.monotonic()
             at |= reached
