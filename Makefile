@@ -7,7 +7,7 @@ SEEDS ?= 200
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml setup.py connectors/cdc_postgres/_decoder.pyx
+$(INSTALLED): pyproject.toml setup.py connectors/cdc_postgres/_decoder.pyx connectors/cdc_postgres/_jsonb.pxi
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headrace needs Python 3.11 or later: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'

@@ -10,9 +10,9 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memchr, memcpy
 
-from msgspec.json import format as format_json
-
 ctypedef unsigned char byte
+
+include "_jsonb.pxi"
 
 cpdef enum Form:
     OTHER, AS_IS, QUOTED, BOOLEAN, FLOAT, STRING, MOMENT, JSONB
@@ -21,8 +21,6 @@ cdef enum:
     IS_NULL = -1
     IS_UNSENT = -2
     KEPT_BYTES = 1 << 16  # of a writer's buffer, between rows
-    JSON_DEPTH = 200  # at and under these two, no jsonb is past the limits of json_text.py
-    JSON_DIGITS = 300
 
 cdef struct Text:
     const byte* start
@@ -35,55 +33,8 @@ cdef inline uint32_t read32(const byte* at) noexcept:
     return <uint32_t>at[0] << 24 | <uint32_t>at[1] << 16 | <uint32_t>at[2] << 8 | at[3]
 
 
-cdef inline bint is_digit(byte c) noexcept:
-    return c'0' <= c <= c'9'
-
-
 cdef inline bytes as_bytes(const byte* start, Py_ssize_t size):
     return PyBytes_FromStringAndSize(<const char*>start, size)
-
-
-cdef Py_ssize_t character_size(const byte* at, Py_ssize_t left) noexcept:
-    """Of the UTF-8 character that starts with a byte past ASCII, or 0 if it is malformed."""
-    cdef byte first = at[0], lowest = 0x80, highest = 0xBF
-    cdef Py_ssize_t size = 2 if first < 0xE0 else 3 if first < 0xF0 else 4, index
-    if first < 0xC2 or first > 0xF4 or size > left:
-        return 0
-    if first == 0xE0 or first == 0xF0:  # else it has a shorter form
-        lowest = 0xA0 if first == 0xE0 else 0x90
-    elif first == 0xED or first == 0xF4:  # else it is a surrogate, or past the last character
-        highest = 0x9F if first == 0xED else 0x8F
-    if not lowest <= at[1] <= highest:
-        return 0
-    for index in range(2, size):
-        if at[index] & 0xC0 != 0x80:
-            return 0
-    return size
-
-
-cdef bint is_ordinary_json(Text text) noexcept:
-    cdef Py_ssize_t at = 0, depth = 0, digits = 0, size
-    cdef bint quoted = False, escaped = False
-    cdef byte c
-    while at < text.size:
-        c, size = text.start[at], 1
-        digits = digits + 1 if is_digit(c) else 0
-        if c >= 0x80:
-            size = character_size(text.start + at, text.size - at)
-        if escaped:
-            escaped = False
-        elif c == c'"':
-            quoted = not quoted
-        elif quoted:
-            escaped = c == c'\\'
-        elif c == c'[' or c == c'{':
-            depth += 1
-        elif c == c']' or c == c'}':
-            depth -= 1
-        if size == 0 or depth > JSON_DEPTH or digits > JSON_DIGITS:
-            return False
-        at += size
-    return not quoted
 
 
 cdef Py_ssize_t read_value(const byte* data, Py_ssize_t size, Py_ssize_t at, Text* value) noexcept:
@@ -204,7 +155,7 @@ cdef class ObjectWriter:
                     self.add_bytes(self.decoders[number](as_bytes(text.start, text.size)))
             self.add(b"}", 1)
             return as_bytes(self.buffer, self.used)
-        except UnicodeDecodeError:
+        except Exception:  # the plain code meets it again, if it needs that value
             return None
         finally:
             if self.capacity > KEPT_BYTES:
@@ -225,10 +176,18 @@ cdef class ObjectWriter:
             return self.add_string(text)
         elif form == MOMENT and text.size >= 10 and text.start[4] == c'-' and is_digit(text.start[text.size - 1]):
             self.add_moment(text)
-        elif form == JSONB and is_ordinary_json(text):
-            self.add_bytes(format_json(as_bytes(text.start, text.size), indent=-1))
+        elif form == JSONB:
+            return self.add_jsonb(text)
         else:
             return False
+        return True
+
+    cdef bint add_jsonb(self, Text text) except -1:
+        self.reserve(text.size)
+        cdef Copying json = Copying(text.start, text.start + text.size, self.buffer + self.used)
+        if not copy_json(&json, 0) or json.at != json.end:
+            return False
+        self.used = json.out - self.buffer
         return True
 
     cdef bint add_string(self, Text text) except -1:
@@ -274,6 +233,12 @@ cdef class ObjectWriter:
         return self.add(data, len(data))
 
     cdef inline int add(self, const byte* data, Py_ssize_t size) except -1:
+        self.reserve(size)
+        memcpy(self.buffer + self.used, data, size)
+        self.used += size
+        return 0
+
+    cdef inline int reserve(self, Py_ssize_t size) except -1:
         cdef byte* grown
         cdef Py_ssize_t needed = self.used + size
         if needed > self.capacity:
@@ -281,8 +246,6 @@ cdef class ObjectWriter:
             if grown == NULL:
                 raise MemoryError
             self.buffer, self.capacity = grown, needed + needed // 2 + 256
-        memcpy(self.buffer + self.used, data, size)
-        self.used = needed
         return 0
 
 

@@ -32,12 +32,14 @@ SAMPLES = {
     "byteaout": ["\\x", "\\x00ff"],
     "jsonb_out": [
         '{"a": [1, 2.50, {"b c": "\\"[ é\\\\"}], "d": null}',
+        '[true, false, null, -0.5, 0, 10, {}, [], "", "\\u001f\\n\\t€"]',
+        *('{"a": {"b": [[], {}]}}', "-12", '"a"', "[1,2]", '{"a":1}', "[1e5]", '"\\ud800"', '"\\/"', "[01]", "[1, ]"),
         *("[" * depth + "]" * depth for depth in (200, 201)),
         *(f"[{'1' * digits}.{'1' * digits}]" for digits in (300, 500, 501)),
         f'["{"[" * 300}\\\\", "{"9" * 1200}"]',
     ],
 }
-ODD_BYTES = b'\0\t\n "+-09BC[\\]nNOKtu{}\x80\x8f\x90\x9f\xa0\xbf\xc0\xc2\xe0\xed\xf0\xf4\xf5\xff'
+ODD_BYTES = b'\0\t\n "+,-.:09BC[\\]nNOKtu{}\x80\x8f\x90\x9f\xa0\xbf\xc0\xc2\xe0\xed\xf0\xf4\xf5\xff'
 
 
 @contextmanager
@@ -135,15 +137,10 @@ def test_frames_parse_the_same_and_each_shortcut_gives_the_long_ways_event(trust
     for _ in range(ROUNDS):
         frame = random_frame(chance, outputs)
         with using(True):
-            parsed, event = outcome(pgoutput.parse, frame, 25), outcome(decoder.decode, frame)
+            parsed, event = outcome(pgoutput.parse, frame, 25), decoder.decode(frame)
         with using(False):
             assert parsed == outcome(pgoutput.parse, frame, 25)
-            if isinstance(event, tuple):
+            if event:
                 taken += 1
                 assert [event] == plain_events(frame, plain, picks, trusts_old)
-            elif event is not None:
-                # The long way fails too, unless it first holds the row for a value that was not sent.
-                assert (
-                    not isinstance(ended := outcome(plain_events, frame, plain, picks, trusts_old), list) or not ended
-                )
     assert taken > ROUNDS // 5
