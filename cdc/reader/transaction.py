@@ -1,11 +1,12 @@
 """The open batch: one Kafka transaction."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
-from confluent_kafka import KafkaException
+from confluent_kafka import KafkaError, KafkaException
 
 from cdc.errors import TransientError
 from cdc.log.clients import REQUEST_SECONDS, Kafka
@@ -15,6 +16,7 @@ Headers = Sequence[tuple[str, bytes | None]]
 MAX_RECORDS = 10_000
 MAX_BYTES = 8 << 20
 MAX_SECONDS = 0.25
+GATHERED_BYTES = 256 << 10
 RECORD_OVERHEAD_BYTES = 1024  # of a batch that holds one record, with room to spare
 _FRAMING_BYTES = 40  # of one more record in a batch, or of one header
 
@@ -33,6 +35,9 @@ class Transaction:
         self.records = 0
         self._bytes = 0
         self._began = 0.0
+        # By topic. For each call, the producer goes through all its topics to find the one that is named.
+        self._gathered: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        self._hand_over_at = GATHERED_BYTES
         self._narrow: dict[str, int] = {}  # the topics that take less than a batch of the producer's, and how much
         self._queued: Counter[str] = Counter()  # bytes for those, at most
         self._producer.init_transactions(REQUEST_SECONDS)
@@ -58,16 +63,17 @@ class Transaction:
         self._bytes += len(value or key or b"")
         if topic in self._narrow:
             self._make_room(topic, record_size(key, value, headers) + _FRAMING_BYTES)
-        try:
+        if headers is not None:
             self._produce(topic, key, value, headers)
-        except BufferError:
-            self._flush()
-            self._produce(topic, key, value, headers)
+            return
+        self._gathered[topic].append({"key": key, "value": value})
+        if self._bytes >= self._hand_over_at:
+            self._hand_over()
 
     def commit(self) -> None:
         self._flush()
         self._producer.commit_transaction(REQUEST_SECONDS)
-        self.records = self._bytes = 0
+        self.records, self._bytes, self._hand_over_at = 0, 0, GATHERED_BYTES
 
     def close(self) -> None:
         """Abort if we can. Otherwise the next writer does, or the broker when the transaction times out."""
@@ -82,17 +88,40 @@ class Transaction:
             self._flush()
         self._queued[topic] += size
 
-    def _produce(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers | None) -> None:
-        if headers:
+    def _produce(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
+        """Only a lone record can have headers."""
+        self._produce_all(topic, self._gathered.pop(topic, []))
+        try:
             self._producer.produce(topic, value, key, headers=list(headers))
-        else:
-            self._producer.produce(topic, value, key)
+        except BufferError:
+            self._await_delivery()
+            self._producer.produce(topic, value, key, headers=list(headers))
+
+    def _produce_all(self, topic: str, records: list[dict[str, Any]]) -> None:
+        while records and (taken := self._producer.produce_batch(topic, records)) < len(records):
+            errors = [record.pop("_error") for record in records if "_error" in record]
+            # A full queue refuses all that follow too, so the order holds.
+            if error := next((each for each in errors if each.code() != KafkaError._QUEUE_FULL), None):
+                raise KafkaException(error)
+            if not (taken or len(self._producer)):
+                raise KafkaException(errors[0])  # one record is more than the queue holds
+            self._await_delivery()
+            del records[:taken]
+
+    def _hand_over(self) -> None:
+        while self._gathered:
+            self._produce_all(*self._gathered.popitem())
+        self._hand_over_at = self._bytes + GATHERED_BYTES
 
     def _flush(self) -> None:
+        self._hand_over()
+        self._await_delivery()
+        self._queued.clear()
+
+    def _await_delivery(self) -> None:
         # Not for ever: while we wait we hold the source, which then cannot shut down.
         if self._producer.flush(REQUEST_SECONDS):
             raise TransientError(
                 f"Kafka at {self._kafka.settings.brokers} has taken no events for {REQUEST_SECONDS} s.",
                 "The reader goes on from its checkpoint when Kafka is back.",
             )
-        self._queued.clear()

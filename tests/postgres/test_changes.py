@@ -1,6 +1,7 @@
 """Inserts, updates, deletes and key changes, as they stand in the topic."""
 
 import json
+from collections import defaultdict
 
 import pytest
 from confluent_kafka.admin import NewTopic
@@ -53,6 +54,20 @@ def test_keys_are_partitioned_as_java_clients_do(rig):
     records = rig.records(rig.topic("items"))
     assert len(records) == 200
     assert [record.partition for record in records] == [java_partition(record.key, 5) for record in records]
+
+
+def test_full_producer_queue_loses_and_reorders_nothing(rig):
+    small_queue = {"properties": {"queue.buffering.max.messages": 7}}
+    streaming(rig, "CREATE TABLE items (id int PRIMARY KEY, n int)", kafka=small_queue)
+    rig.sql(
+        "INSERT INTO items SELECT generate_series(1, 50), 0; UPDATE items SET n = 1; DELETE FROM items;"
+        "INSERT INTO items SELECT generate_series(1, 50), 2"
+    )
+    rig.wait()
+    by_key = defaultdict(list)
+    for record in rig.records(rig.topic("items")):
+        by_key[record.key, record.partition].append(record.value and record.event["op"])
+    assert list(by_key.values()) == [["c", "u", "d", None, "c"]] * 50
 
 
 def test_versions_follow_commit_order_and_a_rollback_leaves_nothing(rig):

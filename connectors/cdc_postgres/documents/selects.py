@@ -11,9 +11,10 @@ from cdc_postgres.documents.clauses import Clauses, JoinValues
 from cdc_postgres.identifiers import quote
 from cdc_postgres.reading.formats import Formats
 from cdc_postgres.reading.queries import copy_rows, locked, size_of
-from cdc_postgres.reading.selects import MAX_BYTES, MAX_KEYS, Selects
+from cdc_postgres.reading.selects import MAX_BYTES, Selects
 from cdc_postgres.values.rows import Unsendable, Values
 
+MAX_DOCUMENTS = 2000  # that are read together. The stream waits meanwhile.
 MAX_EMBED_BYTES = 16 << 20  # of one embed's rows in memory, for all the documents that are read together
 MAX_LONE_EMBED_BYTES = 64 << 20  # the same for one document, past which it is dead-lettered
 
@@ -95,7 +96,8 @@ class DocumentSelects(Selects):
         self._columns = ", ".join(f"t.{quote(name)}" for name in self._level.columns)
         self._filter = self._clauses.filter(document.where, {"t": table})
         self._paths = [hops for hops, _ in document.paths()]
-        self._most = MAX_KEYS
+        self._limit = self._max_rows = min(self._max_rows, MAX_DOCUMENTS)
+        self._most = MAX_DOCUMENTS
 
     def reaching(self, path: int, values: Iterable[JoinValues]) -> str:
         """The condition on roots that these join values, of the table at the end of a path, lead to."""
@@ -142,5 +144,5 @@ class DocumentSelects(Selects):
                     return [[*own, *(reason.as_value() for _ in self._document.embeds)]]
                 self._most = len(taken) // 2
             else:
-                self._most = min(MAX_KEYS, self._most + self._most // 2 + 1)
+                self._most = min(MAX_DOCUMENTS, self._most + self._most // 2 + 1)
                 return documents

@@ -1,10 +1,12 @@
 """How any SELECT of ours is run: briefly, in bounded memory, and never in a migration's way."""
 
+import re
+import selectors
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import psycopg
-from psycopg import errors, sql
+from psycopg import errors, pq, sql
 
 from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import Connection, reason, transfer_encoding
@@ -14,6 +16,7 @@ from cdc_postgres.values.rows import Values
 from cdc_postgres.values.types import PgType
 
 _VALUE_OVERHEAD_BYTES = 40  # what Python keeps beside each value's text
+_needs_no_escape = re.compile(rb"[\w .:+-]*").fullmatch
 _COLUMNS = """
     SELECT attrelid, attnum, attname, atttypid, atttypmod
       FROM unnest(%s::text[]) WITH ORDINALITY t (name, place) JOIN pg_attribute ON attrelid = name::regclass
@@ -80,8 +83,8 @@ def copy_rows(connection: Connection, query: str, max_bytes: int) -> tuple[list[
     size = 0
     command = f"COPY ({query}) TO STDOUT (ENCODING '{transfer_encoding(connection)}')"
     try:
-        with connection.cursor().copy(command.encode()) as copy:
-            for line in copy:
+        with connection.cursor().copy(command.encode()):
+            for line in _lines(connection.pgconn):
                 if size >= max_bytes:
                     raise _Enough  # which cancels the query
                 rows.append(split_line(line))
@@ -90,6 +93,21 @@ def copy_rows(connection: Connection, query: str, max_bytes: int) -> tuple[list[
         connection.execute("ROLLBACK TO locked")
         return rows, False
     return rows, True
+
+
+def _lines(connection: pq.abc.PGconn) -> Iterator[memoryview]:
+    """Of the COPY that is under way. psycopg's own loop costs as much as decoding a row."""
+    with selectors.DefaultSelector() as readable:
+        readable.register(connection.socket, selectors.EVENT_READ)
+        while (copied := connection.get_copy_data(1))[0] >= 0:
+            if copied[0]:
+                yield copied[1]
+            else:
+                readable.select()
+                connection.consume_input()
+    for result in list(iter(connection.get_result, None)):
+        if result.status == pq.ExecStatus.FATAL_ERROR:
+            raise errors.error_from_result(result)
 
 
 def size_of(values: Values | None) -> int:
@@ -107,6 +125,8 @@ def typed(value: str, table: Table, column: str) -> str:
 
 
 def literal(text: bytes) -> str:
+    if _needs_no_escape(text):
+        return f"'{text.decode()}'"
     if b"\0" not in text:  # which is for Postgres to refuse
         with suppress(UnicodeDecodeError):  # in a SQL_ASCII database
             return sql.quote(text.decode())

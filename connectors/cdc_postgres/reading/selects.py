@@ -38,7 +38,7 @@ class Selects:
             for name, pg_type in zip(row_format.key_names, row_format.key_types, strict=True)
         ]
         self._operators = [pg_type.operators for pg_type in row_format.key_types]
-        self._limit = MAX_ROWS
+        self._limit = self._max_rows = MAX_ROWS
 
     def estimate(self, leaves: Sequence[int] | None) -> int:
         return int(one_row(self._connection, _ESTIMATE, list(leaves or self._table.leaves or [self._table.oid]))[0])
@@ -52,7 +52,7 @@ class Selects:
                 f"WHERE {' AND '.join(conditions)} AND {self._filter} ORDER BY {self._order} LIMIT {self._limit}"
             )
         last = whole and len(rows) < self._limit
-        self._limit = min(MAX_ROWS, self._limit + self._limit // 4 + 1) if whole else max(1, len(rows) // 2)
+        self._limit = min(self._max_rows, self._limit + self._limit // 4 + 1) if whole else max(1, len(rows) // 2)
         return rows, last
 
     def by_keys(self, keys: Sequence[bytes]) -> dict[bytes, Values | None]:

@@ -16,7 +16,7 @@ from cdc_postgres.stream.pgoutput import POSTGRES_EPOCH_US
 
 HEARTBEAT_SECONDS = 1
 GATHER_SECONDS = 0.003
-_FULL_READ_BYTES = 8000  # libpq asks for more than this, so a smaller read has emptied the socket
+_LARGE_READ_BYTES = 128 << 10
 FAILOVER_SLOTS = 170000
 
 _SESSION = {
@@ -88,17 +88,18 @@ class Replication:
         threading.Thread(target=self._keep_answering, daemon=True).start()
 
     def receive(self, wait_seconds: float, gather: bool = False) -> list[bytes]:
-        """The frames that have arrived. Reads the socket once, so they take bounded memory.
+        """The frames that have arrived. Reads the socket once or twice, so they take bounded memory.
 
         `gather` lets more arrive first. Reading each frame as it comes costs both ends a wake-up for every row.
         """
         if frames := self._buffered():
             return frames
-        if gather and self._last_read_bytes < _FULL_READ_BYTES:
+        if gather := gather and self._last_read_bytes < _LARGE_READ_BYTES:
             time.sleep(GATHER_SECONDS)
         while self._readable.select(wait_seconds):
             with self._turn:
-                self._pq.consume_input()
+                for _ in range(2 if gather else 1):  # libpq's small buffer grows only if a read finds it full
+                    self._pq.consume_input()
             if frames := self._buffered():
                 self._last_read_bytes = sum(map(len, frames))
                 return frames
