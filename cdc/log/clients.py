@@ -25,7 +25,7 @@ _PRODUCER = {
     "linger.ms": 5,
     "retry.backoff.ms": 2,  # each transaction first meets the last one still closing, and retries
     "queue.buffering.max.kbytes": 32 << 10,
-    "delivery.report.only.error": True,
+    "delivery.report.only.error": False,  # without reports to wake it, a flush looks only every 10 ms
 }
 _CONSUMER = {
     "session.timeout.ms": 6000,  # how long a killed worker's partitions stand still

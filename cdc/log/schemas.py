@@ -1,6 +1,7 @@
 """The schemas topic: each shape that each topic's rows have had."""
 
 import threading
+import time
 from typing import Self
 
 import msgspec
@@ -12,6 +13,9 @@ from cdc.log.names import InternalTopics
 from cdc.log.records import Record
 from cdc.schema import Schema
 from cdc.stored import open_stored
+
+# A worker trusts a look at the topic for this long, so a reader lets that pass before it gives out the first id.
+NUMBERING_SECONDS = 0.25
 
 
 def schema_key(schema: Schema) -> bytes:
@@ -25,6 +29,7 @@ class Schemas(CompactedTopic):
         super().__init__(kafka, names.schemas)
         self._by_topic: dict[str, dict[int, Schema]] = {}
         self._lock = threading.Lock()
+        self._numbering: tuple[float, str | None] = (0, None)  # until when it holds, and what it is
 
     def catch_up(self, settled: bool = False) -> Self:
         with self._lock:
@@ -32,10 +37,15 @@ class Schemas(CompactedTopic):
 
     def numbering(self) -> str | None:
         """Changes when ids may have been given out anew, as after the loss of this topic and the checkpoint."""
-        topic = topics.describe(self._kafka, [self.name]).get(self.name)
-        if topic != self._topic:
-            self.catch_up()
-        return topic.id if topic else None
+        if (now := time.monotonic()) >= self._numbering[0]:
+            topic = topics.describe(self._kafka, [self.name]).get(self.name)
+            if topic != self._topic:
+                self.catch_up()
+            self._numbering = now + NUMBERING_SECONDS, topic.id if topic else None
+        return self._numbering[1]
+
+    def is_empty(self) -> bool:
+        return not self._by_topic
 
     def note(self, record: Record) -> None:
         if record.value:

@@ -18,6 +18,8 @@ log = structlog.get_logger()
 QUIET_COMMIT_SECONDS = 2
 TOPIC_CHECK_SECONDS = 3
 STANDBY_SECONDS = 0.5
+# Kafka closes a transaction after it has answered. If the next one comes sooner, librdkafka waits 20 ms to try again.
+CLOSING_SECONDS = 0.005
 
 
 def run_reader(kafka: Kafka, connector: Connector, stop: threading.Event, accept_new_source: bool = False) -> None:
@@ -57,6 +59,8 @@ def _stream(session: Session, writer: LogWriter, stop: threading.Event) -> None:
         position = session.position()
         # A position moves without events when only other tables are written. Committing it frees their WAL.
         if writer.has_news or (position != writer.position and quiet_commit.due()):
+            full = not writer.room
             commit(session, writer, position)
+            stop.wait(0 if full else CLOSING_SECONDS)
         if topic_check.due():
             writer.require_same_topics()

@@ -19,7 +19,7 @@ from cdc.log.dead_letters import DeadLetters
 from cdc.log.live_keys import LiveKeys
 from cdc.log.names import InternalTopics
 from cdc.log.newest_version import newest_version
-from cdc.log.schemas import Schemas, schema_key
+from cdc.log.schemas import NUMBERING_SECONDS, Schemas, schema_key
 from cdc.reader.events import EventWriter, OpenTopic, Versions
 from cdc.reader.messages import MessageWriter
 from cdc.reader.transaction import Transaction
@@ -35,6 +35,7 @@ class LogWriter:
         self._kafka = kafka
         self._names = names
         self._in_use = topics.ensure_internal_topics(kafka, names.all)
+        numbering_is_known = time.monotonic() + NUMBERING_SECONDS
         self._transaction = Transaction(kafka, f"{names.pipeline}.{names.component}")
         self._messages = MessageWriter(kafka, self._transaction)
         # Only now that former readers are fenced is the checkpoint sure to stay as we read it.
@@ -42,7 +43,8 @@ class LogWriter:
             head = checkpoint.catch_up().head()
             self._sources = checkpoint.sources()
         with Schemas(kafka, names) as self._published:
-            self._published.catch_up()
+            if self._published.catch_up().is_empty():
+                time.sleep(max(0, numbering_is_known - time.monotonic()))
         self._rejected: dict[str, set[bytes]] = defaultdict(set)
         with DeadLetters(kafka, names) as letters:
             for letter in letters.catch_up().standing():

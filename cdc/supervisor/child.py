@@ -1,5 +1,6 @@
 """A supervised process: `python -m cdc.supervisor.child NAME`, with its orders on standard input."""
 
+import gc
 import os
 import sys
 import threading
@@ -34,6 +35,12 @@ def _die_with_supervisor() -> None:
     os._exit(1)
 
 
+def _calm_the_collector() -> None:
+    """A batch is thousands of objects with no cycle, and a pass over all that was imported would hold up a commit."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 def main(name: str) -> int:
     stop = stop_on_signals()
     configure_logging(component=name)
@@ -44,6 +51,7 @@ def main(name: str) -> int:
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
     try:
         pipeline = Pipeline(Document(orders.filename, orders.content, os.environ))
+        _calm_the_collector()
         if name in pipeline.connectors:
             run_reader(pipeline.kafka, pipeline.connectors[name], stop, orders.accept_new_source)
         else:

@@ -3,6 +3,8 @@
 import pytest
 
 from cdc.errors import FatalError
+from cdc.log import schemas
+from cdc.reader import writer
 from cdc.rebuild import rebuild
 from cdc.worker.follower import Follower
 from cdc.worker.view_worker import ViewWorker
@@ -132,6 +134,18 @@ def test_schema_numbers_that_start_again_are_not_taken_for_the_old_ones(rig):
         rig.start("store")
         eventually(lambda: rig.topic_rows("items") == rig.table_rows("items"))
         work_until(lambda: {row.get("sold") for row in rig.keys("items:").values()} == {"7"})
+
+
+def test_first_schema_is_published_only_once_no_worker_trusts_an_older_numbering(rig, monkeypatch):
+    for module in (schemas, writer):
+        monkeypatch.setattr(module, "NUMBERING_SECONDS", 5)
+    prepare(rig, search=None, cache=None)
+    pipeline = rig.pipeline()
+    with schemas.Schemas(pipeline.kafka, pipeline.internal_topics("store")) as seen:
+        assert seen.numbering() is None
+        rig.start("store")
+        eventually(lambda: rig.topic("items") in rig.kafka.list_topics(timeout=20).topics)
+        assert seen.numbering() is not None
 
 
 def test_renamed_routing_column_stops_the_view_before_any_document_moves(rig, monkeypatch):
