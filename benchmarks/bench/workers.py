@@ -49,14 +49,16 @@ def race(rig: Rig, store: Store, workload: Workload) -> Outcomes:
         expected.require_rows(store.rows())
         return timed(samples, lambda written: min(written, workload.changes), workload.warm_up)
 
-    def prebuilt() -> Outcome:
+    def record() -> Recording:
         with recording(rig.addresses[store.variable]) as recorded:
             rig.environment[store.variable] = recorded.url
             try:
                 work()
             finally:
                 rig.environment[store.variable] = rig.addresses[store.variable]
-        send = store.prebuild(recorded)
+        return recorded
+
+    def prebuilt() -> Outcome:
         store.clear()
         with ThreadPoolExecutor(1) as thread:
             sending = thread.submit(send)
@@ -69,5 +71,8 @@ def race(rig: Rig, store: Store, workload: Workload) -> Outcomes:
         store.clear()
         return checked(work())
 
-    # The recording comes first, and so warms the server for both.
-    return in_turn({"prebuilt": prebuilt, "headrace": headrace})
+    # Two untimed passes warm the server. If it is still getting faster, the limit gains by that, and not the worker.
+    send = store.prebuild(record())
+    store.clear()
+    send()
+    return in_turn({"headrace": headrace, "prebuilt": prebuilt})

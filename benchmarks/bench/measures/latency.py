@@ -58,7 +58,7 @@ def _debezium_to_kafka(rig: Rig) -> Iterator[Poll]:
 
 def _turn(bench: Bench, pipeline: Callable[[Rig], AbstractContextManager[Poll]], *stores: str) -> Outcome:
     """A burst and then the first of the steady transactions warm it up."""
-    burst, untimed, timed = workloads.narrow(bench.scaled(100_000), 0), bench.scaled(5_000), bench.scaled(10_000)
+    burst, untimed, timed = workloads.narrow(bench.scaled(100_000), 0), bench.scaled(12_500), bench.scaled(12_500)
     arrived: dict[int, float] = {}
     with bench.rig(*stores) as rig:
         burst.create(rig)

@@ -58,9 +58,9 @@ def measure(bench: Bench) -> Outcomes:
             finally:
                 RedisStore(rig).clear()  # PGSync's queue
 
+    turn(_headrace)  # untimed: a new OpenSearch spends a core on its JIT for the first 100,000 documents or so
     return in_turn(
         {
-            # PGSync loads twice and its better figure counts, so the cold server of the first turn costs nobody.
             "pgsync --wal": lambda: turn(_pgsync_by_wal),
             "headrace": lambda: turn(_headrace),
             "pgsync": lambda: turn(_pgsync_by_triggers),
