@@ -1,6 +1,8 @@
 """Applies a topic to one generation of a view, sharing its partitions with any other copies."""
 
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import structlog
 from confluent_kafka import OFFSET_END, Consumer, TopicPartition
@@ -12,9 +14,19 @@ from cdc.log.topics import Topic
 from cdc.sink import Batch, Generation, Rejection
 from cdc.worker.absence import Attendance, missed_deletes_problem
 from cdc.worker.context import Context
+from cdc.worker.feed import Decoded
 from cdc.worker.late_writes import BATCH_LIFETIME_SECONDS, LateWrites
 
 log = structlog.get_logger()
+
+READ_AHEAD_RECORDS = 1000  # while the store works on a batch this large, the next one is read
+
+
+class _Stretch(NamedTuple):
+    records: list[Record]
+    spans: dict[int, range]
+    decoded: Decoded
+    deadline: float
 
 
 class Follower:
@@ -32,6 +44,7 @@ class Follower:
         self._taken_over = False
         self._next: dict[int, int] | None = None  # None until we know where to read on
         self._deadline = 0.0  # for what the consumer has fetched
+        self._ahead: Future[_Stretch | None] | None = None
         self._consumer = context.kafka.consumer(group_name(context.pipeline.name, self._label, generation.id))
         self._consumer.subscribe([topic.name], on_assign=self._on_assign, on_revoke=self._on_revoke)
 
@@ -41,19 +54,16 @@ class Follower:
             with self._context.kafka.errors():
                 if self._late_writes.step():
                     wait_seconds = 0
-                records, reached = take(self._consumer, 0.02 if self._next is None and self._assigned else wait_seconds)
-                now = time.monotonic()
+                ahead, self._ahead = self._ahead, None
+                stretch = ahead.result() if ahead and self._next is not None else self._read(wait_seconds, {})
                 # After a long pause the records are old, and another copy may have gone far past them.
-                if self._next is None or now > self._deadline:
-                    self._deadline = now + BATCH_LIFETIME_SECONDS
+                if stretch is None or time.monotonic() > stretch.deadline:
+                    self._deadline = time.monotonic() + BATCH_LIFETIME_SECONDS
                     self._find_place()
                     return False
-                self._deadline = now + BATCH_LIFETIME_SECONDS
-                spans = {p: range(self._next[p], end) for p, end in reached.items() if end > self._next[p]}
-                if spans:
-                    self._commit(records, spans)
-                    self._next |= {partition: span.stop for partition, span in spans.items()}
-                return bool(spans)
+                if stretch.spans:
+                    self._commit(stretch)
+                return bool(stretch.spans)
         except BaseException:
             self._next = None
             raise
@@ -72,20 +82,35 @@ class Follower:
     def close(self) -> None:
         self._consumer.close()
 
-    def _commit(self, records: list[Record], spans: dict[int, range]) -> None:
+    def _read(self, wait_seconds: float, taken: dict[int, int]) -> _Stretch | None:
+        """What follows the offsets that are `taken` but not yet committed. None if we must find our place first."""
+        records, reached = take(self._consumer, 0.02 if self._next is None and self._assigned else wait_seconds)
+        if self._next is None or (now := time.monotonic()) > self._deadline:
+            return None
+        self._deadline, starts = now + BATCH_LIFETIME_SECONDS, self._next | taken
+        spans = {partition: span for partition, end in reached.items() if (span := range(starts[partition], end))}
+        return _Stretch(records, spans, self._decoder.decode(records), self._deadline)
+
+    def _commit(self, stretch: _Stretch) -> None:
         """Write to the store, then post what it refused, and only then move the offsets."""
+        records, spans, decoded, deadline = stretch
+        stops = {partition: span.stop for partition, span in spans.items()}
         # First, since a store's own offsets pass the gap with the write.
         if not self._told_of_missed_deletes and self._attendance.misses_deletes(records, spans):
             self._context.notes.post_missed_deletes(self.generation.id)
             self._tell_of_missed_deletes()
-        decoded = self._decoder.decode(records)
-        rejections = self._apply(Batch(decoded.changes, spans, self._deadline))
+        with ThreadPoolExecutor(1) as thread:
+            self._ahead = thread.submit(self._read, 0, stops) if len(records) >= READ_AHEAD_RECORDS else None
+            rejections = self._apply(Batch(decoded.changes, spans, deadline))
+        if self._next is None:
+            return  # the partitions were dealt anew meanwhile, and we could move their next owner's offsets back
         self._postbox.settle(decoded.changes, [*rejections, *decoded.rejections], decoded.unreadable)
-        offsets = [TopicPartition(self._topic.name, partition, span.stop) for partition, span in spans.items()]
+        offsets = [TopicPartition(self._topic.name, partition, stop) for partition, stop in stops.items()]
         for answer in self._consumer.commit(offsets=offsets, asynchronous=False):
             if answer.error:
                 raise TransientError(f"Kafka did not take our offsets: {answer.error.str()}")
         self._attendance.passed(records, spans)
+        self._next |= stops
 
     def _apply(self, batch: Batch) -> list[Rejection]:
         starts = {partition: span.start for partition, span in batch.spans.items()}

@@ -1,5 +1,6 @@
 """A view as workers and monitors use it: given a topic's own schemas and changes, it hands the store shaped ones."""
 
+import threading
 from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
@@ -16,25 +17,29 @@ class ShapedView(View):
     def __init__(self, pipeline: Pipeline, plan: ViewPlan) -> None:
         self._view = pipeline.sinks[plan.sink].view(plan.name)
         self._shape = Shape(plan.shape, pipeline.folder)
+        self._turn = threading.Lock()  # the next batch's new schema may be met while this one is applied
 
     def check(self, schema: Schema) -> list[Finding]:
-        findings = self._shape.check(schema)
-        if any(finding.level == "error" for finding in findings):
-            return findings  # there is no shaped schema to ask the store about
-        return findings + self._view.check(self._shape.schema(schema))
+        with self._turn:
+            findings = self._shape.check(schema)
+            if any(finding.level == "error" for finding in findings):
+                return findings  # there is no shaped schema to ask the store about
+            return findings + self._view.check(self._shape.schema(schema))
 
     def create(self, origin: Origin, schema: Schema, known: Collection[Generation]) -> None:
         self._view.create(origin, self._shape.schema(schema), known)
 
     def follow(self, generation: Generation, schema: Schema) -> None:
-        self._view.follow(generation, self._shape.schema(schema))
+        with self._turn:
+            self._view.follow(generation, self._shape.schema(schema))
 
     def needs_rebuild(self, generation: Generation, schema: Schema) -> str | None:
         return self._view.needs_rebuild(generation, self._shape.schema(schema))
 
     def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
-        changes, unshaped = self._shape.apply(batch.changes)
-        return unshaped + self._view.apply(generation, replace(batch, changes=changes))
+        with self._turn:
+            changes, unshaped = self._shape.apply(batch.changes)
+            return unshaped + self._view.apply(generation, replace(batch, changes=changes))
 
     def apply_deletes(self, generation: Generation, batch: Batch) -> None:
         """Only what removes a row from the view. However old, a delete can undo nothing that is newer."""

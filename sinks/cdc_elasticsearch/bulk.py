@@ -104,10 +104,12 @@ def send(
     return [result for item in client.decode(answer, _Answer).items for result in item.values()]
 
 
+def all_applied(index: str, results: Sequence[Result]) -> bool:
+    return all(each.error is None and each.index == index and each.result != "noop" for each in results)
+
+
 def settle(client: Client, index: str, result: Result) -> Outcome:
     """Raises unless the write needs no second try."""
-    if result.error is None and result.index == index and result.result != "noop":
-        return Outcome.APPLIED
     outcome = result.outcome
     # Without its alias, an upsert is refused, and a versioned delete makes an index of the alias's name.
     unaliased = outcome in (Outcome.APPLIED, Outcome.OUTDATED) or (outcome is Outcome.FAILED and result.status == 404)

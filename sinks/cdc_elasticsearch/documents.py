@@ -57,6 +57,7 @@ class _Shape:
 class Documents:
     def __init__(self, routing: str | None) -> None:
         self._routing = routing
+        self.are_routed = routing is not None
         self._shapes: dict[int, _Shape] = {}
 
     def can_move(self, schema: Schema) -> bool:

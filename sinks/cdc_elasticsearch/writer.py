@@ -42,6 +42,8 @@ class Writer:
         else:
             results = bulk.send(client, index, writes, batch.require_fresh)
 
+        if not self._documents.are_routed and bulk.all_applied(index, results):
+            return []
         rejections, deletes = [], []
         for change, write, result in zip(batch.changes, writes, results, strict=True):
             outcome = bulk.settle(client, index, result)

@@ -1,11 +1,12 @@
 """A position moves only past what is in the store or among the dead letters."""
 
+import threading
 import time
 from types import SimpleNamespace
 
 import pytest
 
-from cdc.errors import FatalError
+from cdc.errors import FatalError, TransientError
 from cdc.log.dead_letters import DeadLetterWriter
 from cdc.worker import follower
 from cdc_elasticsearch.view import ElasticsearchView
@@ -103,6 +104,51 @@ def test_worker_that_was_paused_drops_the_records_it_had_fetched(rig, monkeypatc
         work_until(lambda: paused)
         assert len(cached(rig)) == 20
         work_until(lambda: len(cached(rig)) == 21)
+
+
+@pytest.mark.parametrize("trouble", ["failed write", "rebalance"])
+def test_batch_that_was_read_ahead_skips_nothing_and_never_meets_the_store_at_work(rig, monkeypatch, trouble):
+    prepare(rig, search=None)
+    reader = rig.start("store")
+    eventually(lambda: rig.topic("items") in rig.kafka.list_topics(timeout=20).topics and rig.topic_rows("items"))
+    rig.sql("ALTER TABLE items ADD stock int; INSERT INTO items SELECT generate_series(21, 300)")
+    eventually(lambda: rig.topic_rows("items") == rig.table_rows("items"))
+    reader.stop()
+    real_apply, real_follow, take = RedisView.apply, RedisView.follow, follower.take
+    applying, overlaps, read_ahead = threading.Event(), [], []
+
+    def apply(view, generation, batch):
+        applying.set()
+        try:
+            time.sleep(0.05)  # for the next batch to be read meanwhile
+            if trouble == "failed write" and len(read_ahead) == 3:
+                raise TransientError("Not now.")
+            return real_apply(view, generation, batch)
+        finally:
+            applying.clear()
+
+    def take_few(consumer, wait_seconds):
+        if threading.current_thread() is threading.main_thread():
+            return take(consumer, wait_seconds, most=1)  # so that the second schema is met while reading ahead
+        read_ahead.append(applying.wait(5))
+        if trouble == "rebalance" and len(read_ahead) == 3:
+            [only] = followers
+            consumer.unsubscribe()
+            eventually(lambda: take(consumer, 0.05) and not only._assigned)
+            consumer.subscribe([rig.topic("items")], on_assign=only._on_assign, on_revoke=only._on_revoke)
+        return take(consumer, wait_seconds, most=2)
+
+    followers, real_step = set(), follower.Follower.step
+    monkeypatch.setattr(follower.Follower, "step", lambda *given: followers.add(given[0]) or real_step(*given))
+    monkeypatch.setattr(follower, "READ_AHEAD_RECORDS", 1)
+    monkeypatch.setattr(follower, "take", take_few)
+    monkeypatch.setattr(RedisView, "apply", apply)
+    monkeypatch.setattr(RedisView, "follow", lambda *given: overlaps.append(applying.is_set()) or real_follow(*given))
+    with stepped_worker(rig) as work_until:
+        work_until(lambda: cached(rig) == rig.table_rows("items"), 60)
+    assert len(read_ahead) > 3
+    assert len(overlaps) > 1
+    assert not any(overlaps)
 
 
 def test_two_copies_share_the_partitions_and_one_takes_over_from_a_killed_one(rig):
