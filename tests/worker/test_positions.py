@@ -118,6 +118,7 @@ def test_batch_that_was_read_ahead_skips_nothing_and_never_meets_the_store_at_wo
     applying, overlaps, read_ahead = threading.Event(), [], []
 
     def apply(view, generation, batch):
+        assert all(span.start <= view.offsets(generation).get(p, 0) for p, span in batch.spans.items())
         applying.set()
         try:
             time.sleep(0.05)  # for the next batch to be read meanwhile
@@ -136,6 +137,7 @@ def test_batch_that_was_read_ahead_skips_nothing_and_never_meets_the_store_at_wo
             consumer.unsubscribe()
             eventually(lambda: take(consumer, 0.05) and not only._assigned)
             consumer.subscribe([rig.topic("items")], on_assign=only._on_assign, on_revoke=only._on_revoke)
+            eventually(lambda: take(consumer, 0.05) and only._assigned)
         return take(consumer, wait_seconds, most=2)
 
     followers, real_step = set(), follower.Follower.step
