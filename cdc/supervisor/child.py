@@ -1,6 +1,5 @@
 """A supervised process: `python -m cdc.supervisor.child NAME`, with its orders on standard input."""
 
-import gc
 import os
 import sys
 import threading
@@ -14,6 +13,7 @@ from cdc.diagnostics import configure_logging
 from cdc.errors import CdcError
 from cdc.reader.loop import run_reader
 from cdc.signals import stop_on_signals
+from cdc.supervisor.garbage import collect_by_the_clock
 from cdc.worker.loop import run_sink
 
 EXIT_FATAL = 3
@@ -35,12 +35,6 @@ def _die_with_supervisor() -> None:
     os._exit(1)
 
 
-def _calm_the_collector() -> None:
-    """A batch is thousands of objects with no cycle, and a pass over all that was imported would hold up a commit."""
-    gc.freeze()
-    gc.set_threshold(20_000)
-
-
 def main(name: str) -> int:
     stop = stop_on_signals()
     configure_logging(component=name)
@@ -51,7 +45,7 @@ def main(name: str) -> int:
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
     try:
         pipeline = Pipeline(Document(orders.filename, orders.content, os.environ))
-        _calm_the_collector()
+        collect_by_the_clock()
         if name in pipeline.connectors:
             run_reader(pipeline.kafka, pipeline.connectors[name], stop, orders.accept_new_source)
         else:

@@ -42,7 +42,7 @@ class Writer:
         else:
             results = bulk.send(client, index, writes, batch.require_fresh)
 
-        if not self._documents.are_routed and bulk.all_applied(index, results):
+        if not self._documents.are_routed and len(results) == len(writes) and bulk.all_applied(index, results):
             return []
         rejections, deletes = [], []
         for change, write, result in zip(batch.changes, writes, results, strict=True):
