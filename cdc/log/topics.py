@@ -16,6 +16,7 @@ from cdc.log.clients import REQUEST_SECONDS, Kafka
 
 # Only closed segments are compacted, and these topics are read from their start.
 _INTERNAL = {"segment.ms": "600000", "delete.retention.ms": "600000", "min.cleanable.dirty.ratio": "0.05"}
+_CONFIGS_AT_ONCE = 25  # an answer takes tens of kilobytes a topic
 
 
 class Topic(Struct, frozen=True):
@@ -49,15 +50,14 @@ def ensure_internal_topics(kafka: Kafka, names: Collection[str]) -> dict[str, To
 
 
 def configs(kafka: Kafka, names: Collection[str]) -> dict[str, dict[str, str]]:
-    if not names:
-        return {}
-    with kafka.admin() as admin:
-        resources = [ConfigResource("topic", name) for name in names]
-        answers = admin.describe_configs(resources, request_timeout=REQUEST_SECONDS)
-        return {
-            resource.name: {key: entry.value for key, entry in answer.result().items()}
-            for resource, answer in answers.items()
-        }
+    resources = [ConfigResource("topic", name) for name in names]
+    found = {}
+    for first in range(0, len(resources), _CONFIGS_AT_ONCE):
+        with kafka.admin() as admin:
+            answers = admin.describe_configs(resources[first:][:_CONFIGS_AT_ONCE], request_timeout=REQUEST_SECONDS)
+            for resource, answer in answers.items():
+                found[resource.name] = {key: entry.value for key, entry in answer.result().items()}
+    return found
 
 
 def require_compacted(name: str, config: Mapping[str, str]) -> None:

@@ -16,7 +16,11 @@ Headers = Sequence[tuple[str, bytes | None]]
 MAX_RECORDS = 10_000
 MAX_BYTES = 8 << 20
 MAX_SECONDS = 0.25
+# The broker opens and closes a transaction in each partition. So those limits grow for a batch with more topics.
+USUAL_TOPICS = 25
+MAX_GROWTH = 16
 GATHERED_BYTES = 256 << 10
+MAX_QUEUED = 5000  # records in the producer, so that a larger batch takes no more memory
 RECORD_OVERHEAD_BYTES = 1024  # of a batch that holds one record, with room to spare
 _FRAMING_BYTES = 40  # of one more record in a batch, or of one header
 
@@ -38,15 +42,18 @@ class Transaction:
         # By topic. For each call, the producer goes through all its topics to find the one that is named.
         self._gathered: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self._hand_over_at = GATHERED_BYTES
+        self._topics: set[str] = set()
         self._narrow: dict[str, int] = {}  # the topics that take less than a batch of the producer's, and how much
         self._queued: Counter[str] = Counter()  # bytes for those, at most
         self._producer.init_transactions(REQUEST_SECONDS)
 
     @property
     def room(self) -> int:
-        if self.records and (self._bytes >= MAX_BYTES or time.monotonic() - self._began >= MAX_SECONDS):
+        growth = min(MAX_GROWTH, 1 + len(self._topics) // USUAL_TOPICS)
+        seconds = time.monotonic() - self._began
+        if self.records and (self._bytes >= MAX_BYTES * growth or seconds >= MAX_SECONDS * growth):
             return 0
-        return max(0, MAX_RECORDS - self.records)
+        return max(0, MAX_RECORDS * growth - self.records)
 
     def open(self, topic: str, config: Mapping[str, str]) -> int:
         """Returns the most that one record may be, with its overhead."""
@@ -74,6 +81,7 @@ class Transaction:
         self._flush()
         self._producer.commit_transaction(REQUEST_SECONDS)
         self.records, self._bytes, self._hand_over_at = 0, 0, GATHERED_BYTES
+        self._topics.clear()
 
     def close(self) -> None:
         """Abort if we can. Otherwise the next writer does, or the broker when the transaction times out."""
@@ -109,6 +117,10 @@ class Transaction:
             del records[:taken]
 
     def _hand_over(self) -> None:
+        self._producer.poll(0)  # frees what has been delivered
+        if len(self._producer) > MAX_QUEUED:
+            self._await_delivery()
+        self._topics.update(self._gathered)
         while self._gathered:
             self._produce_all(*self._gathered.popitem())
         self._hand_over_at = self._bytes + GATHERED_BYTES

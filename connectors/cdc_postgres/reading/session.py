@@ -36,6 +36,7 @@ log = structlog.get_logger()
 
 IDLE_SECONDS = 0.25
 MORE_COMING_SECONDS = 0.01
+OVERTIME_SECONDS = 1.5  # for a batch that still has room, while we are behind
 BEHIND_US = 200_000
 
 # A character with no UTF-8, a value too large to print, a change from before the publication. It stays in the log
@@ -157,7 +158,7 @@ class PostgresSession(Session):
                 elif not self._take(frames.popleft(), history) or self._changes.full or self._updates.full:
                     return
             left = deadline - time.monotonic()
-            if left <= 0 or not self._log.room:
+            if left <= (-OVERTIME_SECONDS if self._behind else 0) or not self._log.room:
                 return
             if eager or self._log.has_news or self._changes.holding or self._updates.holding:
                 left = MORE_COMING_SECONDS if history.transaction or self._behind else 0
