@@ -29,6 +29,7 @@ TUNING = {
     "topic.creation.default.partitions": PARTITIONS,
     "publication.autocreate.mode": "disabled",
 }
+NO_WAITS = TUNING | {"poll.interval.ms": 1, "producer.override.linger.ms": 0}
 _STREAM_ONLY = {"snapshot.mode": "configuration_based", "snapshot.mode.configuration.based.start.stream": "true"}
 
 
@@ -48,8 +49,8 @@ def make_slot(rig: Rig, slot: str, tables: Collection[str]) -> None:
 
 
 @contextmanager
-def running(rig: Rig, snapshot: bool = False) -> Iterator[psutil.Process]:
-    settings = TUNING | ({"snapshot.mode": "initial"} if snapshot else _STREAM_ONLY)
+def running(rig: Rig, snapshot: bool = False, tuning: dict[str, object] = TUNING) -> Iterator[psutil.Process]:
+    settings = tuning | ({"snapshot.mode": "initial"} if snapshot else _STREAM_ONLY)
     connector = postgres_connector(name(rig), rig.url, schemas=False, **settings)
     server = Debezium(rig.file.with_suffix(".debezium"), rig.addresses["KAFKA_BROKERS"], [connector], JVM)
     try:

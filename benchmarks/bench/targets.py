@@ -39,9 +39,9 @@ def _against_debezium(title: str, measure: str, must: float) -> list[Target]:
     ]
 
 
-def _against_one_table(title: str, ours: str) -> list[Target]:
+def _against_ourselves(title: str, ours: str, base: str) -> list[Target]:
     return [
-        Target(f"{title}: {name} over the base case's", "scaling", figure, ("one table",), 1.2, 1, ours)
+        Target(title.format(name), "scaling", figure, (base,), 1.2, 1, ours)
         for name, figure in (("time a row", "row_us"), ("peak memory", "peak_mb"))
     ]
 
@@ -58,8 +58,8 @@ TARGETS = [
     Target("Commit to Redis: p99 over Debezium's to Kafka", "latency", "p99_ms", ("debezium to kafka",), 2, 1),
     Target("Nested documents, load: rate over PGSync's", "nested", "rate", _PGSYNC, 2, 5),
     Target("Nested documents, updates: rate over PGSync's", "nested", "update_rate", _PGSYNC, 2, 5),
-    *_against_one_table("Ten times the rows", "ten times the rows"),
-    *_against_one_table("500 tables", "many tables"),
+    *_against_ourselves("Ten times the rows: {} over the base case's", "ten times the rows", "one table"),
+    *_against_ourselves("500 tables: {} over one table's", "many tables", "ten times the rows"),
 ]
 
 

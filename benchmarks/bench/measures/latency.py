@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 from confluent_kafka.admin import NewTopic
 
@@ -25,7 +26,8 @@ def measure(bench: Bench) -> Outcomes:
     return in_turn(
         {
             "headrace": lambda: _turn(bench, _to_redis, "redis"),
-            "debezium to kafka": lambda: _turn(bench, _debezium_to_kafka),
+            "debezium to kafka": lambda: _turn(bench, partial(_debezium_to_kafka, debezium.TUNING)),
+            "debezium with no waits": lambda: _turn(bench, partial(_debezium_to_kafka, debezium.NO_WAITS)),
             "headrace to searchable": lambda: _turn(bench, _to_searchable, "elasticsearch"),
         }
     )
@@ -48,11 +50,11 @@ def _to_searchable(rig: Rig) -> Iterator[Poll]:
 
 
 @contextmanager
-def _debezium_to_kafka(rig: Rig) -> Iterator[Poll]:
+def _debezium_to_kafka(tuning: dict[str, object], rig: Rig) -> Iterator[Poll]:
     topic = debezium.topic(rig, "items")
     rig.kafka.create_topics([NewTopic(topic, PARTITIONS, config={"cleanup.policy": "compact"})])[topic].result()
     debezium.make_slot(rig, debezium.name(rig), ["items"])
-    with debezium.running(rig), arrivals.in_kafka(rig, topic) as poll:
+    with debezium.running(rig, tuning=tuning), arrivals.in_kafka(rig, topic) as poll:
         yield poll
 
 

@@ -11,10 +11,9 @@ from benchmarks.bench.clock import STALL_SECONDS, timed, watch
 from benchmarks.bench.delivery import Expected
 from benchmarks.bench.indexes import Indexes
 from benchmarks.bench.measures.redis_worker import RedisStore
-from benchmarks.bench.outcomes import Outcome, Outcomes, in_turn
+from benchmarks.bench.outcomes import ContestantFailed, Outcome, Outcomes, in_turn
 from benchmarks.bench.pgsync import PGSync, programs
 from tests.support.rig import Rig
-from tests.support.waiting import eventually
 
 
 class Course:
@@ -22,14 +21,15 @@ class Course:
 
     def __init__(self, bench: Bench, rig: Rig) -> None:
         self.rig, self._indexes = rig, Indexes(rig)
-        self._warm_up, self._updates = bench.scaled(15_000), bench.scaled(12_000)
-        self._documents = self._warm_up + bench.scaled(60_000)
+        self._documents, self._updates = bench.scaled(75_000), bench.scaled(12_000)
         orders.create(rig, self._documents)
 
     def load(self) -> Outcome:
+        """From its first read of the rows, since one contestant's reader can run far ahead of its index."""
+        _wait_for_session(self.rig, "query ~ '^(COPY|DECLARE|FETCH)' AND query !~ 'LIMIT 0'")
         samples = watch(self._indexes.written, lambda written: written >= self._documents)
         self._require_documents()
-        return timed(samples, lambda written: min(written, self._documents), self._warm_up)
+        return timed(samples, lambda written: min(written, self._documents), 0)
 
     def update(self, load: Outcome, reader: psutil.Process) -> Outcome:
         """The reader, warm from the load, is paused while the backlog is written. The clock starts as it goes on."""
@@ -99,4 +99,9 @@ def _pgsync_by_wal(course: Course) -> Outcome:
 
 def _wait_for_session(rig: Rig, condition: str) -> None:
     query = f"SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND {condition}"
-    eventually(lambda: rig.sql(query), STALL_SECONDS)
+    deadline = time.monotonic() + STALL_SECONDS
+    with rig.connect(autocommit=True) as connection:
+        while not connection.execute(query).fetchall():
+            if time.monotonic() > deadline:
+                raise ContestantFailed(f"It had no session with {condition}.")
+            time.sleep(0.005)

@@ -1,4 +1,4 @@
-"""Our reader against itself: with ten times the rows, and with the same rows over many tables."""
+"""Our reader against itself: with ten times the rows, and with those over many tables."""
 
 from benchmarks.bench import workloads
 from benchmarks.bench.bench import Bench, catch_up, configure
@@ -25,6 +25,6 @@ def measure(bench: Bench) -> Outcomes:
         {
             "ten times the rows": lambda: drain(workloads.narrow(warm_up, 10 * rows)),
             "one table": lambda: drain(workloads.narrow(warm_up, rows)),  # not first, when the broker may be cold
-            "many tables": lambda: drain(workloads.narrow(warm_up, rows, tables)),
+            "many tables": lambda: drain(workloads.narrow(warm_up, 10 * rows, tables)),
         }
     )
