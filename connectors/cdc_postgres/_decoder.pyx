@@ -5,6 +5,7 @@ It decides nothing. Given anything unusual or damaged it returns None, or calls 
 plain code alone defines each result and each error.
 """
 
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
 from libc.stdint cimport uint32_t, uint64_t
@@ -250,7 +251,7 @@ cdef class ObjectWriter:
 
 
 cdef class ChangeDecoder:
-    """From a frame of the stream to an event's op, key, before, after and LSN. Both writers take the sent columns."""
+    """From a frame of the stream, or a line of COPY, to the parts of an event. Both writers take the sent columns."""
 
     cdef ObjectWriter row, key
     cdef bint trusts_old
@@ -261,6 +262,7 @@ cdef class ChangeDecoder:
         self.row, self.key, self.trusts_old = row, key, trusts_old
 
     def decode(self, bytes frame not None):
+        """The op, key, before, after and LSN."""
         cdef const byte* data = frame
         cdef Py_ssize_t size = len(frame), at = 30  # past the frame's header, the kind and the table
         cdef Text* old = self.key.texts
@@ -287,6 +289,36 @@ cdef class ChangeDecoder:
             return None
         op = b"c" if kind == c'I' else b"u" if has_new else b"d"
         return op, key, before, after, <uint64_t>read32(data + 1) << 32 | read32(data + 5)
+
+    def decode_line(self, line):
+        """The key, the row, and the line again."""
+        cdef Py_buffer held
+        cdef Text* texts = self.row.texts
+        PyObject_GetBuffer(line, &held, PyBUF_SIMPLE)
+        try:
+            if not self.read_line(<const byte*>held.buf, held.len, texts):
+                return None
+            key, row = self.key.write_texts(texts), self.row.write_texts(texts)
+            return None if key is None or row is None else (key, row, line)
+        finally:
+            PyBuffer_Release(&held)
+
+    cdef bint read_line(self, const byte* data, Py_ssize_t size, Text* texts) noexcept:
+        """False if a value has an escape."""
+        cdef Py_ssize_t index, at = 0, length
+        cdef const byte* stop
+        for index in range(self.row.width):
+            if at >= size:
+                return False
+            stop = <const byte*>memchr(data + at, c'\t', size - 1 - at)
+            length = size - 1 - at if stop == NULL else stop - data - at
+            texts[index] = Text(data + at, length)
+            if length == 2 and data[at] == c'\\' and data[at + 1] == c'N':
+                texts[index].size = IS_NULL
+            elif memchr(data + at, c'\\', length):
+                return False
+            at += length + 1
+        return at == size
 
     cdef Py_ssize_t read_tuple(self, const byte* data, Py_ssize_t size, Py_ssize_t at, Text* texts) noexcept:
         cdef Py_ssize_t index

@@ -74,7 +74,7 @@ def test_slot_is_confirmed_past_writes_to_other_tables_and_databases(rig, make_r
 
 def test_slow_query_does_not_cost_the_stream(rig, monkeypatch):
     monkeypatch.setitem(replication._SESSION, "wal_sender_timeout", "3s")
-    read, senders = selects.Selects.after, []
+    read, senders = selects.Selects.chunk_after, []
 
     def slow(*arguments):
         senders.append(rig.sql("SELECT active_pid FROM pg_replication_slots WHERE slot_name = %s", [rig.slot]))
@@ -82,7 +82,7 @@ def test_slow_query_does_not_cost_the_stream(rig, monkeypatch):
         senders.append(rig.sql("SELECT active_pid FROM pg_replication_slots WHERE slot_name = %s", [rig.slot]))
         return read(*arguments)
 
-    monkeypatch.setattr(selects.Selects, "after", slow)
+    monkeypatch.setattr(selects.Selects, "chunk_after", slow)
     streaming(rig, ITEMS)
     assert senders == [senders[0]] * 2
 
@@ -93,8 +93,8 @@ def test_refresh_never_queues_behind_a_migration(rig, monkeypatch):
     ddl = "CREATE TABLE items (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE other (id int PRIMARY KEY);"
     ddl += "".join(f"CREATE TABLE p{id} PARTITION OF items FOR VALUES IN ({id});" for id in (1, 2))
     streaming(rig, ddl + "INSERT INTO items VALUES (1), (2)", ["items", "other"])
-    read, attempts = selects.Selects.after, []
-    monkeypatch.setattr(selects.Selects, "after", lambda *arguments: attempts.append(1) or read(*arguments))
+    read, attempts = selects.Selects.chunk_after, []
+    monkeypatch.setattr(selects.Selects, "chunk_after", lambda *arguments: attempts.append(1) or read(*arguments))
     with rig.connect() as migration:
         migration.execute("LOCK TABLE p2")
         rig.pipeline().connectors["store"].request_refresh(rig.topic("items"))

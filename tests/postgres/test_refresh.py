@@ -17,7 +17,7 @@ at_each_step = pytest.mark.parametrize("step", ["before", "after"])
 
 def after_first_chunk_is_read(monkeypatch, action):
     """Runs `action` between a chunk's SELECT and its mark."""
-    read, pending = selects.Selects.after, [action]
+    read, pending = selects.Selects.chunk_after, [action]
 
     def after(*arguments):
         chunk = read(*arguments)
@@ -25,7 +25,7 @@ def after_first_chunk_is_read(monkeypatch, action):
             pending.pop()()
         return chunk
 
-    monkeypatch.setattr(selects.Selects, "after", after)
+    monkeypatch.setattr(selects.Selects, "chunk_after", after)
 
 
 def crash(rig, step, commit):

@@ -41,20 +41,20 @@ class ForkedReader:
 
 
 def _meddle(url):
-    read, chance = selects.Selects.after, random.Random(0)
+    read, chance = selects.Selects.chunk_after, random.Random(0)
     application = psycopg.connect(url, autocommit=True, options="-c lock_timeout=5ms")
 
     def after(self, *arguments):
         chunk = read(self, *arguments)
         if chunk[0] and chance.random() < 0.5:
-            [key] = self._format.key_values(chance.choice(chunk[0]))
+            [key] = self._format.parse_key(chance.choice(list(chunk[0])))
             with suppress(psycopg.Error):
                 application.execute(
                     f"UPDATE {self._table.sql_name} SET n = n + 1 WHERE {self._table.key[0]} = '{int(key)}'"
                 )
         return chunk
 
-    selects.Selects.after = after
+    selects.Selects.chunk_after = after
 
 
 def _read(path, environment, crash, meddle):

@@ -103,6 +103,23 @@ def test_copy_lines_split_the_same():
             assert split_line(memoryview(line)) == expected
 
 
+def test_copy_lines_give_the_same_key_and_row():
+    chance, outputs = random.Random(2), [output for output in SAMPLES if output != "byteaout"]
+    plain, fast = formats(outputs, [0])
+    taken = 0
+    for _ in range(ROUNDS):
+        values = [
+            chance.choice([*(each for each in SAMPLES[output][:5] if "\\" not in each), "\\N"]) for output in outputs
+        ]
+        line = memoryview(damaged("\t".join(values).encode() + b"\n", chance))
+        if decoded := fast._line_decoder.decode_line(line):
+            taken += 1
+            with using(False):
+                key, row, _ = plain.from_line(line)
+            assert decoded == (key, plain.row(row), line)
+    assert taken > ROUNDS // 10
+
+
 def random_frame(chance, outputs):
     def tuple_of(values):
         parts = (each if each in (b"n", b"u") else b"t" + struct.pack("!I", len(each)) + each for each in values)

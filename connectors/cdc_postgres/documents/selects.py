@@ -12,7 +12,7 @@ from cdc_postgres.identifiers import quote
 from cdc_postgres.reading.formats import Formats
 from cdc_postgres.reading.queries import copy_rows, locked, size_of
 from cdc_postgres.reading.selects import MAX_BYTES, Selects
-from cdc_postgres.values.rows import Unsendable, Values
+from cdc_postgres.values.rows import Chunk, Unsendable, Values
 
 MAX_DOCUMENTS = 2000  # that are read together. The stream waits meanwhile.
 MAX_EMBED_BYTES = 16 << 20  # of one embed's rows in memory, for all the documents that are read together
@@ -98,6 +98,10 @@ class DocumentSelects(Selects):
         self._paths = [hops for hops, _ in document.paths()]
         self._limit = self._max_rows = min(self._max_rows, MAX_DOCUMENTS)
         self._most = MAX_DOCUMENTS
+
+    def chunk_after(self, cursor: Sequence[bytes] | None, leaf: int | None) -> tuple[Chunk, list[bytes] | None]:
+        rows, last = self.after(cursor, leaf)
+        return {self._format.key(row): row for row in rows}, None if last else self._format.key_values(rows[-1])
 
     def reaching(self, path: int, values: Iterable[JoinValues]) -> str:
         """The condition on roots that these join values, of the table at the end of a path, lead to."""

@@ -13,7 +13,7 @@ from cdc_postgres.reading.formats import Formats
 from cdc_postgres.reading.selects import Selects
 from cdc_postgres.reading.state import TableState
 from cdc_postgres.values.masks import MaskKeys
-from cdc_postgres.values.rows import UNREADABLE_KEY, RowFormat, Unsendable, Values
+from cdc_postgres.values.rows import UNREADABLE_KEY, Chunk, RowFormat, Unsendable, Values
 from cdc_postgres.values.types import Types
 
 Stamp = tuple[int, int, int]  # the LSN, the transaction id, and the commit time in microseconds
@@ -51,6 +51,14 @@ class Outlet:
         else:
             self.emitter.emit(op, key, before or NULL, after, *stamp)
 
+    def put_chunk(self, rows: Chunk, stamp: Stamp) -> None:
+        emit, (lsn, xid, commit_us) = self.emitter.emit, stamp
+        for key, row in rows.items():
+            if isinstance(row, bytes):
+                emit(b"r", key, NULL, row, lsn, xid, commit_us)
+            else:
+                self.put(b"r", key, None, row, stamp)
+
 
 class Captured:
     """One table. It is replaced whenever its description changes, and with it all that was derived from that."""
@@ -58,7 +66,7 @@ class Captured:
     def __init__(self, state: TableState, tables: "Tables") -> None:
         self.state = state
         self.table = state.table
-        self.chunk: dict[bytes, Values | None] | None = None  # rows that were read, and wait for their mark
+        self.chunk: Chunk | None = None  # rows that were read, and wait for their mark
         self._tables = tables
 
     @cached_property

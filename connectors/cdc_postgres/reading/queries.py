@@ -2,8 +2,9 @@
 
 import re
 import selectors
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 import psycopg
 from psycopg import errors, pq, sql
@@ -14,6 +15,8 @@ from cdc_postgres.identifiers import quote
 from cdc_postgres.values.copy_text import split_line
 from cdc_postgres.values.rows import Values
 from cdc_postgres.values.types import PgType
+
+T = TypeVar("T")
 
 _VALUE_OVERHEAD_BYTES = 40  # what Python keeps beside each value's text
 _needs_no_escape = re.compile(rb"[\w .:+-]*").fullmatch
@@ -79,16 +82,23 @@ def locked(connection: Connection, tables: Sequence[Table]) -> Iterator[None]:
 
 def copy_rows(connection: Connection, query: str, max_bytes: int) -> tuple[list[Values], bool]:
     """Within `locked`: rows up to a limit, one at least, and whether those were all."""
-    rows: list[Values] = []
+    return copy_as(split_line, connection, query, max_bytes)
+
+
+def copy_as(
+    parse: Callable[[memoryview], T], connection: Connection, query: str, max_bytes: int
+) -> tuple[list[T], bool]:
+    rows: list[T] = []
     size = 0
     command = f"COPY ({query}) TO STDOUT (ENCODING '{transfer_encoding(connection)}')"
     try:
-        with connection.cursor().copy(command.encode()):
+        with connection.cursor() as cursor, cursor.copy(command.encode()):
+            overhead = _VALUE_OVERHEAD_BYTES * (cursor.pgresult.nfields if cursor.pgresult else 0)
             for line in _lines(connection.pgconn):
                 if size >= max_bytes:
                     raise _Enough  # which cancels the query
-                rows.append(split_line(line))
-                size += len(line) + _VALUE_OVERHEAD_BYTES * len(rows[-1])
+                rows.append(parse(line))
+                size += len(line) + overhead
     except _Enough:
         connection.execute("ROLLBACK TO locked")
         return rows, False

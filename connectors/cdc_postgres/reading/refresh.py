@@ -20,7 +20,7 @@ from cdc_postgres.reading.selects import MAX_KEYS
 from cdc_postgres.reading.state import Refresh
 from cdc_postgres.stream import visibility
 from cdc_postgres.stream.messages import Messages
-from cdc_postgres.values.rows import Values
+from cdc_postgres.values.rows import Chunk
 
 log = structlog.get_logger()
 
@@ -95,8 +95,7 @@ class Refresher:
         if window is None or window.token != token or window.captured.chunk is None:
             return False
         captured = window.captured
-        for key, values in window.captured.chunk.items():
-            captured.outlet.put(b"r", key, None, values, stamp)
+        captured.outlet.put_chunk(window.captured.chunk, stamp)
         captured.chunk = self._window = None
         window.advance()
         captured.save()
@@ -131,16 +130,16 @@ class Refresher:
         if refresh.cursor is None:
             self._outwait_writers(job)
             refresh.total = refresh.total or captured.selects.estimate([part for part in refresh.parts if part])
-        rows, last = captured.selects.after(refresh.cursor, refresh.parts[0])
-        count, cursor = len(rows), None if last else captured.format.key_values(rows[-1])
+        rows, cursor = captured.selects.chunk_after(refresh.cursor, refresh.parts[0])
+        count = len(rows)
 
         def advance() -> None:
             refresh.rows += count
             refresh.cursor = cursor
-            if last:
+            if cursor is None:
                 del refresh.parts[0]
 
-        self._open(captured, {captured.format.key(row): row for row in rows}, advance)
+        self._open(captured, rows, advance)
 
     def _outwait_writers(self, job: _Job) -> None:
         """What a transaction wrote before its table was published is in no stream, and in no SELECT until it ends."""
@@ -180,6 +179,6 @@ class Refresher:
         job.swept = job.scan.keys()
         return True
 
-    def _open(self, captured: Captured, rows: dict[bytes, Values | None], advance: Callable[[], None]) -> None:
+    def _open(self, captured: Captured, rows: Chunk, advance: Callable[[], None]) -> None:
         captured.chunk = rows
         self._window = _Window(captured, self._messages.mark(), advance)

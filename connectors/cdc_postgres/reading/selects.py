@@ -1,6 +1,8 @@
 """Reads a topic's rows beside the stream: by range, and by key."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
 
 from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import Connection, one_row
@@ -10,13 +12,17 @@ from cdc_postgres.reading.queries import (
     TABLE_ERRORS,
     Altered,
     comparable,
+    copy_as,
     copy_rows,
     literal,
     locked,
     typed,
 )
-from cdc_postgres.values.rows import RowFormat, Values
+from cdc_postgres.values.copy_text import split_line
+from cdc_postgres.values.rows import Chunk, RowFormat, Values
 from cdc_postgres.values.types import BUILT_IN_OPERATORS
+
+T = TypeVar("T")
 
 MAX_ROWS = 5000
 MAX_KEYS = 1000
@@ -45,15 +51,13 @@ class Selects:
 
     def after(self, cursor: Sequence[bytes] | None, leaf: int | None, among: str = "true") -> tuple[list[Values], bool]:
         """The next rows in key order, of one partition if given, and whether they are the last."""
-        with locked(self._connection, self._table.members):
-            conditions = [self._beyond(cursor) if cursor else "true", self._within(leaf) if leaf else "true", among]
-            rows, whole = self._read(
-                f"SELECT {self._columns} FROM {self._table.sql_name} t "
-                f"WHERE {' AND '.join(conditions)} AND {self._filter} ORDER BY {self._order} LIMIT {self._limit}"
-            )
-        last = whole and len(rows) < self._limit
-        self._limit = min(self._max_rows, self._limit + self._limit // 4 + 1) if whole else max(1, len(rows) // 2)
-        return rows, last
+        return self._range(self._read, cursor, leaf, among)
+
+    def chunk_after(self, cursor: Sequence[bytes] | None, leaf: int | None) -> tuple[Chunk, list[bytes] | None]:
+        """The same for a refresh, with the next cursor unless they are the last."""
+        read = partial(copy_as, self._format.from_line, self._connection, max_bytes=MAX_BYTES)
+        rows, last = self._range(read, cursor, leaf, "true")
+        return {key: row for key, row, _ in rows}, None if last else self._format.key_values(split_line(rows[-1][2]))
 
     def by_keys(self, keys: Sequence[bytes]) -> dict[bytes, Values | None]:
         """The row of each key, or None where there is none. If they are many or large, only of the first ones."""
@@ -66,6 +70,19 @@ class Selects:
             if len(readable) == len(parsed):
                 raise
         return self._look_up(keys, readable)
+
+    def _range(
+        self, read: Callable[[str], tuple[list[T], bool]], cursor: Sequence[bytes] | None, leaf: int | None, among: str
+    ) -> tuple[list[T], bool]:
+        with locked(self._connection, self._table.members):
+            conditions = [self._beyond(cursor) if cursor else "true", self._within(leaf) if leaf else "true", among]
+            rows, whole = read(
+                f"SELECT {self._columns} FROM {self._table.sql_name} t "
+                f"WHERE {' AND '.join(conditions)} AND {self._filter} ORDER BY {self._order} LIMIT {self._limit}"
+            )
+        last = whole and len(rows) < self._limit
+        self._limit = min(self._max_rows, self._limit + self._limit // 4 + 1) if whole else max(1, len(rows) // 2)
+        return rows, last
 
     def _look_up(self, keys: Sequence[bytes], parsed: Mapping[int, list[bytes]]) -> dict[bytes, Values | None]:
         found: dict[bytes, Values] = {}

@@ -12,6 +12,7 @@ from cdc import Column, Kind, Schema
 from cdc.event import NULL
 from cdc.rows import decode_row, text_of
 from cdc_postgres import compiled
+from cdc_postgres.values.copy_text import split_line
 from cdc_postgres.values.decode import codec, object_template
 from cdc_postgres.values.encode import to_text
 from cdc_postgres.values.masks import Mask, MaskKeys, masked
@@ -19,9 +20,10 @@ from cdc_postgres.values.scalars import COMPILED_FORMS
 from cdc_postgres.values.types import PgType
 
 if TYPE_CHECKING:
-    from cdc_postgres._decoder import ObjectWriter
+    from cdc_postgres._decoder import ChangeDecoder, ObjectWriter
 
 Values = Sequence[bytes | None]
+Chunk = dict[bytes, bytes | Values | None]  # by key: a row as JSON, or as values, or None if it is gone
 
 # Names the dead letter of a row whose very key is not UTF-8. No column's name can hold a NUL.
 UNREADABLE_KEY = b'{"\\u0000":'
@@ -71,8 +73,10 @@ class RowFormat:
         width = len(self._decoders)
         self._row_writer: ObjectWriter | None = None
         self._key_writer: ObjectWriter | None = None
+        self._line_decoder: ChangeDecoder | None = None
         if compiled.IN_USE:
             self._row_writer, self._key_writer = self.writers(range(width), width)
+            self._line_decoder = compiled.decoder.ChangeDecoder(self._row_writer, self._key_writer, False)
 
     def writers(self, picks: Sequence[int], width: int) -> "tuple[ObjectWriter, ObjectWriter]":
         """Compiled ones for the row and the key, where each column's value is at its pick among `width` values."""
@@ -101,6 +105,13 @@ class RowFormat:
             return self._key_template % tuple([decode(values[i] or b"") for decode, i in self._key_decoders])
         except UnicodeDecodeError:
             return UNREADABLE_KEY + msgspec.json.encode(self.key_values(values)) + b"}"
+
+    def from_line(self, line: memoryview) -> tuple[bytes, bytes | Values, memoryview]:
+        """The key and the row of a line of COPY, and that line."""
+        if self._line_decoder and (decoded := self._line_decoder.decode_line(line)):
+            return decoded
+        values = split_line(line)
+        return self.key(values), values, line
 
     def key_values(self, values: Values) -> list[bytes]:
         return [values[index] or b"" for index in self.key_indexes]
