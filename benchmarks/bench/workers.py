@@ -12,6 +12,8 @@ from benchmarks.bench.recorder import Recording, recording
 from benchmarks.bench.workloads import Workload
 from tests.support.rig import Rig
 
+WARM_UP_PASSES = 4
+
 
 class Store(Protocol):
     sink: str
@@ -71,8 +73,9 @@ def race(rig: Rig, store: Store, workload: Workload) -> Outcomes:
         store.clear()
         return checked(work())
 
-    # Two untimed passes warm the server. If it is still getting faster, the limit gains by that, and not the worker.
+    # Untimed passes warm the server. If it is still getting faster, the limit gains by that, and not the worker.
     send = store.prebuild(record())
-    store.clear()
-    send()
+    for _ in range(WARM_UP_PASSES):
+        store.clear()
+        send()
     return in_turn({"headrace": headrace, "prebuilt": prebuilt})

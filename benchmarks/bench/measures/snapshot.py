@@ -7,7 +7,7 @@ from benchmarks.bench.readers import Readers
 
 
 def measure(bench: Bench) -> Outcomes:
-    workload = workloads.narrow(bench.scaled(300_000), bench.scaled(500_000))
+    workload = workloads.narrow(bench.scaled(600_000), bench.scaled(1_000_000))
     with bench.rig() as rig:
         workload.create(rig)
         workload.write_backlog(rig)

@@ -7,7 +7,7 @@ from benchmarks.bench.readers import Readers
 
 
 def narrow(bench: Bench) -> Outcomes:
-    return _race(bench, workloads.narrow(bench.scaled(200_000), bench.scaled(500_000)), with_limit=True)
+    return _race(bench, workloads.narrow(bench.scaled(600_000), bench.scaled(1_000_000)), with_limit=True)
 
 
 def pgbench(bench: Bench) -> Outcomes:
@@ -15,7 +15,7 @@ def pgbench(bench: Bench) -> Outcomes:
 
 
 def wide(bench: Bench) -> Outcomes:
-    return _race(bench, workloads.wide(bench.scaled(40_000), bench.scaled(60_000)))
+    return _race(bench, workloads.wide(bench.scaled(100_000), bench.scaled(100_000)))
 
 
 def _race(bench: Bench, workload: workloads.Workload, with_limit: bool = False) -> Outcomes:
