@@ -1,16 +1,19 @@
 """Views that were away for longer than tombstones last, and views that only seem so."""
 
 import signal
+from contextlib import closing
 
 import pytest
 
 from cdc.dev.servers import Redis
 from cdc.errors import FatalError
+from cdc.log import topics
 from cdc.log.notes import Stamp
 from cdc.log.records import Record
 from cdc.rebuild import rebuild
 from cdc.rollback import roll_back
 from cdc.worker.absence import PAUSE_MS, attended, crosses_gap, expired_before
+from cdc.worker.context import Context
 from tests.support.waiting import eventually
 from tests.worker.compaction import compact_eagerly, wait_until_compacted
 from tests.worker.items import CACHE, SEARCH, cached, logged, searched, view_status
@@ -24,6 +27,19 @@ def delete_groups(rig, view):
     groups = [each.group_id for each in listed if each.group_id.startswith(f"{rig.name}.{view}.")]
     for answer in rig.kafka.delete_consumer_groups(groups).values():
         answer.result()
+
+
+def wait_until_stamped(pipeline, label):
+    plan = pipeline.view(label)
+    ends = topics.end_offsets(pipeline.kafka, topics.describe(pipeline.kafka, [plan.source.topic])[plan.source.topic])
+    with closing(Context(pipeline, plan)) as context:
+        [generation] = context.view.generations()
+
+        def has_reached(partition):
+            stamp = context.notes.catch_up().stamp(generation.id, partition)
+            return stamp and stamp.offset >= ends[partition]
+
+        eventually(lambda: all(map(has_reached, ends)))
 
 
 def test_really_missed_deletes_are_reported_until_a_rebuild_and_nothing_else_is(make_rig, own_server, log):
@@ -46,6 +62,7 @@ def test_really_missed_deletes_are_reported_until_a_rebuild_and_nothing_else_is(
     rig.sql("UPDATE quiet SET name = 'second'; DELETE FROM quiet WHERE id = 1")
     rebuild(pipeline, plan, lambda *_: None)
     rig.wait()
+    wait_until_stamped(pipeline, "search.quiet_expired")  # all that will tell how far it had come
     rig.cache.save()
     search.stop()
 
