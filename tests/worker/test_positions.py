@@ -13,6 +13,7 @@ from cdc_elasticsearch.view import ElasticsearchView
 from cdc_redis.view import RedisView
 from tests.support.waiting import eventually
 from tests.worker.items import (
+    CACHE,
     assert_views_equal_table,
     cached,
     event,
@@ -108,12 +109,11 @@ def test_worker_that_was_paused_drops_the_records_it_had_fetched(rig, monkeypatc
 
 @pytest.mark.parametrize("trouble", ["failed write", "rebalance"])
 def test_batch_that_was_read_ahead_skips_nothing_and_never_meets_the_store_at_work(rig, monkeypatch, trouble):
-    prepare(rig, search=None)
-    reader = rig.start("store")
-    eventually(lambda: rig.topic("items") in rig.kafka.list_topics(timeout=20).topics and rig.topic_rows("items"))
+    reader = streaming(rig, search=None, cache=None)
     rig.sql("ALTER TABLE items ADD stock int; INSERT INTO items SELECT generate_series(21, 300)")
-    eventually(lambda: rig.topic_rows("items") == rig.table_rows("items"))
+    rig.wait()
     reader.stop()
+    rig.configure(["items"], cache=CACHE)
     real_apply, real_follow, take = RedisView.apply, RedisView.follow, follower.take
     applying, overlaps, read_ahead = threading.Event(), [], []
 
