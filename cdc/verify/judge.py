@@ -8,10 +8,11 @@ suspect, both sides stood still, and a difference is drift. Otherwise it is hot,
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
+from cdc.batching import batched
 from cdc.connector import Rows
 from cdc.inspection import Item
 from cdc.verify.expectation import REJECTED, Expectation
-from cdc.verify.spill import batched, pack, unpack
+from cdc.verify.spill import pack, unpack
 from cdc.verify.subject import Subject
 from cdc.verify.suspects import Suspects
 from cdc.verify.trail import Trail

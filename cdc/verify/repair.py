@@ -3,8 +3,9 @@
 from contextlib import closing
 from itertools import islice
 
+from cdc.batching import batched
 from cdc.verify.comparison import Comparison
-from cdc.verify.spill import batched, unpack
+from cdc.verify.spill import unpack
 from cdc.verify.trail import Trail
 from cdc.verify.verdict import is_ahead
 

@@ -1,9 +1,8 @@
 """Temporary SQLite files, which hold all that grows with the table."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from itertools import islice
 from typing import TypeVar
 
 from cdc.errors import FatalError
@@ -33,9 +32,3 @@ def pack(item_id: str) -> bytes:
 
 def unpack(packed: bytes) -> str:
     return packed.decode(errors="surrogatepass")
-
-
-def batched(values: Iterable[T], size: int) -> Iterator[list[T]]:
-    rest = iter(values)
-    while batch := list(islice(rest, size)):
-        yield batch

@@ -7,6 +7,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from cdc import Batch, Change, Generation, Rejection
+from cdc.batching import batched
 from cdc_elasticsearch import bulk
 from cdc_elasticsearch.bulk import Outcome, Write
 from cdc_elasticsearch.client import Client, describe
@@ -28,10 +29,9 @@ class Writer:
 
     def write(self, generation: Generation, batch: Batch) -> list[Rejection]:
         """Versions make the order of the requests irrelevant. None is in flight once this has ended."""
-        starts = range(0, len(batch.changes), CHANGES_A_REQUEST)
-        if len(starts) == 1:
+        parts = [replace(batch, changes=changes) for changes in batched(batch.changes, CHANGES_A_REQUEST)]
+        if len(parts) == 1:
             return self._write_part(generation, batch)
-        parts = (replace(batch, changes=batch.changes[start : start + CHANGES_A_REQUEST]) for start in starts)
         with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as threads:
             return [each for part in threads.map(partial(self._write_part, generation), parts) for each in part]
 
@@ -55,8 +55,8 @@ class Writer:
                 deletes += [Write(Place(write.place.id, routing), write.version) for routing in routings]
             elif outcome is Outcome.DROPPED:
                 deletes.append(Write(write.place, write.version))
-        for start in range(0, len(deletes), _DELETES_A_REQUEST):
-            bulk.delete(client, index, deletes[start : start + _DELETES_A_REQUEST], batch.require_fresh)
+        for some in batched(deletes, _DELETES_A_REQUEST):
+            bulk.delete(client, index, some, batch.require_fresh)
         return rejections
 
     def _write_of(self, change: Change) -> Write:

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import islice
 from typing import Any, Self, TypeVar
 
 import msgspec
 import redis
 
+from cdc.batching import batched
 from cdc_redis.bookkeeping import Argument, Bookkeeping, require_present
 from cdc_redis.client import redis_errors
 from cdc_redis.contributions import row_id
@@ -23,9 +23,7 @@ T = TypeVar("T")
 
 
 def pages(things: Iterable[T], size: int = PLACES_A_CALL) -> Iterator[list[T]]:
-    rest = iter(things)
-    while page := list(islice(rest, size)):
-        yield page
+    return batched(things, size)
 
 
 def readable(data: bytes) -> str:
