@@ -27,11 +27,28 @@ class Survey(Struct, frozen=True):
     schemas: dict[str, Schema] = {}
 
 
+class StreamStatus(Struct, frozen=True):
+    """Of a source that is computed from other topics. Times are milliseconds since 1970."""
+
+    inputs: list[str]  # the topics that it reads
+    lag: int | None = None  # offsets of those that it has yet to read
+    watermark_ms: int | None = None
+    newest_ms: int | None = None  # the time of its newest event
+    held_by: str | None = None  # the partition that holds the watermark back, if one does
+    counted: int = 0  # events that were taken
+    corrected: int = 0  # those of them that came behind the watermark, within the allowed lateness
+    late: int = 0
+    unreadable: int = 0
+    ignored: int = 0  # later changes to a row that was taken as an event
+    checkpoint_ms: int | None = None  # of Flink's last
+
+
 class SourceStatus(Struct, frozen=True):
     reading: bool  # whether some reader, anywhere, holds the source
     behind_bytes: int | None  # of the source's log, not yet confirmed
     held_bytes: int | None  # of the source's log, kept on its disk for us
     notes: list[str] = []
+    stream: StreamStatus | None = None
 
 
 class Message(Struct, frozen=True):

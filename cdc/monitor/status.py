@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec import Struct
 
 from cdc.config.pipeline import Pipeline, ViewPlan
-from cdc.connector import Progress
+from cdc.connector import Progress, StreamStatus
 from cdc.errors import CdcError
 from cdc.log import topics
 from cdc.log.dead_letters import DeadLetter
@@ -31,6 +31,7 @@ class ConnectorStatus(Struct):
     tables: list[TableStatus] = []
     notes: list[str] = []
     problem: str | None = None
+    stream: StreamStatus | None = None
 
 
 class ViewStatus(Struct):
@@ -81,7 +82,9 @@ def _connector_status(observer: Observer, name: str) -> ConnectorStatus:
         source = observer.pipeline.connectors[name].status()
     except CdcError as error:
         return ConnectorStatus(name, problem=str(error))
-    return ConnectorStatus(name, source.reading, source.behind_bytes, source.held_bytes, notes=source.notes)
+    return ConnectorStatus(
+        name, source.reading, source.behind_bytes, source.held_bytes, notes=source.notes, stream=source.stream
+    )
 
 
 def _add_checkpoint(observer: Observer, connector: ConnectorStatus) -> None:
