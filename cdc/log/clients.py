@@ -47,7 +47,7 @@ _FIXED_FOR_CONSUMER = {
 }
 _FIXED = {*_FIXED_FOR_PRODUCER, *_FIXED_FOR_CONSUMER, "request.required.acks", "transactional.id", "group.id"}
 
-_DENIED = "Give the client's principal the rights that docs/operations.md lists."
+_DENIED = "Give the client's principal the rights that docs/security.md lists."
 _REMEDIES = {
     KafkaError._AUTHENTICATION: "Check the sasl.* settings under kafka.properties.",
     KafkaError.SASL_AUTHENTICATION_FAILED: "Check the sasl.* settings under kafka.properties.",

@@ -71,7 +71,7 @@ class Client:
         if refused.status == 401:
             return FatalError(f"{self.server} refused the user or password.", "Correct them in `url`.")
         if refused.kind == "security_exception":
-            return FatalError(f"{self.server} refused us: {refused.reason}", "Grant what docs/elasticsearch.md lists.")
+            return FatalError(f"{self.server} refused us: {refused.reason}", "Grant what docs/security.md lists.")
         if refused.status in (400, 405) and refused.kind != "index_closed_exception":
             return FatalError(
                 f"{self.server} refused a request: {refused.reason}", "Check `url` and the view's settings."

@@ -29,7 +29,7 @@ def redis_errors(client: redis.Redis) -> Iterator[None]:
         if isinstance(error, exceptions.AuthenticationError) or "AUTH <password>" in cause:
             raise FatalError(f"{server} refused the user or password.", "Correct them in `url`.") from None
         if isinstance(error, exceptions.NoPermissionError) or "ACL failure" in cause:
-            raise FatalError(f"{server} refused us: {cause}.", "Grant what docs/operations.md lists.") from None
+            raise FatalError(f"{server} refused us: {cause}.", "Grant what docs/security.md lists.") from None
         if isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError):
             remedy = "Check that it is running, and the host and port in `url`."
             raise TransientError(f"Cannot reach {server}: {cause}.", remedy) from None
