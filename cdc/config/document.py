@@ -1,13 +1,15 @@
-"""Reads YAML into plain values, remembers the line of each, and fills in environment variables."""
+"""Reads YAML into plain values, remembers the line of each, and fills in variables and files."""
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
+from cdc.config.secret_files import read_secret
 from cdc.errors import ConfigError
 from cdc.finding import Place
 
@@ -17,7 +19,13 @@ MAX_DEPTH = 64
 MAX_CHARACTERS = 16 << 20
 
 _TAG = "tag:yaml.org,2002:"
-_VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-((?:(?!\$\{)[^}])*))?\})?", re.ASCII)
+_VARIABLE = re.compile(
+    r"""\$\$\{ | \$\{ (?:
+        (?P<name>[A-Za-z_]\w*) (?: :- (?P<default>(?:(?!\$\{)[^}])*) )? \}
+        | file: (?!-) (?P<path>(?:(?!\$\{)[^}] | \$\{\w+\})+) \}
+    )?""",
+    re.ASCII | re.VERBOSE,
+)
 # With a space missing after its colon, a value becomes part of its key, and that value may be a password.
 _RUN_ON = re.compile(r"(?<=[:=\s]).+", re.DOTALL)
 # And a password that starts with * or ! is taken for an alias or a tag, which the parser would name.
@@ -27,6 +35,7 @@ _ALIAS_OR_TAG = re.compile(r"(?<=undefined alias).*|(?<=tag handle).*")
 class Document:
     def __init__(self, filename: str, content: bytes, environment: Mapping[str, str]) -> None:
         self.filename = filename
+        self.folder = Path(filename).absolute().parent
         self.content = content
         self._environment = environment
         self._lines: dict[Place, int] = {}
@@ -80,12 +89,10 @@ class Document:
         if isinstance(node, SequenceNode):
             self._lines |= {(*at, index): item.start_mark.line + 1 for index, item in enumerate(node.value)}
             return [self._value(item, (*at, index)) for index, item in enumerate(node.value)]
-        self._characters += len(node.value)
-        if self._characters > MAX_CHARACTERS:
-            raise self.error(at[:1], f"the file expands to over {MAX_CHARACTERS >> 20} MB of text.")
+        self._spend_text(at, node.value)
         kind = str(node.tag).removeprefix(_TAG)
         if kind in ("str", "timestamp", "value"):
-            return _VARIABLE.sub(lambda match: self._variable(match, at), node.value)
+            return self._filled(node.value, at)
         try:
             if kind in ("null", "bool", "int", "float"):
                 value = self._yaml.constructor.construct_object(node)
@@ -122,12 +129,32 @@ class Document:
         if self._count > MAX_VALUES or depth > MAX_DEPTH:
             raise self.error(at[:1], f"the file expands to over {MAX_VALUES} values or {MAX_DEPTH} levels.")
 
+    def _spend_text(self, at: Place, text: str) -> None:
+        self._characters += len(text)
+        if self._characters > MAX_CHARACTERS:
+            raise self.error(at[:1], f"the file expands to over {MAX_CHARACTERS >> 20} MB of text.")
+
+    def _filled(self, text: str, at: Place) -> str:
+        return _VARIABLE.sub(
+            lambda match: self._file(match["path"], at) if match["path"] else self._variable(match, at), text
+        )
+
+    def _file(self, path: str, at: Place) -> str:
+        found = self.folder / self._filled(path, at).strip()
+        try:
+            text = read_secret(found)
+        except ConfigError as error:
+            raise self.error(at, error.problem, error.remedy) from None
+        self._spend_text(at, text)
+        return text
+
     def _variable(self, match: re.Match[str], at: Place) -> str:
         if match[0] == "$${":
             return "${"
-        name, default = match.groups()
+        name, default = match["name"], match["default"]
         if name is None:
-            raise self.error(at, "expected ${NAME} or ${NAME:-default}, not nested.", "Write $${ for a literal ${.")
+            problem = "expected ${NAME} or ${NAME:-default}, not nested, or ${file:PATH}."
+            raise self.error(at, problem, "Write $${ for a literal ${.")
         value = self._environment.get(name) or default
         if value is None:
             state = "is empty" if name in self._environment else "is not set"

@@ -96,7 +96,7 @@ class Pipeline:
 
     @property
     def folder(self) -> Path:
-        return Path(self.document.filename).absolute().parent
+        return self.document.folder
 
     def internal_topics(self, component: str) -> InternalTopics:
         return InternalTopics(self.name, component)
@@ -157,7 +157,7 @@ class Pipeline:
 
     def _validated(self, model: type[Model], data: object, at: Place) -> Model:
         try:
-            return model.model_validate(data)
+            return model.model_validate(data, context={"folder": self.folder})
         except ValidationError as error:
             raise ConfigError("\n".join(self._describe(each, at) for each in error.errors())) from None
 

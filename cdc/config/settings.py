@@ -3,10 +3,22 @@
 import difflib
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -93,6 +105,19 @@ class KafkaSettings(Settings):
     replication: int | None = Field(None, ge=1, le=32)
     history: Duration = timedelta(days=7)
     properties: Mapping[str, Annotated[SecretStr, BeforeValidator(_property)]] = {}
+
+    @field_validator("properties")
+    @classmethod
+    def _find_files(cls, properties: Mapping[str, SecretStr], info: ValidationInfo) -> Mapping[str, SecretStr]:
+        """Beside the pipeline file. Failing that, librdkafka looks in the working directory."""
+        folder, found = (info.context or {}).get("folder", Path.cwd()), dict(properties)
+        for name, value in properties.items():
+            if "-----BEGIN" in value.get_secret_value() and name.endswith(".location"):
+                raise invalid("expected the path of a file, not what the file holds.", name)
+            with suppress(OSError):
+                if re.fullmatch(r"ssl\..*\.location", name) and value and (folder / value.get_secret_value()).exists():
+                    found[name] = SecretStr(str(folder / value.get_secret_value()))
+        return found
 
 
 class PipelineSettings(Settings):

@@ -67,6 +67,10 @@ class Kafka(Server):
     name = "kafka"
     variable = "KAFKA_BROKERS"
 
+    def __init__(self, directory: Path, settings: Mapping[str, object] | None = None) -> None:
+        super().__init__(directory)
+        self.settings = dict(settings or {})
+
     @property
     def address(self) -> str:
         return f"{LOOPBACK}:{self.port()}"
@@ -89,6 +93,7 @@ class Kafka(Server):
             "group.initial.rebalance.delay.ms": 0,
             "group.min.session.timeout.ms": 1000,
             "log.cleaner.dedupe.buffer.size": 16 << 20,
+            **self.settings,
         }
         properties = self.write("server.properties", "".join(f"{key}={value}\n" for key, value in settings.items()))
         java: Command = [packages.java_home() / "bin" / "java", *JVM_OPTIONS, "-cp", packages.kafka() / "*"]

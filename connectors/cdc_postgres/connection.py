@@ -1,6 +1,7 @@
 """Connects with every setting that shapes a value pinned, and classes Postgres's errors."""
 
 import re
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,8 +11,10 @@ from psycopg import errors, sql
 from psycopg.conninfo import conninfo_to_dict
 
 from cdc import CdcError, FatalError, TransientError
+from cdc.config.tls import tls_refusal
 from cdc_postgres.identifiers import quote
 from cdc_postgres.scope import Scope
+from cdc_postgres.settings import PostgresSettings
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
@@ -101,21 +104,42 @@ def reason(error: psycopg.Error) -> str:
 
 
 def _open(scope: Scope, overrides: dict[str, str]) -> Connection:
-    given = conninfo_to_dict(scope.settings.url.get_secret_value())
     ours = {"application_name": scope.application_name, "client_encoding": "UTF8"}
-    parameters: dict[str, Any] = {**_DEFAULTS, **given, **ours, **overrides}
+    parameters: dict[str, Any] = {**_DEFAULTS, **_given(scope.settings), **ours, **overrides}
     try:
         return psycopg.connect(autocommit=True, **parameters)
     except psycopg.Error as error:
-        raise _refusal(str(error), parameters) from None
+        raise _refusal(str(error), parameters, scope.settings) from None
 
 
-def _refusal(text: str, parameters: dict[str, Any]) -> CdcError:
+def _given(settings: PostgresSettings) -> dict[str, Any]:
+    given = conninfo_to_dict(settings.url.get_secret_value())
+    if settings.password:
+        given["password"] = settings.password.get_secret_value()
+    if tls := settings.tls:
+        files = {"sslrootcert": tls.ca, "sslcert": tls.certificate, "sslkey": tls.key or tls.certificate}
+        given |= {name: str(path) for name, path in files.items() if path}
+        # The OpenSSL inside psycopg does not know where this system keeps its authorities.
+        given.setdefault("sslrootcert", ssl.get_default_verify_paths().cafile or "system")
+        given |= {"sslmode": "verify-full", "gssencmode": "disable"}  # GSSAPI would take the place of TLS
+    return given
+
+
+def _refusal(text: str, parameters: dict[str, Any], settings: PostgresSettings) -> CdcError:
     # libpq gives no error code for a failed connection, only text.
     server = f"Postgres at {parameters.get('host', 'localhost')}:{parameters.get('port', 5432)}"
     cause = re.sub(r"^.*failed: +(FATAL: +)?", "", text.strip().partition("\n")[0])
     if re.search(r"password authentication failed|no password supplied|role \".*\" does not exist", text):
-        return FatalError(f"{server} refused the user or password: {cause}.", "Correct them in `url`.")
+        keys = "`url` and `password`" if settings.password else "`url`"
+        return FatalError(f"{server} refused the user or password: {cause}.", f"Correct them in {keys}.")
+    if refusal := tls_refusal(server, text):
+        return refusal
+    if "has group or world access" in text:
+        return FatalError("Others may read the private key, so libpq will not use it.", "Run chmod 600 on `tls.key`.")
+    if re.search(r"root certificate file .* does not exist", text):
+        return FatalError(f"{server} cannot be verified: {cause}.", "Name the authority's certificate in `tls.ca`.")
+    if re.search(r"requires a valid client certificate|certificate authentication failed", text):
+        return FatalError(f"{server} refused us: {cause}.", "Give this user's in `tls.certificate` and `tls.key`.")
     if re.search(r"database \".*\" does not exist", text):
         return FatalError(f"{server} has no such database: {cause}.", "Correct its name in `url`.")
     if "pg_hba.conf" in text:

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_v
 
 from cdc import ConnectorSettings, Settings
 from cdc.config.settings import ColumnNames, Name, invalid, is_host
+from cdc.config.tls import TlsSettings
 from cdc_postgres import identifiers
 from cdc_postgres.documents.settings import DocumentSettings
 from cdc_postgres.names import TopicName
@@ -71,6 +72,8 @@ _Table = Annotated[TableSettings, BeforeValidator(lambda value: value if isinsta
 
 class PostgresSettings(ConnectorSettings):
     url: SecretStr
+    password: SecretStr | None = None
+    tls: TlsSettings | None = None
     tables: list[_Table] = Field([], min_length=1)
     documents: Mapping[Name, DocumentSettings] = {}
     outbox: OutboxSettings | None = None
@@ -93,7 +96,10 @@ class PostgresSettings(ConnectorSettings):
             or not all(map(is_host, hosts))
             or not re.fullmatch(r"[\d,]*", str(parts.get("port", "")))
         ):
-            raise invalid("expected postgresql://user:password@host:port/database. Percent-encode any @ : / or %.")
+            raise invalid(
+                "expected postgresql://user:password@host:port/database. "
+                "Percent-encode any @ : / or %, or use `password`."
+            )
         return url
 
     @field_validator("slot")
@@ -109,6 +115,15 @@ class PostgresSettings(ConnectorSettings):
         if len(publication.encode()) > 63 or "\0" in publication:
             raise invalid("a publication's name is up to 63 bytes, with no NUL.")
         return publication
+
+    @model_validator(mode="after")
+    def _fits_the_url(self) -> Self:
+        parts = conninfo_to_dict(self.url.get_secret_value())
+        if self.password and parts.get("password"):
+            raise invalid("`url` has a password too. Keep one.", "password")
+        if self.tls and parts.get("sslmode") in ("disable", "allow"):
+            raise invalid(f"`url` has sslmode={parts['sslmode']}. Remove one of the two.", "tls")
+        return self
 
     @model_validator(mode="after")
     def _each_table_once(self) -> Self:

@@ -10,6 +10,7 @@ from urllib.parse import quote, urlencode
 import msgspec
 
 from cdc import CdcError, FatalError, TransientError
+from cdc.config.tls import tls_refusal
 from cdc_elasticsearch.transport import Address, OtherProduct, Transport, Unreachable
 
 T = TypeVar("T")
@@ -50,9 +51,9 @@ class Client:
         try:
             status, answer = self._transport.send(method, target, data, content_type)
         except Unreachable as error:
-            raise TransientError(
+            raise tls_refusal(self.server, str(error)) or TransientError(
                 f"Cannot reach {self.server}: {str(error).rpartition(': ')[2]}.",
-                "Check that it is running, and the host and port in `url`.",
+                "Check that it is running, the host and port in `url`, and https:// if it uses TLS.",
             ) from None
         except OtherProduct:
             raise self._other_product() from None
@@ -68,8 +69,14 @@ class Client:
             raise self._other_product() from None
 
     def failure(self, refused: Refused) -> CdcError:
+        if refused.status == 401 and self._address.has_api_key:
+            remedy = "Correct `api_key`, or make a new one if it has expired or was invalidated."
+            return FatalError(f"{self.server} refused the API key.", remedy)
         if refused.status == 401:
-            return FatalError(f"{self.server} refused the user or password.", "Correct them in `url`.")
+            return FatalError(
+                f"{self.server} refused the user or password.",
+                "Correct them in `url` or `password`, or give an `api_key`.",
+            )
         if refused.kind == "security_exception":
             return FatalError(f"{self.server} refused us: {refused.reason}", "Grant what docs/security.md lists.")
         if refused.status in (400, 405) and refused.kind != "index_closed_exception":

@@ -23,12 +23,14 @@ class ElasticTransport(Transport):
         from elasticsearch import Elasticsearch
 
         untouched: Any = _Untouched()
+        tls: dict[str, Any] = {"ssl_context": address.tls.context()} if address.tls else {}
         self._library = Elasticsearch(
             f"{address.scheme}://{address}{address.prefix}",
-            basic_auth=address.credentials,
+            headers=address.headers,
             request_timeout=REQUEST_SECONDS,
             max_retries=0,
             serializers=dict.fromkeys(("application/json", "application/x-ndjson", "text/*"), untouched),
+            **tls,
         )
         if max_answer_bytes:
             node: Any = self._library.transport.node_pool.get()

@@ -24,7 +24,8 @@ class OpenSearchTransport(Transport):
         self._library: Any = Urllib3HttpConnection(
             address.host,
             address.port,
-            http_auth=address.credentials,
+            headers=dict(address.headers),
+            ssl_context=address.tls.context() if address.tls else None,
             use_ssl=address.scheme == "https",
             url_prefix=address.prefix,
             timeout=REQUEST_SECONDS,

@@ -1,5 +1,6 @@
 """What a pipeline file says under a sink of `type: elasticsearch` or `opensearch`."""
 
+import base64
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -10,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_va
 
 from cdc import SinkSettings, ViewSettings
 from cdc.config.settings import Name, invalid, is_host
+from cdc.config.tls import TlsSettings
 from cdc_elasticsearch import index_settings, overrides
 
 
@@ -42,6 +44,9 @@ class IndexSettings(ViewSettings):
 
 class ElasticsearchSettings(SinkSettings):
     url: SecretStr
+    password: SecretStr | None = None
+    api_key: SecretStr | None = None
+    tls: TlsSettings | None = None
     views: Mapping[Name, IndexSettings] = Field(min_length=1)
 
     def alias(self, view: str) -> str:
@@ -62,7 +67,33 @@ class ElasticsearchSettings(SinkSettings):
                 return url
         except ValueError:
             pass
-        raise invalid("expected http://host:9200 or https://user:password@host:9200. Percent-encode any @ : / or #.")
+        raise invalid(
+            "expected http://host:9200 or https://user:password@host:9200. "
+            "Percent-encode any @ : / or #, or use `password`."
+        )
+
+    @field_validator("api_key")
+    @classmethod
+    def _encoded(cls, api_key: SecretStr) -> SecretStr:
+        text = api_key.get_secret_value().strip()
+        if re.fullmatch(r"[\w-]+:[\w-]+", text, re.ASCII):
+            return SecretStr(base64.b64encode(text.encode()).decode())
+        if not re.fullmatch(r"[\w+/-]+=*", text, re.ASCII):  # it goes into a header
+            raise invalid("expected the `encoded` value that Elasticsearch gave with the key, or ID:KEY.")
+        return SecretStr(text)
+
+    @model_validator(mode="after")
+    def _fits_the_url(self) -> Self:
+        parts = urlsplit(self.url.get_secret_value())
+        if self.api_key and (self.password or parts.username):
+            raise invalid("give either this or a user and password, not both.", "api_key")
+        if self.password and parts.password:
+            raise invalid("`url` has a password too. Keep one.", "password")
+        if self.password and not parts.username:
+            raise invalid("name its user in `url`: https://user@host:9200.", "password")
+        if self.tls and parts.scheme != "https":
+            raise invalid("this would not be used: start `url` with https://.", "tls")
+        return self
 
     @model_validator(mode="after")
     def _aliases_are_usable(self) -> Self:

@@ -17,7 +17,7 @@ class ElasticsearchSink(Sink):
     def __init__(self, pipeline: str, name: str, settings: ElasticsearchSettings) -> None:
         super().__init__(pipeline, name, settings)
         self._settings = settings
-        self._client = Client(Address.of(settings.url.get_secret_value()), self.transport)
+        self._client = Client(Address.of(settings), self.transport)
 
     def check(self) -> list[Finding]:
         try:

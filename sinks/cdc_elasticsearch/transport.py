@@ -1,12 +1,18 @@
 """The seam between the two kinds of server: what each one's library and dialect must provide."""
 
+import base64
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 from urllib.parse import unquote, urlsplit
 
+from cdc.config.tls import TlsSettings
+
 if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse, HTTPConnectionPool
+
+    from cdc_elasticsearch.settings import ElasticsearchSettings
 
 REQUEST_SECONDS = 30
 TOO_LARGE = 413
@@ -18,14 +24,26 @@ class Address:
     host: str
     port: int
     prefix: str
-    credentials: tuple[str, str] | None = field(repr=False)
+    headers: Mapping[str, str] = field(repr=False)
+    tls: TlsSettings | None
 
     @classmethod
-    def of(cls, url: str) -> Self:
-        parts = urlsplit(url)
+    def of(cls, settings: "ElasticsearchSettings") -> Self:
+        parts = urlsplit(settings.url.get_secret_value())
         port = parts.port or (443 if parts.scheme == "https" else 80)
-        credentials = (unquote(parts.username), unquote(parts.password or "")) if parts.username else None
-        return cls(parts.scheme, parts.hostname or "", port, parts.path.rstrip("/"), credentials)
+        headers = {}
+        if settings.api_key:
+            headers["authorization"] = f"ApiKey {settings.api_key.get_secret_value()}"
+        elif parts.username:
+            password = settings.password.get_secret_value() if settings.password else unquote(parts.password or "")
+            # In UTF-8, as the servers read it. The libraries take only ASCII or Latin-1.
+            login = f"{unquote(parts.username)}:{password}".encode(errors="surrogateescape")
+            headers["authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        return cls(parts.scheme, parts.hostname or "", port, parts.path.rstrip("/"), headers, settings.tls)
+
+    @property
+    def has_api_key(self) -> bool:
+        return self.headers.get("authorization", "").startswith("ApiKey")
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -1,20 +1,22 @@
-"""Connects to Redis, and classes its errors."""
+"""Connects to Redis, directly or through Sentinel."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import redis
 from redis import exceptions
 from redis.backoff import NoBackoff
+from redis.connection import SSLConnection, parse_url
 from redis.retry import Retry
 
-from cdc import FatalError, TransientError
+from cdc_redis.failures import classify
+from cdc_redis.sentinel import PrimaryPool, Sentinels
+from cdc_redis.settings import RedisSettings
 
 
-def connect(url: str) -> redis.Redis:
-    # One retry, for a connection that went stale while idle. The worker does all other retrying.
-    retry = Retry(NoBackoff(), 1)
-    return redis.Redis.from_url(url, socket_timeout=30, socket_connect_timeout=10, socket_keepalive=True, retry=retry)
+def connect(settings: RedisSettings) -> redis.Redis:
+    return redis.Redis.from_pool(_pool(settings))
 
 
 @contextmanager
@@ -22,15 +24,35 @@ def redis_errors(client: redis.Redis) -> Iterator[None]:
     try:
         yield
     except exceptions.RedisError as error:
-        address = client.connection_pool.connection_kwargs
-        server = f"Redis at {address.get('path') or '{}:{}'.format(address.get('host'), address.get('port', 6379))}"
-        # In a pipeline, the client puts the command and its arguments before the server's answer.
-        cause = str(error).rpartition(" caused error: ")[2].rstrip(".")
-        if isinstance(error, exceptions.AuthenticationError) or "AUTH <password>" in cause:
-            raise FatalError(f"{server} refused the user or password.", "Correct them in `url`.") from None
-        if isinstance(error, exceptions.NoPermissionError) or "ACL failure" in cause:
-            raise FatalError(f"{server} refused us: {cause}.", "Grant what docs/security.md lists.") from None
-        if isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError):
-            remedy = "Check that it is running, and the host and port in `url`."
-            raise TransientError(f"Cannot reach {server}: {cause}.", remedy) from None
-        raise TransientError(f"{server} takes no writes: {cause}.") from None
+        raise classify(error, f"Redis at {_address(client.connection_pool)}") from None
+
+
+def _address(pool: redis.ConnectionPool) -> str:
+    if isinstance(pool, PrimaryPool):
+        return "{}:{}".format(*pool.master_address or (pool.service_name, "?"))
+    options = pool.connection_kwargs
+    return options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
+
+
+def _pool(settings: RedisSettings) -> redis.ConnectionPool:
+    options: dict[str, Any] = {
+        "socket_timeout": 30,
+        "socket_connect_timeout": 10,
+        "socket_keepalive": True,
+        # One retry, for a connection that went stale while idle. The worker does all other retrying.
+        "retry": Retry(NoBackoff(), 1),
+        **parse_url(settings.url.get_secret_value()),  # type: ignore[no-untyped-call]
+    }
+    if "path" in options:  # of a Unix socket
+        del options["socket_keepalive"]
+    if settings.password:
+        options["password"] = settings.password.get_secret_value()
+    if tls := settings.tls:
+        files = {"ssl_ca_certs": tls.ca, "ssl_certfile": tls.certificate, "ssl_keyfile": tls.key}
+        options |= {name: str(path) for name, path in files.items() if path}
+    if not settings.sentinel:
+        return redis.ConnectionPool(**options)
+    del options["host"]
+    options["ssl"] = options.pop("connection_class", None) is SSLConnection
+    tls_options = {name: value for name, value in options.items() if name.startswith("ssl")}
+    return PrimaryPool(settings.primary_name, Sentinels(settings.sentinel, tls_options), **options)

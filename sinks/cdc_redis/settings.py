@@ -1,18 +1,21 @@
 """What a pipeline file says under a sink of `type: redis`."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import msgspec
-from pydantic import AfterValidator, Field, SecretStr, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_validator, model_validator
 from redis import ConnectionPool, RedisError
 
-from cdc import SinkSettings, ViewSettings
+from cdc import Settings, SinkSettings, ViewSettings
 from cdc.config.settings import AnyCase, Duration, Name, invalid, is_host
+from cdc.config.tls import TlsSettings
 from cdc_redis.template import Template
 
 BOOKKEEPING_PREFIX = "_cdc:"
+SENTINEL_PORT = 26379
 
 Form = Literal["hash", "json", "set", "sorted_set", "aggregate"]
 
@@ -78,9 +81,43 @@ class RedisViewSettings(ViewSettings):
         return msgspec.json.encode({name: part for name, part in parts.items() if part is not None}, order="sorted")
 
 
+def _sentinel_address(text: str) -> tuple[str, int]:
+    with suppress(ValueError):
+        parts = urlsplit(f"//{text.strip()}")
+        if parts.netloc == text.strip() and "@" not in text and is_host(parts.hostname or "") and parts.port != 0:
+            return parts.hostname or "", parts.port or SENTINEL_PORT
+    raise invalid("expected host:port for each Sentinel, with no user or password.", "hosts")
+
+
+class SentinelSettings(Settings):
+    hosts: Annotated[
+        tuple[str, ...], BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+    ] = Field(min_length=1)
+    user: str | None = None
+    password: SecretStr | None = None
+
+    @property
+    def addresses(self) -> list[tuple[str, int]]:
+        return [_sentinel_address(host) for host in self.hosts]
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.addresses and self.user and not self.password:
+            raise invalid("a user needs a `password`.", "user")
+        return self
+
+
 class RedisSettings(SinkSettings):
     url: SecretStr
+    password: SecretStr | None = None
+    tls: TlsSettings | None = None
+    sentinel: SentinelSettings | None = None
     views: Mapping[Name, RedisViewSettings] = Field(min_length=1)
+
+    @property
+    def primary_name(self) -> str:
+        """With Sentinel, what stands in place of the host. Its letter case counts."""
+        return urlsplit(self.url.get_secret_value()).netloc.rpartition("@")[2]
 
     @field_validator("url")
     @classmethod
@@ -95,7 +132,23 @@ class RedisSettings(SinkSettings):
                 return url
         except (ValueError, TypeError, RedisError):
             pass
-        raise invalid("expected redis://host:6379/0, or with user:password@. Percent-encode any @ : / or #.")
+        raise invalid(
+            "expected redis://host:6379/0, or with user:password@. Percent-encode any @ : / or #, or use `password`."
+        )
+
+    @model_validator(mode="after")
+    def _fits_the_url(self) -> Self:
+        parts = urlsplit(self.url.get_secret_value())
+        options = parse_qs(parts.query)
+        if self.password and (parts.password or "password" in options):
+            raise invalid("`url` has a password too. Keep one.", "password")
+        if self.tls and parts.scheme != "rediss":
+            raise invalid("this would not be used: start `url` with rediss://.", "tls")
+        if self.tls and options.keys() & {"ssl_cert_reqs", "ssl_check_hostname"}:
+            raise invalid("this always verifies the server. Remove ssl_cert_reqs and ssl_check_hostname.", "tls")
+        if self.sentinel and (parts.scheme == "unix" or ":" in self.primary_name):
+            raise invalid("with `sentinel`, write the primary's name for host and port: redis://mymaster/0.", "url")
+        return self
 
     @model_validator(mode="after")
     def _views_keep_apart(self) -> Self:

@@ -35,7 +35,9 @@ class RedisSink(Sink):
             problem = "This is a Redis Cluster, where one script cannot write a row's key and its bookkeeping."
             findings.append(Finding(problem, "Use a Redis that is not clustered.", ("url",)))
         if info.get("role") == "slave":
-            findings.append(Finding("This Redis is a replica.", "Name its primary in `url`.", ("url",)))
+            findings.append(
+                Finding("This Redis is a replica.", "Name its primary in `url`, or use `sentinel`.", ("url",))
+            )
         if info.get("maxmemory_policy", "").startswith("allkeys-"):
             problem = f"With maxmemory-policy {info['maxmemory_policy']}, Redis may drop rows of a view unnoticed."
             findings.append(Finding(problem, "CONFIG SET maxmemory-policy noeviction (or a volatile-* one)", ("url",)))
@@ -53,4 +55,4 @@ class RedisSink(Sink):
 
     @cached_property
     def _client(self) -> redis.Redis:
-        return connect(self._settings.url.get_secret_value())
+        return connect(self._settings)
