@@ -17,8 +17,10 @@ from cdc.monitor.check import check
 from cdc.monitor.observer import Observer
 from cdc.monitor.wait import Deadline, wait_for_log
 from cdc.signals import stop_on_signals, unwind_on_signals
-from cdc.supervisor.child import Orders
-from cdc.supervisor.parent import supervise
+from cdc.supervisor.child import Orders, loops_of
+from cdc.supervisor.health import STALL_SECONDS
+from cdc.supervisor.parent import Supervisor
+from cdc.web.address import DEFAULT_ADDRESS, parse_address, parse_host_name
 
 log = structlog.get_logger()
 
@@ -29,8 +31,26 @@ def run(
     accept_new_database: Annotated[
         bool, typer.Option("--accept-new-database", help="Make every view equal to another database than before.")
     ] = False,
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            envvar="CDC_LISTEN",
+            help="Serve the status page, probes and metrics there, or `off`.",
+            show_default=f"{DEFAULT_ADDRESS}, or a free port",
+        ),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Serve the page under this host name too. Repeatable.")
+    ] = None,
+    stall_after: Annotated[
+        int, typer.Option(metavar="SECONDS", min=3, help="A step that lasts longer makes /healthz fail.")
+    ] = STALL_SECONDS,
 ) -> None:
     """Set up what is missing, then run a process for each connector and sink until stopped."""
+    serves = listen is None or listen.strip().lower() != "off"
+    address = parse_address(listen) if serves and listen is not None else None
+    host_names = [parse_host_name(name) for name in allow_host or ()]
     pipeline = load(config)
     components = [*pipeline.connectors, *pipeline.sinks]
     for name in only or ():
@@ -42,7 +62,14 @@ def run(
     for finding in findings:
         log.warning(finding.problem, remedy=finding.remedy, where=pipeline.document.locate(finding.at))
     orders = Orders(str(config), pipeline.document.content, accept_new_database)
-    if not supervise([name for name in components if not only or name in only], orders, stop_on_signals()):
+    loops = {name: loops_of(pipeline, name) for name in components if not only or name in only}
+    supervisor = Supervisor(loops, orders, stall_after)
+    if serves:
+        from cdc.web.routes import Routes  # no other command needs these
+        from cdc.web.server import serve
+
+        serve(address, Routes(pipeline, only or (), supervisor.health), host_names)
+    if not supervisor.run(stop_on_signals()):
         raise typer.Exit(1)
 
 

@@ -17,6 +17,7 @@ from cdc.monitor import check as checking
 from cdc.monitor import status as statuses
 from cdc.monitor import tail as tailing
 from cdc.monitor import wait as waiting
+from cdc.signals import unwind_on_signals
 
 
 def check(
@@ -58,8 +59,17 @@ def wait(config: File = DEFAULT_FILE, timeout: Timeout = None, json: Json = Fals
         print("Every view is up to date.")
 
 
-def status(config: File = DEFAULT_FILE, json: Json = False) -> None:
+def status(
+    config: File = DEFAULT_FILE,
+    json: Json = False,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Go on, with rates and charts, until Ctrl-C.")] = False,
+) -> None:
     """Show lag, held WAL, refreshes and dead letters. Exits 1 if something needs attention."""
+    if watch:
+        from cdc.cli.status_watch import watch_status
+
+        unwind_on_signals()  # the display hides the cursor
+        watch_status(load(config), json)
     report = statuses.status(load(config))
     if json:
         print_json({"ok": report.healthy, **msgspec.to_builtins(report)})

@@ -57,6 +57,11 @@ class Notes(CompactedTopic):
     def missed_deletes(self, generation: str) -> bool:
         return self._get(generation, _MISSED) is not None
 
+    def all_that_missed_deletes(self) -> set[tuple[str, str]]:
+        """Each such view and generation in the whole sink."""
+        subjects = (msgspec.json.decode(key) for key in self.latest)
+        return {(view, generation) for view, generation, subject in subjects if subject == _MISSED}
+
     def post_missed_deletes(self, generation: str) -> None:
         self._post({_MISSED: Note(FORMAT, self._view, generation, ts_ms=now_ms())})
 

@@ -1,8 +1,9 @@
 """Reads what `status` and `wait` both need: checkpoints, dead letters, and where each view stands."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from cdc.config.pipeline import Pipeline, ViewPlan
@@ -33,6 +34,47 @@ def no_topic_problem(plan: ViewPlan) -> str:
     return f"There is no topic {plan.source.topic} for the view {plan.label} to read."
 
 
+def standing_of(
+    context: Context, topic: Topic | None, supply_for: Callable[[Topic, Sequence[Generation]], Supply | None]
+) -> Standing | None:
+    """All but missed deletes. Those are noted before the positions move, so look for them after this."""
+    plan, view = context.plan, context.view
+    generations = view.generations()
+    require_as_configured(generations, plan)
+    if topic is None or (supply := supply_for(topic, generations)) is None:
+        return None
+    require_fit(view, supply.schema, plan)
+    if not (candidates := fillable(generations, supply.origin)):
+        return None
+    # During a rebuild the live one is no measure: the switch could take back what it alone had been given.
+    generation = min(candidates, key=lambda each: each.live)
+    at = context.positions(topic, generation)
+    reason = view.needs_rebuild(generation, supply.schema)
+    return Standing(generation, topic, at, reason and _to_rebuild(plan, reason), False, restoration(generations, plan))
+
+
+def with_missed_deletes(standing: Standing, plan: ViewPlan) -> Standing:
+    return replace(standing, needs_rebuild=_to_rebuild(plan, missed_deletes_problem(plan)), missed_deletes=True)
+
+
+def supply_of(record: SourceRecord | None, topic: Topic) -> Supply | None:
+    return Supply(origin_of(topic, record.schema), record.schema) if record and record.schema else None
+
+
+def source_problem(record: SourceRecord, topic: Topic | None) -> str | None:
+    if topic and topic.id == record.topic.id and topic.partitions != record.topic.partitions:
+        return (
+            f"The topic {topic.name} went from {record.topic.partitions} partitions to {topic.partitions}, so a "
+            "key's events are split between two, and a rebuild could bring deleted rows back.\n"
+            "  Set kafka.partitions and delete the topic: it is made anew, and its views are refilled."
+        )
+    return record.problem
+
+
+def _to_rebuild(plan: ViewPlan, reason: str) -> str:
+    return f"{reason}\n  Run `cdc rebuild {plan.label}`."
+
+
 class Observer:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
@@ -44,22 +86,11 @@ class Observer:
 
     def standing(self, plan: ViewPlan) -> Standing | None:
         """None while the view has no generation of its topic. Raises `FatalError` if the view is stopped."""
-        context, view = self.contexts[plan], self.views[plan]
-        generations = view.generations()
-        require_as_configured(generations, plan)
-        topic = self.topic(plan)
-        if topic is None or (supply := self.supply(plan, topic, generations)) is None:
-            return None
-        require_fit(view, supply.schema, plan)
-        if not (candidates := fillable(generations, supply.origin)):
-            return None
-        # During a rebuild the live one is no measure: the switch could take back what it alone had been given.
-        generation = min(candidates, key=lambda each: each.live)
-        at = context.positions(topic, generation)
-        missed = context.notes.catch_up().missed_deletes(generation.id)  # noted before the positions move
-        reason = missed_deletes_problem(plan) if missed else view.needs_rebuild(generation, supply.schema)
-        reason = reason and f"{reason}\n  Run `cdc rebuild {plan.label}`."
-        return Standing(generation, topic, at, reason, missed, restoration(generations, plan))
+        context = self.contexts[plan]
+        standing = standing_of(context, self.topic(plan), partial(self.supply, plan))
+        if standing and context.notes.catch_up().missed_deletes(standing.generation.id):
+            return with_missed_deletes(standing, plan)
+        return standing
 
     def topic(self, plan: ViewPlan) -> Topic | None:
         return topics.describe(self.pipeline.kafka, [plan.source.topic]).get(plan.source.topic)
@@ -68,8 +99,7 @@ class Observer:
         """For a connector's topic, by its checkpoint as last read."""
         if plan.source.connector is None:
             return self.contexts[plan].feed.supply(topic, generations)
-        record = self.checkpoints[plan.source.connector].source(topic.name)
-        return Supply(origin_of(topic, record.schema), record.schema) if record and record.schema else None
+        return supply_of(self.checkpoints[plan.source.connector].source(topic.name), topic)
 
     def read_checkpoint(self, plan: ViewPlan) -> SourceRecord | None:
         if plan.source.connector is None:
@@ -77,13 +107,7 @@ class Observer:
         return self.checkpoints[plan.source.connector].catch_up(settled=True).source(plan.source.topic)
 
     def source_problem(self, record: SourceRecord, topic: Topic | None) -> str | None:
-        if topic and topic.id == record.topic.id and topic.partitions != record.topic.partitions:
-            return (
-                f"The topic {topic.name} went from {record.topic.partitions} partitions to {topic.partitions}, so a "
-                "key's events are split between two, and a rebuild could bring deleted rows back.\n"
-                "  Set kafka.partitions and delete the topic: it is made anew, and its views are refilled."
-            )
-        return record.problem
+        return source_problem(record, topic)
 
     def dead_letters(self, component: str, settled: bool = False) -> list[DeadLetter]:
         with DeadLetters(self.pipeline.kafka, self.pipeline.internal_topics(component)) as topic:

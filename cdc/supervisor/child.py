@@ -11,9 +11,11 @@ from cdc.config.document import Document
 from cdc.config.pipeline import Pipeline
 from cdc.diagnostics import configure_logging
 from cdc.errors import CdcError
+from cdc.pulse import Pulse
 from cdc.reader.loop import run_reader
 from cdc.signals import stop_on_signals
 from cdc.supervisor.garbage import collect_by_the_clock
+from cdc.supervisor.heartbeat import send_heartbeats
 from cdc.worker.loop import run_sink
 
 EXIT_FATAL = 3
@@ -27,6 +29,12 @@ class Orders(msgspec.Struct, frozen=True):
     filename: str
     content: bytes
     accept_new_source: bool
+    heartbeat_descriptor: int | None = None
+
+
+def loops_of(pipeline: Pipeline, name: str) -> list[str]:
+    """A connector's process runs one loop, and a sink's one for each view."""
+    return [name] if name in pipeline.connectors else [plan.label for plan in pipeline.views if plan.sink == name]
 
 
 def _die_with_supervisor() -> None:
@@ -46,10 +54,13 @@ def main(name: str) -> int:
     try:
         pipeline = Pipeline(Document(orders.filename, orders.content, os.environ))
         collect_by_the_clock()
+        pulses = {loop: Pulse(loop) for loop in loops_of(pipeline, name)}
+        if orders.heartbeat_descriptor is not None:
+            send_heartbeats(orders.heartbeat_descriptor, pulses.values())
         if name in pipeline.connectors:
-            run_reader(pipeline.kafka, pipeline.connectors[name], stop, orders.accept_new_source)
+            run_reader(pipeline.kafka, pipeline.connectors[name], stop, orders.accept_new_source, pulses[name])
         else:
-            run_sink(pipeline, name, stop)
+            run_sink(pipeline, name, stop, pulses)
     except CdcError as error:
         log.error(error.problem, remedy=error.remedy)
         return EXIT_FATAL

@@ -1,10 +1,11 @@
 """Starts the children, restarts those that crash, and stops them all."""
 
+import os
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -12,20 +13,27 @@ import structlog
 
 from cdc.backoff import Backoff
 from cdc.supervisor.child import EXIT_FATAL, Orders
+from cdc.supervisor.health import QUIET_SECONDS, STALL_SECONDS, Health, LoopHealth, ProcessHealth, State, judge
+from cdc.supervisor.heartbeat import Heartbeats
 
 log = structlog.get_logger()
 
 STOP_SECONDS = 25
+CLOSE_SECONDS = 180  # for a reader that has got as far as closing its source, which may be saving its state
 LONGEST_RESTART_SECONDS = 10
 
 
 class Child:
-    def __init__(self, name: str, orders: Orders) -> None:
+    def __init__(self, name: str, orders: Orders, loops: Iterable[str] = ()) -> None:
         self.name = name
         self._orders = orders
+        self._loops = list(loops) or [name]
         self._backoff = Backoff(LONGEST_RESTART_SECONDS)
         self._start_at = 0.0
+        self._restarts = 0
+        self._stopping = False
         self._process: subprocess.Popen[bytes] | None = None
+        self._heartbeats: Heartbeats | None = None
 
     def keep_running(self) -> bool:
         """False once it has ended with an error that a restart cannot cure."""
@@ -39,34 +47,70 @@ class Child:
             delay = self._backoff.after_failure()
             log.warning("A process ended. Restarting it", component=self.name, status=status, delay=round(delay, 2))
             self._start_at = time.monotonic() + delay
+            self._restarts += 1
+        elif self._heartbeats:
+            self._heartbeats.receive()
         return True
 
+    def health(self, stall_seconds: float) -> ProcessHealth:
+        """Any thread may ask."""
+        if (heartbeats := self._heartbeats) and not self._stopping:
+            loops = judge(self._loops, heartbeats.newest(), self._start_at, time.monotonic(), stall_seconds)
+        else:
+            state: State = "stopping" if self._stopping else "restarting" if self._restarts else "starting"
+            loops = [LoopHealth(name, state, 0) for name in self._loops]
+        return ProcessHealth(self.name, self._restarts, loops)
+
     def ask_to_stop(self) -> None:
+        self._stopping = True
         if self._process:
             self._process.terminate()
 
     def wait_until_stopped(self, deadline: float) -> None:
         if self._process:
-            try:
-                self._process.wait(max(0, deadline - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                log.warning("A process did not stop in time. Killing it; nothing is lost", component=self.name)
-                self._process.kill()
+            while not self._ends_by(deadline if time.monotonic() < deadline else time.monotonic() + 0.1):
+                if time.monotonic() > deadline + CLOSE_SECONDS - STOP_SECONDS or not self._is_closing():
+                    log.warning("A process did not stop in time. Killing it; nothing is lost", component=self.name)
+                    self._process.kill()
+                    break
             self._reap()
 
+    def _ends_by(self, deadline: float) -> bool:
+        assert self._process
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(0, deadline - time.monotonic()))
+        return self._process.returncode is not None
+
+    def _is_closing(self) -> bool:
+        assert self._heartbeats
+        self._heartbeats.receive()
+        heartbeat = self._heartbeats.newest()
+        if heartbeat is None or time.monotonic() - heartbeat.at > QUIET_SECONDS:
+            return False
+        return any(beat.phase == "closing" for beat in heartbeat.beats)
+
     def _start(self) -> None:
+        ours, theirs = os.pipe()
+        self._start_at = time.monotonic()
+        self._heartbeats = Heartbeats(ours)
         # In a process group of its own, so that Ctrl-C reaches it only through us.
         command = [sys.executable, "-P", "-m", "cdc.supervisor.child", self.name]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
+        try:
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0, pass_fds=[theirs])
+        finally:
+            os.close(theirs)
         log.info("Started", component=self.name, pid=self._process.pid)
         assert self._process.stdin
+        orders = msgspec.structs.replace(self._orders, heartbeat_descriptor=theirs)
         with suppress(BrokenPipeError):  # it died already, which the next look finds
-            self._process.stdin.write(msgspec.json.encode(self._orders) + b"\n")
+            self._process.stdin.write(msgspec.json.encode(orders) + b"\n")
             self._process.stdin.flush()
 
     def _reap(self) -> int:
-        assert self._process
+        assert self._process and self._heartbeats
         process, self._process = self._process, None
+        self._heartbeats.close()
+        self._heartbeats = None
         status = process.wait()
         with suppress(BrokenPipeError):
             assert process.stdin
@@ -74,18 +118,31 @@ class Child:
         return status
 
 
+class Supervisor:
+    def __init__(self, loops: Mapping[str, Iterable[str]], orders: Orders, stall_seconds: float = STALL_SECONDS):
+        """`loops` names each child, and the loops that it runs."""
+        self._children = [Child(name, orders, loops[name]) for name in loops]
+        self._stall_seconds = stall_seconds
+
+    def health(self) -> Health:
+        return Health([child.health(self._stall_seconds) for child in self._children])
+
+    def run(self, stop: threading.Event) -> bool:
+        """Runs until told to stop, or until a child meets a fatal error. True if it was told to."""
+        try:
+            while all(child.keep_running() for child in self._children):
+                if stop.wait(0.1):
+                    return True
+            return False
+        finally:
+            log.info("Stopping")
+            for child in self._children:
+                child.ask_to_stop()
+            deadline = time.monotonic() + STOP_SECONDS
+            for child in self._children:
+                child.wait_until_stopped(deadline)
+
+
 def supervise(names: Iterable[str], orders: Orders, stop: threading.Event) -> bool:
-    """Runs until told to stop, or until a child meets a fatal error. True if it was told to."""
-    children = [Child(name, orders) for name in names]
-    try:
-        while all(child.keep_running() for child in children):
-            if stop.wait(0.1):
-                return True
-        return False
-    finally:
-        log.info("Stopping")
-        for child in children:
-            child.ask_to_stop()
-        deadline = time.monotonic() + STOP_SECONDS
-        for child in children:
-            child.wait_until_stopped(deadline)
+    """For a caller that does not ask how the children are."""
+    return Supervisor(dict.fromkeys(names, ()), orders).run(stop)

@@ -1,17 +1,20 @@
 """A sink's process: one thread a view, so that a slow or stopped view holds up no other."""
 
 import threading
+from collections.abc import Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
 from cdc.config.pipeline import Pipeline
 from cdc.log.schemas import Schemas
+from cdc.pulse import Pulse
 from cdc.worker.view_worker import ViewWorker
 
 
-def run_sink(pipeline: Pipeline, sink: str, stop: threading.Event) -> None:
+def run_sink(pipeline: Pipeline, sink: str, stop: threading.Event, pulses: Mapping[str, Pulse] | None = None) -> None:
     """Returns when told to stop. An unexpected error in one view ends them all, so that the process restarts."""
     plans = [plan for plan in pipeline.views if plan.sink == sink]
+    pulses = pulses or {}
     with ExitStack() as stack:
         schemas: dict[str | None, Schemas] = {
             connector: stack.enter_context(Schemas(pipeline.kafka, pipeline.internal_topics(connector)))
@@ -19,7 +22,10 @@ def run_sink(pipeline: Pipeline, sink: str, stop: threading.Event) -> None:
             if connector
         }
         threads = stack.enter_context(ThreadPoolExecutor(len(plans)))
-        running = [threads.submit(ViewWorker(pipeline, p, schemas.get(p.source.connector)).run, stop) for p in plans]
+        running = [
+            threads.submit(ViewWorker(pipeline, p, schemas.get(p.source.connector)).run, stop, pulses.get(p.label))
+            for p in plans
+        ]
         wait(running, return_when=FIRST_EXCEPTION)
         stop.set()
         for each in running:

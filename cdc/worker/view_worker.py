@@ -13,6 +13,7 @@ from cdc.interval import Interval
 from cdc.log import topics
 from cdc.log.schemas import Schemas
 from cdc.log.topics import Topic
+from cdc.pulse import Pulse
 from cdc.schema import Schema
 from cdc.sink import Generation
 from cdc.worker.context import Context
@@ -46,22 +47,25 @@ class ViewWorker:
         self._outages = self._kafka.outages
         self._log = log.bind(view=plan.label)
 
-    def run(self, stop: threading.Event) -> None:
-        backoff = Backoff()
+    def run(self, stop: threading.Event, pulse: Pulse | None = None) -> None:
+        backoff, pulse = Backoff(), pulse or Pulse()
         stopped_by = ""
         try:
             while not stop.is_set():
                 try:
                     self.step(stop)
+                    pulse.went_well()
                     stopped_by = ""
                 except TransientError as error:
                     self._log.warning(error.problem, remedy=error.remedy or None, action="retrying")
+                    pulse.failed("retrying", error)
                     stop.wait(backoff.after_failure())
                 except FatalError as error:
                     # Looks again now and then, so that the remedy needs no restart.
                     if error.problem != stopped_by:
                         self._log.error(error.problem, remedy=error.remedy, action="this view is stopped")
                     stopped_by = error.problem
+                    pulse.failed("stopped", error)
                     self._follow([])
                     stop.wait(STOPPED_SECONDS)
         finally:

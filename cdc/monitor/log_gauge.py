@@ -1,0 +1,107 @@
+"""Measures a connector's side of Kafka: its checkpoint, its topics and its dead letters."""
+
+import threading
+from collections import Counter, deque
+from collections.abc import Collection
+from typing import NamedTuple
+
+from confluent_kafka import IsolationLevel, TopicPartition
+from confluent_kafka.admin import OffsetSpec  # type: ignore[attr-defined]
+
+from cdc.log import topics
+from cdc.log.checkpoint import HEAD_KEY, Checkpoint, Head, SourceRecord
+from cdc.log.clients import REQUEST_SECONDS, Kafka
+from cdc.log.names import InternalTopics
+from cdc.log.records import Record
+from cdc.log.topics import Topic
+from cdc.monitor.digests import letters_digest
+from cdc.monitor.figures import Letter, TableStatus
+from cdc.monitor.observer import source_problem
+from cdc.stored import open_stored
+
+
+class LogFigures(NamedTuple):
+    checkpoint_ms: int | None
+    delay_seconds: float  # from the commit of the last batch's newest change to its checkpoint. 0 if it had none.
+    tables: list[TableStatus]
+    letters: list[Letter]
+
+
+class _TimedCheckpoint(Checkpoint):
+    def __init__(self, kafka: Kafka, names: InternalTopics) -> None:
+        super().__init__(kafka, names)
+        self._heads: deque[bytes] = deque(maxlen=2)
+
+    def note(self, record: Record) -> None:
+        super().note(record)
+        if record.key == HEAD_KEY and record.value:
+            self._heads.append(record.value)
+
+    def clear(self) -> None:
+        super().clear()
+        self._heads.clear()
+
+    def delay_seconds(self) -> float:
+        """A version is its change's commit time, in microseconds."""
+        heads = [open_stored(data, Head, f"The checkpoint in {self.name}") for data in self._heads]
+        if not heads or heads[0].version == heads[-1].version:
+            return 0
+        return max(0, heads[-1].ts_ms / 1e3 - heads[-1].version / 1e6)
+
+
+class LogGauge:
+    def __init__(self, kafka: Kafka, names: InternalTopics) -> None:
+        self._kafka = kafka
+        self._checkpoint = _TimedCheckpoint(kafka, names)
+        self._turn = threading.RLock()  # the sinks' gauges ask for `sources` from their own threads
+        self._outages = kafka.outages
+        self._letters = letters_digest(kafka, names)
+
+    def sources(self) -> dict[str, SourceRecord]:
+        with self._turn:
+            if self._outages != self._kafka.outages:
+                self._outages = self._kafka.outages
+                self._checkpoint.close()
+            return self._checkpoint.catch_up(settled=True).sources()
+
+    def read(self) -> LogFigures:
+        with self._turn:
+            records, head, delay = self.sources(), self._checkpoint.head(), self._checkpoint.delay_seconds()
+        found = topics.describe(self._kafka, records)
+        written, letters = _written(self._kafka, found.values()), self._letters.current()
+        tables = [
+            TableStatus(
+                record.name,
+                topic,
+                record.refresh,
+                letters.counts[topic],
+                source_problem(record, found.get(topic)),
+                written.get(topic),
+            )
+            for topic, record in records.items()
+        ]
+        shown = [letter for topic in records for letter in letters.shown(topic, topic)]
+        return LogFigures(head.ts_ms if head else None, delay, tables, shown)
+
+    def close(self) -> None:
+        with self._turn:
+            self._checkpoint.close()
+
+
+def _written(kafka: Kafka, wanted: Collection[Topic]) -> dict[str, int]:
+    """In one request. A topic with a partition that does not answer is left out, and spoils no other's figure."""
+    if not wanted:
+        return {}
+    latest = OffsetSpec.latest()  # type: ignore[no-untyped-call]
+    request = {TopicPartition(topic.name, number): latest for topic in wanted for number in range(topic.partitions)}
+    sums: Counter[str] = Counter()
+    silent = set()
+    with kafka.admin() as admin:
+        level = IsolationLevel.READ_UNCOMMITTED
+        answers = admin.list_offsets(request, isolation_level=level, request_timeout=REQUEST_SECONDS)
+        for partition, answer in answers.items():
+            if answer.exception() or answer.result().offset < 0:
+                silent.add(partition.topic)
+            else:
+                sums[partition.topic] += answer.result().offset
+    return {topic: total for topic, total in sums.items() if topic not in silent}

@@ -1,0 +1,163 @@
+"""A pipeline followed over time, for the metrics, the status page and `cdc status --watch`."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Collection, Hashable, Iterable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from cdc.config.pipeline import Pipeline
+from cdc.log.notes import now_ms
+from cdc.monitor.digests import SHOWN_LETTERS
+from cdc.monitor.figures import ConnectorStatus, Letter, Status, ViewStatus
+from cdc.monitor.log_gauge import LogGauge
+from cdc.monitor.sampler import Pace, Sample, Sampler
+from cdc.monitor.sink_gauge import SinkGauge
+from cdc.monitor.status import connector_status
+from cdc.monitor.trends import Rate, ReaderLag
+
+PATIENCE_SECONDS = 4  # under the 10 s that Prometheus gives a scrape
+HISTORY_MS = 15 * 60_000
+HISTORY_STEP_MS = 1500
+
+Part = Literal["source", "log", "views"]
+
+
+class Freshness(Struct, frozen=True):
+    """Of one part's figures. If it has a problem, they are missing."""
+
+    component: str
+    part: Part
+    age_seconds: float
+    problem: str | None
+
+
+class Moment(Struct, frozen=True):
+    """The whole pipeline in four figures. One that lacks a part of it is None."""
+
+    ts_ms: int
+    lag_seconds: float | None  # of the live view that is furthest behind
+    write_rate: float | None
+    apply_rate: float | None
+    held_bytes: float | None
+
+
+class Look(Struct):
+    """Rates are offsets a second."""
+
+    status: Status
+    freshness: list[Freshness] = []
+    write_rates: dict[str, float] = {}  # by topic
+    apply_rates: dict[str, float] = {}  # by a view's label
+    reader_lags: dict[str, float] = {}  # seconds, by connector
+    letters: list[Letter] = []  # the newest few, newest first
+    history: list[Moment] = []
+
+    def knows(self, component: str, part: Part) -> bool:
+        return any((each.component, each.part, each.problem) == (component, part, None) for each in self.freshness)
+
+
+class Watch:
+    """Touches no server before the first `look`. Any thread may look."""
+
+    def __init__(self, pipeline: Pipeline, only: Collection[str] = (), pace: Pace | None = None) -> None:
+        pace = pace or Pace()
+        logs = {name: LogGauge(pipeline.kafka, pipeline.internal_topics(name)) for name in pipeline.connectors}
+        connectors = [name for name in pipeline.connectors if not only or name in only]
+        self._name = pipeline.name
+        self._gauges = {name: SinkGauge(pipeline, name, logs) for name in pipeline.sinks if not only or name in only}
+        self._samplers: dict[tuple[str, Part], Sampler[Any]] = {}
+        for name in connectors:
+            self._samplers[name, "source"] = Sampler(f"the source of {name}", pipeline.connectors[name].status, pace)
+            self._samplers[name, "log"] = Sampler(f"the topics of {name}", logs[name].read, pace, logs[name].close)
+        for name, gauge in self._gauges.items():
+            self._samplers[name, "views"] = Sampler(f"the views of {name}", gauge.read, pace, gauge.close)
+        self._turn = threading.Lock()
+        self._reader_lags = {name: ReaderLag() for name in connectors}
+        self._write_rates: dict[str, Rate] = {}
+        self._apply_rates: dict[str, Rate] = {}
+        self._history: deque[Moment] = deque()
+
+    def look(self, patience: float = PATIENCE_SECONDS) -> Look:
+        for sampler in self._samplers.values():
+            sampler.ask()
+        for sampler in self._samplers.values():
+            sampler.answer(patience)
+        with self._turn:
+            # Taken again within the lock, so that two who look at once never note their samples out of order.
+            return self._assemble({key: sampler.answer(0) for key, sampler in self._samplers.items()})
+
+    def _assemble(self, samples: dict[tuple[str, Part], Sample[Any]]) -> Look:
+        look, now = Look(Status(self._name, [], [])), time.monotonic()
+        look.freshness = [Freshness(*key, now - each.began, each.problem) for key, each in samples.items()]
+        written: list[tuple[str, float, int | None, Hashable]] = []
+        applied: list[tuple[str, float, int | None, Hashable]] = []
+        for name in self._reader_lags:
+            connector = self._add_connector(look, name, samples[name, "source"], samples[name, "log"])
+            written += [(table.topic, samples[name, "log"].began, table.written, None) for table in connector.tables]
+        for name in self._gauges:
+            views = self._add_views(look, name, samples[name, "views"])
+            applied += [(view.label, samples[name, "views"].began, view.applied, view.generation) for view in views]
+        look.write_rates, look.apply_rates = _rates(self._write_rates, written), _rates(self._apply_rates, applied)
+        look.letters = sorted(look.letters, key=lambda letter: -letter.ts_ms)[:SHOWN_LETTERS]
+        look.history = self._with_moment(_moment(look))
+        return look
+
+    def _add_connector(self, look: Look, name: str, source: Sample[Any], log: Sample[Any]) -> ConnectorStatus:
+        connector = connector_status(name, source.value) if source.value else ConnectorStatus(name)
+        connector.problem = source.problem or log.problem
+        if figures := log.value:
+            connector.checkpoint_ms, connector.tables = figures.checkpoint_ms, figures.tables
+            look.letters += figures.letters
+            if connector.behind_bytes is not None:
+                look.reader_lags[name] = self._reader_lags[name].note(
+                    source.began, connector.behind_bytes, figures.checkpoint_ms, figures.delay_seconds
+                )
+        look.status.connectors.append(connector)
+        return connector
+
+    def _add_views(self, look: Look, sink: str, sample: Sample[Any]) -> list[ViewStatus]:
+        views, letters = sample.value or (self._gauges[sink].unmeasured(sample.problem), [])
+        look.status.views += views
+        look.letters += letters
+        return views
+
+    def _with_moment(self, moment: Moment) -> list[Moment]:
+        history = self._history
+        while history and not 0 <= moment.ts_ms - history[0].ts_ms <= HISTORY_MS:
+            history.popleft()
+        past = list(history)
+        if not history or moment.ts_ms - history[-1].ts_ms >= HISTORY_STEP_MS:
+            history.append(moment)
+        return [*past, moment]
+
+
+def _rates(kept: dict[str, Rate], counts: Iterable[tuple[str, float, int | None, Hashable]]) -> dict[str, float]:
+    """Forgets those that have no count now, as tables come and go."""
+    known, rates = dict(kept), {}
+    kept.clear()
+    for name, at, count, identity in counts:
+        if count is not None:
+            kept[name] = known.get(name) or Rate()
+            if (rate := kept[name].note(at, count, identity)) is not None:
+                rates[name] = rate
+    return rates
+
+
+def _moment(look: Look) -> Moment:
+    connectors, views = look.status.connectors, look.status.views
+    lags = [view.lag_seconds for view in views if view.live or (view.problem and not view.generation)]
+    held = [each.held_bytes for each in connectors if each.held_bytes is not None]
+    return Moment(
+        now_ms(),
+        max(lag or 0 for lag in lags) if lags and None not in lags else None,
+        sum(look.write_rates.values()) if look.write_rates and _all_known(look, "log") else None,
+        sum(look.apply_rates.values()) if look.apply_rates and _all_known(look, "views") else None,
+        sum(held) if held and _all_known(look, "source") else None,
+    )
+
+
+def _all_known(look: Look, part: Part) -> bool:
+    return not any(each.problem for each in look.freshness if each.part == part)

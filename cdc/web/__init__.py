@@ -1,0 +1,1 @@
+"""What `cdc run` serves over HTTP: probes, metrics and the status page."""

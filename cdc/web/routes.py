@@ -1,0 +1,72 @@
+"""What each path answers."""
+
+import threading
+from collections.abc import Callable, Collection
+from http import HTTPStatus
+from importlib.resources import files
+from pathlib import PurePath
+from typing import NamedTuple
+
+import msgspec
+
+from cdc.config.pipeline import Pipeline
+from cdc.monitor.watch import Look, Watch
+from cdc.supervisor.health import Health, LoopHealth
+
+FOR_MACHINES = {"/healthz", "/readyz", "/metrics"}  # these hold no row data, and no error's text
+
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+
+
+class Response(NamedTuple):
+    status: HTTPStatus
+    content_type: str
+    body: bytes
+
+
+def text(status: HTTPStatus, message: str) -> Response:
+    return Response(status, "text/plain; charset=utf-8", f"{message}\n".encode())
+
+
+class Routes:
+    def __init__(self, pipeline: Pipeline, only: Collection[str], health: Callable[[], Health]) -> None:
+        self._pipeline = pipeline
+        self._only = only
+        self._health = health
+        self._watch: Watch | None = None
+        self._turn = threading.Lock()
+
+    def get(self, path: str) -> Response:
+        match path:
+            case "/healthz":
+                return _verdict("alive", self._health().stalled)
+            case "/readyz":
+                return _verdict("ready", self._health().unready)
+            case "/metrics":
+                from cdc.web import metrics  # slow to import, and many runs are never scraped
+
+                return Response(HTTPStatus.OK, metrics.CONTENT_TYPE, metrics.render(self._look(), self._health()))
+            case "/status.json":
+                report = {**msgspec.structs.asdict(self._look()), "processes": self._health().processes}
+                return Response(HTTPStatus.OK, "application/json", msgspec.json.encode(report))
+        return _file("index.html" if path == "/" else path.removeprefix("/"))
+
+    def _look(self) -> Look:
+        with self._turn:
+            self._watch = self._watch or Watch(self._pipeline, self._only)
+        return self._watch.look()
+
+
+def _verdict(word: str, objections: list[LoopHealth]) -> Response:
+    if objections:
+        lines = [f"not {word}", *(f"{loop.name}: {loop.state}" for loop in objections)]
+        return text(HTTPStatus.SERVICE_UNAVAILABLE, "\n".join(lines))
+    return text(HTTPStatus.OK, word)
+
+
+def _file(name: str) -> Response:
+    """Found among the files that there are, so that no path is ever made from a request."""
+    for file in files("cdc.web").joinpath("static").iterdir():
+        if file.name == name and (kind := _TYPES.get(PurePath(name).suffix)):
+            return Response(HTTPStatus.OK, f"{kind}; charset=utf-8", file.read_bytes())
+    return text(HTTPStatus.NOT_FOUND, "There is no such page. There are /, /healthz, /readyz and /metrics.")
