@@ -24,6 +24,17 @@ ELASTICSEARCH = "8.19.21"
 OPENSEARCH = "3.5.0"
 REDIS = "8.8"
 JDK = "21"
+FLINK = "2.2.1"
+FLINK_KAFKA = "5.0.0-2.2"
+_FLINK_MODULES = (
+    "cep",
+    "clients",
+    "connector-base",
+    "json",
+    "statebackend-rocksdb",
+    "table-planner_2.12",
+    "table-runtime",
+)
 
 console = Console(stderr=True, highlight=False)
 
@@ -49,18 +60,20 @@ def java_home() -> Path:
 
 def kafka() -> Path:
     """A folder of the broker's jars."""
+    return _installed(f"kafka-{KAFKA}", lambda target: _copy_jars(target, f"org.apache.kafka:kafka_2.13:{KAFKA}"))
+
+
+def flink() -> Path:
+    """A folder with Flink's jars in `lib`, and beside that its Kafka connector, which a cluster lacks."""
 
     def download(target: Path) -> None:
-        with _maven() as maven:
-            roots = [
-                maven.create_dependency(f"org.apache.kafka:kafka_2.13:{KAFKA}"),
-                maven.create_dependency("org.slf4j:slf4j-simple:1.7.36"),
-            ]
-            direct, transitive = maven.resolver.resolve(roots)
-            for dependency in direct + transitive:
-                shutil.copy(dependency.artifact.resolve(), target)
+        (target / "lib").mkdir()
+        _copy_jars(target / "lib", *(f"org.apache.flink:flink-{module}:{FLINK}" for module in _FLINK_MODULES))
+        with _maven() as maven:  # apart, since it would bring in the older Flink that it was built with
+            connector = maven.project("org.apache.flink", "flink-sql-connector-kafka").at_version(FLINK_KAFKA)
+            shutil.copy(connector.artifact().resolve(), target / "kafka.jar")
 
-    return _installed(f"kafka-{KAFKA}", download)
+    return _installed(f"flink-{FLINK}", download)
 
 
 def elasticsearch() -> Path:
@@ -124,6 +137,15 @@ def _installed(name: str, download: Callable[[Path], None]) -> Path:
     finally:
         os.umask(umask)
     return target
+
+
+def _copy_jars(target: Path, *coordinates: str) -> None:
+    """With all that they need, and a logger."""
+    with _maven() as maven:
+        roots = [maven.create_dependency(each) for each in (*coordinates, "org.slf4j:slf4j-simple:1.7.36")]
+        direct, transitive = maven.resolver.resolve(roots)
+        for dependency in direct + transitive:
+            shutil.copy(dependency.artifact.resolve(), target)
 
 
 @contextmanager
