@@ -15,6 +15,7 @@ from cdc.config.tls import tls_refusal
 from cdc_postgres.identifiers import quote
 from cdc_postgres.scope import Scope
 from cdc_postgres.settings import PostgresSettings
+from cdc_postgres.silence import WatchedConnection
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
@@ -107,7 +108,7 @@ def _open(scope: Scope, overrides: dict[str, str]) -> Connection:
     ours = {"application_name": scope.application_name, "client_encoding": "UTF8"}
     parameters: dict[str, Any] = {**_DEFAULTS, **_given(scope.settings), **ours, **overrides}
     try:
-        return psycopg.connect(autocommit=True, **parameters)
+        return WatchedConnection.connect(autocommit=True, **parameters)
     except psycopg.Error as error:
         raise _refusal(str(error), parameters, scope.settings) from None
 

@@ -12,6 +12,7 @@ from psycopg import errors, pq, sql
 from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import Connection, reason, transfer_encoding
 from cdc_postgres.identifiers import quote
+from cdc_postgres.silence import await_input, results
 from cdc_postgres.values.copy_text import split_line
 from cdc_postgres.values.rows import Values
 from cdc_postgres.values.types import PgType
@@ -113,9 +114,9 @@ def _lines(connection: pq.abc.PGconn) -> Iterator[memoryview]:
             if copied[0]:
                 yield copied[1]
             else:
-                readable.select()
-                connection.consume_input()
-    for result in list(iter(connection.get_result, None)):
+                await_input(connection, readable)
+        ended = results(connection, readable)
+    for result in ended:
         if result.status == pq.ExecStatus.FATAL_ERROR:
             raise errors.error_from_result(result)
 

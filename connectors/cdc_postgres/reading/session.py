@@ -30,7 +30,7 @@ from cdc_postgres.stream import pgoutput, visibility
 from cdc_postgres.stream.history import Gap, History, Position, Witness
 from cdc_postgres.stream.messages import Barrier, Mark, Messages, RefreshRequest
 from cdc_postgres.stream.replication import Replication, parse_lsn
-from cdc_postgres.stream.slot import read_slot
+from cdc_postgres.stream.slot import is_running, read_slot
 
 log = structlog.get_logger()
 
@@ -38,6 +38,7 @@ IDLE_SECONDS = 0.25
 MORE_COMING_SECONDS = 0.01
 OVERTIME_SECONDS = 1.5  # for a batch that still has room, while we are behind
 BEHIND_US = 200_000
+SENDER_CHECK_SECONDS = 5
 
 # A character with no UTF-8, a value too large to print, a change from before the publication. It stays in the log
 # whatever becomes of the row, so only a new slot gets past it.
@@ -64,6 +65,7 @@ class PostgresSession(Session):
         self._has_read = False  # the batch holds what a SELECT saw
         self._last_relation: int | None = None
         self._making_slot: Interval | None = None
+        self._sender_check = Interval(SENDER_CHECK_SECONDS)
 
     @postgres_errors()
     def start(self, log: Log, position: bytes | None, accept_new_source: bool) -> None:
@@ -86,6 +88,9 @@ class PostgresSession(Session):
 
     @postgres_errors()
     def read(self) -> None:
+        # A quiet stream and a dead one sound alike. But Postgres ends a sender that no longer hears from us.
+        if self._sender_check.due() and not is_running(self._connection, self._replication.sender_pid):
+            raise TransientError("Postgres has ended our replication connection.")
         if self._history is None:
             self._begin_streaming()
             return

@@ -12,6 +12,7 @@ from psycopg.errors import error_from_result
 
 from cdc_postgres.connection import PINNED, Connection, set_statements
 from cdc_postgres.identifiers import quote
+from cdc_postgres.silence import results
 from cdc_postgres.stream.pgoutput import POSTGRES_EPOCH_US
 
 HEARTBEAT_SECONDS = 1
@@ -47,6 +48,7 @@ class Replication:
         self._last_read_bytes = 0
         self._pq.nonblocking = 0
         self._rows(set_statements(_SESSION))
+        self.sender_pid = self._pq.backend_pid
 
     def try_lock(self, key: int) -> bool:
         """A lock that lasts as long as this connection."""
@@ -76,9 +78,7 @@ class Replication:
         self._pq.consume_input()
         if self._pq.is_busy():
             return None
-        rows = _checked_rows(self._pq.get_result())
-        self._pq.get_result()
-        return parse_lsn(rows[0][1])
+        return parse_lsn(self._answer()[0][1])
 
     def start(self, slot: str, publication: str) -> None:
         """Stream from the slot's own position."""
@@ -121,7 +121,7 @@ class Replication:
             while (copied := self._pq.get_copy_data(1))[0] > 0:
                 frames.append(bytes(copied[1]))
             if copied[0] < 0:
-                _checked_rows(self._pq.get_result())
+                self._answer()
                 raise psycopg.OperationalError("the server ended the stream")
         return frames
 
@@ -138,12 +138,17 @@ class Replication:
                 self._report(ask_for_position=True)
 
     def _rows(self, command: bytes) -> list[list[str]]:
-        return _checked_rows(self._pq.exec_(command))
+        self._pq.send_query(command)
+        return self._answer()
+
+    def _answer(self) -> list[list[str]]:
+        """The last statement's rows."""
+        if not (answers := [_checked_rows(result) for result in results(self._pq, self._readable)]):
+            raise psycopg.OperationalError("the server did not answer")
+        return answers[-1]
 
 
-def _checked_rows(result: pq.abc.PGresult | None) -> list[list[str]]:
-    if result is None:
-        raise psycopg.OperationalError("the server did not answer")
+def _checked_rows(result: pq.abc.PGresult) -> list[list[str]]:
     if result.status == pq.ExecStatus.FATAL_ERROR:
         raise error_from_result(result)
     return [
