@@ -1,0 +1,78 @@
+"""Rounds of overlapping faults under writes, with a quiet point after each."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from random import Random
+
+from chaos.faults import Kind
+from chaos.trial import Trial, say, trial
+
+RATE = 12
+MEAN_PAUSE_SECONDS = 1.0
+
+
+@dataclass
+class Outcome:
+    faults: Counter[str] = field(default_factory=Counter)
+    misses: int = 0  # faults that met nothing, and were drawn again
+    quiet_points: int = 0
+    transactions: int = 0
+    streamed: int = 0
+    rows_compared: int = 0
+    looks: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+def shuffled(kinds: Sequence[Kind], count: int, chance: Random) -> deque[Kind]:
+    """Whole decks, so that each kind has its share. A deck's slow faults come first, and share one long round."""
+    cards: list[Kind] = []
+    while len(cards) < count:
+        deck = [kind for kind in kinds for _ in range(kind.weight)]
+        cards += sorted(chance.sample(deck, len(deck)), key=lambda kind: not kind.slow)
+    return deque(cards[:count])
+
+
+def campaign(
+    seed: int, kinds: Sequence[Kind], count: int, per_round: int, product: Mapping[str, str] | None = None
+) -> Outcome:
+    """Stops at the first quiet point that finds a problem. The seed fixes the faults, and not their timing."""
+    chance, outcome = Random(seed), Outcome()
+    cards = shuffled(kinds, count, chance)
+    with trial(seed, RATE, brokers=3, copies=2, product=product) as running:
+        checker = running.checker
+        checker.watcher.start()
+        while running.quiet_point():
+            outcome.quiet_points += 1
+            say(f"Quiet point {outcome.quiet_points}: all is right after {outcome.faults.total()} faults")
+            if not cards:
+                break
+            if outcome.misses > 3 * count:
+                running.problems.append(f"These faults meet nothing: {sorted({kind.name for kind in cards})}")
+                break
+            drawn = [cards.popleft() for _ in range(min(per_round, len(cards)))]
+            for kind, met in zip(drawn, _play(running, drawn, chance), strict=True):
+                outcome.faults[kind.name] += met
+                outcome.misses += not met
+                cards.extendleft([] if met else [kind])
+        outcome.transactions, outcome.streamed = running.workload.committed, checker.streamed
+        outcome.rows_compared, outcome.looks = checker.rows_compared, checker.watcher.looks
+        outcome.problems = running.problems
+    return outcome
+
+
+def _play(running: Trial, kinds: Sequence[Kind], chance: Random) -> list[bool]:
+    def inflict(kind: Kind, own_chance: Random) -> bool:
+        began = time.monotonic()
+        met = kind.inflict(running.scene, own_chance)
+        say(f"  {kind.name} {'lifted' if met else 'met nothing'} after {time.monotonic() - began:.1f} s")
+        return met
+
+    with running.workload.writing(), ThreadPoolExecutor(len(kinds)) as threads:
+        faults = []
+        for kind in kinds:
+            time.sleep(chance.uniform(0, 2 * MEAN_PAUSE_SECONDS))
+            faults.append(threads.submit(inflict, kind, Random(chance.random())))
+        return [fault.result() for fault in faults]

@@ -1,0 +1,55 @@
+"""Reads the views as an application would."""
+
+import json
+from typing import Any, cast
+
+import redis
+import urllib3
+
+from chaos.checker.history import Row
+
+MOST_ROWS = 10_000
+
+
+class Unreadable(Exception):
+    pass
+
+
+class Stores:
+    def __init__(self, search_url: str, cache_url: str) -> None:
+        self._search_url = search_url
+        self._http = urllib3.PoolManager(timeout=30, retries=False)
+        self.cache = redis.Redis.from_url(cache_url, decode_responses=True, socket_timeout=30)
+
+    def search(self, method: str, path: str) -> Any:
+        try:
+            answer = self._http.request(method, self._search_url + path)
+        except urllib3.exceptions.HTTPError as error:
+            raise Unreadable(error) from None
+        if answer.status != 200:
+            raise Unreadable(answer.data[:300])
+        return json.loads(answer.data)
+
+    def hits(self, alias: str, source: str = "true") -> list[Row]:
+        query = f"size={MOST_ROWS}&_source={source}&allow_partial_search_results=false"
+        return list(self.search("GET", f"/{alias}/_search?{query}")["hits"]["hits"])
+
+    def documents(self, alias: str) -> dict[str, Row]:
+        return {hit["_id"]: hit["_source"] for hit in self.hits(alias)}
+
+    def hashes(self, prefix: str) -> dict[str, Row]:
+        """In one script, so as they are at one moment."""
+        script = """
+            local found = {}
+            for _, key in ipairs(redis.call('KEYS', ARGV[1] .. '*')) do found[key] = redis.call('HGETALL', key) end
+            return cjson.encode(found)
+        """
+        try:
+            found = json.loads(cast(str, self.cache.eval(script, 0, prefix)))
+        except redis.RedisError as error:
+            raise Unreadable(error) from None
+        return {key.removeprefix(prefix): dict(zip(flat[::2], flat[1::2], strict=True)) for key, flat in found.items()}
+
+    def close(self) -> None:
+        self._http.clear()
+        self.cache.close()

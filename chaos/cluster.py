@@ -1,0 +1,79 @@
+"""The servers, the copies of the pipeline, and the links between them."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from cdc.dev.server import LOOPBACK, Server
+from cdc.dev.servers import Elasticsearch, Redis
+from chaos.brokers import make_brokers
+from chaos.copies import Copy, command
+from chaos.databases import Databases
+from chaos.network import Link, Network
+
+SERVICES = ("postgres", "kafka", "search", "cache")
+
+
+class Cluster:
+    """`product` is the environment that makes `cdc` run other code than the installed one."""
+
+    def __init__(self, directory: Path, brokers: int, copies: int, product: Mapping[str, str] | None = None) -> None:
+        self.directory = directory
+        self.copies: list[Copy] = []
+        self._product = dict(product or {})
+        self._network = Network()
+        self._links = {
+            f"copy{number}": {service: self._network.link() for service in SERVICES} for number in range(copies)
+        }
+        self.databases = Databases(directory)
+        self.brokers = make_brokers(directory, brokers, {name: each["kafka"] for name, each in self._links.items()})
+        self.search = Elasticsearch(directory / "elasticsearch")
+        self.cache = Redis(directory / "redis")
+
+    @property
+    def bootstrap(self) -> str:
+        return ",".join(broker.address for broker in self.brokers)
+
+    def start(self) -> None:
+        servers: list[Server] = [self.search, *self.brokers, self.databases.primary, self.cache]
+        for broker in self.brokers:
+            broker.port("controller")  # each needs the others'
+        with ThreadPoolExecutor(len(servers)) as threads:
+            list(threads.map(Server.start, servers))
+        self.databases.query(Path(__file__).with_name("schema.sql").read_text())
+        for name, links in self._links.items():
+            # A role of its own tells which copy holds the slot.
+            self.databases.query(f"CREATE ROLE {name} SUPERUSER LOGIN PASSWORD '{self.databases.password}'")
+            self.copies.append(Copy(name, self.directory, self._product | self._addresses(name, links), links))
+        self.databases.make_standby()
+        for copy in self.copies:
+            copy.start()
+
+    def cdc(self, *arguments: str, timeout: float) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            command(*arguments), env=self.operator_environment(), capture_output=True, text=True, timeout=timeout
+        )
+
+    def operator_environment(self) -> dict[str, str]:
+        """For commands, which reach the servers directly."""
+        addresses = {server.variable: server.address for server in (self.search, self.cache)}
+        addresses |= {"DATABASE_URL": self.databases.url(), "KAFKA_BROKERS": self.bootstrap}
+        return {**os.environ, **self._product, **addresses}
+
+    def close(self) -> None:
+        for copy in self.copies:
+            copy.stop()
+        for server in (self.search, *self.brokers, *self.databases.servers, self.cache):
+            server.stop(signal.SIGKILL)
+        self._network.close()
+
+    def _addresses(self, name: str, links: Mapping[str, Link]) -> dict[str, str]:
+        return {
+            "DATABASE_URL": self.databases.url(name, links["postgres"].route),
+            "KAFKA_BROKERS": ",".join(broker.routes[name] for broker in self.brokers),
+            "ELASTICSEARCH_URL": f"http://{LOOPBACK}:{links['search'].route(self.search.port())}",
+            "REDIS_URL": f"redis://{LOOPBACK}:{links['cache'].route(self.cache.port())}/0",
+        }

@@ -1,0 +1,76 @@
+"""One `cdc run`, as it might be on a machine of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from chaos.network import Link
+
+PIPELINE = Path(__file__).with_name("pipeline.yaml")
+READER, SINKS = "store", ("search", "cache")
+
+
+def command(*arguments: str) -> list[str]:
+    return [sys.executable, "-P", "-m", "cdc", *arguments, "-c", str(PIPELINE)]
+
+
+class Copy:
+    def __init__(self, name: str, directory: Path, environment: Mapping[str, str], links: Mapping[str, Link]) -> None:
+        self.name = name
+        self.links = links
+        self.log = directory / f"{name}.log"
+        self.supervisor: psutil.Popen | None = None
+        self._environment = {**os.environ, **environment}
+        self._read_bytes = 0
+
+    @property
+    def running(self) -> bool:
+        return self.supervisor is not None and self.supervisor.poll() is None
+
+    def start(self) -> None:
+        with self.log.open("ab") as log:
+            self.supervisor = psutil.Popen(command("run"), env=self._environment, stdin=subprocess.DEVNULL, stderr=log)
+
+    def child(self, component: str) -> psutil.Process | None:
+        with suppress(psutil.NoSuchProcess):
+            for process in self.supervisor.children() if self.supervisor else ():
+                if process.cmdline()[-1:] == [component]:
+                    return process
+        return None
+
+    def stop(self, how: signal.Signals = signal.SIGKILL) -> None:
+        if not (self.supervisor and self.running):
+            return
+        children = self.supervisor.children()
+        self.supervisor.send_signal(how)
+        self.supervisor.wait()
+        for child in children:  # a frozen one would not notice
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+
+    def new_crashes(self) -> list[str]:
+        """What its processes died of since the last call, other than the signals that faults send."""
+        with self.log.open("rb") as log:
+            log.seek(self._read_bytes)
+            text, newline, _ = log.read().rpartition(b"\n")
+        self._read_bytes += len(text + newline)
+        crashes = []
+        for line in text.splitlines():
+            with suppress(ValueError):
+                entry = json.loads(line)
+                # A reason that is no signal of ours: an exception, a fatal error, or a fault in native code.
+                if entry["event"] == "Crashed" or entry.get("status", 0) not in (
+                    0,
+                    1,
+                    -signal.SIGKILL,
+                    -signal.SIGTERM,
+                ):
+                    crashes.append(f"{self.name} logged {line.decode()[-1500:]}")
+        return crashes

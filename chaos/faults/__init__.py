@@ -1,0 +1,52 @@
+"""Every kind of fault, and how often each is drawn."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+
+from chaos.faults import connections, operations, processes, servers
+from chaos.faults.scene import Scene
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`inflict` returns once its fault has been lifted. It is true only if the fault met something."""
+
+    inflict: Callable[[Scene, Random], bool]
+    weight: int
+    slow: bool = False  # it takes half a minute or more
+
+    @property
+    def name(self) -> str:
+        return self.inflict.__name__
+
+
+KINDS = {
+    kind.name: kind
+    for kind in (
+        Kind(processes.kill_reader, 7),
+        Kind(processes.kill_worker, 10),
+        Kind(processes.kill_copy, 1),
+        Kind(processes.rebalance, 6),
+        Kind(processes.zombie_reader, 5),
+        Kind(processes.zombie_worker, 6),
+        Kind(processes.long_zombie_reader, 1, slow=True),
+        Kind(processes.long_zombie_worker, 1, slow=True),
+        Kind(connections.cut, 18),
+        Kind(connections.stall, 16),
+        Kind(connections.half_open, 12),
+        Kind(connections.half_open_for_good, 1, slow=True),
+        Kind(connections.lose_reply, 18),
+        Kind(servers.crash_postgres, 2),
+        Kind(servers.crash_broker, 1),
+        Kind(servers.crash_elasticsearch, 1, slow=True),
+        Kind(servers.crash_redis, 3),
+        Kind(servers.fail_over, 1),
+        Kind(servers.fail_over_losing_commits, 1),
+        Kind(operations.drop_slot, 1),
+        Kind(operations.flush_redis, 3),
+        Kind(operations.delete_index, 2),
+        Kind(operations.alter_table, 6),
+        Kind(operations.rebuild, 2),
+    )
+}

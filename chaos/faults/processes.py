@@ -1,0 +1,126 @@
+"""Faults of the pipeline's own processes."""
+
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from random import Random
+
+import psutil
+
+from chaos.copies import READER, SINKS, Copy
+from chaos.faults.scene import Scene
+from chaos.waiting import within
+
+FIND_SECONDS = 10
+TAKEOVER_SECONDS = 7  # the group's session time-out, and time for the next owner to get ahead
+PAST_BATCH_LIFETIME_SECONDS = 65
+
+
+def kill_reader(scene: Scene, chance: Random) -> bool:
+    within(FIND_SECONDS, scene.reading)
+    reading = scene.reading()
+    return reading is not None and _signal(scene, reading[0], READER, signal.SIGKILL)
+
+
+def kill_worker(scene: Scene, chance: Random) -> bool:
+    return _signal(scene, chance.choice(scene.cluster.copies), chance.choice(SINKS), signal.SIGKILL)
+
+
+def rebalance(scene: Scene, chance: Random) -> bool:
+    """A worker leaves its groups in good order, and its successor joins them."""
+    return _signal(scene, chance.choice(scene.cluster.copies), chance.choice(SINKS), signal.SIGTERM)
+
+
+def kill_copy(scene: Scene, chance: Random) -> bool:
+    copy = chance.choice(scene.cluster.copies)
+
+    def has_started() -> bool:
+        if not copy.running:  # `cdc run` does not start while a server is away
+            copy.start()
+        return copy.child(READER) is not None
+
+    with scene.turns[copy]:
+        copy.stop()
+        if not within(300, has_started):
+            scene.problems.append(f"{copy.name} does not start again")
+    return True
+
+
+def zombie_reader(scene: Scene, chance: Random) -> bool:
+    """Frozen with a batch on its way to Kafka. Its WAL sender is ended, to spare the 30 s that Postgres would wait."""
+    with scene.turns[READER]:
+        within(FIND_SECONDS, scene.reading)
+        if not (reading := scene.reading()):
+            return False
+        copy, sender = reading
+        with _frozen(scene, copy, READER, "kafka" if chance.random() < 0.7 else None) as frozen:
+            if not frozen:
+                return False
+            scene.try_query(f"SELECT pg_terminate_backend({sender})")
+            return _is_replaced(scene, copy, FIND_SECONDS)
+
+
+def long_zombie_reader(scene: Scene, chance: Random) -> bool:
+    """Frozen until Postgres gives up on it."""
+    with scene.turns[READER]:
+        within(FIND_SECONDS, scene.reading)
+        if not (reading := scene.reading()):
+            return False
+        with _frozen(scene, reading[0], READER, None) as frozen:
+            if frozen:
+                time.sleep(32)
+            return frozen and _is_replaced(scene, reading[0], 40)
+
+
+def zombie_worker(scene: Scene, chance: Random) -> bool:
+    """Frozen, often with a write on its way, which lands after the next owner's later ones."""
+    sink, copy = chance.choice(SINKS), chance.choice(scene.cluster.copies)
+    with _frozen(scene, copy, sink, sink if chance.random() < 0.7 else None) as frozen:
+        time.sleep(TAKEOVER_SECONDS + chance.uniform(0, 3) if frozen else 0)
+        return frozen
+
+
+def long_zombie_worker(scene: Scene, chance: Random) -> bool:
+    with _frozen(scene, chance.choice(scene.cluster.copies), chance.choice(SINKS), None) as frozen:
+        time.sleep(PAST_BATCH_LIFETIME_SECONDS if frozen else 0)
+        return frozen
+
+
+def _is_replaced(scene: Scene, copy: Copy, patience: float) -> bool:
+    replaced = within(patience, lambda: (now := scene.reading()) and now[0] is not copy)
+    time.sleep(1)  # for the successor to commit
+    return replaced
+
+
+def _at_work(copy: Copy, component: str) -> psutil.Process | None:
+    """One that is still importing its code would not count as a victim."""
+    with suppress(psutil.NoSuchProcess):
+        if (process := copy.child(component)) and process.status() != psutil.STATUS_STOPPED:
+            return process if process.num_threads() > 8 else None  # Kafka's clients bring most of them
+    return None
+
+
+def _signal(scene: Scene, copy: Copy, component: str, how: signal.Signals) -> bool:
+    within(FIND_SECONDS, lambda: _at_work(copy, component))
+    with suppress(psutil.NoSuchProcess):
+        if process := _at_work(copy, component):
+            process.send_signal(how)
+            return True
+    return False
+
+
+@contextmanager
+def _frozen(scene: Scene, copy: Copy, component: str, held_service: str | None) -> Iterator[bool]:
+    within(FIND_SECONDS, lambda: _at_work(copy, component))
+    with ExitStack() as thaw:
+        if held_service and scene.turns[link := copy.links[held_service]].acquire(blocking=False):
+            thaw.callback(scene.turns[link].release)
+            thaw.enter_context(link.stall())
+            time.sleep(0.5)
+        if process := _at_work(copy, component):
+            thaw.enter_context(suppress(psutil.NoSuchProcess))
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+            thaw.callback(process.resume)
+        yield process is not None

@@ -1,0 +1,66 @@
+"""A running pipeline with its application and its checker, and the quiet points at which it is judged."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from chaos.checker.stores import Stores, Unreadable
+from chaos.checker.verdict import Checker
+from chaos.cluster import Cluster
+from chaos.faults.scene import Scene
+from chaos.workload import Workload
+
+WAIT_SECONDS = 300
+
+
+class Trial:
+    def __init__(self, cluster: Cluster, stores: Stores, workload: Workload) -> None:
+        self.cluster = cluster
+        self.workload = workload
+        self.checker = Checker(cluster.databases.query, cluster.bootstrap, stores)
+        self.scene = Scene(cluster, stores, self.checker.watcher)
+        self.problems: list[str] = []
+
+    def quiet_point(self) -> bool:
+        """Whether all is well. Once `cdc wait` has returned, the views get no further time to come right."""
+        scene, cluster = self.scene, self.cluster
+        waited = cluster.cdc("wait", "--timeout", str(WAIT_SECONDS), timeout=2 * WAIT_SECONDS)
+        if waited.returncode:
+            self.problems.append(f"`cdc wait` failed: {waited.stderr[-2000:]}")
+        else:
+            cluster.databases.wait_for_standby()  # or a failover could undo what has been judged
+            try:
+                self.problems += self.checker.check(scene.had_gap, scene.lost_commits)
+            except Unreadable as error:
+                self.problems.append(f"A view cannot be read: {error}")
+        for copy in cluster.copies:
+            self.problems += copy.new_crashes() + ([] if copy.running else [f"{copy.name} has stopped"])
+        self.problems += scene.problems
+        scene.had_gap, scene.lost_commits, scene.problems = False, False, []
+        return not self.problems
+
+
+@contextmanager
+def trial(
+    seed: int, rate: float, brokers: int, copies: int, product: Mapping[str, str] | None = None
+) -> Iterator[Trial]:
+    """On servers of its own. Their folder is kept, with every log, if anything went wrong."""
+    directory = Path(tempfile.mkdtemp(prefix="headrace-chaos-"))
+    directory.chmod(0o755)
+    say(f"Starting servers in {directory}")
+    with ExitStack() as stack:
+        cluster = stack.enter_context(closing(Cluster(directory, brokers, copies, product)))
+        cluster.start()
+        stores = stack.enter_context(closing(Stores(cluster.search.address, cluster.cache.address)))
+        running = Trial(cluster, stores, stack.enter_context(closing(Workload(cluster.databases, seed, rate))))
+        stack.callback(running.checker.watcher.close)
+        yield running
+    if product or not running.problems:
+        shutil.rmtree(directory)
+
+
+def say(line: str) -> None:
+    print(time.strftime("%H:%M:%S", time.gmtime()), line, flush=True)
