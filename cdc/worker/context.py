@@ -5,6 +5,7 @@ from functools import partial
 from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.foreign.feed import ForeignFeed
 from cdc.log.checkpoint import Checkpoint
+from cdc.log.group_offsets import GroupOffsets
 from cdc.log.notes import Notes
 from cdc.log.schemas import Schemas
 from cdc.log.topics import Topic
@@ -26,6 +27,7 @@ class Context:
         self.kafka = pipeline.kafka
         self.view = ShapedView(pipeline, plan)
         self.notes = Notes(self.kafka, pipeline.internal_topics(plan.sink), plan.name)
+        self._groups = GroupOffsets(self.kafka)
         self._own_schemas: Schemas | None = None
         fit = partial(require_fit, self.view, plan=plan)
         self.feed: Feed
@@ -38,13 +40,14 @@ class Context:
                 schemas = self._own_schemas = Schemas(self.kafka, names)
             self.feed = OwnFeed(schemas, Checkpoint(self.kafka, names), fit)
 
-    def positions(self, topic: Topic, generation: Generation) -> dict[int, int]:
-        return positions_of(self.pipeline, self.plan, topic, self.view, generation)
+    def positions(self, topic: Topic, generation: Generation, once: bool = False) -> dict[int, int]:
+        """Keeps a client for the next call, unless it is asked just `once`."""
+        return positions_of(self.pipeline, self.plan, topic, self.view, generation, None if once else self._groups)
 
     def postbox(self, generation: Generation) -> Postbox:
         return Postbox(self.kafka, self.pipeline.internal_topics(self.plan.sink), self.plan.name, generation)
 
     def close(self) -> None:
-        for part in (self.notes, self.feed, self._own_schemas):
+        for part in (self.notes, self.feed, self._groups, self._own_schemas):
             if part:
                 part.close()

@@ -127,7 +127,7 @@ class Follower:
         if not self._assigned:
             return
         self._postbox.load(self._context.view)
-        positions = self._context.positions(self._topic, self.generation)
+        positions = self._context.positions(self._topic, self.generation, once=True)
         at = {partition: positions.get(partition, 0) for partition in self._assigned}
         self._attendance.load(at)
         if self._context.notes.missed_deletes(self.generation.id) and not self._told_of_missed_deletes:
