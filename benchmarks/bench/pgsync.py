@@ -30,7 +30,7 @@ def programs() -> Path:
         pip = [target / "bin" / "python", "-m", "pip", "--disable-pip-version-check"]
         subprocess.run([*pip, "install", "--quiet", f"pgsync=={VERSION}"], check=True)
 
-    return packages._installed(f"pgsync-{VERSION}", install) / "bin"
+    return packages.installed(f"pgsync-{VERSION}", install) / "bin"
 
 
 class PGSync:

@@ -60,7 +60,7 @@ def java_home() -> Path:
 
 def kafka() -> Path:
     """A folder of the broker's jars."""
-    return _installed(f"kafka-{KAFKA}", lambda target: _copy_jars(target, f"org.apache.kafka:kafka_2.13:{KAFKA}"))
+    return installed(f"kafka-{KAFKA}", lambda target: _copy_jars(target, f"org.apache.kafka:kafka_2.13:{KAFKA}"))
 
 
 def flink() -> Path:
@@ -73,7 +73,7 @@ def flink() -> Path:
             connector = maven.project("org.apache.flink", "flink-sql-connector-kafka").at_version(FLINK_KAFKA)
             shutil.copy(connector.artifact().resolve(), target / "kafka.jar")
 
-    return _installed(f"flink-{FLINK}", download)
+    return installed(f"flink-{FLINK}", download)
 
 
 def elasticsearch() -> Path:
@@ -87,7 +87,7 @@ def elasticsearch() -> Path:
         for script in target.glob("*/bin/*"):
             script.chmod(0o755)
 
-    return _installed(f"elasticsearch-{ELASTICSEARCH}", download) / f"elasticsearch-{ELASTICSEARCH}"
+    return installed(f"elasticsearch-{ELASTICSEARCH}", download) / f"elasticsearch-{ELASTICSEARCH}"
 
 
 def opensearch() -> Path:
@@ -111,10 +111,10 @@ def conda(name: str, *specs: str) -> Path:
         )
         await rattler.install(records, target, cache_dir=target.parent / "archives", show_progress=console.is_terminal)
 
-    return _installed(name, lambda target: asyncio.run(download(target)))
+    return installed(name, lambda target: asyncio.run(download(target)))
 
 
-def _installed(name: str, download: Callable[[Path], None]) -> Path:
+def installed(name: str, download: Callable[[Path], None]) -> Path:
     target = cache_directory() / name
     complete = target / ".complete"
     if complete.exists():

@@ -33,7 +33,7 @@ def class_path():
                         taken.add(artifact.artifactId)
                         shutil.copy(artifact.resolve(), target)
 
-    return packages._installed(f"debezium-{DEBEZIUM}", download) / "*"
+    return packages.installed(f"debezium-{DEBEZIUM}", download) / "*"
 
 
 def postgres_connector(name, url, schemas, **settings):
