@@ -16,7 +16,7 @@ from cdc.monitor.log_gauge import LogGauge
 from cdc.monitor.sampler import Pace, Sample, Sampler
 from cdc.monitor.sink_gauge import SinkGauge
 from cdc.monitor.status import connector_status
-from cdc.monitor.trends import Rate, ReaderLag
+from cdc.monitor.trends import GAP_SECONDS, Rate, ReaderLag
 
 PATIENCE_SECONDS = 4  # under the 10 s that Prometheus gives a scrape
 HISTORY_MS = 15 * 60_000
@@ -126,7 +126,9 @@ class Watch:
 
     def _with_moment(self, moment: Moment) -> list[Moment]:
         history = self._history
-        while history and not 0 <= moment.ts_ms - history[0].ts_ms <= HISTORY_MS:
+        if history and not 0 <= moment.ts_ms - history[-1].ts_ms <= GAP_SECONDS * 1000:
+            history.clear()  # nobody was looking, or the clock was set
+        while history and moment.ts_ms - history[0].ts_ms > HISTORY_MS:
             history.popleft()
         past = list(history)
         if not history or moment.ts_ms - history[-1].ts_ms >= HISTORY_STEP_MS:
