@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 SEEDS ?= 200
+SEED ?= 1
+FAULTS ?= 1000
 
-.PHONY: install demo test test-oldest test-plain campaign bench limits fan-out verify-scale lint format clean
+.PHONY: install demo test test-oldest test-plain campaign chaos sabotage soak backpressure bench limits fan-out verify-scale lint format clean
 
 install: $(INSTALLED)
 
@@ -27,6 +29,12 @@ test-plain: $(INSTALLED)
 
 campaign: $(INSTALLED)
 	CDC_TEST_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses 4 tests/postgres/test_histories.py tests/documents/test_histories.py
+
+chaos: $(INSTALLED)
+	$(BIN)/python -m chaos campaign --seed $(SEED) --faults $(FAULTS)
+
+sabotage soak backpressure: $(INSTALLED)
+	$(BIN)/python -m chaos $@
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.bench --out docs

@@ -2,12 +2,16 @@
 
 import signal
 import sys
+from collections.abc import Collection
 from typing import Annotated
 
 import typer
 
+from chaos.backpressure import backpressure
 from chaos.campaign import Outcome, campaign
 from chaos.faults import KINDS
+from chaos.sabotage import SABOTAGES, campaign_against
+from chaos.soak import soak
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 Count = Annotated[int, typer.Option(min=1)]
@@ -26,11 +30,52 @@ def run_campaign(
     only: Annotated[list[str] | None, typer.Option(help="Draw just this kind. Repeatable.")] = None,
 ) -> None:
     """Inflict faults under writes, and check every promise after each round."""
-    if unknown := set(only or ()) - KINDS.keys():
-        raise typer.BadParameter(f"There is no fault {min(unknown)}. Choose from: {', '.join(KINDS)}.")
-    outcome = campaign(seed, [KINDS[name] for name in only or KINDS], faults, per_round)
+    outcome = campaign(seed, [KINDS[name] for name in _chosen(only, KINDS)], faults, per_round)
     _describe(outcome)
     raise typer.Exit(bool(outcome.problems))
+
+
+@app.command("sabotage")
+def run_sabotage(
+    guards: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(SABOTAGES)}. All by default.")] = None,
+    seed: int = 1,
+) -> None:
+    """Remove each guard from a copy of the product, and require the checker to notice."""
+    caught = {}
+    for name in _chosen(guards, SABOTAGES):
+        outcome = campaign_against(SABOTAGES[name], seed)
+        _describe(outcome)
+        caught[name] = SABOTAGES[name].is_caught_in(outcome)
+    for name, is_caught in caught.items():
+        print(f"Without {name}, the checker {'fails, as it should' if is_caught else 'DID NOT FIND THE DAMAGE'}.")
+    raise typer.Exit(not all(caught.values()))
+
+
+@app.command("soak")
+def run_soak(minutes: Count = 30, rate: Count = 100, seed: int = 1) -> None:
+    """Run one pipeline under load, and require flat memory, file descriptors and threads."""
+    _conclude(soak(minutes, rate, seed))
+
+
+@app.command("backpressure")
+def run_backpressure(rows: Count = 400_000) -> None:
+    """Measure the workers' memory while a backlog grows behind a slow, a stalled and an absent store."""
+    _conclude(backpressure(rows))
+
+
+def _chosen(names: list[str] | None, choices: Collection[str]) -> Collection[str]:
+    if unknown := set(names or ()) - set(choices):
+        raise typer.BadParameter(f"There is no {min(unknown)}. Choose from: {', '.join(choices)}.")
+    return names or choices
+
+
+def _conclude(problems: list[str]) -> None:
+    _list(problems)
+    raise typer.Exit(bool(problems))
+
+
+def _list(problems: list[str]) -> None:
+    print(f"{len(problems)} problems.", *(problem[:2000] for problem in problems[:20]), sep="\n")
 
 
 def _describe(outcome: Outcome) -> None:
@@ -42,7 +87,7 @@ def _describe(outcome: Outcome) -> None:
         f"{outcome.quiet_points} quiet points, "
         f"{outcome.rows_compared} rows compared, {outcome.looks} looks for a row that went back."
     )
-    print(f"{len(outcome.problems)} problems.", *(problem[:2000] for problem in outcome.problems[:20]), sep="\n")
+    _list(outcome.problems)
 
 
 app()

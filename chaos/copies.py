@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from cdc.dev.server import LOOPBACK
 from chaos.network import Link
 
 PIPELINE = Path(__file__).with_name("pipeline.yaml")
@@ -27,7 +28,7 @@ class Copy:
         self.links = links
         self.log = directory / f"{name}.log"
         self.supervisor: psutil.Popen | None = None
-        self._environment = {**os.environ, **environment}
+        self._environment = {**os.environ, **environment, "CDC_LISTEN": f"{LOOPBACK}:0", "PYTHONFAULTHANDLER": "1"}
         self._read_bytes = 0
 
     @property
@@ -44,6 +45,10 @@ class Copy:
                 if process.cmdline()[-1:] == [component]:
                     return process
         return None
+
+    def status_page(self) -> str:
+        *_, last = (line for line in self.log.read_text().splitlines() if "Serving the status page" in line)
+        return str(json.loads(last)["url"])
 
     def stop(self, how: signal.Signals = signal.SIGKILL) -> None:
         if not (self.supervisor and self.running):

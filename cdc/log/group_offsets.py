@@ -1,6 +1,7 @@
 """Reads the offsets of consumer groups, without joining them.
 
-Not with the admin client: librdkafka aborts the process if Kafka comes back after such a request has timed out.
+Not with the admin client. There librdkafka crashes the process if the group's coordinator has moved, or if Kafka
+comes back after the request has timed out.
 """
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition

@@ -1,0 +1,67 @@
+"""The same processes for half an hour: under load, scraped, and made to reconnect and refill now and then."""
+
+import itertools
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+
+import psutil
+import urllib3
+
+from chaos.copies import READER, SINKS
+from chaos.faults import KINDS
+from chaos.trial import Trial, say, trial
+from chaos.usage import Usage, growth, medians
+
+SAMPLE_SECONDS = 5
+FAULT_SECONDS = 10
+ROUTES = ("metrics", "healthz", "readyz", "status.json", "")
+# Leaks hide in the paths that start over. None of these ends a process.
+FAULTS = ("cut", "lose_reply", "half_open", "cut", "lose_reply", "alter_table", "cut", "stall", "lose_reply")
+
+
+def soak(minutes: float, rate: float, seed: int) -> list[str]:
+    """Returns the problems."""
+    with trial(seed, rate, brokers=1, copies=1) as running:
+        if running.quiet_point():
+            end = time.monotonic() + minutes * 60
+            with running.workload.writing(), ThreadPoolExecutor(1) as thread:
+                faults = thread.submit(_disturb, running, Random(seed), end)
+                samples = _sample(running, end)
+            say(f"{running.workload.committed} transactions, and {faults.result()} faults")
+            running.quiet_point()
+            say(f"{running.checker.streamed} streamed changes were checked")
+            for name, usages in samples.items():
+                print(f"{name}, by the median of each sixth:", *medians(usages), sep="\n  ")
+                running.problems += [f"{name}: {problem}" for problem in growth(usages)]
+        return running.problems
+
+
+def _disturb(running: Trial, chance: Random, end: float) -> int:
+    met = 0
+    for name in itertools.takewhile(lambda _: time.monotonic() < end, itertools.cycle(FAULTS)):
+        met += KINDS[name].inflict(running.scene, chance)
+        time.sleep(FAULT_SECONDS)
+    return met
+
+
+def _sample(running: Trial, end: float) -> dict[str, list[Usage]]:
+    [copy] = running.cluster.copies
+    # Found once, so that a restart, which would hide a leak, ends the run.
+    processes = {"supervisor": copy.supervisor} | {name: copy.child(name) for name in (READER, *SINKS)}
+    samples: dict[str, list[Usage]] = defaultdict(list)
+    page = copy.status_page()
+    for turn in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()):
+        for route in ROUTES:
+            status = urllib3.request("GET", page + route, headers={"Connection": "close"}, timeout=60).status
+            if status != 200 and route != "readyz":
+                running.problems.append(f"/{route} answered {status}")
+        for name, process in processes.items():
+            if not (process and process.is_running()):
+                raise psutil.NoSuchProcess(process.pid if process else 0, name, f"{name} has ended. See {copy.log}")
+            samples[name].append(Usage.of(process))
+        if turn % 12 == 0:
+            say(" | ".join(f"{name} {usages[-1]}" for name, usages in samples.items()))
+        time.sleep(SAMPLE_SECONDS)
+    return samples

@@ -1,0 +1,41 @@
+"""What a process holds, and whether that grows."""
+
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
+
+import psutil
+
+
+class Usage(NamedTuple):
+    memory_mb: float
+    descriptors: float
+    threads: float
+
+    @classmethod
+    def of(cls, process: psutil.Process) -> "Usage":
+        return cls(process.memory_info().rss / 1e6, process.num_fds(), process.num_threads())
+
+    def __str__(self) -> str:
+        return f"{self.memory_mb:5.1f} MB {self.descriptors:4.0f} fds {self.threads:4.0f} threads"
+
+
+# Clients connect to brokers as they need them, and the allocator keeps what a burst has taken.
+TOLERANCE = Usage(memory_mb=3, descriptors=4, threads=3)
+PARTS = 6
+
+
+def medians(samples: Sequence[Usage]) -> list[Usage]:
+    """Of each sixth of the run."""
+    parts = (samples[len(samples) * part // PARTS : len(samples) * (part + 1) // PARTS] for part in range(PARTS))
+    return [Usage(*map(median, zip(*part, strict=True))) for part in parts]
+
+
+def growth(samples: Sequence[Usage]) -> list[str]:
+    """What the last sixth holds beyond the second. The first is for warming up."""
+    _, early, *_, late = medians(samples)
+    return [
+        f"{name} grew from {before:.1f} to {after:.1f}"
+        for name, before, after, allowed in zip(Usage._fields, early, late, TOLERANCE, strict=True)
+        if after - before > allowed
+    ]

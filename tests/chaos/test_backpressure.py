@@ -1,0 +1,77 @@
+"""A store that is slow or away costs only its own view's lag. `make backpressure` measures the memory."""
+
+import threading
+from collections import Counter
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import pytest
+
+from cdc.log import records
+from cdc.worker import follower
+from cdc.worker.shaped_view import ShapedView
+from chaos.backpressure import TROUBLES
+from tests.support.waiting import eventually
+from tests.worker.items import CACHE, assert_views_equal_table, cached, searched, streaming
+
+BATCH = 1000
+
+
+def assert_reader_frees_the_wal(rig):
+    [(lsn,)] = rig.sql("SELECT pg_current_wal_lsn()")
+    confirmed = "SELECT 1 FROM pg_replication_slots WHERE slot_name = %s AND confirmed_flush_lsn >= %s"
+    eventually(lambda: rig.sql(confirmed, [rig.slot, lsn]))
+
+
+@contextmanager
+def blocked(monkeypatch, applies_to):
+    """Writes wait, as if the store had stopped answering this one view."""
+    release, apply = threading.Event(), ShapedView.apply
+
+    def wait_and_apply(view, generation, batch):
+        if applies_to(generation):
+            release.wait()
+        return apply(view, generation, batch)
+
+    monkeypatch.setattr(ShapedView, "apply", wait_and_apply)
+    try:
+        yield
+    finally:
+        release.set()
+
+
+@pytest.mark.parametrize(
+    ("variable", "behind", "current"), [("ELASTICSEARCH_URL", searched, cached), ("REDIS_URL", cached, searched)]
+)
+def test_store_in_trouble_holds_up_neither_the_reader_nor_the_other_store(rig, link, variable, behind, current):
+    port = urlsplit(rig.addresses[variable]).port
+    rig.environment[variable] = rig.addresses[variable].replace(f":{port}", f":{link.route(port)}")
+    streaming(rig)
+    for name, trouble in TROUBLES.items():
+        with trouble(link):
+            rig.sql("UPDATE items SET name = %s", [name])
+            assert_reader_frees_the_wal(rig)
+            eventually(lambda: current(rig) == rig.table_rows("items"))
+            assert name == "slow" or behind(rig) != rig.table_rows("items")
+    assert_views_equal_table(rig)
+
+
+def test_blocked_view_takes_two_batches_at_most_while_its_neighbour_takes_all(rig, monkeypatch):
+    streaming(rig, search=None, cache=CACHE | {"other": {"from": "items", "as": "json", "key": "other:{id}"}})
+    stuck = rig.cache.hget(f"_cdc:{rig.name}:cache:items:meta", "generation")
+    taken = Counter()
+
+    def take_and_count(consumer, wait_seconds):
+        found, reached = records.take(consumer, wait_seconds, BATCH)
+        taken[id(consumer)] += len(found)
+        return found, reached
+
+    monkeypatch.setattr(follower, "take", take_and_count)
+    with blocked(monkeypatch, lambda generation: generation.id == stuck):
+        rig.sql("DO $$ BEGIN FOR round IN 1..500 LOOP UPDATE items SET name = round; END LOOP; END $$")
+        assert_reader_frees_the_wal(rig)
+        eventually(lambda: cached(rig, "other:") == rig.table_rows("items"))
+        by_the_blocked, by_its_neighbour = sorted(taken.values())
+        assert by_its_neighbour >= 10 * BATCH
+        assert by_the_blocked <= 2 * (BATCH + 50)  # records are taken 50 at a time
+    assert_views_equal_table(rig)

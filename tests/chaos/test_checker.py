@@ -1,0 +1,103 @@
+"""The checker finds each kind of damage, and excuses only what a fault explains."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import chaos
+from chaos.checker.expected import differences
+from chaos.checker.history import Entry, History, Record, Topic
+from chaos.checker.watcher import Watcher
+from chaos.sabotage import SABOTAGES, sabotaged_product
+from chaos.usage import Usage, growth
+
+JOURNAL = [Entry(1, 10, "c", 7, 100), Entry(2, 11, "u", 7, 200), Entry(3, 12, "d", 7, None)]
+CREATE, UPDATE = Record(0, 7, 1, "c", 10, {"rev": 100}), Record(0, 7, 2, "u", 11, {"rev": 200})
+DELETE, TOMBSTONE = Record(0, 7, 3, "d", 12), Record(0, 7, 4, None)
+READ_FIRST, READ_SECOND = Record(0, 7, 5, "r", 99, {"rev": 100}), Record(0, 7, 5, "r", 99, {"rev": 200})
+UNDONE = Record(0, 7, 5, "u", 13, {"rev": 300})
+
+
+def symptoms(problems):
+    return [problem.partition(":")[0] for problem in problems]
+
+
+def judged(records, had_gap=False, lost_commits=False):
+    history = History("items")
+    history.learn(JOURNAL)
+    problems = [problem for record in records for problem in history.take(record)]
+    return symptoms(problems + history.close_round(had_gap, lost_commits))
+
+
+@pytest.mark.parametrize(
+    ("records", "faults", "expected"),
+    [
+        ([CREATE, UPDATE, DELETE, TOMBSTONE], {}, []),
+        ([CREATE, UPDATE, UPDATE, DELETE], {"had_gap": True, "lost_commits": True}, ["doubled"]),
+        ([CREATE, UPDATE, DELETE, DELETE], {}, ["doubled"]),
+        ([UPDATE, CREATE, DELETE], {"had_gap": True, "lost_commits": True}, ["out of order"]),
+        ([CREATE, UPDATE, READ_FIRST, DELETE], {}, ["out of order"]),
+        ([CREATE, DELETE], {}, ["missing"]),
+        ([CREATE, DELETE], {"had_gap": True}, []),
+        ([CREATE, READ_SECOND, DELETE], {}, []),
+        ([CREATE, UPDATE, UNDONE, DELETE], {}, ["never committed"]),
+        ([CREATE, UPDATE, UNDONE, DELETE], {"lost_commits": True}, []),
+    ],
+)
+def test_events_are_judged_by_the_journal(records, faults, expected):
+    assert judged(records, **faults) == expected
+
+
+def test_version_must_grow_within_a_partition():
+    topic = Topic("items")
+    assert topic.take(UPDATE) == topic.take(Record(1, 8, 1, "c", 10, {})) == []
+    assert symptoms(topic.take(UPDATE) + topic.take(CREATE)) == ["version went back"] * 2
+
+
+@pytest.mark.parametrize("found", [{}, {"1": {"n": 2}}, {"1": {"n": 1}, "2": {}}])
+def test_missing_different_and_extra_rows_are_wrong(found):
+    assert symptoms(differences("items", found, {"1": {"n": 1}})) == ["wrong row"]
+
+
+def test_row_may_go_back_only_with_its_store():
+    class OneRow:
+        revs = iter([5, 4, 3, 2, 1])
+
+        def hashes(self, _prefix):
+            return {"7": {"rev": next(self.revs)}}
+
+    watcher = Watcher(OneRow())
+    watcher.look("order:")
+    watcher.look("order:")
+    with watcher.losing_data("cache"):
+        watcher.look("order:")
+    watcher.look("order:")
+    watcher.look("order:")
+    assert [(each.from_rev, each.to_rev) for each in watcher.take_retreats()] == [(5, 4), (2, 1)]
+
+
+def test_soak_tells_a_leak_from_warming_up_and_from_a_burst():
+    flat = [Usage(20 if turn < 8 else 200 if turn == 57 else 80, 30, 20) for turn in range(60)]
+    assert growth(flat) == []
+    leaking = [Usage(80 + turn / 10, 30 + turn // 6, 20) for turn in range(60)]
+    assert [problem.split()[0] for problem in growth(leaking)] == ["memory_mb", "descriptors"]
+
+
+@pytest.mark.parametrize("name", SABOTAGES)
+def test_each_sabotage_still_finds_its_guard(name):
+    sabotage = SABOTAGES[name]
+    with sabotaged_product(sabotage) as environment:
+        damaged = Path(environment["PYTHONPATH"].split(":")[0], sabotage.file).read_text()
+    assert sabotage.replacement in damaged and sabotage.guard not in damaged
+
+
+def test_nothing_of_the_product_is_imported_but_its_local_servers():
+    imported = set()
+    for file in Path(chaos.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [node.module] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
+                imported |= {(file.parent.name, name) for name in names if name.startswith(("cdc", "tests"))}
+    assert {name for _, name in imported} <= {"cdc.dev", "cdc.dev.server", "cdc.dev.servers"}
+    assert {folder for folder, _ in imported} == {"chaos", "faults"}
