@@ -1,0 +1,36 @@
+"""Figures that would be slow to bring about: hundreds of tables, and a stream in a given state."""
+
+from cdc.connector import Progress, StreamStatus
+from cdc.monitor.figures import ConnectorStatus, Status, TableStatus, ViewStatus
+from cdc.monitor.watch import Freshness, Look, Moment
+
+NOON_MS = 1_767_268_800_000  # 2026-01-01
+
+
+def large_look(tables=200):
+    names = [f"t{number:03}" for number in range(tables)]
+    listed = [TableStatus(f"public.{name}", f"shop.store.public.{name}", None, 0, None, 10) for name in names]
+    listed[-2].refresh = Progress(250, 1000)
+    views = [ViewStatus("search", name, f"shop.store.public.{name}", "g", True, 0, lag_seconds=0) for name in names]
+    views[-1].lag, views[-1].lag_seconds = 12_345, 300
+    views.append(ViewStatus("search", "spend", "shop.spend", "g", True, 0, lag_seconds=0))
+    stream = StreamStatus(
+        inputs=["shop.store.public.t000", "clicks"],
+        lag=4,
+        watermark_ms=NOON_MS - 180_000,
+        newest_ms=NOON_MS,
+        held_by="clicks[1]",
+        counted=1200,
+        corrected=7,
+        late=31,
+        unreadable=2,
+        ignored=5,
+        checkpoint_ms=NOON_MS - 8000,
+    )
+    connectors = [
+        ConnectorStatus("store", True, 0, 5000, NOON_MS, listed),
+        ConnectorStatus("spend", True, tables=[TableStatus("spend", "shop.spend", None, 0, None, 3)], stream=stream),
+    ]
+    parts = [(name, part) for name in ("store", "spend") for part in ("source", "log")] + [("search", "views")]
+    freshness = [Freshness(*part, 0, None) for part in parts]
+    return Look(Status("shop", connectors, views), freshness, history=[Moment(NOON_MS, 300, 1, 1, 5000)])
