@@ -65,10 +65,11 @@ def run(
     loops = {name: loops_of(pipeline, name) for name in components if not only or name in only}
     supervisor = Supervisor(loops, orders, stall_after)
     if serves:
-        from cdc.web.routes import Routes  # no other command needs these
+        from cdc.web.monitor_link import MonitorLink  # no other command needs these
+        from cdc.web.routes import Routes
         from cdc.web.server import serve
 
-        serve(address, Routes(pipeline, only or (), supervisor.health), host_names)
+        serve(address, Routes(MonitorLink(pipeline, only or ()).look, supervisor.health), host_names)
     if not supervisor.run(stop_on_signals()):
         raise typer.Exit(1)
 

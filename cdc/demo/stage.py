@@ -1,5 +1,6 @@
 """What the demo needs around it: servers, a database of its own, and the pipeline as a process."""
 
+import json
 import os
 import secrets
 import subprocess
@@ -48,6 +49,12 @@ class RunningPipeline:
 
     def start(self) -> None:
         self._supervisor = subprocess.Popen(_cdc("run"), env=self._environment, stdout=self._log, stderr=self._log)
+
+    def page_address(self) -> str | None:
+        """Of the status page, as the newest `cdc run` logged it."""
+        log = os.pread(self._log.fileno(), 1 << 24, 0)  # without moving the place at which the pipeline writes
+        addresses = [json.loads(line)["url"] for line in log.splitlines() if b'"Serving the status page"' in line]
+        return addresses[-1] if addresses else None
 
     def wait(self) -> None:
         self._command("wait", "--timeout", "120")

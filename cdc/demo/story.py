@@ -72,6 +72,8 @@ def _through_the_log(addresses: Mapping[str, str]) -> list[Prices]:
 
     try:
         pipeline.start()
+        pipeline.wait()
+        console.print(f"\nThe pipeline runs. Until the demo ends, its status page is at {pipeline.page_address()}")
         with Writer(addresses, copy, FIRST) as a, Writer(addresses, copy, SECOND) as b:
             begin("3. Through the log: the writers touch only Postgres")
             a.write("postgres")

@@ -1,4 +1,4 @@
-"""Reads one gauge in a thread of its own, and only while someone is looking. A silent server holds up no other."""
+"""Reads one gauge in a thread of its own, from the first time that it is asked. A silent server holds up no other."""
 
 import threading
 import time
@@ -23,7 +23,6 @@ class Pace:
     rest_factor: float = 4  # or this many times what the last one took, so that a large pipeline is not kept busy
     most_rest: float = 10  # so that a sample which is slower than a scrape's patience is ready for it
     fresh: float = 30  # from its beginning, for how long a sample is served
-    linger: float = 180  # after the last look, until the thread and its connections end
 
 
 @dataclass(frozen=True)
@@ -36,28 +35,24 @@ class Sample(Generic[Value]):
 
 
 class Sampler(Generic[Value]):
-    def __init__(self, what: str, read: Callable[[], Value], pace: Pace, release: Callable[[], None] | None = None):
+    def __init__(self, what: str, read: Callable[[], Value], pace: Pace) -> None:
         self._what = what
         self._read = read
-        self._release = release
         self._pace = pace
         self._changed = threading.Condition()
         self._sample: Sample[Value] | None = None
-        self._asked_at = 0.0
         self._rested_at = 0.0
         self._wanted = False  # a new sample, which someone may be waiting for
         self._wanted_since = 0.0
-        self._running = False
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, daemon=True)
 
     def ask(self) -> None:
         with self._changed:
-            self._asked_at = time.monotonic()
-            if self._asked_at >= self._rested_at:
+            if time.monotonic() >= self._rested_at:
                 self._want()
-            if not self._running:
-                self._want()
-                self._running = True
-                threading.Thread(target=self._run, daemon=True).start()
+            if self._thread.ident is None:
+                self._thread.start()
 
     def answer(self, patience: float) -> Sample[Value]:
         """After `ask`. A read that is already overdue is not waited for again."""
@@ -68,6 +63,14 @@ class Sampler(Generic[Value]):
                 return self._sample
             return Sample(now, problem=f"There is no recent answer about {self._what}.")
 
+    def close(self) -> None:
+        """Waits for a read that is under way."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        if self._thread.is_alive():
+            self._thread.join()
+
     def _want(self) -> None:
         if not self._wanted:
             self._wanted, self._wanted_since = True, time.monotonic()
@@ -75,23 +78,15 @@ class Sampler(Generic[Value]):
 
     def _run(self) -> None:
         pace = self._pace
-        while True:
+        while not self._closed:
             sample = self._take()
             with self._changed:
                 now = time.monotonic()
                 rest = min(max(pace.least_rest, pace.rest_factor * (now - sample.began)), pace.most_rest)
                 self._sample, self._wanted, self._rested_at = sample, False, now + rest
                 self._changed.notify_all()
-                self._changed.wait_for(lambda: self._wanted, pace.most_rest)
-                if time.monotonic() - self._asked_at <= pace.linger:
-                    self._want()
-                    continue
-            if self._release:
-                self._release()
-            with self._changed:
-                if not self._wanted:
-                    self._running, self._sample = False, None
-                    return
+                self._changed.wait_for(lambda: self._wanted or self._closed, pace.most_rest)
+                self._want()
 
     def _take(self) -> Sample[Value]:
         began = time.monotonic()

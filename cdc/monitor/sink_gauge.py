@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from cdc.config.pipeline import Pipeline
+from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.errors import CdcError, TransientError
 from cdc.log import topics
 from cdc.log.checkpoint import SourceRecord
@@ -37,6 +37,10 @@ class _Measure(NamedTuple):
     behind: list[Spot]
 
 
+def unmeasured(plan: ViewPlan, problem: str | None = None) -> ViewStatus:
+    return ViewStatus(plan.sink, plan.name, plan.source.topic, problem=problem)
+
+
 class SinkGauge:
     def __init__(self, pipeline: Pipeline, sink: str, logs: Mapping[str, LogGauge]) -> None:
         self._kafka = kafka = pipeline.kafka
@@ -46,12 +50,8 @@ class SinkGauge:
         self._missed_deletes = missed_deletes_digest(kafka, pipeline.internal_topics(sink))
         self._times = RecordTimes(kafka)
 
-    def unmeasured(self, problem: str | None = None) -> list[ViewStatus]:
-        plans = (context.plan for context in self._contexts)
-        return [ViewStatus(plan.sink, plan.name, plan.source.topic, problem=problem) for plan in plans]
-
     def read(self) -> SinkFigures:
-        views = self.unmeasured()
+        views = [unmeasured(context.plan) for context in self._contexts]
         measures = self._measure_all(views)
         letters, missed = self._letters.current(), self._missed_deletes.current()
         written = self._times.find([spot for measure in measures for spot in measure.behind])
@@ -67,8 +67,8 @@ class SinkGauge:
         return SinkFigures(views, shown)
 
     def close(self) -> None:
-        for part in (*self._contexts, *self._logs):
-            part.close()
+        for context in self._contexts:
+            context.close()
 
     def _measure_all(self, views: list[ViewStatus]) -> list[_Measure]:
         found = topics.describe(self._kafka, {view.topic for view in views})

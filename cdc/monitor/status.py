@@ -7,7 +7,7 @@ from cdc.connector import SourceStatus
 from cdc.errors import CdcError
 from cdc.monitor.figures import ConnectorStatus, Status, TableStatus, ViewStatus
 from cdc.monitor.log_gauge import LogGauge
-from cdc.monitor.sink_gauge import SinkGauge
+from cdc.monitor.sink_gauge import SinkGauge, unmeasured
 
 __all__ = ["ConnectorStatus", "Status", "TableStatus", "ViewStatus", "connector_status", "status"]
 
@@ -26,7 +26,7 @@ def status(pipeline: Pipeline) -> Status:
                 connector.checkpoint_ms, connector.tables = figures.checkpoint_ms, figures.tables
             views = [view for sink in sinks for view in sink.read().views]
         except CdcError as error:  # held WAL matters most while Kafka is away
-            views = [view for sink in sinks for view in sink.unmeasured(str(error))]
+            views = [unmeasured(plan, str(error)) for plan in pipeline.views]
             for connector in connectors:
                 connector.problem = connector.problem or str(error)
     return Status(pipeline.name, connectors, views)

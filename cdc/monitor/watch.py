@@ -1,6 +1,5 @@
 """A pipeline followed over time, for the metrics, the status page and `cdc status --watch`."""
 
-import threading
 import time
 from collections import deque
 from collections.abc import Collection, Hashable, Iterable
@@ -14,11 +13,11 @@ from cdc.monitor.digests import SHOWN_LETTERS
 from cdc.monitor.figures import ConnectorStatus, Letter, Status, ViewStatus
 from cdc.monitor.log_gauge import LogGauge
 from cdc.monitor.sampler import Pace, Sample, Sampler
-from cdc.monitor.sink_gauge import SinkGauge
+from cdc.monitor.sink_gauge import SinkGauge, unmeasured
 from cdc.monitor.status import connector_status
 from cdc.monitor.trends import GAP_SECONDS, Rate, ReaderLag
 
-PATIENCE_SECONDS = 4  # under the 10 s that Prometheus gives a scrape
+PATIENCE_SECONDS = 4
 HISTORY_MS = 15 * 60_000
 HISTORY_STEP_MS = 1500
 
@@ -59,22 +58,34 @@ class Look(Struct):
         return any((each.component, each.part, each.problem) == (component, part, None) for each in self.freshness)
 
 
+def blind_look(pipeline: Pipeline, only: Collection[str], problem: str) -> Look:
+    """With no figure at all."""
+    connectors = [ConnectorStatus(name, problem=problem) for name in pipeline.connectors if not only or name in only]
+    views = [unmeasured(plan, problem) for plan in pipeline.views if not only or plan.sink in only]
+    freshness = [Freshness(name, part, 0, problem) for name, part in _parts(pipeline, only)]
+    return Look(Status(pipeline.name, connectors, views), freshness, history=[Moment(now_ms(), None, None, None, None)])
+
+
+def _parts(pipeline: Pipeline, only: Collection[str]) -> list[tuple[str, Part]]:
+    parts: list[tuple[str, Part]] = []
+    for name in pipeline.connectors:
+        parts += [(name, "source"), (name, "log")]
+    parts += [(name, "views") for name in pipeline.sinks]
+    return [(name, part) for name, part in parts if not only or name in only]
+
+
 class Watch:
-    """Touches no server before the first `look`. Any thread may look."""
+    """Touches no server before the first `look`. One thread at a time looks."""
 
     def __init__(self, pipeline: Pipeline, only: Collection[str] = (), pace: Pace | None = None) -> None:
         pace = pace or Pace()
-        logs = {name: LogGauge(pipeline.kafka, pipeline.internal_topics(name)) for name in pipeline.connectors}
+        self._logs = logs = {
+            name: LogGauge(pipeline.kafka, pipeline.internal_topics(name)) for name in pipeline.connectors
+        }
         connectors = [name for name in pipeline.connectors if not only or name in only]
-        self._name = pipeline.name
+        self._pipeline = pipeline
         self._gauges = {name: SinkGauge(pipeline, name, logs) for name in pipeline.sinks if not only or name in only}
-        self._samplers: dict[tuple[str, Part], Sampler[Any]] = {}
-        for name in connectors:
-            self._samplers[name, "source"] = Sampler(f"the source of {name}", pipeline.connectors[name].status, pace)
-            self._samplers[name, "log"] = Sampler(f"the topics of {name}", logs[name].read, pace, logs[name].close)
-        for name, gauge in self._gauges.items():
-            self._samplers[name, "views"] = Sampler(f"the views of {name}", gauge.read, pace, gauge.close)
-        self._turn = threading.Lock()
+        self._samplers = {(name, part): self._sampler(name, part, pace) for name, part in _parts(pipeline, only)}
         self._reader_lags = {name: ReaderLag() for name in connectors}
         self._write_rates: dict[str, Rate] = {}
         self._apply_rates: dict[str, Rate] = {}
@@ -83,14 +94,21 @@ class Watch:
     def look(self, patience: float = PATIENCE_SECONDS) -> Look:
         for sampler in self._samplers.values():
             sampler.ask()
-        for sampler in self._samplers.values():
-            sampler.answer(patience)
-        with self._turn:
-            # Taken again within the lock, so that two who look at once never note their samples out of order.
-            return self._assemble({key: sampler.answer(0) for key, sampler in self._samplers.items()})
+        return self._assemble({key: sampler.answer(patience) for key, sampler in self._samplers.items()})
+
+    def close(self) -> None:
+        for part in (*self._samplers.values(), *self._gauges.values(), *self._logs.values()):
+            part.close()
+
+    def _sampler(self, name: str, part: Part, pace: Pace) -> Sampler[Any]:
+        if part == "source":
+            return Sampler(f"the source of {name}", self._pipeline.connectors[name].status, pace)
+        if part == "log":
+            return Sampler(f"the topics of {name}", self._logs[name].read, pace)
+        return Sampler(f"the views of {name}", self._gauges[name].read, pace)
 
     def _assemble(self, samples: dict[tuple[str, Part], Sample[Any]]) -> Look:
-        look, now = Look(Status(self._name, [], [])), time.monotonic()
+        look, now = Look(Status(self._pipeline.name, [], [])), time.monotonic()
         look.freshness = [Freshness(*key, now - each.began, each.problem) for key, each in samples.items()]
         written: list[tuple[str, float, int | None, Hashable]] = []
         applied: list[tuple[str, float, int | None, Hashable]] = []
@@ -119,7 +137,8 @@ class Watch:
         return connector
 
     def _add_views(self, look: Look, sink: str, sample: Sample[Any]) -> list[ViewStatus]:
-        views, letters = sample.value or (self._gauges[sink].unmeasured(sample.problem), [])
+        plans = (plan for plan in self._pipeline.views if plan.sink == sink)
+        views, letters = sample.value or ([unmeasured(plan, sample.problem) for plan in plans], [])
         look.status.views += views
         look.letters += letters
         return views

@@ -1,7 +1,6 @@
 """What each path answers."""
 
-import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from http import HTTPStatus
 from importlib.resources import files
 from pathlib import PurePath
@@ -9,8 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from cdc.config.pipeline import Pipeline
-from cdc.monitor.watch import Look, Watch
+from cdc.monitor.watch import Look
 from cdc.supervisor.health import Health, LoopHealth
 
 FOR_MACHINES = {"/healthz", "/readyz", "/metrics"}  # these hold no row data, and no error's text
@@ -29,12 +27,9 @@ def text(status: HTTPStatus, message: str) -> Response:
 
 
 class Routes:
-    def __init__(self, pipeline: Pipeline, only: Collection[str], health: Callable[[], Health]) -> None:
-        self._pipeline = pipeline
-        self._only = only
+    def __init__(self, look: Callable[[], Look], health: Callable[[], Health]) -> None:
+        self._look = look
         self._health = health
-        self._watch: Watch | None = None
-        self._turn = threading.Lock()
 
     def get(self, path: str) -> Response:
         match path:
@@ -50,11 +45,6 @@ class Routes:
                 report = {**msgspec.structs.asdict(self._look()), "processes": self._health().processes}
                 return Response(HTTPStatus.OK, "application/json", msgspec.json.encode(report))
         return _file("index.html" if path == "/" else path.removeprefix("/"))
-
-    def _look(self) -> Look:
-        with self._turn:
-            self._watch = self._watch or Watch(self._pipeline, self._only)
-        return self._watch.look()
 
 
 def _verdict(word: str, objections: list[LoopHealth]) -> Response:

@@ -1,12 +1,14 @@
 """Lag, rates and progress, as metrics and in a terminal, and what becomes of them when they cannot be had."""
 
 import json
+import select
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
@@ -16,18 +18,21 @@ from cdc.cli.status_text import print_status
 from cdc.cli.status_watch import frame
 from cdc.connector import StreamStatus
 from cdc.errors import TransientError
+from cdc.log import topics
+from cdc.log.notes import now_ms
 from cdc.monitor.log_gauge import LogGauge
 from cdc.monitor.sampler import Pace, Sampler
 from cdc.monitor.status import status
 from cdc.monitor.trends import Rate, ReaderLag
 from cdc.monitor.watch import Watch
 from cdc.supervisor.health import Health
+from cdc.web import monitor_link
 from cdc.web.metrics import render
 from tests.support.waiting import eventually
 from tests.web.samples import NOON_MS, large_look
 from tests.web.serving import Scrape, promtool
 
-EAGER = Pace(least_rest=0, rest_factor=0, most_rest=0.2, linger=2)
+EAGER = Pace(least_rest=0, rest_factor=0, most_rest=0.2)
 
 
 @pytest.fixture
@@ -37,16 +42,29 @@ def shop(rig):
     return rig
 
 
+@pytest.fixture
+def watching(shop):
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(closing(Watch(shop.pipeline(), pace=EAGER)))
+
+
+@pytest.fixture
+def silent_port():
+    """Takes connections, and never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield server.getsockname()[1]
+
+
 def scrape(look):
     return Scrape(render(look, Health([])).decode())
 
 
-def test_lag_in_seconds_is_the_age_of_the_oldest_record_that_a_view_lacks(shop):
+def test_lag_in_seconds_is_the_age_of_the_oldest_record_that_a_view_lacks(shop, watching):
     shop.start("store")
     worker = shop.start("cache")
     shop.wait()
     worker.stop()
-    watch = Watch(shop.pipeline(), pace=EAGER)
+    watch = watching()
     idle = scrape(watch.look(60))
     assert (idle("cdc_view_lag_seconds"), idle("cdc_view_lag_records"), idle("cdc_connector_reading")) == (0, 0, 1)
 
@@ -87,43 +105,68 @@ def test_reader_that_catches_up_reports_how_late_its_batch_was(shop):
     assert max(delays) <= time.time() - committed + 1
 
 
-def test_sampling_keeps_no_more_descriptors_than_at_first_and_ends_when_nobody_looks(shop):
-    """In a process of its own, where nothing else opens any."""
+def test_sampling_a_view_that_lags_leaks_no_descriptor(shop, watching):
     shop.start("store")
     worker = shop.start("cache")
     shop.wait()
     worker.stop()
     shop.sql("INSERT INTO items VALUES (2)")
-    program = f"""
-import threading, time, psutil
-from pathlib import Path
-from cdc.config.pipeline import load
-from cdc.monitor.sampler import Pace
-from cdc.monitor.watch import Watch
-
-watch = Watch(load(Path({str(shop.file)!r})), pace={EAGER!r})
-for looks in (3, 30):
-    for _ in range(looks):
-        assert not any(each.problem for each in watch.look(60).freshness)
+    watch, counts = watching(), []
+    eventually(lambda: watch.look(60).status.views[0].lag_seconds)
+    for _ in range(20):
         watch._gauges["cache"]._times._known.clear()  # as if the view had moved
-    print(psutil.Process().num_fds())
-while threading.active_count() > 1:
-    time.sleep(0.1)
-print(psutil.Process().num_fds())
-"""
-    done = subprocess.run([sys.executable, "-c", program], env=shop.environment, capture_output=True, timeout=200)
-    assert done.returncode == 0, done.stderr
-    at_first, later, at_rest = map(int, done.stdout.split())
-    assert later < at_first + 20
-    assert at_rest < at_first
+        assert watch.look(60).status.views[0].lag_seconds
+        counts.append(psutil.Process().num_fds())
+    assert min(counts[-5:]) <= max(counts[:5]) + 10
 
 
-def test_held_wal_is_served_while_kafka_is_silent_and_the_views_figures_are_not(shop, own_silent_port):
+def test_monitor_is_replaced_when_it_dies_or_hangs_and_ends_when_nobody_looks(shop, monkeypatch):
+    def monitor():
+        found = [each for each in psutil.Process().children() if each.cmdline()[-1:] == ["_monitor"]]
+        return found and found[0]
+
+    def sees():
+        return link.look().knows("store", "source")
+
+    for variable in ("DATABASE_URL", "KAFKA_BROKERS", "REDIS_URL"):
+        monkeypatch.setenv(variable, shop.environment[variable])
+    monkeypatch.setattr(monitor_link, "LINGER_SECONDS", 3)
+    with closing(monitor_link.MonitorLink(shop.pipeline(), ["store"])) as link:
+        assert not monitor()
+        eventually(sees)
+        monitor().kill()
+        eventually(sees)
+
+        (hung := monitor()).suspend()
+        with monkeypatch.context() as impatient:
+            impatient.setattr(monitor_link, "ANSWER_SECONDS", 0.1)
+            blind = scrape(link.look())
+            assert (blind("cdc_sample_ok", part="source"), "cdc_connector_" in blind.text) == (0, False)
+        hung.resume()
+        assert select.select([link._monitor._socket], [], [], 60)[0]
+        answered = now_ms()
+        eventually(lambda: now_ms() > answered)
+        assert link.look().history[-1].ts_ms > answered  # not the late answer to the question before
+
+        (hung := monitor()).suspend()
+        with monkeypatch.context() as impatient:
+            impatient.setattr(monitor_link, "ANSWER_SECONDS", 0.1)
+            impatient.setattr(monitor_link, "HUNG_SECONDS", 0.5)
+            eventually(lambda: not sees() and not hung.is_running())
+        eventually(sees)
+        last = monitor()
+        eventually(lambda: not last.is_running())
+
+
+def test_held_wal_is_served_while_kafka_is_silent_and_the_views_figures_are_not(
+    shop, watching, silent_port, monkeypatch
+):
     reader = shop.start("store")
     eventually(lambda: status(shop.pipeline()).connectors[0].held_bytes)
     reader.stop()
-    shop.environment["KAFKA_BROKERS"] = f"127.0.0.1:{own_silent_port}"
-    watch = Watch(shop.pipeline(), pace=EAGER)
+    shop.environment["KAFKA_BROKERS"] = f"127.0.0.1:{silent_port}"
+    monkeypatch.setattr(topics, "REQUEST_SECONDS", 2)
+    watch = watching()
     look = eventually(lambda: (look := watch.look(0.5)).knows("store", "source") and look)
     metric = scrape(look)
     assert metric("cdc_connector_held_bytes") > 0
@@ -138,7 +181,7 @@ def test_sample_is_withheld_once_it_is_old_or_a_newer_read_has_failed():
     def fail():
         raise TransientError("It is away.")
 
-    sampler = Sampler("the store", lambda: next(answers, fail)(), Pace(least_rest=0, rest_factor=0, fresh=2, linger=0))
+    sampler = Sampler("the store", lambda: next(answers, fail)(), Pace(least_rest=0, rest_factor=0, fresh=2))
 
     def look(patience=0.05):
         sampler.ask()
@@ -150,6 +193,7 @@ def test_sample_is_withheld_once_it_is_old_or_a_newer_read_has_failed():
     seen = []
     eventually(lambda: seen.append(look()) or seen[-1].problem == "It is away.")
     assert not any(sample.value for sample in seen)  # the late one was old before it came
+    sampler.close()
 
 
 def test_rate_covers_recent_samples_and_starts_anew_with_its_count():

@@ -32,8 +32,7 @@ def page():
 
 @pytest.fixture(scope="module")
 def large_site():
-    routes = Routes(None, (), lambda: Health([]))
-    routes._look = large_look
+    routes = Routes(large_look, lambda: Health([]))
     return Site(f"http://{serve(Address('127.0.0.1', 0), routes, ['cdc.example.com'])}/")
 
 
