@@ -49,6 +49,7 @@ class SourceStatus(Struct, frozen=True):
     held_bytes: int | None  # of the source's log, kept on its disk for us
     notes: list[str] = []
     stream: StreamStatus | None = None
+    problem: str | None = None
 
 
 class Message(Struct, frozen=True):
@@ -110,6 +111,9 @@ class Log(Protocol):
 
         Returns those that need a refresh because they are new, or were lost.
         """
+
+    def replace_topic(self, schema: Schema, name: str) -> None:
+        """Delete a topic and begin it anew, with rows of this shape. Its views serve on until they are refilled."""
 
     def is_empty(self, topic: str) -> bool:
         """Whether nothing was written to a topic before this batch."""
@@ -189,6 +193,10 @@ class Session(ABC):
     @abstractmethod
     def confirm(self) -> None:
         """The last position is committed, so the source may drop what lies before it."""
+
+    def finish(self) -> None:
+        """The reader was told to stop, and all is committed. `close` follows."""
+        return
 
     @abstractmethod
     def close(self) -> None: ...

@@ -22,6 +22,8 @@ def destroy(pipeline: Pipeline, with_topics: bool, with_views: bool) -> Iterator
             pipeline.sinks[plan.sink].view(plan.name).destroy()
             yield f"Removed the view {plan.label}."
     if with_topics:
+        for stream in pipeline.streams.values():
+            yield from (f"Deleted the topic {topic}." for topic in stream.remove_builds())
         for name in pipeline.connectors:
             with Checkpoint(pipeline.kafka, pipeline.internal_topics(name)) as checkpoint:
                 written = checkpoint.catch_up(settled=True).sources()
@@ -50,6 +52,7 @@ def _require_stopped(pipeline: Pipeline, workers_too: bool) -> None:
 
 def _groups(pipeline: Pipeline) -> dict[str, ConsumerGroupState]:
     prefixes = tuple(f"{pipeline.name}.{plan.label}." for plan in pipeline.views)
+    prefixes += tuple(f"{pipeline.name}.{name}._" for name in pipeline.streams)
     with pipeline.kafka.admin() as admin:
         listed = admin.list_consumer_groups(request_timeout=REQUEST_SECONDS).result().valid
     return {group.group_id: group.state for group in listed if group.group_id.startswith(prefixes)}

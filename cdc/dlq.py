@@ -1,6 +1,7 @@
 """Lists the dead letters that stand, and has their rows sent again."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cdc.config.pipeline import Pipeline
@@ -16,6 +17,7 @@ class Entry:
     letter: DeadLetter
     connector: str | None  # whose row it is, unless someone else writes its topic
     sink: str | None  # None if the row never reached its topic
+    late_for: str | None = None  # the stream that it came too late for
 
     @property
     def view(self) -> str | None:
@@ -38,6 +40,12 @@ def standing(pipeline: Pipeline) -> list[Entry]:
     """Oldest first, without those of tables, views and generations that are gone."""
     with Observer(pipeline) as observer:
         return _standing(observer)
+
+
+def late(pipeline: Pipeline) -> Iterator[Entry]:
+    """The events that streams have listed as late. They hold nothing up, and no retry can help them."""
+    for name, stream in pipeline.streams.items():
+        yield from (Entry(letter, name, None, name) for letter in stream.late_letters())
 
 
 def retry(pipeline: Pipeline) -> Retried:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from cdc.cli import local, operate, repair, report, verify
+from cdc.cli import local, operate, repair, report, streams, verify
 from cdc.diagnostics import configure_logging
 from cdc.errors import CdcError, ConfigError
 
@@ -21,6 +21,7 @@ for command in (
     report.wait,
     report.status,
     report.tail,
+    streams.sql,
     verify.verify,
     operate.refresh,
     repair.rebuild,

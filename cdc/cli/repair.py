@@ -1,5 +1,7 @@
 """The commands that put a view right: rebuild and dlq."""
 
+from functools import partial
+from itertools import chain
 from typing import Annotated
 
 import msgspec
@@ -7,9 +9,10 @@ import typer
 
 from cdc import dlq as letters
 from cdc import rebuild as rebuilding
-from cdc.cli.options import DEFAULT_FILE, File, Json, print_json, printable
+from cdc.cli.options import DEFAULT_FILE, File, Json, printable
 from cdc.cli.progress import progress_bar
 from cdc.config.pipeline import load
+from cdc.errors import ConfigError
 from cdc.rollback import roll_back
 from cdc.signals import unwind_on_signals
 
@@ -17,15 +20,24 @@ dlq = typer.Typer(help="Dead letters: rows that Kafka or a store refused.", no_a
 
 
 def rebuild(
-    view: Annotated[str, typer.Argument(help="A view's name, or sink.name.")],
+    view: Annotated[str, typer.Argument(help="A view's name, sink.name, or a stream's name.")],
     config: File = DEFAULT_FILE,
     rollback: Annotated[
         bool, typer.Option("--rollback", help="Catch the previous generation up instead, and switch back to it.")
     ] = False,
 ) -> None:
-    """Fill a view anew from its topic, with the file's present settings. If stopped, run it again to resume."""
+    """Fill a view or a stream anew, with the file's present settings. If stopped, run it again to resume."""
     unwind_on_signals()  # the bar hides the cursor
     pipeline = load(config)
+    if stream := pipeline.streams.get(view):
+        from cdc.streams.rebuild import rebuild_stream  # most pipelines have none
+
+        if rollback:
+            raise ConfigError("A stream cannot be rolled back.", "Put its old settings back, and rebuild it again.")
+        with progress_bar(f"Rebuilding {view}") as show:
+            rebuild_stream(pipeline, stream, show, say=partial(print, flush=True))
+        print("Restart any `cdc run` that has other settings for it.")
+        return
     plan = pipeline.view(view)
     with progress_bar(f"{'Rolling back' if rollback else 'Rebuilding'} {plan.label}") as show:
         generation = (roll_back if rollback else rebuilding.rebuild)(pipeline, plan, show)
@@ -36,30 +48,37 @@ def rebuild(
 @dlq.command("list")
 def list_letters(config: File = DEFAULT_FILE, json: Json = False) -> None:
     """Show each dead letter's view, key and reason."""
-    entries = letters.standing(load(config))
+    pipeline, count = load(config), 0
     if json:
-        print_json({"dead_letters": [{**msgspec.to_builtins(each.letter), "view": each.view} for each in entries]})
-        return
-    for entry in entries:
-        print(_describe(entry))
-    if not entries:
-        print("There are no dead letters.")
+        print('{"dead_letters":[', end="")
+    # One at a time, since a stream can have any number of late events.
+    for count, entry in enumerate(chain(letters.standing(pipeline), letters.late(pipeline)), 1):
+        if json:
+            fields = {**msgspec.to_builtins(entry.letter), "view": entry.view, "late_for": entry.late_for}
+            print("," * (count > 1) + msgspec.json.encode(fields).decode(), end="")
+        else:
+            print(_describe(entry))
+    if json or not count:
+        print("]}" if json else "There are no dead letters.")
 
 
 @dlq.command()
 def retry(config: File = DEFAULT_FILE) -> None:
     """Have each dead letter's row read and applied again. Dismiss those of records that hold no row."""
-    retried = letters.retry(load(config))
+    pipeline = load(config)
+    retried, late = letters.retry(pipeline), next(letters.late(pipeline), None)
     for entry in retried.dismissed:
         print(f"Dismissed {_describe(entry)}")
     if retried.asked:
         print(f"Asked for {retried.asked} row(s) to be read again. `cdc wait` tells whether they were taken.")
     if retried.applied:
         print(f"Tried {retried.applied} record(s) again. `cdc dlq list` shows any that were refused.")
-    if not (retried.dismissed or retried.asked or retried.applied):
+    if late:
+        print(f"Late events are not tried again. Allow more lateness, and run `cdc rebuild {late.late_for}`.")
+    elif not (retried.dismissed or retried.asked or retried.applied):
         print("There are no dead letters.")
 
 
 def _describe(entry: letters.Entry) -> str:
-    line = f"{entry.view or entry.letter.topic} {entry.letter.key}: {entry.letter.reason}"
+    line = f"{entry.view or entry.late_for or entry.letter.topic} {entry.letter.key}: {entry.letter.reason}"
     return printable(line)

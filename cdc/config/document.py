@@ -90,6 +90,10 @@ class Document:
             self._lines |= {(*at, index): item.start_mark.line + 1 for index, item in enumerate(node.value)}
             return [self._value(item, (*at, index)) for index, item in enumerate(node.value)]
         self._spend_text(at, node.value)
+        if node.style == "|":  # so that a mistake in SQL is found on its own line
+            self._lines |= {
+                (*at, n): node.start_mark.line + 2 + n for n in range(min(node.value.count("\n") + 1, 1000))
+            }
         kind = str(node.tag).removeprefix(_TAG)
         if kind in ("str", "timestamp", "value"):
             return self._filled(node.value, at)

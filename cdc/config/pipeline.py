@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -20,6 +20,9 @@ from cdc.finding import Place
 from cdc.log.clients import Kafka
 from cdc.log.names import InternalTopics
 from cdc.sink import Sink
+
+if TYPE_CHECKING:
+    from cdc.streams.stream import Stream
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -84,10 +87,15 @@ class Pipeline:
             raise document.error((), "there is nothing to run.", "Add `connectors:` or `sinks:`.")
         if shared := settings.connectors.keys() & settings.sinks.keys():
             raise document.error(("sinks", min(shared)), "a connector has this name too.", "Rename one of them.")
+        if shared := settings.streams.keys() & {*settings.connectors, *settings.sinks}:
+            raise document.error(("streams", min(shared)), "a connector or sink has this name too.", "Rename one.")
 
         self.connectors: dict[str, Connector] = {}
         for name, data in settings.connectors.items():
             self.connectors[name], _ = self._plugin("connectors", name, data)
+        self.streams: dict[str, Stream] = {}  # each is among the connectors too, after all that it reads
+        if settings.streams or settings.flink:
+            self._add_streams(settings)
         self.sinks: dict[str, Sink] = {}
         self.views: list[ViewPlan] = []
         for name, data in settings.sinks.items():
@@ -103,6 +111,8 @@ class Pipeline:
 
     def source(self, reference: str) -> CapturedSource:
         """What a view's `from`, or a command's argument, names."""
+        if stream := self.streams.get(reference):  # a table of that name can be given with its schema
+            return CapturedSource(stream.name, stream.topic)
         found = set()
         for name, connector in self.connectors.items():
             for spelling in {reference, reference.removeprefix(f"{name}.")}:
@@ -126,6 +136,30 @@ class Pipeline:
         if not found:
             raise ConfigError(f"There is no view '{reference}'.", suggest(reference, [v.name for v in self.views]))
         return found[0]
+
+    def _add_streams(self, settings: PipelineSettings) -> None:
+        from cdc.config.streams import FlinkSettings, StreamSettings
+        from cdc.streams.context import StreamContext, Upstream
+        from cdc.streams.inputs import place_of
+        from cdc.streams.names import StreamNames
+        from cdc.streams.stream import Stream
+
+        flink = self._validated(FlinkSettings, settings.flink, ("flink",))
+        for position, (name, data) in enumerate(settings.streams.items()):
+            stream, upstreams = self._validated(StreamSettings, data, ("streams", name)), {}
+            for input_name, given in stream.all_inputs.items():
+                try:
+                    if given.source in list(settings.streams)[position + 1 :]:
+                        raise ConfigError("a stream can read only the streams above it.", "Move that one up.")
+                    source = self.source(given.source)
+                except ConfigError as error:
+                    at = ("streams", name, *place_of(stream, input_name), "from")
+                    raise self.document.error(at, error.problem, error.remedy) from None
+                upstreams[input_name] = Upstream(self.connectors[source.connector], source.topic)
+            names = StreamNames(self.name, name)
+            folder = self.folder / Path(flink.state).expanduser() / names.prefix
+            context = StreamContext(names, stream, flink, self.kafka, folder, upstreams, self.connectors)
+            self.streams[name] = self.connectors[name] = Stream(context)
 
     def _plan_views(self, sink: str, settings: SinkSettings) -> None:
         for name, view in settings.views.items():

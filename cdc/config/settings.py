@@ -121,9 +121,11 @@ class KafkaSettings(Settings):
 
 
 class PipelineSettings(Settings):
-    """Connectors and sinks are checked later, each by the model of its type."""
+    """Connectors, streams and sinks are checked later, each by its own model."""
 
     name: Name
     kafka: KafkaSettings
     connectors: dict[Name, dict[str, Any]] = {}
+    streams: dict[Name, dict[str, Any]] = {}
+    flink: dict[str, Any] = {}
     sinks: dict[Name, dict[str, Any]] = {}

@@ -36,13 +36,18 @@ def describe(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
 
 
 def ensure_event_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
-    history = str(int(kafka.settings.history.total_seconds() * 1000))
+    history = _history_ms(kafka)
     config = {"min.compaction.lag.ms": history, "delete.retention.ms": history}
     return _ensure(kafka, names, kafka.settings.partitions, config)
 
 
 def ensure_message_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
     return _ensure(kafka, names, kafka.settings.partitions, {"cleanup.policy": "delete"})
+
+
+def ensure_passing_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
+    """For records that are read once, in one order, and kept for as long as any history."""
+    return _ensure(kafka, names, 1, {"cleanup.policy": "delete", "retention.ms": _history_ms(kafka)})
 
 
 def ensure_internal_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
@@ -97,6 +102,16 @@ def delete(kafka: Kafka, names: Collection[str]) -> list[str]:
     return existing
 
 
+def delete_and_wait(kafka: Kafka, name: str) -> None:
+    """A deleted topic is still listed for a moment."""
+    deadline = time.monotonic() + REQUEST_SECONDS
+    delete(kafka, [name])
+    while describe(kafka, [name]):
+        if time.monotonic() > deadline:
+            raise TransientError(f"Kafka has yet to delete the topic {name}.")
+        time.sleep(0.02)
+
+
 def result_unless(answer: Future[Any], *harmless: int) -> Any:
     try:
         return answer.result()
@@ -104,6 +119,10 @@ def result_unless(answer: Future[Any], *harmless: int) -> Any:
         if exception.args[0].code() not in harmless:
             raise
         return None
+
+
+def _history_ms(kafka: Kafka) -> str:
+    return str(int(kafka.settings.history.total_seconds() * 1000))
 
 
 def _ensure(kafka: Kafka, names: Collection[str], partitions: int, config: Mapping[str, str]) -> dict[str, Topic]:

@@ -37,14 +37,21 @@ def check(pipeline: Pipeline, only: Collection[str] = (), restarting: bool = Fal
                     running |= checkpoint.catch_up(settled=True).sources().keys()
 
         schemas: dict[str, Schema] = {}
-        for name in connectors:
+        streamed = {each.topic for stream in pipeline.streams.values() for each in stream.context.upstreams.values()}
+        for name in (each for each in connectors if each not in pipeline.streams):
             plans = [plan for plan in pipeline.views if plan.source.connector == name]
-            survey = pipeline.connectors[name].check({plan.source.topic for plan in plans}, running)
+            survey = pipeline.connectors[name].check({plan.source.topic for plan in plans} | streamed, running)
             findings += _under(("connectors", name), survey.findings)
             findings += [_clash(topic, name) for topic in survey.schemas.keys() & schemas.keys()]
             schemas |= survey.schemas
             if survey.schemas and not any(finding.level == "error" for finding in survey.findings):
                 findings += [_no_source(plan, survey.schemas) for plan in plans if plan.source.topic not in schemas]
+        streams = [stream for name, stream in pipeline.streams.items() if name in connectors]
+        if streams and not any(finding.level == "error" for finding in findings):
+            from cdc.streams.survey import survey_all  # most pipelines have none
+
+            survey = survey_all([each.context for each in streams], schemas, restarting)
+            findings, schemas = findings + survey.findings, schemas | survey.schemas
         if kafka_answers:
             findings += _topic_findings(pipeline, schemas)
 

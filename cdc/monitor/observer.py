@@ -107,7 +107,8 @@ class Observer:
         return self.checkpoints[plan.source.connector].catch_up(settled=True).source(plan.source.topic)
 
     def source_problem(self, record: SourceRecord, topic: Topic | None) -> str | None:
-        return source_problem(record, topic)
+        stream = next((each for each in self.pipeline.streams.values() if each.topic == record.topic.name), None)
+        return source_problem(record, topic) or (stream.difference(record) if stream else None)
 
     def dead_letters(self, component: str, settled: bool = False) -> list[DeadLetter]:
         with DeadLetters(self.pipeline.kafka, self.pipeline.internal_topics(component)) as topic:

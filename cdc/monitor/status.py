@@ -33,8 +33,9 @@ def status(pipeline: Pipeline) -> Status:
 
 
 def connector_status(name: str, source: SourceStatus) -> ConnectorStatus:
+    sizes = source.behind_bytes, source.held_bytes
     return ConnectorStatus(
-        name, source.reading, source.behind_bytes, source.held_bytes, notes=source.notes, stream=source.stream
+        name, source.reading, *sizes, notes=source.notes, problem=source.problem, stream=source.stream
     )
 
 

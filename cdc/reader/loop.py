@@ -50,6 +50,7 @@ def run_reader(
                 commit(session, writer, session.position())
                 accept_new_source = False
                 _stream(session, writer, stop, pulse)
+                session.finish()
         except TransientError as error:
             log.warning(error.problem, remedy=error.remedy or None, action="retrying from the checkpoint")
             pulse.failed("retrying", error)

@@ -92,6 +92,17 @@ class LogWriter:
         self._in_use |= found
         return unfilled
 
+    def replace_topic(self, schema: Schema, name: str) -> None:
+        topics.delete_and_wait(self._kafka, schema.topic)
+        self._sources.pop(schema.topic, None)
+        self.open_topics({schema.topic: name})
+        self._versions.last = max(self.version, time.time_ns() // 1000)
+        # With keys that count as new, so that no view switches to a generation that it made for the former shape.
+        self._add_schema(schema, key_since=self.version + 1)
+        letters = self.emitter(schema.topic, {})
+        for key in list(self._rejected[schema.topic]):
+            letters.clear(key)
+
     def require_same_topics(self) -> None:
         found = topics.describe(self._kafka, self._in_use)
         for name, topic in self._in_use.items():
@@ -106,15 +117,12 @@ class LogWriter:
         return self._sources[topic].schema
 
     def declare(self, schema: Schema, source: Mapping[str, str]) -> Emitter:
-        record = self._sources[schema.topic]
-        last = record.schema
+        last = self.schema(schema.topic)
         if last is None or (last.columns, last.key) != (schema.columns, schema.key):
             key_since = (
                 0 if last is None else last.key_since if last.key_kinds == schema.key_kinds else self.version + 1
             )
-            schema = replace(schema, id=last.id + 1 if last else 1, key_since=key_since)
-            self._publish(schema)
-            self._update(replace(record, schema=schema))
+            self._add_schema(schema, key_since)
         return self.emitter(schema.topic, source)
 
     def emitter(self, topic: str, source: Mapping[str, str]) -> Emitter:
@@ -153,6 +161,12 @@ class LogWriter:
 
     def close(self) -> None:
         self._transaction.close()
+
+    def _add_schema(self, schema: Schema, key_since: int) -> None:
+        record = self._sources[schema.topic]
+        schema = replace(schema, id=record.schema.id + 1 if record.schema else 1, key_since=key_since)
+        self._publish(schema)
+        self._update(replace(record, schema=schema))
 
     def _update(self, record: SourceRecord) -> None:
         self._sources[record.topic.name] = record

@@ -1,0 +1,60 @@
+"""A stream as it was compiled. It is kept in the checkpoint, and runs unchanged until a rebuild replaces it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from cdc.schema import Column, Schema
+from cdc.stored import FORMAT, open_stored
+
+Role = Literal[
+    "events",  # each row once
+    "table",  # the rows as they are now
+    "versions",  # the rows as they were at each time
+]
+
+
+class Clock(Struct, frozen=True):
+    kind: Literal["column", "commit", "processing"]
+    column: str  # in Flink's table
+    delay_ms: int
+    sent: str | None = None
+    received: str | None = None
+
+
+class Input(Struct, frozen=True):
+    name: str
+    connector: str
+    role: Role
+    schema: Schema  # with only the columns that are used
+    clock: Clock | None
+
+
+class Blueprint(Struct, frozen=True):
+    definition: str
+    inputs: tuple[Input, ...]
+    columns: tuple[Column, ...]  # of the results. Their types have Flink's names.
+    key: tuple[str, ...]
+    plan: str  # Flink's own JSON. Only the same plan is sure to open a checkpoint.
+    timed: bool  # whether it acts on the watermark, and so whether an event can be late
+    updating: bool  # whether a result can change
+    provisional: bool  # whether a result has a `final` column
+    hop_ms: int  # how often a window closes, if that is regular
+    lateness_ms: int
+    drops: bool
+
+    def schema(self, topic: str) -> Schema:
+        return Schema(topic, self.columns, self.key)
+
+
+class Build(Struct, frozen=True):
+    """One run of a blueprint over its inputs' history, with topics and checkpoints of its own."""
+
+    id: str
+    blueprint: Blueprint
+    request: str = ""  # the token of the rebuild that asked for it
+    format: int = FORMAT
+
+
+def open_build(state: bytes) -> Build:
+    return open_stored(state, Build, "A stream's checkpoint")

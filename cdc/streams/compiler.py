@@ -1,0 +1,132 @@
+"""From a stream's settings to its blueprint, by way of Flink's planner. Each mistake is tied to its YAML key."""
+
+import re
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from cdc.config.streams import StreamSettings
+from cdc.errors import ConfigError
+from cdc.schema import Column
+from cdc.streams.blueprint import Blueprint, Input
+from cdc.streams.flink.jvm import FlinkError, running_jvm
+from cdc.streams.flink.plan import Plan, open_plan
+from cdc.streams.flink.planner import Planner
+from cdc.streams.inputs import Mistake, place_of, require_columns
+from cdc.streams.tables import FUNCTIONS, Tables, insert, staged_table
+from cdc.streams.windows import BOUNDS, FINAL, WindowQuery, milliseconds
+
+_LINE = re.compile(r"line (\d+), column \d+")
+_WHERE = re.compile(r"(?:From|At) line \d+, column \d+(?: to line \d+, column \d+)?: | at line \d+, column \d+")
+_MISPLACED_WORD = re.compile(r"""Encountered "(?:\. )?(\w+)"|keyword '(\w+)'""")
+_TEXT_KINDS = ("label", "time", "interval", "json")  # all are strings to Flink
+
+
+def query_of(settings: StreamSettings, inputs: Sequence[Input]) -> str:
+    return settings.sql.rstrip().removesuffix(";") if settings.sql else WindowQuery(settings, inputs[0]).text()
+
+
+def compile_stream(settings: StreamSettings, inputs: Sequence[Input], tables: Tables) -> Blueprint:
+    """Raises `Mistake`."""
+    _require_free_names(settings)
+    key = settings.key or WindowQuery(settings, inputs[0]).key
+    query = query_of(settings, inputs)
+    with running_jvm() as jvm:
+        planner = Planner(jvm, _options(settings))
+        try:
+            planner.declare([*FUNCTIONS, *(statement for each in inputs for statement in tables.input(each))])
+            columns = _inherit_kinds(planner.columns_of(query), inputs)
+        except (FlinkError, ConfigError) as error:
+            raise _in_sql(settings.sql, error.problem) if settings.sql else _in_window(settings, inputs, planner, error)
+        require_columns(key, [each.name for each in columns], ("key",))
+        try:
+            planner.declare([tables.output(columns, key)])
+            text = planner.compile(insert(query, columns, key))
+        except FlinkError as error:
+            raise Mistake(("sql" if settings.sql else "compute",), _plain(error.problem)) from None
+    plan, window = open_plan(text), settings.window
+    _require_proper_use(settings, inputs, plan)
+    hop = window and (window.every or window.tumbling)
+    return Blueprint(
+        definition=settings.definition,
+        inputs=tuple(inputs),
+        columns=columns,
+        key=key,
+        plan=text,
+        timed=plan.timed,
+        updating=plan.updating or settings.provisional,
+        provisional=settings.provisional,
+        hop_ms=milliseconds(hop) if hop else 0,
+        lateness_ms=milliseconds(settings.lateness),
+        drops=settings.late == "drop",
+    )
+
+
+def _options(settings: StreamSettings) -> dict[str, str]:
+    options = {"table.exec.state.ttl": f"{milliseconds(settings.state_ttl)} ms"} if settings.state_ttl else {}
+    # It would keep every window for good, and a window's changes are in order without it.
+    return options | ({"table.exec.sink.upsert-materialize": "NONE"} if settings.window else {})
+
+
+def _require_free_names(settings: StreamSettings) -> None:
+    added = [*BOUNDS, *[FINAL] * settings.provisional]
+    for name in settings.by:
+        if name in added or settings.by.count(name) > 1:
+            raise Mistake(("by",), f"each row would have two columns called '{name}'.")
+    for name in settings.compute:
+        if name in (*added, *settings.by):
+            raise Mistake(("compute", name), f"each row already has a column '{name}'.", "Choose another name.")
+    if len(set(settings.key)) < len(settings.key):
+        raise Mistake(("key",), "a column is named twice.")
+
+
+def _require_proper_use(settings: StreamSettings, inputs: Sequence[Input], plan: Plan) -> None:
+    for each in inputs:
+        readers, at = plan.readers_of(staged_table(each.name)), place_of(settings, each.name)
+        if not readers:
+            raise Mistake(at, "the query does not read this input.", "Remove it.")
+        if each.role == "versions" and readers != {"temporal-join"}:
+            problem = "the query reads this table both FOR SYSTEM_TIME and as it is now."
+            raise Mistake(at, problem, "List it twice under `inputs`, with two names.")
+
+
+def _inherit_kinds(columns: Sequence[Column], inputs: Sequence[Input]) -> tuple[Column, ...]:
+    """A string that has an input column's name is taken to be that column."""
+    kinds = {c.name: c.type.kind for each in inputs for c in each.schema.columns if c.type.kind in _TEXT_KINDS}
+    return tuple(
+        replace(each, type=replace(each.type, kind=kinds[each.name]))
+        if each.type.kind == "text" and each.name in kinds
+        else each
+        for each in columns
+    )
+
+
+def _in_sql(sql: str, message: str) -> Mistake:
+    lines, found = sql.split("\n"), _LINE.search(message)
+    if not found or int(found[1]) > len(lines):
+        return Mistake(("sql",), _plain(message))
+    number = int(found[1]) - 1
+    return Mistake(("sql", number), _plain(message), f"In: {lines[number].strip()}\n{_advice(message)}")
+
+
+def _in_window(settings: StreamSettings, inputs: Sequence[Input], planner: Planner, error: Exception) -> Mistake:
+    query = WindowQuery(settings, inputs[0])
+    for name, expression in settings.compute.items():
+        try:
+            planner.columns_of(query.text({name: expression}))
+        except (FlinkError, ConfigError) as own:
+            assert settings.window
+            form = "one call of an aggregate" if settings.window.sliding else "an aggregate"
+            remedy = f"It must be {form} in Flink SQL, such as sum(amount).\n{_advice(own.problem)}"
+            return Mistake(("compute", name), _plain(own.problem), remedy)
+    return Mistake(("window",), _plain(str(error)))
+
+
+def _plain(message: str) -> str:
+    """Without the position, which is not the file's, and the pages of tokens or of plan that may follow."""
+    return _WHERE.sub("", re.split(r"\s*Was expecting|\n\n", message)[0]).strip().removesuffix(".") + "."
+
+
+def _advice(message: str) -> str:
+    found = _MISPLACED_WORD.search(message)
+    return f"If {found[found.lastindex or 0]} is a name, put it in backticks." if found else ""

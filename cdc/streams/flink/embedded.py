@@ -1,0 +1,42 @@
+"""A Flink cluster within our own JVM, on loopback."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from cdc.errors import TransientError
+from cdc.streams.flink.cluster import Cluster
+from cdc.streams.flink.jvm import Jvm
+
+LOOPBACK = "127.0.0.1"
+_HOSTS = ("jobmanager.bind-host", "rest.address", "rest.bind-address", "taskmanager.bind-host", "taskmanager.host")
+
+
+@contextmanager
+def embedded_cluster(jvm: Jvm, folder: Path, slots: int) -> Iterator[Cluster]:
+    """The JVM holds a lock on the folder, since it may outlive us for a moment, or work on while we are frozen."""
+    scratch = folder / "scratch"
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        lock = stack.enter_context(closing(jvm.java.io.RandomAccessFile(str(folder / "lock"), "rw")))
+        if lock.getChannel().tryLock() is None:
+            raise TransientError(f"Another Flink is still using {folder}.", "The stream goes on once that has ended.")
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        options = dict.fromkeys(_HOSTS, LOOPBACK) | {
+            "rest.bind-port": "0",
+            "io.tmp.dirs": str(scratch),
+            "web.tmpdir": str(scratch),
+            "web.submit.enable": "false",
+            "metrics.fetcher.update-interval": "0",
+            "heartbeat.timeout": "10 min",  # nothing here can be lost alone, and the machine may be busy
+            "pekko.ask.timeout": "2 min",
+            "taskmanager.memory.managed.size": "256m",
+        }
+        minicluster = jvm.flink.runtime.minicluster
+        settings = minicluster.MiniClusterConfiguration.Builder().setNumSlotsPerTaskManager(slots)
+        settings.setConfiguration(jvm.flink.configuration.Configuration.fromMap(options))
+        cluster = stack.enter_context(closing(minicluster.MiniCluster(settings.build())))
+        cluster.start()
+        yield Cluster(f"{LOOPBACK}:{cluster.getRestAddress().get().getPort()}")

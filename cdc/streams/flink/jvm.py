@@ -1,0 +1,117 @@
+"""The one JVM of this process. It runs while someone uses it, and ends when we do, however that happens."""
+
+import os
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+import structlog
+from py4j.clientserver import ClientServer, JavaParameters, PythonParameters
+from py4j.java_gateway import find_jar_path
+from py4j.protocol import Py4JError, Py4JJavaError
+
+from cdc.errors import FatalError, TransientError
+from cdc.streams.flink.installation import JAVA_OPTIONS, install
+
+log = structlog.get_logger()
+
+EXIT_SECONDS = 10
+_OPTIONS = [
+    "-Xmx1g",
+    "-XX:+UseSerialGC",
+    "-XX:TieredStopAtLevel=1",  # a third of the time to start, and still quicker than the gate that feeds it
+    "-XX:+ExitOnOutOfMemoryError",
+    "-Djava.net.preferIPv4Stack=true",
+    "-Dorg.slf4j.simpleLogger.defaultLogLevel=error",  # at lower levels Kafka's clients print their settings
+]
+
+
+class FlinkError(TransientError):
+    """What Java threw."""
+
+
+class Jvm:
+    def __init__(self) -> None:
+        self.installation = found = install()
+        path = os.pathsep.join(map(str, [find_jar_path(), *found.own_jars, *found.job_jars]))
+        options = [*JAVA_OPTIONS, *_OPTIONS, *os.environ.get("CDC_JAVA_OPTIONS", "").split(), "-cp", path]
+        command = [str(found.java), *options, "py4j.GatewayServer", "--die-on-broken-pipe", "--enable-auth", "0"]
+        pipe = subprocess.PIPE
+        # In a process group of its own, so that Ctrl-C leaves it time for a savepoint.
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, process_group=0)
+        assert self._process.stdout and self._process.stderr
+        port, token = self._process.stdout.readline().strip(), self._process.stdout.readline().strip()
+        if not port.isdecimal():
+            raise FatalError(f"Java did not start: {port} {self._process.communicate()[1]}", "See CDC_JAVA_OPTIONS.")
+        for output in (self._process.stdout, self._process.stderr):
+            threading.Thread(target=_pass_on, args=[output], daemon=True).start()
+        # This client gives each of our threads one of Java's, and the planner keeps things in thread-locals.
+        java = JavaParameters(port=int(port), auth_token=token, auto_convert=True)
+        self._client = ClientServer(java, PythonParameters(eager_load=False))
+        self.java: Any = self._client.jvm.java
+        self.flink: Any = self._client.jvm.org.apache.flink
+        self.users = 0
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
+        assert self._process.stdin
+        self._client.close()
+        self._process.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(EXIT_SECONDS)
+        self._process.kill()
+        self._process.wait()
+
+
+_lock = threading.Lock()
+_current: Jvm | None = None
+
+
+@contextmanager
+def running_jvm() -> Iterator[Jvm]:
+    global _current
+    with _lock:
+        if _current is None or not _current.users or not _current.alive:
+            _current = Jvm()
+        jvm = _current
+        jvm.users += 1
+    try:
+        with java_errors():
+            yield jvm
+    finally:
+        with _lock:
+            jvm.users -= 1
+            if not jvm.users:
+                jvm.close()
+
+
+@contextmanager
+def java_errors() -> Iterator[None]:
+    try:
+        try:
+            yield
+        except Py4JJavaError as error:
+            raise FlinkError(_message(error.java_exception)) from None
+    except Py4JError as error:
+        raise TransientError(f"Flink's JVM does not answer: {str(error).splitlines()[0]}") from None
+
+
+def _message(exception: Any) -> str:
+    """That of the innermost cause, unless an outer one says where in the SQL. Outer ones may list a table's options."""
+    messages = []
+    while exception is not None:
+        messages.append(exception.getMessage() or exception.toString())
+        exception = exception.getCause()
+    return next((each for each in reversed(messages) if "line " in each and ", column " in each), messages[-1])
+
+
+def _pass_on(output: IO[str]) -> None:
+    with output:
+        for line in output:
+            if " ERROR " in line or line.startswith("Terminating"):
+                log.warning("Flink reports an error", says=line.strip()[:1000])

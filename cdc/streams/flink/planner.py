@@ -1,0 +1,46 @@
+"""Flink's planner: it checks SQL, compiles it to a plan, and submits a plan as a job."""
+
+from collections.abc import Iterable, Mapping
+
+from cdc.schema import Column
+from cdc.streams.flink.jvm import Jvm, java_errors
+from cdc.streams.flink.types import our_type
+
+OPTIONS = {
+    "table.local-time-zone": "UTC",
+    "table.plan.compile.catalog-objects": "IDENTIFIER",  # a table's options hold secrets
+    "table.optimizer.agg-phase-strategy": "ONE_PHASE",
+    # A retraction that differs from its row, as with NOW(), would leave that row behind.
+    "table.optimizer.non-deterministic-update.strategy": "TRY_RESOLVE",
+}
+
+
+class Planner:
+    """Use it from one thread."""
+
+    def __init__(self, jvm: Jvm, options: Mapping[str, str]) -> None:
+        self._api = jvm.flink.table.api
+        configuration = jvm.flink.configuration.Configuration.fromMap({**OPTIONS, **options})
+        settings = self._api.EnvironmentSettings.newInstance().withConfiguration(configuration).build()
+        self._environment = self._api.TableEnvironment.create(settings)
+
+    def declare(self, statements: Iterable[str]) -> None:
+        with java_errors():
+            for statement in statements:
+                self._environment.executeSql(statement)
+
+    def columns_of(self, query: str) -> tuple[Column, ...]:
+        with java_errors():
+            found = self._environment.sqlQuery(query).getResolvedSchema().getColumns()
+            types = [(each.getName(), each.getDataType().getLogicalType()) for each in found]
+            return tuple(Column(name, our_type(logical, name)) for name, logical in types)
+
+    def compile(self, insert: str) -> str:
+        with java_errors():
+            return str(self._environment.compilePlanSql(insert).asJsonString())
+
+    def submit(self, plan: str) -> str:
+        """Returns the job's id."""
+        with java_errors():
+            result = self._environment.loadPlan(self._api.PlanReference.fromJsonString(plan)).execute()
+            return str(result.getJobClient().get().getJobID().toHexString())

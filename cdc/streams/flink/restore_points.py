@@ -1,0 +1,71 @@
+"""A build's checkpoints and savepoints on disk: `<folder>/<run>/<job id>/chk-<n>` and `<folder>/<run>/savepoint-*`."""
+
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from cdc.streams.tables import TRANSACTION_SECONDS
+
+TRUSTED_SECONDS = TRANSACTION_SECONDS - 240  # less the time that a checkpoint is open, and a start
+_SAVEPOINT = 2**31  # it ends its run
+_ABANDONED = "abandoned"
+
+
+@dataclass(frozen=True, order=True)
+class RestorePoint:
+    rank: tuple[int, int]  # its run, and its number in that
+    path: Path
+    written_ms: int
+
+
+class RestorePoints:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def all(self) -> list[RestorePoint]:
+        """Oldest first."""
+        found = []
+        for run, folder in self._runs().items():
+            with suppress(FileNotFoundError):  # Flink removes old ones as we look
+                for path in [*folder.glob("*/chk-*"), *folder.glob("savepoint-*")]:
+                    number = int(path.name[4:]) if path.name.startswith("chk-") else _SAVEPOINT
+                    with suppress(FileNotFoundError):
+                        found.append(
+                            RestorePoint((run, number), path, int((path / "_metadata").stat().st_mtime * 1000))
+                        )
+        return sorted(found)
+
+    def choose(self, known_ms: int | None) -> RestorePoint | None:
+        """Where to resume. `known_ms` is when we last saw a checkpoint, in case the files have been copied since.
+
+        A checkpoint's results are committed just after it is written, or else on resuming from it. If Kafka has given
+        up on them by then, Flink goes on without. So after a crash and a long outage, we take the one before.
+        """
+        if not (points := self.all()):
+            return None
+        last = points[-1]
+        crashed = any(each.rank[0] == last.rank[0] and each.rank[1] != _SAVEPOINT for each in points)
+        if crashed and time.time() - min(last.written_ms, known_ms or last.written_ms) / 1000 > TRUSTED_SECONDS:
+            (last.path / _ABANDONED).touch()
+        return next(reversed(self._usable()), None)
+
+    def last_run(self) -> Path:
+        return self._folder / str(max(self._runs(), default=0))
+
+    def next_run(self) -> Path:
+        return self._folder / str(max(self._runs(), default=0) + 1)
+
+    def prune(self) -> None:
+        """Of the runs that are over, keep those that the next start may need."""
+        points, runs = self.all(), self._runs()
+        needed = {max(runs, default=0), *(each.rank[0] for each in [*self._usable()[-2:], *points[-1:]])}
+        for run in runs.keys() - needed:
+            shutil.rmtree(runs[run], ignore_errors=True)
+
+    def _usable(self) -> list[RestorePoint]:
+        return [each for each in self.all() if not (each.path / _ABANDONED).exists()]
+
+    def _runs(self) -> dict[int, Path]:
+        return {int(path.name): path for path in self._folder.glob("[0-9]*") if path.name.isdecimal()}

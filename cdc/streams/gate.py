@@ -1,0 +1,139 @@
+"""Passes a stream's inputs on to Flink, with the watermark written in among them.
+
+So lateness is decided once, in the transaction that also moves our offsets. Flink never meets a late event, an idle
+partition or a value that it cannot read, each of which it would lose without a word.
+"""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from functools import partial
+
+from cdc.connector import Emitter, Log
+from cdc.interval import Interval
+from cdc.log.clients import Kafka
+from cdc.streams.blueprint import Blueprint
+from cdc.streams.judge import Judge
+from cdc.streams.names import BuildNames
+from cdc.streams.position import Position
+from cdc.streams.source import Source
+from cdc.streams.watermark import NEVER, Partition, Watermark
+
+REVIEW_SECONDS = 0.5
+
+Ends = Mapping[str, dict[int, int]]  # by input
+
+
+class Gate:
+    def __init__(
+        self,
+        kafka: Kafka,
+        log: Log,
+        letters: Emitter,
+        names: BuildNames,
+        blueprint: Blueprint,
+        position: Position,
+        idle_seconds: float,
+    ) -> None:
+        self.idle_seconds = idle_seconds
+        self.reviewed_at = 0.0
+        self._log = log
+        self._position = position
+        with ExitStack() as stack:
+            open_source = partial(Source, kafka, names.stream.pipeline)
+            self._sources = [
+                stack.enter_context(closing(open_source(each, position.inputs[each.name]))) for each in blueprint.inputs
+            ]
+            self.close: Callable[[], None] = stack.pop_all().close
+        self._events = [each for each in self._sources if each.spec.role == "events"]
+        self._tables = [each for each in self._sources if each.spec.role != "events"]
+        self._timed = self._events if blueprint.timed else []
+        marks = {
+            (each.spec.name, number): each.place.newest_ms.get(number, NEVER) - _delay(each)
+            for each in self._timed
+            for number in each.place.offsets
+        }
+        self.watermark = Watermark(NEVER if position.watermark_ms is None else position.watermark_ms, marks)
+        self._judges = {
+            each.name: Judge(each, blueprint, names, log, letters, position.counts, self.watermark)
+            for each in blueprint.inputs
+        }
+        self._heard: dict[Partition, float] = dict.fromkeys(marks, time.monotonic())
+        self._review = Interval(REVIEW_SECONDS)
+        self._unreviewed: Ends | None = None
+
+    def ends(self) -> Ends:
+        return {each.spec.name: each.ends() for each in self._sources}
+
+    def has_read(self, ends: Ends) -> bool:
+        return not any(each.in_snapshot or each.behind(ends[each.spec.name]) for each in self._sources)
+
+    def mark_by_clock(self, kind: str, time_ms: int) -> None:
+        """No event on this kind of clock is still to come from before that time."""
+        for each in self._timed:
+            if each.spec.clock and each.spec.clock.kind == kind:
+                for number in each.place.offsets:
+                    self.watermark.mark((each.spec.name, number), time_ms - _delay(each))
+
+    def step(self) -> bool:
+        """True if there was work."""
+        if any([each.work() for each in self._sources]):
+            return True
+        if self._unreviewed is None and not any(each.pending for each in self._events):
+            self._fetch_events()
+        for each in self._tables:
+            each.fetch()
+        busy = any(each.pending for each in self._sources)
+        for each in self._tables:
+            self._judge(each)
+        if self._review_watermark():
+            for each in self._events:
+                self._judge(each)
+        self._announce()
+        return busy
+
+    def _fetch_events(self) -> None:
+        if quiet_review := self._review.due():
+            self.mark_by_clock("processing", time.time_ns() // 1_000_000)
+        for each in self._events:
+            each.fetch()
+        if any(each.pending for each in self._timed) or (quiet_review and self.watermark.held_by):
+            # After the fetch, so these ends cover all that was committed before the events in hand.
+            self._unreviewed = self.ends()
+
+    def _review_watermark(self) -> bool:
+        """False while a table lacks versions that the events in hand may need."""
+        if (ends := self._unreviewed) is None:
+            return True
+        if any(each.behind(ends[each.spec.name]) for each in self._tables if each.spec.role == "versions"):
+            return False
+        self._unreviewed, self.reviewed_at = None, time.monotonic()
+        awake = {partition for partition, heard in self._heard.items() if self.reviewed_at - heard < self.idle_seconds}
+        awake |= {(each.spec.name, number) for each in self._timed for number in each.behind(ends[each.spec.name])}
+        self.watermark.review(sorted(awake), frozen=any(each.in_snapshot for each in self._timed))
+        return True
+
+    def _judge(self, source: Source) -> None:
+        name, newest, now = source.spec.name, source.place.newest_ms, time.monotonic()
+        take, timed, delay = self._judges[name].take, source in self._timed, _delay(source)
+        for arrival in source.arrivals():
+            if (time_ms := take(arrival)) is not None:
+                number = arrival.record.partition
+                newest[number] = max(time_ms, newest.get(number, time_ms))
+                if timed:
+                    self._heard[name, number] = now
+                    self.watermark.mark((name, number), time_ms - delay)
+
+    def _announce(self) -> None:
+        position, watermark = self._position, self.watermark
+        holder = watermark.held_by
+        position.held_by = holder and f"{position.inputs[holder[0]].topic.name}, partition {holder[1]}"
+        if watermark.value not in (NEVER, position.watermark_ms):
+            position.watermark_ms = int(watermark.value)
+            for each in self._sources:
+                if each.spec.clock:
+                    self._judges[each.spec.name].tick(position.watermark_ms)
+
+
+def _delay(source: Source) -> int:
+    return source.spec.clock.delay_ms if source.spec.clock else 0

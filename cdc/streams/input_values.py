@@ -1,0 +1,143 @@
+"""An event's row as Flink's table takes it. A value that Flink would refuse, round or read as NULL is found here."""
+
+import re
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+from msgspec import Raw
+
+from cdc.event import NULL
+from cdc.rows import decode_row
+from cdc.schema import Column, Type
+from cdc.streams.blueprint import Input
+from cdc.streams.flink.types import digits_of, flink_type
+from cdc.streams.tables import WATERMARK, input_columns
+
+Convert = Callable[[bytes], bytes]
+
+_EPOCH, _MS = datetime(1970, 1, 1, tzinfo=UTC), timedelta(milliseconds=1)
+EARLIEST_MS = (datetime(1, 1, 2, tzinfo=UTC) - _EPOCH) // _MS
+LATEST_MS = (datetime(9999, 12, 31, tzinfo=UTC) - _EPOCH) // _MS
+_DATE = rb"\d{4}-\d\d-\d\d"
+_MOMENT = _DATE + rb"T\d\d:\d\d:\d\d(?:\.\d{1,9})?"
+_FORMS = {
+    "boolean": rb"true|false",
+    "integer": rb"-?\d{1,19}",
+    "float": rb'-?\d[\d.eE+-]*|"NaN"|"-?Infinity"',
+    "date": rb'"%b"' % _DATE,
+    "timestamp": rb'"%b"' % _MOMENT,
+    "timestamptz": rb'"%bZ"' % _MOMENT,
+}
+_ZEROS = {
+    "boolean": b"false",
+    "integer": b"0",
+    "float": b"0",
+    "decimal": b'"0"',
+    "date": b'"1970-01-01"',
+    "timestamp": b'"1970-01-01T00:00:00"',
+    "timestamptz": b'"1970-01-01T00:00:00Z"',
+    "array": b"[]",
+    "record": b"{}",
+}
+_decode_list = msgspec.json.Decoder(list[Raw]).decode
+
+
+class Unreadable(Exception):
+    """Why Flink cannot be given a row."""
+
+
+def time_text(ms: int) -> str:
+    return (_EPOCH + ms * _MS).isoformat(timespec="milliseconds").removesuffix("+00:00")
+
+
+class RowFormat:
+    def __init__(self, source: Input) -> None:
+        self._source = source
+        self._converters = {each.name: (each, _converter(each.type)) for each in source.schema.columns}
+        self._zone = "Z" if source.clock and "LTZ" in input_columns(source)[source.clock.column] else ""
+
+    def values(self, row: bytes, only: tuple[str, ...] | None = None) -> dict[str, Raw]:
+        given, values = decode_row(row), {}
+        for name in only or self._converters:
+            column, convert = self._converters[name]
+            value = bytes(given.get(name, NULL))
+            try:
+                values[name] = Raw(convert(value))
+            except (ValueError, msgspec.DecodeError):
+                shown = value[:100].decode(errors="ignore")
+                raise Unreadable(f"{name} is {shown}, which Flink's {flink_type(column.type)} cannot hold") from None
+        return values
+
+    def own_time(self, values: Mapping[str, Raw], commit_ms: int) -> int:
+        """By its time column, corrected for the error of the clock that wrote it."""
+        clock = self._source.clock
+        assert clock
+        time = _moment(values, clock.column)
+        if clock.sent:
+            received = _moment(values, clock.received) if clock.received else commit_ms * _MS
+            time += received - _moment(values, clock.sent)
+        if not EARLIEST_MS <= time // _MS <= LATEST_MS:
+            raise Unreadable("its time is outside the years 1 to 9999")
+        return time // _MS
+
+    def at(self, values: Mapping[str, Raw], time_ms: int) -> dict[str, Raw]:
+        assert self._source.clock
+        return {**values, self._source.clock.column: self._time(time_ms)}
+
+    def tick(self, watermark_ms: int) -> dict[str, Raw]:
+        """In a table of versions it is a delete before all time, which changes nothing."""
+        schema = self._source.schema
+        key = {
+            name: Raw(_ZEROS.get(schema.type_of(name).kind, b'""')) for name in schema.key if name in self._converters
+        }
+        return self.at(key, EARLIEST_MS - 1) | {WATERMARK: self._time(max(watermark_ms, EARLIEST_MS - 2))}
+
+    def _time(self, ms: int) -> Raw:
+        return Raw(f'"{time_text(ms)}{self._zone}"'.encode())
+
+
+def _moment(values: Mapping[str, Raw], name: str) -> timedelta:
+    if (value := bytes(values[name])) == NULL:
+        raise Unreadable(f"{name} is NULL, so it has no time")
+    return datetime.fromisoformat(value[1:-1].decode()).replace(tzinfo=UTC) - _EPOCH
+
+
+def _converter(kind: Type) -> Convert:
+    convert = _of_values(kind)
+    return lambda value: value if value == NULL else convert(value)
+
+
+def _of_values(kind: Type) -> Convert:
+    if kind.element:
+        element = _converter(kind.element)
+        return lambda value: b"[%b]" % b",".join(element(bytes(each)) for each in _decode_list(value))
+    if kind.fields:
+        return _of_record(kind.fields)
+    if kind.kind == "json":
+        return lambda value: msgspec.json.encode(value.decode())
+    if kind.kind == "decimal":
+        precision, scale = digits_of(kind)
+        return _matching(rb'"-?(?=\d)0?\d{0,%d}(?:\.(?=\d)\d{0,%d}0*)?"' % (precision - scale, scale))
+    return _matching(_FORMS.get(kind.kind, rb'(?s)".*'))
+
+
+def _of_record(fields: tuple[Column, ...]) -> Convert:
+    converters = {each.name: _converter(each.type) for each in fields}
+
+    def convert(value: bytes) -> bytes:
+        given = decode_row(value)
+        return msgspec.json.encode({name: Raw(each(bytes(given.get(name, NULL)))) for name, each in converters.items()})
+
+    return convert
+
+
+def _matching(form: bytes) -> Convert:
+    matches = re.compile(form).fullmatch
+
+    def check(value: bytes) -> bytes:
+        if not matches(value):
+            raise ValueError
+        return value
+
+    return check

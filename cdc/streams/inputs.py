@@ -1,0 +1,73 @@
+"""Ties a stream's inputs to their topics' columns."""
+
+import re
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from cdc.config.settings import suggest
+from cdc.config.streams import InputSettings, StreamSettings, TimeColumn
+from cdc.errors import ConfigError
+from cdc.finding import Place
+from cdc.schema import Schema
+from cdc.streams.blueprint import Clock, Input, Role
+from cdc.streams.windows import milliseconds
+
+_ALL_COLUMNS = re.compile(r"(?:\bSELECT|\bDISTINCT|\bALL|[,./])\s*\*|\bNATURAL\b", re.IGNORECASE)
+
+
+class Mistake(ConfigError):
+    """In a stream's settings. `at` leads from the stream to the key at fault."""
+
+    def __init__(self, at: Place, problem: str, remedy: str = "") -> None:
+        super().__init__(problem, remedy)
+        self.at = at
+
+
+def place_of(settings: StreamSettings, input_name: str) -> Place:
+    return ("inputs", input_name) if settings.sql else ()
+
+
+def bind(settings: StreamSettings, name: str, connector: str, schema: Schema) -> Input:
+    given, at = settings.all_inputs[name], place_of(settings, name)
+    text = settings.sql or "\n".join(settings.compute.values())
+    role = _role(given, name, text)
+    clock = None if role == "table" else _clock(given, schema, (*at, "time"))
+    require_columns(settings.by, [each.name for each in schema.columns], ("by",))
+    needed = {*settings.by, *(schema.key if role != "events" else ())}
+    needed |= {each for each in (clock.column, clock.sent, clock.received) if each} if clock else set()
+    # A column that is not used can hold any value, and can be changed or dropped.
+    used = tuple(each for each in schema.columns if each.name in needed or _may_use(text, each.name))
+    return Input(name, connector, role, replace(schema, columns=used), clock)
+
+
+def require_columns(wanted: Iterable[str], known: list[str], at: Place) -> None:
+    for name in wanted:
+        if name not in known:
+            raise Mistake(at, f"there is no column '{name}'.", suggest(name, known))
+
+
+def _may_use(text: str, column: str) -> bool:
+    word = re.escape(column.replace("`", "``"))
+    return bool(_ALL_COLUMNS.search(text) or re.search(rf"(?<!\w){word}(?!\w)", text, re.IGNORECASE))
+
+
+def _role(given: InputSettings, name: str, sql: str) -> Role:
+    if given.form == "events":
+        return "events"
+    return "versions" if re.search(rf"(?<!\w){re.escape(name)}`?\s+(?i:FOR\s+SYSTEM_TIME)", sql) else "table"
+
+
+def _clock(given: InputSettings, schema: Schema, at: Place) -> Clock:
+    names, time, delay = [each.name for each in schema.columns], given.time, milliseconds(given.watermark)
+    if not isinstance(time, TimeColumn):
+        if (column := f"{time}_time") in names:
+            raise Mistake(at, f"{time} time is given as '{column}', and the table has such a column.", "Name a column.")
+        return Clock(time, column, delay)
+    for name in filter(None, (time.column, time.sent, time.received)):
+        require_columns([name], names, at)
+        if (found := schema.type_of(name)).kind not in ("timestamp", "timestamptz"):
+            raise Mistake(
+                at, f"the column '{name}' is of type {found.name}.", "Name a timestamp or timestamptz column."
+            )
+    return Clock("column", time.column, delay, time.sent, time.received)

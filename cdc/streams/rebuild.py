@@ -1,0 +1,122 @@
+"""Runs a stream's kept history through its present logic, and then switches its views."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+from cdc import rebuild as views
+from cdc.config.pipeline import Pipeline, ViewPlan
+from cdc.errors import FatalError
+from cdc.log.checkpoint import Checkpoint
+from cdc.monitor.observer import Observer
+from cdc.monitor.wait import Deadline, Pending, wait_for_log
+from cdc.reader.loop import run_reader
+from cdc.streams.blueprint import Blueprint, open_build
+from cdc.streams.building import blueprint_of, input_records, settled_schemas
+from cdc.streams.flink.jvm import running_jvm
+from cdc.streams.inputs import Mistake
+from cdc.streams.lock import is_taken
+from cdc.streams.script import located
+from cdc.streams.stream import Stream
+from cdc.streams.thinning import is_thinned
+from cdc.worker.generations import is_as_configured, require_fit
+from cdc.worker.shaped_view import ShapedView
+
+Say = Callable[[str], None]
+
+
+def rebuild_stream(pipeline: Pipeline, stream: Stream, show: views.Show, say: Say) -> None:
+    """The copy that runs the stream does the work, or else this process. Streams that read it are rebuilt after it."""
+    plans = [plan for plan in pipeline.views if plan.source.connector == stream.name]
+    with running_jvm():
+        blueprint = _compile(pipeline, stream, say)
+        for plan in plans:
+            require_fit(ShapedView(pipeline, plan), blueprint.schema(stream.topic), plan, "cannot be built")
+        with Observer(pipeline) as observer:
+            token = _request(stream, observer.checkpoints[stream.name], blueprint)
+            with _standing_by(pipeline, stream) as copy:
+                _await_build(observer, stream, token, copy, show)
+            say(f"Rebuilt the stream {stream.name}.")
+            for plan in plans:
+                _switch(observer, plan, show)
+                say(f"Switched {plan.label} to its results.")
+        for other in pipeline.streams.values():
+            if any(each.topic == stream.topic for each in other.context.upstreams.values()):
+                rebuild_stream(pipeline, other, show, say)
+
+
+def _compile(pipeline: Pipeline, stream: Stream, say: Say) -> Blueprint:
+    records = input_records(stream.context)
+    if not (schemas := settled_schemas(records)):
+        raise FatalError(
+            f"An input of {stream.name} has yet to be filled.", "`cdc run` fills it. Try again after that."
+        )
+    try:
+        blueprint = blueprint_of(stream.context, schemas)
+    except Mistake as mistake:
+        raise located(pipeline, stream.name, mistake) from None
+    for topic in dict.fromkeys(each.schema.topic for each in blueprint.inputs):
+        if (record := records[topic]) and is_thinned(pipeline.kafka, record.topic):
+            say(
+                f"Warning: compaction has thinned the history in {topic}. Beyond kafka.history it has only each row's "
+                "last state, and no deleted row, so results for that time may differ from those of the first run."
+            )
+    return blueprint
+
+
+def _request(stream: Stream, checkpoint: Checkpoint, blueprint: Blueprint) -> str:
+    """A rebuild that was interrupted is taken up again."""
+    record = checkpoint.catch_up(settled=True).source(stream.topic)
+    if record and record.refresh and not record.problem:
+        build = open_build(bytes(record.state))
+        if (build.blueprint.definition, build.blueprint.inputs) == (blueprint.definition, blueprint.inputs):
+            return build.request
+    return stream.requester.rebuild(blueprint)
+
+
+@contextmanager
+def _standing_by(pipeline: Pipeline, stream: Stream) -> Iterator[Future[None]]:
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            yield thread.submit(_run_if_free, pipeline, stream, stop)
+        finally:
+            stop.set()
+
+
+def _run_if_free(pipeline: Pipeline, stream: Stream, stop: threading.Event) -> None:
+    """A copy lets go for a moment when it changes builds, and it should be the one to carry on."""
+    free_looks = 0
+    while free_looks < 6 and not stop.wait(0.5):
+        free_looks = 0 if is_taken(pipeline.kafka, stream.context.names) else free_looks + 1
+    run_reader(pipeline.kafka, stream, stop)
+
+
+def _await_build(observer: Observer, stream: Stream, token: str, copy: Future[None], show: views.Show) -> None:
+    checkpoint = observer.checkpoints[stream.name]
+
+    def watch(checkpoint: Checkpoint) -> None:
+        if copy.done():
+            copy.result()
+        if (record := checkpoint.source(stream.topic)) and record.refresh:
+            show(record.refresh.rows, record.refresh.total)
+
+    def require_begun() -> None:
+        watch(checkpoint.catch_up(settled=True))
+        if not (record := checkpoint.source(stream.topic)) or open_build(bytes(record.state)).request != token:
+            raise Pending
+
+    Deadline(None).until(require_begun)
+    wait_for_log(observer, stream.name, Deadline(None), watch)
+    if (record := checkpoint.source(stream.topic)) and (problem := record.problem):
+        raise FatalError(problem, "Its views keep what they had.")
+
+
+def _switch(observer: Observer, plan: ViewPlan, show: views.Show) -> None:
+    """Workers fill a new generation by themselves, unless the view's own settings have changed too."""
+    generations = observer.views[plan].generations()
+    if generations and not any(is_as_configured(each, plan) for each in generations):
+        views.rebuild(observer.pipeline, plan, show)
+    else:
+        views.fill(observer, plan, show)

@@ -1,0 +1,151 @@
+"""Reads one input's topic for the gate."""
+
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+import msgspec
+from confluent_kafka import TopicPartition
+
+from cdc.errors import FatalError, TransientError
+from cdc.event import Event, decode_event
+from cdc.log import topics
+from cdc.log.clients import Kafka
+from cdc.log.names import InternalTopics
+from cdc.log.records import SCAN_RECORDS, Record, read_spans, take
+from cdc.log.schemas import Schemas
+from cdc.streams.blueprint import Input
+from cdc.streams.keyed_spill import KeyedSpill
+from cdc.streams.position import InputPlace
+
+_NO_EVENT = (ValueError, msgspec.DecodeError, RecursionError)
+
+
+class NeedsRebuild(FatalError):
+    """The build cannot go on without a wrong result."""
+
+
+class Arrival(NamedTuple):
+    record: Record
+    event: Event | None  # None if the record is not ours
+    first: bool  # whether its row is new. Known only for an input of events.
+
+
+def open_event(record: Record) -> Event | None:
+    try:
+        event = decode_event(record.value or b"")
+    except _NO_EVENT:
+        return None
+    return event if event.op == "d" or bytes(event.after).startswith(b"{") else None
+
+
+class Source:
+    def __init__(self, kafka: Kafka, pipeline: str, spec: Input, place: InputPlace) -> None:
+        self.spec = spec
+        self.place = place
+        self._kafka = kafka
+        self._schemas = Schemas(kafka, InternalTopics(pipeline, spec.connector))
+        self._fits: dict[int, bool] = {}
+        self._pending: deque[Record] = deque()
+        self._reached: dict[int, int] = {}
+        self._seen: KeyedSpill | None = None
+        self._chore: Generator[None, None, None] | None = None
+        if place.snapshot_ends is None:
+            self._chore = self._find_snapshot_ends()
+        self._consumer = kafka.consumer()
+        self._consumer.assign([TopicPartition(place.topic.name, *each) for each in place.offsets.items()])
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._pending or self._reached or self._chore)
+
+    @property
+    def in_snapshot(self) -> bool:
+        return self.place.snapshot_ends is None or bool(self.behind(self.place.snapshot_ends))
+
+    def ends(self) -> dict[int, int]:
+        return topics.end_offsets(self._kafka, self.place.topic)
+
+    def behind(self, ends: dict[int, int]) -> list[int]:
+        return [partition for partition, end in ends.items() if self.place.offsets[partition] < end]
+
+    def fetch(self) -> None:
+        if not self.pending:
+            records, self._reached = take(self._consumer, 0, SCAN_RECORDS)
+            self._pending += records
+
+    def work(self) -> bool:
+        """Do a little of any scan that must come first. True while there is more."""
+        if self._chore and next(self._chore, True):
+            self._chore = None
+        return self._chore is not None
+
+    def arrivals(self) -> Iterator[Arrival]:
+        """Of what was fetched. Each counts as done once it is given."""
+        while self._pending and not self._chore:
+            record = self._pending[0]
+            event = open_event(record)
+            wanted = record.value is not None and (event is None or self._is_usable(event))
+            if wanted and event and event.op in "ru" and self.spec.role == "events" and not self._seen:
+                self._chore = self._recall_keys()
+                return
+            self._pending.popleft()
+            self.place.offsets[record.partition] = record.offset + 1
+            if wanted:
+                yield Arrival(record, event, bool(event and self._note(record.key, event)))
+        if not self._pending:
+            self.place.offsets |= self._reached
+            self._reached = {}
+
+    def close(self) -> None:
+        for part in (self._chore, self._seen, self._schemas, self._consumer):
+            if part is not None:
+                part.close()
+
+    def _note(self, key: bytes, event: Event) -> bool:
+        if self._seen is None:
+            return event.op == "c"
+        first = event.op == "c" or (event.op != "d" and self._seen.get(key) is None)
+        self._seen.put([(key, None if event.op == "d" else b"", 0, 0)])
+        return first
+
+    def _is_usable(self, event: Event) -> bool:
+        """Rows of an older shape are not. The reader sends each of them again when their columns change."""
+        if event.version < self.spec.schema.key_since:
+            return False
+        if (fits := self._fits.get(schema_id := event.source.schema_id)) is None:
+            fits = self._fits[schema_id] = self._schema_fits(schema_id)
+        return fits or event.op == "d"
+
+    def _schema_fits(self, schema_id: int) -> bool:
+        ours, schemas = self.spec.schema, self._schemas.catch_up()
+        if (schema := schemas.get(ours.topic, schema_id) or schemas.newest(ours.topic)) is None:
+            raise TransientError(f"The schemas of {ours.topic} were lost.", "The reader publishes them again.")
+        kinds = {each.name: each.type.kind for each in schema.columns}
+        changes = [f"the column '{each.name}'" for each in ours.columns if kinds.get(each.name) != each.type.kind]
+        changes += ["the key"] * (schema.key_since != ours.key_since)
+        if changes and schema.id >= ours.id:
+            raise NeedsRebuild(f"In {ours.topic}, {changes[0]} is gone or has another type.")
+        return not changes
+
+    def _recall_keys(self) -> Generator[None, None, None]:
+        """A refresh sends rows again, and a row can first appear as an update. Only the topic can tell which is new."""
+        self._seen = KeyedSpill()
+        for records in self._history(self.place.offsets):
+            events = ((each.key, event) for each in records if (event := open_event(each)) and self._is_usable(event))
+            self._seen.put((key, None if event.op == "d" else b"", 0, 0) for key, event in events)
+            yield
+
+    def _find_snapshot_ends(self) -> Generator[None, None, None]:
+        ends: dict[int, int] = {}
+        timed = self.spec.role == "events" and self.spec.clock and self.spec.clock.kind == "column"
+        for records in self._history(self.ends() if timed else {}):
+            ends |= {each.partition: each.offset + 1 for each in records if (e := open_event(each)) and e.op == "r"}
+            yield
+        self.place.snapshot_ends = ends
+
+    def _history(self, ends: dict[int, int]) -> Iterator[list[Record]]:
+        spans = {partition: range(end) for partition, end in ends.items()}
+        with closing(read_spans(self._kafka, self.place.topic.name, spans)) as batches:
+            yield from (records for records, _ in batches)

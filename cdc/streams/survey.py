@@ -1,0 +1,94 @@
+"""What `check` finds of a stream. It changes nothing but the cache, where it installs Flink."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from cdc.connector import Survey
+from cdc.errors import CdcError
+from cdc.finding import Finding
+from cdc.schema import Schema
+from cdc.streams.blueprint import Blueprint, open_build
+from cdc.streams.building import blueprint_of, input_records
+from cdc.streams.context import StreamContext
+from cdc.streams.flink.cluster import Cluster
+from cdc.streams.flink.jvm import running_jvm
+from cdc.streams.inputs import Mistake, place_of
+
+
+def survey_all(streams: Sequence[StreamContext], schemas: Mapping[str, Schema], restarting: bool) -> Survey:
+    """`schemas` are what the sources would declare now. If `restarting`, a build that stands is taken as it is."""
+    findings: list[Finding] = []
+    blueprints: dict[str, Blueprint] = {}
+    own: dict[str, Schema] = {}
+    failed: set[str] = set()
+    with ExitStack() as flink:  # one start of Java for all of them, if any needs it
+        for context in streams:
+            topic, blueprint = context.names.topic, None
+            if failed.isdisjoint(each.topic for each in context.upstreams.values()):
+                found, blueprint = _survey(context, {**schemas, **own}, blueprints, restarting, flink)
+                findings += [replace(each, at=("streams", context.names.stream, *each.at)) for each in found]
+            if blueprint:
+                blueprints[topic], own[topic] = blueprint, blueprint.schema(topic)
+            else:
+                failed.add(topic)
+    return Survey(findings, own)
+
+
+def _survey(
+    context: StreamContext,
+    schemas: Mapping[str, Schema],
+    earlier: Mapping[str, Blueprint],
+    restarting: bool,
+    flink: ExitStack,
+) -> tuple[list[Finding], Blueprint | None]:
+    findings, blueprint = _surroundings(context), None
+    try:
+        record = context.record(context.names.stream, context.names.topic)
+        build = open_build(bytes(record.state)) if record else None
+        if build and restarting:
+            blueprint = build.blueprint
+        else:
+            _require_final_events(context, earlier)
+            schemas = input_schemas(context, schemas)
+            flink.enter_context(running_jvm())
+            blueprint = blueprint_of(context, schemas)
+        if difference := build and context.difference(build):
+            findings.append(Finding(difference, level="warning" if restarting else "error"))
+    except CdcError as error:
+        findings.append(Finding.of(error, error.at if isinstance(error, Mistake) else ()))
+    return findings, blueprint
+
+
+def input_schemas(context: StreamContext, given: Mapping[str, Schema]) -> dict[str, Schema]:
+    schemas = dict(given)
+    if any(each.topic not in schemas for each in context.upstreams.values()):
+        schemas = {topic: r.schema for topic, r in input_records(context).items() if r and r.schema} | schemas
+    for name, upstream in context.upstreams.items():
+        if upstream.topic not in schemas:
+            at = (*place_of(context.settings, name), "from")
+            raise Mistake(at, f"nothing is known to feed the topic {upstream.topic}.", "Check the spelling.")
+    return schemas
+
+
+def _require_final_events(context: StreamContext, earlier: Mapping[str, Blueprint]) -> None:
+    for name, given in context.settings.all_inputs.items():
+        upstream = earlier.get(context.upstreams[name].topic)
+        if given.form == "events" and upstream and upstream.updating:
+            problem = f"the results of {given.source} can change, and as events only the first of each would count."
+            raise Mistake((*place_of(context.settings, name), "from"), problem, "Read it with `as: table`.")
+
+
+def _surroundings(context: StreamContext) -> list[Finding]:
+    folder = next(each for each in (context.folder, *context.folder.parents) if os.path.exists(each))  # noqa: PTH110
+    findings = []
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        findings.append(Finding(f"Flink's checkpoints cannot go in {folder}.", "Name another folder in flink.state."))
+    try:
+        if context.flink.cluster:
+            Cluster(context.flink.cluster).require_fit(context.settings.parallelism)
+    except CdcError as error:
+        findings.append(Finding.of(error))
+    return findings

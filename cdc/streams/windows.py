@@ -1,0 +1,102 @@
+"""Writes the query of a stream that is given as a window."""
+
+from datetime import timedelta
+
+from cdc.config.streams import StreamSettings
+from cdc.streams.blueprint import Input
+from cdc.streams.flink.types import quoted
+from cdc.streams.tables import input_columns, listed
+
+FINAL = "final"
+BOUNDS = ("window_start", "window_end")
+
+
+def milliseconds(length: timedelta) -> int:
+    return length // timedelta(milliseconds=1)
+
+
+class WindowQuery:
+    def __init__(self, settings: StreamSettings, source: Input) -> None:
+        assert settings.window and source.clock
+        self._settings = settings
+        self._window = settings.window
+        self._events = quoted(source.name)
+        self._columns = input_columns(source)
+        self._time = quoted(source.clock.column)
+        self._time_type = self._columns[source.clock.column]
+        self._by = [quoted(name) for name in settings.by]
+        self._length = _interval(self._window.length)
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return (*self._settings.by, BOUNDS[bool(self._window.sliding)])
+
+    def text(self, compute: dict[str, str] | None = None) -> str:
+        """With only some aggregates, if one of them is to be tried alone."""
+        aggregates = compute or dict(self._settings.compute)
+        if self._window.sliding:
+            return self._sliding(aggregates)
+        if not self._settings.provisional:
+            return self._closed(aggregates)
+        open_windows = self._open_sessions(aggregates) if self._window.session else self._open(aggregates)
+        return f"{self._closed(aggregates, 'TRUE')}\nUNION ALL\n{open_windows}"
+
+    def _sliding(self, aggregates: dict[str, str]) -> str:
+        over = {name: f"{expression} OVER `$window`" for name, expression in aggregates.items()}
+        partition = f"PARTITION BY {', '.join(self._by)} " if self._by else ""
+        return (
+            f"{self._select(f'{self._time} - {self._length}', self._time, over)}\nFROM {self._events}\n"
+            f"WINDOW `$window` AS ({partition}ORDER BY {self._time} "
+            f"RANGE BETWEEN {self._length} PRECEDING AND CURRENT ROW)"
+        )
+
+    def _closed(self, aggregates: dict[str, str], final: str | None = None) -> str:
+        partition = f" PARTITION BY ({', '.join(self._by)})" if self._by and self._window.session else ""
+        function, lengths = self._function()
+        windows = f"TABLE({function}(TABLE {self._events}{partition}, DESCRIPTOR({self._time}), {lengths}))"
+        return f"{self._select(*BOUNDS, aggregates, final)}\nFROM {windows}\n{self._group(*BOUNDS)}"
+
+    def _open(self, aggregates: dict[str, str]) -> str:
+        """Only this older syntax fires early. Its state goes by the watermark too, so none needs to expire."""
+        function, lengths = self._function()
+        arguments = f"({self._time}, {lengths})"
+        select = self._select(f"{function}_START{arguments}", f"{function}_END{arguments}", aggregates, "FALSE")
+        return f"{select}\nFROM {self._events}\n{self._group(function + arguments)}"
+
+    def _open_sessions(self, aggregates: dict[str, str]) -> str:
+        plain = [f"CAST({quoted(name)} AS {kind})" for name, kind in self._columns.items()]
+        fields = ", ".join(f"{quoted(name)} {kind}" for name, kind in self._columns.items())
+        groups = [f"`$by{number}`" for number, _ in enumerate(self._by)]
+        wrapped = [f"{name} AS {group}" for name, group in zip(self._by, groups, strict=True)]
+        wrapped += [f"{self._time} AS `$time`", f"CAST(ROW({', '.join(plain)}) AS ROW<{fields}>) AS event"]
+        partition = f" PARTITION BY ({', '.join(groups)})" if groups else ""
+        unwrapped = ", ".join(f"m.event.{quoted(name)} AS {quoted(name)}" for name in self._columns)
+        members = (
+            f"  WITH `$wrapped` AS (SELECT {', '.join(wrapped)} FROM {self._events}),\n"
+            f"  `$moves` AS (SELECT {', '.join([*groups, 'event, since, joins'])} "
+            f"FROM session_moves(input => TABLE `$wrapped`{partition}, "
+            f"gap => CAST({milliseconds(self._window.length)} AS BIGINT), on_time => DESCRIPTOR(`$time`)))\n"
+            f"  SELECT {unwrapped}, m.since AS `$since` FROM session_members(input => TABLE `$moves`{partition}) AS m"
+        )
+        bounds = "TO_TIMESTAMP_LTZ(`$since`, 3)", f"MAX({self._time}) + {self._length}"
+        return f"{self._select(*bounds, aggregates, 'FALSE')}\nFROM (\n{members}\n)\n{self._group('`$since`')}"
+
+    def _function(self) -> tuple[str, str]:
+        if self._window.every:
+            return "HOP", f"{_interval(self._window.every)}, {self._length}"
+        return "SESSION" if self._window.session else "TUMBLE", self._length
+
+    def _select(self, start: str, end: str, aggregates: dict[str, str], final: str | None = None) -> str:
+        bounds = [f"CAST({at} AS {self._time_type}) AS {name}" for at, name in zip((start, end), BOUNDS, strict=True)]
+        results = aggregates | ({FINAL: final} if final else {})
+        return "SELECT\n  " + ",\n  ".join([*self._by, *bounds, *(f"{v} AS {quoted(n)}" for n, v in results.items())])
+
+    def _group(self, *window: str) -> str:
+        return f"GROUP BY {', '.join([listed(self._settings.by), *window] if self._by else window)}"
+
+
+def _interval(length: timedelta) -> str:
+    hours, rest = divmod(length - timedelta(days=length.days), timedelta(hours=1))
+    minutes, rest = divmod(rest, timedelta(minutes=1))
+    seconds = f"{milliseconds(rest) / 1000:06.3f}"
+    return f"INTERVAL '{length.days} {hours:02}:{minutes:02}:{seconds}' DAY(6) TO SECOND(3)"
