@@ -7,7 +7,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from cdc.config.secret_files import read_secret
 from cdc.errors import ConfigError
@@ -90,7 +90,7 @@ class Document:
             self._lines |= {(*at, index): item.start_mark.line + 1 for index, item in enumerate(node.value)}
             return [self._value(item, (*at, index)) for index, item in enumerate(node.value)]
         self._spend_text(at, node.value)
-        if node.style == "|":  # so that a mistake in SQL is found on its own line
+        if isinstance(node, ScalarNode) and node.style == "|":  # so that a mistake in SQL is found on its own line
             self._lines |= {
                 (*at, n): node.start_mark.line + 2 + n for n in range(min(node.value.count("\n") + 1, 1000))
             }
