@@ -13,7 +13,7 @@ from cdc.errors import FatalError
 # Every client here is built on OpenSSL, and passes on its words. Python and libpq compare the name themselves.
 _WRONG_NAME = re.compile(r"(?:hostname|IP address) mismatch|does not match host name|doesn't match", re.IGNORECASE)
 _UNVERIFIED = re.compile(r"certificate verify failed(?:: ([\w -]+))?")
-_OURS_REFUSED = re.compile(r"alert (?:unknown ca|bad certificate|certificate (?:required|unknown|expired|revoked))")
+CLIENT_REFUSED = re.compile(r"alert (?:unknown ca|bad certificate|certificate (?:required|unknown|expired|revoked))")
 _NO_TLS = re.compile(r"wrong version number|packet length too long|does not support SSL")
 
 
@@ -89,7 +89,7 @@ def tls_refusal(server: str, cause: str) -> FatalError | None:
             f"{server} has a certificate that cannot be verified{detail}.",
             "Name the authority that signed it in `tls.ca`, and check that it has not expired.",
         )
-    if alert := _OURS_REFUSED.search(cause):
+    if alert := CLIENT_REFUSED.search(cause):
         return FatalError(
             f"{server} wants a client certificate that it trusts: {alert[0]}.",
             "Give one in `tls.certificate` and `tls.key`.",

@@ -179,6 +179,7 @@ class OpenSearch(SearchServer):
 class Redis(Server):
     name = "redis"
     variable = "REDIS_URL"
+    options: Sequence[str] = ()
 
     @property
     def address(self) -> str:
@@ -186,7 +187,7 @@ class Redis(Server):
 
     def prepare(self) -> Command:
         program = packages.redis() / "bin" / "redis-server"
-        return [program, "--bind", LOOPBACK, "--port", str(self.port()), "--dir", self.directory]
+        return [program, "--bind", LOOPBACK, "--port", str(self.port()), "--dir", self.directory, *self.options]
 
     def answers(self) -> bool:
         return _reply(self.port(), b"PING\r\n").startswith(b"+PONG")

@@ -8,7 +8,8 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 from confluent_kafka.admin import AdminClient
 
 from cdc.config.settings import KafkaSettings
-from cdc.errors import CdcError, ConfigError, FatalError, TransientError
+from cdc.errors import CdcError, ConfigError, TransientError
+from cdc.log.refusals import refusal
 
 REQUEST_SECONDS = 10
 DEFAULT_MAX_MESSAGE_BYTES = 8 << 20
@@ -47,19 +48,6 @@ _FIXED_FOR_CONSUMER = {
 }
 _FIXED = {*_FIXED_FOR_PRODUCER, *_FIXED_FOR_CONSUMER, "request.required.acks", "transactional.id", "group.id"}
 
-_DENIED = "Give the client's principal the rights that docs/security.md lists."
-_REMEDIES = {
-    KafkaError._AUTHENTICATION: "Check the sasl.* settings under kafka.properties.",
-    KafkaError.SASL_AUTHENTICATION_FAILED: "Check the sasl.* settings under kafka.properties.",
-    KafkaError.TOPIC_AUTHORIZATION_FAILED: _DENIED,
-    KafkaError.GROUP_AUTHORIZATION_FAILED: _DENIED,
-    KafkaError.CLUSTER_AUTHORIZATION_FAILED: _DENIED,
-    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED: _DENIED,
-    KafkaError.INVALID_SESSION_TIMEOUT: "Set session.timeout.ms under kafka.properties to a value the brokers allow.",
-    KafkaError.POLICY_VIOLATION: "Create the topic yourself, with cleanup.policy=compact.",
-    KafkaError.INVALID_CONFIG: "Create the topic yourself, with cleanup.policy=compact.",
-    KafkaError.TOPIC_EXCEPTION: "Choose another name with `topic:`.",
-}
 _SILENCE = {KafkaError._TIMED_OUT, KafkaError._TIMED_OUT_QUEUE, KafkaError._TRANSPORT, KafkaError._ALL_BROKERS_DOWN}
 
 
@@ -117,21 +105,19 @@ class Kafka:
             raise self._classify(exception.args[0]) from None
 
     def _classify(self, error: KafkaError) -> CdcError:
-        if error.code() in _SILENCE:
-            # A time-out hides its cause, which the client reports on the side.
-            silent, self._admin = self._admin, None
-            if silent is not None:
-                silent.poll(0)
-            self.outages += 1
-            error, self._connection_error = self._connection_error or error, None
-            if error.code() not in _REMEDIES:
-                return TransientError(
-                    f"Kafka at {self.settings.brokers} does not answer: {error.str()}",
-                    "Check that it is running, and that kafka.brokers names it.",
-                )
-        if remedy := _REMEDIES.get(error.code()):
-            return FatalError(f"Kafka refused us: {error.str()}", remedy)
-        return TransientError(f"Kafka: {error.str()}")
+        if error.code() not in _SILENCE:
+            return refusal(error, self.settings.brokers) or TransientError(f"Kafka: {error.str()}")
+        # A time-out hides its cause, which the client reports on the side.
+        silent, self._admin = self._admin, None
+        if silent is not None:
+            silent.poll(0)
+        self.outages += 1
+        error, self._connection_error = self._connection_error or error, None
+        return refusal(error, self.settings.brokers) or TransientError(
+            f"Kafka at {self.settings.brokers} does not answer: {error.str()}",
+            "Check that it is running, and that kafka.brokers names it.\n"
+            "It may want another security.protocol or a client certificate, under kafka.properties.",
+        )
 
     def _note(self, error: KafkaError) -> None:
         if error.code() == KafkaError._ALL_BROKERS_DOWN:

@@ -53,7 +53,7 @@ class Client:
         except Unreachable as error:
             raise tls_refusal(self.server, str(error)) or TransientError(
                 f"Cannot reach {self.server}: {str(error).rpartition(': ')[2]}.",
-                "Check that it is running, the host and port in `url`, and https:// if it uses TLS.",
+                "Check that it runs, and the host and port in `url`. It may want https:// or a client certificate.",
             ) from None
         except OtherProduct:
             raise self._other_product() from None

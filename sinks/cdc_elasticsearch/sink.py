@@ -5,6 +5,7 @@ from typing import ClassVar
 from cdc import CdcError, Finding, Sink, View
 from cdc_elasticsearch.client import Client
 from cdc_elasticsearch.elastic import ElasticTransport
+from cdc_elasticsearch.privileges import missing_privileges
 from cdc_elasticsearch.settings import ElasticsearchSettings
 from cdc_elasticsearch.transport import Address, Transport
 from cdc_elasticsearch.view import ElasticsearchView
@@ -17,13 +18,16 @@ class ElasticsearchSink(Sink):
     def __init__(self, pipeline: str, name: str, settings: ElasticsearchSettings) -> None:
         super().__init__(pipeline, name, settings)
         self._settings = settings
-        self._client = Client(Address.of(settings), self.transport)
+        self._address = Address.of(settings)
+        self._client = Client(self._address, self.transport)
 
     def check(self) -> list[Finding]:
         try:
             # Asks about a name of ours, which needs no right on the cluster as a whole.
             alias = self._settings.alias(next(iter(self._settings.views)))
             self._client.request("GET", f"/{alias}/_alias", ignore_unavailable="true")
+            if self._address.headers and self.transport is ElasticTransport:
+                return missing_privileges(self._client, self._settings)
         except CdcError as error:
             return [Finding.of(error, ("url",))]
         return []

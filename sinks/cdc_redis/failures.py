@@ -7,7 +7,9 @@ from cdc.config.tls import tls_refusal
 
 
 def classify(error: exceptions.RedisError, server: str, is_sentinel: bool = False) -> CdcError:
-    address_key, login_keys = ("`sentinel.hosts`", "`sentinel`") if is_sentinel else ("`url`", "`url` or `password`")
+    address_key, login_keys = (
+        ("`sentinel.hosts`", "`sentinel`") if is_sentinel else ("the host and port in `url`", "`url` or `password`")
+    )
     # In a pipeline, the client puts the command and its arguments before the server's answer.
     cause = str(error).rpartition(" caused error: ")[2].rstrip(".")
     if isinstance(error, exceptions.AuthenticationError) or "AUTH <password>" in cause:
@@ -15,8 +17,9 @@ def classify(error: exceptions.RedisError, server: str, is_sentinel: bool = Fals
     if isinstance(error, exceptions.NoPermissionError) or "ACL failure" in cause:
         return FatalError(f"{server} refused us: {cause}.", "Grant what docs/security.md lists.")
     if isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError):
-        remedy = f"Check that it is running, the host and port in {address_key}, and rediss:// if it uses TLS."
+        # A server that refuses our certificate may hang up before we have read why.
+        remedy = f"Check that it is running, and {address_key}. It may want rediss:// or a client certificate."
         return tls_refusal(server, cause) or TransientError(f"Cannot reach {server}: {cause}.", remedy)
     if "unknown command 'SENTINEL'" in cause:
-        return FatalError(f"{server} is a Redis, and no Sentinel.", f"Correct the port in {address_key}.")
+        return FatalError(f"{server} is a Redis, and no Sentinel.", "Correct the port in `sentinel.hosts`.")
     return TransientError(f"{server} takes no writes: {cause}.")

@@ -1,0 +1,40 @@
+"""Kafka's errors that no retry can cure, each with its remedy."""
+
+from confluent_kafka import KafkaError
+
+from cdc.config.tls import CLIENT_REFUSED
+from cdc.errors import FatalError
+
+_DENIED = "Give the client's principal the rights that docs/security.md lists."
+_REMEDIES = {
+    KafkaError.TOPIC_AUTHORIZATION_FAILED: _DENIED,
+    KafkaError.GROUP_AUTHORIZATION_FAILED: _DENIED,
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED: _DENIED,
+    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED: _DENIED,
+    KafkaError.INVALID_SESSION_TIMEOUT: "Set session.timeout.ms under kafka.properties to a value the brokers allow.",
+    KafkaError.POLICY_VIOLATION: "Create the topic yourself, with cleanup.policy=compact.",
+    KafkaError.INVALID_CONFIG: "Create the topic yourself, with cleanup.policy=compact.",
+    KafkaError.TOPIC_EXCEPTION: "Choose another name with `topic:`.",
+}
+
+
+def refusal(error: KafkaError, brokers: str) -> FatalError | None:
+    server, text = f"Kafka at {brokers}", error.str()
+    if remedy := _REMEDIES.get(error.code()):
+        return FatalError(f"Kafka refused us: {text}", remedy)
+    # A connection that is lost during the login has the same code, and librdkafka's own errors start with "Local:".
+    if error.code() in (KafkaError._AUTHENTICATION, KafkaError.SASL_AUTHENTICATION_FAILED) and "Local: " not in text:
+        what = "the user or password" if "invalid credentials" in text else f"the login: {text}"
+        return FatalError(f"{server} refused {what}.", "Check the sasl.* settings under kafka.properties.")
+    if "certificate verify failed" in text:
+        return FatalError(
+            f"{server} has a certificate that cannot be verified, or has a certificate for another host name.",
+            "Name the authority that signed it in ssl.ca.location, under kafka.properties.\n"
+            "It must not have expired, and must list the names in kafka.brokers and those that the brokers advertise.",
+        )
+    if alert := CLIENT_REFUSED.search(text):
+        return FatalError(
+            f"{server} wants a client certificate that it trusts: {alert[0]}.",
+            "Give one in ssl.certificate.location and ssl.key.location, under kafka.properties.",
+        )
+    return None

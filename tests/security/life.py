@@ -1,0 +1,121 @@
+"""A pipeline's whole life, with the least privileges."""
+
+import json
+from contextlib import closing
+
+from confluent_kafka import Producer
+from confluent_kafka.admin import NewTopic
+
+from tests.security import manual
+from tests.security.site import parts
+from tests.support.waiting import eventually
+
+FOREIGN_TOPIC = "suppliers"
+
+
+def with_every_kind_of_view(site):
+    _, _, search, cache = parts(document := site.document())
+    document["kafka"]["partitions"] = 1
+    search["views"]["routed"] = {
+        "from": "products",
+        "routing": "brand",
+        "pipeline": "nothing",
+        "settings": {"number_of_shards": 2},
+    }
+    cache["url"] = cache["url"].replace("/0", "/1")
+    cache["views"] |= {
+        "json": {"from": "products", "as": "json", "key": "shop:json:{id}", "ttl": "1h"},
+        "brand": {"from": "products", "as": "set", "key": "shop:brand:{brand}", "member": "{id}"},
+        "top": {"from": "products", "as": "sorted_set", "key": "shop:top:{brand}", "member": "{id}", "score": "price"},
+        "sum": {"from": "products", "as": "aggregate", "key": "shop:sum:{brand}", "sum": {"total": "price"}},
+        "supplier": {"from": {"topic": FOREIGN_TOPIC}, "key": "shop:supplier:{id}"},
+    }
+
+    site.search.admin.ingest.put_pipeline(id="nothing", processors=[])
+    role = manual.search_role() | {"cluster": [manual.search_pipeline_privilege()]}
+    names = role["indices"][0]["names"]
+    names += [name.replace("products", "routed") for name in names]
+    (site.folder / "secrets" / "elasticsearch").write_text(site.api_key(role)["encoded"])
+
+    topic = NewTopic(FOREIGN_TOPIC, 1, 1, config={"cleanup.policy": "compact"})
+    site.kafka.admin.create_topics([topic])[FOREIGN_TOPIC].result()
+    site.kafka.grant("headrace", "Topic", FOREIGN_TOPIC, manual.kafka_foreign_operations())
+    producer = Producer({"bootstrap.servers": site.kafka.address, "log_level": 0})
+    producer.produce(FOREIGN_TOPIC, key='{"id": 1}', value='{"id": 1, "name": "Acme"}')
+    assert producer.flush(60) == 0
+    return document
+
+
+def least_privileges_serve_every_command(site):
+    site.write(with_every_kind_of_view(site))
+    search, cache = site.search.admin, site.cache.client(db=1)
+    cache.acl_log_reset()
+    cache.config_resetstat()
+    assert json.loads(site.cdc("check", "--json"))["findings"] == []
+
+    with closing(site.run()) as running:
+        site.cdc("wait", "--timeout=150")
+        site.sql("UPDATE products SET price = 130, brand = 'acme' WHERE id = 1; DELETE FROM products WHERE id = 2")
+        site.cdc("refresh", "products", "--timeout=150")
+        site.cdc("wait", "--timeout=150")
+        assert search.get(index="products", id="1")["_source"]["price"] == "130"
+        assert cache.hget("shop:sum:acme", "total") == "130"
+        assert cache.hget("shop:supplier:1", "name") == "Acme"
+        site.cdc("status")
+        assert "brand1" in site.cdc("tail", "products", "--from-beginning", "--limit=1")
+
+        repair_damage(site, search, cache)
+        retry_a_dead_letter(site, search)
+        site.cdc("rebuild", "products")
+        site.cdc("rebuild", "products", "--rollback")
+        site.cdc("rebuild", "sum")
+        site.cdc("wait", "--timeout=150")
+        assert running.stop() == 0
+    site.assert_no_secret(running.log)
+    assert "refused" not in running.log
+
+    site.cdc("destroy", "--yes", "--topics", "--views")
+    assert not site.sql("SELECT FROM pg_replication_slots")
+    assert not search.indices.get_alias(index="products*,routed*")
+    assert not cache.keys()
+    eventually(lambda: not [name for name in site.kafka.admin.list_topics(timeout=30).topics if "shop" in name])
+    assert not site.kafka.admin.list_consumer_groups(request_timeout=30).result().valid
+    assert {entry["object"] for entry in cache.acl_log(100)} <= {"client|setinfo"}
+    used = {name.removeprefix("cmdstat_") for name in cache.info("commandstats")}
+    assert manual.redis_commands() - used == set()
+
+
+def repair_damage(site, search, cache):
+    search.index(index="products", id="3", document={"id": 3}, refresh=True)
+    search.index(index="routed", id="99", routing="brand0", document={"id": 99}, refresh=True)
+    search.delete(index="products", id="4", version=2**62, version_type="external", refresh=True)
+    cache.hset("shop:product:3", "price", "1")
+    cache.expire("shop:product:4", 3600)
+    cache.set("shop:json:99", "{}")
+    cache.sadd("shop:brand:acme", "99")
+    cache.expire("shop:brand:acme", 3600)
+    cache.zadd("shop:top:acme", {"1": 1})
+    cache.hset("shop:sum:acme", "total", "1")
+    site.cdc("verify", "--repair")
+    assert search.get(index="products", id="3")["_source"]["brand"] == "brand0"
+    assert search.exists(index="products", id="4")
+    assert not search.exists(index="routed", id="99", routing="brand0")
+    assert (cache.hget("shop:product:3", "price"), cache.ttl("shop:product:4")) == ("3", -1)
+    assert not cache.exists("shop:json:99")
+    assert (cache.smembers("shop:brand:acme"), cache.ttl("shop:brand:acme")) == ({"1"}, -1)
+    assert (cache.zscore("shop:top:acme", "1"), cache.hget("shop:sum:acme", "total")) == (130, "130")
+
+
+def retry_a_dead_letter(site, search):
+    def take_malformed_weights(lenient):
+        search.indices.put_mapping(
+            index="products", properties={"weight": {"type": "double", "ignore_malformed": lenient}}
+        )
+
+    take_malformed_weights(False)
+    site.sql("UPDATE products SET weight = 'NaN' WHERE id = 5")
+    site.cdc("wait", "--timeout=150", status=1)
+    assert site.cdc("dlq", "list").startswith('search.products {"id":5}')
+    take_malformed_weights(True)
+    site.cdc("dlq", "retry")
+    eventually(lambda: search.get(index="products", id="5")["_source"]["weight"] == "NaN")
