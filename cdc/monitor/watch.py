@@ -97,8 +97,9 @@ class Watch:
         return self._assemble({key: sampler.answer(patience) for key, sampler in self._samplers.items()})
 
     def close(self) -> None:
-        for part in (*self._samplers.values(), *self._gauges.values(), *self._logs.values()):
-            part.close()
+        for parts in (self._samplers, self._gauges, self._logs):
+            for part in parts.values():
+                part.close()
 
     def _sampler(self, name: str, part: Part, pace: Pace) -> Sampler[Any]:
         if part == "source":

@@ -35,6 +35,10 @@ class Child:
         self._process: subprocess.Popen[bytes] | None = None
         self._heartbeats: Heartbeats | None = None
 
+    @property
+    def runs(self) -> bool:
+        return self._process is not None
+
     def keep_running(self) -> bool:
         """False once it has ended with an error that a restart cannot cure."""
         if self._process is None:
@@ -131,7 +135,7 @@ class Supervisor:
         """Runs until told to stop, or until a child meets a fatal error. True if it was told to."""
         try:
             while all(child.keep_running() for child in self._children):
-                if stop.wait(0.1):
+                if stop.wait(0.25 if all(child.runs for child in self._children) else 0.05):
                     return True
             return False
         finally:

@@ -79,7 +79,7 @@ function streamNode(connector, table) {
       el(
         "dl.figures",
         fact("Watermark", moment(stream.watermark_ms)),
-        fact("Newest event", moment(stream.newest_ms)),
+        fact("Newest", moment(stream.newest_ms)),
         stream.held_by && fact("Held back by", stream.held_by),
         fact("Counted", `${count(stream.counted)} (${count(stream.corrected)} corrected)`),
         fact("Late", count(stream.late)),
