@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from cdc.backoff import LONGEST_SECONDS
 from cdc.pulse import Beat, LoopState
 from cdc.supervisor.heartbeat import Heartbeat
 
@@ -61,7 +62,8 @@ def judge(
 def _judge_loop(beat: Beat, silent: float, stall_seconds: float) -> LoopHealth:
     state: State = beat.state
     problem, overdue = beat.problem, f"Its present step has lasted {silent:.0f} s."
-    if silent > stall_seconds * (1 if beat.phase == "turning" else SLOW_PHASE_FACTOR):
+    paused = LONGEST_SECONDS if beat.problem else 0  # before it tries again
+    if silent - paused > stall_seconds * (1 if beat.phase == "turning" else SLOW_PHASE_FACTOR):
         state, problem = "stalled", overdue
     elif silent > QUIET_SECONDS and state in ("working", "standby"):
         state, problem = "waiting", overdue

@@ -1,5 +1,6 @@
 """`cdc demo`, and the servers of `cdc dev`."""
 
+import re
 import subprocess
 import sys
 
@@ -30,6 +31,7 @@ def test_demo_shows_dual_writes_wrong_and_the_log_right_and_leaves_the_servers_r
         "Right: all three hold 130.",
         "Right: all three hold 130.",
     ]
+    assert re.search(r"status page is at http://127\.0\.0\.1:\d+/", done.stdout)
     assert all(server.answers() for server in stack.servers)
 
 

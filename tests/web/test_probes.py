@@ -113,8 +113,8 @@ def test_reader_falls_silent_while_its_loop_hangs_and_says_when_it_closes(rig, m
         ("working", "turning", 16, 1, "waiting"),
         ("working", "turning", 121, 1, "stalled"),
         ("working", "turning", 0, 16, "stalled"),
-        ("retrying", "turning", 90, 1, "retrying"),
-        ("retrying", "turning", 121, 1, "stalled"),
+        ("retrying", "turning", 124, 1, "retrying"),
+        ("retrying", "turning", 126, 1, "stalled"),
         ("starting", "opening", 300, 1, "starting"),
         ("working", "closing", 300, 1, "waiting"),
         ("standby", "opening", 601, 1, "stalled"),
@@ -122,7 +122,9 @@ def test_reader_falls_silent_while_its_loop_hangs_and_says_when_it_closes(rig, m
 )
 def test_silence_is_judged_by_what_the_loop_is_doing(state, phase, loop_silent, process_silent, judged):
     sent = 1000 - process_silent
-    heartbeat = Heartbeat(sent, [Beat("store", state, phase, sent - loop_silent, 0, None)])
+    heartbeat = Heartbeat(
+        sent, [Beat("store", state, phase, sent - loop_silent, 0, "Away." if state == "retrying" else None)]
+    )
     assert [loop.state for loop in judge(["store"], heartbeat, 0, 1000, 120)] == [judged]
 
 
