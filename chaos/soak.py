@@ -1,6 +1,7 @@
 """The same processes for half an hour: under load, scraped, and made to reconnect and refill now and then."""
 
 import itertools
+import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -25,10 +26,13 @@ def soak(minutes: float, rate: float, seed: int) -> list[str]:
     """Returns the problems."""
     with trial(seed, rate, brokers=1, copies=1) as running:
         if running.quiet_point():
-            end = time.monotonic() + minutes * 60
+            ended = threading.Event()
             with running.workload.writing(), ThreadPoolExecutor(1) as thread:
-                faults = thread.submit(_disturb, running, Random(seed), end)
-                samples = _sample(running, end)
+                faults = thread.submit(_disturb, running, Random(seed), ended)
+                try:
+                    samples = _sample(running, time.monotonic() + minutes * 60)
+                finally:
+                    ended.set()
             say(f"{running.workload.committed} transactions, and {faults.result()} faults")
             running.quiet_point()
             say(f"{running.checker.streamed} streamed changes were checked")
@@ -38,11 +42,10 @@ def soak(minutes: float, rate: float, seed: int) -> list[str]:
         return running.problems
 
 
-def _disturb(running: Trial, chance: Random, end: float) -> int:
+def _disturb(running: Trial, chance: Random, ended: threading.Event) -> int:
     met = 0
-    for name in itertools.takewhile(lambda _: time.monotonic() < end, itertools.cycle(FAULTS)):
+    for name in itertools.takewhile(lambda _: not ended.wait(FAULT_SECONDS), itertools.cycle(FAULTS)):
         met += KINDS[name].inflict(running.scene, chance)
-        time.sleep(FAULT_SECONDS)
     return met
 
 

@@ -12,6 +12,7 @@ from cdc.errors import TransientError
 from cdc.interval import Interval
 from cdc.log.clients import Kafka
 from cdc.log.names import InternalTopics
+from cdc.memory import RELEASE_SECONDS, release_freed_memory
 from cdc.pulse import Pulse
 from cdc.reader.writer import LogWriter
 
@@ -75,6 +76,7 @@ def _holding(session: Session, pulse: Pulse) -> Iterator[None]:
 def _stream(session: Session, writer: LogWriter, stop: threading.Event, pulse: Pulse) -> None:
     quiet_commit = Interval(QUIET_COMMIT_SECONDS)
     topic_check = Interval(TOPIC_CHECK_SECONDS)
+    release = Interval(RELEASE_SECONDS)
     while not stop.is_set():
         pulse.went_well()
         session.read()
@@ -86,3 +88,5 @@ def _stream(session: Session, writer: LogWriter, stop: threading.Event, pulse: P
             stop.wait(0 if full else CLOSING_SECONDS)
         if topic_check.due():
             writer.require_same_topics()
+        if release.due():
+            release_freed_memory()

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 from cdc.config.pipeline import Pipeline
 from cdc.log.schemas import Schemas
+from cdc.memory import RELEASE_SECONDS, release_freed_memory
 from cdc.pulse import Pulse
 from cdc.worker.view_worker import ViewWorker
 
@@ -26,7 +27,8 @@ def run_sink(pipeline: Pipeline, sink: str, stop: threading.Event, pulses: Mappi
             threads.submit(ViewWorker(pipeline, p, schemas.get(p.source.connector)).run, stop, pulses.get(p.label))
             for p in plans
         ]
-        wait(running, return_when=FIRST_EXCEPTION)
+        while not wait(running, RELEASE_SECONDS, return_when=FIRST_EXCEPTION).done:
+            release_freed_memory()
         stop.set()
         for each in running:
             each.result()
