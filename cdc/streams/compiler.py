@@ -37,7 +37,8 @@ def compile_stream(settings: StreamSettings, inputs: Sequence[Input], tables: Ta
             planner.declare([*FUNCTIONS, *(statement for each in inputs for statement in tables.input(each))])
             columns = _inherit_kinds(planner.columns_of(query), inputs)
         except (FlinkError, ConfigError) as error:
-            raise _in_sql(settings.sql, error.problem) if settings.sql else _in_window(settings, inputs, planner, error)
+            sql = settings.sql
+            raise (_in_sql(sql, error.problem) if sql else _in_window(settings, inputs, planner, error)) from None
         require_columns(key, [each.name for each in columns], ("key",))
         try:
             planner.declare([tables.output(columns, key)])

@@ -77,7 +77,7 @@ class Gate:
 
     def step(self) -> bool:
         """True if there was work."""
-        if any([each.work() for each in self._sources]):
+        if any(each.work() for each in self._sources):
             return True
         if self._unreviewed is None and not any(each.pending for each in self._events):
             self._fetch_events()

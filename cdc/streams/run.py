@@ -66,9 +66,10 @@ class Run:
     def problem(self) -> str | None:
         if self._job.failures < FAILURES_IN_A_ROW:
             return None
+        name = self._context.names.stream
         return (
-            f"Flink keeps failing on the stream {self._context.names.stream}: {self._job.failure}\n"
-            f"  Nothing is lost. If its SQL is the cause, correct that and run `cdc rebuild {self._context.names.stream}`."
+            f"Flink keeps failing on the stream {name}: {self._job.failure}\n"
+            f"  Nothing is lost. If its SQL is the cause, correct that and run `cdc rebuild {name}`."
         )
 
     def step(self) -> bool:

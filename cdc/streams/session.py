@@ -61,9 +61,9 @@ class StreamSession(Session):
 
     def read(self) -> None:
         assert self._inbox
-        if self._lock.poll(0 if self._busy else IDLE_SECONDS):
-            if any(each.rebuild for each in self._inbox.catch_up().standing()):
-                raise TransientError("The stream is to be rebuilt, so its build ends here.")
+        heard = self._lock.poll(0 if self._busy else IDLE_SECONDS)
+        if heard and any(each.rebuild for each in self._inbox.catch_up().standing()):
+            raise TransientError("The stream is to be rebuilt, so its build ends here.")
         if self._build is None:
             self._begin_when_ready()
             return

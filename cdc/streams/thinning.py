@@ -13,7 +13,7 @@ from cdc.streams.source import open_event
 def is_thinned(kafka: Kafka, topic: topics.Topic) -> bool:
     """Age alone proves nothing: a table that is only added to loses none.
 
-    A transaction's marker leaves a gap of one offset, as does a lone insert. But then the row first appears as an update.
+    A marker leaves a gap of one offset. So does a removed insert, but then its row first appears as an update.
     """
     lag_ms = int(topics.configs(kafka, [topic.name])[topic.name]["min.compaction.lag.ms"])
     ends = topics.end_offsets(kafka, topic, settled=True)

@@ -103,7 +103,7 @@ def java_errors() -> Iterator[None]:
 
 def _message(exception: Any) -> str:
     """That of the innermost cause, unless an outer one says where in the SQL. Outer ones may list a table's options."""
-    messages = []
+    messages: list[str] = []
     while exception is not None:
         messages.append(exception.getMessage() or exception.toString())
         exception = exception.getCause()

@@ -46,7 +46,7 @@ def _jaas_text(text: str) -> str:
 def _tls(given: dict[str, str]) -> dict[str, str]:
     if "ssl.keystore.location" in given:
         raise ConfigError("A stream cannot use ssl.keystore.location.", "Give the certificate and its key as PEM.")
-    options = {}
+    options: dict[str, str] = {}
     for ours, (store, content) in _PEMS.items():
         path = given.get(f"{ours}.location")
         try:
