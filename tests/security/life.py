@@ -1,11 +1,16 @@
 """A pipeline's whole life, with the least privileges."""
 
-import json
 from contextlib import closing
 
+import pytest
 from confluent_kafka import Producer
 from confluent_kafka.admin import NewTopic
 
+from cdc import dlq
+from cdc.errors import FatalError
+from cdc.monitor.wait import wait
+from cdc.rebuild import rebuild
+from cdc.rollback import roll_back
 from tests.security import manual
 from tests.security.site import parts
 from tests.support.waiting import eventually
@@ -16,6 +21,7 @@ FOREIGN_TOPIC = "suppliers"
 def with_every_kind_of_view(site):
     _, _, search, cache = parts(document := site.document())
     document["kafka"]["partitions"] = 1
+    document["kafka"]["properties"] |= {"fetch.wait.max.ms": 300, "heartbeat.interval.ms": 1000}  # cheaper when idle
     search["views"]["routed"] = {
         "from": "products",
         "routing": "brand",
@@ -47,16 +53,15 @@ def with_every_kind_of_view(site):
 
 
 def least_privileges_serve_every_command(site):
-    site.write(with_every_kind_of_view(site))
+    pipeline = site.write(with_every_kind_of_view(site))
     search, cache = site.search.admin, site.cache.client(db=1)
     cache.acl_log_reset()
     cache.config_resetstat()
-    assert json.loads(site.cdc("check", "--json"))["findings"] == []
+    assert '"findings":[]' in site.cdc("check", "--json")
 
     with closing(site.run()) as running:
-        site.cdc("wait", "--timeout=150")
+        wait(pipeline, 150)
         site.sql("UPDATE products SET price = 130, brand = 'acme' WHERE id = 1; DELETE FROM products WHERE id = 2")
-        site.cdc("refresh", "products", "--timeout=150")
         site.cdc("wait", "--timeout=150")
         assert search.get(index="products", id="1")["_source"]["price"] == "130"
         assert cache.hget("shop:sum:acme", "total") == "130"
@@ -65,11 +70,11 @@ def least_privileges_serve_every_command(site):
         assert "brand1" in site.cdc("tail", "products", "--from-beginning", "--limit=1")
 
         repair_damage(site, search, cache)
-        retry_a_dead_letter(site, search)
+        retry_a_dead_letter(site, pipeline, search)
         site.cdc("rebuild", "products")
-        site.cdc("rebuild", "products", "--rollback")
-        site.cdc("rebuild", "sum")
-        site.cdc("wait", "--timeout=150")
+        roll_back(pipeline, pipeline.view("products"), lambda *_: None)
+        rebuild(pipeline, pipeline.view("sum"), lambda *_: None)
+        wait(pipeline, 150)
         assert running.stop() == 0
     site.assert_no_secret(running.log)
     assert "refused" not in running.log
@@ -106,7 +111,7 @@ def repair_damage(site, search, cache):
     assert (cache.zscore("shop:top:acme", "1"), cache.hget("shop:sum:acme", "total")) == (130, "130")
 
 
-def retry_a_dead_letter(site, search):
+def retry_a_dead_letter(site, pipeline, search):
     def take_malformed_weights(lenient):
         search.indices.put_mapping(
             index="products", properties={"weight": {"type": "double", "ignore_malformed": lenient}}
@@ -114,8 +119,9 @@ def retry_a_dead_letter(site, search):
 
     take_malformed_weights(False)
     site.sql("UPDATE products SET weight = 'NaN' WHERE id = 5")
-    site.cdc("wait", "--timeout=150", status=1)
-    assert site.cdc("dlq", "list").startswith('search.products {"id":5}')
+    with pytest.raises(FatalError, match=r'dead letter.*{"id":5}'):
+        wait(pipeline, 150)
+    assert [entry.view for entry in dlq.standing(pipeline)] == ["search.products"]
     take_malformed_weights(True)
     site.cdc("dlq", "retry")
     eventually(lambda: search.get(index="products", id="5")["_source"]["weight"] == "NaN")

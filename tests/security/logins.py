@@ -1,6 +1,5 @@
 """Ways to log in, right and wrong. Each is tried on all four servers at once."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,11 +15,11 @@ from tests.support.secured import Authority
 
 def refusals(site, document):
     """What `cdc check` says, by the name of the server's entry in the file."""
-    site.write(document)
-    findings = json.loads(site.cdc("check", "--json", status=1))["findings"]
-    told = {"kafka" if each["at"][0] == "kafka" else each["at"][1]: each for each in findings}
+    findings = check(site.write(document))
+    told = {"kafka" if each.at[0] == "kafka" else each.at[1]: str(each) for each in findings}
+    site.assert_no_secret("".join(told.values()))
     assert len(told) == len(findings)
-    return {name: f"{each['problem']} {each['remedy']}" for name, each in told.items()}
+    return told
 
 
 def assert_told(told, **expected):
@@ -79,7 +78,8 @@ def wrong_password_is_refused(site):
     kafka, store, search, cache = parts(document := site.document())
     kafka["sasl.password"] = store["password"] = cache["password"] = f"{MARK}-wrong"
     as_search_user(site, search, f"{MARK}-wrong")
-    assert_all_four_tell(refusals(site, document), "refused the user or password")
+    site.write(document)
+    assert site.cdc("run", status=1).count("refused the user or password") == 4
 
 
 def plain_connection_is_refused(site):

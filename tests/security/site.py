@@ -49,12 +49,12 @@ class Site:
         return load(self.file, self.environment)
 
     def cdc(self, *arguments, status=0):
-        """Its standard output. It runs in another folder than the file's, and may show no secret."""
+        """Its output. It runs in another folder than the file's, and may show no secret."""
         command = [sys.executable, "-m", "cdc", *arguments, "-c", self.file]
         done = subprocess.run(command, env=self.environment, capture_output=True, text=True, timeout=200)
         self.assert_no_secret(done.stdout + done.stderr)
         assert done.returncode == status, done.stdout + done.stderr
-        return done.stdout
+        return done.stdout + done.stderr
 
     def run(self):
         return Processes(["-c", self.file], self.environment, self.folder / "run.log")
