@@ -71,7 +71,7 @@ class PrimaryPool(SentinelConnectionPool):
         former, self._thread.address = getattr(self._thread, "address", address), address
         if address != former or address != self.master_address:
             # A scan's cursor means nothing to another server, so each thread must begin its work again.
-            connection.disconnect()
+            connection.disconnect()  # type: ignore[no-untyped-call]
             self.release(connection)
             raise TransientError(f"Sentinel has moved the primary {self.service_name} to another server.")
         return connection
