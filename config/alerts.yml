@@ -123,6 +123,14 @@ groups:
           summary: "{{ $value }} row(s) of {{ $labels.topic }} were refused."
           runbook: docs/runbook.md#dead-letters
 
+      - alert: HeadraceSourceNeedsAttention
+        expr: max by (pipeline, connector) (cdc_connector_problem) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.connector }} of {{ $labels.pipeline }} needs a person, as a stream does that awaits its rebuild."
+          runbook: docs/runbook.md#a-table-or-view-is-stopped
+
       - alert: HeadraceStreamHeldBack
         expr: >
           max by (pipeline, stream) (cdc_stream_newest_event_timestamp_seconds - cdc_stream_watermark_timestamp_seconds) > 3600

@@ -126,7 +126,7 @@ class Watch:
 
     def _add_connector(self, look: Look, name: str, source: Sample[Any], log: Sample[Any]) -> ConnectorStatus:
         connector = connector_status(name, source.value) if source.value else ConnectorStatus(name)
-        connector.problem = source.problem or log.problem
+        connector.problem = connector.problem or source.problem or log.problem
         if figures := log.value:
             connector.checkpoint_ms, connector.tables = figures.checkpoint_ms, figures.tables
             look.letters += figures.letters

@@ -23,6 +23,7 @@ METRICS = {
     "cdc_sample_ok": "1 if this part's figures are served, and 0 if they could not be had.",
     "cdc_sample_age_seconds": "How old this part's figures are.",
     "cdc_connector_reading": "1 if some reader, anywhere, holds the source.",
+    "cdc_connector_problem": "1 if the source itself reports that it needs a person.",
     "cdc_connector_lag_seconds": "How far the reader is behind the source, at the least.",
     "cdc_connector_behind_bytes": "WAL that the reader has not confirmed.",
     "cdc_connector_held_bytes": "WAL that Postgres keeps for the slot.",
@@ -98,6 +99,8 @@ def _add_health(scrape: _Scrape, health: Health) -> None:
 def _add_connector(scrape: _Scrape, connector: ConnectorStatus, look: Look) -> None:
     name = connector.name
     scrape.add("cdc_connector_reading", connector.reading if look.knows(name, "source") else None, connector=name)
+    if look.knows(name, "source") and look.knows(name, "log"):
+        scrape.add("cdc_connector_problem", bool(connector.problem), connector=name)
     scrape.add("cdc_connector_lag_seconds", look.reader_lags.get(name), connector=name)
     scrape.add("cdc_connector_behind_bytes", connector.behind_bytes, connector=name)
     scrape.add("cdc_connector_held_bytes", connector.held_bytes, connector=name)

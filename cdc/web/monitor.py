@@ -17,6 +17,8 @@ from cdc.config.document import Document
 from cdc.config.pipeline import Pipeline
 from cdc.diagnostics import configure_logging
 from cdc.errors import CdcError
+from cdc.interval import Interval
+from cdc.memory import RELEASE_SECONDS, release_freed_memory
 from cdc.monitor.watch import Look, Watch
 
 NAME = "_monitor"  # no connector or sink can have it
@@ -47,8 +49,11 @@ def main() -> None:
         brief = msgspec.json.decode(first, type=Brief)
         watch = Watch(Pipeline(Document(brief.filename, brief.content, os.environ)), brief.only)
         line.settimeout(brief.linger_seconds)
+        release = Interval(RELEASE_SECONDS)
         for question in lines:
             line.sendall(msgspec.json.encode(Answer(int(question), watch.look())) + b"\n")
+            if release.due():
+                release_freed_memory()
 
 
 if __name__ == "__main__":

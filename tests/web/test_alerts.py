@@ -102,6 +102,12 @@ CASES = {
         {"topic": "t", "sink": "search", "view": "items"},
         "2 row(s) of t were refused.",
     ),
+    "HeadraceSourceNeedsAttention": (
+        {'cdc_connector_problem{connector="spend"}': "1x30"},
+        {'cdc_connector_problem{connector="spend"}': "0x20 1x10"},
+        {"connector": "spend"},
+        "spend of shop needs a person, as a stream does that awaits its rebuild.",
+    ),
     "HeadraceStreamHeldBack": (
         *(
             {

@@ -16,7 +16,7 @@ from rich.console import Console
 
 from cdc.cli.status_text import print_status
 from cdc.cli.status_watch import frame
-from cdc.connector import StreamStatus
+from cdc.connector import SourceStatus, StreamStatus
 from cdc.errors import TransientError
 from cdc.log import topics
 from cdc.log.notes import now_ms
@@ -28,6 +28,7 @@ from cdc.monitor.watch import Watch
 from cdc.supervisor.health import Health
 from cdc.web import monitor_link
 from cdc.web.metrics import render
+from cdc_postgres import PostgresConnector
 from tests.support.waiting import eventually
 from tests.web.samples import NOON_MS, large_look
 from tests.web.serving import Scrape, promtool
@@ -173,6 +174,13 @@ def test_held_wal_is_served_while_kafka_is_silent_and_the_views_figures_are_not(
     assert [metric("cdc_sample_ok", part=part) for part in ("source", "log", "views")] == [1, 0, 0]
     assert "cdc_view_" not in metric.text
     assert not look.status.healthy
+
+
+def test_problem_that_a_source_reports_is_served_beside_its_figures(shop, watching, monkeypatch):
+    monkeypatch.setattr(PostgresConnector, "status", lambda _: SourceStatus(True, 1, 2, problem="It needs a rebuild."))
+    look = watching().look(60)
+    assert look.status.connectors[0].problem == "It needs a rebuild."
+    assert (scrape(look)("cdc_connector_problem"), scrape(look)("cdc_connector_held_bytes")) == (1, 2)
 
 
 def test_sample_is_withheld_once_it_is_old_or_a_newer_read_has_failed():

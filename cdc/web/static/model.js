@@ -47,7 +47,7 @@ function judgeLoop(loop) {
 function judgeConnector(connector, loop) {
   const own = judgeLoop(loop);
   if (isTrouble(own?.tone)) return own;
-  if (connector.problem) return { tone: "bad", state: "unknown", why: connector.problem };
+  if (connector.problem) return { tone: "bad", state: connector.reading ? "needs attention" : "unknown", why: connector.problem };
   if (own) return own;
   if (!connector.reading) return { tone: "bad", state: "no reader", why: "No reader is running." };
   if (connector.lag > LAGGING_SECONDS) return { tone: "warn", state: "lagging", why: `The reader is ${duration(connector.lag)} behind.` };
@@ -58,7 +58,7 @@ function judgeTable(table, connector) {
   if (table.problem) return { tone: "bad", state: "stopped", why: table.problem };
   if (table.refresh) return { tone: "busy", state: "refreshing" };
   if (table.dead_letters) return { tone: "warn", state: "streaming" };
-  return connector.reading && connector.tone !== "bad" ? { tone: "good", state: "streaming" } : { tone: "idle", state: "waiting" };
+  return connector.reading && connector.state !== "stalled" ? { tone: "good", state: "streaming" } : { tone: "idle", state: "waiting" };
 }
 
 function judgeView(view, loop) {
