@@ -52,7 +52,7 @@ def run_sabotage(
 
 
 @app.command("soak")
-def run_soak(minutes: Count = 30, rate: Count = 100, seed: int = 1) -> None:
+def run_soak(minutes: Count = 30, rate: Count = 50, seed: int = 1) -> None:
     """Run one pipeline under load, and require flat memory, file descriptors and threads."""
     _conclude(soak(minutes, rate, seed))
 

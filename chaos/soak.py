@@ -7,10 +7,8 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
-import psutil
 import urllib3
 
-from chaos.copies import READER, SINKS
 from chaos.faults import KINDS
 from chaos.trial import Trial, say, trial
 from chaos.usage import Usage, growth, medians
@@ -51,20 +49,24 @@ def _disturb(running: Trial, chance: Random, ended: threading.Event) -> int:
 
 def _sample(running: Trial, end: float) -> dict[str, list[Usage]]:
     [copy] = running.cluster.copies
-    # Found once, so that a restart, which would hide a leak, ends the run.
-    processes = {"supervisor": copy.supervisor} | {name: copy.child(name) for name in (READER, *SINKS)}
-    samples: dict[str, list[Usage]] = defaultdict(list)
+    assert copy.supervisor
     page = copy.status_page()
+    _scrape(page)  # the first look starts the process that measures
+    # Found once, so that a restart, which would hide a leak, ends the run with psutil's error.
+    children = {child.cmdline()[-1].strip("_"): child for child in copy.supervisor.children()}
+    processes = {"supervisor": copy.supervisor, **children}
+    samples: dict[str, list[Usage]] = defaultdict(list)
     for turn in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()):
-        for route in ROUTES:
-            status = urllib3.request("GET", page + route, headers={"Connection": "close"}, timeout=60).status
-            if status != 200 and route != "readyz":
-                running.problems.append(f"/{route} answered {status}")
+        running.problems += _scrape(page)
         for name, process in processes.items():
-            if not (process and process.is_running()):
-                raise psutil.NoSuchProcess(process.pid if process else 0, name, f"{name} has ended. See {copy.log}")
             samples[name].append(Usage.of(process))
         if turn % 12 == 0:
             say(" | ".join(f"{name} {usages[-1]}" for name, usages in samples.items()))
         time.sleep(SAMPLE_SECONDS)
     return samples
+
+
+def _scrape(page: str) -> list[str]:
+    """Only readiness may fail, as it should during a fault."""
+    statuses = {route: urllib3.request("GET", page + route, timeout=60).status for route in ROUTES}
+    return [f"/{route} answered {status}" for route, status in statuses.items() if status != 200 and route != "readyz"]

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from cdc.errors import FatalError, TransientError
 from cdc.log.clients import REQUEST_SECONDS, Kafka
+from cdc.log.topic_ids import take_id
 
 # Only closed segments are compacted, and these topics are read from their start.
 _INTERNAL = {"segment.ms": "600000", "delete.retention.ms": "600000", "min.cleanable.dirty.ratio": "0.05"}
@@ -32,7 +33,7 @@ def describe(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
     with kafka.admin() as admin:
         answers = admin.describe_topics(TopicCollection(list(names)), request_timeout=REQUEST_SECONDS)
         found = {name: result_unless(answer, KafkaError.UNKNOWN_TOPIC_OR_PART) for name, answer in answers.items()}
-    return {name: Topic(name, str(each.topic_id), len(each.partitions)) for name, each in found.items() if each}
+    return {name: Topic(name, take_id(each), len(each.partitions)) for name, each in found.items() if each}
 
 
 def ensure_event_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:

@@ -1,12 +1,16 @@
-"""The loops hand freed memory back. `make soak` shows what that is worth."""
+"""The causes of growth that `make soak` would show."""
+
+import gc
+import sys
 
 import pytest
 
 from cdc import memory
+from cdc.log import topics
 from cdc.reader import loop as reader_loop
 from cdc.worker import loop as worker_loop
 from tests.support.waiting import eventually
-from tests.worker.items import streaming
+from tests.worker.items import prepare, streaming
 
 
 @pytest.mark.parametrize("loop", [reader_loop, worker_loop], ids=["reader", "worker"])
@@ -17,3 +21,18 @@ def test_running_loop_releases_memory_again_and_again(rig, monkeypatch, loop):
     streaming(rig, search=None)
     releases.clear()
     eventually(lambda: len(releases) >= 2)
+
+
+def test_looking_at_topics_leaves_no_objects_behind(rig):
+    prepare(rig)
+    kafka, names = rig.pipeline().kafka, [f"{rig.name}.{number}" for number in range(10)]
+    created = topics.ensure_internal_topics(kafka, names)
+
+    def objects_after(looks):
+        assert all(topics.describe(kafka, names) == created for _ in range(looks))
+        gc.collect()
+        sys._clear_type_cache()  # which keeps some thousand names
+        return sys.getallocatedblocks()
+
+    before = objects_after(20)
+    assert objects_after(200) - before < 500  # a leak of each id would be 2,000
