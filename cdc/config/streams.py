@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from cdc.config.settings import AnyCase, ColumnNames, Duration, Name, Settings, invalid, is_host
 
 MAX_HOPS = 1000  # windows that one event is in
+MAX_DAYS = 999  # in one of Flink's intervals
 _ZERO = re.compile(r"0+(\.0+)? *[a-z]*", re.IGNORECASE)
 _WINDOW_KEYS = ("source", "time", "watermark", "window", "by", "compute", "early")
 _SQL_KEYS = ("inputs", "sql", "key", "state_ttl")
@@ -67,10 +68,6 @@ class WindowSettings(Settings):
     session: Duration | None = Field(None, description="Windows that end at a pause longer than this.")
 
     @property
-    def kind(self) -> str:
-        return next(name for name in type(self).model_fields if name != "every" and getattr(self, name))
-
-    @property
     def length(self) -> timedelta:
         return self.tumbling or self.hopping or self.sliding or self.session or timedelta(0)
 
@@ -78,6 +75,8 @@ class WindowSettings(Settings):
     def _require_one_kind(self) -> Self:
         if len(self.model_fields_set - {"every"}) != 1:
             raise invalid("give one of tumbling, hopping, sliding and session.")
+        if self.length.days > MAX_DAYS:
+            raise invalid(f"a window is at most {MAX_DAYS} days long.")
         if (self.hopping is None) != (self.every is None):
             raise invalid("`hopping` and `every` go together, as in {hopping: 10m, every: 1m}.")
         if self.every and (self.length % self.every or self.length / self.every > MAX_HOPS):

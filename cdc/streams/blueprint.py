@@ -28,6 +28,7 @@ class Input(Struct, frozen=True):
     role: Role
     schema: Schema  # with only the columns that are used
     clock: Clock | None
+    from_stream: bool
 
 
 class Blueprint(Struct, frozen=True):

@@ -18,7 +18,7 @@ from cdc.streams.gate import Gate
 log = structlog.get_logger()
 
 PAUSE_SECONDS = 5
-SKEW_MS = 2000  # by which the source's clock may be behind ours
+SKEW_MS = 5000  # by which the source's clock may be behind ours
 PATIENCE_SECONDS = 30
 
 

@@ -11,6 +11,7 @@ from cdc.errors import ConfigError
 from cdc.finding import Place
 from cdc.schema import Schema
 from cdc.streams.blueprint import Clock, Input, Role
+from cdc.streams.flink.types import flink_type
 from cdc.streams.windows import milliseconds
 
 _ALL_COLUMNS = re.compile(r"(?:\bSELECT|\bDISTINCT|\bALL|[,./])\s*\*|\bNATURAL\b", re.IGNORECASE)
@@ -28,7 +29,7 @@ def place_of(settings: StreamSettings, input_name: str) -> Place:
     return ("inputs", input_name) if settings.sql else ()
 
 
-def bind(settings: StreamSettings, name: str, connector: str, schema: Schema) -> Input:
+def bind(settings: StreamSettings, name: str, connector: str, schema: Schema, from_stream: bool) -> Input:
     given, at = settings.all_inputs[name], place_of(settings, name)
     text = settings.sql or "\n".join(settings.compute.values())
     role = _role(given, name, text)
@@ -38,7 +39,19 @@ def bind(settings: StreamSettings, name: str, connector: str, schema: Schema) ->
     needed |= {each for each in (clock.column, clock.sent, clock.received) if each} if clock else set()
     # A column that is not used can hold any value, and can be changed or dropped.
     used = tuple(each for each in schema.columns if each.name in needed or _may_use(text, each.name))
-    return Input(name, connector, role, replace(schema, columns=used), clock)
+    return Input(name, connector, role, replace(schema, columns=used), clock, from_stream)
+
+
+def differences(ours: Schema, other: Schema, exactly: bool) -> list[str]:
+    """What rows of another shape lack of the columns that are used. Unless `exactly`, decimals' digits may differ."""
+
+    def types(schema: Schema) -> dict[str, str]:
+        names = {each.name: f"{each.type.kind == 'json'} {flink_type(each.type)}" for each in schema.columns}
+        return names if exactly else {name: re.sub(r"DECIMAL\(.*?\)", "", kind) for name, kind in names.items()}
+
+    theirs = types(other)
+    changed = [f"the column '{name}'" for name, kind in types(ours).items() if theirs.get(name) != kind]
+    return changed + ["the key"] * (other.key_since != ours.key_since)
 
 
 def require_columns(wanted: Iterable[str], known: list[str], at: Place) -> None:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Raw
 
 from cdc.connector import Emitter, Log, Message
+from cdc.errors import TransientError
 from cdc.event import Event
 from cdc.log.dead_letters import DeadLetter
 from cdc.streams.blueprint import Blueprint, Input
@@ -14,6 +15,8 @@ from cdc.streams.names import BuildNames
 from cdc.streams.position import Counts
 from cdc.streams.source import Arrival
 from cdc.streams.watermark import Watermark, is_late
+
+LISTED_KEY_BYTES = 20_000  # more than Postgres can index
 
 _encode = msgspec.json.encode
 
@@ -48,15 +51,17 @@ class Judge:
 
     def take(self, arrival: Arrival) -> int | None:
         """Returns its time, if it is an event that Flink was given."""
-        record, event, first = arrival
-        letter = self._letter_key % (record.key if event else _encode(record.key.decode(errors="replace")))
+        record, event, first, earliest_ms = arrival
+        if event is None:  # no row stands behind it, so no correction could clear a dead letter
+            self._list(record.key, f"The record at partition {record.partition}, offset {record.offset} is no event.")
+            self._counts.unreadable += 1
+            return None
+        letter = self._letter_key % record.key
         again = self._letters.is_rejected(letter)
         time_ms = None
         try:
-            if event is None:
-                raise Unreadable(f"the record at partition {record.partition}, offset {record.offset} is no event")
             if self._spec.role != "events":
-                self._take_change(record.key, event)
+                self._take_change(record.key, event, earliest_ms)
             elif event.op != "d" and (first or again):
                 time_ms = self._take_event(record.key, event)
             else:
@@ -88,7 +93,7 @@ class Judge:
         self._counts.corrected += is_late(time_ms, watermark, hop_ms)
         return time_ms
 
-    def _take_change(self, key: bytes, event: Event) -> None:
+    def _take_change(self, key: bytes, event: Event, earliest_ms: int | None) -> None:
         deleted = event.op == "d"
         try:
             key_values = self._format.values(key, self._spec.schema.key)
@@ -101,6 +106,7 @@ class Judge:
             self._send(key_values, None if deleted else values)
             return
         time_ms = event.version // 1000 if deleted else self._time(values, event)
+        time_ms = time_ms if earliest_ms is None else max(time_ms, earliest_ms)
         row = self._format.at(values, time_ms)
         self._send(None, {"op": "d", "before": row} if deleted else {"op": "c", "after": row})
         if event.op != "r" and time_ms < self._watermark.value:
@@ -114,15 +120,15 @@ class Judge:
         return commit_ms if self._spec.clock.kind == "commit" else self._format.own_time(values, commit_ms)
 
     def _report_late(self, key: bytes, row: dict[str, Raw], time_ms: int, outcome: str) -> None:
-        if not self._blueprint.drops:
-            reason = (
-                f"Late: its time is {time_text(time_ms)}Z, and the watermark was at "
-                f"{time_text(int(self._watermark.value))}Z. {outcome}. {_encode(row).decode()}"
-            )
-            letter = DeadLetter(self._spec.schema.topic, key.decode(errors="replace"), reason)
-            if refusal := self._log.send(Message(self._late, letter.record_key, letter.record_value, {})):
-                raise Unreadable(f"it is late, and cannot be listed as that. {refusal}")
+        times = f"its time is {time_text(time_ms)}Z, and the watermark was at {time_text(int(self._watermark.value))}Z"
+        self._list(key, f"Late: {times}. {outcome}. {_encode(row).decode()}")
         self._counts.late += 1
+
+    def _list(self, key: bytes, reason: str) -> None:
+        letter = DeadLetter(self._spec.schema.topic, key[:LISTED_KEY_BYTES].decode(errors="replace"), reason)
+        message = Message(self._late, letter.record_key, letter.record_value, {})
+        if not self._blueprint.drops and (refusal := self._log.send(message)):
+            raise TransientError(f"A late event cannot be listed. {refusal}")
 
     def _send(self, key: object, value: object) -> None:
         message = Message(

@@ -13,13 +13,13 @@ from cdc.monitor.observer import Observer
 from cdc.monitor.wait import Deadline, Pending, wait_for_log
 from cdc.reader.loop import run_reader
 from cdc.streams.blueprint import Blueprint, open_build
-from cdc.streams.building import blueprint_of, input_records, settled_schemas
+from cdc.streams.building import blueprint_of, input_records, require_final_events, settled_schemas
 from cdc.streams.flink.jvm import running_jvm
 from cdc.streams.inputs import Mistake
 from cdc.streams.lock import is_taken
 from cdc.streams.script import located
 from cdc.streams.stream import Stream
-from cdc.streams.thinning import is_thinned
+from cdc.streams.thinning import losses
 from cdc.worker.generations import is_as_configured, require_fit
 from cdc.worker.shaped_view import ShapedView
 
@@ -41,14 +41,22 @@ def rebuild_stream(pipeline: Pipeline, stream: Stream, show: views.Show, say: Sa
             for plan in plans:
                 _switch(observer, plan, show)
                 say(f"Switched {plan.label} to its results.")
-        for other in pipeline.streams.values():
-            if any(each.topic == stream.topic for each in other.context.upstreams.values()):
-                rebuild_stream(pipeline, other, show, say)
+        for reader in dict.fromkeys(reader for reader, _ in _readers(pipeline, stream)):
+            rebuild_stream(pipeline, reader, show, say)
+
+
+def _readers(pipeline: Pipeline, stream: Stream) -> list[tuple[Stream, str]]:
+    """Each with the name of its input."""
+    inputs = (
+        (each, name, upstream)
+        for each in pipeline.streams.values()
+        for name, upstream in each.context.upstreams.items()
+    )
+    return [(reader, name) for reader, name, upstream in inputs if upstream.topic == stream.topic]
 
 
 def _compile(pipeline: Pipeline, stream: Stream, say: Say) -> Blueprint:
-    records = input_records(stream.context)
-    if not (schemas := settled_schemas(records)):
+    if not (schemas := settled_schemas(input_records(stream.context))):
         raise FatalError(
             f"An input of {stream.name} has yet to be filled.", "`cdc run` fills it. Try again after that."
         )
@@ -56,12 +64,13 @@ def _compile(pipeline: Pipeline, stream: Stream, say: Say) -> Blueprint:
         blueprint = blueprint_of(stream.context, schemas)
     except Mistake as mistake:
         raise located(pipeline, stream.name, mistake) from None
-    for topic in dict.fromkeys(each.schema.topic for each in blueprint.inputs):
-        if (record := records[topic]) and is_thinned(pipeline.kafka, record.topic):
-            say(
-                f"Warning: compaction has thinned the history in {topic}. Beyond kafka.history it has only each row's "
-                "last state, and no deleted row, so results for that time may differ from those of the first run."
-            )
+    for reader, name in _readers(pipeline, stream):
+        try:
+            require_final_events(reader.context, name, blueprint)
+        except Mistake as mistake:
+            raise located(pipeline, reader.name, mistake) from None
+    for warning in losses(stream.context, blueprint):
+        say(f"Warning: {warning}")
     return blueprint
 
 
@@ -103,9 +112,14 @@ def _await_build(observer: Observer, stream: Stream, token: str, copy: Future[No
             show(record.refresh.rows, record.refresh.total)
 
     def require_begun() -> None:
-        watch(checkpoint.catch_up(settled=True))
-        if not (record := checkpoint.source(stream.topic)) or open_build(bytes(record.state)).request != token:
+        watch(checkpoint)
+        if stream.requester.is_standing(token):
             raise Pending
+        if (
+            not (record := checkpoint.catch_up().source(stream.topic))
+            or open_build(bytes(record.state)).request != token
+        ):
+            raise FatalError(f"Another rebuild of {stream.name} has taken the place of this one.")
 
     Deadline(None).until(require_begun)
     wait_for_log(observer, stream.name, Deadline(None), watch)

@@ -32,6 +32,8 @@ class Request(Struct, frozen=True):
 
 class Requester:
     def __init__(self, kafka: Kafka, names: StreamNames) -> None:
+        self._kafka = kafka
+        self._topic = names.requests
         self._writer = InternalWriter(kafka, names.requests)
 
     def barrier(self, token: str) -> None:
@@ -43,6 +45,10 @@ class Requester:
     def rebuild(self, blueprint: Blueprint) -> str:
         self._post(request := Request(secrets.token_hex(12), rebuild=blueprint))
         return request.token
+
+    def is_standing(self, token: str) -> bool:
+        with CompactedTopic(self._kafka, self._topic) as requests:
+            return Request(token).record_key in requests.catch_up().latest
 
     def _post(self, request: Request) -> None:
         self._writer.send({request.record_key: msgspec.json.encode(request)})

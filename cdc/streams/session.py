@@ -8,7 +8,7 @@ import msgspec
 import structlog
 
 from cdc.connector import Log, Progress, Session
-from cdc.errors import TransientError
+from cdc.errors import FatalError, TransientError
 from cdc.interval import Interval
 from cdc.log import topics
 from cdc.streams import housekeeping
@@ -58,6 +58,8 @@ class StreamSession(Session):
             if log.open_topics({self._topic: self._context.names.stream}) or self._position.results_lost:
                 self._position.results_lost = True
                 self._stop(NeedsRebuild(f"The topic {self._topic} was lost."))
+        else:
+            self._require_no_results()
 
     def read(self) -> None:
         assert self._inbox
@@ -95,6 +97,16 @@ class StreamSession(Session):
     @property
     def _problem(self) -> str | None:
         return self._stopped_by or (self._run.problem if self._run else None)
+
+    def _require_no_results(self) -> None:
+        """A new build would replace them with what is left of their history."""
+        kafka, name = self._context.kafka, self._context.names.stream
+        if any(
+            any(topics.end_offsets(kafka, each).values()) for each in topics.describe(kafka, [self._topic]).values()
+        ):
+            raise FatalError(
+                f"The stream {name} has results, but its checkpoint was lost.", f"Run `cdc rebuild {name}`."
+            )
 
     def _begin_when_ready(self) -> None:
         if self._compiled is None:

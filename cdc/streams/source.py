@@ -16,8 +16,9 @@ from cdc.log.names import InternalTopics
 from cdc.log.records import SCAN_RECORDS, Record, read_spans, take
 from cdc.log.schemas import Schemas
 from cdc.streams.blueprint import Input
-from cdc.streams.keyed_spill import KeyedSpill
+from cdc.streams.inputs import differences
 from cdc.streams.position import InputPlace
+from cdc.streams.recall import Recall, SeenRows, VersionTimes
 
 _NO_EVENT = (ValueError, msgspec.DecodeError, RecursionError)
 
@@ -29,7 +30,8 @@ class NeedsRebuild(FatalError):
 class Arrival(NamedTuple):
     record: Record
     event: Event | None  # None if the record is not ours
-    first: bool  # whether its row is new. Known only for an input of events.
+    first: bool  # whether its row is new, in an input of events
+    earliest_ms: int | None = None  # that it may be dated, in an input of versions
 
 
 def open_event(record: Record) -> Event | None:
@@ -49,7 +51,7 @@ class Source:
         self._fits: dict[int, bool] = {}
         self._pending: deque[Record] = deque()
         self._reached: dict[int, int] = {}
-        self._seen: KeyedSpill | None = None
+        self._recall: Recall | None = None
         self._chore: Generator[None, None, None] | None = None
         if place.snapshot_ends is None:
             self._chore = self._find_snapshot_ends()
@@ -87,28 +89,35 @@ class Source:
             record = self._pending[0]
             event = open_event(record)
             wanted = record.value is not None and (event is None or self._is_usable(event))
-            if wanted and event and event.op in "ru" and self.spec.role == "events" and not self._seen:
-                self._chore = self._recall_keys()
+            if wanted and event and not self._recall and (recall := self._recall_for(event)):
+                self._recall, self._chore = recall, self._remember(recall)
                 return
             self._pending.popleft()
             self.place.offsets[record.partition] = record.offset + 1
             if wanted:
-                yield Arrival(record, event, bool(event and self._note(record.key, event)))
+                yield self._arrival(record, event)
         if not self._pending:
             self.place.offsets |= self._reached
             self._reached = {}
 
     def close(self) -> None:
-        for part in (self._chore, self._seen, self._schemas, self._consumer):
+        for part in (self._chore, self._recall, self._schemas, self._consumer):
             if part is not None:
                 part.close()
 
-    def _note(self, key: bytes, event: Event) -> bool:
-        if self._seen is None:
-            return event.op == "c"
-        first = event.op == "c" or (event.op != "d" and self._seen.get(key) is None)
-        self._seen.put([(key, None if event.op == "d" else b"", 0, 0)])
-        return first
+    def _recall_for(self, event: Event) -> Recall | None:
+        if self.spec.role == "events" and (event.op in "ru" or self.spec.from_stream):
+            return SeenRows(inserts_are_new=not self.spec.from_stream)  # a stream may write a result twice
+        dated = self.spec.role == "versions" and self.spec.clock and self.spec.clock.kind == "column"
+        return VersionTimes(self.spec) if dated else None
+
+    def _arrival(self, record: Record, event: Event | None) -> Arrival:
+        if event is None or self._recall is None:
+            return Arrival(record, event, first=event is not None and event.op == "c")
+        known = self._recall.note(record.key, event)
+        return (
+            Arrival(record, event, bool(known)) if self.spec.role == "events" else Arrival(record, event, False, known)
+        )
 
     def _is_usable(self, event: Event) -> bool:
         """Rows of an older shape are not. The reader sends each of them again when their columns change."""
@@ -122,30 +131,31 @@ class Source:
         ours, schemas = self.spec.schema, self._schemas.catch_up()
         if (schema := schemas.get(ours.topic, schema_id) or schemas.newest(ours.topic)) is None:
             raise TransientError(f"The schemas of {ours.topic} were lost.", "The reader publishes them again.")
-        kinds = {each.name: each.type.kind for each in schema.columns}
-        changes = [f"the column '{each.name}'" for each in ours.columns if kinds.get(each.name) != each.type.kind]
-        changes += ["the key"] * (schema.key_since != ours.key_since)
-        if changes and schema.id >= ours.id:
+        newer = schema.id >= ours.id
+        changes = differences(ours, schema, exactly=newer)
+        if changes and newer:
             raise NeedsRebuild(f"In {ours.topic}, {changes[0]} is gone or has another type.")
         return not changes
 
-    def _recall_keys(self) -> Generator[None, None, None]:
-        """A refresh sends rows again, and a row can first appear as an update. Only the topic can tell which is new."""
-        self._seen = KeyedSpill()
-        for records in self._history(self.place.offsets):
-            events = ((each.key, event) for each in records if (event := open_event(each)) and self._is_usable(event))
-            self._seen.put((key, None if event.op == "d" else b"", 0, 0) for key, event in events)
+    def _remember(self, recall: Recall) -> Generator[None, None, None]:
+        for events in self._history(self.place.offsets):
+            for record, event in events:
+                recall.note(record.key, event)
             yield
 
     def _find_snapshot_ends(self) -> Generator[None, None, None]:
+        """After the last row that was read rather than streamed, unless it had come before."""
         ends: dict[int, int] = {}
         timed = self.spec.role == "events" and self.spec.clock and self.spec.clock.kind == "column"
-        for records in self._history(self.ends() if timed else {}):
-            ends |= {each.partition: each.offset + 1 for each in records if (e := open_event(each)) and e.op == "r"}
-            yield
+        with closing(SeenRows(inserts_are_new=True)) as seen:
+            for events in self._history(self.ends() if timed else {}):
+                new = (record for record, event in events if seen.note(record.key, event) and event.op == "r")
+                ends |= {record.partition: record.offset + 1 for record in new}
+                yield
         self.place.snapshot_ends = ends
 
-    def _history(self, ends: dict[int, int]) -> Iterator[list[Record]]:
+    def _history(self, ends: dict[int, int]) -> Iterator[list[tuple[Record, Event]]]:
         spans = {partition: range(end) for partition, end in ends.items()}
         with closing(read_spans(self._kafka, self.place.topic.name, spans)) as batches:
-            yield from (records for records, _ in batches)
+            for records, _ in batches:
+                yield [(each, event) for each in records if (event := open_event(each)) and self._is_usable(event)]

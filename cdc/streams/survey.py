@@ -51,10 +51,10 @@ def _survey(
         if build and restarting:
             blueprint = build.blueprint
         else:
-            _require_final_events(context, earlier)
             schemas = input_schemas(context, schemas)
             flink.enter_context(running_jvm())
-            blueprint = blueprint_of(context, schemas)
+            blueprint = blueprint_of(context, schemas, earlier)
+            findings += _undated_versions(context, blueprint)
         if difference := build and context.difference(build):
             findings.append(Finding(difference, level="warning" if restarting else "error"))
     except CdcError as error:
@@ -73,12 +73,15 @@ def input_schemas(context: StreamContext, given: Mapping[str, Schema]) -> dict[s
     return schemas
 
 
-def _require_final_events(context: StreamContext, earlier: Mapping[str, Blueprint]) -> None:
-    for name, given in context.settings.all_inputs.items():
-        upstream = earlier.get(context.upstreams[name].topic)
-        if given.form == "events" and upstream and upstream.updating:
-            problem = f"the results of {given.source} can change, and as events only the first of each would count."
-            raise Mistake((*place_of(context.settings, name), "from"), problem, "Read it with `as: table`.")
+def _undated_versions(context: StreamContext, blueprint: Blueprint) -> list[Finding]:
+    problem = "with no `time`, the rows that exist now hold only from when they are first read: older events find none."
+    remedy = "Name a column that says from when a row holds, or write `time: commit` if that is as meant."
+    dated = any(each.role == "events" and each.clock and each.clock.kind == "column" for each in blueprint.inputs)
+    return [
+        Finding(problem, remedy, ("inputs", each.name), "warning")
+        for each in blueprint.inputs
+        if dated and each.role == "versions" and "time" not in context.settings.inputs[each.name].model_fields_set
+    ]
 
 
 def _surroundings(context: StreamContext) -> list[Finding]:

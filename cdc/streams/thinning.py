@@ -1,13 +1,39 @@
-"""Finds out whether compaction has removed changes from a topic."""
+"""Finds out what a new build cannot have of its inputs' history."""
 
 import time
 from contextlib import closing
 
 from cdc.log import topics
 from cdc.log.clients import Kafka
+from cdc.log.names import InternalTopics
 from cdc.log.records import read_spans
+from cdc.log.schemas import Schemas
+from cdc.streams.blueprint import Blueprint
+from cdc.streams.context import StreamContext
+from cdc.streams.inputs import differences
 from cdc.streams.keyed_spill import KeyedSpill
 from cdc.streams.source import open_event
+
+
+def losses(context: StreamContext, blueprint: Blueprint) -> list[str]:
+    found = []
+    for each in blueprint.inputs:
+        ours, kafka = each.schema, context.kafka
+        if any(is_thinned(kafka, topic) for topic in topics.describe(kafka, [ours.topic]).values()):
+            found.append(
+                f"compaction has thinned the history in {ours.topic}. Beyond kafka.history it has only each row's last "
+                "state, and no deleted row, so results for that time may differ from those of the first run."
+            )
+        with Schemas(kafka, InternalTopics(context.names.pipeline, each.connector)) as schemas:
+            schemas.catch_up()
+            earlier = (schemas.get(ours.topic, number) for number in range(1, ours.id))
+            changes = [change for schema in earlier if schema for change in differences(ours, schema, exactly=False)]
+        if changes and each.role != "table" and not each.from_stream:
+            found.append(
+                f"the history in {ours.topic} is usable only since {changes[-1]} was added or changed. Of the time "
+                "before, the stream gets each row as it was then, dated at that commit, and no deleted row."
+            )
+    return list(dict.fromkeys(found))
 
 
 def is_thinned(kafka: Kafka, topic: topics.Topic) -> bool:

@@ -99,4 +99,4 @@ def _interval(length: timedelta) -> str:
     hours, rest = divmod(length - timedelta(days=length.days), timedelta(hours=1))
     minutes, rest = divmod(rest, timedelta(minutes=1))
     seconds = f"{milliseconds(rest) / 1000:06.3f}"
-    return f"INTERVAL '{length.days} {hours:02}:{minutes:02}:{seconds}' DAY(6) TO SECOND(3)"
+    return f"INTERVAL '{length.days} {hours:02}:{minutes:02}:{seconds}' DAY(3) TO SECOND(3)"

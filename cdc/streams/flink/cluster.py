@@ -11,13 +11,17 @@ from cdc.errors import FatalError, TransientError
 SERIES = "2.2"
 REQUEST_SECONDS = 20
 ENDED = ("FAILED", "CANCELED", "FINISHED", "SUSPENDED")
+# One that has just started answers 503 until it has made itself the leader.
+_ELECTION = urllib3.Retry(
+    30, connect=False, read=False, redirect=False, status_forcelist=[503], backoff_factor=0.05, backoff_max=1
+)
 _CAUSE = re.compile(r"^(?:Caused by: )?(?:[\w$]+\.)+([\w$]+(?:: .*)?)$", re.MULTILINE)
 
 
 class Cluster:
     def __init__(self, address: str) -> None:
         self.address = address
-        self._pool = urllib3.connection_from_url(f"http://{address}", retries=False, timeout=REQUEST_SECONDS)
+        self._pool = urllib3.connection_from_url(f"http://{address}", retries=_ELECTION, timeout=REQUEST_SECONDS)
 
     def require_fit(self, slots: int) -> None:
         overview = self._ask("GET", "/overview") or {}

@@ -1,13 +1,14 @@
 """A Flink cluster within our own JVM, on loopback."""
 
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from cdc.errors import TransientError
 from cdc.streams.flink.cluster import Cluster
-from cdc.streams.flink.jvm import Jvm
+from cdc.streams.flink.jvm import EXIT_SECONDS, Jvm
 
 LOOPBACK = "127.0.0.1"
 _HOSTS = ("jobmanager.bind-host", "rest.address", "rest.bind-address", "taskmanager.bind-host", "taskmanager.host")
@@ -20,8 +21,11 @@ def embedded_cluster(jvm: Jvm, folder: Path, slots: int) -> Iterator[Cluster]:
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         lock = stack.enter_context(closing(jvm.java.io.RandomAccessFile(str(folder / "lock"), "rw")))
-        if lock.getChannel().tryLock() is None:
-            raise TransientError(f"Another Flink is still using {folder}.", "The stream goes on once that has ended.")
+        deadline = time.monotonic() + EXIT_SECONDS
+        while lock.getChannel().tryLock() is None:
+            if time.monotonic() > deadline:
+                raise TransientError(f"Another Flink is still using {folder}.", "The stream goes on once that ends.")
+            time.sleep(0.2)
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         options = dict.fromkeys(_HOSTS, LOOPBACK) | {

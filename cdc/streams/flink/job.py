@@ -28,7 +28,8 @@ _OPTIONS = {
     "execution.target": "remote",
     "execution.checkpointing.mode": "EXACTLY_ONCE",
     "execution.checkpointing.incremental": "true",
-    "execution.checkpointing.num-retained": "2",
+    "execution.checkpointing.num-retained": "5",  # so that one from before a pause is left when we notice that
+    "execution.checkpointing.timeout": "5 min",  # well before Kafka gives up on its transaction
     "execution.checkpointing.externalized-checkpoint-retention": "RETAIN_ON_CANCELLATION",
     "execution.checkpointing.unaligned.enabled": "false",  # or one record's results could span two checkpoints
     "pipeline.max-parallelism": "128",
@@ -83,7 +84,7 @@ class Job:
                         self._stop.wait(backoff.after_failure())
             except (CdcError, OSError) as error:
                 log.warning(str(error), action="retrying Flink")
-                if not isinstance(error, TransientError):
+                if not (self._order.flink.cluster and type(error) is TransientError):  # a cluster is waited for
                     self.failures, self.failure = self.failures + 1, str(error)
                 self._stop.wait(backoff.after_failure())
 
@@ -127,7 +128,10 @@ class Job:
 
     def _follow(self, cluster: Cluster, job: str) -> None:
         while (state := cluster.state(job)) not in ENDED:
-            self._note_checkpoint()
+            if self._note_checkpoint() and self._points.has_pause():
+                log.warning("Flink stood still for so long that Kafka may have dropped results", action="going back")
+                cluster.cancel(job)
+                return
             if self._stop.wait(LOOK_SECONDS):
                 if self._with_savepoint:
                     self._take_savepoint(cluster, job)
@@ -135,13 +139,16 @@ class Job:
         self.failures, self.failure = self.failures + 1, cluster.failure(job) or f"It was {state.lower()}."
         log.warning("Flink's job ended", why=self.failure, action="resuming from its checkpoint")
 
-    def _note_checkpoint(self) -> None:
-        if (points := self._points.all()) and points[-1] != self.newest:
-            if self.newest:
-                self.failures = 0
-            self.newest, self._checkpoint_ms = points[-1], points[-1].written_ms
-            if points[0].rank[0] != self.newest.rank[0]:
-                self._points.prune()
+    def _note_checkpoint(self) -> bool:
+        """Whether there is a new one."""
+        if not (points := self._points.all()) or points[-1] == self.newest:
+            return False
+        if self.newest:
+            self.failures = 0
+        self.newest, self._checkpoint_ms = points[-1], points[-1].written_ms
+        if points[0].rank[0] != self.newest.rank[0]:
+            self._points.prune()
+        return True
 
     def _take_savepoint(self, cluster: Cluster, job: str) -> None:
         if cluster.state(job) == "RUNNING" and cluster.stop_with_savepoint(job, f"file://{self._points.last_run()}"):

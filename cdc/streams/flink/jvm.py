@@ -52,6 +52,7 @@ class Jvm:
         self._client = ClientServer(java, PythonParameters(eager_load=False))
         self.java: Any = self._client.jvm.java
         self.flink: Any = self._client.jvm.org.apache.flink
+        self.array: Any = self._client.new_array
         self.users = 0
 
     @property

@@ -1,6 +1,7 @@
 """Flink's planner: it checks SQL, compiles it to a plan, and submits a plan as a job."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from cdc.schema import Column
 from cdc.streams.flink.jvm import Jvm, java_errors
@@ -20,6 +21,7 @@ class Planner:
 
     def __init__(self, jvm: Jvm, options: Mapping[str, str]) -> None:
         self._api = jvm.flink.table.api
+        self._no_details = jvm.array(self._api.ExplainDetail, 0)
         configuration = jvm.flink.configuration.Configuration.fromMap({**OPTIONS, **options})
         settings = self._api.EnvironmentSettings.newInstance().withConfiguration(configuration).build()
         self._environment = self._api.TableEnvironment.create(settings)
@@ -37,10 +39,15 @@ class Planner:
 
     def compile(self, insert: str) -> str:
         with java_errors():
-            return str(self._environment.compilePlanSql(insert).asJsonString())
+            plan = str(self._environment.compilePlanSql(insert).asJsonString())
+            # Some mistakes show only when its code is generated.
+            self._load(plan).explain(self._api.ExplainFormat.TEXT, self._no_details)
+            return plan
 
     def submit(self, plan: str) -> str:
         """Returns the job's id."""
         with java_errors():
-            result = self._environment.loadPlan(self._api.PlanReference.fromJsonString(plan)).execute()
-            return str(result.getJobClient().get().getJobID().toHexString())
+            return str(self._load(plan).execute().getJobClient().get().getJobID().toHexString())
+
+    def _load(self, plan: str) -> Any:
+        return self._environment.loadPlan(self._api.PlanReference.fromJsonString(plan))

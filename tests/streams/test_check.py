@@ -1,0 +1,93 @@
+import re
+
+import pytest
+
+from cdc.cli.options import describe_findings
+from cdc.errors import ConfigError
+from cdc.monitor.check import check
+from cdc.streams.script import scripts
+from tests.streams.streaming import PAYMENTS
+
+pytestmark = pytest.mark.usefixtures("jvm")
+
+FILE = """\
+name: ${NAME}
+kafka: {brokers: "${KAFKA_BROKERS}"}
+connectors:
+  store: {type: postgres, url: "${DATABASE_URL}", tables: [payments]}
+streams:
+  spend:
+    from: payments
+    time: paid_at
+    window: {tumbling: 10m}
+    by: [user_id]
+    compute:
+      n: count(*)
+      total: sum(amount)
+  large:
+    inputs:
+      p: {from: payments, as: table}
+    sql: |
+      SELECT id,
+             amount
+      FROM p
+    key: [id]
+sinks:
+  cache:
+    type: redis
+    url: ${REDIS_URL}
+    views:
+      spend: {from: spend, key: "s:{user_id}:{window_start}"}
+"""
+VERSIONS = "e: {from: payments}\n      p: {from: payments, as: table}"
+BOTH_WAYS = "SELECT e.id, e.amount FROM e JOIN p FOR SYSTEM_TIME AS OF e.commit_time v ON v.id = e.id UNION SELECT id,"
+MISTAKES = [
+    (["  amount\n", "  amonut\n"], r":19: streams.large.sql: Column 'amonut' not found in any table.\n  In: amonut"),
+    (["  amount\n", "  amount AS value\n"], r"(?s):19: .*If value is a name, put it in backticks"),
+    (["FROM p", "FROM p; DROP TABLE p"], r":17: streams.large.sql: .*single statement"),
+    (["  amount\n", "  NOW() AS t\n"], r":17: .*non-deterministic"),
+    (["  amount\n", "  MAP['a', 1] AS m\n"], r":17: .*'m' is of type MAP"),
+    (["key: [id]", "key: [ID]"], r":21: streams.large.key: there is no column 'ID'.\n  Did you mean 'id'"),
+    (["      p: {", "      q: {from: payments}\n      p: {"], r":16: streams.large.inputs.q: the query does not read"),
+    (["p: {from: payments, as: table}", VERSIONS, "SELECT id,", BOTH_WAYS], r":17: .*both FOR SYSTEM_TIME and"),
+    (["sum(amount)", "sum(amonut)"], r":13: streams.spend.compute.total: Column 'amonut' not found"),
+    (["sum(amount)", "amount"], r":13: streams.spend.compute.total: .*not being grouped"),
+    (["n: count", "window_end: count"], r":12: .*already has a column 'window_end'"),
+    (["time: paid_at", "time: note"], r":8: streams.spend.time: the column 'note' is of type text"),
+    (["[user_id]", "[user]"], r":10: streams.spend.by: there is no column 'user'.\n  Did you mean 'user_id'"),
+    ([":{window_start}", ":{window_begin}"], r":27: sinks.cache.views.spend.key: .*window_begin"),
+    (["by: [", "early: true\n    by: [", "payments, as: table", "spend"], r":17: .*results of spend can change"),
+    (["streams:", "flink: {state: /dev/null/x}\nstreams:"], r"checkpoints cannot go in /dev/null"),
+]
+
+
+def write(rig, *edits):
+    text = FILE
+    for old, new in zip(edits[::2], edits[1::2], strict=True):
+        assert old in text
+        text = text.replace(old, new, 1)
+    rig.file.write_text(text)
+
+
+def test_each_mistake_is_found_on_its_line(rig, subtests):
+    rig.sql(PAYMENTS)
+    write(rig)
+    assert check(rig.pipeline()) == []
+    for edits, expected in MISTAKES:
+        with subtests.test(expected):
+            write(rig, *edits)
+            pipeline = rig.pipeline()
+            assert re.search(expected, found := describe_findings(pipeline, check(pipeline))), found
+    assert not any(rig.name in name for name in rig.kafka.list_topics(timeout=20).topics)
+
+
+def test_generated_sql_is_printed_without_secrets(rig):
+    rig.sql(PAYMENTS)
+    login = "security.protocol: sasl_plaintext, sasl.mechanism: PLAIN, sasl.username: u, sasl.password: hunter2"
+    write(rig, '"${KAFKA_BROKERS}"', f'"${{KAFKA_BROKERS}}", properties: {{{login}}}')
+    [script] = scripts(rig.pipeline(), "spend")
+    assert "`amount` DECIMAL(12, 2)" in script and "TUMBLE(TABLE `events`" in script
+    assert "sasl.jaas.config" in script and "hunter2" not in script
+    write(rig, "sum(amount)", "sum(")
+    with pytest.raises(ConfigError, match=r":13: streams.spend.compute.total"):
+        list(scripts(rig.pipeline(), None))

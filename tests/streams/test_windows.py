@@ -1,0 +1,112 @@
+import json
+
+import pytest
+
+from tests.examples.example import succeeds
+from tests.streams.streaming import PAYMENTS, SPEND, at, configure, figures, late_keys, pay, results, windows
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.usefixtures("jvm")
+
+
+def start(rig, **streams):
+    rig.sql(PAYMENTS)
+    configure(rig, ["payments"], {name: SPEND | changes for name, changes in streams.items()})
+    running = rig.start()
+    rig.wait(240)
+    return running
+
+
+def test_late_payments_are_listed_corrected_or_counted(rig):
+    start(rig, listed={}, corrected={"late": {"correct": "1h"}}, dropped={"late": "drop"})
+    pay(rig, (1, 100, "12:03"), (2, 50, "12:12"), (3, 80, "12:14"), (1, 150, "12:08"), (1, 200, "12:09"))
+    rig.wait(240)
+
+    first = {"user_id": 1, "window_start": at("12:00"), "window_end": at("12:10"), "total": "100.00"}
+    assert list(rig.documents("listed").values()) == list(rig.documents("dropped").values()) == [first]
+    assert windows(rig, "corrected", "final")[1, "12:00", "12:10", False] == "450.00"
+    lines = rig.cdc("dlq", "list").stdout.splitlines()
+    assert [line.partition(": Late")[0] for line in lines] == ['listed {"id":4}', 'listed {"id":5}']
+    assert "12:08:00.000Z" in lines[0] and "12:11:00.000Z" in lines[0] and "150.00" in lines[0]
+
+    eventually(lambda: figures(rig, "listed").checkpoint_ms)
+    status = rig.cdc("status", "--json")
+    found = {each["name"]: each["stream"] for each in json.loads(status.stdout)["connectors"] if each["stream"]}
+    counts = {name: (each["counted"], each["corrected"], each["late"]) for name, each in found.items()}
+    assert counts == {"listed": (3, 0, 2), "corrected": (5, 2, 0), "dropped": (3, 0, 2)}
+    assert found["listed"]["newest_ms"] - found["listed"]["watermark_ms"] == 180_000
+    assert status.returncode == 0
+
+    pay(rig, (4, 1, "13:13"), (1, 7, "12:05"), (2, 5, "12:19"))
+    rig.wait()
+    assert windows(rig, "corrected", "final") == {
+        (1, "12:00", "12:10", True): "450.00",
+        (2, "12:10", "12:20", False): "55.00",
+        (3, "12:10", "12:20", False): "80.00",
+        (4, "13:10", "13:20", False): "1.00",
+    }
+    assert late_keys(rig, "corrected") == [{"id": 7}]
+    assert {event["op"] for event in results(rig, "corrected")} == {"u"}
+
+    rig.search.delete(index=f"{rig.name}-listed", id=next(iter(rig.documents("listed"))), refresh=True)
+    assert "1 missing" in rig.cdc("verify", "listed").stdout
+    succeeds(rig, "verify", "listed", "--repair")
+    assert len(rig.documents("listed")) == 3
+
+
+def test_hopping_and_sliding_windows(rig):
+    hops = {"window": {"hopping": "10m", "every": "5m"}, "watermark": "0s"}
+    start(rig, hops=hops, early=hops | {"early": True}, slides={"window": {"sliding": "10m"}})
+    pay(rig, (1, 1, "12:01"), (1, 4, "12:08"), (1, 2, "12:06"), (1, 8, "12:11:30"), (1, 16, "12:07"), (2, 0, "12:15"))
+    rig.wait(240)
+
+    closed = {(1, "11:55", "12:05"): "1.00", (1, "12:00", "12:10"): "7.00", (1, "12:05", "12:15"): "14.00"}
+    assert windows(rig, "hops") == closed
+    assert windows(rig, "early", "final") == {(*key, True): total for key, total in closed.items()} | {
+        (1, "12:10", "12:20", False): "8.00",
+        (2, "12:10", "12:20", False): "0.00",
+        (2, "12:15", "12:25", False): "0.00",
+    }
+    assert windows(rig, "slides") == {
+        (1, "11:51", "12:01"): "1.00",
+        (1, "11:56", "12:06"): "3.00",
+        (1, "11:58", "12:08"): "7.00",
+        (1, "12:01", "12:11"): "14.00",
+    }
+    assert late_keys(rig, "hops") == late_keys(rig, "slides") == [{"id": 5}]
+
+
+def test_sessions_that_merge_retract_their_results(rig):
+    sessions = {"window": {"session": "5m"}, "watermark": "1m"}
+    start(rig, closed=sessions, corrected=sessions | {"late": {"correct": "30m"}})
+    pay(rig, (1, 1, "12:00"), (1, 2, "12:02"), (1, 4, "12:11"), (None, 9, "12:20"))
+    rig.wait(240)
+    apart = {(1, "12:00", "12:07"): "3.00", (1, "12:11", "12:16"): "4.00"}
+    assert windows(rig, "closed") == apart
+    assert windows(rig, "corrected") == apart | {(None, "12:20", "12:25"): "9.00"}
+
+    pay(rig, (1, 8, "12:07"))
+    rig.wait()
+    assert windows(rig, "corrected") == {(1, "12:00", "12:16"): "15.00", (None, "12:20", "12:25"): "9.00"}
+
+    pay(rig, (1, 16, "11:56"), (2, 0, "14:00"))
+    rig.wait()
+    assert windows(rig, "corrected", "final") == {
+        (1, "11:56", "12:16", True): "31.00",
+        (None, "12:20", "12:25", True): "9.00",
+        (2, "14:00", "14:05", False): "0.00",
+    }
+    retracted = [event["before"] for event in results(rig, "corrected") if event["op"] == "d"]
+    assert retracted == [{"user_id": 1, "window_start": at(time)} for time in ("12:11", "12:00")]
+    assert late_keys(rig, "closed") == [{"id": 5}, {"id": 6}]
+
+
+def test_commit_and_processing_time_close_a_window_with_no_further_event(rig):
+    seconds = {"window": {"tumbling": "1s"}, "watermark": 0, "by": []}
+    start(rig, committed=seconds | {"time": "commit"}, processed=seconds | {"time": "Processing"})
+    [(before,)] = rig.sql("SELECT to_char(now() AT TIME ZONE 'UTC', 'YYYY-MM-DD\"T\"HH24:MI:SSZ')")
+    rig.sql("INSERT INTO payments (amount) VALUES (1), (2)")
+    for stream in ("committed", "processed"):
+        eventually(lambda own=stream: sum(float(each["after"]["total"]) for each in results(rig, own)) == 3, 240)
+        assert results(rig, stream)[0]["after"]["window_start"] >= before
+        assert figures(rig, stream).late == 0
