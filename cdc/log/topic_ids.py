@@ -12,7 +12,7 @@ import confluent_kafka
 from confluent_kafka.admin import TopicDescription  # type: ignore[attr-defined]
 
 # In a later release, one more reference could have an owner.
-_KNOWN_TO_LEAK = [int(number) for number in re.findall(r"\d+", confluent_kafka.__version__)[:2]] <= [2, 16]
+_KNOWN_TO_LEAK = [int(number) for number in re.findall(r"\d+", str(confluent_kafka.__version__))[:2]] <= [2, 16]
 
 
 def take_id(description: TopicDescription) -> str:

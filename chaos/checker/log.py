@@ -14,7 +14,7 @@ PATIENCE_SECONDS = 180
 
 class Log:
     def __init__(self, brokers: str, topics: Collection[str], partitions: int) -> None:
-        self._config = {"bootstrap.servers": brokers, "log_level": 0}
+        self._config: dict[str, str | int | float] = {"bootstrap.servers": brokers, "log_level": 0}
         self._next = {(topic, number): 0 for topic in topics for number in range(partitions)}
 
     def new_records(self) -> Iterator[tuple[str, Record]]:

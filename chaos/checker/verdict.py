@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from chaos.checker import expected
-from chaos.checker.history import Entry, History, Topic
+from chaos.checker.history import Entry, History, Row, Topic
 from chaos.checker.log import Log
 from chaos.checker.stores import Stores
 from chaos.checker.watcher import Watcher
@@ -48,7 +48,7 @@ class Checker:
             ("order:", self._stores.hashes, expected.ORDER_HASHES),
             ("spend:", self._stores.hashes, expected.SPEND),
         ):
-            rows = dict(self._query(query))
+            rows: dict[str, Row] = dict(self._query(query))
             self.rows_compared += len(rows)
             problems += expected.differences(view, read(view), rows)
         return problems
