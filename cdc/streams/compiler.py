@@ -64,9 +64,13 @@ def compile_stream(settings: StreamSettings, inputs: Sequence[Input], tables: Ta
 
 
 def _options(settings: StreamSettings) -> dict[str, str]:
-    options = {"table.exec.state.ttl": f"{milliseconds(settings.state_ttl)} ms"} if settings.state_ttl else {}
-    # It would keep every window for good, and a window's changes are in order without it.
-    return options | ({"table.exec.sink.upsert-materialize": "NONE"} if settings.window else {})
+    if settings.window:  # the materializer would keep every window for good, and their changes are in order without it
+        return {"table.exec.sink.upsert-materialize": "NONE"}
+    return {
+        "table.exec.state.ttl": f"{milliseconds(settings.state_ttl) if settings.state_ttl else 0} ms",
+        # A retraction that differs from its row, as with NOW(), would leave that row behind.
+        "table.optimizer.non-deterministic-update.strategy": "TRY_RESOLVE",
+    }
 
 
 def _require_free_names(settings: StreamSettings) -> None:

@@ -11,8 +11,6 @@ OPTIONS = {
     "table.local-time-zone": "UTC",
     "table.plan.compile.catalog-objects": "IDENTIFIER",  # a table's options hold secrets
     "table.optimizer.agg-phase-strategy": "ONE_PHASE",
-    # A retraction that differs from its row, as with NOW(), would leave that row behind.
-    "table.optimizer.non-deterministic-update.strategy": "TRY_RESOLVE",
 }
 
 
