@@ -26,7 +26,7 @@ def stop_servers_on_sigterm() -> None:
 def run_campaign(
     seed: int = 1,
     faults: Count = 1000,
-    per_round: Count = 32,
+    per_round: Count = 50,
     only: Annotated[list[str] | None, typer.Option(help="Draw just this kind. Repeatable.")] = None,
 ) -> None:
     """Inflict faults under writes, and check every promise after each round."""

@@ -11,7 +11,7 @@ from chaos.faults import Kind
 from chaos.trial import Trial, say, trial
 
 RATE = 12
-MEAN_PAUSE_SECONDS = 1.0
+MEAN_PAUSE_SECONDS = 0.7
 
 
 @dataclass
@@ -36,12 +36,17 @@ def shuffled(kinds: Sequence[Kind], count: int, chance: Random) -> deque[Kind]:
 
 
 def campaign(
-    seed: int, kinds: Sequence[Kind], count: int, per_round: int, product: Mapping[str, str] | None = None
+    seed: int,
+    kinds: Sequence[Kind],
+    count: int,
+    per_round: int,
+    product: Mapping[str, str] | None = None,
+    brokers: int = 3,
 ) -> Outcome:
     """Stops at the first quiet point that finds a problem. The seed fixes the faults, and not their timing."""
     chance, outcome = Random(seed), Outcome()
     cards = shuffled(kinds, count, chance)
-    with trial(seed, RATE, brokers=3, copies=2, product=product) as running:
+    with trial(seed, RATE, brokers=brokers, copies=2, product=product) as running:
         checker = running.checker
         checker.watcher.start()
         while running.quiet_point():

@@ -71,4 +71,4 @@ def sabotaged_product(sabotage: Sabotage) -> Iterator[dict[str, str]]:
 
 def campaign_against(sabotage: Sabotage, seed: int) -> Outcome:
     with sabotaged_product(sabotage) as product:
-        return campaign(seed, [replace(KINDS[sabotage.fault], weight=1)], MOST_FAULTS, PER_ROUND, product)
+        return campaign(seed, [replace(KINDS[sabotage.fault], weight=1)], MOST_FAULTS, PER_ROUND, product, brokers=1)

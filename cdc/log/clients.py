@@ -103,6 +103,14 @@ class Kafka:
             yield
         except KafkaException as exception:
             raise self._classify(exception.args[0]) from None
+        except SystemError as exception:
+            # After a fatal error, such as being fenced, the library runs further callbacks with its exception pending.
+            cause = exception.__cause__
+            while isinstance(cause, SystemError):
+                cause = cause.__cause__
+            if not isinstance(cause, KafkaException):
+                raise
+            raise self._classify(cause.args[0]) from None
 
     def _classify(self, error: KafkaError) -> CdcError:
         if error.code() not in _SILENCE:
