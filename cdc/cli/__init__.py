@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from cdc.cli import local, operate, repair, report, streams, verify
+from cdc.cli import local, operate, repair, report, schema, streams, verify
 from cdc.diagnostics import configure_logging
 from cdc.errors import CdcError, ConfigError
 
@@ -22,6 +22,7 @@ for command in (
     report.status,
     report.tail,
     streams.sql,
+    schema.schema,
     verify.verify,
     operate.refresh,
     repair.rebuild,

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal, cast, get_args
 
-from pydantic import PlainValidator
+from pydantic import PlainValidator, WithJsonSchema
 
 from cdc.config.settings import invalid, suggest
+from cdc.config.spellings import SCALAR, any_case
 
 Operator = Literal["in", "not_in", "gt", "gte", "lt", "lte"]
 
@@ -48,4 +49,14 @@ def _condition(column: str, spelling: str, value: object) -> Condition:
     return Condition(column, cast(Operator, operator), tuple(texts))
 
 
-Where = Annotated[tuple[Condition, ...], PlainValidator(_conditions)]
+_VALUE = {"anyOf": [SCALAR, {"type": "null"}]}
+_VALUES = {"anyOf": [_VALUE, {"type": "array", "items": _VALUE, "minItems": 1}]}
+_COMPARISONS = {
+    "type": "object",
+    "properties": dict.fromkeys(_SPELLINGS, _VALUES),
+    "propertyNames": {"pattern": f"^({any_case('|'.join(_SPELLINGS))})$"},
+    "minProperties": 1,
+}
+_WRITTEN = {"title": "conditions", "type": "object", "additionalProperties": {"anyOf": [_VALUES, _COMPARISONS]}}
+
+Where = Annotated[tuple[Condition, ...], PlainValidator(_conditions), WithJsonSchema(_WRITTEN)]

@@ -16,13 +16,18 @@ from pydantic import (
     Field,
     SecretStr,
     ValidationInfo,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
 
+from cdc.config.spellings import SCALAR, TEXT, AlsoWritten, any_case
+
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?) *(s|sec|second|m|min|minute|h|hr|hour|d|day|w|week)s?", re.IGNORECASE)
+_UNITS = any_case("s|sec|second|m|min|minute|h|hr|hour|d|day|w|week")
+_DURATION = re.compile(rf"(\d{{1,9}}(?:\.\d+)?) *(?![mM][sS])({_UNITS})[sS]?")
+_NAME = "[A-Za-z0-9][A-Za-z0-9_-]{0,59}"
 
 
 def invalid(message: str, *at: str | int) -> PydanticCustomError:
@@ -47,7 +52,7 @@ def is_host(host: str) -> bool:
 
 
 def _name(value: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,59}", value):
+    if not re.fullmatch(_NAME, value):
         raise invalid("a name is 1 to 60 letters, digits, '_' or '-', and starts with a letter or digit.")
     return value
 
@@ -56,14 +61,20 @@ def _duration(value: object) -> timedelta:
     if isinstance(value, timedelta):
         return value
     match = _DURATION.fullmatch(str(value).strip())
-    if not match or match[0].lower().endswith("ms") or not 1 <= float(match[1]) * _SECONDS[match[2][0].lower()] < 1e11:
+    if not match or not 1 <= float(match[1]) * _SECONDS[match[2][0].lower()] < 1e11:
         raise invalid("expected a length of time with its unit, such as 30m, 12h or 7d.")
     return timedelta(seconds=float(match[1]) * _SECONDS[match[2][0].lower()])
 
 
-Name = Annotated[str, AfterValidator(_name)]
-Duration = Annotated[timedelta, BeforeValidator(_duration)]
-ColumnNames = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Name = Annotated[str, AfterValidator(_name), WithJsonSchema({**TEXT, "title": "name", "pattern": f"^{_NAME}$"})]
+Duration = Annotated[
+    timedelta,
+    BeforeValidator(_duration),
+    WithJsonSchema({**TEXT, "title": "duration", "pattern": f"^ *{_DURATION.pattern} *$"}),
+]
+ColumnNames = Annotated[
+    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value), AlsoWritten(TEXT)
+]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
@@ -85,7 +96,7 @@ class Settings(BaseModel):
 
 
 class ConnectorSettings(Settings):
-    type: Annotated[str, AnyCase]
+    type: Annotated[str, AnyCase] = Field(description="The kind of source.")
 
 
 def _broker_list(value: object) -> object:
@@ -100,11 +111,22 @@ def _property(value: object) -> object:
 
 
 class KafkaSettings(Settings):
-    brokers: Annotated[str, BeforeValidator(_broker_list), Field(min_length=1)]
-    partitions: int = Field(4, ge=1, le=10_000)
-    replication: int | None = Field(None, ge=1, le=32)
-    history: Duration = timedelta(days=7)
-    properties: Mapping[str, Annotated[SecretStr, BeforeValidator(_property)]] = {}
+    brokers: Annotated[
+        str, BeforeValidator(_broker_list), Field(min_length=1), AlsoWritten({"type": "array", "items": TEXT})
+    ] = Field(description="`host:port`, or several as a list or joined by commas.")
+    partitions: int = Field(
+        4, ge=1, le=10_000, description="Of each new topic of a table. That many workers can share a view."
+    )
+    replication: int | None = Field(
+        None, ge=1, le=32, description="Copies of each new topic. If left out, 3, or the number of brokers if fewer."
+    )
+    history: Duration = Field(
+        timedelta(days=7),
+        description="How long a new topic keeps every event and tombstone before compaction may drop it.",
+    )
+    properties: Mapping[str, Annotated[SecretStr, BeforeValidator(_property), WithJsonSchema(SCALAR)]] = Field(
+        {}, description="[librdkafka settings](configuration.md#kafka), given to every client. TLS and SASL go here."
+    )
 
     @field_validator("properties")
     @classmethod
@@ -123,9 +145,11 @@ class KafkaSettings(Settings):
 class PipelineSettings(Settings):
     """Connectors, streams and sinks are checked later, each by its own model."""
 
-    name: Name
-    kafka: KafkaSettings
-    connectors: dict[Name, dict[str, Any]] = {}
-    streams: dict[Name, dict[str, Any]] = {}
-    flink: dict[str, Any] = {}
-    sinks: dict[Name, dict[str, Any]] = {}
+    name: Name = Field(description="Scopes the pipeline's topics, consumer groups, slots and publications.")
+    kafka: KafkaSettings = Field(description="The cluster that holds the log.")
+    connectors: dict[Name, dict[str, Any]] = Field(
+        {}, description="Sources. With none, views can read only [topics that others write](foreign-topics.md)."
+    )
+    streams: dict[Name, dict[str, Any]] = Field({}, description="[Windows, joins and patterns](streams.md).")
+    flink: dict[str, Any] = Field({}, description="The Flink that runs the streams.")
+    sinks: dict[Name, dict[str, Any]] = Field({}, description="Stores. With none, the pipeline only fills topics.")

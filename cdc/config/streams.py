@@ -8,10 +8,12 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from cdc.config.settings import AnyCase, ColumnNames, Duration, Name, Settings, invalid, is_host
+from cdc.config.spellings import TEXT, AlsoWritten
 
 MAX_HOPS = 1000  # windows that one event is in
 MAX_DAYS = 999  # in one of Flink's intervals
-_ZERO = re.compile(r"0+(\.0+)? *[a-z]*", re.IGNORECASE)
+_ZERO = re.compile(r"0+(\.0+)? *[A-Za-z]*")
+_WRITTEN_ZERO = {"title": "duration", "anyOf": [{"const": 0}, {**TEXT, "pattern": f"^ *{_ZERO.pattern} *$"}]}
 _WINDOW_KEYS = ("source", "time", "watermark", "window", "by", "compute", "early")
 _SQL_KEYS = ("inputs", "sql", "key", "state_ttl")
 
@@ -20,7 +22,7 @@ def _zero_as_duration(value: object) -> object:
     return timedelta(0) if _ZERO.fullmatch(str(value).strip()) else value
 
 
-Delay = Annotated[Duration, BeforeValidator(_zero_as_duration)]
+Delay = Annotated[Duration, BeforeValidator(_zero_as_duration), AlsoWritten(_WRITTEN_ZERO)]
 
 
 class TimeColumn(Settings):
@@ -47,7 +49,7 @@ def _table(value: object) -> object:
     return value
 
 
-Time = Annotated[Literal["commit", "processing"] | TimeColumn, BeforeValidator(_time)]
+Time = Annotated[Literal["commit", "processing"] | TimeColumn, BeforeValidator(_time), AlsoWritten(TEXT)]
 Table = Annotated[str, BeforeValidator(_table)]
 
 

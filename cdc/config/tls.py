@@ -5,7 +5,7 @@ import ssl
 from pathlib import Path
 from typing import Annotated, NoReturn, Self
 
-from pydantic import AfterValidator, BeforeValidator, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from cdc.config.settings import Settings, invalid
 from cdc.errors import FatalError
@@ -45,9 +45,21 @@ def _refuse_passphrase() -> NoReturn:
 class TlsSettings(Settings):
     """The server's certificate and name are always verified."""
 
-    ca: _PemFile | None = None
-    certificate: _PemFile | None = None
-    key: _PemFile | None = None
+    model_config = ConfigDict(title="TLS")
+
+    ca: _PemFile | None = Field(
+        None,
+        description="A PEM file of the authorities to trust, in place of the system's. For Redis, the system's are "
+        "trusted as well.",
+    )
+    certificate: _PemFile | None = Field(
+        None, description="A PEM file with a client certificate, for a server that asks for one."
+    )
+    key: _PemFile | None = Field(
+        None,
+        description="Its private key, not encrypted, if that is not inside `certificate`. For Postgres, others must "
+        "not be able to read the file.",
+    )
 
     @model_validator(mode="after")
     def _usable(self) -> Self:

@@ -16,10 +16,13 @@ TopicFormat = Literal["debezium", "json"]
 class ShapeSettings(Settings):
     """Applied in this order."""
 
-    where: Where = ()
-    columns: ColumnNames = ()
-    rename: Mapping[str, str] = {}
-    transform: str | None = None
+    where: Where = Field(default=(), description="[Conditions](shaping.md#where) that a row must pass.")
+    columns: ColumnNames = Field(default=(), description="The columns to store. All, if left out.")
+    rename: Mapping[str, str] = Field(default={}, description="Each column's name in the view, as `{COLUMN: NAME}`.")
+    transform: str | None = Field(
+        default=None,
+        description="[A Python function](shaping.md#transform) that each row passes through, as `module:function`.",
+    )
 
     @property
     def shaping(self) -> dict[str, Any]:
@@ -43,9 +46,15 @@ def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
 class ForeignTopic(Settings):
     """A topic that someone else writes. What is left out is found from its records."""
 
-    topic: Annotated[str, AfterValidator(_topic_name)]
-    format: Annotated[TopicFormat | None, AnyCase] = None
-    key: Annotated[ColumnNames, AfterValidator(_distinct)] = ()
+    topic: Annotated[str, AfterValidator(_topic_name)] = Field(description="The topic's name. It is only ever read.")
+    format: Annotated[TopicFormat | None, AnyCase] = Field(
+        None, description="If left out, what most of the newest 200 records are."
+    )
+    key: Annotated[ColumnNames, AfterValidator(_distinct)] = Field(
+        (),
+        description="The key's columns, in the order for ids. If left out, the fields of most of those records' keys."
+        " A key that is a single value is then `id` if the rows hold it there, and otherwise `key`.",
+    )
 
     @property
     def asked(self) -> str:
@@ -62,9 +71,12 @@ def _source(value: object) -> object:
 
 
 class ViewSettings(ShapeSettings):
-    source: Annotated[str | ForeignTopic, BeforeValidator(_source)] = Field(alias="from")
+    source: Annotated[str | ForeignTopic, BeforeValidator(_source)] = Field(
+        alias="from",
+        description="[A table, a document or a stream](configuration.md#views), or a topic that someone else writes.",
+    )
 
 
 class SinkSettings(Settings):
-    type: Annotated[str, AnyCase]
-    views: Mapping[Name, ViewSettings] = Field(min_length=1)
+    type: Annotated[str, AnyCase] = Field(description="The kind of store.")
+    views: Mapping[Name, ViewSettings] = Field(min_length=1, description="What the store holds.")

@@ -2,9 +2,10 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, PlainValidator
+from pydantic import AfterValidator, PlainValidator, WithJsonSchema
 
 from cdc.config.settings import invalid
+from cdc.config.spellings import TEXT
 from cdc.log.names import is_topic_name
 from cdc_postgres import identifiers
 
@@ -22,5 +23,5 @@ def _topic(name: str) -> str:
     return name
 
 
-TableName = Annotated[tuple[str, str], PlainValidator(_table)]
+TableName = Annotated[tuple[str, str], PlainValidator(_table), WithJsonSchema(TEXT)]
 TopicName = Annotated[str, AfterValidator(_topic)]

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_v
 
 from cdc import ConnectorSettings, Settings
 from cdc.config.settings import ColumnNames, Name, invalid, is_host
+from cdc.config.spellings import TEXT, AlsoWritten
 from cdc.config.tls import TlsSettings
 from cdc_postgres import identifiers
 from cdc_postgres.documents.settings import DocumentSettings
@@ -21,8 +22,10 @@ SHORTEST_MASK_KEY = 16
 
 
 class MaskSettings(Settings):
-    hash: SecretStr | None = None
-    constant: str | None = None
+    hash: SecretStr | None = Field(
+        None, description="A secret of 16 characters or more, with which each value is hashed."
+    )
+    constant: str | None = Field(None, description="The text that replaces each value. Give either this or `hash`.")
 
     @model_validator(mode="before")
     @classmethod
@@ -40,12 +43,28 @@ class MaskSettings(Settings):
 
 
 class TableSettings(Settings):
-    name: str
-    exclude: ColumnNames = ()
-    columns: ColumnNames = ()
-    key: ColumnNames = ()
-    mask: Mapping[str, MaskSettings] = {}
-    topic: TopicName | None = None
+    name: str = Field(description="[A name or a wildcard](configuration.md#table-names).")
+    exclude: ColumnNames = Field(
+        (),
+        description="Columns that never reach Kafka. The exclusions of every matching entry hold. A column that no "
+        "matching table has is an error.",
+    )
+    columns: ColumnNames = Field(
+        (), description="The only columns to capture, the key among them. Not together with `exclude`."
+    )
+    key: ColumnNames = Field(
+        (),
+        description="The columns of a unique index: `NOT NULL`, not deferrable, and within the replica identity. If "
+        "left out, the primary key, or the replica identity's index.",
+    )
+    mask: Mapping[str, MaskSettings] = Field(
+        {}, description="Columns whose values are [hashed or replaced](postgres.md#masked-columns) before Kafka."
+    )
+    topic: TopicName | None = Field(
+        None,
+        description="Up to 249 letters, digits, `.`, `_` or `-`. Not for a wildcard. If left out, "
+        "`<pipeline>.<connector>.<schema>.<table>`.",
+    )
 
     @cached_property
     def pattern(self) -> identifiers.Pattern:
@@ -67,18 +86,43 @@ class TableSettings(Settings):
         return self
 
 
-_Table = Annotated[TableSettings, BeforeValidator(lambda value: value if isinstance(value, dict) else {"name": value})]
+_Table = Annotated[
+    TableSettings,
+    BeforeValidator(lambda value: value if isinstance(value, dict) else {"name": value}),
+    AlsoWritten(TEXT),
+]
 
 
 class PostgresSettings(ConnectorSettings):
-    url: SecretStr
-    password: SecretStr | None = None
-    tls: TlsSettings | None = None
-    tables: list[_Table] = Field([], min_length=1)
-    documents: Mapping[Name, DocumentSettings] = {}
-    outbox: OutboxSettings | None = None
-    slot: str | None = None
-    publication: str | None = Field(None, min_length=1)
+    url: SecretStr = Field(
+        description="A libpq URL or `key=value` string. It may list several hosts, of which the primary is used. It "
+        "must lead to Postgres itself, not to a pooler."
+    )
+    password: SecretStr | None = Field(
+        None, description="The password, if `url` has none. It takes [any character](security.md#secrets) as it is."
+    )
+    tls: TlsSettings | None = Field(None, description="Turns [TLS](security.md#tls) on, even as `{}`.")
+    tables: list[_Table] = Field(
+        [],
+        min_length=1,
+        description="The tables to capture: names, wildcards or entries. A connector needs this, `documents` or "
+        "`outbox`.",
+    )
+    documents: Mapping[Name, DocumentSettings] = Field(
+        {}, description="[Rows with their related rows nested in them](documents.md)."
+    )
+    outbox: OutboxSettings | None = Field(None, description="[A table whose inserts become messages](outbox.md).")
+    slot: str | None = Field(
+        None,
+        description="Up to 63 lower-case letters, digits or `_`. Created if it is missing. If left out, "
+        "`cdc_<pipeline>_<connector>`.",
+    )
+    publication: str | None = Field(
+        None,
+        min_length=1,
+        description="Up to 63 bytes. One that is named here is a DBA's: Headrace never creates, alters or drops it. "
+        "If left out, `cdc_<pipeline>_<connector>`.",
+    )
 
     @field_validator("url")
     @classmethod

@@ -27,11 +27,27 @@ JsonObject = Annotated[dict[str, Any], BeforeValidator(_as_json)]
 
 
 class IndexSettings(ViewSettings):
-    index: str | None = None
-    mappings: Annotated[JsonObject, AfterValidator(overrides.normalized)] = Field(default_factory=dict)
-    settings: Annotated[JsonObject, AfterValidator(index_settings.normalized)] = Field(default_factory=dict)
-    routing: str | None = Field(None, min_length=1)
-    pipeline: str | None = Field(None, min_length=1)
+    index: str | None = Field(
+        None,
+        description="The alias to search: up to 200 lower-case letters, digits, `.`, `_` or `-`, starting with a "
+        "letter or digit. If left out, the view's name.",
+    )
+    mappings: Annotated[JsonObject, AfterValidator(overrides.normalized)] = Field(
+        default_factory=dict, description="[Merged over the default mappings](elasticsearch.md#mappings)."
+    )
+    settings: Annotated[JsonObject, AfterValidator(index_settings.normalized)] = Field(
+        default_factory=dict, description="[The index's settings](elasticsearch.md#settings)."
+    )
+    routing: str | None = Field(
+        None,
+        min_length=1,
+        description="[The column that chooses a document's shard](elasticsearch.md#routing). If left out, the id does.",
+    )
+    pipeline: str | None = Field(
+        None,
+        min_length=1,
+        description="[The ingest pipeline](elasticsearch.md#ingest-pipelines) that documents pass through.",
+    )
 
     @property
     def definition(self) -> dict[str, Any]:
@@ -43,11 +59,18 @@ class IndexSettings(ViewSettings):
 
 
 class ElasticsearchSettings(SinkSettings):
-    url: SecretStr
-    password: SecretStr | None = None
-    api_key: SecretStr | None = None
-    tls: TlsSettings | None = None
-    views: Mapping[Name, IndexSettings] = Field(min_length=1)
+    url: SecretStr = Field(
+        description="`http://host:9200` or `https://user:password@host:9200`, with a path prefix if there is one. "
+        "With no port, 80 or 443."
+    )
+    password: SecretStr | None = Field(
+        None, description="The password, if `url` has none. It takes [any character](security.md#secrets) as it is."
+    )
+    api_key: SecretStr | None = Field(
+        None, description="In place of a user and password: Elasticsearch's `encoded` value, or `ID:KEY`."
+    )
+    tls: TlsSettings | None = Field(None, description="The certificates for [TLS](security.md#tls).")
+    views: Mapping[Name, IndexSettings] = Field(min_length=1, description="The indexes.")
 
     def alias(self, view: str) -> str:
         return self.views[view].index or view

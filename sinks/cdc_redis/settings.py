@@ -11,6 +11,7 @@ from redis import ConnectionPool, RedisError
 
 from cdc import Settings, SinkSettings, ViewSettings
 from cdc.config.settings import AnyCase, Duration, Name, invalid, is_host
+from cdc.config.spellings import TEXT, AlsoWritten
 from cdc.config.tls import TlsSettings
 from cdc_redis.template import Template
 
@@ -41,13 +42,19 @@ TemplateText = Annotated[str, AfterValidator(_template)]
 
 
 class RedisViewSettings(ViewSettings):
-    form: Annotated[Form, AnyCase] = Field("hash", alias="as")
-    key: TemplateText
-    member: TemplateText | None = None
-    score: str | None = None
-    count: str | None = None
-    sum: Mapping[str, str] = {}
-    ttl: Duration | None = None
+    form: Annotated[Form, AnyCase] = Field("hash", alias="as", description="[What a key holds](redis.md#settings).")
+    key: TemplateText = Field(description="A [template](redis.md#templates) for each row's key.")
+    member: TemplateText | None = Field(
+        None, description="Required for `set` and `sorted_set`: a template for each row's member."
+    )
+    score: str | None = Field(None, description="Required for `sorted_set`: a column of numbers, dates or timestamps.")
+    count: str | None = Field(None, description="For `aggregate`: the field that holds the number of rows.")
+    sum: Mapping[str, str] = Field(
+        {}, description="For `aggregate`: `{FIELD: COLUMN}`. An aggregate needs `count`, `sum` or both."
+    )
+    ttl: Duration | None = Field(
+        None, description="For `hash` and `json`: how long a key lives after its row's last change."
+    )
 
     @model_validator(mode="after")
     def _fits_the_form(self) -> Self:
@@ -91,10 +98,15 @@ def _sentinel_address(text: str) -> tuple[str, int]:
 
 class SentinelSettings(Settings):
     hosts: Annotated[
-        tuple[str, ...], BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
-    ] = Field(min_length=1)
-    user: str | None = None
-    password: SecretStr | None = None
+        tuple[str, ...],
+        BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),
+        Field(min_length=1),
+        AlsoWritten(TEXT),
+    ] = Field(
+        description="Joined by commas, if text. The default port is 26379. The first to know the primary is believed."
+    )
+    user: str | None = Field(None, description="For the Sentinels' own login. That of Redis is never sent to them.")
+    password: SecretStr | None = Field(None, description="For that login.")
 
     @property
     def addresses(self) -> list[tuple[str, int]]:
@@ -108,11 +120,18 @@ class SentinelSettings(Settings):
 
 
 class RedisSettings(SinkSettings):
-    url: SecretStr
-    password: SecretStr | None = None
-    tls: TlsSettings | None = None
-    sentinel: SentinelSettings | None = None
-    views: Mapping[Name, RedisViewSettings] = Field(min_length=1)
+    url: SecretStr = Field(
+        description="`redis://user:password@host:6379/0`, `rediss://` for TLS, or `unix:///path`, with redis-py's "
+        "`?options`. Redis 7 or later, not a Cluster, with no `allkeys-*` eviction policy."
+    )
+    password: SecretStr | None = Field(
+        None, description="The password, if `url` has none. It takes [any character](security.md#secrets) as it is."
+    )
+    tls: TlsSettings | None = Field(None, description="The certificates for [TLS](security.md#tls).")
+    sentinel: SentinelSettings | None = Field(
+        None, description="[The Sentinels](security.md#redis-sentinel) that know the primary."
+    )
+    views: Mapping[Name, RedisViewSettings] = Field(min_length=1, description="The families of keys.")
 
     @property
     def primary_name(self) -> str:

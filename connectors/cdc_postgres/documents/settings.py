@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from cdc import Settings
 from cdc.config.conditions import Where
 from cdc.config.settings import ColumnNames, invalid
+from cdc.config.spellings import TEXT, AlsoWritten
 from cdc_postgres.names import TableName, TopicName
 
 MAX_TABLES = 200
@@ -25,15 +26,23 @@ Join = Annotated[Mapping[str, str] | str, BeforeValidator(_join)]
 
 
 class ThroughSettings(Settings):
-    table: TableName
-    join: Join | None = None
+    table: TableName = Field(description="The link table. It needs no key.")
+    join: Join | None = Field(None, description="The join into it, written as an embed's is.")
 
 
 class PartSettings(Settings):
-    table: TableName
-    columns: ColumnNames = ()
-    where: Where = ()
-    embed: Mapping[str, "EmbedSettings"] = {}
+    table: TableName = Field(description="One table, spelt as in `tables`. It needs a key.")
+    columns: ColumnNames = Field(
+        (), description="The columns to hold. All, if left out. A document always holds its key."
+    )
+    where: Where = Field(
+        (),
+        description="[Conditions](shaping.md#where) on the table's rows, which Postgres evaluates. A document that "
+        "stops matching is deleted.",
+    )
+    embed: Mapping[str, "EmbedSettings"] = Field(
+        {}, description="Embeds by field name, nested to any depth, with up to 200 tables in all."
+    )
 
     def table_names(self) -> Iterator[tuple[str, str]]:
         yield self.table
@@ -43,14 +52,27 @@ class PartSettings(Settings):
 
 
 _Through = Annotated[
-    ThroughSettings, BeforeValidator(lambda value: value if isinstance(value, dict) else {"table": value})
+    ThroughSettings,
+    BeforeValidator(lambda value: value if isinstance(value, dict) else {"table": value}),
+    AlsoWritten(TEXT),
 ]
 
 
 class EmbedSettings(PartSettings):
-    join: Join | None = None
-    through: _Through | None = None
-    order_by: ColumnNames = ()
+    join: Join | None = Field(
+        None,
+        description="`{outer column: embedded column, ...}`, which needs no foreign key. Or a foreign key's column or"
+        " name. If left out, the one foreign key.",
+    )
+    through: _Through | None = Field(
+        None,
+        description="A link table. The embed's own `join` then leads out of it, and `where` and `order_by` may name "
+        "its columns. If left out, the one table that refers to both.",
+    )
+    order_by: ColumnNames = Field(
+        (),
+        description="Columns, each with `desc` if wanted. The table's key breaks ties, so an array's order is fixed.",
+    )
 
     @property
     def order(self) -> list[tuple[str, bool]]:
@@ -61,7 +83,7 @@ class EmbedSettings(PartSettings):
 
 
 class DocumentSettings(PartSettings):
-    topic: TopicName | None = None
+    topic: TopicName | None = Field(None, description="If left out, `<pipeline>.<connector>.<name>`.")
 
     @model_validator(mode="before")
     @classmethod

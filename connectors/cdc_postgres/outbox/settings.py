@@ -1,5 +1,7 @@
 """What a pipeline file says under `outbox:`."""
 
+from pydantic import Field
+
 from cdc import Settings
 from cdc_postgres.names import TableName, TopicName
 
@@ -7,12 +9,18 @@ from cdc_postgres.names import TableName, TopicName
 class OutboxSettings(Settings):
     """All but `table` and `topic_prefix` name a column."""
 
-    table: TableName
-    topic_prefix: TopicName
-    topic: str = "topic"
-    key: str = "key"
-    payload: str = "payload"
-    headers: str | None = None
+    table: TableName = Field(description="The outbox. It needs a primary key.")
+    topic_prefix: TopicName = Field(
+        description="Each row's topic must start with this. It cannot lie within `<pipeline>.<connector>.`."
+    )
+    topic: str = Field("topic", description="The column with the topic's whole name.")
+    key: str = Field("key", description="The column with the message's key. Messages with a NULL key have no order.")
+    payload: str = Field(
+        "payload",
+        description="The column with its value: JSON as JSON, `bytea` as its bytes, anything else as text. NULL is a "
+        "tombstone.",
+    )
+    headers: str | None = Field(None, description="A column with a JSON object of headers.")
 
     @property
     def columns(self) -> dict[str, str]:

@@ -1,0 +1,142 @@
+"""The JSON Schema of a pipeline file, made from the models of Headrace and of each installed plugin."""
+
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+from importlib.metadata import entry_points
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
+
+from cdc.config.settings import PipelineSettings
+from cdc.config.spellings import TEXT, any_case
+from cdc.config.streams import FlinkSettings, StreamSettings
+from cdc.errors import FatalError
+
+DEFINITIONS = "#/definitions/"
+
+_VARIABLE = {**TEXT, "pattern": r"\$\{"}
+_QUOTED = {
+    "integer": {**TEXT, "pattern": r"^ *[-+]?\d[\d_]*(\.0+)? *$"},
+    "number": {**TEXT, "pattern": r"^ *[-+]?[\d._]+([eE][-+]?\d+)? *$"},
+    "boolean": {**TEXT, "pattern": f"^({any_case('true|false|yes|no|on|off|t|f|y|n|1|0')})$"},
+}
+_LINK = re.compile(r"\[([^]]+)\]\([^)]+\)")
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+class _Generator(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False  # a title then names a kind of value, such as a duration
+
+    def encode_default(self, dft: Any) -> Any:
+        if not isinstance(dft, timedelta):
+            return super().encode_default(dft)
+        seconds = dft.total_seconds()
+        unit = next((unit for unit, length in _UNITS.items() if seconds and seconds % length == 0), "s")
+        return f"{seconds / _UNITS[unit]:g}{unit}"
+
+
+def plain_schema() -> JsonSchemaValue:
+    """Each value in its own type, with descriptions in Markdown. The reference is written from this one."""
+    plugins = {section: _installed(section) for section in ("connectors", "sinks")}
+    models = [PipelineSettings, StreamSettings, FlinkSettings, *plugins["connectors"].values()]
+    models += plugins["sinks"].values()
+    found, schema = models_json_schema(
+        [(model, "validation") for model in dict.fromkeys(models)],
+        ref_template=DEFINITIONS + "{model}",
+        schema_generator=_Generator,
+    )
+    references = {model: reference for (model, _), reference in found.items()}
+    definitions = schema["$defs"]
+    root = definitions.pop(references[PipelineSettings]["$ref"].removeprefix(DEFINITIONS))
+    entries = {
+        section: _by_type({name: references[model] for name, model in kinds.items()})
+        for section, kinds in plugins.items()
+    }
+    for section, entry in (entries | {"streams": references[StreamSettings]}).items():
+        named = root["properties"][section]
+        named["patternProperties"] = dict.fromkeys(named["patternProperties"], entry)
+    root["properties"]["flink"] = {
+        "description": root["properties"]["flink"]["description"],
+        **references[FlinkSettings],
+    }
+    return {**root, "definitions": definitions}
+
+
+def editor_schema() -> JsonSchemaValue:
+    """For the file as an editor sees it, before variables are filled in. Draft 7 is the one that all editors know."""
+    about = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A Headrace pipeline"}
+    return about | _as_written(plain_schema())
+
+
+def _installed(section: str) -> dict[str, type[BaseModel]]:
+    models = {}
+    for entry in sorted(entry_points(group=f"cdc.{section}"), key=lambda each: each.name):
+        try:
+            models[entry.name.lower()] = entry.load().Settings
+        except (ImportError, AttributeError) as error:
+            remedy = "Install its package again, with all that it needs."
+            raise FatalError(f"The plugin for '{entry.name}' cannot be loaded: {error}.", remedy) from None
+    return models
+
+
+def _by_type(references: Mapping[str, JsonSchemaValue]) -> JsonSchemaValue:
+    def has_type(name: str) -> JsonSchemaValue:
+        return {"properties": {"type": {"title": name, "pattern": _spelt_like([name])}}, "required": ["type"]}
+
+    return {
+        "type": "object",
+        "properties": {"type": {**TEXT, "enum": list(references)}},
+        "required": ["type"],
+        "allOf": [{"if": has_type(name), "then": reference} for name, reference in references.items()],
+    }
+
+
+def _spelt_like(words: list[str]) -> str:
+    patterns = (any_case(re.sub(r"[^\w-]", r"\\\g<0>", word)).replace("_", "[-_ ]") for word in words)
+    return f"^({'|'.join(patterns)})$"
+
+
+def _as_written(plain: JsonSchemaValue) -> JsonSchemaValue:
+    node = {key: value for key, value in plain.items() if key not in ("title", "format", "writeOnly")}
+    notes = {key: node.pop(key) for key in ("description", "default") if key in node}
+    if notes.get("default") in (None, [], {}):
+        notes.pop("default", None)
+    if "properties" in node:
+        notes.pop("description", None)  # a model's docstring is for its programmers
+    elif "description" in notes:
+        notes["description"] = _LINK.sub(r"\1", notes["description"])
+    if named := node.pop("patternProperties", None):
+        [(pattern, entry)] = named.items()
+        node |= {"propertyNames": {"pattern": pattern}, "additionalProperties": entry}
+    for key in ("items", "additionalProperties"):
+        if isinstance(node.get(key), dict):
+            node[key] = _as_written(node[key])
+    for key in {"properties", "definitions"} & node.keys():
+        node[key] = {name: _as_written(each) for name, each in node[key].items()}
+    for name in node.get("properties", {}).keys() - set(node.get("required", ())):
+        node["properties"][name] = _any_of([node["properties"][name], {"type": "null"}])  # `key:` alone is the default
+    return notes | _any_of(_spellings(node))
+
+
+def _spellings(node: JsonSchemaValue) -> list[JsonSchemaValue]:
+    kind = node.get("type")
+    if "anyOf" in node:
+        return [_as_written(each) for each in node["anyOf"]]
+    if kind == "string" and ("enum" in node or "const" in node):
+        return [node, {**TEXT, "pattern": _spelt_like(node.get("enum") or [node["const"]])}, _VARIABLE]
+    if kind == "string":
+        return [node, _VARIABLE] if "pattern" in node else [node | {"type": ["string", "number"]}]
+    return [node, _QUOTED[kind], _VARIABLE] if isinstance(kind, str) and kind in _QUOTED else [node]
+
+
+def _any_of(choices: list[JsonSchemaValue]) -> JsonSchemaValue:
+    """Flat, and with the notes outside, where editors show them."""
+    notes: JsonSchemaValue = {}
+    flat: list[JsonSchemaValue] = []
+    for choice in map(dict, choices):
+        notes |= {key: choice.pop(key) for key in ("description", "default") if key in choice}
+        flat += [each for each in choice.get("anyOf", [choice]) if each not in flat]
+    return notes | (flat[0] if len(flat) == 1 else {"anyOf": flat})
