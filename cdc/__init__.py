@@ -1,4 +1,7 @@
-"""Headrace: change data capture through Kafka. These names are what connectors and sinks are written against."""
+"""Headrace: change data capture through Kafka. These names run a pipeline, and are what plugins are written against."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from cdc.config.settings import ConnectorSettings, Settings
 from cdc.config.views import SinkSettings, ViewSettings
@@ -8,6 +11,18 @@ from cdc.finding import Finding
 from cdc.inspection import Inspector, Item
 from cdc.schema import Column, Kind, Schema, Type
 from cdc.sink import Batch, Change, Generation, Origin, Rejection, Sink, View
+
+if TYPE_CHECKING:
+    from cdc.api import Pipeline, Run, VerificationError, load
+    from cdc.verify import Report
+else:
+
+    def __getattr__(name: str) -> object:
+        """These need Kafka's client and the whole framework, so they are imported on first use."""
+        if name in __all__:
+            return getattr(import_module("cdc.api"), name)
+        raise AttributeError(f"module 'cdc' has no attribute {name!r}")
+
 
 __all__ = [
     "Batch",
@@ -28,9 +43,12 @@ __all__ = [
     "Log",
     "Message",
     "Origin",
+    "Pipeline",
     "Progress",
     "Rejection",
+    "Report",
     "Rows",
+    "Run",
     "Schema",
     "Session",
     "Settings",
@@ -40,6 +58,8 @@ __all__ = [
     "Survey",
     "TransientError",
     "Type",
+    "VerificationError",
     "View",
     "ViewSettings",
+    "load",
 ]

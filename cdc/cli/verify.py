@@ -3,12 +3,11 @@
 import json as plain_json
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
 import typer
-from msgspec import Raw
 
 from cdc import verify as verifying
 from cdc.cli.options import DEFAULT_FILE, File, Json, Timeout, printable
@@ -17,9 +16,7 @@ from cdc.config.pipeline import ViewPlan, load
 from cdc.errors import ConfigError
 from cdc.signals import unwind_on_signals
 from cdc.verify import Drift, Report
-
-FIELDS_SHOWN = 5
-VALUE_WIDTH = 100
+from cdc.verify.wording import report_lines
 
 
 def verify(
@@ -54,7 +51,7 @@ _Run = Callable[[ViewPlan, Callable[[Drift], None] | None], Report]
 class _TextOutput:
     def view(self, plan: ViewPlan, run: _Run) -> Report:
         report = run(plan, None)
-        for line in _lines(report):
+        for line in report_lines(report):
             print(printable(line), flush=True)
         return report
 
@@ -95,36 +92,3 @@ def _encode(value: object) -> str:
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else plain_json.dumps(each)[1:-1] for each in text)
-
-
-def _lines(report: Report) -> Iterator[str]:
-    yield f"{report.view}: {_summary(report)}"
-    for drift in report.examples:
-        row = f"row {_value(drift.key)}" if drift.key else ""
-        name = row if drift.id is None else f"{drift.id} ({row})" if row else drift.id
-        yield f"  {drift.kind} {name}{', repaired' * drift.repaired}"
-        for field in drift.fields[:FIELDS_SHOWN]:
-            yield f"    {field.path or 'all of it'}: expected {_value(field.expected)}, found {_value(field.found)}"
-        if len(drift.fields) > FIELDS_SHOWN:
-            yield f"    and {len(drift.fields) - FIELDS_SHOWN} more field(s)"
-        if drift.reason:
-            yield f"    {drift.reason}"
-    if more := report.drifted - len(report.examples):
-        yield f"  and {more:,} more. --json lists them all."
-    if report.problem:
-        yield from (f"  {line}" for line in report.problem.split("\n"))
-
-
-def _summary(report: Report) -> str:
-    hot = f" {report.too_hot:,} item(s) changed too often to be judged." if report.too_hot else ""
-    if not report.drifted:
-        return "not verified." if report.problem else f"equal to its {report.rows:,} row(s).{hot}"
-    counts = f"{report.missing:,} missing, {report.extra:,} extra, {report.different:,} different"
-    rejected = f", {report.rejected:,} rejected" if report.rejected else ""
-    repaired = f" Repaired {report.repaired:,}{', and now equal' * report.ok}." if report.repaired else ""
-    return f"{counts}{rejected} in {report.rows:,} row(s).{repaired}{hot}"
-
-
-def _value(value: Raw) -> str:
-    text = bytes(value).decode() or "nothing"
-    return text if len(text) <= VALUE_WIDTH else f"{text[:VALUE_WIDTH]}..."

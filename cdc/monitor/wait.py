@@ -41,11 +41,17 @@ class Deadline:
                 time.sleep(min(0.5, POLL_SECONDS + waited / 50))
 
 
-def wait(pipeline: Pipeline, timeout: float | None = None) -> None:
-    """Raises `FatalError` at the time-out, and where waiting cannot help."""
+def wait(pipeline: Pipeline, timeout: float | None = None, watch: Callable[[], None] = lambda: None) -> None:
+    """Raises `FatalError` at the time-out, and where waiting cannot help. `watch` may raise, to end it sooner."""
     deadline = Deadline(timeout)
     with Observer(pipeline) as observer:
-        deadline.until(_Wait(observer).attempt)
+        waiting = _Wait(observer)
+
+        def attempt() -> None:
+            watch()
+            waiting.attempt()
+
+        deadline.until(attempt)
 
 
 def wait_for_log(observer: Observer, connector: str, deadline: Deadline, watch: Callable[[Checkpoint], None]) -> None:

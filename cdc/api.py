@@ -1,0 +1,163 @@
+"""Loads, runs, waits for and verifies a pipeline from Python, as an application's own tests do."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from cdc.config import pipeline as pipelines
+from cdc.destroy import destroy
+from cdc.errors import ConfigError, FatalError
+from cdc.finding import Finding
+from cdc.monitor.check import check
+from cdc.monitor.wait import Deadline, Pending, wait
+from cdc.verify import Report, verify, why_unverifiable
+from cdc.verify.wording import report_lines
+
+TIMEOUT_SECONDS = 120
+
+
+class VerificationError(FatalError):
+    """A view differs from its source, or could not be compared with it. `reports` has every view's, by label."""
+
+    reports: Mapping[str, Report]
+
+    @classmethod
+    def of(cls, reports: Mapping[str, Report]) -> "VerificationError":
+        error = cls("\n".join(line for report in reports.values() if not report.ok for line in report_lines(report)))
+        error.reports = reports
+        return error
+
+
+def load(path: str | os.PathLike[str], variables: Mapping[str, str] | None = None) -> "Pipeline":
+    """Read a pipeline file, and touch no server. `variables` fill its `${NAME}`s, over the environment's."""
+    return Pipeline(Path(path).absolute(), {**os.environ, **(variables or {})})
+
+
+class Pipeline:
+    """Its methods are the commands of their names, and it need not be this process that runs it."""
+
+    def __init__(self, path: Path, environment: Mapping[str, str]) -> None:
+        self._path = path
+        self._environment = environment
+        self._loaded = pipelines.load(path, environment)
+
+    def check(self) -> list[Finding]:
+        """Test every connection, privilege and table. Changes nothing."""
+        return check(self._loaded)
+
+    @contextmanager
+    def running(self, timeout: float | None = TIMEOUT_SECONDS) -> Iterator["Run"]:
+        """`cdc run`, for the length of the block. That begins once each source has a reader."""
+        command = [sys.executable, "-P", "-m", "cdc", "run", "--listen", "off", "--config", str(self._path)]
+        with tempfile.TemporaryFile() as log:
+            process = subprocess.Popen(command, env=self._environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            run = Run(self._loaded, process, log)
+            try:
+                Deadline(timeout).until(run._require_readers)
+                yield run
+                run._require_running()
+            finally:
+                run._stop()
+
+    def wait(self, timeout: float | None = TIMEOUT_SECONDS) -> None:
+        """Return when all that was committed before now is readable in every view."""
+        wait(self._loaded, timeout)
+
+    def verify(
+        self, view: str | None = None, *, repair: bool = False, timeout: float | None = TIMEOUT_SECONDS
+    ) -> dict[str, Report]:
+        """Compare one view, or all, with the source. Raises `VerificationError` unless each ends equal."""
+        return _verify(self._loaded, view, repair, timeout)
+
+    def destroy(self, *, topics: bool = False, views: bool = False) -> list[str]:
+        """Drop the slot and the publication, and topics and views if asked. Says what was done."""
+        return list(destroy(self._loaded, topics, views))
+
+
+class Run:
+    """A pipeline that `Pipeline.running` started. If it ends by itself, each method raises `FatalError` with why."""
+
+    def __init__(self, pipeline: pipelines.Pipeline, process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+        self._pipeline = pipeline
+        self._process = process
+        self._log_file = log
+        self._last_log: str | None = None
+
+    @property
+    def log(self) -> str:
+        """All that `cdc run` has written so far."""
+        if self._last_log is not None:
+            return self._last_log
+        descriptor = self._log_file.fileno()  # read without moving the place at which it writes
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def wait(self, timeout: float | None = TIMEOUT_SECONDS) -> None:
+        """As `Pipeline.wait`."""
+        wait(self._pipeline, timeout, self._require_running)
+
+    def verify(
+        self, view: str | None = None, *, repair: bool = False, timeout: float | None = TIMEOUT_SECONDS
+    ) -> dict[str, Report]:
+        """As `Pipeline.verify`."""
+        self._require_running()
+        try:
+            return _verify(self._pipeline, view, repair, timeout)
+        except VerificationError:
+            self._require_running()
+            raise
+
+    def _require_readers(self) -> None:
+        self._require_running()
+        if '"Started"' not in self.log:  # so its own check, which says most of what is wrong, has yet to pass
+            raise Pending("`cdc run` has not started.")
+        for name, connector in self._pipeline.connectors.items():
+            if not connector.status().reading:
+                raise Pending(f"No reader holds the source of {name}.")
+
+    def _require_running(self) -> None:
+        if (status := self._process.poll()) is not None:
+            raise FatalError(f"`cdc run` ended with status {status}.", "\n".join(_errors(self.log.splitlines())))
+
+    def _stop(self) -> None:
+        self._process.terminate()
+        try:
+            self._process.wait()  # it kills those of its processes that take too long
+        finally:
+            self._process.kill()  # after Ctrl-C
+            self._last_log = self.log
+
+
+def _verify(pipeline: pipelines.Pipeline, view: str | None, repair: bool, timeout: float | None) -> dict[str, Report]:
+    plans = pipeline.views if view is None else [pipeline.view(view)]
+    skipped = {
+        plan: f"The view {plan.label} cannot be verified. {why}"
+        for plan in plans
+        if (why := why_unverifiable(pipeline, plan))
+    }
+    if len(skipped) == len(plans):  # or a test would pass that proves nothing
+        raise ConfigError("\n".join(skipped.values()) or "The pipeline has no view to verify.")
+    for reason in skipped.values():
+        warnings.warn(reason, stacklevel=3)
+    reports = {plan.label: verify(pipeline, plan, repair, timeout) for plan in plans if plan not in skipped}
+    if not all(report.ok for report in reports.values()):
+        raise VerificationError.of(reports)
+    return reports
+
+
+def _errors(lines: Sequence[str]) -> Iterator[str]:
+    """The log's errors, and whatever else is no entry of it, such as the findings of a check."""
+    for line in lines:
+        entry = None
+        with suppress(ValueError):
+            entry = json.loads(line)
+        if not isinstance(entry, dict):
+            yield line
+        elif entry.get("level") == "error":
+            yield " ".join(str(entry[part]) for part in ("event", "remedy", "exception") if part in entry)
