@@ -11,7 +11,7 @@ from cdc.event import NULL
 from cdc.rows import decode_row
 from cdc.schema import Column, Type
 from cdc.streams.blueprint import Input
-from cdc.streams.flink.types import digits_of, flink_type
+from cdc.streams.flink.types import digits_of, element_of, flink_type
 from cdc.streams.tables import WATERMARK, input_columns
 
 Convert = Callable[[bytes], bytes]
@@ -110,7 +110,7 @@ def _converter(kind: Type) -> Convert:
 
 def _of_values(kind: Type) -> Convert:
     if kind.element:
-        element = _converter(kind.element)
+        element = _converter(element_of(kind))
         return lambda value: b"[%b]" % b",".join(element(bytes(each)) for each in _decode_list(value))
     if kind.fields:
         return _of_record(kind.fields)

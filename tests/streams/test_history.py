@@ -90,8 +90,9 @@ def test_lost_checkpoints_stop_the_stream_and_a_rebuild_tells_of_thinned_history
     running = rig.start()
     rig.wait(240)
     compact_eagerly(rig, "payments", tombstones_ms=60_000)
-    pay(rig, (1, 100, "12:03"), (2, 1, "12:14"))
-    rig.sql("UPDATE payments SET amount = 70 WHERE id = 1")
+    pay(rig, (1, 100, "12:03"))
+    rig.sql("UPDATE payments SET amount = 70")
+    pay(rig, (2, 1, "12:14"))
     rig.wait(240)
     assert windows(rig, "spend") == {(1, "12:00", "12:10"): "100.00"}
     eventually(lambda: figures(rig, "spend").checkpoint_ms)

@@ -44,13 +44,13 @@ def test_every_value_leaves_flink_as_it_came(rig):
     rig.start()
     rig.wait(240)
 
-    def rows(topic):
+    def cells(topic):
         """As text, so that 1.0 is not 1."""
-        records = rig.records(topic)
-        return {each.key: json.loads(each.value, parse_float=str, parse_int=str)["after"] for each in records}
+        rows = (json.loads(each.value, parse_float=str, parse_int=str)["after"] for each in rig.records(topic))
+        return {(row["id"], name): value for row in rows for name, value in row.items()}
 
     assert len(compacted(rig.records(rig.topic("things")))) == 10
-    assert rows(f"{rig.name}.same.results") == rows(rig.topic("things"))
+    assert cells(f"{rig.name}.same.results") == cells(rig.topic("things"))
 
 
 def test_value_that_flink_cannot_read_is_listed_until_it_is_corrected(rig):

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from confluent_kafka import murmur2
 
 from tests.examples.example import succeeds
 from tests.streams.streaming import PAYMENTS, SPEND, at, configure, figures, late_keys, pay, results, windows
@@ -110,3 +111,17 @@ def test_commit_and_processing_time_close_a_window_with_no_further_event(rig):
         eventually(lambda own=stream: sum(float(each["after"]["total"]) for each in results(rig, own)) == 3, 240)
         assert results(rig, stream)[0]["after"]["window_start"] >= before
         assert figures(rig, stream).late == 0
+
+
+def test_status_names_the_partition_that_holds_the_watermark_back(rig):
+    rig.sql(PAYMENTS)
+    configure(rig, ["payments"], {"spend": SPEND | {"idle": "1h"}}, partitions=2)
+    rig.start()
+    rig.wait(240)
+    ids = {murmur2(b'{"id":%d}' % n, 2): n for n in range(9)}
+    for partition, time in ((0, "12:30"), (1, "12:04")):
+        rig.sql("INSERT INTO payments VALUES (%s, 1, 1, %s)", [ids[partition], at(time)])
+    eventually(lambda: figures(rig, "spend").counted == 2)
+    shown = rig.cdc("status").stdout
+    assert f"{rig.topic('payments')}, partition 1" in shown
+    assert "12:01:00" in shown and "12:30:00" in shown

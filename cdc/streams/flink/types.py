@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from msgspec.structs import replace
+
 from cdc.errors import ConfigError
 from cdc.schema import Column, Kind, Type
 
@@ -45,9 +47,15 @@ def digits_of(decimal: Type) -> tuple[int, int]:
     return (19, 2) if decimal.name == "money" else (MAX_DIGITS, FREE_SCALE)
 
 
+def element_of(array: Type) -> Type:
+    """Postgres declares the digits of a `numeric(4,1)[]` on the array."""
+    assert array.element
+    return replace(array.element, name=array.name) if _DECLARED.match(array.name) else array.element
+
+
 def flink_type(ours: Type) -> str:
     if ours.element:
-        return f"ARRAY<{flink_type(ours.element)}>"
+        return f"ARRAY<{flink_type(element_of(ours))}>"
     if ours.fields:
         return f"ROW<{', '.join(f'{quoted(each.name)} {flink_type(each.type)}' for each in ours.fields)}>"
     return "DECIMAL({}, {})".format(*digits_of(ours)) if ours.kind == "decimal" else _NAMES.get(ours.kind, "STRING")
