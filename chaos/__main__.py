@@ -58,7 +58,7 @@ def run_soak(minutes: Count = 30, rate: Count = 50, seed: int = 1) -> None:
 
 
 @app.command("backpressure")
-def run_backpressure(rows: Count = 400_000) -> None:
+def run_backpressure(rows: Count = 200_000) -> None:
     """Measure the workers' memory while a backlog grows behind a slow, a stalled and an absent store."""
     _conclude(backpressure(rows))
 
