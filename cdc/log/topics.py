@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
@@ -17,6 +18,7 @@ from cdc.log.topic_ids import take_id
 
 # Only closed segments are compacted, and these topics are read from their start.
 _INTERNAL = {"segment.ms": "600000", "delete.retention.ms": "600000", "min.cleanable.dirty.ratio": "0.05"}
+PASSING = timedelta(days=7)  # for how long a passing topic keeps its records, at the least
 _CONFIGS_AT_ONCE = 25  # an answer takes tens of kilobytes a topic
 
 
@@ -37,7 +39,7 @@ def describe(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
 
 
 def ensure_event_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
-    history = _history_ms(kafka)
+    history = _milliseconds(kafka.settings.history)
     config = {"min.compaction.lag.ms": history, "delete.retention.ms": history}
     return _ensure(kafka, names, kafka.settings.partitions, config)
 
@@ -47,8 +49,9 @@ def ensure_message_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Top
 
 
 def ensure_passing_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
-    """For records that are read once, in one order, and kept for as long as any history."""
-    return _ensure(kafka, names, 1, {"cleanup.policy": "delete", "retention.ms": _history_ms(kafka)})
+    """For records that are read once, and in one order."""
+    kept = _milliseconds(max(kafka.settings.history, PASSING))
+    return _ensure(kafka, names, 1, {"cleanup.policy": "delete", "retention.ms": kept})
 
 
 def ensure_internal_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
@@ -122,8 +125,8 @@ def result_unless(answer: Future[Any], *harmless: int) -> Any:
         return None
 
 
-def _history_ms(kafka: Kafka) -> str:
-    return str(int(kafka.settings.history.total_seconds() * 1000))
+def _milliseconds(length: timedelta) -> str:
+    return str(int(length.total_seconds() * 1000))
 
 
 def _ensure(kafka: Kafka, names: Collection[str], partitions: int, config: Mapping[str, str]) -> dict[str, Topic]:

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -10,9 +10,8 @@ import structlog
 
 from cdc.connector import Connector
 from cdc.errors import CdcError
-from cdc.log.checkpoint import Checkpoint
-from cdc.log.clients import Kafka
-from cdc.log.names import InternalTopics
+from cdc.streams.blueprint import Blueprint
+from cdc.streams.context import StreamContext
 from cdc.streams.gate import Gate
 
 log = structlog.get_logger()
@@ -22,20 +21,22 @@ SKEW_MS = 5000  # by which the source's clock may be behind ours
 PATIENCE_SECONDS = 30
 
 
-def heartbeats(kafka: Kafka, gate: Gate, connectors: Mapping[str, Connector]) -> Generator[None, None, None]:
+def heartbeats(context: StreamContext, blueprint: Blueprint, gate: Gate) -> Generator[None, None, None]:
     """The clock alone proves nothing: a reader may be down. A barrier shows that all before it is in the topics."""
+    events = [each for each in blueprint.inputs if each.role == "events"]
+    sources = {each.connector for each in events}
+    on_commit_time = all(each.clock and each.clock.kind == "commit" for each in events)
+    if not (blueprint.timed and on_commit_time and sources <= context.connectors.keys()):
+        return
     with ExitStack() as stack:
         thread = stack.enter_context(ThreadPoolExecutor(1))  # a source that is away must not hold the stream up
-        checkpoints = {
-            name: stack.enter_context(Checkpoint(kafka, InternalTopics(each.pipeline, name)))
-            for name, each in connectors.items()
-        }
+        checkpoints = [stack.enter_context(context.checkpoint(name)) for name in sources]
         while True:
             token, sent = secrets.token_hex(12), time.time()
-            sending = [thread.submit(_send, each, token) for each in connectors.values()]
+            sending = [thread.submit(_send, context.connectors[name], token) for name in sources]
             while not all(each.done() for each in sending):
                 yield
-            while not (passed := all(token in each.catch_up(settled=True).barriers for each in checkpoints.values())):
+            while not (passed := all(token in each.catch_up(settled=True).barriers for each in checkpoints)):
                 if time.time() - sent > PATIENCE_SECONDS:
                     break
                 yield

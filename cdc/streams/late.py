@@ -1,4 +1,4 @@
-"""A stream's late events. They are listed for as long as `kafka.history`, and counted for good."""
+"""A stream's late events. They are listed until they expire, and counted for good."""
 
 from collections.abc import Iterator
 

@@ -9,13 +9,14 @@ from cdc.log.clients import Kafka
 from cdc.log.group_offsets import GroupOffsets
 from cdc.log.records import read_spans
 from cdc.log.topics import Topic
+from cdc.streams.flink.job import Job
 from cdc.streams.gate import Gate
 from cdc.streams.relay import Relay
 
 PATIENT_SECONDS = 30  # an `idle` up to this is waited out
 
 
-def passage(kafka: Kafka, gate: Gate, group: str, staged: list[Topic], relay: Relay) -> Iterator[None]:
+def passage(kafka: Kafka, gate: Gate, job: Job, staged: list[Topic], relay: Relay) -> Iterator[None]:
     """Ends once the results of all that is in the inputs now have been relayed. Commit at each step."""
     ends = gate.ends()
     while not gate.has_read(ends):
@@ -27,7 +28,8 @@ def passage(kafka: Kafka, gate: Gate, group: str, staged: list[Topic], relay: Re
     # Flink commits its offsets after a checkpoint, by when it has written all that those records caused.
     with closing(GroupOffsets(kafka)) as offsets:
         for topic, end in [(topic, _end_of_records(kafka, topic)) for topic in staged]:
-            while offsets.committed(group, topic)[0] < end:
+            # The offsets of a former job say nothing: this one may have gone back to before them.
+            while end and not (job.working and offsets.committed(job.name, topic)[0] >= end):
                 yield
     end = relay.end()
     while not relay.has_passed(end):

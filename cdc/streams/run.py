@@ -3,13 +3,14 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from datetime import timedelta
 
 from cdc.connector import Emitter, Log
 from cdc.interval import Interval
 from cdc.log import topics
 from cdc.streams.blueprint import Build
 from cdc.streams.context import StreamContext
-from cdc.streams.flink.job import Job, JobOrder
+from cdc.streams.flink.job import Job
 from cdc.streams.flink.restore_points import RestorePoints
 from cdc.streams.gate import Gate
 from cdc.streams.heartbeat import heartbeats
@@ -23,6 +24,7 @@ from cdc.streams.source import NeedsRebuild
 TOPIC_CHECK_SECONDS = 2
 HEARTBEAT_STEP_SECONDS = 0.2
 FAILURES_IN_A_ROW = 3
+SHORTEST_ABSENCE = timedelta(minutes=10)  # or with a very short history, no restart would be quick enough
 
 
 class Run:
@@ -39,27 +41,16 @@ class Run:
         self._topic_check = Interval(TOPIC_CHECK_SECONDS)
         self._heartbeat_step = Interval(HEARTBEAT_STEP_SECONDS)
         self._require_same_topics()
-        self._require_nothing_expired()
         own = {each.name: each for each in position.own_topics}
         self._staged = [own[names.staged(each.name)] for each in blueprint.inputs]
-        on_commit_time = {each.connector for each in blueprint.inputs if each.clock and each.clock.kind == "commit"}
-        beating = blueprint.timed and all(
-            e.clock and e.clock.kind == "commit" for e in blueprint.inputs if e.role == "events"
-        )
         with ExitStack() as stack:
             idle = context.settings.idle.total_seconds()
             self._gate = stack.enter_context(closing(Gate(kafka, log, emitter, names, blueprint, position, idle)))
-            self._relay = stack.enter_context(
-                closing(Relay(kafka, log, emitter, own[names.output], blueprint, position.lap))
-            )
-            connectors = {name: each for name, each in context.connectors.items() if name in on_commit_time}
-            self._heartbeats = stack.enter_context(closing(heartbeats(kafka, self._gate, connectors)))
-            self._beating = beating and len(connectors) == len(on_commit_time)
-            statements, slots = context.statements(blueprint, build.id), context.settings.parallelism
-            order = JobOrder(
-                names, context.flink, context.folder, statements, blueprint.plan, blueprint.provisional, slots
-            )
-            self._job = Job(order, position.checkpoint_ms)
+            self._require_nothing_expired()
+            relay = Relay(kafka, log, emitter, own[names.output], blueprint, position.lap)
+            self._relay = stack.enter_context(closing(relay))
+            self._heartbeats = stack.enter_context(closing(heartbeats(context, blueprint, self._gate)))
+            self._job = Job(context, build, position.checkpoint_ms)
             self._open = stack.pop_all()
 
     @property
@@ -79,12 +70,12 @@ class Run:
             self._position.restore_point, self._position.checkpoint_ms = point.rank, point.written_ms
         if self._topic_check.due():
             self._require_same_topics()
-        if self._beating and self._heartbeat_step.due():
-            next(self._heartbeats)
+        if self._heartbeat_step.due():
+            next(self._heartbeats, None)
         return self._relay.step() or self._gate.step()
 
     def passage(self) -> Iterator[None]:
-        return passage(self._context.kafka, self._gate, self._names.job, self._staged, self._relay)
+        return passage(self._context.kafka, self._gate, self._job, self._staged, self._relay)
 
     def resend(self, keys: list[bytes] | None) -> Iterator[None]:
         """Commit at each step, and take no other meanwhile: the topic must not move on."""
@@ -118,6 +109,7 @@ class Run:
         if position.restore_point > max((each.rank for each in RestorePoints(folder).all()), default=(0, 0)):
             remedy = "If it is only mounted elsewhere, set flink.state and start again."
             raise NeedsRebuild(f"Flink's last checkpoint is not in {folder}. {remedy}")
-        history_ms = self._context.kafka.settings.history.total_seconds() * 1000
-        if position.checkpoint_ms and time.time() * 1000 - position.checkpoint_ms > history_ms:
+        away = timedelta(seconds=time.time() - position.checkpoint_ms / 1000 if position.checkpoint_ms else 0)
+        history = max(self._context.kafka.settings.history, SHORTEST_ABSENCE)
+        if away > history and (away > topics.PASSING or not self._gate.has_read(self._gate.ends())):
             raise NeedsRebuild("It stood still for longer than kafka.history, so changes may have expired unread.")

@@ -1,5 +1,6 @@
 """What a stream makes of rows that are not plain inserts, of changed tables, and of changed logic."""
 
+import os
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from cdc.errors import FatalError
 from cdc.log import topics
 from cdc.streams.rebuild import rebuild_stream
+from cdc.streams.session import StreamSession
 from cdc.streams.thinning import is_thinned
 from tests.examples.example import succeeds
 from tests.streams.streaming import PAYMENTS, SPEND, configure, figures, late_keys, pay, results, windows
@@ -117,6 +119,31 @@ def test_lost_checkpoints_stop_the_stream_and_a_rebuild_tells_of_thinned_history
     succeeds(rig, "destroy", "--yes", "--topics")
     eventually(lambda: not [name for name in rig.kafka.list_topics(timeout=20).topics if rig.name in name])
     assert not pipeline.streams["spend"].context.folder.exists()
+
+
+def test_crash_and_long_outage_resumes_from_before_the_last_checkpoint(rig, monkeypatch):
+    rig.sql(PAYMENTS)
+    configure(rig, ["payments"], {"spend": SPEND})
+    running = rig.start()
+    rig.wait(240)
+    pay(rig, (1, 100, "12:03"), (2, 1, "12:14"))
+    rig.wait(240)
+    folder = rig.pipeline().streams["spend"].context.folder
+    eventually(lambda: len(list(folder.glob("*/1/*/chk-*/_metadata"))) > 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(StreamSession, "finish", lambda _: None)  # so it ends with no savepoint
+        running.stop()
+    written = sorted(folder.glob("*/1/*/chk-*/_metadata"), key=os.path.getmtime)
+    for path in written:
+        os.utime(path, (path.stat().st_mtime - 3600,) * 2)
+    written[-1].write_bytes(b"Flink would fail if it resumed from this")
+    os.utime(written[-1], (written[-2].stat().st_mtime,) * 2)
+
+    pay(rig, (1, 150, "12:08"), (2, 2, "12:15"), (3, 0, "12:23"))
+    rig.start()
+    rig.wait(240)
+    assert windows(rig, "spend") == {(1, "12:00", "12:10"): "100.00", (2, "12:10", "12:20"): "3.00"}
+    assert late_keys(rig, "spend") == [{"id": 3}]  # so the watermark outlasted the restart
 
 
 def test_query_that_fails_on_a_row_is_reported_and_loses_nothing(rig):

@@ -1,17 +1,15 @@
 """Keeps a build's Flink job running, from a thread of its own. Flink restarts nothing: we choose where it resumes."""
 
 import threading
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from pathlib import Path
 
 import structlog
 
 from cdc.backoff import Backoff
-from cdc.config.streams import FlinkSettings
 from cdc.errors import CdcError, TransientError
+from cdc.streams.blueprint import Build
+from cdc.streams.context import StreamContext
 from cdc.streams.flink.cluster import ENDED, Cluster
 from cdc.streams.flink.embedded import embedded_cluster
 from cdc.streams.flink.jvm import Jvm, running_jvm
@@ -24,6 +22,7 @@ log = structlog.get_logger()
 
 LOOK_SECONDS = 0.5
 LONGEST_RESTART_SECONDS = 30
+HEALTHY_CHECKPOINTS = 10  # a job may take a few before it comes to the row that it fails on
 _OPTIONS = {
     "execution.target": "remote",
     "execution.checkpointing.mode": "EXACTLY_ONCE",
@@ -40,25 +39,18 @@ _OPTIONS = {
 _EARLY = {"table.exec.emit.early-fire.enabled": "true", "table.exec.emit.early-fire.delay": "0 ms"}
 
 
-@dataclass(frozen=True)
-class JobOrder:
-    names: BuildNames
-    flink: FlinkSettings
-    folder: Path  # the stream's
-    statements: Sequence[str]
-    plan: str
-    provisional: bool
-    parallelism: int
-
-
 class Job:
-    def __init__(self, order: JobOrder, checkpoint_ms: int | None) -> None:
+    def __init__(self, context: StreamContext, build: Build, checkpoint_ms: int | None) -> None:
+        self.name = BuildNames(context.names, build.id).job
         self.newest: RestorePoint | None = None
-        self.failures = 0  # of the job itself, since its last checkpoint
+        self.working = False  # whether the present job has taken a checkpoint
+        self.failures = 0  # in a row
         self.failure = ""
-        self._order = order
+        self._context = context
+        self._blueprint = build.blueprint
+        self._statements = context.statements(build.blueprint, build.id)
         self._checkpoint_ms = checkpoint_ms
-        self._points = RestorePoints(order.folder / order.names.id)
+        self._points = RestorePoints(context.folder / build.id)
         self._stop = threading.Event()
         self._with_savepoint = False
         self._thread = ThreadPoolExecutor(1)
@@ -84,54 +76,64 @@ class Job:
                         self._stop.wait(backoff.after_failure())
             except (CdcError, OSError) as error:
                 log.warning(str(error), action="retrying Flink")
-                if not (self._order.flink.cluster and type(error) is TransientError):  # a cluster is waited for
+                if not (self._context.flink.cluster and type(error) is TransientError):  # a cluster is waited for
                     self.failures, self.failure = self.failures + 1, str(error)
                 self._stop.wait(backoff.after_failure())
 
     def _cluster(self, jvm: Jvm) -> AbstractContextManager[Cluster]:
-        order = self._order
-        if order.flink.cluster:
-            return nullcontext(Cluster(order.flink.cluster))
-        return embedded_cluster(jvm, order.folder, order.parallelism)
+        context = self._context
+        if context.flink.cluster:
+            return nullcontext(Cluster(context.flink.cluster))
+        return embedded_cluster(jvm, context.folder, context.settings.parallelism)
 
     def _find(self, cluster: Cluster) -> str | None:
         ours = None
-        for job, name in cluster.live_jobs(self._order.names.stream.builds).items():
-            if name == self._order.names.job and ours is None:
+        for job, name in cluster.live_jobs(self._context.names.builds).items():
+            if name == self.name and ours is None:
                 ours = job
             else:
                 cluster.cancel(job)
         return ours
 
     def _submit(self, jvm: Jvm, cluster: Cluster) -> str:
-        order, point = self._order, self._points.choose(self._checkpoint_ms)
+        self.working = False
+        context, point = self._context, self._points.choose(self._checkpoint_ms)
         self._points.prune()
         host, _, port = cluster.address.rpartition(":")
-        options = _OPTIONS | (_EARLY if order.provisional else {})
+        options = _OPTIONS | (_EARLY if self._blueprint.provisional else {})
         options |= {
             "rest.address": host,
             "rest.port": port,
-            "pipeline.name": order.names.job,
-            "parallelism.default": str(order.parallelism),
-            "execution.checkpointing.interval": f"{milliseconds(order.flink.checkpoint)} ms",
+            "pipeline.name": self.name,
+            "parallelism.default": str(context.settings.parallelism),
+            "execution.checkpointing.interval": f"{milliseconds(context.flink.checkpoint)} ms",
             "execution.checkpointing.dir": f"file://{self._points.next_run()}",
         }
         if point:
             options["execution.state-recovery.path"] = f"file://{point.path}"
-        if order.flink.cluster:
+        if context.flink.cluster:
             options["pipeline.jars"] = ";".join(jar.as_uri() for jar in jvm.installation.job_jars)
         planner = Planner(jvm, options)
-        planner.declare(order.statements)
-        job = planner.submit(order.plan)
+        planner.declare(self._statements)
+        job = planner.submit(self._blueprint.plan)
         log.info("Flink runs the stream", job=job, at=cluster.address, resumed_from=point and str(point.path))
         return job
 
     def _follow(self, cluster: Cluster, job: str) -> None:
+        self._note_checkpoint()
+        checkpoints = 0
         while (state := cluster.state(job)) not in ENDED:
-            if self._note_checkpoint() and self._points.has_pause():
-                log.warning("Flink stood still for so long that Kafka may have dropped results", action="going back")
-                cluster.cancel(job)
-                return
+            if self._note_checkpoint():
+                if self._points.has_pause():
+                    self.working = False
+                    log.warning(
+                        "Flink stood still for so long that Kafka may have dropped results", action="going back"
+                    )
+                    cluster.cancel(job)
+                    return
+                self.working, checkpoints = True, checkpoints + 1
+                if checkpoints == HEALTHY_CHECKPOINTS:
+                    self.failures = 0
             if self._stop.wait(LOOK_SECONDS):
                 if self._with_savepoint:
                     self._take_savepoint(cluster, job)
@@ -143,8 +145,6 @@ class Job:
         """Whether there is a new one."""
         if not (points := self._points.all()) or points[-1] == self.newest:
             return False
-        if self.newest:
-            self.failures = 0
         self.newest, self._checkpoint_ms = points[-1], points[-1].written_ms
         if points[0].rank[0] != self.newest.rank[0]:
             self._points.prune()

@@ -98,7 +98,7 @@ def java_errors() -> Iterator[None]:
             yield
         except Py4JJavaError as error:
             raise FlinkError(_message(error.java_exception)) from None
-    except Py4JError as error:
+    except (Py4JError, ConnectionError) as error:
         raise TransientError(f"Flink's JVM does not answer: {str(error).splitlines()[0]}") from None
 
 
