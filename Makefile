@@ -5,7 +5,7 @@ SEEDS ?= 200
 SEED ?= 1
 FAULTS ?= 1000
 
-.PHONY: install demo test test-oldest test-plain campaign chaos sabotage soak backpressure bench limits fan-out verify-scale lint format clean
+.PHONY: install demo test test-oldest test-plain campaign chaos sabotage soak backpressure bench limits fan-out verify-scale reference lint format clean
 
 install: $(INSTALLED)
 
@@ -50,9 +50,14 @@ verify-scale: $(INSTALLED)
 	$(BIN)/python -m benchmarks.verify --rows 10000000 --mode memory --stores document
 	$(BIN)/python -m benchmarks.verify --rows 10000000 --mode all-drifted --stores document
 
+reference: $(INSTALLED)
+	$(BIN)/cdc schema > config/schema.json
+	$(BIN)/cdc schema --markdown > docs/reference.md
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy --strict
 
 format: $(INSTALLED)
