@@ -41,7 +41,12 @@ sinks:
 """
 VERSIONS = "e: {from: payments}\n      p: {from: payments, as: table}"
 BOTH_WAYS = "SELECT e.id, e.amount FROM e JOIN p FOR SYSTEM_TIME AS OF e.commit_time v ON v.id = e.id UNION SELECT id,"
+TEMPORAL = "FROM (SELECT e.id, v.amount FROM e JOIN p FOR SYSTEM_TIME AS OF e.paid_at v ON v.id = e.id)"
 MISTAKES = [
+    (
+        ["p: {from: payments, as: table}", VERSIONS, "e: {", "e: {time: paid_at, ", "FROM p", TEMPORAL],
+        r":17: streams.large.inputs.p: warning: with no `time`",
+    ),
     (["  amount\n", "  amonut\n"], r":19: streams.large.sql: Column 'amonut' not found in any table.\n  In: amonut"),
     (["  amount\n", "  amount AS value\n"], r"(?s):19: .*If value is a name, put it in backticks"),
     (["FROM p", "FROM p; DROP TABLE p"], r":17: streams.large.sql: .*single statement"),

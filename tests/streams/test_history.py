@@ -151,9 +151,14 @@ def test_query_that_fails_on_a_row_is_reported_and_loses_nothing(rig):
     stream = {"inputs": {"p": {"from": "payments"}}, "sql": "SELECT id, CAST(note AS INT) n FROM p", "key": "id"}
     configure(rig, ["payments"], {"numbers": stream})
     rig.sql("INSERT INTO payments (note) VALUES ('7'), ('seven')")
-    rig.start()
+    running = rig.start()
     with pytest.raises(FatalError, match=r"keeps failing on the stream numbers: NumberFormatException.*seven"):
         rig.wait(240)
     configure(rig, ["payments"], {"numbers": stream | {"sql": stream["sql"].replace("CAST", "TRY_CAST")}})
     rebuild(rig, "numbers")
     assert [(event["op"], event["after"]["n"]) for event in results(rig, "numbers")] == [("c", 7), ("c", None)]
+
+    running.stop()
+    rig.kafka.delete_topics([lost := f"{rig.name}.numbers._checkpoint"])[lost].result()
+    assert "has results, but its checkpoint was lost" in str(rig.start("numbers").failure())
+    assert len(results(rig, "numbers")) == 2

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from confluent_kafka import Producer
 
 from cdc import dlq
 from cdc.errors import FatalError
@@ -74,6 +75,10 @@ def test_value_that_flink_cannot_read_is_listed_until_it_is_corrected(rig):
     rig.sql("UPDATE payments SET amount = 2 WHERE id = 2; DELETE FROM payments WHERE id = 4")
     rig.sql("UPDATE payments SET paid_at = '2026-03-01 12:04Z' WHERE id = 3")
     pay(rig, (2, 0, "12:13"))
+    producer = Producer({"bootstrap.servers": rig.addresses["KAFKA_BROKERS"]})
+    producer.produce(rig.topic("payments"), key=b"\xff", value=b"not an event")
+    assert producer.flush(60) == 0
     rig.wait(240)
     assert windows(rig, "listed") == {(1, "12:00", "12:10"): "7.00"}
     assert windows(rig, "dropped") == {(1, "12:00", "12:10"): "1.00"}
+    assert ["is no event" in each.letter.reason for each in dlq.late(rig.pipeline())] == [True]
