@@ -11,6 +11,7 @@ from cdc.errors import FatalError
 from cdc.event import Op
 from cdc.finding import Finding
 from cdc.schema import Schema
+from cdc.suggestion import Suggestion
 
 
 class Progress(Struct, frozen=True):
@@ -237,6 +238,11 @@ class Connector(ABC):
     @abstractmethod
     def request_refresh(self, topic: str, keys: Sequence[bytes] | None = None) -> None:
         """Have the reader read a source, or some keys of it, again. Ordered before any later barrier."""
+
+    @classmethod
+    def suggest(cls, pipeline: str | None, name: str, settings: ConnectorSettings) -> Suggestion:
+        """For `init`: settings that pass `check`, for as much as the given ones cover. Changes nothing."""
+        raise FatalError(f"A connector of the type {settings.type} cannot suggest its settings.")
 
     def notes(self) -> list[str]:
         """What `check` should say of this installation, though nothing is wrong."""

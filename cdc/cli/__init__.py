@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from cdc.cli import local, operate, repair, report, schema, streams, verify
+from cdc.cli import init, local, operate, repair, report, schema, streams, verify
 from cdc.diagnostics import configure_logging
 from cdc.errors import CdcError, ConfigError
 
@@ -16,6 +16,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
+    init.init,
     report.check,
     operate.run,
     report.wait,

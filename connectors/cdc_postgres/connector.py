@@ -3,8 +3,9 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from cdc import Connector, FatalError, Rows, Session, SourceStatus, Survey
+from cdc import Connector, ConnectorSettings, FatalError, Rows, Session, SourceStatus, Survey
 from cdc.stored import open_stored
+from cdc.suggestion import Suggestion
 from cdc_postgres import compiled, identifiers, server_settings
 from cdc_postgres.catalog.inventory import take_inventory
 from cdc_postgres.catalog.publication import Publication
@@ -17,6 +18,7 @@ from cdc_postgres.settings import PostgresSettings
 from cdc_postgres.stream.messages import Barrier, Messages, RefreshRequest
 from cdc_postgres.stream.replication import Replication
 from cdc_postgres.stream.slot import has_reader, lock_key, read_slot
+from cdc_postgres.suggest.pipeline import suggest
 from cdc_postgres.table_rows import TableRows
 from cdc_postgres.values.types import Types
 
@@ -39,6 +41,11 @@ class PostgresConnector(Connector):
 
     def check(self, needed: Collection[str], running: Collection[str]) -> Survey:
         return check(self.scope, needed, running)
+
+    @classmethod
+    def suggest(cls, pipeline: str | None, name: str, settings: ConnectorSettings) -> Suggestion:
+        assert isinstance(settings, PostgresSettings)
+        return suggest(pipeline, name, settings)
 
     def notes(self) -> list[str]:
         return [compiled.describe()]

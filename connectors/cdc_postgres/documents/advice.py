@@ -1,12 +1,14 @@
 """What `check` says of a document beyond its plan: queries that Postgres refuses, and joins that lack an index."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from cdc import Finding
+from cdc.finding import Place
 from cdc_postgres.catalog.table import Part, Table
 from cdc_postgres.connection import Connection
 from cdc_postgres.documents.selects import DocumentSelects
-from cdc_postgres.identifiers import quote
+from cdc_postgres.identifiers import display, quote
 from cdc_postgres.reading.formats import Formats
 from cdc_postgres.reading.queries import Altered, Locked
 
@@ -14,6 +16,14 @@ _LEADING_COLUMNS = """
     SELECT indrelid, attname FROM pg_index JOIN pg_attribute ON (attrelid, attnum) = (indrelid, indkey[0])
      WHERE indrelid = ANY(%s::oid[]) AND indisvalid AND indpred IS NULL
 """
+
+
+class JoinSide(NamedTuple):
+    oid: int
+    schema: str
+    name: str
+    partitioned: bool
+    columns: tuple[str, ...]
 
 
 def document_findings(connection: Connection, root: Table, document: Part, formats: Formats) -> Iterator[Finding]:
@@ -25,12 +35,17 @@ def document_findings(connection: Connection, root: Table, document: Part, forma
     except Altered as reason:
         yield Finding(f"Postgres cannot read {root.title}: {reason}.", "Correct its `where`, `join` or `order_by`.", at)
 
-    indexed = set(connection.execute(_LEADING_COLUMNS, [root.oids]))
-    # Inner columns find a parent's children, and outer ones find a changed child's parents.
-    sides = {(table.oid, columns): table for table, columns in root.join_sides}
-    for (oid, columns), table in sides.items():
+    sides = (JoinSide(each.oid, each.schema, each.name, each.leaves is not None, by) for each, by in root.join_sides)
+    yield from missing_indexes(connection, list(sides), at)
+
+
+def missing_indexes(connection: Connection, sides: Sequence[JoinSide], at: Place) -> Iterator[Finding]:
+    """Inner columns find a parent's children, and outer ones find a changed child's parents."""
+    indexed = set(connection.execute(_LEADING_COLUMNS, [[side.oid for side in sides]]))
+    for oid, schema, name, partitioned, columns in dict.fromkeys(sides):
         if not any((oid, column) in indexed for column in columns):
-            concurrently = "CONCURRENTLY " if table.leaves is None else ""
-            sql = f"CREATE INDEX {concurrently}ON {quote(table.schema, table.name)} ({', '.join(map(quote, columns))});"
-            problem = f"{table.label} is joined by {', '.join(columns)} with no index, so each batch reads all of it."
+            concurrently = "" if partitioned else "CONCURRENTLY "
+            sql = f"CREATE INDEX {concurrently}ON {quote(schema, name)} ({', '.join(map(quote, columns))});"
+            label = display(schema, name)
+            problem = f"{label} is joined by {', '.join(columns)} with no index, so each batch reads all of it."
             yield Finding(problem, "Add one:", at, "warning", sql)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from cdc_postgres.connection import Connection
@@ -58,6 +58,9 @@ class Links:
         for name, child, parent, valid, columns, referred in connection.execute(_FOREIGN_KEYS, {"oids": list(oids)}):
             self._links.append(Link(child, parent, tuple(columns), tuple(referred), name, True, valid))
             self._links.append(Link(parent, child, tuple(referred), tuple(columns), name))
+
+    def __iter__(self) -> Iterator[Link]:
+        return iter(self._links)
 
     def between(self, start: int, end: int, join: Mapping[str, str] | str | None) -> list[Link]:
         """Columns that the settings pair are joined whether or not a foreign key does."""

@@ -1,0 +1,1 @@
+"""`cdc init`: from what a connector suggests to a pipeline file."""

@@ -1,0 +1,61 @@
+"""What a connector gives `cdc init`: the lines of its settings, with comments, and what views can read."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from cdc.finding import Finding
+
+_NAME_LENGTH = 54  # with a number after it, still a view's name
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A key with a `value` or with `entries`; with no key, an item of a list; with neither, only its notes."""
+
+    key: str = ""
+    value: object = None
+    entries: Sequence["Entry"] = ()
+    notes: Sequence[str] = ()
+    off: bool = False  # written commented out
+
+
+@dataclass(frozen=True)
+class SuggestedView:
+    name: str  # from `Names`, so that it can name an index too
+    source: str
+    off: bool = False
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    pipeline: str
+    url_is_secret: bool
+    settings: Sequence[Entry]  # all but `type` and `url`
+    views: Sequence[SuggestedView]
+    summary: Sequence[str]
+    obstacles: Sequence[Finding]  # what an administrator must mend before any of it can run
+
+
+def plain_name(text: str) -> str:
+    """The nearest that YAML, Kafka and a search index all take. Empty if nothing is near."""
+    letters = "".join(each for each in unicodedata.normalize("NFKD", text) if not unicodedata.combining(each))
+    return re.sub(r"[^a-z0-9_]+", "_", letters.casefold()).strip("_")[:_NAME_LENGTH]
+
+
+class Names:
+    """Hands out plain names, each once."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+
+    def take(self, *wishes: str) -> str:
+        """The first wish that is free, or else the first with a number."""
+        plain = [name for name in map(plain_name, wishes) if name] or ["unnamed"]
+        name, number = next((each for each in plain if each not in self._taken), plain[0]), 1
+        while name in self._taken:
+            number += 1
+            name = f"{plain[0]}_{number}"
+        self._taken.add(name)
+        return name
