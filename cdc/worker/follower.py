@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import structlog
-from confluent_kafka import OFFSET_END, Consumer, TopicPartition
+from confluent_kafka import Consumer, TopicPartition
 
 from cdc.errors import TransientError
 from cdc.log.names import group_name
@@ -135,7 +135,9 @@ class Follower:
         if self._taken_over and any(at.values()):  # or a first filling would read its whole topic twice
             self._late_writes.may_land(at)
         for partition, offset in at.items():
-            self._consumer.seek(TopicPartition(self._topic.name, partition, offset))
+            place = TopicPartition(self._topic.name, partition, offset)
+            self._consumer.resume([place])
+            self._consumer.seek(place)
         self._next, self._taken_over = at, False
 
     def _tell_of_missed_deletes(self) -> None:
@@ -144,8 +146,11 @@ class Follower:
         self._told_of_missed_deletes = True
 
     def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
-        # Parked at the end until `_find_place`, which can fail, as a callback must not.
-        consumer.assign([TopicPartition(each.topic, each.partition, OFFSET_END) for each in partitions])
+        # Parked until `_find_place`, which can fail, as a callback must not. Never at OFFSET_END: if a seek overtakes
+        # the lookup of that, librdkafka looks it up again, and jumps there past unread records.
+        parked = [TopicPartition(each.topic, each.partition, 0) for each in partitions]
+        consumer.assign(parked)
+        consumer.pause(parked)
         self._assigned, self._next, self._taken_over = [each.partition for each in partitions], None, True
         log.info("Partitions assigned", view=self._label, partitions=self._assigned)
 
