@@ -23,7 +23,7 @@ _PREPARE = f"""
     INSERT INTO accounts SELECT n, 'wide', 0 FROM generate_series(1001, 1000 + {ROWS}) n;
     INSERT INTO orders SELECT n, 1, 0 FROM generate_series(1001, 1000 + {ROWS}) n
 """
-_TEXT = "(SELECT string_agg(md5(random() || '' || id), '') FROM generate_series(1, 16))"
+_TEXT = "(SELECT string_agg(md5(random() || '' || id || n), '') FROM generate_series(1, 16) n)"
 _WRITE = f"UPDATE accounts SET name = {_TEXT} WHERE id > 1000; UPDATE orders SET note = {_TEXT} WHERE id > 1000"
 
 

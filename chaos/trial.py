@@ -58,7 +58,7 @@ def trial(
         running = Trial(cluster, stores, stack.enter_context(closing(Workload(cluster.databases, seed, rate))))
         stack.callback(running.checker.watcher.close)
         yield running
-    if product or not running.problems:
+    if not running.problems:
         shutil.rmtree(directory)
 
 

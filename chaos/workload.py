@@ -1,5 +1,6 @@
 """The application: two sessions that write to the primary, whichever server that is."""
 
+import itertools
 import random
 import threading
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ import psycopg
 
 from chaos.databases import Connection, Databases
 
-# Orders belong to the first accounts, which are never deleted.
+# Orders move among the first accounts, which are never deleted.
 OWNERS, ACCOUNTS, ORDERS, LINES = 50, 250, 400, 700
 
 _STATEMENTS = {
@@ -28,6 +29,12 @@ _STATEMENTS = {
     "ON CONFLICT (id) DO UPDATE SET order_id = excluded.order_id, quantity = excluded.quantity": 10,
     "DELETE FROM lines WHERE id = {line}": 2,
 }
+# The next change of a row would hide a lost one. So these rows take turns, and each then rests for minutes.
+RESTING = range(1001, 1401)
+_TOUCH_RESTING = """
+    INSERT INTO accounts VALUES ({id}, 'resting', 0) ON CONFLICT (id) DO UPDATE SET balance = accounts.balance + 1;
+    INSERT INTO orders VALUES ({id}, {id}, 1) ON CONFLICT (id) DO UPDATE SET amount = orders.amount + 1
+"""
 
 
 class Workload:
@@ -39,6 +46,7 @@ class Workload:
         self._turns = [threading.Lock(), threading.Lock()]
         self._pause = len(self._turns) / rate
         self._committed = [0] * len(self._turns)
+        self._resting = itertools.cycle(RESTING)
         self._threads = [
             threading.Thread(target=self._write, args=(number, random.Random(f"{seed} {number}")), daemon=True)
             for number in range(len(self._turns))
@@ -82,6 +90,8 @@ class Workload:
 
     def _transact(self, connection: Connection, chance: random.Random) -> bool:
         statements = chance.choices(list(_STATEMENTS), list(_STATEMENTS.values()), k=chance.randint(1, 4))
+        if chance.random() < 0.25:
+            statements.append(_TOUCH_RESTING.format(id=next(self._resting)))
         if chance.random() < 0.05:
             statements[1:1] = ["SAVEPOINT undone", chance.choice(list(_STATEMENTS)), "ROLLBACK TO undone"]
         if chance.random() < 0.02:  # the other session's later changes then commit first

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from chaos.checker.stores import Stores, Unreadable
 
-LOOK_SECONDS = 0.7
+LOOK_SECONDS = 1
 WATCHED = {
     "chaos-accounts": ("search", "accounts"),
     "chaos-invoices": ("search", "orders"),
