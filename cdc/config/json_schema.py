@@ -1,5 +1,6 @@
 """The JSON Schema of a pipeline file, made from the models of Headrace and of each installed plugin."""
 
+import json
 import re
 from collections.abc import Mapping
 from datetime import timedelta
@@ -41,8 +42,8 @@ class _Generator(GenerateJsonSchema):
 def plain_schema() -> JsonSchemaValue:
     """Each value in its own type, with descriptions in Markdown. The reference is written from this one."""
     plugins = {section: _installed(section) for section in ("connectors", "sinks")}
-    models = [PipelineSettings, StreamSettings, FlinkSettings, *plugins["connectors"].values()]
-    models += plugins["sinks"].values()
+    models: list[type[BaseModel]] = [PipelineSettings, StreamSettings, FlinkSettings]
+    models += [model for kinds in plugins.values() for model in kinds.values()]
     found, schema = models_json_schema(
         [(model, "validation") for model in dict.fromkeys(models)],
         ref_template=DEFINITIONS + "{model}",
@@ -62,7 +63,11 @@ def plain_schema() -> JsonSchemaValue:
         "description": root["properties"]["flink"]["description"],
         **references[FlinkSettings],
     }
-    return {**root, "definitions": definitions}
+    text = json.dumps([root, definitions])  # a type with a schema of its own leaves its parts behind, unused
+    return {
+        **root,
+        "definitions": {name: each for name, each in definitions.items() if f'{DEFINITIONS}{name}"' in text},
+    }
 
 
 def editor_schema() -> JsonSchemaValue:

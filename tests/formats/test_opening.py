@@ -1,0 +1,168 @@
+"""Today's code reads every record that a release has stored, and loses nothing of it."""
+
+import json
+
+import msgspec
+import pytest
+
+from cdc import Origin, Schema
+from cdc.config.document import Document
+from cdc.config.pipeline import Pipeline
+from cdc.log.checkpoint import HEAD_KEY, Head, SourceRecord, source_key
+from cdc.log.dead_letters import DeadLetter
+from cdc.log.names import group_name
+from cdc.log.notes import Note, Notes
+from cdc.log.records import Record
+from cdc.log.schemas import schema_key
+from cdc.stored import open_stored
+from cdc.streams.blueprint import Build
+from cdc.streams.position import Position as StreamPosition
+from cdc.streams.requests import Request
+from cdc.worker.changes import newest_changes
+from cdc_elasticsearch.indexes import META_KEY, Meta
+from cdc_postgres.documents.plan import definition_of
+from cdc_postgres.reading.state import TableState
+from cdc_postgres.settings import PostgresSettings
+from cdc_postgres.stream.history import Position
+from cdc_redis.bookkeeping import Bookkeeping, Entry
+from cdc_redis.layout import Layout
+from tests.formats.stored import FIXTURES
+
+NOWHERE = {
+    "KAFKA_BROKERS": "127.0.0.1:1",
+    "DATABASE_URL": "postgresql://127.0.0.1:1/shop",
+    "ELASTICSEARCH_URL": "http://127.0.0.1:1",
+    "REDIS_URL": "redis://127.0.0.1:1",
+}
+
+
+class Stored:
+    def __init__(self, path):
+        self.data = json.loads(path.read_text(encoding="utf-8"))
+        self.pipeline = Pipeline(Document("cdc.yaml", json.dumps(self.data["pipeline"]).encode(), NOWHERE))
+
+    def records(self, topic):
+        """Those with a value, as (key, value)."""
+        records = self.data["topics"].get(topic, {"records": []})["records"]
+        return [(each["key"].encode(), each["value"]) for each in records if each["value"]]
+
+
+def fixtures(kind):
+    paths = sorted(FIXTURES.glob(f"{kind}-*.json"))
+    assert paths
+    return pytest.mark.parametrize("stored", [pytest.param(path, id=path.stem) for path in paths], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def stored(request):
+    return Stored(request.param)
+
+
+def opened(text, shape):
+    """A decoder passes over a field that it does not know, so the record is written again and compared."""
+    text = text.encode() if isinstance(text, str) else bytes(text)
+    numbered = "format" in shape.__struct_fields__
+    value = open_stored(text, shape, "It") if numbered else msgspec.json.decode(text, type=shape)
+    old = json.loads(text)
+    assert without_additions(json.loads(msgspec.json.encode(value)), old) == old
+    return value
+
+
+def without_additions(new, old):
+    if isinstance(new, dict) and isinstance(old, dict):
+        return {key: without_additions(value, old[key]) for key, value in new.items() if key in old}
+    if isinstance(new, list) and isinstance(old, list) and len(new) == len(old):
+        return list(map(without_additions, new, old))
+    return new
+
+
+@fixtures("*")
+def test_checkpoints(stored):
+    for name in stored.pipeline.connectors:
+        position, state = (StreamPosition, Build) if name in stored.pipeline.streams else (Position, TableState)
+        records = stored.records(stored.pipeline.internal_topics(name).checkpoint)
+        positions = [opened(opened(value, Head).position, position) for key, value in records if key == HEAD_KEY]
+        sources = [(key, opened(value, SourceRecord)) for key, value in records if key != HEAD_KEY]
+        assert positions and [opened(source.state, state) for _, source in sources]
+        assert all(key == source_key(source.topic.name) for key, source in sources)
+
+
+@fixtures("*")
+def test_schemas_events_and_tombstones(stored):
+    for plan in stored.pipeline.views:
+        published = stored.records(stored.pipeline.internal_topics(plan.source.connector).schemas)
+        schemas = {key: opened(value, Schema) for key, value in published}
+        assert all(key == schema_key(schema) for key, schema in schemas.items())
+        by_id = {each.id: each for each in schemas.values() if each.topic == plan.source.topic}
+        by_id[None] = by_id[max(by_id)]
+        records = stored.data["topics"][plan.source.topic]["records"]
+        assert records
+        for each in records:
+            event = json.loads(each["value"]) if each["value"] else {"after": None}
+            version = event.get("version") or int(each["headers"]["cdc.version"])
+            value = each["value"] and each["value"].encode()
+            record = Record(each["key"].encode(), value, 0, 0, None if value else version)
+            [change], refused = newest_changes([record], 0, by_id.__getitem__)
+            assert (change.version, json.loads(change.row or "null"), refused) == (version, event["after"], {})
+
+
+@fixtures("*")
+def test_dead_letters_and_late_events(stored):
+    topics = [name for name in stored.data["topics"] if name.endswith(("._dead-letters", ".late"))]
+    letters = [(key, opened(value, DeadLetter)) for topic in topics for key, value in stored.records(topic)]
+    assert letters
+    assert all(key == letter.record_key for key, letter in letters), "a letter under another key is never cleared"
+
+
+@fixtures("shop")
+def test_notes_of_a_sink(stored):
+    names, subjects = stored.pipeline.internal_topics("search"), set()
+    for key, value in stored.records(names.checkpoint):
+        note, (view, generation, subject) = opened(value, Note), json.loads(key)
+        notes = Notes(stored.pipeline.kafka, names, view)
+        notes.note(Record(key, value.encode(), 0, 0, None))
+        subjects.add("stamp" if note.stamp else subject)
+        assert note.stamp is None or notes.stamp(generation, subject) == note.stamp
+        assert subject != "hold" or notes.hold_ms(generation) == note.ts_ms
+        assert subject != "missed-deletes" or notes.missed_deletes(generation)
+    assert subjects == {"stamp", "hold", "missed-deletes"}
+
+
+@fixtures("*")
+def test_indexes_and_their_groups(stored):
+    plans = {f"{stored.pipeline.name}.{plan.label}": plan for plan in stored.pipeline.views}
+    assert stored.data["indexes"]
+    for index in stored.data["indexes"].values():
+        meta = opened(json.dumps(index["mappings"]["_meta"][META_KEY]), Meta)
+        assert meta.definition == plans[meta.owner].shape.definition
+        assert group_name(stored.pipeline.name, plans[meta.owner].label, meta.uuid) in stored.data["groups"]
+
+
+@fixtures("shop")
+def test_bookkeeping_in_redis(stored):
+    plans = [plan for plan in stored.pipeline.views if plan.sink == "cache"]
+    assert len({plan.shape.form for plan in plans}) == 5
+    for plan in plans:
+        keys = Bookkeeping(None, f"{stored.pipeline.name}:cache:{plan.name}").keys
+        meta, rows = (stored.data["keys"][key]["value"] for key in keys[:2])
+        assert meta["definition"].encode() == plan.shape.definition
+        assert opened(meta["origin"], Origin).topic == plan.source.topic
+        assert opened(meta["layout"], Layout) == Layout.stored(meta["layout"].encode())
+        assert {opened(entry, Entry).generation for entry in rows.values()} == {meta["generation"]}
+
+
+@fixtures("shop")
+def test_unchanged_document_has_its_stored_definition(stored):
+    settings = PostgresSettings.model_validate(stored.pipeline.document.data["connectors"]["store"])
+    checkpoint = dict(stored.records(stored.pipeline.internal_topics("store").checkpoint))
+    record = opened(checkpoint[source_key(stored.pipeline.source("product").topic)], SourceRecord)
+    assert opened(record.state, TableState).table.definition == definition_of(settings.documents["product"])
+
+
+@fixtures("stream")
+def test_requests_to_a_stream_and_its_definition(stored):
+    context = stored.pipeline.streams["spend"].context
+    requests = {key: opened(value, Request) for key, value in stored.records(context.names.requests)}
+    assert all(key == request.record_key for key, request in requests.items())
+    assert [each.keys for each in requests.values() if each.resend] == [[b'{"user_id":1}']]
+    assert [each.rebuild.definition for each in requests.values() if each.rebuild] == [context.settings.definition]
