@@ -17,8 +17,8 @@ VARIABLES = {
 
 _HEADER = (
     "Written by `cdc init`, and yours to edit. Delete what you will not search: each view is a topic and an index.",
-    "A line with no space after its # is a suggestion. To take it, delete that # there and on its view below,",
-    "and run the SQL above it, which `cdc check --sql` then prints too.",
+    "What is commented out needs the SQL that stands above it. To take it, run that SQL and delete the first #",
+    "of its lines. A table or a whole document also has a view to turn on, at the end of the file.",
 )
 
 

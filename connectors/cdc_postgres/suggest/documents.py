@@ -32,6 +32,7 @@ class Document:
 class Documents:
     def __init__(self, connection: Connection, candidates: Sequence[Candidate]) -> None:
         self._connection = connection
+        self._lengths: dict[Route, int | None] = {}
         self._known = {each.relation.oid: each for each in candidates}
         self._captured = [each for each in candidates if not each.problem]
         relations = {oid: each.relation for oid, each in self._known.items()}
@@ -47,7 +48,11 @@ class Documents:
             return []
         tried = list(dict.fromkeys([*outer, *(inner for route in outer for inner in self._onward(route))]))
         findings = try_out(scope_with, self._captured, tried, self._known).embeds
-        return [self._document(oid, routes, findings) for oid, routes in self._roots.items()]
+        return [
+            self._document(oid, routes, findings)
+            for oid, routes in self._roots.items()
+            if not all(map(self._is_long, routes[:MAX_EMBEDS]))  # or it is a list to choose from, such as countries
+        ]
 
     def _onward(self, route: Route) -> list[Route]:
         return self._routes.onward(route)[:MAX_INNER_EMBEDS]
@@ -76,15 +81,20 @@ class Documents:
         joins = [JoinSide(each.oid, each.schema, each.name, each.kind == "p", columns) for each, columns in relations]
         return list(missing_indexes(self._connection, joins, ()))
 
+    def _length(self, route: Route) -> int | None:
+        if route not in self._lengths:
+            child = self._known[route[0].end].relation
+            self._lengths[route] = most_rows_sharing(self._connection, child, route[0].inner)
+        return self._lengths[route]
+
+    def _is_long(self, route: Route) -> bool:
+        return (self._length(route) or 0) > MAX_ARRAY
+
     def _length_notes(self, route: Route) -> list[str]:
-        link, child = route[0], self._known[route[0].end].relation
-        joined = {each.number for each in child.attributes if each.name in link.inner}
-        if any(set(index.columns) <= joined for index in child.unique):
-            return []
-        most = most_rows_sharing(self._connection, child, link.inner)
-        if most is None:
-            return [f"It may be too long an array: {child.label} could not be counted, or needs an ANALYZE."]
-        return [f"It would hold up to about {most:,} rows. Narrow it with `where`."] if most > MAX_ARRAY else []
+        if (most := self._length(route)) is None:
+            label = self._known[route[0].end].relation.label
+            return [f"It may be too long an array: {label} could not be counted, or needs an ANALYZE."]
+        return [f"It would hold up to about {most:,} rows. Narrow it with `where`."] if self._is_long(route) else []
 
 
 def as_entry(name: str, document: Document, options: Mapping[str, object]) -> Entry:

@@ -22,6 +22,9 @@ _ESTIMATE = """
 
 def most_rows_sharing(connection: Connection, relation: Relation, columns: Sequence[str]) -> int | None:
     """Counted in a small table, and by the planner's statistics in a large one. None if neither can tell."""
+    joined = {each.number for each in relation.attributes if each.name in columns}
+    if any(set(index.columns) <= joined for index in relation.unique):
+        return 1
     if not (relation.selectable and relation.schema_usable) or relation.row_security:
         return None
     listed = ", ".join(map(quote, columns))
@@ -30,7 +33,7 @@ def most_rows_sharing(connection: Connection, relation: Relation, columns: Seque
     counts = f"SELECT coalesce(sum(n), 0), coalesce(max(n) FILTER (WHERE joins), 0) FROM ({groups}) groups (n, joins)"
     try:
         rows, most = one_row(connection, counts)
-    except (errors.LockNotAvailable, errors.QueryCanceled):
+    except (errors.LockNotAvailable, errors.QueryCanceled, errors.ProgrammingError):  # the last: a type has no equality
         return None
     if rows < MAX_COUNTED:
         return int(most)
