@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from chaos.backpressure import backpressure
+from chaos.backpressure import TROUBLES, backpressure
 from chaos.campaign import Outcome, campaign
 from chaos.faults import KINDS
 from chaos.sabotage import SABOTAGES, campaign_against
@@ -58,9 +58,12 @@ def run_soak(minutes: Count = 30, rate: Count = 50, seed: int = 1) -> None:
 
 
 @app.command("backpressure")
-def run_backpressure(rows: Count = 200_000) -> None:
+def run_backpressure(
+    troubles: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(TROUBLES)}. All by default.")] = None,
+    rows: Count = 200_000,
+) -> None:
     """Measure the workers' memory while a backlog grows behind a slow, a stalled and an absent store."""
-    _conclude(backpressure(rows))
+    _conclude(backpressure(_chosen(troubles, TROUBLES), rows))
 
 
 def _chosen(names: list[str] | None, choices: Collection[str]) -> Collection[str]:

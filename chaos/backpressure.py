@@ -1,7 +1,7 @@
 """The workers' memory while a backlog piles up behind stores that are absent, stalled or slow."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from chaos.copies import READER, SINKS
@@ -39,11 +39,11 @@ def _slow(link: Link) -> Iterator[None]:
 TROUBLES = {"absent": Link.cut, "stalled": Link.stall, "slow": _slow}
 
 
-def backpressure(rows: int) -> list[str]:
+def backpressure(troubles: Iterable[str], rows: int) -> list[str]:
     """`rows` change in each table during each trouble. Returns the problems."""
     with trial(seed=0, rate=1, brokers=1, copies=1) as running:
         running.cluster.databases.query(_PREPARE)
-        for trouble in TROUBLES:
+        for trouble in troubles:
             if _settle(running):
                 _measure(running, trouble, rows)
         _settle(running)
