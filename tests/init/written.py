@@ -1,0 +1,17 @@
+"""What a file that `init` wrote comes to."""
+
+from cdc.monitor.check import check
+
+
+def connector(rig):
+    return rig.pipeline().document.data["connectors"]["store"]
+
+
+def embeds(rig):
+    """The fields that are on, by document."""
+    return {name: set(document["embed"]) for name, document in (connector(rig).get("documents") or {}).items()}
+
+
+def assert_passes_check(rig):
+    """With no warning either."""
+    assert check(rig.pipeline()) == []
