@@ -37,9 +37,12 @@ class TimeLeft:
 
 
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function to call with how much is done, and an estimate of the whole, or 0."""
-    console = Console(stderr=True)
+def progress_bar(title: str, quiet_seconds: float = 0) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to call with how much is done, and an estimate of the whole, or 0.
+
+    No line is logged in the first `quiet_seconds`.
+    """
+    console, quiet_until = Console(stderr=True), time.monotonic() + quiet_seconds
     line, time_left, estimated = Interval(LINE_SECONDS), TimeLeft(), False
     columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), MofNCompleteColumn()
     last = TextColumn("{task.fields[left]}")
@@ -53,7 +56,7 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
             if left is not None and not estimated:  # the first estimate is worth a line of its own
                 estimated = True
                 line.expire()
-            if not console.is_terminal and line.due():
+            if not console.is_terminal and time.monotonic() >= quiet_until and line.due():
                 log.info(title, done=done, total=total, time_left="unknown" if left is None else str(left))
 
         yield show

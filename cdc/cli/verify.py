@@ -11,7 +11,7 @@ import typer
 
 from cdc import verify as verifying
 from cdc.cli.options import DEFAULT_FILE, File, Json, Timeout, printable
-from cdc.cli.progress import progress_bar
+from cdc.cli.progress import LINE_SECONDS, progress_bar
 from cdc.config.pipeline import ViewPlan, load
 from cdc.errors import ConfigError
 from cdc.signals import unwind_on_signals
@@ -36,7 +36,7 @@ def verify(
 
     def run(plan: ViewPlan, each_drift: Callable[[Drift], None] | None) -> Report:
         left = None if timeout is None else timeout - (time.monotonic() - started)
-        with progress_bar(f"Verifying {plan.label}") as show:
+        with progress_bar(f"Verifying {plan.label}", LINE_SECONDS) as show:  # or lines would bury the results
             return verifying.verify(pipeline, plan, repair, left, each_drift, show)
 
     output = _JsonOutput() if json else _TextOutput()

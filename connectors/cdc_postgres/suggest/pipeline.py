@@ -106,8 +106,7 @@ def _judge(
     awaits_rights = all(each.relation.oid in refused for each in possible)
     for each in possible:
         if (findings := refused.get(each.relation.oid)) and not (awaits_rights and each.lacks_only_rights):
-            each.problem, *remedy = as_notes(findings)
-            each.notes = remedy + each.notes
+            each.problem, *each.notes = [*as_notes(findings), *each.notes]
     database = display(connection.info.dbname)
     if not candidates:
         raise FatalError(f"The database {database} has no tables.", "Create them, or check its name in the URL.")
