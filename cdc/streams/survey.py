@@ -13,7 +13,7 @@ from cdc.schema import Schema
 from cdc.streams.blueprint import Blueprint, open_build
 from cdc.streams.building import blueprint_of, input_records
 from cdc.streams.context import StreamContext
-from cdc.streams.flink.cluster import Cluster
+from cdc.streams.flink.cluster import RETAINED, RETAINED_KEY, Cluster
 from cdc.streams.flink.jvm import running_jvm
 from cdc.streams.inputs import Mistake, place_of
 
@@ -91,7 +91,11 @@ def _surroundings(context: StreamContext) -> list[Finding]:
         findings.append(Finding(f"Flink's checkpoints cannot go in {folder}.", "Name another folder in flink.state."))
     try:
         if context.flink.cluster:
-            Cluster(context.flink.cluster).require_fit(context.settings.parallelism)
+            cluster = Cluster(context.flink.cluster)
+            cluster.require_fit(context.settings.parallelism)
+            if not cluster.retains_enough():
+                problem = "The cluster keeps few checkpoints, so after a long outage the stream may need a rebuild."
+                findings.append(Finding(problem, f"Set {RETAINED_KEY}: {RETAINED} on its JobManager.", level="warning"))
     except CdcError as error:
         findings.append(Finding.of(error))
     return findings

@@ -29,7 +29,7 @@ def test_stream_runs_on_two_task_managers_through_a_savepoint_a_takeover_and_a_l
         server.launch()
     for server in (manager, *workers):
         server.wait_until_ready()
-    assert check(rig.pipeline()) == []
+    assert [(each.level, "num-retained: 5" in each.remedy) for each in check(rig.pipeline())] == [("warning", True)]
 
     events = list(islice(disordered_events(), 20_000))
     parts = [events[start : start + 5000] for start in range(0, 20_000, 5000)]

@@ -10,6 +10,8 @@ from cdc.errors import FatalError, TransientError
 
 SERIES = "2.2"
 REQUEST_SECONDS = 20
+RETAINED_KEY = "execution.checkpointing.num-retained"  # which a job cannot set for itself
+RETAINED = 5  # so that one from before a pause is left when we notice that
 ENDED = ("FAILED", "CANCELED", "FINISHED", "SUSPENDED")
 # One that has just started answers 503 until it has made itself the leader.
 _ELECTION = urllib3.Retry(
@@ -30,6 +32,10 @@ class Cluster:
             raise FatalError(f"The Flink at {self.address} is of version {version}.", f"Streams need Flink {SERIES}.")
         if overview["slots-total"] < slots and overview["taskmanagers"]:  # with none, it may start them on demand
             raise FatalError(f"The Flink at {self.address} has fewer than {slots} slots.", "Lower `parallelism`.")
+
+    def retains_enough(self) -> bool:
+        settings = {each["key"]: each["value"] for each in self._ask("GET", "/jobmanager/config") or ()}
+        return int(settings.get(RETAINED_KEY) or settings.get("state.checkpoints.num-retained") or 1) >= RETAINED
 
     def live_jobs(self, prefix: str) -> dict[str, str]:
         """The name of each, by its id."""

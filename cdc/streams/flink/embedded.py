@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from cdc.errors import TransientError
-from cdc.streams.flink.cluster import Cluster
+from cdc.streams.flink.cluster import RETAINED, RETAINED_KEY, Cluster
 from cdc.streams.flink.jvm import EXIT_SECONDS, Jvm
 
 LOOPBACK = "127.0.0.1"
@@ -29,6 +29,7 @@ def embedded_cluster(jvm: Jvm, folder: Path, slots: int) -> Iterator[Cluster]:
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         options = dict.fromkeys(_HOSTS, LOOPBACK) | {
+            RETAINED_KEY: str(RETAINED),
             "rest.bind-port": "0",
             "io.tmp.dirs": str(scratch),
             "web.tmpdir": str(scratch),

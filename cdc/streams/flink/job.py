@@ -27,7 +27,6 @@ _OPTIONS = {
     "execution.target": "remote",
     "execution.checkpointing.mode": "EXACTLY_ONCE",
     "execution.checkpointing.incremental": "true",
-    "execution.checkpointing.num-retained": "5",  # so that one from before a pause is left when we notice that
     "execution.checkpointing.timeout": "5 min",  # well before Kafka gives up on its transaction
     "execution.checkpointing.externalized-checkpoint-retention": "RETAIN_ON_CANCELLATION",
     "execution.checkpointing.unaligned.enabled": "false",  # or one record's results could span two checkpoints
