@@ -5,12 +5,22 @@ process that replaces its clients after each outage would grow until every heap 
 """
 
 import ctypes
+import os
 
 RELEASE_SECONDS = 10
+HEAPS = 2  # glibc's own limit is eight a core
+_M_ARENA_MAX = -8
 
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
+_libc = ctypes.CDLL(None)
+_is_glibc = hasattr(_libc, "malloc_trim")
+
+
+def limit_heaps() -> None:
+    """Call before the first client is made."""
+    if _is_glibc and "MALLOC_ARENA_MAX" not in os.environ:
+        _libc.mallopt(_M_ARENA_MAX, HEAPS)
 
 
 def release_freed_memory() -> None:
-    if _trim:
-        _trim(0)
+    if _is_glibc:
+        _libc.malloc_trim(0)

@@ -17,7 +17,8 @@ SAMPLE_SECONDS = 5
 FAULT_SECONDS = 10
 ROUTES = ("metrics", "healthz", "readyz", "status.json", "")
 # Leaks hide in the paths that start over. None of these ends a process.
-FAULTS = ("cut", "lose_reply", "half_open", "cut", "lose_reply", "alter_table", "cut", "stall", "lose_reply")
+# A refresh holds a client for each topic that it sweeps, so one must be rare enough to leave the median alone.
+FAULTS = ("alter_table", *("cut", "lose_reply", "half_open", "cut", "lose_reply", "stall") * 4)
 
 
 def soak(minutes: float, rate: float, seed: int) -> list[str]:

@@ -12,7 +12,7 @@ from cdc.errors import TransientError
 from cdc.interval import Interval
 from cdc.log.clients import Kafka
 from cdc.log.names import InternalTopics
-from cdc.memory import RELEASE_SECONDS, release_freed_memory
+from cdc.memory import RELEASE_SECONDS, limit_heaps, release_freed_memory
 from cdc.pulse import Pulse
 from cdc.reader.writer import LogWriter
 
@@ -35,6 +35,7 @@ def run_reader(
     """Returns when told to stop, and raises `FatalError` when only a person can help."""
     backoff, pulse = Backoff(), pulse or Pulse()
     announcement = Interval(600)
+    limit_heaps()
     names = InternalTopics(connector.pipeline, connector.name)
     while not stop.is_set():
         try:

@@ -18,7 +18,7 @@ from cdc.config.pipeline import Pipeline
 from cdc.diagnostics import configure_logging
 from cdc.errors import CdcError
 from cdc.interval import Interval
-from cdc.memory import RELEASE_SECONDS, release_freed_memory
+from cdc.memory import RELEASE_SECONDS, limit_heaps, release_freed_memory
 from cdc.monitor.watch import Look, Watch
 
 NAME = "_monitor"  # no connector or sink can have it
@@ -42,6 +42,7 @@ class Answer(Struct, frozen=True):
 
 def main() -> None:
     configure_logging(component=NAME)
+    limit_heaps()
     line = socket.socket(fileno=sys.stdin.fileno())
     with suppress(OSError), line.makefile("rb") as lines:  # a time-out, or the supervisor has gone
         if not (first := lines.readline()).endswith(b"\n"):

@@ -69,7 +69,8 @@ class LateWrites:
     def _replaying(self, starts: dict[int, int]) -> Generator[None, None, None]:
         """Up to the generation's position. Deletes past that are yet to be applied, and so come after the write."""
         context, generation = self._context, self._generation
-        ends, decoder = context.positions(self._topic, generation), context.feed.decoder(context.view, generation)
+        ends = context.positions(self._topic, generation, once=True)
+        decoder = context.feed.decoder(context.view, generation)
         wanted = {partition: range(start, ends.get(partition, 0)) for partition, start in starts.items()}
         for records, spans in read_spans(context.kafka, self._topic.name, wanted):
             batch = Batch.out_of_turn(decoder.decode(records).changes, time.monotonic() + BATCH_LIFETIME_SECONDS)

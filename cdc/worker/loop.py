@@ -7,13 +7,14 @@ from contextlib import ExitStack
 
 from cdc.config.pipeline import Pipeline
 from cdc.log.schemas import Schemas
-from cdc.memory import RELEASE_SECONDS, release_freed_memory
+from cdc.memory import RELEASE_SECONDS, limit_heaps, release_freed_memory
 from cdc.pulse import Pulse
 from cdc.worker.view_worker import ViewWorker
 
 
 def run_sink(pipeline: Pipeline, sink: str, stop: threading.Event, pulses: Mapping[str, Pulse] | None = None) -> None:
     """Returns when told to stop. An unexpected error in one view ends them all, so that the process restarts."""
+    limit_heaps()
     plans = [plan for plan in pipeline.views if plan.sink == sink]
     pulses = pulses or {}
     with ExitStack() as stack:
