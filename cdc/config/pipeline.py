@@ -75,7 +75,7 @@ class ViewPlan:
 class Pipeline:
     def __init__(self, document: Document) -> None:
         self.document = document
-        settings = self._validated(PipelineSettings, document.data, ())
+        settings = self.validated(PipelineSettings, document.data, ())
         self.name = settings.name
         try:
             self.kafka = Kafka(settings.kafka, self.name)
@@ -95,7 +95,9 @@ class Pipeline:
             self.connectors[name], _ = self._plugin("connectors", name, data)
         self.streams: dict[str, Stream] = {}  # each is among the connectors too, after all that it reads
         if settings.streams or settings.flink:
-            self._add_streams(settings)
+            from cdc.streams.loading import add_streams  # most pipelines have none
+
+            add_streams(self, settings.streams, settings.flink)
         self.sinks: dict[str, Sink] = {}
         self.views: list[ViewPlan] = []
         for name, data in settings.sinks.items():
@@ -137,29 +139,11 @@ class Pipeline:
             raise ConfigError(f"There is no view '{reference}'.", suggest(reference, [v.name for v in self.views]))
         return found[0]
 
-    def _add_streams(self, settings: PipelineSettings) -> None:
-        from cdc.config.streams import FlinkSettings, StreamSettings
-        from cdc.streams.context import StreamContext, Upstream
-        from cdc.streams.inputs import place_of
-        from cdc.streams.names import StreamNames
-        from cdc.streams.stream import Stream
-
-        flink = self._validated(FlinkSettings, settings.flink, ("flink",))
-        for position, (name, data) in enumerate(settings.streams.items()):
-            stream, upstreams = self._validated(StreamSettings, data, ("streams", name)), {}
-            for input_name, given in stream.all_inputs.items():
-                try:
-                    if given.source in list(settings.streams)[position + 1 :]:
-                        raise ConfigError("a stream can read only the streams above it.", "Move that one up.")
-                    source = self.source(given.source)
-                except ConfigError as error:
-                    at = ("streams", name, *place_of(stream, input_name), "from")
-                    raise self.document.error(at, error.problem, error.remedy) from None
-                upstreams[input_name] = Upstream(self.connectors[source.connector], source.topic)
-            names = StreamNames(self.name, name)
-            folder = self.folder / Path(flink.state).expanduser() / names.prefix
-            context = StreamContext(names, stream, flink, self.kafka, folder, upstreams, self.connectors)
-            self.streams[name] = self.connectors[name] = Stream(context)
+    def validated(self, model: type[Model], data: object, at: Place) -> Model:
+        try:
+            return model.model_validate(data, context={"folder": self.folder})
+        except ValidationError as error:
+            raise ConfigError("\n".join(self._describe(each, at) for each in error.errors())) from None
 
     def _plan_views(self, sink: str, settings: SinkSettings) -> None:
         for name, view in settings.views.items():
@@ -186,14 +170,8 @@ class Pipeline:
         except (ImportError, AttributeError) as error:
             remedy = "Install its package again, with all that it needs."
             raise self.document.error(at, f"the plugin for '{kind}' cannot be loaded: {error}.", remedy) from None
-        settings = self._validated(plugin.Settings, data, (section, name))
+        settings = self.validated(plugin.Settings, data, (section, name))
         return plugin(self.name, name, settings), settings
-
-    def _validated(self, model: type[Model], data: object, at: Place) -> Model:
-        try:
-            return model.model_validate(data, context={"folder": self.folder})
-        except ValidationError as error:
-            raise ConfigError("\n".join(self._describe(each, at) for each in error.errors())) from None
 
     def _describe(self, error: ErrorDetails, at: Place) -> str:
         place = (*at, *(step for step in error["loc"] if step != "[key]"), *error.get("ctx", {}).get("at", ()))

@@ -16,8 +16,8 @@ from cdc.streams.blueprint import Blueprint, open_build
 from cdc.streams.building import blueprint_of, input_records, require_final_events, settled_schemas
 from cdc.streams.flink.jvm import running_jvm
 from cdc.streams.inputs import Mistake
+from cdc.streams.loading import located
 from cdc.streams.lock import is_taken
-from cdc.streams.script import located
 from cdc.streams.stream import Stream
 from cdc.streams.thinning import losses
 from cdc.worker.generations import is_as_configured, require_fit

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from cdc.config.pipeline import Pipeline
-from cdc.errors import ConfigError
 from cdc.streams.blueprint import Blueprint
 from cdc.streams.building import blueprint_of
 from cdc.streams.compiler import query_of
 from cdc.streams.flink.jvm import running_jvm
 from cdc.streams.inputs import Mistake
+from cdc.streams.loading import located
 from cdc.streams.survey import input_schemas
 from cdc.streams.tables import insert
 
@@ -33,7 +33,3 @@ def scripts(pipeline: Pipeline, only: str | None) -> Iterator[str]:
                 yield f"-- {name}. ID stands for its build.{early}\n" + ";\n\n".join(statements) + ";"
             if only == name:
                 return
-
-
-def located(pipeline: Pipeline, stream: str, mistake: Mistake) -> ConfigError:
-    return pipeline.document.error(("streams", stream, *mistake.at), mistake.problem, mistake.remedy)

@@ -44,7 +44,7 @@ BOTH_WAYS = "SELECT e.id, e.amount FROM e JOIN p FOR SYSTEM_TIME AS OF e.commit_
 TEMPORAL = "FROM (SELECT e.id, v.amount FROM e JOIN p FOR SYSTEM_TIME AS OF e.paid_at v ON v.id = e.id)"
 MISTAKES = [
     (
-        ["p: {from: payments, as: table}", VERSIONS, "e: {", "e: {time: paid_at, ", "FROM p", TEMPORAL],
+        ["p: {from: payments, as: table}", VERSIONS.replace("{", "{time: paid_at, ", 1), "FROM p", TEMPORAL],
         r":17: streams.large.inputs.p: warning: with no `time`",
     ),
     (["  amount\n", "  amonut\n"], r":19: streams.large.sql: Column 'amonut' not found in any table.\n  In: amonut"),
