@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -85,6 +86,12 @@ class Transaction:
 
     def close(self) -> None:
         """Abort if we can. Otherwise the next writer does, or the broker when the transaction times out."""
+        # On a thread that is handling no error. If the library fails while one is handled, it keeps that one for
+        # ever, and through its traceback this producer, with its threads and sockets.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(self._abort).result()
+
+    def _abort(self) -> None:
         with suppress(KafkaException):
             self._producer.purge(blocking=False)
             if self.records:

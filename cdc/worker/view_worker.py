@@ -72,15 +72,17 @@ class ViewWorker:
             self.close()
 
     def step(self, stop: threading.Event) -> None:
+        failure: TransientError | None = None
         try:
             try:
                 if self._review.due():
                     self._review_generations()
                     self._review.restart()  # so that a slow review leaves time for the work
-            except TransientError:
-                self._step_followers()  # even when the store is away, or the group would take us for dead
-                raise
-            self._step_followers()
+            except TransientError as error:
+                failure = error  # raised later: if Kafka fails while it is being handled, the library never frees it
+            self._step_followers()  # even when the store is away, or the group would take us for dead
+            if failure:
+                raise failure
         except CdcError:
             self._review.expire()
             raise
