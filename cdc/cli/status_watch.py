@@ -49,7 +49,7 @@ def frame(look: Look, height: int | None = None) -> RenderableType:
     fixed = 7 + sum(10 if each.stream else 6 for each in status.connectors) + 5 + len(letters) + 2 * len(notes)
     rows = None if height is None else max(LEAST_ROWS, (height - fixed) // lists)
 
-    verdict = Text("healthy", "green") if status.healthy else Text("needs attention", "bold red")
+    verdict = Text("healthy", "green") if look.healthy else Text("needs attention", "bold red")
     parts: list[RenderableType] = [Text.assemble((status.pipeline, "bold"), "  ", verdict, time.strftime("  %H:%M:%S"))]
     parts += [_charts(look), ""]
     for connector in status.connectors:
@@ -67,7 +67,7 @@ def frame(look: Look, height: int | None = None) -> RenderableType:
 
 def _print_as_json(look: Look) -> None:
     rest = {name: getattr(look, name) for name in ("write_rates", "apply_rates", "reader_lags")}
-    print_json({"ok": look.status.healthy, **msgspec.to_builtins(look.status), **rest})
+    print_json({"ok": look.healthy, **msgspec.to_builtins(look.status), **rest})
 
 
 def _rest(listed: Sequence[object], rows: int | None) -> Iterator[Text]:

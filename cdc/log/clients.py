@@ -1,5 +1,6 @@
 """Makes Kafka clients with the settings that our guarantees rest on, and classes their errors."""
 
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -57,6 +58,7 @@ class Kafka:
         self._pipeline = pipeline
         self._properties = {name: value.get_secret_value() for name, value in settings.properties.items()}
         self._connection_error: KafkaError | None = None
+        self._connection_error_at = 0.0
         self._admin: AdminClient | None = None
         # A client that meets a broker in the middle of its start can stay silent for good. So none outlives an outage.
         self.outages = 0
@@ -120,7 +122,9 @@ class Kafka:
         if silent is not None:
             silent.poll(0)
         self.outages += 1
-        error, self._connection_error = self._connection_error or error, None
+        if self._connection_error and time.monotonic() - self._connection_error_at < 3 * REQUEST_SECONDS:
+            error = self._connection_error  # an older one may be of a broker that has long been put right
+        self._connection_error = None
         return refusal(error, self.settings.brokers) or TransientError(
             f"Kafka at {self.settings.brokers} does not answer: {error.str()}",
             "Check that it is running, and that kafka.brokers names it.\n"
@@ -131,7 +135,7 @@ class Kafka:
         if error.code() == KafkaError._ALL_BROKERS_DOWN:
             self.outages += 1
         else:
-            self._connection_error = error
+            self._connection_error, self._connection_error_at = error, time.monotonic()
 
     def _config(self, defaults: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
         ours = {"bootstrap.servers": self.settings.brokers, "client.id": self._pipeline, "error_cb": self._note}

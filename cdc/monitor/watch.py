@@ -22,6 +22,7 @@ HISTORY_MS = 15 * 60_000
 HISTORY_STEP_MS = 1500
 
 Part = Literal["source", "log", "views"]
+LAGGING_SECONDS = 60  # as on the status page
 
 
 class Freshness(Struct, frozen=True):
@@ -53,6 +54,12 @@ class Look(Struct):
     reader_lags: dict[str, float] = {}  # seconds, by connector
     letters: list[Letter] = []  # the newest few, newest first
     history: list[Moment] = []
+
+    @property
+    def healthy(self) -> bool:
+        """Seen from outside, a process that has stalled shows only as lag."""
+        lags = [*self.reader_lags.values(), *(view.lag_seconds or 0 for view in self.status.views if view.live)]
+        return self.status.healthy and max(lags, default=0) <= LAGGING_SECONDS
 
     def knows(self, component: str, part: Part) -> bool:
         return any((each.component, each.part, each.problem) == (component, part, None) for each in self.freshness)

@@ -133,7 +133,7 @@ def _refusal(text: str, parameters: dict[str, Any], settings: PostgresSettings) 
     if re.search(r"password authentication failed|no password supplied|role \".*\" does not exist", text):
         keys = "`url` and `password`" if settings.password else "`url`"
         return FatalError(f"{server} refused the user or password: {cause}.", f"Correct them in {keys}.")
-    if refusal := tls_refusal(server, text):
+    if (refusal := tls_refusal(server, text)) and not _some_host_is_only_away(text):
         return refusal
     if "has group or world access" in text:
         return FatalError("Others may read the private key, so libpq will not use it.", "Run chmod 600 on `tls.key`.")
@@ -160,6 +160,12 @@ def _refusal(text: str, parameters: dict[str, Any], settings: PostgresSettings) 
     return TransientError(
         f"Cannot reach {server}: {cause}.", "Check that it is running, and the host and port in `url`."
     )
+
+
+def _some_host_is_only_away(text: str) -> bool:
+    """Then a standby's bad certificate must not end the wait for the primary. A host may have several addresses."""
+    attempts = re.findall(r"(?ms)^- (host: .*?, port: .*?), hostaddr: (.*?)(?=^- host: |\Z)", text)
+    return bool({host for host, _ in attempts} - {host for host, why in attempts if tls_refusal(host, why)})
 
 
 def _require_direct_and_recent(connection: Connection) -> None:

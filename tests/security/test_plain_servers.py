@@ -1,7 +1,12 @@
 """Security settings that meet a server which has none."""
 
 import json
+import socket
 
+import pytest
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from cdc.errors import TransientError
 from cdc.monitor.check import check
 
 
@@ -24,3 +29,13 @@ def test_tls_never_falls_back_to_a_plain_connection(rig):
 def test_search_server_that_ignores_the_login_lacks_no_privilege(rig):
     rig.environment["ELASTICSEARCH_URL"] = rig.addresses["ELASTICSEARCH_URL"].replace("//", "//me:p%40ss@")
     assert findings(rig) == []
+
+
+def test_tls_trouble_on_a_standby_does_not_end_the_wait_for_the_primary(rig):
+    with socket.socket() as away:
+        away.bind(("127.0.0.1", 0))  # and does not listen
+        ports = f"{away.getsockname()[1]},{conninfo_to_dict(rig.url)['port']}"
+        rig.environment["DATABASE_URL"] = make_conninfo(rig.url, host="127.0.0.1,127.0.0.1", port=ports)
+        rig.configure(["items"], tls={})
+        with pytest.raises(TransientError, match="Cannot reach"):
+            rig.pipeline().connectors["store"].open()

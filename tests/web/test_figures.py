@@ -244,6 +244,15 @@ def test_status_shows_a_stream_even_with_an_absurd_time(capsys):
     assert f"watermark none yet, newest event {2**63 - 1} ms" in capsys.readouterr().out
 
 
+def test_watch_calls_no_pipeline_healthy_that_lags_by_minutes():
+    look = large_look()
+    assert look.status.healthy and not look.healthy
+    look.status.views[-2].lag_seconds = 1
+    assert look.healthy
+    look.reader_lags["store"] = 61
+    assert not look.healthy
+
+
 def test_watch_fits_200_tables_in_a_window_and_keeps_those_that_matter():
     look, console = large_look(), Console(width=120, markup=False)
     look.status.views[5].problem = "Row data \x1b[2J"

@@ -7,6 +7,7 @@ from cdc.supervisor.health import Health
 from cdc.web.address import Address
 from cdc.web.routes import Routes
 from cdc.web.server import serve
+from tests.support.waiting import eventually
 from tests.web.samples import large_look
 from tests.web.serving import Site, tool
 
@@ -49,8 +50,11 @@ def test_page_follows_a_running_pipeline_shows_rows_as_text_and_says_when_it_has
     expect(page.locator(".topic .name")).to_contain_text(f"{rig.name}.store.public.")
     expect(view).to_contain_text("search.itemslive")
 
-    rig.sql(f'INSERT INTO "{MARKUP}" SELECT i, i FROM generate_series(1, 500) i')
-    page.wait_for_selector(".link.moving ~ .readers .branch.moving")
+    def flows():
+        rig.sql(f'INSERT INTO "{MARKUP}" SELECT random(), i FROM generate_series(1, 50) i; SELECT pg_sleep(0.5)')
+        return page.locator(".link.moving ~ .readers .branch.moving").count()
+
+    eventually(flows, 120)
     rig.sql(f'INSERT INTO "{MARKUP}" VALUES (%s, %s)', [MARKUP, f"</td><script>alert(2)</script>{MARKUP}"])
     expect(verdict).to_have_text("Needs attention")
     expect(view).to_contain_text("1 dead letter")
