@@ -8,8 +8,9 @@ from cdc.config.settings import suggest
 from cdc.finding import Finding, Place
 from cdc_postgres.catalog import relations
 from cdc_postgres.catalog.heritage import Heritage
-from cdc_postgres.catalog.judge import Demands, Refusal, judge, require_readable, unknown_column, weak_identities
+from cdc_postgres.catalog.judge import Demands, judge, require_readable, weak_identities
 from cdc_postgres.catalog.publication import Publication
+from cdc_postgres.catalog.refusal import Refusal, unknown_column
 from cdc_postgres.catalog.relations import Identity, Relation
 from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import Connection
@@ -91,8 +92,3 @@ class Admission:
             weak = weak_identities(relation, (*table.key, *demands.logged(table.key)))
             script = "\n".join(f"ALTER TABLE {name} REPLICA IDENTITY FULL;" for name in weak)
             return table, [Refusal(refusal.problem, refusal.remedy, script)]
-
-
-def require_met(needs: list[Refusal]) -> None:
-    if needs:
-        raise Refusal(needs[0].problem, needs[0].remedy, "\n".join(dict.fromkeys(need.sql for need in needs)))

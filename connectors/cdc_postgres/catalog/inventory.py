@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from cdc import Finding
 from cdc.log.names import collision_key
-from cdc_postgres.catalog.admission import Admission, require_met
-from cdc_postgres.catalog.judge import Demands, Refusal, unknown_column
+from cdc_postgres.catalog.admission import Admission
+from cdc_postgres.catalog.judge import Demands
 from cdc_postgres.catalog.publication import Publication
+from cdc_postgres.catalog.refusal import Refusal, require_met, unknown_column
 from cdc_postgres.catalog.relations import Relation
 from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import Connection

@@ -4,29 +4,16 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from cdc.config.settings import suggest
-from cdc.finding import Finding, Place
+from cdc_postgres.catalog.columns import masked_columns, pin_columns, selected_columns
+from cdc_postgres.catalog.refusal import Refusal, unknown_column
 from cdc_postgres.catalog.relations import Relation
-from cdc_postgres.catalog.table import Table
+from cdc_postgres.catalog.table import Pins, Table
 from cdc_postgres.identifiers import quote
 from cdc_postgres.scope import Rules
-from cdc_postgres.values.masks import Mask
 from cdc_postgres.values.types import Types
 
 PUBLISHES_GENERATED = 180000
 _HARM = "Publishing it would make your application's UPDATE and DELETE on it fail."
-
-
-class Refusal(Exception):
-    """`problem` follows the table's name."""
-
-    def __init__(self, problem: str, remedy: str, sql: str = "") -> None:
-        self.problem = problem
-        self.remedy = remedy
-        self.sql = sql
-
-    def finding(self, subject: str, at: Place) -> Finding:
-        return Finding(f"{subject} {self.problem}", self.remedy, at, sql=self.sql)
 
 
 @dataclass(frozen=True)
@@ -47,7 +34,7 @@ def judge(
 ) -> Table:
     """`previous` is how this same table was captured before."""
     _require_logged_table(relation)
-    pins = _pins(relation, rules, previous)
+    pins = pin_columns(relation, rules, previous)
     needs_key = demands.keyed or any(index.primary and index.immediate for index in relation.unique)
     key, key_stamp = _key(relation, rules, pins) if needs_key else ((), "")
     if key:
@@ -55,7 +42,7 @@ def judge(
     _require_streamed(relation, demands.streamed, server_version)
     _require_old_values(relation, demands.logged(key))
     _require_generated_columns_harmless(relation, key, server_version)
-    selected = _selected(relation, rules, pins, key)
+    selected = selected_columns(relation, rules, pins, key)
     attributes = tuple(
         replace(each, stamp=each.stamp + types.get(each.type_oid).stamp + (key_stamp if each.name in key else ""))
         for each in relation.attributes
@@ -74,7 +61,7 @@ def judge(
         storage=relation.storage,
         edits=relation.edits,
         hashed=relation.hashed,
-        masks=_masks(relation, rules, pins, key),
+        masks=masked_columns(relation, rules, pins, key),
     )
 
 
@@ -88,10 +75,6 @@ def require_readable(relation: Relation, role: str) -> None:
         raise Refusal(f"has row-level security, which would hide rows from {role}.", "Exempt the role:", bypass[0])
 
 
-def unknown_column(name: str, relation: Relation) -> Refusal:
-    return Refusal(f"has no column '{name}'.", suggest(name, [each.name for each in relation.attributes]))
-
-
 def _require_logged_table(relation: Relation) -> None:
     if relation.kind not in ("r", "p"):
         raise Refusal("is a view or a foreign table, and so has no changes in the log.", "List real tables instead.")
@@ -103,20 +86,7 @@ def _require_logged_table(relation: Relation) -> None:
             )
 
 
-def _pins(relation: Relation, rules: Rules, previous: Table | None) -> dict[str, list[int]]:
-    numbers = {each.name: each.number for each in relation.attributes}
-    pins = {}
-    for name in (*rules.exclude, *rules.mask, *rules.columns, *rules.key):
-        earlier = previous.pins.get(name, []) if previous else []
-        current = [numbers[name]] if name in numbers else []
-        if pinned := [number for number in earlier if number not in current] + current:
-            pins[name] = pinned
-        elif name in (*rules.columns, *rules.key):
-            raise unknown_column(name, relation)
-    return pins
-
-
-def _key(relation: Relation, rules: Rules, pins: dict[str, list[int]]) -> tuple[tuple[str, ...], str]:
+def _key(relation: Relation, rules: Rules, pins: Pins) -> tuple[tuple[str, ...], str]:
     """Its columns, and the stamp of the index that keeps it unique."""
     by_number = {each.number: each for each in relation.attributes}
     primary = next((index for index in relation.unique if index.primary), None)
@@ -203,25 +173,3 @@ def _require_generated_columns_harmless(relation: Relation, key: tuple[str, ...]
                 f"has the generated column {quote(each.name)} in its key, which Postgres sends only from version 18.",
                 "Choose another key, or leave the table out.",
             )
-
-
-def _selected(relation: Relation, rules: Rules, pins: dict[str, list[int]], key: tuple[str, ...]) -> tuple[str, ...]:
-    hidden = {number for name in rules.exclude for number in pins.get(name, [])}
-    listed = {pins[name][-1] for name in rules.columns}
-    selected = tuple(
-        each.name for each in relation.attributes if each.number not in hidden and (not listed or each.number in listed)
-    )
-    if left_out := [name for name in key if name not in selected]:
-        raise Refusal(f"needs its key column {quote(left_out[0])} in every event.", "Do not leave that column out.")
-    return selected
-
-
-def _masks(relation: Relation, rules: Rules, pins: dict[str, list[int]], key: tuple[str, ...]) -> dict[str, Mask]:
-    by_number = {number: mask for name, mask in rules.mask.items() for number in pins.get(name, [])}
-    masks = {each.name: by_number[each.number] for each in relation.attributes if each.number in by_number}
-    if in_key := [name for name in key if name in masks]:
-        raise Refusal(
-            f"cannot have its key column {quote(in_key[0])} masked, since rows are looked up again by their keys.",
-            "Choose another key with `key:`.",
-        )
-    return masks

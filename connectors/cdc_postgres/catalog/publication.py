@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from psycopg import sql
 
 from cdc import FatalError
-from cdc_postgres.catalog.judge import PUBLISHES_GENERATED, Refusal
+from cdc_postgres.catalog.judge import PUBLISHES_GENERATED
+from cdc_postgres.catalog.refusal import Refusal
 from cdc_postgres.catalog.relations import Relation
 from cdc_postgres.connection import Connection, one_row
 from cdc_postgres.identifiers import quote

@@ -11,6 +11,8 @@ from cdc_postgres.identifiers import display, quote
 from cdc_postgres.scope import Rules
 from cdc_postgres.values.masks import Mask
 
+Pins = dict[str, list[int]]  # the numbers of the columns that each name in the rules has meant, the present one last
+
 
 class Hop(Struct, frozen=True):
     """A join from `outer` columns of the table before to `inner` columns of this one."""
@@ -54,7 +56,7 @@ class Table(Struct, frozen=True):
     attributes: tuple[Attribute, ...]
     selected: tuple[str, ...]
     key: tuple[str, ...]
-    pins: dict[str, list[int]]  # the columns that each name in `rules` has meant, so that a rename uncovers none
+    pins: Pins
     leaves: dict[int, str] | None  # None unless it is partitioned
     logs_old_rows: bool
     storage: int

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from cdc import Finding
 from cdc.finding import Place
-from cdc_postgres.catalog.admission import Admission, require_met
-from cdc_postgres.catalog.judge import Demands, Refusal, unknown_column
+from cdc_postgres.catalog.admission import Admission
+from cdc_postgres.catalog.judge import Demands
+from cdc_postgres.catalog.refusal import Refusal, require_met, unknown_column
 from cdc_postgres.catalog.relations import Relation
 from cdc_postgres.catalog.table import Hop, Part, Table
 from cdc_postgres.documents.joins import Link, Links, Route, two_hops

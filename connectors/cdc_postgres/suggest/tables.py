@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from cdc import ConfigError
 from cdc.log.names import collision_key
 from cdc_postgres.catalog.admission import Admission
-from cdc_postgres.catalog.judge import Demands, Refusal
+from cdc_postgres.catalog.judge import Demands
+from cdc_postgres.catalog.refusal import Refusal
 from cdc_postgres.catalog.relations import Relation
 from cdc_postgres.catalog.table import Table
 from cdc_postgres.identifiers import display
