@@ -42,12 +42,13 @@ class TableRows:
         return self._patiently(partial(self._selects.estimate, None))
 
     def scan(self) -> Iterator[Mapping[bytes, bytes | None]]:
-        cursor, last = None, False
-        while not last:
-            rows, last = self._patiently(partial(self._selects.after, cursor, None))
+        cursor = None
+        while True:
+            rows, cursor = self._patiently(partial(self._selects.after, cursor, None))
             if rows:
-                cursor = self._format.key_values(rows[-1])
                 yield self._page(rows)
+            if cursor is None:
+                return
 
     def fetch(self, keys: Sequence[bytes]) -> Iterator[Mapping[bytes, bytes | None]]:
         waiting, done = list(dict.fromkeys(keys)), 0

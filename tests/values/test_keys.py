@@ -168,7 +168,7 @@ def test_key_is_read_though_its_type_was_renamed(rig):
     rig.sql(f"{TYPES} CREATE TABLE items (id pair PRIMARY KEY); INSERT INTO items VALUES ('(1,a)')")
     with reading(rig) as reads:
         rig.sql("ALTER TYPE pair RENAME TO couple")
-        assert reads.after([b"(0,a)"], None) == ([[b"(1,a)"]], True)
+        assert reads.after([b"(0,a)"], None) == ([[b"(1,a)"]], None)
 
 
 @pytest.mark.parametrize("name", ["varchar(9)", "positive", "citext", 'text COLLATE "POSIX"'])

@@ -60,11 +60,11 @@ def _advance(captured: Captured, stamp: Stamp) -> None:
     running = [each.path for each in queued if each.cursor]
     job = next(each for each in queued if each.cursor or running.count(each.path) < MAX_RUNNING)
     among = "true" if job.values is None else captured.document_selects.reaching(job.path, job.values)
-    documents, last = captured.selects.after(job.cursor, None, among)
+    documents, cursor = captured.selects.after(job.cursor, None, among)
     for document in documents:
         captured.put_read(b"u", captured.format.key(document), document, stamp)
     queued.remove(job)
-    if not last:
-        job.cursor, job.rows = captured.format.key_values(documents[-1]), job.rows + len(documents)
+    if cursor is not None:
+        job.cursor, job.rows = cursor, job.rows + len(documents)
         queued.append(job)
     captured.save()

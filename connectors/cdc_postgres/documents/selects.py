@@ -11,7 +11,7 @@ from cdc_postgres.documents.clauses import Clauses, JoinValues
 from cdc_postgres.identifiers import quote
 from cdc_postgres.reading.formats import Formats
 from cdc_postgres.reading.queries import copy_rows, locked, size_of
-from cdc_postgres.reading.selects import MAX_BYTES, Selects
+from cdc_postgres.reading.selects import MAX_BYTES, Cursor, Selects
 from cdc_postgres.values.rows import Chunk, Unsendable, Values
 
 MAX_DOCUMENTS = 2000  # that are read together. The stream waits meanwhile.
@@ -99,9 +99,10 @@ class DocumentSelects(Selects):
         self._limit = self._max_rows = min(self._max_rows, MAX_DOCUMENTS)
         self._most = MAX_DOCUMENTS
 
-    def chunk_after(self, cursor: Sequence[bytes] | None, leaf: int | None) -> tuple[Chunk, list[bytes] | None]:
-        rows, last = self.after(cursor, leaf)
-        return {self._format.key(row): row for row in rows}, None if last else self._format.key_values(rows[-1])
+    def chunk_after(self, cursor: Cursor, leaf: int | None) -> tuple[Chunk, Cursor]:
+        """A line of COPY is only a document's root, so the compiled decoder cannot take it to JSON."""
+        rows, cursor = self.after(cursor, leaf)
+        return {self._format.key(row): row for row in rows}, cursor
 
     def reaching(self, path: int, values: Iterable[JoinValues]) -> str:
         """The condition on roots that these join values, of the table at the end of a path, lead to."""
@@ -123,13 +124,13 @@ class DocumentSelects(Selects):
             copy_rows(self._connection, f"SELECT FROM {self._table.sql_name} t WHERE {self._filter} LIMIT 0", 1)
             self._level.try_queries()
 
-    def _read(self, query: str, numbered: bool = False) -> tuple[list[Values], bool]:
+    def _read(self, query: str, extra: int = 0) -> tuple[list[Values], bool]:
         roots, whole = super()._read(query)
-        documents = self._first_documents([root[numbered:] for root in roots])
+        documents = self._first_documents([root[extra:] for root in roots])
         # What documents share is copied only as each is sent.
         starts = accumulate(map(size_of, documents), initial=0)
         rows: list[Values] = [
-            [*root[:numbered], *document]
+            [*root[:extra], *document]
             for root, document, start in zip(roots, documents, starts, strict=False)
             if start < MAX_BYTES
         ]

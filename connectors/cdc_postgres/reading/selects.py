@@ -23,6 +23,7 @@ from cdc_postgres.values.rows import Chunk, RowFormat, Values
 from cdc_postgres.values.types import BUILT_IN_OPERATORS
 
 T = TypeVar("T")
+Cursor = list[bytes] | None  # Postgres's text for the last key read. None before the first row, and after the last.
 
 MAX_ROWS = 5000
 MAX_KEYS = 1000
@@ -49,15 +50,15 @@ class Selects:
     def estimate(self, leaves: Sequence[int] | None) -> int:
         return int(one_row(self._connection, _ESTIMATE, list(leaves or self._table.leaves or [self._table.oid]))[0])
 
-    def after(self, cursor: Sequence[bytes] | None, leaf: int | None, among: str = "true") -> tuple[list[Values], bool]:
-        """The next rows in key order, of one partition if given, and whether they are the last."""
-        return self._range(self._read, cursor, leaf, among)
+    def after(self, cursor: Cursor, leaf: int | None, among: str = "true") -> tuple[list[Values], Cursor]:
+        """The next rows in key order, of one partition if given, and the cursor past them."""
+        return self._range(self._read, lambda row: row, cursor, leaf, among)
 
-    def chunk_after(self, cursor: Sequence[bytes] | None, leaf: int | None) -> tuple[Chunk, list[bytes] | None]:
-        """The same for a refresh, with the next cursor unless they are the last."""
+    def chunk_after(self, cursor: Cursor, leaf: int | None) -> tuple[Chunk, Cursor]:
+        """The same for a refresh. The compiled decoder takes most lines straight to JSON."""
         read = partial(copy_as, self._format.from_line, self._connection, max_bytes=MAX_BYTES)
-        rows, last = self._range(read, cursor, leaf, "true")
-        return {key: row for key, row, _ in rows}, None if last else self._format.key_values(split_line(rows[-1][2]))
+        rows, cursor = self._range(read, lambda row: split_line(row[2]), cursor, leaf, "true")
+        return {key: row for key, row, _ in rows}, cursor
 
     def by_keys(self, keys: Sequence[bytes]) -> dict[bytes, Values | None]:
         """The row of each key, or None where there is none. If they are many or large, only of the first ones."""
@@ -72,8 +73,13 @@ class Selects:
         return self._look_up(keys, readable)
 
     def _range(
-        self, read: Callable[[str], tuple[list[T], bool]], cursor: Sequence[bytes] | None, leaf: int | None, among: str
-    ) -> tuple[list[T], bool]:
+        self,
+        read: Callable[[str], tuple[list[T], bool]],
+        values_of: Callable[[T], Values],
+        cursor: Cursor,
+        leaf: int | None,
+        among: str,
+    ) -> tuple[list[T], Cursor]:
         with locked(self._connection, self._table.members):
             conditions = [self._beyond(cursor) if cursor else "true", self._within(leaf) if leaf else "true", among]
             rows, whole = read(
@@ -82,7 +88,7 @@ class Selects:
             )
         last = whole and len(rows) < self._limit
         self._limit = min(self._max_rows, self._limit + self._limit // 4 + 1) if whole else max(1, len(rows) // 2)
-        return rows, last
+        return rows, None if last else self._format.key_values(values_of(rows[-1]))
 
     def _look_up(self, keys: Sequence[bytes], parsed: Mapping[int, list[bytes]]) -> dict[bytes, Values | None]:
         found: dict[bytes, Values] = {}
@@ -93,7 +99,7 @@ class Selects:
                 rows, whole = self._read(
                     f"SELECT k.column1, {self._columns} FROM (VALUES {listed}) k "
                     f"JOIN {self._table.sql_name} t ON {' AND '.join(equal)} WHERE {self._filter} ORDER BY 1",
-                    numbered=True,
+                    extra=1,
                 )
             # By the row's own bytes: Postgres takes 1.0 for 1.00, but in a topic those are two keys.
             found = {self._format.key(row[1:]): row[1:] for row in rows}
@@ -119,8 +125,8 @@ class Selects:
             return isinstance(error, NO_SUCH_VALUE)  # a row can outlast a grant, or a constraint added NOT VALID
         return False
 
-    def _read(self, query: str, numbered: bool = False) -> tuple[list[Values], bool]:
-        """The first rows, and whether those are all. If `numbered`, each starts with a value that is not the row's."""
+    def _read(self, query: str, extra: int = 0) -> tuple[list[Values], bool]:
+        """The first rows, and whether those are all. Each starts with `extra` values that are not the row's."""
         return copy_rows(self._connection, query, MAX_BYTES)
 
     def _beyond(self, cursor: Sequence[bytes]) -> str:
