@@ -1,6 +1,5 @@
 """Connects with every setting that shapes a value pinned, and classes Postgres's errors."""
 
-import re
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +9,8 @@ import psycopg
 from psycopg import errors, sql
 from psycopg.conninfo import conninfo_to_dict
 
-from cdc import CdcError, FatalError, TransientError
-from cdc.config.tls import tls_refusal
-from cdc_postgres.identifiers import quote
+from cdc import FatalError, TransientError
+from cdc_postgres.connect_failures import connect_failure
 from cdc_postgres.scope import Scope
 from cdc_postgres.settings import PostgresSettings
 from cdc_postgres.silence import WatchedConnection
@@ -110,7 +108,7 @@ def _open(scope: Scope, overrides: dict[str, str]) -> Connection:
     try:
         return WatchedConnection.connect(autocommit=True, **parameters)
     except psycopg.Error as error:
-        raise _refusal(str(error), parameters, scope.settings) from None
+        raise connect_failure(str(error), parameters, scope.settings) from None
 
 
 def _given(settings: PostgresSettings) -> dict[str, Any]:
@@ -124,48 +122,6 @@ def _given(settings: PostgresSettings) -> dict[str, Any]:
         given.setdefault("sslrootcert", ssl.get_default_verify_paths().cafile or "system")
         given |= {"sslmode": "verify-full", "gssencmode": "disable"}  # GSSAPI would take the place of TLS
     return given
-
-
-def _refusal(text: str, parameters: dict[str, Any], settings: PostgresSettings) -> CdcError:
-    # libpq gives no error code for a failed connection, only text.
-    server = f"Postgres at {parameters.get('host', 'localhost')}:{parameters.get('port', 5432)}"
-    cause = re.sub(r"^.*failed: +(FATAL: +)?", "", text.strip().partition("\n")[0])
-    if re.search(r"password authentication failed|no password supplied|role \".*\" does not exist", text):
-        keys = "`url` and `password`" if settings.password else "`url`"
-        return FatalError(f"{server} refused the user or password: {cause}.", f"Correct them in {keys}.")
-    if (refusal := tls_refusal(server, text)) and not _some_host_is_only_away(text):
-        return refusal
-    if "has group or world access" in text:
-        return FatalError("Others may read the private key, so libpq will not use it.", "Run chmod 600 on `tls.key`.")
-    if re.search(r"root certificate file .* does not exist", text):
-        return FatalError(f"{server} cannot be verified: {cause}.", "Name the authority's certificate in `tls.ca`.")
-    if re.search(r"requires a valid client certificate|certificate authentication failed", text):
-        return FatalError(f"{server} refused us: {cause}.", "Give this user's in `tls.certificate` and `tls.key`.")
-    if re.search(r"database \".*\" does not exist", text):
-        return FatalError(f"{server} has no such database: {cause}.", "Correct its name in `url`.")
-    if "pg_hba.conf" in text:
-        return FatalError(f"{server} refused us: {cause}.", "Allow this user and host in pg_hba.conf, and reload.")
-    if re.search(r"WAL sender|walsender|replication role", text) and "max_wal_senders" not in text:
-        role = quote(parameters["user"])
-        return FatalError(
-            f"The role {role} may not read the write-ahead log.",
-            f"ALTER ROLE {role} REPLICATION; -- on Amazon RDS: GRANT rds_replication TO {role};",
-        )
-    if re.search(r"permission denied for database|not permitted to log in", text):
-        return FatalError(f"{server} refused us: {cause}.", "Give the role LOGIN, and CONNECT on the database.")
-    if "max_wal_senders" in text:
-        return TransientError(f"{server} has no WAL sender free.", "Raise max_wal_senders, and restart Postgres.")
-    if "hot standby" in text:
-        return TransientError(f"{server} is a standby.", "Name the primary in `url`. It may list several hosts.")
-    return TransientError(
-        f"Cannot reach {server}: {cause}.", "Check that it is running, and the host and port in `url`."
-    )
-
-
-def _some_host_is_only_away(text: str) -> bool:
-    """Then a standby's bad certificate must not end the wait for the primary. A host may have several addresses."""
-    attempts = re.findall(r"(?ms)^- (host: .*?, port: .*?), hostaddr: (.*?)(?=^- host: |\Z)", text)
-    return bool({host for host, _ in attempts} - {host for host, why in attempts if tls_refusal(host, why)})
 
 
 def _require_direct_and_recent(connection: Connection) -> None:

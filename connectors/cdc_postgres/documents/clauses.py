@@ -7,8 +7,8 @@ from cdc.config.conditions import Condition
 from cdc_postgres.catalog.relations import Attribute
 from cdc_postgres.catalog.table import Hop, Part, Table
 from cdc_postgres.identifiers import quote
+from cdc_postgres.reading.expressions import comparable, literal, typed
 from cdc_postgres.reading.formats import Formats
-from cdc_postgres.reading.queries import comparable, literal, typed
 from cdc_postgres.values.types import Operators, PgType
 
 JoinValues = Sequence[bytes]

@@ -8,8 +8,9 @@ import structlog
 from cdc.interval import Interval
 from cdc_postgres.documents.clauses import JoinValues
 from cdc_postgres.reading.captured import Captured, Stamp, Tables
-from cdc_postgres.reading.queries import Altered, Locked, size_of
+from cdc_postgres.reading.queries import Altered, Locked
 from cdc_postgres.reading.state import FanOut
+from cdc_postgres.values.rows import size_of
 
 log = structlog.get_logger()
 

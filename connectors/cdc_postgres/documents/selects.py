@@ -10,9 +10,9 @@ from cdc_postgres.connection import Connection
 from cdc_postgres.documents.clauses import Clauses, JoinValues
 from cdc_postgres.identifiers import quote
 from cdc_postgres.reading.formats import Formats
-from cdc_postgres.reading.queries import copy_rows, locked, size_of
+from cdc_postgres.reading.queries import copy_rows, locked
 from cdc_postgres.reading.selects import MAX_BYTES, Cursor, Selects
-from cdc_postgres.values.rows import Chunk, Unsendable, Values
+from cdc_postgres.values.rows import Chunk, Unsendable, Values, size_of
 
 MAX_DOCUMENTS = 2000  # that are read together. The stream waits meanwhile.
 MAX_EMBED_BYTES = 16 << 20  # of one embed's rows in memory, for all the documents that are read together

@@ -11,9 +11,10 @@ from cdc.event import Op
 from cdc_postgres.documents import fan_outs
 from cdc_postgres.documents.triggers import ROOT, Place, Trigger, Untraceable, places
 from cdc_postgres.reading.captured import Captured, Stamp, Tables
-from cdc_postgres.reading.queries import Altered, Locked, size_of
+from cdc_postgres.reading.queries import Altered, Locked
 from cdc_postgres.reading.selects import MAX_KEYS
 from cdc_postgres.stream.pgoutput import RelationColumn, RowChange
+from cdc_postgres.values.rows import size_of
 
 MAX_NOTED = 1000
 MAX_AT_ONCE = 2000  # documents that one table's changes may touch in a batch. More become a fan-out.

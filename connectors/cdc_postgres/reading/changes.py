@@ -7,10 +7,10 @@ from itertools import islice
 from cdc.event import Op
 from cdc_postgres.reading.captured import Captured, Outlet, Stamp
 from cdc_postgres.reading.layouts import Layout
-from cdc_postgres.reading.queries import Altered, Locked, size_of
+from cdc_postgres.reading.queries import Altered, Locked
 from cdc_postgres.reading.selects import MAX_BYTES, MAX_KEYS
 from cdc_postgres.stream.pgoutput import UNSENT, RowChange, Tuple
-from cdc_postgres.values.rows import Values
+from cdc_postgres.values.rows import Values, size_of
 
 MAX_HELD = 2000
 MAX_FETCHED_BYTES = 32 << 20  # in one batch, so that its Kafka transaction stays short

@@ -1,13 +1,12 @@
 """How any SELECT of ours is run: briefly, in bounded memory, and never in a migration's way."""
 
-import re
 import selectors
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TypeVar
 
 import psycopg
-from psycopg import errors, pq, sql
+from psycopg import errors, pq
 
 from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import Connection, reason, transfer_encoding
@@ -15,12 +14,10 @@ from cdc_postgres.identifiers import quote
 from cdc_postgres.silence import await_input, results
 from cdc_postgres.values.copy_text import split_line
 from cdc_postgres.values.rows import Values
-from cdc_postgres.values.types import PgType
 
 T = TypeVar("T")
 
 _VALUE_OVERHEAD_BYTES = 40  # what Python keeps beside each value's text
-_needs_no_escape = re.compile(rb"[\w .:+-]*").fullmatch
 _COLUMNS = """
     SELECT attrelid, attnum, attname, atttypid, atttypmod
       FROM unnest(%s::text[]) WITH ORDINALITY t (name, place) JOIN pg_attribute ON attrelid = name::regclass
@@ -119,26 +116,3 @@ def _lines(connection: pq.abc.PGconn) -> Iterator[memoryview]:
     for result in ended:
         if result.status == pq.ExecStatus.FATAL_ERROR:
             raise errors.error_from_result(result)
-
-
-def size_of(values: Values | None) -> int:
-    return sum(map(len, filter(None, values or ())))
-
-
-def comparable(column: str, pg_type: PgType) -> str:
-    """A domain over an enum has no operators without the cast."""
-    return f"{column}::{pg_type.name}" if pg_type.output == "enum_out" else column
-
-
-def typed(value: str, table: Table, column: str) -> str:
-    """As a column's type. A cast would break when that is renamed, and need a grant on its schema."""
-    return f"coalesce({value}, (NULL::{quote(table.schema, table.name)}).{quote(column)})"
-
-
-def literal(text: bytes) -> str:
-    if _needs_no_escape(text):
-        return f"'{text.decode()}'"
-    if b"\0" not in text:  # which is for Postgres to refuse
-        with suppress(UnicodeDecodeError):  # in a SQL_ASCII database
-            return sql.quote(text.decode())
-    return "E'" + "".join(f"\\x{byte:02x}" for byte in text) + "'"

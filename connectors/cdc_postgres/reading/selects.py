@@ -7,17 +7,8 @@ from typing import TypeVar
 from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import Connection, one_row
 from cdc_postgres.identifiers import quote
-from cdc_postgres.reading.queries import (
-    NO_SUCH_VALUE,
-    TABLE_ERRORS,
-    Altered,
-    comparable,
-    copy_as,
-    copy_rows,
-    literal,
-    locked,
-    typed,
-)
+from cdc_postgres.reading.expressions import comparable, literal, typed
+from cdc_postgres.reading.queries import NO_SUCH_VALUE, TABLE_ERRORS, Altered, copy_as, copy_rows, locked
 from cdc_postgres.values.copy_text import split_line
 from cdc_postgres.values.rows import Chunk, RowFormat, Values
 from cdc_postgres.values.types import BUILT_IN_OPERATORS

@@ -141,6 +141,10 @@ class RowFormat:
         return [b"null" if text is None else text.encode() for text in parsed]  # a key's only null is JSON's
 
 
+def size_of(values: Values | None) -> int:
+    return sum(map(len, filter(None, values or ())))
+
+
 def _embedded_json(value: bytes) -> bytes:
     if value.startswith(b"\0"):
         raise Unsendable(value[1:].decode())
