@@ -1,7 +1,6 @@
 """`cdc check` for Postgres: all that a reader would stumble over, found without changing anything."""
 
 from collections.abc import Callable, Collection, Iterable
-from contextlib import closing
 
 from msgspec.structs import replace
 
@@ -62,8 +61,7 @@ def _server_findings(connection: Connection, scope: Scope) -> list[Finding]:
             server_settings.require_free_slot(connection)
 
     def may_replicate() -> None:
-        with closing(connect_for_replication(scope, connection)):
-            pass
+        connect_for_replication(scope, connection).close()
 
     findings = []
     tests: list[Callable[[], None]] = [

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from cdc import Connector, ConnectorSettings, FatalError, Rows, Session, SourceStatus, Survey
-from cdc.stored import open_stored
+from cdc.batching import batched
 from cdc.suggestion import Suggestion
 from cdc_postgres import compiled, identifiers, server_settings
 from cdc_postgres.catalog.inventory import take_inventory
@@ -77,11 +77,11 @@ class PostgresConnector(Connector):
             if keys is None:
                 messages.send(RefreshRequest(topic))
                 return
-            for start in range(0, len(keys), KEYS_A_REQUEST):
-                messages.send(RefreshRequest(topic, [key.decode() for key in keys[start : start + KEYS_A_REQUEST]]))
+            for some in batched(keys, KEYS_A_REQUEST):
+                messages.send(RefreshRequest(topic, [key.decode() for key in some]))
 
     def rows(self, topic: str, state: bytes) -> Rows:
-        return TableRows(self.scope, open_stored(state, TableState, f"The checkpoint of {topic}").table)
+        return TableRows(self.scope, TableState.decode(topic, state).table)
 
     def status(self) -> SourceStatus:
         with self._connected() as connection:

@@ -38,7 +38,7 @@ class Heritage:
             if earlier.label != table.label:
                 numbers.update(each.number for each in earlier.hidden)
         for root in self._roots.get(table.oid, ()):
-            shown = set(root.selected) - root.masks.keys()
+            shown = root.shown
             numbers.update(each.number for each in table.attributes if each.name not in shown)
         for earlier in self._by_oid.get(0, ()):  # of another database, where only names mean anything
             renamed = {each.name for each in earlier.hidden if earlier.label == table.label}

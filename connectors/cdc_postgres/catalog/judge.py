@@ -56,7 +56,7 @@ def judge(
         selected,
         key,
         pins,
-        leaves={leaf.oid: leaf.stamp for leaf in relation.leaves} if relation.kind == "p" else None,
+        leaves={leaf.oid: leaf.stamp for leaf in relation.leaves} if relation.partitioned else None,
         logs_old_rows=relation.identity.full and all(leaf.identity.full for leaf in relation.leaves),
         storage=relation.storage,
         edits=relation.edits,
@@ -76,7 +76,7 @@ def require_readable(relation: Relation, role: str) -> None:
 
 
 def _require_logged_table(relation: Relation) -> None:
-    if relation.kind not in ("r", "p"):
+    if not relation.is_table:
         raise Refusal("is a view or a foreign table, and so has no changes in the log.", "List real tables instead.")
     for name, logged in [(relation.sql_name, relation.logged), *((leaf.name, leaf.logged) for leaf in relation.leaves)]:
         if not logged:

@@ -13,6 +13,8 @@ from cdc_postgres.connection import Connection, one_row
 from cdc_postgres.identifiers import quote
 from cdc_postgres.scope import Scope
 
+PUBLISHES_SCHEMAS = 150000
+
 _ALL_OPERATIONS = "publish = 'insert, update, delete, truncate'"
 _READ = """
     SELECT oid, xmin::text, pg_has_role(pubowner, 'USAGE'), obj_description(oid, 'pg_publication'), to_jsonb(p)
@@ -45,7 +47,7 @@ class Publication:
         self._mine = comment == scope.owner
         self.managed = bool(owned and not scope.settings.publication and not self._options.get("puballtables"))
         self.members = {oid: Member(*rest) for oid, *rest in connection.execute(_MEMBERS, [self.oid])}
-        has_schemas = connection.info.server_version >= 150000
+        has_schemas = connection.info.server_version >= PUBLISHES_SCHEMAS
         self._schemas: dict[int, int] = dict(connection.execute(_SCHEMAS, [self.oid]).fetchall()) if has_schemas else {}
         if self.managed and comment and comment.startswith("Headrace pipeline ") and not self._mine:
             raise FatalError(
@@ -81,7 +83,7 @@ class Publication:
             problem = "is published with a row filter or a column list, and the reader needs whole rows."
             remedy = "Publish all of it, and use `exclude` for columns:"
             found.append(Refusal(problem, remedy, f"{self.drop_sql(member)}\n{self.add_sql(relation)}"))
-        if relation.kind == "p" and not self._options["pubviaroot"]:
+        if relation.partitioned and not self._options["pubviaroot"]:
             found.append(self._needs("is published partition by partition.", "publish_via_partition_root = true"))
         if self._options.get("pubgencols") == "n" and any(each.generated == "s" for each in relation.attributes):
             found.append(
@@ -102,9 +104,7 @@ class Publication:
         return f"ALTER PUBLICATION {self.sql_name} DROP TABLE ONLY {member.sql_name};"
 
     def can_create(self) -> bool:
-        return (
-            self.managed and one_row(self._connection, "SELECT has_database_privilege(current_database(), 'CREATE')")[0]
-        )
+        return self.managed and may_create_publications(self._connection)
 
     def create(self) -> None:
         self._connection.execute(self._create_ours_sql().encode())
@@ -129,3 +129,7 @@ class Publication:
 
     def _needs(self, problem: str, option: str) -> Refusal:
         return Refusal(problem, "Change the publication:", f"ALTER PUBLICATION {self.sql_name} SET ({option});")
+
+
+def may_create_publications(connection: Connection) -> bool:
+    return bool(one_row(connection, "SELECT has_database_privilege(current_database(), 'CREATE')")[0])

@@ -1,5 +1,6 @@
 """Tables as the catalog describes them now."""
 
+from collections.abc import Collection
 from importlib.resources import files
 
 import msgspec
@@ -87,6 +88,19 @@ class Relation(Struct, frozen=True):
     @property
     def sql_name(self) -> str:
         return quote(self.schema, self.name)
+
+    @property
+    def is_table(self) -> bool:
+        """Rather than a view or a foreign table."""
+        return self.kind in ("r", "p")
+
+    @property
+    def partitioned(self) -> bool:
+        return self.kind == "p"
+
+    def is_unique_by(self, columns: Collection[str]) -> bool:
+        numbers = {each.number for each in self.attributes if each.name in columns}
+        return any(set(index.columns) <= numbers for index in self.unique)
 
 
 def list_names(connection: Connection) -> list[tuple[int, str, str, bool]]:

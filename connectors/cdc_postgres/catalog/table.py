@@ -88,9 +88,14 @@ class Table(Struct, frozen=True):
         return f"the document {self.document.name}" if self.document else self.label
 
     @property
+    def shown(self) -> set[str]:
+        """The names of the columns whose true values reach Kafka."""
+        return set(self.selected) - self.masks.keys()
+
+    @property
     def hidden(self) -> list[Attribute]:
         """The columns whose true values never reach Kafka."""
-        shown = set(self.selected) - self.masks.keys()
+        shown = self.shown
         return [each for each in self.attributes if each.name not in shown]
 
     @property

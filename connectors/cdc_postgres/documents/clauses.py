@@ -9,7 +9,7 @@ from cdc_postgres.catalog.table import Hop, Part, Table
 from cdc_postgres.identifiers import quote
 from cdc_postgres.reading.expressions import comparable, literal, typed
 from cdc_postgres.reading.formats import Formats
-from cdc_postgres.values.types import Operators, PgType
+from cdc_postgres.values.types import PgType
 
 JoinValues = Sequence[bytes]
 
@@ -112,7 +112,7 @@ def _equal(left: Sequence[_Term], right: Sequence[_Term]) -> str:
 
 def _test(column: _Term, condition: Condition) -> str:
     """Each value goes as an untyped literal, which Postgres reads as the column's type."""
-    operators: Operators = column.type.operators
+    operators = column.type.operators
     values = [None if value is None else literal(value.encode()) for value in condition.values]
     if condition.operator in ("in", "not_in"):
         cases = (f"{column.sql} {operators.equal} {value}" if value else f"{column.sql} IS NULL" for value in values)

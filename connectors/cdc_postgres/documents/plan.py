@@ -91,8 +91,7 @@ class Planner:
             self._require_columns([hops[-1].table], link.inner, (*at, "join"))
         tables = [hop.table for hop in hops]
         self._require_columns(tables, [column for column, _ in settings.order], (*at, "order_by"))
-        joined = {each.number for each in target.attributes if each.name in route[-1].inner}
-        many = len(route) > 1 or not any(set(index.columns) <= joined for index in target.unique)
+        many = len(route) > 1 or not target.is_unique_by(route[-1].inner)
         part = self._part(name, settings, tables, earlier, at)
         return replace(part, hops=tuple(hops), many=many, order=tuple(settings.order))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from cdc_postgres.catalog.table import Part, Table
-from cdc_postgres.stream.pgoutput import UNSENT, RelationColumn, RowChange
+from cdc_postgres.stream.pgoutput import UNSENT, RelationColumn, RowChange, filled_from_old
 
 ROOT = -1
 
@@ -60,7 +60,7 @@ class Trigger:
         if not self._as_known or not (self._logs_enough or change.is_insert):
             raise Untraceable
         if old and new and UNSENT in new:
-            new = [was if now == UNSENT and was is not None else now for was, now in zip(old, new, strict=True)]
+            new = filled_from_old(old, new)
         if old and new and change.old_is_whole and self._used and all(old[at] == new[at] for at in self._used):
             return set()
         found = [[row[at] for at in self._leads] for row in (old, new) if row]

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 
-from cdc_postgres.connection import one_row
 from cdc_postgres.identifiers import quote
 from cdc_postgres.outbox.messages import message_of
 from cdc_postgres.outbox.resuming import report_unsent
@@ -118,7 +117,7 @@ class Sender:
             return False
         columns, order = (", ".join(map(quote, names)) for names in (row_format.names, table.key))
         with locked(connection, [table]):
-            (snapshot,) = one_row(connection, "SELECT pg_current_snapshot()::text")
+            snapshot = visibility.current_snapshot(connection)
             query = f"SELECT {columns} FROM {table.sql_name} ORDER BY {order}"
             rows, whole = copy_rows(connection, query, MAX_BACKLOG_BYTES)
         if not whole:

@@ -6,7 +6,6 @@ from functools import cached_property
 
 from cdc import Emitter, Log, Progress
 from cdc.event import NULL, Op
-from cdc.stored import open_stored
 from cdc_postgres.connection import Connection
 from cdc_postgres.documents.selects import DocumentSelects, selects_of
 from cdc_postgres.reading.formats import Formats
@@ -140,7 +139,7 @@ class Tables:
         self.busy: dict[str, Captured] = {}  # those with work to do
         self.revision = 0  # grows whenever a table is replaced
         for topic, data in log.saved().items():
-            self._add(open_stored(data, TableState, f"The checkpoint of {topic}"))
+            self._add(TableState.decode(topic, data))
 
     def __iter__(self) -> Iterator[Captured]:
         return iter(list(self.by_topic.values()))

@@ -9,7 +9,7 @@ from cdc_postgres.reading.captured import Captured, Outlet, Stamp
 from cdc_postgres.reading.layouts import Layout
 from cdc_postgres.reading.queries import Altered, Locked
 from cdc_postgres.reading.selects import MAX_BYTES, MAX_KEYS
-from cdc_postgres.stream.pgoutput import UNSENT, RowChange, Tuple
+from cdc_postgres.stream.pgoutput import UNSENT, RowChange, Tuple, filled_from_old
 from cdc_postgres.values.rows import Values, size_of
 
 MAX_HELD = 2000
@@ -69,8 +69,7 @@ class Changes:
             self._put(layout, outlet, b"d", old_key, before, None, stamp)
             return
         if UNSENT in new:
-            # What was not sent is never NULL, so a NULL in the old row only means that it was not logged.
-            new = [was if now == UNSENT and was is not None else now for was, now in zip(old, new, strict=True)]
+            new = filled_from_old(old, new)
         key = outlet.format.key(new)
         if key == old_key:
             self._put(layout, outlet, b"u", key, before, new, stamp)

@@ -63,7 +63,7 @@ class Layouts:
         table = captured.table
         at = {column.name: index for index, column in enumerate(sent)}
         known = [(a.name, a.type_oid, a.type_modifier) for a in table.attributes if a.name in at or not a.generated]
-        usable = is_keyed(table, sent) and not self._hidden_column_has_a_public_name(table)
+        usable = is_keyed(table, sent) and not self._hidden_column_has_a_shown_name(table)
         if usable and known == [(column.name, column.type_oid, column.type_modifier) for column in sent]:
             picks = [at.get(name) for name in table.selected]
             return Layout(captured, captured.outlet, None if picks == list(range(len(sent))) else picks, current=True)
@@ -75,11 +75,10 @@ class Layouts:
         log.info("A table's key or hidden columns changed. A refresh will bring these changes", table=table.label)
         return Layout(captured, None)
 
-    def _hidden_column_has_a_public_name(self, table: Table) -> bool:
+    def _hidden_column_has_a_shown_name(self, table: Table) -> bool:
         """The stream gives only names, and after some renames those look just as they did."""
         hidden = [each.number for each in table.hidden]
-        public = [name for name in table.selected if name not in table.masks]
-        return bool(hidden and one_row(self._tables.connection, _NAMED, table.oid, hidden, public)[0])
+        return bool(hidden and one_row(self._tables.connection, _NAMED, table.oid, hidden, list(table.shown))[0])
 
 
 def is_keyed(table: Table, sent: list[RelationColumn]) -> bool:

@@ -6,8 +6,8 @@ The changes of a new partition would then never come, and those of a former one 
 import secrets
 from collections.abc import Mapping
 
+from cdc_postgres.catalog.publication import may_create_publications
 from cdc_postgres.catalog.table import Table
-from cdc_postgres.connection import one_row
 from cdc_postgres.reading.captured import Tables
 from cdc_postgres.stream.history import Gap
 
@@ -29,7 +29,7 @@ def forget_moved_partitions(tables: Tables, found: Mapping[str, Table], slot_is_
             captured.mark_stale()  # a former partition's writes may have overwritten any row
     if not moved:
         return
-    if one_row(connection, "SELECT has_database_privilege(current_database(), 'CREATE')")[0]:
+    if may_create_publications(connection):
         # Any change to any publication empties that memory, and does so again whenever the log is read again.
         name = f"cdc_{secrets.token_hex(8)}"
         connection.execute(f"CREATE PUBLICATION {name}; DROP PUBLICATION {name}".encode())

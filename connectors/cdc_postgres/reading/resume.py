@@ -8,7 +8,7 @@ from cdc_postgres.catalog.publication import Publication
 from cdc_postgres.catalog.table import Table
 from cdc_postgres.connection import Connection, one_row
 from cdc_postgres.documents.plan import definition_of
-from cdc_postgres.reading.captured import Tables
+from cdc_postgres.reading.captured import Captured, Tables
 from cdc_postgres.scope import Scope
 from cdc_postgres.stream.history import Database, Gap, Position, require_no_gap
 from cdc_postgres.stream.replication import Replication
@@ -32,7 +32,7 @@ def resume(scope: Scope, replication: Replication, tables: Tables, saved: Positi
     _follow_settings(scope, tables)
     slot = read_slot(connection, scope.slot)
     if saved is None:
-        suspend_all(tables)
+        _suspend_all(tables)
         return replace(now, lsn=slot.confirmed) if slot and scope.settings.slot and not slot.lost else now
     if saved.lsn is None:
         return now
@@ -46,13 +46,17 @@ def resume(scope: Scope, replication: Replication, tables: Tables, saved: Positi
 
 def after_gap(gap: Gap, position: Position, tables: Tables) -> Position:
     log.error(f"There is a gap in the stream: {gap}", action="making a new slot and refreshing every table")
-    suspend_all(tables)
+    _suspend_all(tables)
     return Position(position.database, position.timeline, position.publication)
 
 
-def suspend_all(tables: Tables) -> None:
+def _suspend_all(tables: Tables) -> None:
     for captured in tables:
-        tables.replace(replace(captured.state, stale=True, suspended=True))
+        _suspend(captured, tables)
+
+
+def _suspend(captured: Captured, tables: Tables) -> None:
+    tables.replace(replace(captured.state, stale=True, suspended=True))
 
 
 def _leave_database(old: Database, new: Database, tables: Tables, accept: bool) -> None:
@@ -87,7 +91,7 @@ def _follow_settings(scope: Scope, tables: Tables) -> None:
     for captured in tables:
         # A newly excluded column must not pass even once.
         if not _is_as_configured(captured.table, scope):
-            tables.replace(replace(captured.state, stale=True, suspended=True))
+            _suspend(captured, tables)
         elif captured.table.topic in lost:
             captured.mark_stale()
 

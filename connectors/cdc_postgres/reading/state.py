@@ -4,7 +4,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cdc.stored import FORMAT
+from cdc.stored import FORMAT, open_stored
 from cdc_postgres.catalog.table import Table
 
 WHOLE_TABLE = 0
@@ -64,6 +64,10 @@ class TableState(Struct):
     def is_unsettled(self) -> bool:
         """Whether it has work other than fan-outs, of which a busy table may never run out."""
         return bool(self.stale or self.clearing or self.refresh or self.keys or self.strays or self.backlog_due)
+
+    @classmethod
+    def decode(cls, topic: str, data: bytes) -> "TableState":
+        return open_stored(data, cls, f"The checkpoint of {topic}")
 
     def encode(self) -> bytes:
         """The checkpoint is in Kafka too, so hidden join values stay in memory. A restart reads every document."""

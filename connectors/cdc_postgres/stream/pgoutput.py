@@ -99,6 +99,11 @@ def parse(data: bytes, at: int = 0) -> Message | None:
     raise ProtocolError(f"Unknown message type {kind!r}.")
 
 
+def filled_from_old(old: Tuple, new: Tuple) -> Tuple:
+    """What was not sent is never NULL, so a NULL in the old row only means that it was not logged."""
+    return [was if now == UNSENT and was is not None else now for was, now in zip(old, new, strict=True)]
+
+
 def _row_change(data: bytes, at: int, kind: bytes) -> RowChange:
     (oid,) = _int32(data, at)
     marker = data[at + 4]

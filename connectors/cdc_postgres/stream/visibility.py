@@ -17,6 +17,10 @@ _WRITERS = """
 """
 
 
+def current_snapshot(connection: Connection) -> str:
+    return str(one_row(connection, "SELECT pg_current_snapshot()::text")[0])
+
+
 def still_running(snapshot: str, xids: Collection[int]) -> list[int]:
     """Those of the stream's 32-bit ids that a snapshot, `xmin:xmax:running` in 64 bits, does not see as ended."""
     _, next_id, listed = snapshot.split(":")
@@ -25,7 +29,7 @@ def still_running(snapshot: str, xids: Collection[int]) -> list[int]:
 
 
 def unfinished(connection: Connection, xids: Collection[int]) -> list[int]:
-    return still_running(one_row(connection, "SELECT pg_current_snapshot()::text")[0], xids) if xids else []
+    return still_running(current_snapshot(connection), xids) if xids else []
 
 
 def wait_until_visible(connection: Connection, xids: Collection[int]) -> None:

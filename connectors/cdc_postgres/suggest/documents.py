@@ -78,7 +78,7 @@ class Documents:
     def _missing_indexes(self, route: Route) -> list[Finding]:
         sides = [side for link in route for side in ((link.start, link.outer), (link.end, link.inner))]
         relations = [(self._known[oid].relation, columns) for oid, columns in sides]
-        joins = [JoinSide(each.oid, each.schema, each.name, each.kind == "p", columns) for each, columns in relations]
+        joins = [JoinSide(each.oid, each.schema, each.name, each.partitioned, columns) for each, columns in relations]
         return list(missing_indexes(self._connection, joins, ()))
 
     def _length(self, route: Route) -> int | None:

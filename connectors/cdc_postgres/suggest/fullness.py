@@ -22,13 +22,12 @@ _ESTIMATE = """
 
 def most_rows_sharing(connection: Connection, relation: Relation, columns: Sequence[str]) -> int | None:
     """Counted in a small table, and by the planner's statistics in a large one. None if neither can tell."""
-    joined = {each.number for each in relation.attributes if each.name in columns}
-    if any(set(index.columns) <= joined for index in relation.unique):
+    if relation.is_unique_by(columns):
         return 1
     if not (relation.selectable and relation.schema_usable) or relation.row_security:
         return None
     listed = ", ".join(map(quote, columns))
-    sample = f"SELECT {listed} FROM {'' if relation.kind == 'p' else 'ONLY '}{relation.sql_name} LIMIT {MAX_COUNTED}"
+    sample = f"SELECT {listed} FROM {'' if relation.partitioned else 'ONLY '}{relation.sql_name} LIMIT {MAX_COUNTED}"
     groups = f"SELECT count(*), num_nulls({listed}) = 0 FROM ({sample}) sample GROUP BY {listed}"
     counts = f"SELECT coalesce(sum(n), 0), coalesce(max(n) FILTER (WHERE joins), 0) FROM ({groups}) groups (n, joins)"
     try:

@@ -73,7 +73,7 @@ def find_candidates(admission: Admission, topics: Topics) -> list[Candidate]:
     for relation in admission.load(extensions):
         if (extension := extensions[relation.oid]) and meant[relation.oid] not in scope.named:
             problem = f"{relation.label} belongs to the extension {extension}."
-            candidates += [Candidate(relation, problem=problem)] if relation.kind in ("r", "p") else []
+            candidates += [Candidate(relation, problem=problem)] if relation.is_table else []
         elif rules := scope.rules(*meant[relation.oid]):
             candidates.append(_candidate(admission, relation, rules, topics))
     return candidates
@@ -117,4 +117,4 @@ def _candidate(admission: Admission, relation: Relation, rules: Rules, topics: T
 
 
 def _advice(relation: Relation, refusals: list[Refusal]) -> list[str]:
-    return refusals[0].remedy.split("\n") if relation.kind in ("r", "p") else []
+    return refusals[0].remedy.split("\n") if relation.is_table else []
