@@ -46,8 +46,8 @@ def take_inventory(connection: Connection, scope: Scope, types: Types, known: It
     settings = scope.settings
     listed = admission.load(
         oid
-        for oid, schema, name, plain in admission.names
-        if (schema, name) in scope.named or (plain and scope.entries(schema, name))
+        for oid, schema, name, for_wildcards in admission.names
+        if (schema, name) in scope.named or (for_wildcards and scope.entries(schema, name))
     )
     others = [name for document in settings.documents.values() for name in document.table_names()]
     others += [settings.outbox.table] if settings.outbox else []
@@ -101,14 +101,13 @@ def _add_outbox(inventory: Inventory, admission: Admission, settings: OutboxSett
     if (relation := admission.named(settings.table)) is None:
         inventory.refused[topic] = Refused(admission.no_table(settings.table, ("outbox", "table")), True, exists=False)
         return
+    # Refused for a lost column, a running outbox would be unpublished and its messages lost. So they are dead-lettered.
+    required = {} if running else settings.columns
     place = "table"
     try:
-        table, needs = admission.admit(
-            relation, Rules(topic), Demands(() if running else (*settings.columns.values(),))
-        )
+        table, needs = admission.admit(relation, Rules(topic), Demands(tuple(required.values())))
         require_met(needs)
-        # Refused, it would be unpublished and its messages lost. Kept, they are dead-lettered.
-        for role, column in {} if running else settings.columns.items():
+        for role, column in required.items():
             if not table.attribute(column):
                 place = role
                 raise unknown_column(column, relation)

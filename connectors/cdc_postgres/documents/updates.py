@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from cdc.event import Op
 from cdc_postgres.documents import fan_outs
-from cdc_postgres.documents.triggers import ROOT, Place, Trigger, Untraceable, places
+from cdc_postgres.documents.tracing import ROOT, Tracer, Untraceable, Use, uses
 from cdc_postgres.reading.captured import Captured, Stamp, Tables
 from cdc_postgres.reading.queries import Altered, Locked
 from cdc_postgres.reading.selects import MAX_KEYS
@@ -32,8 +32,8 @@ class Updates:
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
         self._revision = -1
-        self._places: dict[int, list[tuple[Captured, Place]]] = {}
-        self._triggers: dict[int, tuple[list[RelationColumn], list[Trigger]]] = {}
+        self._uses: dict[int, list[tuple[Captured, Use]]] = {}
+        self._tracers: dict[int, tuple[list[RelationColumn], list[Tracer]]] = {}
         self._touched: dict[Captured, _Touched] = {}
         self._noted = 0
         self._most_noted = MAX_NOTED
@@ -48,13 +48,13 @@ class Updates:
 
     def note(self, change: RowChange, sent: list[RelationColumn], stamp: Stamp) -> bool:
         """False if the table is in no document."""
-        if not (found := self._places_of(change.oid)):
+        if not (found := self._uses_of(change.oid)):
             return False
-        if change.oid not in self._triggers or self._triggers[change.oid][0] is not sent:
-            self._triggers[change.oid] = sent, [Trigger(place, sent) for _, place in found]
-        for (captured, place), trigger in zip(found, self._triggers[change.oid][1], strict=True):
+        if change.oid not in self._tracers or self._tracers[change.oid][0] is not sent:
+            self._tracers[change.oid] = sent, [Tracer(use, sent) for _, use in found]
+        for (captured, use), tracer in zip(found, self._tracers[change.oid][1], strict=True):
             try:
-                values = trigger.values(change)
+                values = tracer.values(change)
             except Untraceable:
                 captured.mark_stale()
                 continue
@@ -63,8 +63,8 @@ class Updates:
             touched = self._touched.setdefault(captured, _Touched(stamp))
             touched.stamp = stamp
             self._noted += 1
-            if place.path != ROOT:
-                touched.values[place.path] |= values
+            if use.path != ROOT:
+                touched.values[use.path] |= values
                 continue
             for key in map(captured.document_selects.key_format.key, sorted(values)):
                 touched.roots.setdefault(key, b"c" if change.is_insert else b"u")
@@ -72,13 +72,13 @@ class Updates:
 
     def note_truncate(self, oids: list[int]) -> None:
         for oid in oids:
-            for captured, _ in self._places_of(oid):
+            for captured, _ in self._uses_of(oid):
                 captured.mark_stale()
 
     def note_partition(self, root: int, oid: int, sent: list[RelationColumn]) -> None:
         """One that came and went unseen would leave its rows behind."""
-        for captured, place in self._places_of(root):
-            if place.table.leaves is not None and not (oid in place.table.leaves and place.logs_enough(sent)):
+        for captured, use in self._uses_of(root):
+            if use.table.leaves is not None and not (oid in use.table.leaves and use.logs_enough(sent)):
                 captured.mark_stale()
 
     def release(self) -> bool:
@@ -123,11 +123,11 @@ class Updates:
             captured.queue_keys(keys)
         return size
 
-    def _places_of(self, oid: int) -> list[tuple[Captured, Place]]:
+    def _uses_of(self, oid: int) -> list[tuple[Captured, Use]]:
         if self._revision != self._tables.revision:
-            self._revision, self._places, self._triggers = self._tables.revision, {}, {}
+            self._revision, self._uses, self._tracers = self._tables.revision, {}, {}
             for captured in self._tables:
                 if captured.table.document and captured.state.streams:
-                    for place in places(captured.table, captured.table.document):
-                        self._places.setdefault(place.table.oid, []).append((captured, place))
-        return self._places.get(oid, [])
+                    for use in uses(captured.table, captured.table.document):
+                        self._uses.setdefault(use.table.oid, []).append((captured, use))
+        return self._uses.get(oid, [])

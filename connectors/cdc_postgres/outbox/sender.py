@@ -1,6 +1,7 @@
 """Sends the outbox's inserts in the batch's Kafka transaction, and so once and in commit order."""
 
 from contextlib import suppress
+from typing import NamedTuple
 
 from cdc_postgres.identifiers import quote
 from cdc_postgres.outbox.messages import message_of
@@ -19,13 +20,19 @@ from cdc_postgres.values.rows import RowFormat, Unsendable, Values
 MAX_BACKLOG_BYTES = 64 << 20  # in memory. It must fit one Kafka transaction, since a crash loses its snapshot.
 
 
-class Sender:
+class _CachedOutlet(NamedTuple):
+    captured: Captured
+    sent: list[RelationColumn]
+    outlet: Outlet
+
+
+class OutboxSender:
     def __init__(self, scope: Scope, settings: OutboxSettings, tables: Tables, messages: Messages) -> None:
         self._scope = scope
         self._settings = settings
         self._tables = tables
         self._messages = messages
-        self._layout: tuple[Captured, list[RelationColumn], Outlet] | None = None
+        self._cached: _CachedOutlet | None = None
         self._writers: list[int] | None = None
 
     def note(self, change: RowChange, sent: list[RelationColumn], stamp: Stamp) -> bool:
@@ -65,14 +72,14 @@ class Sender:
 
     def _outlet(self, captured: Captured, sent: list[RelationColumn]) -> Outlet:
         """For the columns as they were at the insert: its row may be gone, and no refresh can make up for it."""
-        if self._layout is None or self._layout[0] is not captured or self._layout[1] is not sent:
+        if self._cached is None or self._cached.captured is not captured or self._cached.sent is not sent:
             tables, names = self._tables, [column.name for column in sent]
             key = captured.table.key
             if not set(key) <= set(names):
                 key = tuple(column.name for column in sent if column.in_identity) or (names[0],)
             row_format = tables.formats.as_sent(tables.connection, captured.table, sent, key)
-            self._layout = captured, sent, captured.outlet_for(row_format)
-        return self._layout[2]
+            self._cached = _CachedOutlet(captured, sent, captured.outlet_for(row_format))
+        return self._cached.outlet
 
     def _send(self, outlet: Outlet, key: bytes, values: Values, stamp: Stamp) -> bool:
         """A row that cannot be sent is kept on the outbox's own topic, since the application may have deleted it."""

@@ -8,7 +8,7 @@ from psycopg import errors
 
 from cdc_postgres.connection import reason
 from cdc_postgres.documents.updates import Updates
-from cdc_postgres.outbox.sender import Sender
+from cdc_postgres.outbox.sender import OutboxSender
 from cdc_postgres.reading.barriers import Barriers
 from cdc_postgres.reading.captured import Stamp, Tables
 from cdc_postgres.reading.changes import Changes
@@ -45,7 +45,7 @@ class Intake:
         watch: Watch,
         refresher: Refresher,
         barriers: Barriers,
-        outbox: Sender | None,
+        outbox: OutboxSender | None,
     ) -> None:
         self._replication = replication
         self._tables = tables

@@ -27,8 +27,8 @@ log = structlog.get_logger()
 SCAN_SECONDS = 0.1
 
 
-class Waiting(Exception):
-    pass
+class _OpenWriter(Exception):
+    """A transaction that wrote to the table before the refresh has yet to end."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Refresher:
                 continue
             try:
                 self._work_on(job)
-            except (Locked, Altered, Waiting) as obstacle:
+            except (Locked, Altered, _OpenWriter) as obstacle:
                 job.not_before = time.monotonic() + job.backoff.after_failure()
                 if job.complaint.due():
                     log.info("A refresh is waiting", table=captured.table.title, because=str(obstacle))
@@ -123,7 +123,7 @@ class Refresher:
             del captured.state.keys[:covered]
 
         # Anyone can ask for any key, and what is not of this table's form must not reach its topic.
-        self._open(captured, {key: row for key, row in rows.items() if captured.format.is_key(key)}, advance)
+        self._open(captured, {key: row for key, row in rows.items() if captured.format.is_well_spelt(key)}, advance)
 
     def _read_range(self, job: _Job, refresh: Refresh) -> None:
         captured = job.captured
@@ -147,7 +147,7 @@ class Refresher:
         if job.writers is None:
             job.writers = visibility.writers(connection, job.captured.table.oids)
         if writers := visibility.unfinished(connection, job.writers):
-            raise Waiting(f"transaction {writers[0]} wrote to it earlier, and is still open")
+            raise _OpenWriter(f"transaction {writers[0]} wrote to it earlier, and is still open")
 
     def _sweep(self, job: _Job, refresh: Refresh) -> None:
         captured = job.captured

@@ -11,7 +11,7 @@ from cdc.interval import Interval
 from cdc.stored import open_stored
 from cdc_postgres.connection import Connection, one_row, postgres_errors
 from cdc_postgres.documents.fan_outs import FanOuts
-from cdc_postgres.outbox.sender import Sender
+from cdc_postgres.outbox.sender import OutboxSender
 from cdc_postgres.reading.barriers import Barriers
 from cdc_postgres.reading.captured import Stamp, Tables
 from cdc_postgres.reading.clearing import Clearer
@@ -24,7 +24,7 @@ from cdc_postgres.stream import visibility
 from cdc_postgres.stream.history import Gap, History, Position, Witness
 from cdc_postgres.stream.messages import Messages
 from cdc_postgres.stream.replication import Replication, parse_lsn
-from cdc_postgres.stream.slot import is_running, read_slot
+from cdc_postgres.stream.slot import backend_exists, read_slot
 
 log = structlog.get_logger()
 
@@ -54,7 +54,7 @@ class PostgresSession(Session):
         self._fan_outs = FanOuts(tables)
         self._barriers = Barriers(tables)
         outbox = self._scope.settings.outbox
-        self._outbox = outbox and Sender(self._scope, outbox, tables, self._messages)
+        self._outbox = outbox and OutboxSender(self._scope, outbox, tables, self._messages)
         self._intake = Intake(
             self._replication, tables, self._messages, self._watch, self._refresher, self._barriers, self._outbox
         )
@@ -64,7 +64,7 @@ class PostgresSession(Session):
     @postgres_errors()
     def read(self) -> None:
         # A quiet stream and a dead one sound alike. But Postgres ends a sender that no longer hears from us.
-        if self._sender_check.due() and not is_running(self._connection, self._replication.sender_pid):
+        if self._sender_check.due() and not backend_exists(self._connection, self._replication.sender_pid):
             raise TransientError("Postgres has ended our replication connection.")
         if self._history is None:
             self._begin_streaming()

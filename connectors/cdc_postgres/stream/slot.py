@@ -50,5 +50,5 @@ def has_reader(connection: Connection, slot: str) -> bool:
     return bool(one_row(connection, _LOCKED, lock_key(slot))[0])
 
 
-def is_running(connection: Connection, pid: int) -> bool:
+def backend_exists(connection: Connection, pid: int) -> bool:
     return bool(one_row(connection, "SELECT EXISTS (SELECT FROM pg_stat_get_activity(%s::int))", pid)[0])

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import msgspec
 from msgspec import Raw, Struct
 
-from cdc import FatalError, Type
+from cdc import FatalError, Kind, Type
 from cdc.rows import text_of
 from cdc_postgres.values.scalars import Decoder
 
@@ -24,14 +24,14 @@ def fingerprint(key: bytes) -> str:
     return hmac.digest(key, b"\0", "sha256")[:8].hex()  # no value's text holds a NUL
 
 
-def masked(mask: Mask, keys: MaskKeys, kind: Type, decode: Decoder) -> tuple[Type, Decoder]:
+def masked(mask: Mask, keys: MaskKeys, kind: Kind, decode: Decoder) -> tuple[Type, Decoder]:
     """The codec that takes the place of a column's own."""
     constant = msgspec.json.encode(mask.constant)
 
     def hashed(text: bytes) -> bytes:
         if (key := keys.get(mask.key or "")) is None:
             raise FatalError("A `mask` has another key than the reader's.", "Give both the same, or restart `cdc run`.")
-        value = text_of(Raw(decode(text)), kind.kind)
+        value = text_of(Raw(decode(text)), kind)
         return constant if value is None else b'"%b"' % hmac.digest(key, value.encode(), "sha256").hex().encode()
 
     return Type("label", "text"), hashed if mask.key else lambda _: constant

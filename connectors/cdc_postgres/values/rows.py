@@ -59,11 +59,11 @@ class RowFormat:
         self.key_types = [columns[index][1] for index in self.key_indexes]
         typed, self._decoders = [], []
         for name, pg_type, declared in columns:
-            kind, decoder = codec(pg_type, in_key=name in key)
-            kind = replace(kind, name=declared)
+            column_type, decoder = codec(pg_type, in_key=name in key)
+            column_type = replace(column_type, name=declared)
             if masks and name in masks:
-                kind, decoder = masked(masks[name], mask_keys or {}, kind, decoder)
-            typed.append(Column(name, kind))
+                column_type, decoder = masked(masks[name], mask_keys or {}, column_type.kind, decoder)
+            typed.append(Column(name, column_type))
             self._decoders.append(decoder)
         self._decoders += [_embedded_json] * len(embedded)
         self.schema = Schema(topic, (*typed, *embedded), tuple(key))
@@ -116,8 +116,8 @@ class RowFormat:
     def key_values(self, values: Values) -> list[bytes]:
         return [values[index] or b"" for index in self.key_indexes]
 
-    def is_key(self, key: bytes) -> bool:
-        """Whether it is spelt as we spell keys. Another spelling would be the same id in a view, and no row's key."""
+    def is_well_spelt(self, key: bytes) -> bool:
+        """Whether we would spell this key so. Another spelling would be the same id in a view, and no row's key."""
         if self.parse_key(key) is None:
             return False
         if key.startswith(UNREADABLE_KEY):
