@@ -1,7 +1,7 @@
 """Rounds of overlapping faults under writes, with a quiet point after each."""
 
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -19,6 +19,7 @@ class Outcome:
     faults: Counter[str] = field(default_factory=Counter)
     misses: int = 0  # faults that met nothing, and were drawn again
     quiet_points: int = 0
+    unhealed_rounds: int = 0
     transactions: int = 0
     streamed: int = 0
     rows_compared: int = 0
@@ -26,13 +27,21 @@ class Outcome:
     problems: list[str] = field(default_factory=list)
 
 
-def shuffled(kinds: Sequence[Kind], count: int, chance: Random) -> deque[Kind]:
+def shuffled(kinds: Sequence[Kind], count: int, chance: Random) -> list[Kind]:
     """Whole decks, so that each kind has its share. A deck's slow faults come first, and share one long round."""
     cards: list[Kind] = []
     while len(cards) < count:
         deck = [kind for kind in kinds for _ in range(kind.weight)]
         cards += sorted(chance.sample(deck, len(deck)), key=lambda kind: not kind.slow)
-    return deque(cards[:count])
+    return cards[:count]
+
+
+def draw(cards: list[Kind], count: int, may_heal: bool, chance: Random) -> list[Kind]:
+    """Takes a round from the top. The faults that heal wait there for a round that allows them."""
+    drawn = [kind for kind in cards if may_heal or not kind.heals][:count] or cards[:count]
+    for kind in drawn:
+        cards.remove(kind)
+    return sorted(chance.sample(drawn, len(drawn)), key=lambda kind: not kind.slow)
 
 
 def campaign(
@@ -57,11 +66,12 @@ def campaign(
             if outcome.misses > 3 * count:
                 running.problems.append(f"These faults meet nothing: {sorted({kind.name for kind in cards})}")
                 break
-            drawn = [cards.popleft() for _ in range(min(per_round, len(cards)))]
+            drawn = draw(cards, per_round, outcome.quiet_points % 2 == 0, chance)
+            outcome.unhealed_rounds += not any(kind.heals for kind in drawn)
             for kind, met in zip(drawn, _play(running, drawn, chance), strict=True):
                 outcome.faults[kind.name] += met
                 outcome.misses += not met
-                cards.extendleft([] if met else [kind])
+                cards[:0] = [] if met else [kind]
         outcome.transactions, outcome.streamed = running.workload.committed, checker.streamed
         outcome.rows_compared, outcome.looks = checker.rows_compared, checker.watcher.looks
         outcome.problems = running.problems

@@ -67,6 +67,8 @@ class Watcher:
             self.looks += 1
 
     def take_retreats(self) -> list[Retreat]:
+        if self._thread.ident and not self._thread.is_alive():
+            raise RuntimeError("The watcher has died, so a row that went back may have gone unseen.")
         with self._lock:
             retreats, self._retreats = self._retreats, []
         return retreats

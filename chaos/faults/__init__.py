@@ -15,6 +15,7 @@ class Kind:
     inflict: Callable[[Scene, Random], bool]
     weight: int
     slow: bool = False  # it takes half a minute or more
+    heals: bool = False  # a table or a view is filled again after it, which would hide another fault's damage
 
     @property
     def name(self) -> str:
@@ -41,12 +42,12 @@ KINDS = {
         Kind(servers.crash_broker, 1),
         Kind(servers.crash_elasticsearch, 1, slow=True),
         Kind(servers.crash_redis, 3),
-        Kind(servers.fail_over, 1),
-        Kind(servers.fail_over_losing_commits, 1),
-        Kind(operations.drop_slot, 1),
-        Kind(operations.flush_redis, 3),
-        Kind(operations.delete_index, 2),
-        Kind(operations.alter_table, 6),
-        Kind(operations.rebuild, 2),
+        Kind(servers.fail_over, 1, heals=True),
+        Kind(servers.fail_over_losing_commits, 1, heals=True),
+        Kind(operations.drop_slot, 1, heals=True),
+        Kind(operations.flush_redis, 3, heals=True),
+        Kind(operations.delete_index, 2, heals=True),
+        Kind(operations.alter_table, 6, heals=True),
+        Kind(operations.rebuild, 2, heals=True),
     )
 }

@@ -14,4 +14,5 @@ def test_every_promise_holds_through_each_quick_kind_of_fault():
     outcome = campaign(seed=1, kinds=kinds, count=len(kinds), per_round=len(kinds) // 2)
     assert outcome.problems == []
     assert outcome.faults == {kind.name: 1 for kind in kinds}
-    assert outcome.quiet_points >= 3 and outcome.streamed > 0 and outcome.looks > 0
+    assert outcome.quiet_points >= 3 and outcome.unhealed_rounds >= 1
+    assert outcome.streamed > 0 and outcome.looks > 0

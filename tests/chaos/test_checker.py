@@ -1,16 +1,21 @@
 """The checker finds each kind of damage, and excuses only what a fault explains."""
 
 import ast
+from collections import Counter
 from pathlib import Path
+from random import Random
 
 import pytest
 
 import chaos
+from chaos.campaign import draw, shuffled
 from chaos.checker.expected import differences
 from chaos.checker.history import Entry, History, Record, Topic
 from chaos.checker.watcher import Watcher
+from chaos.faults import KINDS
 from chaos.sabotage import SABOTAGES, sabotaged_product
 from chaos.usage import Usage, growth
+from tests.support.waiting import eventually
 
 JOURNAL = [Entry(1, 10, "c", 7, 100), Entry(2, 11, "u", 7, 200), Entry(3, 12, "d", 7, None)]
 CREATE, UPDATE = Record(0, 7, 1, "c", 10, {"rev": 100}), Record(0, 7, 2, "u", 11, {"rev": 200})
@@ -75,6 +80,23 @@ def test_row_may_go_back_only_with_its_store():
     watcher.look("order:")
     watcher.look("order:")
     assert [(each.from_rev, each.to_rev) for each in watcher.take_retreats()] == [(5, 4), (2, 1)]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_watcher_that_has_died_fails_the_check():
+    watcher = Watcher(stores=None)
+    watcher.start()
+    with pytest.raises(RuntimeError, match="has died"):
+        eventually(watcher.take_retreats)
+
+
+def test_every_other_round_has_no_fault_that_heals_and_no_fault_is_lost():
+    chance = Random(1)
+    cards = shuffled(list(KINDS.values()), 1000, chance)
+    dealt = Counter(cards)
+    rounds = [draw(cards, 50, number % 2 == 1, chance) for number in range(20)]
+    assert Counter(kind for drawn in rounds for kind in drawn) == dealt
+    assert not any(kind.heals for drawn in rounds[::2] for kind in drawn)
 
 
 def test_soak_tells_a_leak_from_warming_up_and_from_a_burst():

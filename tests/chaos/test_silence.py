@@ -18,7 +18,7 @@ ITEMS = "CREATE TABLE items (id int PRIMARY KEY, n int); INSERT INTO items VALUE
 
 @pytest.fixture
 def proxied(rig, link, monkeypatch):
-    monkeypatch.setattr(silence, "SILENCE_SECONDS", 2)
+    monkeypatch.setattr(silence, "SILENCE_SECONDS", 5)
     monkeypatch.setattr(session, "SENDER_CHECK_SECONDS", 0.5)
     rig.environment["DATABASE_URL"] = make_conninfo(rig.url, port=link.route(int(conninfo_to_dict(rig.url)["port"])))
     return rig
@@ -60,6 +60,6 @@ def test_replication_command_that_gets_no_answer_is_given_up(scope, link):
 
 
 def test_answer_that_takes_long_and_keeps_coming_is_waited_for(scope):
-    trickle = "SELECT repeat('x', 100000), pg_sleep(0.1) FROM generate_series(1, 30)"
+    trickle = "SELECT repeat('x', 100000), pg_sleep(0.1) FROM generate_series(1, 60)"
     with connect(scope) as connection:
-        assert len(connection.execute(trickle).fetchall()) == 30
+        assert len(connection.execute(trickle).fetchall()) == 60
