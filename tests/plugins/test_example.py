@@ -29,7 +29,8 @@ def python(tmp_path_factory):
 
 
 def test_example_conforms_runs_and_joins_the_reference(python, stack, tmp_path):
-    alone = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "KAFKA_BROKERS": stack.addresses()["KAFKA_BROKERS"]}
+    alone = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
+    alone |= {"KAFKA_BROKERS": stack.addresses()["KAFKA_BROKERS"]}
     output = python("-m", "pytest", "-v", "-p", "no:cacheprovider", "--basetemp", tmp_path / "work", EXAMPLE, **alone)
     passed = set(re.findall(r"::(test_\w+) PASSED", output))
     assert passed > {name for name in dir(Conformance) if name.startswith("test_")}

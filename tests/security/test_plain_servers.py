@@ -2,11 +2,17 @@
 
 import json
 import socket
+import time
+from types import SimpleNamespace
 
 import pytest
+from confluent_kafka import KafkaError, KafkaException
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from cdc.errors import TransientError
+from cdc.config.settings import KafkaSettings
+from cdc.errors import FatalError, TransientError
+from cdc.log import clients
+from cdc.log.clients import Kafka
 from cdc.monitor.check import check
 
 
@@ -39,3 +45,12 @@ def test_tls_trouble_on_a_standby_does_not_end_the_wait_for_the_primary(rig):
         rig.configure(["items"], tls={})
         with pytest.raises(TransientError, match="Cannot reach"):
             rig.pipeline().connectors["store"].open()
+
+
+@pytest.mark.parametrize(("age", "kind"), [(0, FatalError), (3600, TransientError)])
+def test_only_a_recent_tls_error_explains_a_silent_kafka(monkeypatch, age, kind):
+    kafka, now = Kafka(KafkaSettings(brokers="127.0.0.1:1"), "shop"), time.monotonic()
+    kafka._note(KafkaError(KafkaError._SSL, "certificate verify failed"))
+    monkeypatch.setattr(clients, "time", SimpleNamespace(monotonic=lambda: now + age))
+    with pytest.raises(kind), kafka.errors():
+        raise KafkaException(KafkaError(KafkaError._TIMED_OUT))

@@ -1,0 +1,38 @@
+"""The README's commands. Only names change, since other tests share these servers."""
+
+from tests.examples.example import CONFIG, write_file
+from tests.manual.pages import ROOT, assert_shows_in_order, blocks, typed, with_search_type
+
+README = (ROOT / "README.md").read_text()
+
+
+def script(heading):
+    return blocks(README.partition(f"## {heading}")[2], "sh")[0]
+
+
+def test_four_commands_make_a_database_searchable(rig, stack):
+    rig.sql((CONFIG / "shop.sql").read_text())
+    commands = script("Search your own database")
+    output, failed = typed(with_search_type(commands[commands.index("cdc init") :], rig), rig, stack)
+    assert failed == [], output
+    assert "search.products: equal to its 3 row(s)." in output
+
+
+def test_walk_through_finds_and_repairs_an_edit_and_leaves_no_slot(rig, stack):
+    write_file(rig, "shop", search_view="products")
+    commands = script("Run a pipeline")
+    commands = commands[commands.index('psql "$') : commands.index("cdc dev down")]
+    for old, new in {
+        "config/shop.yaml products": f"config/shop.yaml {rig.name}-products",
+        "config/shop.yaml": rig.file.name,
+        "config/shop.sql": str(CONFIG / "shop.sql"),
+        "/products/": f"/{rig.name}-products/",
+        "product:1000": f"{rig.name}:product:1000",
+    }.items():
+        commands = commands.replace(old, new)
+    output, failed = typed(commands, rig, stack)
+
+    assert failed == [f"cdc verify -c {rig.file.name}"], output
+    assert_shows_in_order(output, ['"name":"Teapot"', "\nTeapot\n", "1 different"])
+    assert rig.keys("product:")["1000"]["price"] == rig.documents("products")["1000"]["price"] == "130.00"
+    assert not rig.sql("SELECT FROM pg_replication_slots WHERE database = current_database()")

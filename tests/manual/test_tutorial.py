@@ -1,0 +1,13 @@
+from tests.manual.pages import assert_shows_in_order, blocks, page, typed, with_search_type
+
+
+def test_commands_of_the_tutorial_print_what_it_shows(rig, stack, tmp_path):
+    """Its first step is the rig's. Only the pipeline's name changes, since other tests share these servers."""
+    text = page("tutorial").partition("## 2.")[2].replace("library", rig.name)
+    output, failed = typed(with_search_type("".join(blocks(text, "sh")), rig), rig, stack)
+
+    assert failed == [], output
+    assert_shows_in_order(output, "".join(blocks(text, "text")).splitlines())
+    [excerpt] = blocks(text, "yaml")
+    assert excerpt in (tmp_path / "cdc.yaml").read_text()
+    assert not rig.sql("SELECT FROM pg_replication_slots WHERE database = current_database()")
