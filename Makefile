@@ -5,7 +5,7 @@ SEEDS ?= 200
 SEED ?= 1
 FAULTS ?= 1000
 
-.PHONY: install demo test test-oldest test-plain campaign chaos sabotage soak backpressure bench limits fan-out verify-scale reference lint format clean
+.PHONY: install demo test test-oldest test-plain test-lowest test-installs campaign chaos sabotage soak backpressure bench limits fan-out verify-scale reference lint format clean
 
 install: $(INSTALLED)
 
@@ -26,6 +26,16 @@ test-oldest: $(INSTALLED)
 
 test-plain: $(INSTALLED)
 	CDC_PURE_PYTHON=1 $(BIN)/pytest --numprocesses 3 --dist worksteal
+
+# Each `>=` of the product's own dependencies becomes `==`.
+test-lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -oE '"[^"]+>=[0-9.]+' | sed -E 's/"|\[.*\]//g; s/>=/==/' > .venv-lowest/pins
+	.venv-lowest/bin/python -m pip install --quiet --disable-pip-version-check --constraint .venv-lowest/pins --editable '.[dev]'
+	PATH=$$PATH:$(CURDIR)/$(BIN) .venv-lowest/bin/pytest --numprocesses 3 --dist worksteal
+
+test-installs: $(INSTALLED)
+	$(BIN)/pytest --verbose tests/installs
 
 campaign: $(INSTALLED)
 	CDC_TEST_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses 4 tests/postgres/test_histories.py tests/documents/test_histories.py
@@ -65,4 +75,4 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 
 clean:
-	rm -rf .venv build *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache connectors/cdc_postgres/*.so
+	rm -rf .venv .venv-lowest build *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache connectors/cdc_postgres/*.so
