@@ -1,5 +1,6 @@
 """What a check reports."""
 
+from collections.abc import Iterable
 from typing import Literal, Self
 
 from msgspec import Struct
@@ -28,3 +29,7 @@ class Finding(Struct, frozen=True):
 
     def __str__(self) -> str:
         return "\n  ".join([self.problem, *self.remedy.splitlines(), *self.sql.splitlines()])
+
+
+def has_errors(findings: Iterable[Finding]) -> bool:
+    return any(finding.level == "error" for finding in findings)

@@ -22,7 +22,7 @@ class CompactedTopic:
 
     def catch_up(self, settled: bool = False) -> Self:
         """Read all that is committed. If `settled`, never wait for an open transaction, and maybe miss the last."""
-        topic = topics.describe(self._kafka, [self.name]).get(self.name)
+        topic = topics.find(self._kafka, self.name)
         if topic != self._topic:
             self.close()
             self.clear()

@@ -38,7 +38,7 @@ class Schemas(CompactedTopic):
     def numbering(self) -> str | None:
         """Changes when ids may have been given out anew, as after the loss of this topic and the checkpoint."""
         if (now := time.monotonic()) >= self._numbering[0]:
-            topic = topics.describe(self._kafka, [self.name]).get(self.name)
+            topic = topics.find(self._kafka, self.name)
             if topic != self._topic:
                 self.catch_up()
             self._numbering = now + NUMBERING_SECONDS, topic.id if topic else None

@@ -1,4 +1,4 @@
-"""Creates, describes and deletes topics."""
+"""Creates, describes and deletes topics, and finds where they end."""
 
 import math
 import time
@@ -12,6 +12,7 @@ from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCol
 from confluent_kafka.admin import ConfigResource, NewTopic, OffsetSpec  # type: ignore[attr-defined]
 from msgspec import Struct
 
+from cdc.batching import batched
 from cdc.errors import FatalError, TransientError
 from cdc.log.clients import REQUEST_SECONDS, Kafka
 from cdc.log.topic_ids import take_id
@@ -38,6 +39,10 @@ def describe(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
     return {name: Topic(name, take_id(each), len(each.partitions)) for name, each in found.items() if each}
 
 
+def find(kafka: Kafka, name: str) -> Topic | None:
+    return describe(kafka, [name]).get(name)
+
+
 def ensure_event_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
     history = _milliseconds(kafka.settings.history)
     config = {"min.compaction.lag.ms": history, "delete.retention.ms": history}
@@ -59,11 +64,10 @@ def ensure_internal_topics(kafka: Kafka, names: Collection[str]) -> dict[str, To
 
 
 def configs(kafka: Kafka, names: Collection[str]) -> dict[str, dict[str, str]]:
-    resources = [ConfigResource("topic", name) for name in names]
     found = {}
-    for first in range(0, len(resources), _CONFIGS_AT_ONCE):
+    for resources in batched((ConfigResource("topic", name) for name in names), _CONFIGS_AT_ONCE):
         with kafka.admin() as admin:
-            answers = admin.describe_configs(resources[first:][:_CONFIGS_AT_ONCE], request_timeout=REQUEST_SECONDS)
+            answers = admin.describe_configs(resources, request_timeout=REQUEST_SECONDS)
             for resource, answer in answers.items():
                 found[resource.name] = {key: entry.value for key, entry in answer.result().items()}
     return found
@@ -110,7 +114,7 @@ def delete_and_wait(kafka: Kafka, name: str) -> None:
     """A deleted topic is still listed for a moment."""
     deadline = time.monotonic() + REQUEST_SECONDS
     delete(kafka, [name])
-    while describe(kafka, [name]):
+    while find(kafka, name):
         if time.monotonic() > deadline:
             raise TransientError(f"Kafka has yet to delete the topic {name}.")
         time.sleep(0.02)

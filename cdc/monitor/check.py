@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.config.settings import suggest
+from cdc.connector import Survey
 from cdc.errors import CdcError
-from cdc.finding import Finding, Place
+from cdc.finding import Finding, Place, has_errors
 from cdc.log import topics
 from cdc.log.checkpoint import Checkpoint
 from cdc.log.clients import REQUEST_SECONDS
@@ -30,41 +31,52 @@ def check(pipeline: Pipeline, only: Collection[str] = (), restarting: bool = Fal
         sink_checks = {name: threads.submit(pipeline.sinks[name].check) for name in sinks}
         findings = _kafka_findings(pipeline)
         kafka_answers = not findings
-        running: set[str] = set()
-        if restarting and kafka_answers:
-            for name in connectors:
-                with Checkpoint(pipeline.kafka, pipeline.internal_topics(name)) as checkpoint:
-                    running |= checkpoint.catch_up(settled=True).sources().keys()
-
-        schemas: dict[str, Schema] = {}
-        streamed = {each.topic for stream in pipeline.streams.values() for each in stream.context.upstreams.values()}
-        for name in (each for each in connectors if each not in pipeline.streams):
-            plans = [plan for plan in pipeline.views if plan.source.connector == name]
-            survey = pipeline.connectors[name].check({plan.source.topic for plan in plans} | streamed, running)
-            findings += _under(("connectors", name), survey.findings)
-            findings += [_clash(topic, name) for topic in survey.schemas.keys() & schemas.keys()]
-            schemas |= survey.schemas
-            if survey.schemas and not any(finding.level == "error" for finding in survey.findings):
-                findings += [_no_source(plan, survey.schemas) for plan in plans if plan.source.topic not in schemas]
-        streams = [stream for name, stream in pipeline.streams.items() if name in connectors]
-        if streams and not any(finding.level == "error" for finding in findings):
+        running = _captured_topics(pipeline, connectors) if restarting and kafka_answers else set()
+        sources = _survey_sources(pipeline, connectors, running)
+        findings, schemas = findings + sources.findings, sources.schemas
+        streams = [stream.context for name, stream in pipeline.streams.items() if name in connectors]
+        if streams and not has_errors(findings):
             from cdc.streams.survey import survey_all  # most pipelines have none
 
-            survey = survey_all([each.context for each in streams], schemas, restarting)
+            survey = survey_all(streams, schemas, restarting)
             findings, schemas = findings + survey.findings, schemas | survey.schemas
         if kafka_answers:
             findings += _topic_findings(pipeline, schemas)
 
     for name in sinks:
         findings += _under(("sinks", name), sink_checks[name].result())
-        reachable = not any(finding.level == "error" for finding in sink_checks[name].result())
-        for plan in pipeline.views:
-            if plan.sink == name and plan.source.foreign:
+        reachable = not has_errors(sink_checks[name].result())
+        for plan in (each for each in pipeline.views if each.sink == name):
+            if plan.source.foreign:
                 schema, about_topic = survey_topic(pipeline, plan, reachable) if kafka_answers else (None, [])
                 findings += _view_findings(pipeline, plan, schema, reachable, restarting, about_topic)
-            elif plan.sink == name:
+            else:
                 findings += _view_findings(pipeline, plan, schemas.get(plan.source.topic), reachable, bool(running))
     return findings
+
+
+def _captured_topics(pipeline: Pipeline, connectors: Iterable[str]) -> set[str]:
+    captured: set[str] = set()
+    for name in connectors:
+        with Checkpoint(pipeline.kafka, pipeline.internal_topics(name)) as checkpoint:
+            captured |= checkpoint.catch_up(settled=True).sources().keys()
+    return captured
+
+
+def _survey_sources(pipeline: Pipeline, connectors: Iterable[str], running: Collection[str]) -> Survey:
+    """Of the connectors that are no streams."""
+    findings: list[Finding] = []
+    schemas: dict[str, Schema] = {}
+    streamed = {each.topic for stream in pipeline.streams.values() for each in stream.context.upstreams.values()}
+    for name in (each for each in connectors if each not in pipeline.streams):
+        plans = [plan for plan in pipeline.views if plan.source.connector == name]
+        survey = pipeline.connectors[name].check({plan.source.topic for plan in plans} | streamed, running)
+        findings += _under(("connectors", name), survey.findings)
+        findings += [_clash(topic, name) for topic in survey.schemas.keys() & schemas.keys()]
+        schemas |= survey.schemas
+        if survey.schemas and not has_errors(survey.findings):
+            findings += [_no_source(plan, survey.schemas) for plan in plans if plan.source.topic not in schemas]
+    return Survey(findings, schemas)
 
 
 def _kafka_findings(pipeline: Pipeline) -> list[Finding]:

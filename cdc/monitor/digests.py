@@ -27,7 +27,7 @@ class Digest(Generic[Value]):
         self._known: tuple[object, Value] | None = None
 
     def current(self) -> Value:
-        topic = topics.describe(self._kafka, [self._topic]).get(self._topic)
+        topic = topics.find(self._kafka, self._topic)
         extent = topic and (topic, topics.end_offsets(self._kafka, topic, settled=True))
         if self._known is None or self._known[0] != extent:
             self._known = extent, self._read()

@@ -16,7 +16,7 @@ def survey_topic(pipeline: Pipeline, plan: ViewPlan, store_answers: bool) -> tup
     name = plan.source.topic
     findings: list[Finding] = []
     try:
-        if (topic := topics.describe(pipeline.kafka, [name]).get(name)) is None:
+        if (topic := topics.find(pipeline.kafka, name)) is None:
             remedy = "Check the spelling. The view waits until its writer has made it."
             return None, [Finding(no_topic_problem(plan), remedy, level="warning")]
         findings += _policy_findings(name, topics.configs(pipeline.kafka, [name])[name]["cleanup.policy"])

@@ -93,7 +93,7 @@ class Observer:
         return standing
 
     def topic(self, plan: ViewPlan) -> Topic | None:
-        return topics.describe(self.pipeline.kafka, [plan.source.topic]).get(plan.source.topic)
+        return topics.find(self.pipeline.kafka, plan.source.topic)
 
     def supply(self, plan: ViewPlan, topic: Topic, generations: Sequence[Generation]) -> Supply | None:
         """For a connector's topic, by its checkpoint as last read."""

@@ -24,7 +24,7 @@ _NO_EVENT = (ValueError, msgspec.DecodeError, OverflowError, OSError, RecursionE
 
 def tail(kafka: Kafka, name: str, from_beginning: bool) -> Iterator[Record]:
     """Tombstones are left out: each follows a delete that says more."""
-    if not (topic := topics.describe(kafka, [name]).get(name)):
+    if not (topic := topics.find(kafka, name)):
         raise FatalError(f"There is no topic {name} yet.", "`cdc run` makes it.")
     starts = {p: 0 if from_beginning else end for p, end in topics.end_offsets(kafka, topic, settled=True).items()}
     with closing(kafka.consumer()) as consumer, kafka.errors():
