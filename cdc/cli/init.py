@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from cdc.cli.options import DEFAULT_FILE, File, printable
 from cdc.config.document import Document
+from cdc.config.plugins import installed, load_plugin
 from cdc.config.settings import Name
 from cdc.connector import Connector
 from cdc.errors import ConfigError, FatalError
@@ -49,7 +49,7 @@ def init(
 
 
 def _suggestion(name: str | None, given: dict[str, object]) -> Suggestion:
-    plugin: type[Connector] = entry_points(group="cdc.connectors")[KIND].load()
+    plugin: type[Connector] = load_plugin(installed("connectors")[KIND])
     try:
         TypeAdapter(Name | None).validate_python(name)
         settings = plugin.Settings.model_validate({"type": KIND, **given})

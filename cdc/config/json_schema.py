@@ -4,16 +4,15 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import timedelta
-from importlib.metadata import entry_points
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
+from cdc.config.plugins import Section, installed, load_plugin
 from cdc.config.settings import PipelineSettings
 from cdc.config.spellings import TEXT, any_case
 from cdc.config.streams import FlinkSettings, StreamSettings
-from cdc.errors import FatalError
 
 DEFINITIONS = "#/definitions/"
 
@@ -41,7 +40,7 @@ class _Generator(GenerateJsonSchema):
 
 def plain_schema() -> JsonSchemaValue:
     """Each value in its own type, with descriptions in Markdown. The reference is written from this one."""
-    plugins = {section: _installed(section) for section in ("connectors", "sinks")}
+    plugins = {section: _models(section) for section in get_args(Section)}
     models: list[type[BaseModel]] = [PipelineSettings, StreamSettings, FlinkSettings]
     models += [model for kinds in plugins.values() for model in kinds.values()]
     found, schema = models_json_schema(
@@ -76,15 +75,8 @@ def editor_schema() -> JsonSchemaValue:
     return about | _as_written(plain_schema())
 
 
-def _installed(section: str) -> dict[str, type[BaseModel]]:
-    models = {}
-    for entry in sorted(entry_points(group=f"cdc.{section}"), key=lambda each: each.name):
-        try:
-            models[entry.name.lower()] = entry.load().Settings
-        except (ImportError, AttributeError) as error:
-            remedy = "Install its package again, with all that it needs."
-            raise FatalError(f"The plugin for '{entry.name}' cannot be loaded: {error}.", remedy) from None
-    return models
+def _models(section: Section) -> dict[str, type[BaseModel]]:
+    return {kind: load_plugin(entry).Settings for kind, entry in sorted(installed(section).items())}
 
 
 def _by_type(references: Mapping[str, JsonSchemaValue]) -> JsonSchemaValue:

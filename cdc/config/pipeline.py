@@ -1,18 +1,15 @@
 """A pipeline file, checked, with its connectors and sinks made and each view tied to its topic."""
 
-import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
-
-from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
+from typing import TYPE_CHECKING
 
 from cdc.config.document import MAX_BYTES, Document
+from cdc.config.plugins import plugin_for
 from cdc.config.settings import PipelineSettings, suggest
+from cdc.config.validation import validated
 from cdc.config.views import ForeignTopic, ShapeSettings, SinkSettings
 from cdc.connector import Connector
 from cdc.errors import ConfigError
@@ -23,23 +20,6 @@ from cdc.sink import Sink
 
 if TYPE_CHECKING:
     from cdc.streams.stream import Stream
-
-Model = TypeVar("Model", bound=BaseModel)
-
-_PLAIN_MESSAGES = {
-    "missing": "this key is required.",
-    "model_type": "expected keys with values.",
-    "dict_type": "expected keys with values.",
-    "mapping_type": "expected keys with values.",
-    "list_type": "expected a list, such as [a, b].",
-    "tuple_type": "expected a list, such as [a, b].",
-    "string_type": "expected text. Quote it if it starts with { or [.",
-    "int_parsing": "expected a whole number.",
-    "int_type": "expected a whole number.",
-    "int_from_float": "expected a whole number.",
-    "too_short": "must not be empty.",
-    "string_too_short": "must not be empty.",
-}
 
 
 @dataclass(frozen=True)
@@ -75,24 +55,16 @@ class ViewPlan:
 class Pipeline:
     def __init__(self, document: Document) -> None:
         self.document = document
-        settings = self.validated(PipelineSettings, document.data, ())
+        settings = validated(document, PipelineSettings, document.data, ())
         self.name = settings.name
-        try:
-            self.kafka = Kafka(settings.kafka, self.name)
-        except ConfigError as error:
-            named = [key for key in settings.kafka.properties if key in error.problem]
-            at = ("kafka", "properties", *sorted(named, key=len)[-1:])
-            raise document.error(at, error.problem, error.remedy) from None
-        if not settings.connectors and not settings.sinks:
-            raise document.error((), "there is nothing to run.", "Add `connectors:` or `sinks:`.")
-        if shared := settings.connectors.keys() & settings.sinks.keys():
-            raise document.error(("sinks", min(shared)), "a connector has this name too.", "Rename one of them.")
-        if shared := settings.streams.keys() & {*settings.connectors, *settings.sinks}:
-            raise document.error(("streams", min(shared)), "a connector or sink has this name too.", "Rename one.")
+        self.kafka = _kafka(document, settings)
+        _require_components(document, settings)
 
         self.connectors: dict[str, Connector] = {}
         for name, data in settings.connectors.items():
-            self.connectors[name], _ = self._plugin("connectors", name, data)
+            connector: type[Connector] = plugin_for(document, "connectors", name, data)
+            connector_settings = validated(document, connector.Settings, data, ("connectors", name))
+            self.connectors[name] = connector(self.name, name, connector_settings)
         self.streams: dict[str, Stream] = {}  # each is among the connectors too, after all that it reads
         if settings.streams or settings.flink:
             from cdc.streams.loading import add_streams  # most pipelines have none
@@ -101,7 +73,9 @@ class Pipeline:
         self.sinks: dict[str, Sink] = {}
         self.views: list[ViewPlan] = []
         for name, data in settings.sinks.items():
-            self.sinks[name], sink_settings = self._plugin("sinks", name, data)
+            sink: type[Sink] = plugin_for(document, "sinks", name, data)
+            sink_settings = validated(document, sink.Settings, data, ("sinks", name))
+            self.sinks[name] = sink(self.name, name, sink_settings)
             self._plan_views(name, sink_settings)
 
     @property
@@ -139,12 +113,6 @@ class Pipeline:
             raise ConfigError(f"There is no view '{reference}'.", suggest(reference, [v.name for v in self.views]))
         return found[0]
 
-    def validated(self, model: type[Model], data: object, at: Place) -> Model:
-        try:
-            return model.model_validate(data, context={"folder": self.folder})
-        except ValidationError as error:
-            raise ConfigError("\n".join(self._describe(each, at) for each in error.errors())) from None
-
     def _plan_views(self, sink: str, settings: SinkSettings) -> None:
         for name, view in settings.views.items():
             given = view.source
@@ -154,29 +122,6 @@ class Pipeline:
             except ConfigError as error:
                 raise self.document.error(("sinks", sink, "views", name, "from"), error.problem, error.remedy) from None
 
-    def _plugin(self, section: str, name: str, data: Mapping[str, Any]) -> tuple[Any, Any]:
-        installed = {entry.name.lower(): entry for entry in entry_points(group=f"cdc.{section}")}
-        at = (section, name, "type")
-        if data.get("type") is None:
-            for key in data:
-                if key != "type" and difflib.get_close_matches(key.lower(), ["type"], cutoff=0.75):
-                    raise self.document.error((section, name, key), "unknown key. Did you mean 'type'?")
-            raise self.document.error(at, "this key is required.", suggest("", installed))
-        kind = str(data["type"]).lower()
-        if kind not in installed:
-            raise self.document.error(at, f"unknown type. {suggest(kind, installed)}")
-        try:
-            plugin = installed[kind].load()
-        except (ImportError, AttributeError) as error:
-            remedy = "Install its package again, with all that it needs."
-            raise self.document.error(at, f"the plugin for '{kind}' cannot be loaded: {error}.", remedy) from None
-        settings = self.validated(plugin.Settings, data, (section, name))
-        return plugin(self.name, name, settings), settings
-
-    def _describe(self, error: ErrorDetails, at: Place) -> str:
-        place = (*at, *(step for step in error["loc"] if step != "[key]"), *error.get("ctx", {}).get("at", ()))
-        return f"{self.document.locate(place)}: {_PLAIN_MESSAGES.get(error['type'], error['msg'])}"
-
 
 def load(path: Path, environment: Mapping[str, str] = os.environ) -> Pipeline:
     try:
@@ -185,3 +130,23 @@ def load(path: Path, environment: Mapping[str, str] = os.environ) -> Pipeline:
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.", "Name the pipeline file with -c.") from None
     return Pipeline(Document(str(path), content, environment))
+
+
+def _kafka(document: Document, settings: PipelineSettings) -> Kafka:
+    try:
+        return Kafka(settings.kafka, settings.name)
+    except ConfigError as error:
+        # librdkafka names the key only in its text, and one key may be part of another.
+        named = [key for key in settings.kafka.properties if key in error.problem]
+        at = ("kafka", "properties", *sorted(named, key=len)[-1:])
+        raise document.error(at, error.problem, error.remedy) from None
+
+
+def _require_components(document: Document, settings: PipelineSettings) -> None:
+    """At least one, and each with a name of its own: its topics and its process are called by it."""
+    if not settings.connectors and not settings.sinks:
+        raise document.error((), "there is nothing to run.", "Add `connectors:` or `sinks:`.")
+    if shared := settings.connectors.keys() & settings.sinks.keys():
+        raise document.error(("sinks", min(shared)), "a connector has this name too.", "Rename one of them.")
+    if shared := settings.streams.keys() & {*settings.connectors, *settings.sinks}:
+        raise document.error(("streams", min(shared)), "a connector or sink has this name too.", "Rename one.")

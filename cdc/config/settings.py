@@ -61,9 +61,10 @@ def _duration(value: object) -> timedelta:
     if isinstance(value, timedelta):
         return value
     match = _DURATION.fullmatch(str(value).strip())
-    if not match or not 1 <= float(match[1]) * _SECONDS[match[2][0].lower()] < 1e11:
+    seconds = float(match[1]) * _SECONDS[match[2][0].lower()] if match else 0
+    if not 1 <= seconds < 1e11:
         raise invalid("expected a length of time with its unit, such as 30m, 12h or 7d.")
-    return timedelta(seconds=float(match[1]) * _SECONDS[match[2][0].lower()])
+    return timedelta(seconds=seconds)
 
 
 Name = Annotated[str, AfterValidator(_name), WithJsonSchema({**TEXT, "title": "name", "pattern": f"^{_NAME}$"})]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from cdc.config.pipeline import Pipeline
 from cdc.config.streams import FlinkSettings, StreamSettings
+from cdc.config.validation import validated
 from cdc.errors import ConfigError
 from cdc.streams.context import StreamContext, Upstream
 from cdc.streams.inputs import Mistake, place_of
@@ -14,9 +15,10 @@ from cdc.streams.stream import Stream
 
 def add_streams(pipeline: Pipeline, streams: Mapping[str, object], flink: object) -> None:
     """In the file's order, so that each comes after all that it reads."""
-    flink_settings, names_in_order = pipeline.validated(FlinkSettings, flink, ("flink",)), list(streams)
+    flink_settings = validated(pipeline.document, FlinkSettings, flink, ("flink",))
+    names_in_order = list(streams)
     for position, name in enumerate(names_in_order):
-        settings = pipeline.validated(StreamSettings, streams[name], ("streams", name))
+        settings = validated(pipeline.document, StreamSettings, streams[name], ("streams", name))
         try:
             upstreams = _upstreams(pipeline, settings, later=names_in_order[position + 1 :])
         except Mistake as mistake:

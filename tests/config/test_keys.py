@@ -134,4 +134,4 @@ def test_installed_plugin_is_found_and_its_keys_are_checked(loaded, refused, tmp
     assert (
         refused(*sink("type: folder, dept: 3")) == "shop.yaml:11: sinks.disk.dept: unknown key. Did you mean 'depth'?"
     )
-    assert "the plugin for 'broken' cannot be loaded: No module named 'absent'" in refused(*sink("type: broken"))
+    assert "The plugin for 'broken' cannot be loaded: No module named 'absent'" in refused(*sink("type: broken"))

@@ -1,0 +1,43 @@
+"""Finds the installed connectors and sinks, by their entry points."""
+
+import difflib
+from collections.abc import Mapping
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, Literal
+
+from cdc.config.document import Document
+from cdc.config.settings import suggest
+from cdc.errors import FatalError
+
+Section = Literal["connectors", "sinks"]
+
+
+def installed(section: Section) -> dict[str, EntryPoint]:
+    """By the `type` that names each, in lower case."""
+    return {entry.name.lower(): entry for entry in entry_points(group=f"cdc.{section}")}
+
+
+def load_plugin(entry: EntryPoint) -> Any:
+    """Its subclass of `Connector` or `Sink`."""
+    try:
+        return entry.load()
+    except (ImportError, AttributeError) as error:
+        remedy = "Install its package again, with all that it needs."
+        raise FatalError(f"The plugin for '{entry.name}' cannot be loaded: {error}.", remedy) from None
+
+
+def plugin_for(document: Document, section: Section, name: str, data: Mapping[str, object]) -> Any:
+    """The class that this entry of the file asks for with its `type`."""
+    kinds, at = installed(section), (section, name, "type")
+    if data.get("type") is None:
+        for key in data:
+            if key != "type" and difflib.get_close_matches(key.lower(), ["type"], cutoff=0.75):
+                raise document.error((section, name, key), "unknown key. Did you mean 'type'?")
+        raise document.error(at, "this key is required.", suggest("", kinds))
+    kind = str(data["type"]).lower()
+    if kind not in kinds:
+        raise document.error(at, f"unknown type. {suggest(kind, kinds)}")
+    try:
+        return load_plugin(kinds[kind])
+    except FatalError as error:
+        raise document.error(at, error.problem, error.remedy) from None
