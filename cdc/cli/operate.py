@@ -7,11 +7,12 @@ import structlog
 import typer
 
 from cdc import destroy as destroying
-from cdc.cli.options import DEFAULT_FILE, File, Timeout, describe_findings, has_errors
+from cdc.cli.options import DEFAULT_FILE, File, Timeout, describe_findings
 from cdc.cli.progress import progress_bar
 from cdc.config.pipeline import load
 from cdc.config.settings import suggest
 from cdc.errors import ConfigError, FatalError
+from cdc.finding import has_errors
 from cdc.log.checkpoint import Checkpoint
 from cdc.monitor.check import check
 from cdc.monitor.observer import Observer
@@ -27,7 +28,7 @@ log = structlog.get_logger()
 
 def run(
     config: File = DEFAULT_FILE,
-    only: Annotated[list[str] | None, typer.Option(help="Run just this connector or sink. Repeatable.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="Run just this connector, stream or sink. Repeatable.")] = None,
     accept_new_database: Annotated[
         bool, typer.Option("--accept-new-database", help="Make every view equal to another database than before.")
     ] = False,
@@ -47,7 +48,7 @@ def run(
         int, typer.Option(metavar="SECONDS", min=3, help="A step that lasts longer makes /healthz fail.")
     ] = STALL_SECONDS,
 ) -> None:
-    """Set up what is missing, then run a process for each connector and sink until stopped."""
+    """Set up what is missing, then run a process for each connector, stream and sink until stopped."""
     serves = listen is None or listen.strip().lower() != "off"
     address = parse_address(listen) if serves and listen is not None else None
     host_names = [parse_host_name(name) for name in allow_host or ()]

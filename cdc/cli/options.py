@@ -31,7 +31,3 @@ def describe_findings(pipeline: Pipeline, findings: Iterable[Finding]) -> str:
         f"{pipeline.document.locate(finding.at)}: {'warning: ' if finding.level == 'warning' else ''}{finding}"
         for finding in findings
     )
-
-
-def has_errors(findings: Iterable[Finding]) -> bool:
-    return any(finding.level == "error" for finding in findings)

@@ -6,18 +6,22 @@ from itertools import islice
 from typing import Annotated
 
 import msgspec
+import structlog
 import typer
 
-from cdc.cli.options import DEFAULT_FILE, File, Json, Timeout, describe_findings, has_errors, print_json
+from cdc.cli.options import DEFAULT_FILE, File, Json, Timeout, describe_findings, print_json
 from cdc.cli.script import as_script
 from cdc.cli.status_text import print_status
 from cdc.config.pipeline import load
 from cdc.errors import ConfigError, FatalError
+from cdc.finding import has_errors
 from cdc.monitor import check as checking
 from cdc.monitor import status as statuses
 from cdc.monitor import tail as tailing
 from cdc.monitor import wait as waiting
 from cdc.signals import unwind_on_signals
+
+log = structlog.get_logger()
 
 
 def check(
@@ -48,7 +52,7 @@ def wait(config: File = DEFAULT_FILE, timeout: Timeout = None, json: Json = Fals
     """Return when all that was committed before now is readable in every view."""
     pipeline = load(config)
     try:
-        waiting.wait(pipeline, timeout)
+        waiting.wait(pipeline, timeout, tell=lambda obstacle: log.info(f"Still waiting. {obstacle}"))
     except FatalError as error:
         if json:
             print_json({"ok": False, "problem": error.problem, "remedy": error.remedy})
@@ -66,7 +70,7 @@ def status(
 ) -> None:
     """Show lag, held WAL, refreshes and dead letters. Exits 1 if something needs attention."""
     if watch:
-        from cdc.cli.status_watch import watch_status
+        from cdc.cli.status_watch import watch_status  # no other command needs it
 
         unwind_on_signals()  # the display hides the cursor
         watch_status(load(config), json)

@@ -10,8 +10,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from cdc.cli.options import printable
-from cdc.connector import Progress, StreamStatus
-from cdc.monitor.status import ConnectorStatus, Status, ViewStatus
+from cdc.connector import StreamStatus
+from cdc.monitor.figures import ConnectorStatus, Status, TableStatus, ViewStatus, progress_text
 
 
 def status_console() -> Console:
@@ -39,8 +39,8 @@ def connector_text(connector: ConnectorStatus, rates: Mapping[str, float] | None
         lines += [Text(f"  {printable(line)}") for line in _stream_lines(connector.stream)]
     tables = _table("table", "topic", "state", *["records/s"] * (rates is not None), "dead letters")
     for table in connector.tables:
-        state = "stopped" if table.problem else _refresh_text(table.refresh) if table.refresh else "streaming"
-        tables.add_row(printable(table.name), table.topic, state, *_rate(rates, table.topic), str(table.dead_letters))
+        figures = [*_rate(rates, table.topic), str(table.dead_letters)]
+        tables.add_row(printable(table.name), table.topic, _table_state(table), *figures)
     return Group(*lines, *[tables] * bool(connector.tables))
 
 
@@ -98,9 +98,10 @@ def _rate(rates: Mapping[str, float] | None, name: str) -> list[str]:
     return [] if rates is None else [f"{rates[name]:,.0f}" if name in rates else ""]
 
 
-def _refresh_text(progress: Progress) -> str:
-    total = f" of about {progress.total:,}" if progress.total >= progress.rows > 0 else ""
-    return f"refreshing: {progress.rows:,}{total} rows"
+def _table_state(table: TableStatus) -> str:
+    if table.problem:
+        return "stopped"
+    return f"refreshing: {progress_text(table.refresh)}" if table.refresh else "streaming"
 
 
 def _view_state(view: ViewStatus) -> str:

@@ -64,3 +64,8 @@ class Letter(Struct, frozen=True):
     key: str
     reason: str
     ts_ms: int
+
+
+def progress_text(progress: Progress) -> str:
+    total = f" of about {progress.total:,}" if progress.total >= progress.rows > 0 else ""
+    return f"{progress.rows:,}{total} rows"

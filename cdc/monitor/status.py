@@ -5,11 +5,9 @@ from contextlib import ExitStack, closing
 from cdc.config.pipeline import Pipeline
 from cdc.connector import SourceStatus
 from cdc.errors import CdcError
-from cdc.monitor.figures import ConnectorStatus, Status, TableStatus, ViewStatus
+from cdc.monitor.figures import ConnectorStatus, Status
 from cdc.monitor.log_gauge import LogGauge
 from cdc.monitor.sink_gauge import SinkGauge, unmeasured
-
-__all__ = ["ConnectorStatus", "Status", "TableStatus", "ViewStatus", "connector_status", "status"]
 
 
 def status(pipeline: Pipeline) -> Status:

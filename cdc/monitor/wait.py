@@ -11,12 +11,15 @@ from cdc.log import topics
 from cdc.log.checkpoint import Checkpoint
 from cdc.log.dead_letters import DeadLetter
 from cdc.log.topics import Topic
+from cdc.monitor.figures import progress_text
 from cdc.monitor.observer import Observer, no_topic_problem
 from cdc.sink import Generation
 from cdc.worker.positions import lag
 
 POLL_SECONDS = 0.05
 RESEND_SECONDS = 1
+TELL_SECONDS = 5
+NAMED_REFRESHES = 3
 
 
 class Pending(Exception):
@@ -24,9 +27,14 @@ class Pending(Exception):
 
 
 class Deadline:
-    def __init__(self, timeout: float | None) -> None:
+    """`tell` is given the obstacle every few seconds, and never in a short wait."""
+
+    def __init__(self, timeout: float | None, tell: Callable[[str], None] = lambda _: None) -> None:
         self._timeout = timeout
         self._started = time.monotonic()
+        self._tell = tell
+        self._telling = Interval(TELL_SECONDS)
+        self._telling.restart()
 
     def until(self, attempt: Callable[[], None]) -> None:
         """Repeat an attempt until it raises neither `Pending` nor `TransientError`."""
@@ -38,12 +46,19 @@ class Deadline:
                 if self._timeout is not None and waited >= self._timeout:
                     remedy = "Is `cdc run` running? `cdc status` shows where things stand."
                     raise FatalError(f"Gave up after {self._timeout:g} s. {obstacle}", remedy) from None
+                if self._telling.due():
+                    self._tell(str(obstacle))
                 time.sleep(min(0.5, POLL_SECONDS + waited / 50))
 
 
-def wait(pipeline: Pipeline, timeout: float | None = None, watch: Callable[[], None] = lambda: None) -> None:
+def wait(
+    pipeline: Pipeline,
+    timeout: float | None = None,
+    watch: Callable[[], None] = lambda: None,
+    tell: Callable[[str], None] = lambda _: None,
+) -> None:
     """Raises `FatalError` at the time-out, and where waiting cannot help. `watch` may raise, to end it sooner."""
-    deadline = Deadline(timeout)
+    deadline = Deadline(timeout, tell)
     with Observer(pipeline) as observer:
         waiting = _Wait(observer)
 
@@ -80,9 +95,18 @@ class _Barrier:
         if self._resend.due():  # it is lost if there is no slot yet, or if the reader restarts
             self._connector.send_barrier(self._token)
         if self._token not in self._checkpoint.catch_up(settled=True).barriers:
-            refreshing = [record.name for record in self._checkpoint.sources().values() if record.refresh]
-            doing = f"is refreshing {', '.join(refreshing)}" if refreshing else "has not caught up"
-            raise Pending(f"The reader of {self._connector.name} {doing}.")
+            raise Pending(f"The reader of {self._connector.name} {_doing(self._checkpoint)}.")
+
+
+def _doing(checkpoint: Checkpoint) -> str:
+    """What keeps a reader from a barrier, as far as its checkpoint shows."""
+    refreshes = [(record.name, record.refresh) for record in checkpoint.sources().values() if record.refresh]
+    if not refreshes:
+        return "has not caught up" if checkpoint.head() else "has not started"
+    refreshes.sort(key=lambda each: -each[1].rows)  # those under way first
+    names = [f"{name} ({progress_text(progress)})" if progress.rows else name for name, progress in refreshes]
+    others = f" and {len(names) - NAMED_REFRESHES} more" if len(names) > NAMED_REFRESHES else ""
+    return f"is refreshing {', '.join(names[:NAMED_REFRESHES])}{others}"
 
 
 class _Wait:
