@@ -49,10 +49,11 @@ def rebuild(
 def list_letters(config: File = DEFAULT_FILE, json: Json = False) -> None:
     """Show each dead letter's view, key and reason."""
     pipeline, count = load(config), 0
+    entries = chain(letters.standing(pipeline), letters.late(pipeline))
     if json:
         print('{"dead_letters":[', end="")
     # One at a time, since a stream can have any number of late events.
-    for count, entry in enumerate(chain(letters.standing(pipeline), letters.late(pipeline)), 1):
+    for count, entry in enumerate(entries, 1):
         if json:
             fields = {**msgspec.to_builtins(entry.letter), "view": entry.view, "late_for": entry.late_for}
             print("," * (count > 1) + msgspec.json.encode(fields).decode(), end="")

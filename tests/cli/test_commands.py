@@ -1,4 +1,4 @@
-"""status, tail, wait, refresh and destroy, as a user or a script meets them."""
+"""status, tail, wait, dlq, refresh and destroy, as a user or a script meets them."""
 
 import json
 import os
@@ -101,10 +101,16 @@ def test_wait_gives_up_at_its_timeout_and_otherwise_outlasts_the_start_of_run(sh
     done = shop.cdc("wait", "--timeout", "0.5", "--json")
     assert (done.returncode, json.loads(done.stdout)["ok"]) == (1, False)
     assert done.stderr.startswith("Gave up after 0.5 s.")
-    assert waiting.process.poll() is None
+    waiting.expect("Still waiting. The reader of store has not started.")
     shop.run()
-    assert (waiting.status(), json.loads(waiting.output)) == (0, {"ok": True})
+    assert (waiting.status(), json.loads(waiting.output.splitlines()[-1])) == (0, {"ok": True})
     assert list(shop.documents("items")) == list(shop.keys()) == ["1"]
+
+
+def test_dlq_list_prints_no_half_of_its_json_when_kafka_is_away(shop, closed_port):
+    shop.environment["KAFKA_BROKERS"] = f"127.0.0.1:{closed_port}"
+    done = shop.cdc("dlq", "list", "--json")
+    assert (done.returncode, done.stdout) == (1, "")
 
 
 def test_refresh_reads_the_table_again_and_shows_its_progress_on_a_terminal(shop, spawn):
