@@ -1,4 +1,8 @@
-"""The interface between a source of changes and the log. Register one under the entry point `cdc.connectors`."""
+"""The interface between a source of changes and the log. Register one under the entry point `cdc.connectors`.
+
+A plugin subclasses `Connector` and `Session`, which come last, and may offer `Rows`. It is given a `Log`, with its
+`Emitter`s and `KeyScan`s. The structs are what passes between them.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence

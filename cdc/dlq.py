@@ -24,7 +24,7 @@ class Entry:
         return self.sink and f"{self.sink}.{self.letter.view}"
 
     @property
-    def foreign(self) -> bool:
+    def holds_no_row(self) -> bool:
         """It is about a record that is no change of a row, which no later event need ever replace."""
         return self.sink is not None and self.letter.version is None
 
@@ -52,7 +52,7 @@ def retry(pipeline: Pipeline) -> Retried:
     with Observer(pipeline) as observer:
         entries = _standing(observer)
         _request_refreshes(observer, entries)
-        dismissed = [entry for entry in entries if entry.foreign] + _apply_again(observer, entries)
+        dismissed = [entry for entry in entries if entry.holds_no_row] + _apply_again(observer, entries)
         for sink in pipeline.sinks:
             tombstones = {entry.letter.record_key: None for entry in dismissed if entry.sink == sink}
             DeadLetterWriter(pipeline.kafka, pipeline.internal_topics(sink)).send(tombstones)
@@ -62,16 +62,16 @@ def retry(pipeline: Pipeline) -> Retried:
 
 
 def _request_refreshes(observer: Observer, entries: list[Entry]) -> None:
-    # Foreign keys go apart from the rest, so that one of an absurd size cannot spoil their request.
+    # The keys of records that hold no row go apart, so that one of an absurd size cannot spoil the others' request.
     keys: dict[tuple[str, str, bool], set[bytes]] = defaultdict(set)
     for entry in entries:
         if entry.connector is None:
             continue
         key, topic = entry.letter.key.encode(), entry.letter.topic
         record = observer.checkpoints[entry.connector].source(topic)
-        # Compaction would keep a foreign record in place of the row that has its key.
-        if not entry.foreign or (record and record.schema and has_columns(key, record.schema.key)):
-            keys[entry.connector, topic, entry.foreign].add(key)
+        # Compaction would keep such a record in place of the row that has its key.
+        if not entry.holds_no_row or (record and record.schema and has_columns(key, record.schema.key)):
+            keys[entry.connector, topic, entry.holds_no_row].add(key)
     for (connector, topic, _), listed in keys.items():
         observer.pipeline.connectors[connector].request_refresh(topic, sorted(listed))
 
@@ -80,7 +80,8 @@ def _apply_again(observer: Observer, entries: list[Entry]) -> list[Entry]:
     """The rows of topics that someone else writes. Returns those whose record is gone."""
     gone: set[DeadLetter] = set()
     for plan, context in observer.contexts.items():
-        letters = [each.letter for each in entries if each.view == plan.label and not (each.connector or each.foreign)]
+        of_view = (each for each in entries if each.view == plan.label)
+        letters = [each.letter for each in of_view if not (each.connector or each.holds_no_row)]
         for generation in context.view.generations() if letters else ():
             own = [letter for letter in letters if letter.generation == generation.id]
             if own and is_as_configured(generation, plan):

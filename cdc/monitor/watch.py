@@ -2,8 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Collection, Hashable, Iterable
-from typing import Any, Literal
+from collections.abc import Collection, Iterable
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -20,9 +20,9 @@ from cdc.monitor.trends import GAP_SECONDS, Rate, ReaderLag
 PATIENCE_SECONDS = 4
 HISTORY_MS = 15 * 60_000
 HISTORY_STEP_MS = 1500
+LAGGING_SECONDS = 60  # as on the status page
 
 Part = Literal["source", "log", "views"]
-LAGGING_SECONDS = 60  # as on the status page
 
 
 class Freshness(Struct, frozen=True):
@@ -65,6 +65,13 @@ class Look(Struct):
         return any((each.component, each.part, each.problem) == (component, part, None) for each in self.freshness)
 
 
+class _Count(NamedTuple):
+    name: str
+    at: float
+    offsets: int | None
+    generation: str | None = None  # a new one counts from 0 again
+
+
 def blind_look(pipeline: Pipeline, only: Collection[str], problem: str) -> Look:
     """With no figure at all."""
     connectors = [ConnectorStatus(name, problem=problem) for name in pipeline.connectors if not only or name in only]
@@ -89,11 +96,10 @@ class Watch:
         self._logs = logs = {
             name: LogGauge(pipeline.kafka, pipeline.internal_topics(name)) for name in pipeline.connectors
         }
-        connectors = [name for name in pipeline.connectors if not only or name in only]
         self._pipeline = pipeline
         self._gauges = {name: SinkGauge(pipeline, name, logs) for name in pipeline.sinks if not only or name in only}
         self._samplers = {(name, part): self._sampler(name, part, pace) for name, part in _parts(pipeline, only)}
-        self._reader_lags = {name: ReaderLag() for name in connectors}
+        self._reader_lags = {name: ReaderLag() for name in pipeline.connectors if not only or name in only}
         self._write_rates: dict[str, Rate] = {}
         self._apply_rates: dict[str, Rate] = {}
         self._history: deque[Moment] = deque()
@@ -118,14 +124,15 @@ class Watch:
     def _assemble(self, samples: dict[tuple[str, Part], Sample[Any]]) -> Look:
         look, now = Look(Status(self._pipeline.name, [], [])), time.monotonic()
         look.freshness = [Freshness(*key, now - each.began, each.problem) for key, each in samples.items()]
-        written: list[tuple[str, float, int | None, Hashable]] = []
-        applied: list[tuple[str, float, int | None, Hashable]] = []
+        written: list[_Count] = []
+        applied: list[_Count] = []
         for name in self._reader_lags:
             connector = self._add_connector(look, name, samples[name, "source"], samples[name, "log"])
-            written += [(table.topic, samples[name, "log"].began, table.written, None) for table in connector.tables]
+            written += [_Count(table.topic, samples[name, "log"].began, table.written) for table in connector.tables]
         for name in self._gauges:
             views = self._add_views(look, name, samples[name, "views"])
-            applied += [(view.label, samples[name, "views"].began, view.applied, view.generation) for view in views]
+            began = samples[name, "views"].began
+            applied += [_Count(view.label, began, view.applied, view.generation) for view in views]
         look.write_rates, look.apply_rates = _rates(self._write_rates, written), _rates(self._apply_rates, applied)
         look.letters = sorted(look.letters, key=lambda letter: -letter.ts_ms)[:SHOWN_LETTERS]
         look.history = self._with_moment(_moment(look))
@@ -163,14 +170,14 @@ class Watch:
         return [*past, moment]
 
 
-def _rates(kept: dict[str, Rate], counts: Iterable[tuple[str, float, int | None, Hashable]]) -> dict[str, float]:
+def _rates(kept: dict[str, Rate], counts: Iterable[_Count]) -> dict[str, float]:
     """Forgets those that have no count now, as tables come and go."""
     known, rates = dict(kept), {}
     kept.clear()
-    for name, at, count, identity in counts:
-        if count is not None:
+    for name, at, offsets, generation in counts:
+        if offsets is not None:
             kept[name] = known.get(name) or Rate()
-            if (rate := kept[name].note(at, count, identity)) is not None:
+            if (rate := kept[name].note(at, offsets, generation)) is not None:
                 rates[name] = rate
     return rates
 

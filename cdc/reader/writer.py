@@ -118,11 +118,11 @@ class LogWriter:
 
     def declare(self, schema: Schema, source: Mapping[str, str]) -> Emitter:
         last = self.schema(schema.topic)
-        if last is None or (last.columns, last.key) != (schema.columns, schema.key):
-            key_since = (
-                0 if last is None else last.key_since if last.key_kinds == schema.key_kinds else self.version + 1
-            )
-            self._add_schema(schema, key_since)
+        if last is None:
+            self._add_schema(schema, key_since=0)
+        elif (last.columns, last.key) != (schema.columns, schema.key):
+            same_keys = last.key_kinds == schema.key_kinds
+            self._add_schema(schema, key_since=last.key_since if same_keys else self.version + 1)
         return self.emitter(schema.topic, source)
 
     def emitter(self, topic: str, source: Mapping[str, str]) -> Emitter:

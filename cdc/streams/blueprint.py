@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from cdc.schema import Column, Schema
 from cdc.stored import FORMAT, open_stored
@@ -57,5 +57,5 @@ class Build(Struct, frozen=True):
     format: int = FORMAT
 
 
-def open_build(state: bytes) -> Build:
+def open_build(state: bytes | Raw) -> Build:
     return open_stored(state, Build, "A stream's checkpoint")

@@ -44,4 +44,4 @@ def settled_schemas(records: Mapping[str, SourceRecord | None]) -> dict[str, Sch
 
 def _built(context: StreamContext, upstream: Upstream) -> Blueprint | None:
     record = context.record(upstream.connector.name, upstream.topic)
-    return open_build(bytes(record.state)).blueprint if record else None
+    return open_build(record.state).blueprint if record else None

@@ -6,6 +6,7 @@ from cdc.log import topics
 from cdc.log.clients import REQUEST_SECONDS
 from cdc.streams.blueprint import Build
 from cdc.streams.context import StreamContext
+from cdc.streams.flink.embedded import SCRATCH
 from cdc.streams.names import BuildNames
 
 
@@ -20,7 +21,7 @@ def remove_builds(context: StreamContext, but: str | None = None) -> list[str]:
     with context.kafka.admin() as admin:
         existing = admin.list_topics(timeout=REQUEST_SECONDS).topics
     for folder in context.folder.glob("*/"):
-        if folder.name not in (but, "scratch"):
+        if folder.name not in (but, SCRATCH):
             shutil.rmtree(folder, ignore_errors=True)
     kept = f"{BuildNames(context.names, but or '').job}."
     ours = [name for name in existing if name.startswith(context.names.builds) and not name.startswith(kept)]

@@ -14,8 +14,8 @@ from cdc.streams.names import BuildNames
 def late_letters(context: StreamContext) -> Iterator[DeadLetter]:
     if not (record := context.record(context.names.stream, context.names.topic)):
         return
-    name = BuildNames(context.names, open_build(bytes(record.state)).id).late
-    if topic := topics.describe(context.kafka, [name]).get(name):
+    name = BuildNames(context.names, open_build(record.state).id).late
+    if topic := topics.find(context.kafka, name):
         end = topics.end_offsets(context.kafka, topic, settled=True)[0]
         for records, _ in read_spans(context.kafka, name, {0: range(end)}):
             yield from (open_stored(each.value or b"", DeadLetter, f"A record in {name}") for each in records)

@@ -24,7 +24,7 @@ def passage(kafka: Kafka, gate: Gate, job: Job, staged: list[Topic], relay: Rela
     goal, all_idle_at = gate.watermark.highest, time.monotonic() + gate.idle_seconds
     while gate.idle_seconds <= PATIENT_SECONDS and gate.watermark.value < goal and gate.reviewed_at < all_idle_at:
         yield
-    yield
+    yield  # so that what the gate wrote is committed, and counts in the ends below
     # Flink commits its offsets after a checkpoint, by when it has written all that those records caused.
     with closing(GroupOffsets(kafka)) as offsets:
         for topic, end in [(topic, _end_of_records(kafka, topic)) for topic in staged]:

@@ -1,6 +1,6 @@
 """How far a stream is. It is committed with all that the gate and the relay wrote up to there."""
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 
 from cdc.log.topics import Topic
 from cdc.stored import FORMAT, open_stored
@@ -43,5 +43,5 @@ class Position(Struct):
     format: int = FORMAT
 
 
-def open_position(data: bytes) -> Position:
+def open_position(data: bytes | Raw) -> Position:
     return open_stored(data, Position, "A stream's checkpoint")

@@ -23,6 +23,9 @@ from cdc.streams.thinning import losses
 from cdc.worker.generations import is_as_configured, require_fit
 from cdc.worker.shaped_view import ShapedView
 
+LOOK_SECONDS = 0.5
+FREE_LOOKS = 6  # in a row, after which no copy is taken to run the stream
+
 Say = Callable[[str], None]
 
 
@@ -35,24 +38,24 @@ def rebuild_stream(pipeline: Pipeline, stream: Stream, show: views.Show, say: Sa
             require_fit(ShapedView(pipeline, plan), blueprint.schema(stream.topic), plan, "cannot be built")
         with Observer(pipeline) as observer:
             token = _request(stream, observer.checkpoints[stream.name], blueprint)
-            with _standing_by(pipeline, stream) as copy:
-                _await_build(observer, stream, token, copy, show)
+            with _standing_by(pipeline, stream) as standby:
+                _await_build(observer, stream, token, standby, show)
             say(f"Rebuilt the stream {stream.name}.")
             for plan in plans:
                 _switch(observer, plan, show)
                 say(f"Switched {plan.label} to its results.")
-        for reader in dict.fromkeys(reader for reader, _ in _readers(pipeline, stream)):
-            rebuild_stream(pipeline, reader, show, say)
+        for later in dict.fromkeys(each for each, _ in _downstream(pipeline, stream)):
+            rebuild_stream(pipeline, later, show, say)
 
 
-def _readers(pipeline: Pipeline, stream: Stream) -> list[tuple[Stream, str]]:
-    """Each with the name of its input."""
+def _downstream(pipeline: Pipeline, stream: Stream) -> list[tuple[Stream, str]]:
+    """The streams that read this one, each with the name of its input."""
     inputs = (
         (each, name, upstream)
         for each in pipeline.streams.values()
         for name, upstream in each.context.upstreams.items()
     )
-    return [(reader, name) for reader, name, upstream in inputs if upstream.topic == stream.topic]
+    return [(later, name) for later, name, upstream in inputs if upstream.topic == stream.topic]
 
 
 def _compile(pipeline: Pipeline, stream: Stream, say: Say) -> Blueprint:
@@ -64,11 +67,11 @@ def _compile(pipeline: Pipeline, stream: Stream, say: Say) -> Blueprint:
         blueprint = blueprint_of(stream.context, schemas)
     except Mistake as mistake:
         raise located(pipeline, stream.name, mistake) from None
-    for reader, name in _readers(pipeline, stream):
+    for later, name in _downstream(pipeline, stream):
         try:
-            require_final_events(reader.context, name, blueprint)
+            require_final_events(later.context, name, blueprint)
         except Mistake as mistake:
-            raise located(pipeline, reader.name, mistake) from None
+            raise located(pipeline, later.name, mistake) from None
     for warning in losses(stream.context, blueprint):
         say(f"Warning: {warning}")
     return blueprint
@@ -78,7 +81,7 @@ def _request(stream: Stream, checkpoint: Checkpoint, blueprint: Blueprint) -> st
     """A rebuild that was interrupted is taken up again."""
     record = checkpoint.catch_up(settled=True).source(stream.topic)
     if record and record.refresh and not record.problem:
-        build = open_build(bytes(record.state))
+        build = open_build(record.state)
         if (build.blueprint.definition, build.blueprint.inputs) == (blueprint.definition, blueprint.inputs):
             return build.request
     return stream.requester.rebuild(blueprint)
@@ -97,17 +100,17 @@ def _standing_by(pipeline: Pipeline, stream: Stream) -> Iterator[Future[None]]:
 def _run_if_free(pipeline: Pipeline, stream: Stream, stop: threading.Event) -> None:
     """A copy lets go for a moment when it changes builds, and it should be the one to carry on."""
     free_looks = 0
-    while free_looks < 6 and not stop.wait(0.5):
+    while free_looks < FREE_LOOKS and not stop.wait(LOOK_SECONDS):
         free_looks = 0 if is_taken(pipeline.kafka, stream.context.names) else free_looks + 1
     run_reader(pipeline.kafka, stream, stop)
 
 
-def _await_build(observer: Observer, stream: Stream, token: str, copy: Future[None], show: views.Show) -> None:
+def _await_build(observer: Observer, stream: Stream, token: str, standby: Future[None], show: views.Show) -> None:
     checkpoint = observer.checkpoints[stream.name]
 
     def watch(checkpoint: Checkpoint) -> None:
-        if copy.done():
-            copy.result()
+        if standby.done():
+            standby.result()
         if (record := checkpoint.source(stream.topic)) and record.refresh:
             show(record.refresh.rows, record.refresh.total)
 
@@ -115,10 +118,8 @@ def _await_build(observer: Observer, stream: Stream, token: str, copy: Future[No
         watch(checkpoint)
         if stream.requester.is_standing(token):
             raise Pending
-        if (
-            not (record := checkpoint.catch_up().source(stream.topic))
-            or open_build(bytes(record.state)).request != token
-        ):
+        record = checkpoint.catch_up().source(stream.topic)
+        if record is None or open_build(record.state).request != token:
             raise FatalError(f"Another rebuild of {stream.name} has taken the place of this one.")
 
     Deadline(None).until(require_begun)

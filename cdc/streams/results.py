@@ -60,6 +60,6 @@ class Results:
         yield from map(dict, batched((each for each in self.known(keys) if each[1] is not None), PAGE_ROWS))
 
     def _describe(self) -> topics.Topic:
-        if topic := topics.describe(self._kafka, [self.schema.topic]).get(self.schema.topic):
+        if topic := topics.find(self._kafka, self.schema.topic):
             return topic
         raise TransientError(f"The topic {self.schema.topic} is gone.")

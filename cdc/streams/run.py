@@ -9,11 +9,11 @@ from cdc.connector import Emitter, Log
 from cdc.interval import Interval
 from cdc.log import topics
 from cdc.streams.blueprint import Build
+from cdc.streams.commit_time import advance_commit_time
 from cdc.streams.context import StreamContext
 from cdc.streams.flink.job import Job
 from cdc.streams.flink.restore_points import RestorePoints
 from cdc.streams.gate import Gate
-from cdc.streams.heartbeat import heartbeats
 from cdc.streams.names import BuildNames
 from cdc.streams.passage import passage
 from cdc.streams.position import Position
@@ -22,7 +22,7 @@ from cdc.streams.results import Results
 from cdc.streams.source import NeedsRebuild
 
 TOPIC_CHECK_SECONDS = 2
-HEARTBEAT_STEP_SECONDS = 0.2
+COMMIT_TIME_STEP_SECONDS = 0.2
 FAILURES_IN_A_ROW = 3
 SHORTEST_ABSENCE = timedelta(minutes=10)  # or with a very short history, no restart would be quick enough
 
@@ -39,7 +39,7 @@ class Run:
         self._emitter = emitter
         self._position = position
         self._topic_check = Interval(TOPIC_CHECK_SECONDS)
-        self._heartbeat_step = Interval(HEARTBEAT_STEP_SECONDS)
+        self._commit_time_step = Interval(COMMIT_TIME_STEP_SECONDS)
         self._require_same_topics()
         own = {each.name: each for each in position.own_topics}
         self._staged = [own[names.staged(each.name)] for each in blueprint.inputs]
@@ -49,7 +49,7 @@ class Run:
             self._require_nothing_expired()
             relay = Relay(kafka, log, emitter, own[names.output], blueprint, position.lap)
             self._relay = stack.enter_context(closing(relay))
-            self._heartbeats = stack.enter_context(closing(heartbeats(context, blueprint, self._gate)))
+            self._commit_time = stack.enter_context(closing(advance_commit_time(context, blueprint, self._gate)))
             self._job = Job(context, build, position.checkpoint_ms)
             self._open = stack.pop_all()
 
@@ -70,8 +70,8 @@ class Run:
             self._position.restore_point, self._position.checkpoint_ms = point.rank, point.written_ms
         if self._topic_check.due():
             self._require_same_topics()
-        if self._heartbeat_step.due():
-            next(self._heartbeats, None)
+        if self._commit_time_step.due():
+            next(self._commit_time, None)
         return self._relay.step() or self._gate.step()
 
     def passage(self) -> Iterator[None]:

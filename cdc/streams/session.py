@@ -101,9 +101,7 @@ class StreamSession(Session):
     def _require_no_results(self) -> None:
         """A new build would replace them with what is left of their history."""
         kafka, name = self._context.kafka, self._context.names.stream
-        if any(
-            any(topics.end_offsets(kafka, each).values()) for each in topics.describe(kafka, [self._topic]).values()
-        ):
+        if (topic := topics.find(kafka, self._topic)) and any(topics.end_offsets(kafka, topic).values()):
             raise FatalError(
                 f"The stream {name} has results, but its checkpoint was lost.", f"Run `cdc rebuild {name}`."
             )

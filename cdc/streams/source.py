@@ -115,9 +115,9 @@ class Source:
         if event is None or self._recall is None:
             return Arrival(record, event, first=event is not None and event.op == "c")
         known = self._recall.note(record.key, event)
-        return (
-            Arrival(record, event, bool(known)) if self.spec.role == "events" else Arrival(record, event, False, known)
-        )
+        if self.spec.role == "events":
+            return Arrival(record, event, first=bool(known))
+        return Arrival(record, event, first=False, earliest_ms=known)
 
     def _is_usable(self, event: Event) -> bool:
         """Rows of an older shape are not. The reader sends each of them again when their columns change."""

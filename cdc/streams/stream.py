@@ -80,14 +80,14 @@ class Stream(Connector):
         if head is None or record is None:
             inputs = [each.topic for each in context.upstreams.values()]
             return SourceStatus(reading, None, None, stream=StreamStatus(inputs))
-        figures = _figures(context.kafka, open_position(bytes(head.position)))
+        figures = _figures(context.kafka, open_position(head.position))
         return SourceStatus(reading, None, None, stream=figures, problem=self.difference(record))
 
     def late_letters(self) -> Iterator[DeadLetter]:
         return late_letters(self.context)
 
     def difference(self, record: SourceRecord) -> str | None:
-        return self.context.difference(open_build(bytes(record.state)))
+        return self.context.difference(open_build(record.state))
 
     def destroy(self) -> list[str]:
         """A cluster's job outlives a `cdc run` that was killed."""
@@ -101,9 +101,8 @@ class Stream(Connector):
 
     def remove_builds(self) -> list[str]:
         """With their checkpoints. Returns the topics that were deleted."""
-        deleted = housekeeping.remove_builds(self.context) + topics.delete(
-            self.context.kafka, [self.context.names.requests]
-        )
+        deleted = housekeeping.remove_builds(self.context)
+        deleted += topics.delete(self.context.kafka, [self.context.names.requests])
         with suppress(FileNotFoundError):
             shutil.rmtree(self.context.folder)
         return deleted

@@ -47,7 +47,7 @@ def _survey(
     findings, blueprint = _surroundings(context), None
     try:
         record = context.record(context.names.stream, context.names.topic)
-        build = open_build(bytes(record.state)) if record else None
+        build = open_build(record.state) if record else None
         if build and restarting:
             blueprint = build.blueprint
         else:

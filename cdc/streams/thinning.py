@@ -19,7 +19,7 @@ def losses(context: StreamContext, blueprint: Blueprint) -> list[str]:
     found = []
     for each in blueprint.inputs:
         ours, kafka = each.schema, context.kafka
-        if any(is_thinned(kafka, topic) for topic in topics.describe(kafka, [ours.topic]).values()):
+        if (topic := topics.find(kafka, ours.topic)) and is_thinned(kafka, topic):
             found.append(
                 f"compaction has thinned the history in {ours.topic}. Beyond kafka.history it has only each row's last "
                 "state, and no deleted row, so results for that time may differ from those of the first run."

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 import msgspec
@@ -13,7 +13,7 @@ import structlog
 
 from cdc.backoff import Backoff
 from cdc.supervisor.child import EXIT_FATAL, Orders
-from cdc.supervisor.health import QUIET_SECONDS, STALL_SECONDS, Health, LoopHealth, ProcessHealth, State, judge
+from cdc.supervisor.health import QUIET_SECONDS, Health, LoopHealth, ProcessHealth, State, judge
 from cdc.supervisor.heartbeat import Heartbeats
 
 log = structlog.get_logger()
@@ -24,10 +24,10 @@ LONGEST_RESTART_SECONDS = 10
 
 
 class Child:
-    def __init__(self, name: str, orders: Orders, loops: Iterable[str] = ()) -> None:
+    def __init__(self, name: str, orders: Orders, loops: list[str]) -> None:
         self.name = name
         self._orders = orders
-        self._loops = list(loops) or [name]
+        self._loops = loops
         self._backoff = Backoff(LONGEST_RESTART_SECONDS)
         self._start_at = 0.0
         self._restarts = 0
@@ -72,8 +72,9 @@ class Child:
 
     def wait_until_stopped(self, deadline: float) -> None:
         if self._process:
-            while not self._ends_by(deadline if time.monotonic() < deadline else time.monotonic() + 0.1):
-                if time.monotonic() > deadline + CLOSE_SECONDS - STOP_SECONDS or not self._is_closing():
+            closing_deadline = deadline + CLOSE_SECONDS - STOP_SECONDS
+            while not self._ends_by(max(deadline, time.monotonic() + 0.1)):
+                if time.monotonic() > closing_deadline or not self._is_closing():
                     log.warning("A process did not stop in time. Killing it; nothing is lost", component=self.name)
                     self._process.kill()
                     break
@@ -103,7 +104,7 @@ class Child:
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0, pass_fds=[theirs])
         finally:
             os.close(theirs)
-        log.info("Started", component=self.name, pid=self._process.pid)
+        log.info("Started", component=self.name, pid=self._process.pid)  # `cdc.api` waits for this word
         assert self._process.stdin
         orders = msgspec.structs.replace(self._orders, heartbeat_descriptor=theirs)
         with suppress(BrokenPipeError):  # it died already, which the next look finds
@@ -123,7 +124,7 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, loops: Mapping[str, Iterable[str]], orders: Orders, stall_seconds: float = STALL_SECONDS):
+    def __init__(self, loops: Mapping[str, list[str]], orders: Orders, stall_seconds: float) -> None:
         """`loops` names each child, and the loops that it runs."""
         self._children = [Child(name, orders, loops[name]) for name in loops]
         self._stall_seconds = stall_seconds
@@ -145,8 +146,3 @@ class Supervisor:
             deadline = time.monotonic() + STOP_SECONDS
             for child in self._children:
                 child.wait_until_stopped(deadline)
-
-
-def supervise(names: Iterable[str], orders: Orders, stop: threading.Event) -> bool:
-    """For a caller that does not ask how the children are."""
-    return Supervisor(dict.fromkeys(names, ()), orders).run(stop)

@@ -43,16 +43,16 @@ class Answer(Struct, frozen=True):
 def main() -> None:
     configure_logging(component=NAME)
     limit_heaps()
-    line = socket.socket(fileno=sys.stdin.fileno())
-    with suppress(OSError), line.makefile("rb") as lines:  # a time-out, or the supervisor has gone
+    supervisor = socket.socket(fileno=sys.stdin.fileno())
+    with suppress(OSError), supervisor.makefile("rb") as lines:  # a time-out, or the supervisor has gone
         if not (first := lines.readline()).endswith(b"\n"):
             return
         brief = msgspec.json.decode(first, type=Brief)
         watch = Watch(Pipeline(Document(brief.filename, brief.content, os.environ)), brief.only)
-        line.settimeout(brief.linger_seconds)
+        supervisor.settimeout(brief.linger_seconds)
         release = Interval(RELEASE_SECONDS)
         for question in lines:
-            line.sendall(msgspec.json.encode(Answer(int(question), watch.look())) + b"\n")
+            supervisor.sendall(msgspec.json.encode(Answer(int(question), watch.look())) + b"\n")
             if release.due():
                 release_freed_memory()
 

@@ -11,13 +11,14 @@ from cdc.streams.flink.cluster import RETAINED, RETAINED_KEY, Cluster
 from cdc.streams.flink.jvm import EXIT_SECONDS, Jvm
 
 LOOPBACK = "127.0.0.1"
+SCRATCH = "scratch"  # a folder beside those of the builds
 _HOSTS = ("jobmanager.bind-host", "rest.address", "rest.bind-address", "taskmanager.bind-host", "taskmanager.host")
 
 
 @contextmanager
 def embedded_cluster(jvm: Jvm, folder: Path, slots: int) -> Iterator[Cluster]:
     """The JVM holds a lock on the folder, since it may outlive us for a moment, or work on while we are frozen."""
-    scratch = folder / "scratch"
+    scratch = folder / SCRATCH
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         lock = stack.enter_context(closing(jvm.java.io.RandomAccessFile(str(folder / "lock"), "rw")))

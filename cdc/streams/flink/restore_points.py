@@ -34,9 +34,8 @@ class RestorePoints:
                 for path in [*folder.glob("*/chk-*"), *folder.glob("savepoint-*")]:
                     number = int(path.name[4:]) if path.name.startswith("chk-") else _SAVEPOINT
                     with suppress(FileNotFoundError):
-                        found.append(
-                            RestorePoint((run, number), path, int((path / "_metadata").stat().st_mtime * 1000))
-                        )
+                        written_ms = int((path / "_metadata").stat().st_mtime * 1000)
+                        found.append(RestorePoint((run, number), path, written_ms))
         return sorted(found)
 
     def choose(self, known_ms: int | None) -> RestorePoint | None:

@@ -21,7 +21,7 @@ SKEW_MS = 5000  # by which the source's clock may be behind ours
 PATIENCE_SECONDS = 30
 
 
-def heartbeats(context: StreamContext, blueprint: Blueprint, gate: Gate) -> Generator[None, None, None]:
+def advance_commit_time(context: StreamContext, blueprint: Blueprint, gate: Gate) -> Generator[None, None, None]:
     """The clock alone proves nothing: a reader may be down. A barrier shows that all before it is in the topics."""
     events = [each for each in blueprint.inputs if each.role == "events"]
     sources = {each.connector for each in events}
