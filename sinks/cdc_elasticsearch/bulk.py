@@ -11,9 +11,9 @@ from cdc import TransientError
 from cdc_elasticsearch.client import Client, Refused
 from cdc_elasticsearch.documents import Place
 from cdc_elasticsearch.indexes import write_alias
-from cdc_elasticsearch.transport import TOO_LARGE
+from cdc_elasticsearch.transport import OVERLOADED, TOO_LARGE
 
-_OVERLOADED = 429
+_MIN_SPLIT_BYTES = 1 << 20
 _TARGET = b'{"_id":%b%b,"version":%d,"version_type":"%b"}'
 _DELETE, _INDEX = b'{"delete":%b}\n' % _TARGET, b'{"index":%b}\n%%b\n' % _TARGET
 _encode = msgspec.json.Encoder().encode
@@ -28,7 +28,7 @@ class Outcome(Enum):
 
 
 class IndexGone(TransientError):
-    pass
+    """The write may have left a stray index under its alias's name."""
 
 
 class Write(Struct, frozen=True, gc=False):
@@ -70,7 +70,7 @@ class Result(Struct, gc=False, rename={"index": "_index", "id": "_id", "version"
     @property
     def may_pass(self) -> bool:
         """Whether it failed for the server's state, whatever the cause that it gives."""
-        return self.status in (401, 403, 408, _OVERLOADED, 502, 503, 504)
+        return self.status in (401, 403, 408, OVERLOADED, 502, 503, 504)
 
 
 class _Answer(Struct):
@@ -91,10 +91,10 @@ def send(
     body = b"".join(map(Write.lines, writes))
     query = {"require_alias": "true"} | ({"pipeline": pipeline} if pipeline else {})
     try:
-        answer = client.send("POST", f"/{write_alias(index)}/_bulk", body, (TOO_LARGE, _OVERLOADED), query)
+        answer = client.send("POST", f"/{write_alias(index)}/_bulk", body, (TOO_LARGE, OVERLOADED), query)
     except Refused as refused:
         # A 429 can mean that the request alone is more than the server's heap allows, which waiting won't cure.
-        if refused.status == _OVERLOADED and (len(writes) == 1 or len(body) < 1 << 20):
+        if refused.status == OVERLOADED and (len(writes) == 1 or len(body) < _MIN_SPLIT_BYTES):
             raise client.failure(refused) from None
         if len(writes) == 1:
             error = {"type": "too_large", "reason": "The document is larger than the server's http.max_content_length"}
@@ -105,6 +105,7 @@ def send(
 
 
 def all_applied(index: str, results: Sequence[Result]) -> bool:
+    """Whether `settle` would give `APPLIED` for each."""
     return all(each.error is None and each.index == index and each.result != "noop" for each in results)
 
 

@@ -42,8 +42,8 @@ def document_id(key_text: str) -> str:
     return _HASHED + hashlib.sha256(encoded).hexdigest()
 
 
-class _Shape:
-    """What is worked out once for each schema."""
+class _SchemaFacts:
+    """Worked out once, and not for each row."""
 
     def __init__(self, schema: Schema, routing: str | None) -> None:
         self.schema = schema
@@ -58,7 +58,7 @@ class Documents:
     def __init__(self, routing: str | None) -> None:
         self._routing = routing
         self.are_routed = routing is not None
-        self._shapes: dict[int, _Shape] = {}
+        self._facts: dict[int, _SchemaFacts] = {}
 
     def can_move(self, schema: Schema) -> bool:
         """Whether a row's shard depends on more than its key."""
@@ -66,24 +66,24 @@ class Documents:
 
     def place(self, change: Change) -> Place:
         """A row with NULL or "" to route by is routed by its id, as if the view had no `routing`."""
-        shape = self._shape(change.schema)
-        routing = self._routing and self._routing_text(change, shape, self._routing)
-        return Place(document_id(shape.key_text(change.key)), document_id(routing) if routing else None)
+        facts = self._facts_of(change.schema)
+        routing = self._routing and self._routing_text(change, facts, self._routing)
+        return Place(document_id(facts.key_text(change.key)), document_id(routing) if routing else None)
 
     def source(self, schema: Schema, row: bytes) -> bytes:
-        renamed = _renamed_in_row(tuple(decode_row(row))) if schema.open else self._shape(schema).renamed
+        renamed = _renamed_in_row(tuple(decode_row(row))) if schema.open else self._facts_of(schema).renamed
         if not renamed:
             return row
         return msgspec.json.encode({renamed.get(name, name): value for name, value in decode_row(row).items()})
 
-    def _routing_text(self, change: Change, shape: _Shape, column: str) -> str | None:
+    def _routing_text(self, change: Change, facts: _SchemaFacts, column: str) -> str | None:
         if column in change.schema.key:
-            return key_parts(change.key, shape.key_kinds)[change.schema.key.index(column)]
+            return key_parts(change.key, facts.key_kinds)[change.schema.key.index(column)]
         values: dict[str, Raw] = decode_row(change.row or b"{}") | decode_row(change.unstored or b"{}")
-        return text_of(values[column], shape.routing_kind) if column in values else None
+        return text_of(values[column], facts.routing_kind) if column in values else None
 
-    def _shape(self, schema: Schema) -> _Shape:
-        shape = self._shapes.get(schema.id)
-        if shape is None or shape.schema is not schema:
-            shape = self._shapes[schema.id] = _Shape(schema, self._routing)
-        return shape
+    def _facts_of(self, schema: Schema) -> _SchemaFacts:
+        facts = self._facts.get(schema.id)
+        if facts is None or facts.schema is not schema:
+            facts = self._facts[schema.id] = _SchemaFacts(schema, self._routing)
+        return facts

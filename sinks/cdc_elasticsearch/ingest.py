@@ -22,7 +22,7 @@ _MISSING = re.compile(
 _SIMULATED_BYTES = 1 << 20
 _UNREADABLE = "unreadable_source"
 
-Document = tuple[Place, bytes]
+Document = tuple[Place, bytes]  # with its source
 
 
 class _Made(Struct, rename=lambda name: f"_{name}"):
@@ -41,7 +41,7 @@ class _Answer(Struct):
     docs: list[_Simulated | None]
 
 
-class Pipeline:
+class IngestPipeline:
     def __init__(self, client: Client, name: str, index: str) -> None:
         self._client = client
         self._name = name

@@ -7,8 +7,8 @@ from cdc_elasticsearch import bulk, tombstones
 from cdc_elasticsearch.client import Client
 from cdc_elasticsearch.documents import Documents, Place
 from cdc_elasticsearch.indexes import Index, refresh
-from cdc_elasticsearch.ingest import Pipeline
-from cdc_elasticsearch.reading import Hit, Reader
+from cdc_elasticsearch.ingest import Document, IngestPipeline
+from cdc_elasticsearch.reading import Hit, Pager
 from cdc_elasticsearch.volatile import VolatileFields
 
 _FORGET_ATTEMPTS = 5
@@ -19,8 +19,8 @@ class IndexInspector(Inspector):
         self._client = client
         self._index = index
         self._documents = documents
-        self._reader = Reader(client, index.name)
-        self._pipeline = Pipeline(client, pipeline, index.name) if pipeline else None
+        self._pager = Pager(client, index.name)
+        self._pipeline = IngestPipeline(client, pipeline, index.name) if pipeline else None
         self._volatile = VolatileFields()
 
     def expect(self, changes: Sequence[Change]) -> list[Item | None]:
@@ -36,11 +36,11 @@ class IndexInspector(Inspector):
 
     def scan(self) -> Iterator[Sequence[Item]]:
         refresh(self._client, self._index.name)
-        for hits in self._reader.scan():
+        for hits in self._pager.scan():
             yield [self._item(hit) for hit in hits]
 
     def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
-        hits = self._reader.fetch([Place.named(name) for name in ids])
+        hits = self._pager.fetch([Place.named(name) for name in ids])
         return (self._item(hit) for place, hit in hits if hit.place == place)
 
     def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
@@ -58,7 +58,7 @@ class IndexInspector(Inspector):
     def _lower_deletes(self, places: Sequence[Place], newest_version: int) -> None:
         for _ in range(_FORGET_ATTEMPTS):  # a worker may end the forgetting early
             places = tombstones.ahead(self._client, self._index, places, newest_version)
-            written_since = {place for place, _ in self._reader.fetch(places)}
+            written_since = {place for place, _ in self._pager.fetch(places)}
             if not (places := [place for place in places if place not in written_since]):
                 return
             tombstones.forget(self._client, self._index)
@@ -67,7 +67,7 @@ class IndexInspector(Inspector):
             "Repair again, or run `cdc rebuild`.",
         )
 
-    def _ingested(self, documents: Sequence[tuple[Place, bytes]]) -> Sequence[bytes | None]:
+    def _ingested(self, documents: Sequence[Document]) -> Sequence[bytes | None]:
         if not self._pipeline:
             return [source for _, source in documents]
         sources, again = self._pipeline.sources(documents), self._pipeline.sources(documents)

@@ -10,7 +10,7 @@ from cdc import CdcError, TransientError
 from cdc_elasticsearch.client import Client, Refused, describe
 from cdc_elasticsearch.documents import Place
 from cdc_elasticsearch.shards import shards_of
-from cdc_elasticsearch.transport import TOO_LARGE
+from cdc_elasticsearch.transport import OVERLOADED, TOO_LARGE
 
 MAX_PAGE_BYTES = 8 << 20
 MAX_PAGE_DOCUMENTS = 4000
@@ -52,7 +52,7 @@ class _Fetched(Struct):
     docs: list[Hit]
 
 
-class Reader:
+class Pager:
     """Uses no `filter_path`, for which the server would parse each source and write it anew."""
 
     def __init__(self, client: Client, index: str) -> None:
@@ -116,7 +116,7 @@ class Reader:
                 if size == 1:
                     answer = self._client.send("POST", path, body_for(1), (), {})
                 else:
-                    answer = self._limited.send("POST", path, body_for(size), (TOO_LARGE, 429), {})
+                    answer = self._limited.send("POST", path, body_for(size), (TOO_LARGE, OVERLOADED), {})
             except Refused:
                 self._size = max(1, size // 8)
                 continue

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 REQUEST_SECONDS = 30
 TOO_LARGE = 413
+OVERLOADED = 429
 
 
 @dataclass(frozen=True)

@@ -57,13 +57,14 @@ class ElasticsearchView(View):
         name = self._indexes.next_name(indexes)
         meta = Meta(self._owner, origin, self._definition, time.time_ns() // 1_000_000)
         root = self._defaults.root(schema.columns, dynamic=schema.open or self._settings.pipeline is not None)
+        root["_meta"] = {META_KEY: msgspec.to_builtins(meta)}
+        aliases = [write_alias(name)]
+        if not any(map(self._is_read, indexes)):
+            aliases.append(self._indexes.alias)  # the first is live at once
         body = {
             "settings": with_defaults(self._settings.settings),
-            "aliases": {write_alias(name): {}}
-            | ({} if any(map(self._is_read, indexes)) else {self._indexes.alias: {}}),
-            "mappings": overrides.merge_root(
-                root | {"_meta": {META_KEY: msgspec.to_builtins(meta)}}, self._settings.mappings
-            ),
+            "aliases": {alias: {} for alias in aliases},
+            "mappings": overrides.merge_root(root, self._settings.mappings),
         }
         self._indexes.delete_strays()
         self._define(f"/{name}", body)

@@ -1,5 +1,6 @@
 """Applies a batch to an index, and leaves each row in one place at most."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
@@ -9,10 +10,10 @@ from msgspec.structs import replace
 from cdc import Batch, Change, Generation, Rejection
 from cdc.batching import batched
 from cdc_elasticsearch import bulk
-from cdc_elasticsearch.bulk import Outcome, Write
+from cdc_elasticsearch.bulk import Outcome, Result, Write
 from cdc_elasticsearch.client import Client, describe
 from cdc_elasticsearch.documents import Documents, Place
-from cdc_elasticsearch.ingest import Pipeline
+from cdc_elasticsearch.ingest import IngestPipeline
 from cdc_elasticsearch.shards import shards_of
 
 CHANGES_A_REQUEST = 1000
@@ -36,14 +37,21 @@ class Writer:
             return [each for part in threads.map(partial(self._write_part, generation), parts) for each in part]
 
     def _write_part(self, generation: Generation, batch: Batch) -> list[Rejection]:
-        client, index, writes = self._client, generation.name, list(map(self._write_of, batch.changes))
+        index, writes = generation.name, list(map(self._write_of, batch.changes))
         if self._pipeline:
-            results = Pipeline(client, self._pipeline, index).write(writes, batch.require_fresh)
+            results = IngestPipeline(self._client, self._pipeline, index).write(writes, batch.require_fresh)
         else:
-            results = bulk.send(client, index, writes, batch.require_fresh)
-
+            results = bulk.send(self._client, index, writes, batch.require_fresh)
+        # Only for speed: nearly every part is like this, and `_settle` would find nothing to do in it.
         if not self._documents.are_routed and len(results) == len(writes) and bulk.all_applied(index, results):
             return []
+        return self._settle(generation, batch, writes, results)
+
+    def _settle(
+        self, generation: Generation, batch: Batch, writes: Sequence[Write], results: Sequence[Result]
+    ) -> list[Rejection]:
+        """Raises if the batch needs a second try. Deletes what rows that moved or were dropped have left behind."""
+        client, index = self._client, generation.name
         rejections, deletes = [], []
         for change, write, result in zip(batch.changes, writes, results, strict=True):
             outcome = bulk.settle(client, index, result)
