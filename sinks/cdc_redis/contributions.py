@@ -19,11 +19,11 @@ Texts = Mapping[str, str | None]
 _to_json, _to_msgpack = msgspec.json.Encoder().encode, msgspec.msgpack.Encoder().encode
 
 
-class Unusable(Exception):
-    pass
+class _Unusable(Exception):
+    """Why a row cannot be stored."""
 
 
-REJECTED = (Unusable, UnicodeError, msgspec.DecodeError, RecursionError)
+UNUSABLE = (_Unusable, UnicodeError, msgspec.DecodeError, RecursionError)
 
 
 class Contribution(msgspec.Struct, gc=False):
@@ -41,7 +41,7 @@ def row_id(key_texts: Sequence[str]) -> str:
 
 
 class Contributions:
-    """Of a view's rows, whatever their schema. Raises one of `REJECTED` for a row that cannot be stored."""
+    """Of a view's rows, whatever their schema. Raises one of `UNUSABLE` for a row that cannot be stored."""
 
     def __init__(self, settings: RedisViewSettings) -> None:
         self._settings = settings
@@ -70,6 +70,7 @@ class Contributions:
         return self._of(change, self._key_texts(change))
 
     def _adopt(self, schema: Schema) -> None:
+        """What is worked out once for a run of rows with one schema."""
         self._schema = schema
         self._kinds = {column.name: column.type.kind for column in (*schema.columns, *schema.unstored)}
         self._key_kinds = [kind for _, kind in schema.key_kinds]
@@ -92,7 +93,7 @@ class Contributions:
         if (key := self._key.fill(texts)) is None:
             return None
         if key.startswith(BOOKKEEPING_PREFIX):
-            raise Unusable(f"Its key would start with {BOOKKEEPING_PREFIX}, which is kept for bookkeeping.")
+            raise _Unusable(f"Its key would start with {BOOKKEEPING_PREFIX}, which is kept for bookkeeping.")
         if form == "json":
             return Contribution(key, document=change.row)
         if form == "hash":
@@ -134,4 +135,4 @@ def _number(read: Callable[[str], T], texts: Texts, column: str) -> T | None:
     try:
         return read(text)
     except ValueError as reason:
-        raise Unusable(f"Its {column} {reason}.") from None
+        raise _Unusable(f"Its {column} {reason}.") from None

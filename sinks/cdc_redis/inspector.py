@@ -13,7 +13,7 @@ from cdc import Change, Inspector, Item
 from cdc.event import VERSION_LIMIT
 from cdc.rows import decode_row
 from cdc_redis.bookkeeping import Bookkeeping, require_present
-from cdc_redis.contributions import REJECTED, Contribution, Contributions
+from cdc_redis.contributions import UNUSABLE, Contribution, Contributions
 from cdc_redis.numbers import total
 from cdc_redis.places import Place, Places, pages, readable
 from cdc_redis.settings import RedisViewSettings
@@ -42,7 +42,7 @@ class RedisInspector(Inspector):
     def why_rejected(self, change: Change) -> str | None:
         try:
             self._contributions.of(change)
-        except REJECTED as reason:
+        except UNUSABLE as reason:
             return str(reason)
         return None
 
@@ -69,7 +69,7 @@ class RedisInspector(Inspector):
         return (Place.named(item_id, self._has_members) for item_id in ids)
 
     def _expected(self, change: Change) -> Item | None:
-        with suppress(*REJECTED):  # `why_rejected` tells of it
+        with suppress(*UNUSABLE):  # `why_rejected` tells of it
             if made := self._contributions.of(change):
                 return Item(Place.of(made.key, made.member).id(self._has_members), self._content(made))
         return None

@@ -79,6 +79,5 @@ class Layout(Struct, frozen=True, dict=True):
         """None if no row could make this key."""
         if key.startswith(BOOKKEEPING_PREFIX) or (values := self.template.parse(key)) is None:
             return None
-        return (
-            values if all(_SPELLINGS[each].fullmatch(values[name]) for name, each in self.spellings.items()) else None
-        )
+        well_spelled = all(_SPELLINGS[each].fullmatch(values[name]) for name, each in self.spellings.items())
+        return values if well_spelled else None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, Self, TypeVar
 
 import msgspec
@@ -97,7 +98,7 @@ class Places:
     def mend(self, generation: str, places: Iterable[Sequence[Argument]], highest_version: int | None = None) -> None:
         highest = "" if highest_version is None else highest_version
         for page in pages(places):
-            require_present(self._books.run("mend", [generation, highest, *(part for each in page for part in each)]))
+            require_present(self._books.run("mend", [generation, highest, *chain.from_iterable(page)]))
 
     def _keys(self) -> Iterator[bytes]:
         found = self._keys_like(self._layout.template.glob)

@@ -114,7 +114,9 @@ class SentinelSettings(Settings):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if self.addresses and self.user and not self.password:
+        for host in self.hosts:
+            _sentinel_address(host)
+        if self.user and not self.password:
             raise invalid("a user needs a `password`.", "user")
         return self
 

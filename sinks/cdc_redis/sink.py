@@ -38,11 +38,12 @@ class RedisSink(Sink):
             findings.append(
                 Finding("This Redis is a replica.", "Name its primary in `url`, or use `sentinel`.", ("url",))
             )
-        if info.get("maxmemory_policy", "").startswith("allkeys-"):
-            problem = f"With maxmemory-policy {info['maxmemory_policy']}, Redis may drop rows of a view unnoticed."
+        policy = info.get("maxmemory_policy", "")
+        if policy.startswith("allkeys-"):
+            problem = f"With maxmemory-policy {policy}, Redis may drop rows of a view unnoticed."
             findings.append(Finding(problem, "CONFIG SET maxmemory-policy noeviction (or a volatile-* one)", ("url",)))
-        if info.get("maxmemory_policy", "").startswith("volatile-"):
-            problem = f"With maxmemory-policy {info['maxmemory_policy']}, Redis may drop this view's keys early."
+        if policy.startswith("volatile-"):
+            problem = f"With maxmemory-policy {policy}, Redis may drop this view's keys early."
             remedy = "Let readers fall back to the database, or CONFIG SET maxmemory-policy noeviction"
             expiring = [name for name, view in self._settings.views.items() if view.ttl]
             findings += [Finding(problem, remedy, ("views", name, "ttl"), "warning") for name in expiring]

@@ -8,13 +8,12 @@ from itertools import chain
 
 import msgspec
 
-from cdc import Batch, Change, Finding, Generation, Inspector, Origin, Rejection, Schema, View
-from cdc.errors import TransientError
+from cdc import Batch, Change, Finding, Generation, Inspector, Origin, Rejection, Schema, TransientError, View
 from cdc.stored import FORMAT
 from cdc_redis.bookkeeping import Argument, Bookkeeping, require_present
 from cdc_redis.checks import check_view
 from cdc_redis.client import redis_errors
-from cdc_redis.contributions import REJECTED, Contributions
+from cdc_redis.contributions import UNUSABLE, Contributions
 from cdc_redis.inspector import AggregateInspector, RedisInspector
 from cdc_redis.layout import Layout
 from cdc_redis.places import Place, Places, pages
@@ -60,10 +59,10 @@ class RedisView(View):
             "created_ms": time.time_ns() // 1_000_000,
             "state": state,
         }
-        if state == CLEARING and (
-            cleared := meta.get(b"former_layout" if meta.get(b"state") == CLEARING else b"layout")
-        ):
-            fields["former_layout"] = cleared
+        # A generation that was still clearing has written nothing, so the keys are those of the one before it.
+        former_layout = meta.get(b"former_layout" if meta.get(b"state") == CLEARING else b"layout")
+        if state == CLEARING and former_layout:
+            fields["former_layout"] = former_layout
         self._books.run("create", [meta.get(b"generation", b""), *(part for pair in fields.items() for part in pair)])
 
     def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
@@ -108,12 +107,9 @@ class RedisView(View):
         try:
             name, origin = meta[b"generation"].decode(), msgspec.json.decode(meta[b"origin"], type=Origin)
             state, as_configured = meta[b"state"], meta[b"definition"] == self._settings.definition
-            sound = int(meta[b"format"]) == FORMAT and state in (CLEARING, REPLAYING, FILLING, LIVE)
-            return (
-                Generation(name, name, origin, int(meta[b"created_ms"]), state == LIVE, as_configured)
-                if sound
-                else None
-            )
+            if int(meta[b"format"]) != FORMAT or state not in (CLEARING, REPLAYING, FILLING, LIVE):
+                return None
+            return Generation(name, name, origin, int(meta[b"created_ms"]), state == LIVE, as_configured)
         except (KeyError, ValueError, msgspec.DecodeError):
             return None
 
@@ -131,7 +127,7 @@ class RedisView(View):
                 for change in changes[first:rest]:
                     try:
                         arguments += self._contributions.arguments(change, generation.id)
-                    except REJECTED as reason:
+                    except UNUSABLE as reason:
                         rejections.append(Rejection(change, str(reason)))
                 batch.require_fresh()
                 yield arguments
