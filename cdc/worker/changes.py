@@ -13,7 +13,7 @@ from cdc.sink import Change
 _UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
 
 
-class _Foreign(Exception):
+class _NoEvent(Exception):
     """Why a record cannot be the reader's."""
 
 
@@ -25,7 +25,7 @@ def newest_changes(
     Events from before `key_since` are left out: their keys were defined otherwise, and have all been deleted.
     """
     newest: dict[bytes, Change] = {}
-    foreign: dict[bytes, str] = {}
+    unreadable: dict[bytes, str] = {}
     for record in records:
         key = record.key
         try:
@@ -34,18 +34,18 @@ def newest_changes(
                 continue
             schema = schema_for(schema_id)
             if key not in newest and not has_columns(key, schema.key):
-                raise _Foreign(f"its key is not a JSON object of {', '.join(schema.key)}")
-        except _Foreign as why:
-            foreign[key] = f"The record at partition {record.partition}, offset {record.offset} is no event: {why}."
+                raise _NoEvent(f"its key is not a JSON object of {', '.join(schema.key)}")
+        except _NoEvent as why:
+            unreadable[key] = f"The record at partition {record.partition}, offset {record.offset} is no event: {why}."
             continue
         if held := newest.get(key):
             if held.version >= version:
                 continue
             del newest[key]
         newest[key] = Change(key, version, row, schema, record.partition, record.offset)
-        if foreign:
-            foreign.pop(key, None)
-    return list(newest.values()), foreign
+        if unreadable:
+            unreadable.pop(key, None)
+    return list(newest.values()), unreadable
 
 
 def _open(record: Record) -> tuple[int, bytes | None, int | None]:
@@ -56,11 +56,11 @@ def _open(record: Record) -> tuple[int, bytes | None, int | None]:
         try:
             event = decode_event(record.value)
         except _UNREADABLE as error:
-            raise _Foreign(error) from None
+            raise _NoEvent(error) from None
         version, schema_id = event.version, event.source.schema_id
         row = None if event.op == "d" else bytes(event.after)
         if row is not None and (not row.startswith(b"{") or b"\n" in row):
-            raise _Foreign("its `after` is not a JSON object on one line")
+            raise _NoEvent("its `after` is not a JSON object on one line")
     if version is None or not 0 <= version < VERSION_LIMIT:
-        raise _Foreign("it has no version between 0 and 2^53")
+        raise _NoEvent("it has no version between 0 and 2^53")
     return version, row, schema_id

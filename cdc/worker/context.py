@@ -1,11 +1,13 @@
 """What the parts of one view's worker share."""
 
+from contextlib import closing, nullcontext
 from functools import partial
 
 from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.foreign.feed import ForeignFeed
 from cdc.log.checkpoint import Checkpoint
 from cdc.log.group_offsets import GroupOffsets
+from cdc.log.names import group_name
 from cdc.log.notes import Notes
 from cdc.log.schemas import Schemas
 from cdc.log.topics import Topic
@@ -13,7 +15,7 @@ from cdc.sink import Generation
 from cdc.worker.feed import Feed
 from cdc.worker.generations import require_fit
 from cdc.worker.own_feed import OwnFeed
-from cdc.worker.positions import positions_of
+from cdc.worker.positions import held_back
 from cdc.worker.postbox import Postbox
 from cdc.worker.shaped_view import ShapedView
 
@@ -40,9 +42,14 @@ class Context:
                 schemas = self._own_schemas = Schemas(self.kafka, names)
             self.feed = OwnFeed(schemas, Checkpoint(self.kafka, names), fit)
 
+    def group(self, generation: Generation) -> str:
+        return group_name(self.pipeline.name, self.plan.label, generation.id)
+
     def positions(self, topic: Topic, generation: Generation, once: bool = False) -> dict[int, int]:
         """Keeps a client for the next call, unless it is asked just `once`."""
-        return positions_of(self.pipeline, self.plan, topic, self.view, generation, None if once else self._groups)
+        with closing(GroupOffsets(self.kafka)) if once else nullcontext(self._groups) as groups:
+            committed = groups.committed(self.group(generation), topic)
+        return held_back(committed, self.view.offsets(generation))
 
     def postbox(self, generation: Generation) -> Postbox:
         return Postbox(self.kafka, self.pipeline.internal_topics(self.plan.sink), self.plan.name, generation)

@@ -8,7 +8,6 @@ import structlog
 from confluent_kafka import Consumer, TopicPartition
 
 from cdc.errors import TransientError
-from cdc.log.names import group_name
 from cdc.log.records import Record, take
 from cdc.log.topics import Topic
 from cdc.sink import Batch, Generation, Rejection
@@ -20,6 +19,7 @@ from cdc.worker.late_writes import BATCH_LIFETIME_SECONDS, LateWrites
 log = structlog.get_logger()
 
 READ_AHEAD_RECORDS = 1000  # while the store works on a batch this large, the next one is read
+_PLACELESS_SECONDS = 0.02  # to wait for records that will be dropped, since our place is not known
 
 
 class _Stretch(NamedTuple):
@@ -45,7 +45,7 @@ class Follower:
         self._next: dict[int, int] | None = None  # None until we know where to read on
         self._deadline = 0.0  # for what the consumer has fetched
         self._ahead: Future[_Stretch | None] | None = None
-        self._consumer = context.kafka.consumer(group_name(context.pipeline.name, self._label, generation.id))
+        self._consumer = context.kafka.consumer(context.group(generation))
         self._consumer.subscribe([topic.name], on_assign=self._on_assign, on_revoke=self._on_revoke)
 
     def step(self, wait_seconds: float) -> bool:
@@ -84,7 +84,8 @@ class Follower:
 
     def _read(self, wait_seconds: float, taken: dict[int, int]) -> _Stretch | None:
         """What follows the offsets that are `taken` but not yet committed. None if we must find our place first."""
-        records, reached = take(self._consumer, 0.02 if self._next is None and self._assigned else wait_seconds)
+        placeless = self._next is None and self._assigned
+        records, reached = take(self._consumer, _PLACELESS_SECONDS if placeless else wait_seconds)
         if self._next is None or (now := time.monotonic()) > self._deadline:
             return None
         self._deadline, starts = now + BATCH_LIFETIME_SECONDS, self._next | taken

@@ -12,7 +12,7 @@ from cdc.worker.generations import kept_ids
 
 log = structlog.get_logger()
 
-MAX_FOREIGN_KEY_BYTES = 4096
+MAX_UNREADABLE_KEY_BYTES = 4096
 
 
 class Postbox:
@@ -38,9 +38,11 @@ class Postbox:
     def stands(self, change: Change) -> bool:
         return self._standing.get(change.key) == change.version
 
-    def settle(self, changes: Iterable[Change], rejections: Iterable[Rejection], foreign: Mapping[bytes, str]) -> None:
-        """Post a letter for each rejected row and foreign record, and clear those whose row has now been applied."""
-        letters = {key: self._letter(key[:MAX_FOREIGN_KEY_BYTES], reason) for key, reason in foreign.items()}
+    def settle(
+        self, changes: Iterable[Change], rejections: Iterable[Rejection], unreadable: Mapping[bytes, str]
+    ) -> None:
+        """Post a letter for each rejected row and unreadable record, and clear those whose row is now applied."""
+        letters = {key: self._letter(key[:MAX_UNREADABLE_KEY_BYTES], reason) for key, reason in unreadable.items()}
         for each in rejections:
             letters[each.change.key] = self._letter(each.change.key, each.reason, each.change)
         standing = self._standing

@@ -1,7 +1,7 @@
 """Keeps one view going: makes the generations that are missing, fills them, and switches to them."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 
 import structlog
@@ -28,6 +28,7 @@ log = structlog.get_logger()
 REVIEW_SECONDS = 2
 UNSETTLED_REVIEW_SECONDS = 0.3
 IDLE_SECONDS = 0.25
+SHARED_IDLE_SECONDS = 0.01  # so that an idle follower does not hold up a busy one
 STOPPED_SECONDS = 5
 
 
@@ -66,7 +67,7 @@ class ViewWorker:
                         self._log.error(error.problem, remedy=error.remedy, action="this view is stopped")
                     stopped_by = error.problem
                     pulse.failed("stopped", error)
-                    self._follow([])
+                    self._close_followers()
                     stop.wait(STOPPED_SECONDS)
         finally:
             self.close()
@@ -90,7 +91,7 @@ class ViewWorker:
             stop.wait(UNSETTLED_REVIEW_SECONDS)
 
     def close(self) -> None:
-        self._follow([])
+        self._close_followers()
         for late_writes in self._late_writes.values():
             late_writes.close()
         self._context.close()
@@ -102,19 +103,19 @@ class ViewWorker:
         moving = self._moving()
         with ExitStack() as steps:  # each of them, whichever fails
             for follower in moving:
-                steps.callback(follower.step, IDLE_SECONDS if len(moving) == 1 else 0.01)
+                steps.callback(follower.step, IDLE_SECONDS if len(moving) == 1 else SHARED_IDLE_SECONDS)
 
     def _review_generations(self) -> None:
         self._review.seconds, self._held = UNSETTLED_REVIEW_SECONDS, False
         name = self._plan.source.topic
         topic = topics.describe(self._kafka, [name]).get(name)
         if self._outages != self._kafka.outages:  # and Kafka has just answered again
-            self._follow([])
+            self._close_followers()
             self._context.notes.close()
             self._outages = self._kafka.outages
         generations = self._view.generations() if topic else []
         if topic is None or (supply := self._context.feed.supply(topic, generations)) is None:
-            self._follow([])  # its writer has yet to make or fill it
+            self._close_followers()  # its writer has yet to make or fill it
             return
         require_fit(self._view, supply.schema, self._plan)
         require_as_configured(generations, self._plan)
@@ -145,12 +146,15 @@ class ViewWorker:
             raise FatalError(self._restoration, f"Finish the `cdc rebuild {self._plan.label}` that has other settings.")
         self._view.create(supply.origin, supply.schema, known=generations)
 
-    def _follow(self, wanted: list[Generation], topic: Topic | None = None) -> None:
-        for gone in self._followers.keys() - {generation.id for generation in wanted}:
+    def _close_followers(self, but: Collection[str] = ()) -> None:
+        for gone in self._followers.keys() - but:
             self._followers.pop(gone).close()
             self._switches.pop(gone, None)
+
+    def _follow(self, wanted: list[Generation], topic: Topic) -> None:
+        self._close_followers(but={generation.id for generation in wanted})
         for generation in wanted:
-            if generation.id not in self._followers and topic:
+            if generation.id not in self._followers:
                 self._log.info("Filling a generation", generation=generation.name, live=generation.live)
                 late_writes = self._late_writes.setdefault(generation.id, LateWrites(self._context, topic, generation))
                 self._followers[generation.id] = Follower(self._context, topic, generation, late_writes)
