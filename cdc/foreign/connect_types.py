@@ -16,7 +16,7 @@ from cdc.schema import Column, Kind, Type
 Convert = Callable[[bytes], bytes]
 
 MAX_SCALE = 16383  # Postgres's own. A larger one could fill the memory with zeros.
-_DAYS_OF_400_YEARS = 146097
+_DAYS_IN_400_YEARS = 146_097
 _EPOCH = date(1970, 1, 1).toordinal()
 _INFINITE = {9223372036825200000: b'"infinity"', -9223372036832400000: b'"-infinity"'}  # as Debezium writes them
 
@@ -111,7 +111,7 @@ def _json(value: bytes) -> bytes:
 
 def _day(days: int) -> str:
     """The calendar repeats every 400 years, which takes `date` past its years 1 to 9999."""
-    cycles, rest = divmod(days + _EPOCH - 1, _DAYS_OF_400_YEARS)
+    cycles, rest = divmod(days + _EPOCH - 1, _DAYS_IN_400_YEARS)
     day = date.fromordinal(rest + 1)
     year = day.year + 400 * cycles
     return f"{year:{'04' if 1 <= year <= 9999 else '+05'}d}-{day.month:02}-{day.day:02}"

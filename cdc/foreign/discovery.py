@@ -81,12 +81,11 @@ def _key_of(record: Record, topic_format: TopicFormat) -> tuple[dict[str, tuple[
     row, key = open_row(record.value, topic_format), open_key(record.key)
     data = key.converted()
     if data.startswith(b"{"):
-        values, declared = (
-            decode_row(data),
-            {each.name: each.type for each in key.typed.type.fields} if key.typed else {},
-        )
+        values = decode_row(data)
+        declared = {each.name: each.type for each in key.typed.type.fields} if key.typed else {}
     else:
-        values, declared = {_SCALAR: Raw(data)}, {_SCALAR: key.typed.type} if key.typed else {}
+        values = {_SCALAR: Raw(data)}
+        declared = {_SCALAR: key.typed.type} if key.typed else {}
     if not values:
         raise ValueError("its key is empty")
     fields = {name: (value, declared.get(name) or _type_of(value)) for name, value in values.items()}

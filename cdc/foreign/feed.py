@@ -5,8 +5,8 @@ from functools import partial
 
 from cdc.config.views import ForeignTopic
 from cdc.errors import FatalError
+from cdc.foreign.decoder import ForeignDecoder, schema_of
 from cdc.foreign.discovery import discover, newest_row_type, sample
-from cdc.foreign.rows import Rows, schema_of
 from cdc.interval import Interval
 from cdc.log.clients import Kafka
 from cdc.log.records import Record
@@ -45,7 +45,7 @@ class ForeignFeed(Feed):
     def decoder(self, view: View, generation: Generation) -> Decoder:
         reading = generation.origin.reading
         assert reading
-        return Rows(reading, self._schema(reading), partial(self._follow, view, generation, reading))
+        return ForeignDecoder(reading, self._schema(reading), partial(self._follow, view, generation, reading))
 
     def _follow(self, view: View, generation: Generation, reading: Reading, schema: Schema) -> None:
         try:

@@ -13,7 +13,7 @@ from uuid import UUID
 from cdc.schema import Kind, Type
 from cdc.shaping import moments
 
-Reader = Callable[[str], Any]  # raises ValueError
+Parse = Callable[[str], Any]  # raises ValueError
 
 _NUMBER = re.compile(r"[+-]?(?:(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf|infinity)|nan", re.ASCII | re.IGNORECASE)
 _NAN = (1, 0)  # equal to itself, and above all else
@@ -25,8 +25,8 @@ _BOOLEANS = {
 
 @dataclass(frozen=True)
 class Scale:
-    stored: Reader  # for a value in a row
-    typed: Reader  # for one in the pipeline file
+    stored: Parse  # for a value in a row
+    typed: Parse  # for one in the pipeline file
     expected: str
     unordered: str = ""  # why `gt` and its kin cannot be answered
 
@@ -81,11 +81,11 @@ def _lower(text: str) -> str:
     return text.lower() if text.isascii() else "".join(letter.lower()[0] for letter in text)
 
 
-def _ordered(read: Reader, expected: str) -> Scale:
+def _ordered(read: Parse, expected: str) -> Scale:
     return Scale(read, lambda text: read(text.strip()), expected)
 
 
-def _words(read: Reader) -> Scale:
+def _words(read: Parse) -> Scale:
     """In the order of code points, which is the C collation's."""
     return Scale(read, read, "text")
 

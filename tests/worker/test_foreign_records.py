@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from cdc.config.views import ForeignTopic
 from cdc.errors import ConfigError, FatalError
+from cdc.foreign.decoder import ForeignDecoder, schema_of
 from cdc.foreign.discovery import discover
-from cdc.foreign.rows import Rows, schema_of
 from cdc.log.records import Record
 from cdc.log.topics import Topic
 
@@ -23,7 +23,7 @@ def records(*pairs):
 
 def decode(batch, **settings):
     reading = discover(ForeignTopic(topic="t", **settings), Topic("t", "id", 1), batch)
-    return Rows(reading, schema_of("t", reading, None), lambda _: None).decode(batch)
+    return ForeignDecoder(reading, schema_of("t", reading, None), lambda _: None).decode(batch)
 
 
 def envelope(op, after=None):

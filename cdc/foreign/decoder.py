@@ -27,7 +27,7 @@ def schema_of(topic: str, reading: Reading, row: Typed | None, number: int = 0) 
     return ViewSchema(topic, columns, tuple(column.name for column in reading.key), number, loose=not declared)
 
 
-def key_fields(key: bytes, names: Sequence[str]) -> dict[str, Raw]:
+def _key_fields(key: bytes, names: Sequence[str]) -> dict[str, Raw]:
     """In the order of `names`, so that one key has one spelling."""
     data = open_key(key).converted()
     if data.startswith(b"{"):
@@ -43,7 +43,7 @@ def key_fields(key: bytes, names: Sequence[str]) -> dict[str, Raw]:
     return {name: fields[name] for name in names}
 
 
-class Rows(Decoder):
+class ForeignDecoder(Decoder):
     """`newest` is the schema of deletes, which bring none. `follow` is given each schema before its first row."""
 
     def __init__(self, reading: Reading, newest: Schema, follow: Callable[[Schema], None]) -> None:
@@ -75,7 +75,7 @@ class Rows(Decoder):
     def _change(self, record: Record) -> tuple[Change, str | None]:
         """And why it must not be applied, if it must not."""
         opened = open_row(record.value, self._reading.format)  # first, since a truncate has no key
-        key = key_fields(record.key, self._newest.key)
+        key = _key_fields(record.key, self._newest.key)
         row, schema, problem = None, self._newest, None
         if opened and not (problem := unavailable_problem(opened.json)):
             row, schema = _with_key(opened.converted(), key), self._schema(opened.typed)
@@ -96,7 +96,7 @@ class Rows(Decoder):
     def _letter_key(self, record: Record) -> bytes:
         """The row's key if it has one, so that the row's next change clears the letter."""
         try:
-            return _encode(key_fields(record.key, self._newest.key))
+            return _encode(_key_fields(record.key, self._newest.key))
         except UNREADABLE:
             return record.key or f"({_place(record)})".encode()
 
