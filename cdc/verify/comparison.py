@@ -5,12 +5,12 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from cdc.verify.expectation import Expectation
+from cdc.verify.first_look import FirstLook
 from cdc.verify.judge import Judge
 from cdc.verify.patience import Stalled
 from cdc.verify.reasons import explain
 from cdc.verify.spill import spill
 from cdc.verify.subject import Subject, Superseded
-from cdc.verify.survey import Survey
 from cdc.verify.suspects import Suspects
 from cdc.verify.trail import Trail
 
@@ -19,7 +19,7 @@ from cdc.verify.trail import Trail
 class Comparison:
     subject: Subject
     expectation: Expectation
-    survey: Survey
+    first_look: FirstLook
     suspects: Suspects
     stalled: Stalled | None  # if so, its drift may be mere lag
 
@@ -28,16 +28,16 @@ class Comparison:
 def compare(subject: Subject, show: Callable[[int, int], None]) -> Iterator[Comparison]:
     with spill() as database:
         expectation, suspects, stalled = Expectation(subject, subject.schema), Suspects(database), None
-        survey = Survey(database, subject, expectation)
-        # All that lies before these is in what the survey reads, since the log never runs ahead of the source.
+        first_look = FirstLook(database, subject, expectation)
+        # All that lies before these is in what the first look reads, since the log never runs ahead of the source.
         start = subject.ends(settled=True)
         with closing(subject.connector.rows(subject.topic.name, subject.state)) as rows:
             if (rows.schema.columns, rows.schema.key) != (subject.schema.columns, subject.schema.key):
                 raise Superseded(f"The columns that feed {subject.plan.label} have changed.")
-            survey.scan(rows, show)
-            if survey.name_suspects():
+            first_look.scan(rows, show)
+            if first_look.name_suspects():
                 suspects.index()
-                judge = Judge(subject, expectation, rows, suspects, survey.page_size)
+                judge = Judge(subject, expectation, rows, suspects, first_look.page_size)
                 try:
                     with closing(Trail(subject, start)) as trail:
                         judge.judge(trail)
@@ -46,4 +46,4 @@ def compare(subject: Subject, show: Callable[[int, int], None]) -> Iterator[Comp
                     stalled = error if suspects.has_drift() else None
                 explain(database, subject, suspects)
         subject.require_unchanged()
-        yield Comparison(subject, expectation, survey, suspects, stalled)
+        yield Comparison(subject, expectation, first_look, suspects, stalled)

@@ -35,7 +35,7 @@ class Judge:
         self._newest_version = 0
 
     def judge(self, trail: Trail) -> None:
-        """`trail` starts before the survey. The suspects that are left unjudged are too hot."""
+        """`trail` starts before the first look. The suspects that are left unjudged are too hot."""
         # A slice's sums are held all at once, and other items a page at a time.
         size = 4 * self._page_size if self._inspector.shared else SLICE_ITEMS
         for _ in range(ROUNDS):

@@ -25,7 +25,7 @@ class Ledger:
         """Returns whether other items have drifted than in the last one."""
         before = self._totals()
         self._comparisons += 1
-        self._rows, self._too_hot = comparison.survey.rows, comparison.suspects.count_unjudged()
+        self._rows, self._too_hot = comparison.first_look.rows, comparison.suspects.count_unjudged()
         statement = f"REPLACE INTO drift VALUES (?, ?, ?, {self._comparisons})"
         self._database.executemany(statement, comparison.suspects.drift())
         return self._totals() != before

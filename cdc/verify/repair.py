@@ -5,7 +5,6 @@ from itertools import islice
 
 from cdc.batching import batched
 from cdc.verify.comparison import Comparison
-from cdc.verify.spill import unpack
 from cdc.verify.trail import Trail
 from cdc.verify.verdict import is_ahead
 
@@ -19,12 +18,12 @@ def repair(comparison: Comparison, thorough: bool) -> None:
 
     A sink may mend an item by deleting it. So unless `thorough`, one that the refresh should overwrite is left to it.
     """
-    subject, suspects = comparison.subject, comparison.suspects
+    subject, suspects, inspector = comparison.subject, comparison.suspects, comparison.expectation.inspector
     version_before = subject.newest_version(settled=True)
     # A refresh of the whole table ends by sweeping the topic, so it needs no search.
-    if not _are_many(comparison) and (comparison.expectation.inspector.shared or suspects.has_drift("extra")):
+    if not _are_many(comparison) and (inspector.shared or suspects.has_drift("extra")):
         _search_topic(comparison)
-    _mend(comparison, thorough or comparison.expectation.inspector.shared)
+    _mend(comparison, thorough or inspector.shared)
     if _are_many(comparison):
         subject.connector.request_refresh(subject.topic.name)
     else:
@@ -34,12 +33,11 @@ def repair(comparison: Comparison, thorough: bool) -> None:
     subject.pass_barrier()
     subject.reach(subject.ends())
     if thorough:
-        ids = (unpack(packed) for packed, kind, _ in suspects.drift() if kind != "rejected")
-        comparison.expectation.inspector.withdraw(ids, version_before)
+        inspector.withdraw((name for name, _ in suspects.drifted_items()), version_before)
 
 
 def _are_many(comparison: Comparison) -> bool:
-    limit = max(ALWAYS_LISTED, int(comparison.survey.rows * LISTED_SHARE))
+    limit = max(ALWAYS_LISTED, int(comparison.first_look.rows * LISTED_SHARE))
     return any(islice(comparison.suspects.drifted_keys(), limit, None))
 
 
@@ -54,8 +52,7 @@ def _search_topic(comparison: Comparison) -> None:
 def _mend(comparison: Comparison, thorough: bool) -> None:
     subject, inspector = comparison.subject, comparison.expectation.inspector
     subject.require_unchanged()
-    drifted = ((unpack(packed), kind) for packed, kind, _ in comparison.suspects.drift() if kind != "rejected")
-    for kinds in map(dict, batched(drifted, comparison.survey.page_size)):
+    for kinds in map(dict, batched(comparison.suspects.drifted_items(), comparison.first_look.page_size)):
         subject.patience.require_time()
         found = {item.id: item for item in inspector.fetch(list(kinds))}
         newest = subject.newest_version()

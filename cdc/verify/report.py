@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-Kind = Literal["missing", "extra", "different", "rejected"]
+DriftKind = Literal["missing", "extra", "different", "rejected"]
 
 ABSENT = Raw()
 
@@ -20,7 +20,7 @@ class Difference(Struct, frozen=True, omit_defaults=True, gc=False):
 class Drift(Struct, frozen=True, omit_defaults=True):
     """An item that is not as the source has it. A `rejected` row makes no item, and so has no id."""
 
-    kind: Kind
+    kind: DriftKind
     id: str | None = None
     key: Raw = ABSENT  # of the row, where it is one and known
     fields: tuple[Difference, ...] = ()

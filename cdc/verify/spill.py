@@ -3,11 +3,8 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import TypeVar
 
 from cdc.errors import FatalError
-
-T = TypeVar("T")
 
 CACHE_KB = 4 << 10  # which also bounds a sort
 

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Iterator
 import msgspec
 
 from cdc.verify.expectation import Part
-from cdc.verify.report import Drift
+from cdc.verify.report import Drift, DriftKind
+from cdc.verify.spill import unpack
 
 # A link ties a suspect to a key that was ever seen to map to it. Where items are shared it also holds that row's
 # present share, if it has one, which is `stale` from an event of the key until the row is read again.
@@ -31,7 +32,7 @@ class Suspects:
         database.executescript(_TABLES)
 
     def index(self) -> None:
-        """Once the survey has filled the tables."""
+        """Once the first look has filled the tables."""
         self._database.executescript(_INDEXES)
 
     def unjudged(self, size: int) -> Iterator[list[bytes]]:
@@ -85,7 +86,12 @@ class Suspects:
         """Each one's id, kind and JSON."""
         return self._database.execute("SELECT id, kind, entry FROM drift")
 
-    def has_drift(self, kind: str | None = None) -> bool:
+    def drifted_items(self) -> Iterator[tuple[str, DriftKind]]:
+        """Each one's id in the view, and its kind. A rejected row makes no item."""
+        found = self._database.execute("SELECT id, kind FROM drift WHERE kind != 'rejected'")
+        return ((unpack(packed), kind) for packed, kind in found)
+
+    def has_drift(self, kind: DriftKind | None = None) -> bool:
         return bool(self._column("SELECT id FROM drift WHERE kind = coalesce(?, kind) LIMIT 1", kind))
 
     def link_drifted(self, parts: Iterable[Part]) -> None:

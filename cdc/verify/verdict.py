@@ -3,7 +3,7 @@
 from cdc.inspection import Item
 from cdc.verify.differences import differences, shown
 from cdc.verify.expectation import REJECTED
-from cdc.verify.report import Drift, Kind
+from cdc.verify.report import Drift, DriftKind
 from cdc.verify.spill import unpack
 
 
@@ -23,5 +23,5 @@ def verdict(packed: bytes, key: bytes, expected: Item | None, found: Item | None
     fields = differences(expected.content, found.content) if expected and found and not found.expired else ()
     if expected and found and not (fields or reason):
         return None
-    kind: Kind = "missing" if found is None else "extra" if expected is None else "different"
+    kind: DriftKind = "missing" if found is None else "extra" if expected is None else "different"
     return Drift(kind, unpack(packed).encode(errors="backslashreplace").decode(), shown(key), fields, reason)

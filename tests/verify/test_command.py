@@ -40,6 +40,14 @@ def test_command_reports_in_text_and_json_and_repairs(rig):
     assert rig.cdc("verify", "nonesuch").returncode == 2
 
 
+def test_progress_counts_up_to_the_number_of_rows(rig):
+    streaming(rig, search=None)
+    rig.cache.mset({f"{rig.name}:items:{n}": "{}" for n in range(100, 110)})
+    pipeline, shown = rig.pipeline(), []
+    verify(pipeline, pipeline.views[0], show=lambda done, total: shown.append((done, total)))
+    assert (shown[0][0], shown[-1]) == (10, (20, 20))
+
+
 def test_pipeline_that_stands_still_ends_the_verification(rig, monkeypatch):
     prepare(rig, search=None)
     reader, worker = rig.start("store"), rig.start("cache")

@@ -1,4 +1,4 @@
-"""The first look: all of the source and all of the view, kept as digests. What differs is only a suspect."""
+"""All of the source and all of the view, kept as digests. What differs is only a suspect."""
 
 import sqlite3
 from collections.abc import Callable
@@ -32,7 +32,7 @@ _SUSPECTS = """
 """
 
 
-class Survey:
+class FirstLook:
     def __init__(self, database: sqlite3.Connection, subject: Subject, expectation: Expectation) -> None:
         self.rows = 0
         self._largest = 1
@@ -48,6 +48,7 @@ class Survey:
         return max(1, min(PAGE_ITEMS, PAGE_BYTES // self._largest))
 
     def scan(self, rows: Rows, show: Callable[[int, int], None]) -> None:
+        """Progress is shown in rows. Each counts half when it is read from the source, and half from the view."""
         estimate, items = rows.estimate(), 0
         for page in rows.scan():
             self._subject.patience.require_time()
@@ -60,7 +61,7 @@ class Survey:
                 digests = [(packed, key, hash(item.content), +item.expired) for packed, key, item in parts]
                 self._database.executemany("INSERT INTO expected VALUES (?, ?, ?, ?)", digests)
             self.rows += len(page)
-            show(self.rows, 2 * estimate)
+            show(self.rows // 2, estimate and max(estimate, self.rows))
         self._fold_shares()
         for found in self._inspector.scan():
             self._subject.patience.require_time()
@@ -68,7 +69,7 @@ class Survey:
             seen = [(pack(item.id), hash(item.content), +item.expired, item.version or 0) for item in found]
             self._database.executemany("INSERT INTO found VALUES (?, ?, ?, ?)", seen)
             items += len(found)
-            show(self.rows + items, 2 * self.rows)
+            show((self.rows + min(items, self.rows)) // 2, self.rows)
 
     def name_suspects(self) -> bool:
         """Fill the tables of `Suspects`, and say whether there is any."""
