@@ -30,8 +30,8 @@ test-plain: $(INSTALLED)
 # Each `>=` of the product's own dependencies becomes `==`.
 test-lowest:
 	$(PYTHON) -m venv --clear .venv-lowest
-	sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -oE '"[^"]+>=[0-9.]+' | sed -E 's/"|\[.*\]//g; s/>=/==/' > .venv-lowest/pins
-	.venv-lowest/bin/python -m pip install --quiet --disable-pip-version-check --constraint .venv-lowest/pins --editable '.[dev]'
+	sed -n '/^dependencies/,/^test/p' pyproject.toml | grep -oE '"[^"]+>=[0-9.]+' | sed -E 's/"|\[.*\]//g; s/>=/==/' > .venv-lowest/pins
+	.venv-lowest/bin/python -m pip install --quiet --disable-pip-version-check --constraint .venv-lowest/pins --editable '.[test]'
 	PATH=$$PATH:$(CURDIR)/$(BIN) .venv-lowest/bin/pytest --numprocesses 3 --dist worksteal
 
 test-installs: $(INSTALLED)

@@ -40,7 +40,7 @@ def peak_mb(process: psutil.Process) -> float:
 
 def written(rig: Rig) -> int:
     kafka, name = rig.pipeline().kafka, rig.topic("items")
-    topic = topics.describe(kafka, [name]).get(name)
+    topic = topics.find(kafka, name)
     return sum(topics.end_offsets(kafka, topic, settled=True).values()) if topic else 0
 
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from cdc.config import pipeline as pipelines
+from cdc import pipeline as pipelines
 from cdc.destroy import destroy
 from cdc.errors import ConfigError, FatalError
 from cdc.finding import Finding

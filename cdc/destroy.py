@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from confluent_kafka import ConsumerGroupState, KafkaError
 
-from cdc.config.pipeline import Pipeline
 from cdc.errors import FatalError, TransientError
 from cdc.log import topics
 from cdc.log.checkpoint import Checkpoint
 from cdc.log.clients import REQUEST_SECONDS
+from cdc.pipeline import Pipeline
 
 
 def destroy(pipeline: Pipeline, with_topics: bool, with_views: bool) -> Iterator[str]:

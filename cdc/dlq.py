@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cdc.config.pipeline import Pipeline
 from cdc.foreign.retry import apply_again
 from cdc.log.dead_letters import DeadLetter, DeadLetterWriter
 from cdc.monitor.observer import Observer
+from cdc.pipeline import Pipeline
 from cdc.rows import has_columns
 from cdc.worker.generations import is_as_configured
 

@@ -7,12 +7,12 @@ from contextlib import closing
 import structlog
 
 from cdc.backoff import Backoff
-from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.errors import FatalError, TransientError
 from cdc.interval import Interval
 from cdc.log import topics
 from cdc.log.topics import Topic
 from cdc.monitor.observer import Observer, no_topic_problem
+from cdc.pipeline import Pipeline, ViewPlan
 from cdc.sink import Generation
 from cdc.worker.absence import missed_deletes_problem
 from cdc.worker.feed import Supply

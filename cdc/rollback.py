@@ -1,8 +1,8 @@
 """Catches a view's previous generation up, and switches back to it."""
 
-from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.errors import FatalError
 from cdc.monitor.observer import Observer
+from cdc.pipeline import Pipeline, ViewPlan
 from cdc.rebuild import Show, fill, is_reopened, require_supply
 from cdc.sink import Generation
 from cdc.worker.absence import Attendance

@@ -51,6 +51,10 @@ class Schema(Struct, frozen=True):
         return ()
 
     @property
+    def usable_columns(self) -> tuple[Column, ...]:
+        return (*self.columns, *self.unstored)
+
+    @property
     def open(self) -> bool:
         """Whether a row may have other fields than `columns`, lack some, or hold other types in them."""
         return False

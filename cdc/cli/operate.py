@@ -9,7 +9,6 @@ import typer
 from cdc import destroy as destroying
 from cdc.cli.options import DEFAULT_FILE, File, Timeout, describe_findings
 from cdc.cli.progress import progress_bar
-from cdc.config.pipeline import load
 from cdc.config.settings import suggest
 from cdc.errors import ConfigError, FatalError
 from cdc.finding import has_errors
@@ -17,6 +16,7 @@ from cdc.log.checkpoint import Checkpoint
 from cdc.monitor.check import check
 from cdc.monitor.observer import Observer
 from cdc.monitor.wait import Deadline, wait_for_log
+from cdc.pipeline import load
 from cdc.signals import stop_on_signals, unwind_on_signals
 from cdc.supervisor.child import Orders, loops_of
 from cdc.supervisor.health import STALL_SECONDS

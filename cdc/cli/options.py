@@ -7,8 +7,8 @@ from typing import Annotated
 import msgspec
 import typer
 
-from cdc.config.pipeline import Pipeline
 from cdc.finding import Finding
+from cdc.pipeline import Pipeline
 
 DEFAULT_FILE = Path("cdc.yaml")
 

@@ -11,8 +11,8 @@ from cdc import dlq as letters
 from cdc import rebuild as rebuilding
 from cdc.cli.options import DEFAULT_FILE, File, Json, printable
 from cdc.cli.progress import progress_bar
-from cdc.config.pipeline import load
 from cdc.errors import ConfigError
+from cdc.pipeline import load
 from cdc.rollback import roll_back
 from cdc.signals import unwind_on_signals
 

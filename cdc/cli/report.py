@@ -12,13 +12,13 @@ import typer
 from cdc.cli.options import DEFAULT_FILE, File, Json, Timeout, describe_findings, print_json
 from cdc.cli.script import as_script
 from cdc.cli.status_text import print_status
-from cdc.config.pipeline import load
 from cdc.errors import ConfigError, FatalError
 from cdc.finding import has_errors
 from cdc.monitor import check as checking
 from cdc.monitor import status as statuses
 from cdc.monitor import tail as tailing
 from cdc.monitor import wait as waiting
+from cdc.pipeline import load
 from cdc.signals import unwind_on_signals
 
 log = structlog.get_logger()

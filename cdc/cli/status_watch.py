@@ -14,8 +14,8 @@ from rich.text import Text
 
 from cdc.cli.options import print_json, printable
 from cdc.cli.status_text import connector_text, duration_text, remarks, status_console, views_table
-from cdc.config.pipeline import Pipeline
 from cdc.monitor.watch import Look, Watch
+from cdc.pipeline import Pipeline
 
 REDRAW_SECONDS = 2
 CHART_WIDTH = 40

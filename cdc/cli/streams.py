@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from cdc.cli.options import DEFAULT_FILE, File
-from cdc.config.pipeline import load
 from cdc.config.settings import suggest
 from cdc.errors import ConfigError
+from cdc.pipeline import load
 
 
 def sql(

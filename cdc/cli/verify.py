@@ -12,8 +12,8 @@ import typer
 from cdc import verify as verifying
 from cdc.cli.options import DEFAULT_FILE, File, Json, Timeout, printable
 from cdc.cli.progress import LINE_SECONDS, progress_bar
-from cdc.config.pipeline import ViewPlan, load
 from cdc.errors import ConfigError
+from cdc.pipeline import ViewPlan, load
 from cdc.signals import unwind_on_signals
 from cdc.verify import Drift, Report
 from cdc.verify.wording import report_lines

@@ -15,7 +15,7 @@ from cdc.worker.late_writes import BATCH_LIFETIME_SECONDS
 def apply_again(context: Context, generation: Generation, letters: Sequence[DeadLetter]) -> list[DeadLetter]:
     """A letter clears if its row is taken. Returns those whose record the topic no longer has."""
     name = generation.origin.topic
-    topic = topics.describe(context.kafka, [name]).get(name)
+    topic = topics.find(context.kafka, name)
     if topic is None or topic.id != generation.origin.topic_id:
         return list(letters)
     context.feed.supply(topic, [generation])

@@ -66,6 +66,12 @@ class Kafka:
             raise ConfigError(f"'{min(fixed)}' cannot be set: the delivery guarantees depend on it.", "Remove it.")
         if brokers := {"bootstrap.servers", "metadata.broker.list"} & self._properties.keys():
             raise ConfigError(f"'{min(brokers)}' cannot be set here.", "Name the brokers in kafka.brokers.")
+        secured = [name for name in self._properties if name.startswith(("sasl.", "ssl."))]
+        if secured and "security.protocol" not in self._properties:
+            raise ConfigError(
+                f"'{min(secured)}' would not be used, and the connection would be plain.",
+                "Set security.protocol too: SASL_SSL, SSL or SASL_PLAINTEXT.",
+            )
         for name in ("message.max.bytes", "batch.size"):
             if not self._properties.get(name, "0").isdecimal():
                 raise ConfigError(f"'{name}' is a number of bytes, with no unit.")

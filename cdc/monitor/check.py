@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
-from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.config.settings import suggest
 from cdc.connector import Survey
 from cdc.errors import CdcError
@@ -14,6 +13,7 @@ from cdc.log import topics
 from cdc.log.checkpoint import Checkpoint
 from cdc.log.clients import REQUEST_SECONDS
 from cdc.monitor.foreign_check import survey_topic
+from cdc.pipeline import Pipeline, ViewPlan
 from cdc.schema import Schema
 from cdc.worker.generations import require_as_configured
 from cdc.worker.shaped_view import ShapedView

@@ -2,11 +2,11 @@
 
 from contextlib import closing, suppress
 
-from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.errors import CdcError
 from cdc.finding import Finding
 from cdc.log import topics
 from cdc.monitor.observer import no_topic_problem
+from cdc.pipeline import Pipeline, ViewPlan
 from cdc.schema import Schema
 from cdc.worker.context import Context
 

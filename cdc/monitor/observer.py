@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
-from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.log import topics
 from cdc.log.checkpoint import Checkpoint, SourceRecord
 from cdc.log.dead_letters import DeadLetter, DeadLetters
 from cdc.log.topics import Topic
+from cdc.pipeline import Pipeline, ViewPlan
 from cdc.sink import Generation
 from cdc.worker.absence import missed_deletes_problem
 from cdc.worker.context import Context

@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.errors import CdcError, TransientError
 from cdc.log import topics
 from cdc.log.checkpoint import SourceRecord
@@ -15,6 +14,7 @@ from cdc.monitor.figures import Letter, ViewStatus
 from cdc.monitor.log_gauge import LogGauge
 from cdc.monitor.observer import Standing, no_topic_problem, standing_of, supply_of, with_missed_deletes
 from cdc.monitor.record_times import RecordTimes, Spot
+from cdc.pipeline import Pipeline, ViewPlan
 from cdc.sink import Generation
 from cdc.worker.context import Context
 from cdc.worker.feed import Supply

@@ -2,12 +2,12 @@
 
 from contextlib import ExitStack, closing
 
-from cdc.config.pipeline import Pipeline
 from cdc.connector import SourceStatus
 from cdc.errors import CdcError
 from cdc.monitor.figures import ConnectorStatus, Status
 from cdc.monitor.log_gauge import LogGauge
 from cdc.monitor.sink_gauge import SinkGauge, unmeasured
+from cdc.pipeline import Pipeline
 
 
 def status(pipeline: Pipeline) -> Status:

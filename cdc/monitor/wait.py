@@ -4,7 +4,6 @@ import secrets
 import time
 from collections.abc import Callable
 
-from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.errors import FatalError, TransientError
 from cdc.interval import Interval
 from cdc.log import topics
@@ -13,6 +12,7 @@ from cdc.log.dead_letters import DeadLetter
 from cdc.log.topics import Topic
 from cdc.monitor.figures import progress_text
 from cdc.monitor.observer import Observer, no_topic_problem
+from cdc.pipeline import Pipeline, ViewPlan
 from cdc.sink import Generation
 from cdc.worker.positions import lag
 

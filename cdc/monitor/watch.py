@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from cdc.config.pipeline import Pipeline
 from cdc.log.notes import now_ms
 from cdc.monitor.digests import SHOWN_LETTERS
 from cdc.monitor.figures import ConnectorStatus, Letter, Status, ViewStatus
@@ -16,6 +15,7 @@ from cdc.monitor.sampler import Pace, Sample, Sampler
 from cdc.monitor.sink_gauge import SinkGauge, unmeasured
 from cdc.monitor.status import connector_status
 from cdc.monitor.trends import GAP_SECONDS, Rate, ReaderLag
+from cdc.pipeline import Pipeline
 
 PATIENCE_SECONDS = 4
 HISTORY_MS = 15 * 60_000

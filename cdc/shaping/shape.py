@@ -31,7 +31,7 @@ class Shape:
     def check(self, schema: Schema) -> list[Finding]:
         """What is wrong with the settings for such rows."""
         settings = self._settings
-        names = [each.name for each in (*schema.columns, *schema.unstored)]
+        names = [each.name for each in schema.usable_columns]
         mentions: list[tuple[Place, str]] = [
             *((("where", name), name) for name in dict.fromkeys(each.column for each in settings.where)),
             *((("columns", index), name) for index, name in enumerate(settings.columns)),

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from cdc.config.pipeline import Pipeline
 from cdc.config.streams import FlinkSettings, StreamSettings
 from cdc.config.validation import validated
 from cdc.errors import ConfigError
+from cdc.pipeline import Pipeline
 from cdc.streams.context import StreamContext, Upstream
 from cdc.streams.inputs import Mistake, place_of
 from cdc.streams.names import StreamNames

@@ -6,11 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 from cdc import rebuild as views
-from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.errors import FatalError
 from cdc.log.checkpoint import Checkpoint
 from cdc.monitor.observer import Observer
 from cdc.monitor.wait import Deadline, Pending, wait_for_log
+from cdc.pipeline import Pipeline, ViewPlan
 from cdc.reader.loop import run_reader
 from cdc.streams.blueprint import Blueprint, open_build
 from cdc.streams.building import blueprint_of, input_records, require_final_events, settled_schemas

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from cdc.config.pipeline import Pipeline
+from cdc.pipeline import Pipeline
 from cdc.streams.blueprint import Blueprint
 from cdc.streams.building import blueprint_of
 from cdc.streams.compiler import query_of

@@ -8,9 +8,9 @@ import msgspec
 import structlog
 
 from cdc.config.document import Document
-from cdc.config.pipeline import Pipeline
 from cdc.diagnostics import configure_logging
 from cdc.errors import CdcError
+from cdc.pipeline import Pipeline
 from cdc.pulse import Pulse
 from cdc.reader.loop import run_reader
 from cdc.signals import stop_on_signals

@@ -1,11 +1,11 @@
 """What one comparison is about: a generation of a view, and the topic and schema that fill it."""
 
-from cdc.config.pipeline import ViewPlan
 from cdc.errors import FatalError, TransientError
 from cdc.log import topics
 from cdc.log.checkpoint import Checkpoint
 from cdc.monitor.observer import Observer, Standing
 from cdc.monitor.wait import Pending, wait_for_log
+from cdc.pipeline import ViewPlan
 from cdc.verify.patience import Patience
 from cdc.worker.positions import lag
 

@@ -7,9 +7,9 @@ from itertools import count
 
 import structlog
 
-from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.errors import ConfigError, FatalError, TransientError
 from cdc.monitor.observer import Observer
+from cdc.pipeline import Pipeline, ViewPlan
 from cdc.sink import View
 from cdc.verify import repair as repairing
 from cdc.verify.comparison import compare

@@ -14,12 +14,12 @@ import structlog
 from msgspec import Struct
 
 from cdc.config.document import Document
-from cdc.config.pipeline import Pipeline
 from cdc.diagnostics import configure_logging
 from cdc.errors import CdcError
 from cdc.interval import Interval
 from cdc.memory import RELEASE_SECONDS, limit_heaps, release_freed_memory
 from cdc.monitor.watch import Look, Watch
+from cdc.pipeline import Pipeline
 
 NAME = "_monitor"  # no connector or sink can have it
 

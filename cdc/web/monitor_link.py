@@ -10,8 +10,8 @@ from collections.abc import Collection
 import msgspec
 import structlog
 
-from cdc.config.pipeline import Pipeline
 from cdc.monitor.watch import Look, blind_look
+from cdc.pipeline import Pipeline
 from cdc.web.monitor import NAME, Answer, Brief
 
 log = structlog.get_logger()

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from cdc.config.pipeline import ViewPlan
 from cdc.interval import Interval
 from cdc.log import topics
 from cdc.log.notes import Stamp, now_ms
 from cdc.log.records import Record, read_spans
 from cdc.log.topics import Topic
+from cdc.pipeline import ViewPlan
 from cdc.sink import Generation
 from cdc.worker.context import Context
 from cdc.worker.generations import kept_ids

@@ -3,7 +3,6 @@
 from contextlib import closing, nullcontext
 from functools import partial
 
-from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.foreign.feed import ForeignFeed
 from cdc.log.checkpoint import Checkpoint
 from cdc.log.group_offsets import GroupOffsets
@@ -11,6 +10,7 @@ from cdc.log.names import group_name
 from cdc.log.notes import Notes
 from cdc.log.schemas import Schemas
 from cdc.log.topics import Topic
+from cdc.pipeline import Pipeline, ViewPlan
 from cdc.sink import Generation
 from cdc.worker.feed import Feed
 from cdc.worker.generations import require_fit

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from cdc.config.pipeline import ViewPlan
 from cdc.errors import FatalError
 from cdc.log.topics import Topic
+from cdc.pipeline import ViewPlan
 from cdc.schema import Schema
 from cdc.sink import Generation, Origin, View
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
-from cdc.config.pipeline import Pipeline
 from cdc.log.schemas import Schemas
 from cdc.memory import RELEASE_SECONDS, limit_heaps, release_freed_memory
+from cdc.pipeline import Pipeline
 from cdc.pulse import Pulse
 from cdc.worker.view_worker import ViewWorker
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
-from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.finding import Finding
 from cdc.inspection import Inspector
+from cdc.pipeline import Pipeline, ViewPlan
 from cdc.schema import Schema
 from cdc.shaping import Shape
 from cdc.sink import Batch, Generation, Origin, Rejection, View

@@ -7,12 +7,12 @@ from contextlib import ExitStack
 import structlog
 
 from cdc.backoff import Backoff
-from cdc.config.pipeline import Pipeline, ViewPlan
 from cdc.errors import CdcError, FatalError, TransientError
 from cdc.interval import Interval
 from cdc.log import topics
 from cdc.log.schemas import Schemas
 from cdc.log.topics import Topic
+from cdc.pipeline import Pipeline, ViewPlan
 from cdc.pulse import Pulse
 from cdc.schema import Schema
 from cdc.sink import Generation
@@ -108,7 +108,7 @@ class ViewWorker:
     def _review_generations(self) -> None:
         self._review.seconds, self._held = UNSETTLED_REVIEW_SECONDS, False
         name = self._plan.source.topic
-        topic = topics.describe(self._kafka, [name]).get(name)
+        topic = topics.find(self._kafka, name)
         if self._outages != self._kafka.outages:  # and Kafka has just answered again
             self._close_followers()
             self._context.notes.close()

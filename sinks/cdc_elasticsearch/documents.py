@@ -50,7 +50,7 @@ class _SchemaFacts:
         self.key_text = KeyText(schema)
         self.key_kinds = [kind for _, kind in schema.key_kinds]
         self.renamed = renamed_fields(column.name for column in schema.columns)
-        kinds = {column.name: column.type.kind for column in (*schema.columns, *schema.unstored)}
+        kinds = {column.name: column.type.kind for column in schema.usable_columns}
         self.routing_kind = kinds.get(routing or "", "text")
 
 

@@ -31,7 +31,7 @@ class ElasticsearchView(View):
         self._forgetful: dict[str, Index] = {}  # left so by a repair that was killed
 
     def check(self, schema: Schema) -> list[Finding]:
-        names = [column.name for column in (*schema.columns, *schema.unstored)]
+        names = [column.name for column in schema.usable_columns]
         if (routing := self._settings.routing) is None or routing in names or schema.open:
             return []
         return [Finding(f"`routing` names {routing}, which is no column.", suggest(routing, names), ("routing",))]

@@ -25,7 +25,7 @@ def _columns(settings: RedisViewSettings, schema: Schema) -> Iterator[Finding]:
         uses.append((("score",), settings.score, _SCORES))
     uses += [(("sum", field), name, _AMOUNTS) for field, name in settings.sum.items()]
 
-    names = [column.name for column in (*schema.columns, *schema.unstored)]
+    names = [column.name for column in schema.usable_columns]
     for at, name, kinds in uses:
         if name not in names and "." in name and name.partition(".")[0] in names:
             remedy = "Use a top-level column, or have a `transform` copy the value into one."

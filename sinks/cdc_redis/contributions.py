@@ -72,7 +72,7 @@ class Contributions:
     def _adopt(self, schema: Schema) -> None:
         """What is worked out once for a run of rows with one schema."""
         self._schema = schema
-        self._kinds = {column.name: column.type.kind for column in (*schema.columns, *schema.unstored)}
+        self._kinds = {column.name: column.type.kind for column in schema.usable_columns}
         self._key_kinds = [kind for _, kind in schema.key_kinds]
         self._row_texts = RowTexts(schema)
         self._stored = {column.name for column in schema.columns}

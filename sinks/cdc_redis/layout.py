@@ -43,7 +43,7 @@ class Layout(Struct, frozen=True, dict=True):
         templated = Template(settings.key).columns
         spellings = {
             column.name: "uuid" if column.type.name == "uuid" else column.type.kind
-            for column in (*schema.columns, *schema.unstored)
+            for column in schema.usable_columns
             if column.name in templated and (column.name in schema.key or not schema.open)
         }
         known = {name: each for name, each in spellings.items() if each in _SPELLINGS}

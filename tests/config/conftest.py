@@ -1,7 +1,7 @@
 import pytest
 
-from cdc.config.pipeline import load
 from cdc.errors import ConfigError
+from cdc.pipeline import load
 
 # Loading a file touches no server, so nothing listens at these addresses.
 FILE = """\

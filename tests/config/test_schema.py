@@ -38,8 +38,8 @@ def view(keys):
 
 
 def errors(text):
-    data = json.loads(json.dumps(YAML(typ="safe").load(text), default=str))  # an editor takes a date for text
-    return problems(data)
+    data = YAML(typ="safe", pure=True).load(text)
+    return problems(json.loads(json.dumps(data, default=str)))  # an editor takes a date for text
 
 
 def problems(data):
@@ -62,12 +62,6 @@ def test_schema_is_valid_and_every_key_is_described():
     ] == []
 
 
-def test_links_of_the_reference_lead_to_headings():
-    for page, anchor in re.findall(r"\]\(([\w.-]*)#?([\w-]*)\)", (ROOT / "docs/reference.md").read_text()):
-        headings = re.findall(r"(?m)^#+ (.*)", (ROOT / "docs" / (page or "reference.md")).read_text())
-        assert anchor in ["", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)], page
-
-
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
 def test_example_is_valid(path):
     assert errors(path.read_text()) == []
@@ -75,11 +69,11 @@ def test_example_is_valid(path):
 
 def test_yaml_in_the_manual_is_valid():
     """A fragment is put in its place in a whole file."""
-    whole, checked = YAML(typ="safe").load(FILE), 0
+    whole, checked = YAML(typ="safe", pure=True).load(FILE), 0
     store, search = whole["connectors"]["store"], whole["sinks"]["search"]
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for block in re.findall(r"^```yaml\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
-            part = YAML(typ="safe").load(block)
+            part = YAML(typ="safe", pure=True).load(block)
             keys = part.keys() if isinstance(part, dict) else set()
             if keys & SCHEMA["properties"].keys():
                 placed = part

@@ -7,13 +7,13 @@ import pytest
 
 from cdc import Origin, Schema
 from cdc.config.document import Document
-from cdc.config.pipeline import Pipeline
 from cdc.log.checkpoint import HEAD_KEY, Head, SourceRecord, source_key
 from cdc.log.dead_letters import DeadLetter
 from cdc.log.names import group_name
 from cdc.log.notes import Note, Notes
 from cdc.log.records import Record
 from cdc.log.schemas import schema_key
+from cdc.pipeline import Pipeline
 from cdc.stored import open_stored
 from cdc.streams.blueprint import Build
 from cdc.streams.position import Position as StreamPosition

@@ -22,7 +22,7 @@ def test_shaped_view_holds_what_its_page_says_and_verify_runs_from_python(rig, t
     rig.sql(PRODUCTS)
     [rules], [view] = blocks(page("shaping"), "python"), blocks(page("shaping"), "yaml")
     (tmp_path / "rules.py").write_text(rules)
-    rig.configure(["products"], search=YAML(typ="safe").load(view)["views"])
+    rig.configure(["products"], search=YAML(typ="safe", pure=True).load(view)["views"])
     with closing(rig.run()):
         rig.wait()
         assert rig.documents("products") == {"1": {"title": "Kettle", "price": "100.00", "brand": "Acme", "gross": 119}}

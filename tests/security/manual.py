@@ -18,11 +18,11 @@ def blocks(heading):
 
 
 def pipeline():
-    return YAML(typ="safe").load(blocks("Security")[0])
+    return YAML(typ="safe", pure=True).load(blocks("Security")[0])
 
 
 def sentinel_keys():
-    return YAML(typ="safe").load(blocks("Redis Sentinel")[0])
+    return YAML(typ="safe", pure=True).load(blocks("Redis Sentinel")[0])
 
 
 def postgres_grants():

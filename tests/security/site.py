@@ -9,8 +9,8 @@ import psycopg
 from psycopg import sql
 from psycopg.conninfo import make_conninfo
 
-from cdc.config.pipeline import load
 from cdc.dev.server import LOOPBACK
+from cdc.pipeline import load
 from tests.security import manual
 from tests.support.running import Processes
 

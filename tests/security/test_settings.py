@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from cryptography.hazmat.primitives import serialization
 
-from cdc.config.pipeline import load
 from cdc.config.tls import TlsSettings
 from cdc.errors import ConfigError
+from cdc.pipeline import load
 from tests.security.site import MARK, PASSWORD, parts
 
 
@@ -121,6 +121,8 @@ def test_files_count_towards_the_limit_on_text(refused, tmp_path):
         ("search", {"url": "http://host", "tls": {}}, "tls: this would not be used"),
         ("cache", {"url": f"redis://:{MARK}@host", "password": MARK}, "password: `url` has a password too"),
         ("cache", {"url": "redis://host", "tls": {}}, "tls: this would not be used"),
+        ("kafka", {"sasl.password": MARK}, "'sasl.password' would not be used"),
+        ("kafka", {"ssl.key.password": MARK}, "'ssl.key.password' would not be used"),
         ("cache", {"url": "rediss://host?ssl_cert_reqs=none", "tls": {}}, "tls: this always verifies"),
         ("cache", {"sentinel": {"hosts": "a"}}, "url: with `sentinel`, write the primary's name"),
         ("cache", {"sentinel": {"hosts": f"a,me:{MARK}@b"}}, "sentinel.hosts: expected host:port"),

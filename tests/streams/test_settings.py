@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from cdc.config.pipeline import load
 from cdc.errors import ConfigError
+from cdc.pipeline import load
 
 FILE = """\
 name: shop
@@ -84,6 +84,6 @@ def test_pipeline_with_no_streams_loads_nothing_of_flink(tmp_path):
     (path := tmp_path / "shop.yaml").write_text(FILE.partition("streams:")[0])
     program = f"""
 import sys, pathlib, cdc.cli, cdc.supervisor.child
-cdc.config.pipeline.load(pathlib.Path({str(path)!r}))
+cdc.pipeline.load(pathlib.Path({str(path)!r}))
 print([name for name in sys.modules if name.startswith(("cdc.streams", "py4j"))])"""
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psycopg
 
-from cdc.config.pipeline import load
+from cdc.pipeline import load
 from cdc.reader import loop, transaction, writer
 from cdc_postgres.documents import updates
 from cdc_postgres.reading import clearing, selects

@@ -14,8 +14,8 @@ from confluent_kafka.admin import AdminClient
 from elasticsearch import Elasticsearch, helpers
 from psycopg.conninfo import make_conninfo
 
-from cdc.config.pipeline import load
 from cdc.monitor.wait import wait
+from cdc.pipeline import load
 from tests.support.opensearch import OpenSearchClient
 from tests.support.running import Processes, Threads
 from tests.support.topics import compacted, read_topic

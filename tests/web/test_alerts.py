@@ -11,7 +11,7 @@ from tests.web.serving import promtool
 
 ROOT = Path(__file__).parents[2]
 FILE = ROOT / "config/alerts.yml"
-RULES = {rule["alert"]: rule for rule in YAML(typ="safe").load(FILE)["groups"][0]["rules"]}
+RULES = {rule["alert"]: rule for rule in YAML(typ="safe", pure=True).load(FILE)["groups"][0]["rules"]}
 
 VIEW = 'sink="search",view="items"'
 # For each alert: series that raise it, series that come close and must not, its labels and its summary.
