@@ -54,7 +54,7 @@ class PostgresSession(Session):
         self._fan_outs = FanOuts(tables)
         self._barriers = Barriers(tables)
         outbox = self._scope.settings.outbox
-        self._outbox = outbox and OutboxSender(self._scope, outbox, tables, self._messages)
+        self._outbox = OutboxSender(self._scope, outbox, tables, self._messages) if outbox else None
         self._intake = Intake(
             self._replication, tables, self._messages, self._watch, self._refresher, self._barriers, self._outbox
         )
