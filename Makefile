@@ -4,8 +4,9 @@ INSTALLED := .venv/.installed
 SEEDS ?= 200
 SEED ?= 1
 FAULTS ?= 1000
+PYTEST := pytest --numprocesses 3 --dist worksteal
 
-.PHONY: install demo test test-oldest test-plain test-lowest test-installs campaign chaos sabotage soak backpressure bench limits fan-out verify-scale reference lint format clean
+.PHONY: install demo test test-long test-oldest test-plain test-lowest test-installs campaign chaos sabotage soak backpressure bench limits fan-out verify-scale reference lint format clean
 
 install: $(INSTALLED)
 
@@ -19,20 +20,23 @@ demo: $(INSTALLED)
 	$(BIN)/cdc demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/$(PYTEST) -m "not long"
+
+test-long: $(INSTALLED)
+	$(BIN)/$(PYTEST) -m long
 
 test-oldest: $(INSTALLED)
-	CDC_TEST_POSTGRES=14 $(BIN)/pytest --numprocesses 3 --dist worksteal
+	CDC_TEST_POSTGRES=14 $(BIN)/$(PYTEST)
 
 test-plain: $(INSTALLED)
-	CDC_PURE_PYTHON=1 $(BIN)/pytest --numprocesses 3 --dist worksteal
+	CDC_PURE_PYTHON=1 $(BIN)/$(PYTEST)
 
 # Each `>=` of the product's own dependencies becomes `==`.
 test-lowest:
 	$(PYTHON) -m venv --clear .venv-lowest
 	sed -n '/^dependencies/,/^test/p' pyproject.toml | grep -oE '"[^"]+>=[0-9.]+' | sed -E 's/"|\[.*\]//g; s/>=/==/' > .venv-lowest/pins
 	.venv-lowest/bin/python -m pip install --quiet --disable-pip-version-check --constraint .venv-lowest/pins --editable '.[test]'
-	PATH=$$PATH:$(CURDIR)/$(BIN) .venv-lowest/bin/pytest --numprocesses 3 --dist worksteal
+	PATH=$$PATH:$(CURDIR)/$(BIN) .venv-lowest/bin/$(PYTEST)
 
 test-installs: $(INSTALLED)
 	$(BIN)/pytest --verbose tests/installs

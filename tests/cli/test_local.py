@@ -6,6 +6,7 @@ import sys
 
 import psutil
 import psycopg
+import pytest
 import redis
 from confluent_kafka.admin import AdminClient, NewTopic
 from elasticsearch import Elasticsearch
@@ -41,6 +42,7 @@ def test_dev_up_in_a_place_that_is_no_folder_is_told(tmp_path):
     assert (done.returncode, done.stderr.splitlines()[0].startswith("Cannot start servers in")) == (1, True)
 
 
+@pytest.mark.long
 def test_dev_servers_listen_on_loopback_keep_their_data_and_leave_no_process(tmp_path, stack):
     folder = tmp_path / "my servers"
     folder.mkdir(mode=0o700)  # under root, the servers' own user cannot enter it

@@ -9,10 +9,8 @@ POSTGRES = "postgresql://127.0.0.1:1/shop"
 
 
 def with_property(value):
-    return (
-        KAFKA,
-        f"{KAFKA}  properties:\n    sasl.password: {value}\n    security.protocol: sasl_plaintext\n    sasl.mechanism: PLAIN\n    sasl.username: me\n",
-    )
+    login = "    security.protocol: sasl_plaintext\n    sasl.mechanism: PLAIN\n    sasl.username: me\n"
+    return KAFKA, f"{KAFKA}  properties:\n    sasl.password: {value}\n{login}"
 
 
 def password(pipeline):

@@ -24,6 +24,7 @@ def rebuild(rig, stream):
     return "\n".join(said)
 
 
+@pytest.mark.long
 def test_snapshot_is_never_late_and_no_row_counts_twice(rig):
     rig.sql(PAYMENTS)
     pay(rig, (1, 1, "14:00"), (1, 2, "12:01"), (1, 4, "13:59"))
@@ -86,6 +87,7 @@ def test_rebuild_applies_new_logic_while_the_old_results_serve(rig):
     assert sum(f"{rig.name}.spend._build-" in name for name in rig.kafka.list_topics(timeout=20).topics) == 3
 
 
+@pytest.mark.long
 def test_lost_checkpoints_stop_the_stream_and_a_rebuild_tells_of_thinned_history(rig):
     rig.sql(PAYMENTS)
     configure(rig, ["payments"], {"spend": SPEND})
@@ -146,6 +148,7 @@ def test_crash_and_long_outage_resumes_from_before_the_last_checkpoint(rig, monk
     assert late_keys(rig, "spend") == [{"id": 3}]  # so the watermark outlasted the restart
 
 
+@pytest.mark.long
 def test_query_that_fails_on_a_row_is_reported_and_loses_nothing(rig):
     rig.sql(PAYMENTS)
     stream = {"inputs": {"p": {"from": "payments"}}, "sql": "SELECT id, CAST(note AS INT) n FROM p", "key": "id"}

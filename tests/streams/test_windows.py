@@ -77,6 +77,7 @@ def test_hopping_and_sliding_windows(rig):
     assert late_keys(rig, "hops") == late_keys(rig, "slides") == [{"id": 5}]
 
 
+@pytest.mark.long
 def test_sessions_that_merge_retract_their_results(rig):
     sessions = {"window": {"session": "5m"}, "watermark": "1m"}
     start(rig, closed=sessions, corrected=sessions | {"late": {"correct": "30m"}})

@@ -8,6 +8,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import pytest
+
 from tests.support.waiting import eventually
 from tests.worker.compaction import compact_eagerly, wait_until_compacted
 from tests.worker.items import SEARCH, assert_views_equal_table, searched, view_status
@@ -105,6 +107,7 @@ def test_searcher_loses_nothing_through_a_rebuild_with_changed_settings_and_its_
     assert_right(rig)
 
 
+@pytest.mark.long
 def test_searcher_loses_nothing_through_a_rebuild_from_a_compacted_topic(rig):
     start(rig)
     compact_eagerly(rig, "items", tombstones_ms=1000)
