@@ -14,7 +14,9 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, process: psutil.Process) -> "Usage":
-        return cls(process.memory_info().rss / 1e6, process.num_fds(), process.num_threads())
+        """Memory leaves out the pages of mapped files, which the kernel drops and reads again as it likes."""
+        memory = process.memory_info()
+        return cls((memory.rss - memory.shared) / 1e6, process.num_fds(), process.num_threads())
 
     def __str__(self) -> str:
         return f"{self.memory_mb:5.1f} MB {self.descriptors:4.0f} fds {self.threads:4.0f} threads"
