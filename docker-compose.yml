@@ -83,7 +83,7 @@ services:
       test: [CMD, /opt/kafka/bin/kafka-broker-api-versions.sh, --bootstrap-server, "127.0.0.1:9092"]
 
   elasticsearch:
-    image: docker.elastic.co/elasticsearch/elasticsearch:8.19.21
+    image: elasticsearch:8.19.21
     environment:
       discovery.type: single-node
       xpack.security.enabled: "false"

@@ -60,7 +60,7 @@ def test_demo_runs(homes, source, compiler, user, version):
         [wheel] = folder.glob("headrace-*.whl")
         run(programs / "pip", "install", f"{wheel}[local]")
     else:
-        run(programs / "pip", "install", f"headrace[local] @ git+{clone.as_uri()}")
+        run(programs / "pip", "install", f"headrace[local] @ git+file://localhost{clone}")  # an old pip wants a host
     shutil.rmtree(clone)
 
     decoder = run(programs / "python", "-c", "from cdc_postgres import compiled; print(compiled.describe())")

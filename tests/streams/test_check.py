@@ -5,7 +5,9 @@ import pytest
 from cdc.cli.options import describe_findings
 from cdc.errors import ConfigError
 from cdc.monitor.check import check
+from cdc.streams.building import blueprint_of
 from cdc.streams.script import scripts
+from cdc.streams.survey import input_schemas
 from tests.streams.streaming import PAYMENTS
 
 pytestmark = pytest.mark.usefixtures("jvm")
@@ -96,3 +98,12 @@ def test_generated_sql_is_printed_without_secrets(rig):
     write(rig, "sum(amount)", "sum(")
     with pytest.raises(ConfigError, match=r":13: streams.spend.compute.total"):
         list(scripts(rig.pipeline(), None))
+
+
+def test_state_ttl_is_in_the_plan_that_flink_runs(rig):
+    rig.sql(PAYMENTS)
+    write(rig, "  amount\n", "  sum(amount) AS total\n", "FROM p", "FROM p GROUP BY id\n    state_ttl: 90s")
+    pipeline = rig.pipeline()
+    context = pipeline.streams["large"].context
+    schemas = input_schemas(context, pipeline.connectors["store"].check((), ()).schemas)
+    assert set(re.findall(r'"ttl" ?: ?"([^"]*)"', blueprint_of(context, schemas, {}).plan)) == {"90000 ms"}
