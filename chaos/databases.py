@@ -61,7 +61,8 @@ class Databases:
         self.primary.stop(signal.SIGKILL)
         self.standby.start()
         self.primary, self.standby = self.standby, self.primary
-        self.query("SELECT pg_promote(wait_seconds => 300)")
+        # Not pg_promote(), whose wait the last of the recovery can cancel.
+        self.primary.run([self.primary.program("pg_ctl"), "promote", "--timeout=300", "-D", self.primary.data])
         self.make_standby()
 
     def wait_for_standby(self) -> None:
