@@ -157,7 +157,7 @@ class _Wait:
             raise Pending(f"No worker has set up the view {plan.label}.")
         self._require_same_topic(topic, standing.topic)
         if behind := lag(standing.positions, ends):
-            raise Pending(f"The view {plan.label} is {behind} offsets behind.")
+            raise Pending(f"The view {plan.label} is {behind:,} offset(s) behind.")
         if not (standing.generation.live or standing.missed_deletes):
             raise Pending(f"The view {plan.label} is being rebuilt.")
         self._observer.views[plan].make_readable(standing.generation)

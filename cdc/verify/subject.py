@@ -49,7 +49,7 @@ class Subject:
             positions = self.require_unchanged().positions
             self.patience.note(positions)
             if behind := lag(positions, ends):
-                raise Pending(f"The view {self.plan.label} is {behind} offsets behind.")
+                raise Pending(f"The view {self.plan.label} is {behind:,} offset(s) behind.")
 
         self.patience.until(attempt)
 

@@ -37,6 +37,23 @@ def test_only_embeds_that_need_nothing_are_on_and_the_notes_sql_is_enough_for_th
     assert_passes_check(rig)
 
 
+def test_embed_is_named_by_its_column_where_its_table_would_not_tell_it_apart(rig, init, take_suggestions):
+    rig.sql("""
+        CREATE TABLE ports (code text PRIMARY KEY); CREATE TABLE carriers (ref text PRIMARY KEY);
+        CREATE TABLE legs (id int PRIMARY KEY, origin text REFERENCES ports, destination text REFERENCES ports,
+                           previous int REFERENCES legs, carrier_ref text REFERENCES carriers)
+    """)
+    init()
+    take_suggestions()
+    assert embeds(rig)["legs_document"] == {
+        "origin_row",
+        "destination_row",
+        "previous_row",
+        "carrier",
+        "legs_by_previous",
+    }
+
+
 def test_long_array_is_off_whether_it_was_counted_or_estimated(rig, init, monkeypatch):
     rig.sql("""
         CREATE TABLE posts (id int PRIMARY KEY); INSERT INTO posts SELECT generate_series(1, 10);

@@ -38,14 +38,15 @@ class Routes:
 
     def named(self, oid: int, routes: Sequence[Route]) -> list[tuple[str, Route]]:
         names = Names(each.name for each in self._relations[oid].attributes)
-        ends = Counter(route[-1].end for route in routes if not route[0].forward)
-        return [(names.take(*self._wishes(route, ends[route[-1].end] > 1)), route) for route in routes]
+        ends = Counter((route[0].forward, route[-1].end) for route in routes)
+        return [(names.take(*self._wishes(each, ends[each[0].forward, each[-1].end] > 1)), each) for each in routes]
 
     def _wishes(self, route: Route, has_rival: bool) -> list[str]:
         first, last = route[0], route[-1]
         target = self._relations[last.end].name
         if first.forward:
-            return [_role(first.outer), target, f"{target}_row"]
+            plain = "" if has_rival or first.start == last.end else target
+            return [_role(first.outer), plain, f"{first.outer[-1]}_row"]
         if len(route) > 1:
             exact = f"{self._relations[first.end].name}_{_role(last.outer) or target}"
         else:
@@ -70,5 +71,5 @@ class Routes:
 
 def _role(columns: Sequence[str]) -> str:
     """`buyer` of `buyer_id` or `buyerId`. In a key of several columns, the last tends to be the telling one."""
-    match = re.fullmatch(r"(.+?)(_id|_ID|Id|ID|_code|_key|_uuid)", columns[-1])
+    match = re.fullmatch(r"(.+?)(_id|_ID|Id|ID|_code|_key|_ref|_uuid)", columns[-1])
     return match[1] if match else ""
