@@ -2,7 +2,10 @@
 
 import signal
 import time
+from contextlib import suppress
 from random import Random
+
+import redis
 
 from cdc.dev.server import Server
 from chaos.faults.scene import Scene
@@ -27,7 +30,8 @@ def crash_redis(scene: Scene, chance: Random) -> bool:
     """It comes back with its last dump, which may be a second old or many minutes."""
     with scene.turns["cache"]:
         if chance.random() < 0.7:
-            scene.stores.cache.save()
+            with suppress(redis.ResponseError):  # it is writing one by itself
+                scene.stores.cache.save()
             time.sleep(1)
         with scene.watcher.losing_data("cache"):
             return _crash(scene.cluster.cache, chance)

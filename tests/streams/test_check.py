@@ -106,4 +106,4 @@ def test_state_ttl_is_in_the_plan_that_flink_runs(rig):
     pipeline = rig.pipeline()
     context = pipeline.streams["large"].context
     schemas = input_schemas(context, pipeline.connectors["store"].check((), ()).schemas)
-    assert set(re.findall(r'"ttl" ?: ?"([^"]*)"', blueprint_of(context, schemas, {}).plan)) == {"90000 ms"}
+    assert set(re.findall(r'"ttl" ?: ?"([^"]*)"', blueprint_of(context, schemas, {}).plan)) == {"90 s"}
