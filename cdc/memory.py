@@ -21,14 +21,6 @@ def limit_heaps() -> None:
         _libc.mallopt(_M_ARENA_MAX, HEAPS)
 
 
-def releasing_environment() -> dict[str, str]:
-    """For a process whose Python objects should be given back too, after a backlog.
-
-    Python's own allocator keeps each megabyte in which one object is left, and so creeps up to the largest batch.
-    """
-    return {"PYTHONMALLOC": "malloc", **os.environ} if _is_glibc else dict(os.environ)
-
-
 def release_freed_memory() -> None:
     if _is_glibc:
         _libc.malloc_trim(0)

@@ -53,12 +53,14 @@ def take(consumer: Consumer, wait_seconds: float, most: int = MAX_RECORDS) -> tu
     return records, reached
 
 
-def read_until(kafka: Kafka, consumer: Consumer, at: dict[int, int], ends: Mapping[int, int]) -> Iterator[list[Record]]:
+def read_until(
+    kafka: Kafka, consumer: Consumer, at: dict[int, int], ends: Mapping[int, int], most: int = SCAN_RECORDS
+) -> Iterator[list[Record]]:
     """Reads until each partition has reached its end, moving `at` along."""
     moved = time.monotonic()
     while any(at[partition] < end for partition, end in ends.items()):
         with kafka.errors():
-            records, reached = take(consumer, 0.2, SCAN_RECORDS)
+            records, reached = take(consumer, 0.2, most)
         if reached:
             moved = time.monotonic()
             at |= reached
@@ -68,7 +70,7 @@ def read_until(kafka: Kafka, consumer: Consumer, at: dict[int, int], ends: Mappi
 
 
 def read_spans(
-    kafka: Kafka, topic: str, spans: Mapping[int, range]
+    kafka: Kafka, topic: str, spans: Mapping[int, range], most: int = SCAN_RECORDS
 ) -> Generator[tuple[list[Record], dict[int, range]], None, None]:
     """The records within these offsets, in batches, each with the offsets that it covers. Joins no group."""
     at = {partition: span.start for partition, span in spans.items() if span}
@@ -77,7 +79,7 @@ def read_spans(
     ends, done = {partition: spans[partition].stop for partition in at}, dict(at)
     with closing(kafka.consumer()) as consumer:
         consumer.assign([TopicPartition(topic, partition, offset) for partition, offset in at.items()])
-        for records in read_until(kafka, consumer, at, ends):
+        for records in read_until(kafka, consumer, at, ends, most):
             covered = {p: span for p, end in ends.items() if (span := range(done[p], min(at[p], end)))}
             done |= {partition: span.stop for partition, span in covered.items()}
             yield [record for record in records if record.offset < ends[record.partition]], covered

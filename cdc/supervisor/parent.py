@@ -12,7 +12,6 @@ import msgspec
 import structlog
 
 from cdc.backoff import Backoff
-from cdc.memory import releasing_environment
 from cdc.supervisor.child import EXIT_FATAL, Orders
 from cdc.supervisor.health import QUIET_SECONDS, Health, LoopHealth, ProcessHealth, State, judge
 from cdc.supervisor.heartbeat import Heartbeats
@@ -101,12 +100,8 @@ class Child:
         self._heartbeats = Heartbeats(ours)
         # In a process group of its own, so that Ctrl-C reaches it only through us.
         command = [sys.executable, "-P", "-m", "cdc.supervisor.child", self.name]
-        is_reader = self._loops == [self.name]  # which keeps the quicker allocator, since it bounds every rate
-        environment = None if is_reader else releasing_environment()
         try:
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, env=environment, process_group=0, pass_fds=[theirs]
-            )
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0, pass_fds=[theirs])
         finally:
             os.close(theirs)
         log.info("Started", component=self.name, pid=self._process.pid)  # `cdc.api` waits for this word

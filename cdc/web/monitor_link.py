@@ -10,7 +10,6 @@ from collections.abc import Collection
 import msgspec
 import structlog
 
-from cdc.memory import releasing_environment
 from cdc.monitor.watch import Look, blind_look
 from cdc.pipeline import Pipeline
 from cdc.web.monitor import NAME, Answer, Brief
@@ -27,9 +26,7 @@ class _Monitor:
         self._socket, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", "cdc.web.monitor", NAME]
-            self._process = subprocess.Popen(
-                command, stdin=theirs.fileno(), env=releasing_environment(), process_group=0
-            )
+            self._process = subprocess.Popen(command, stdin=theirs.fileno(), process_group=0)
         log.info("Started", component=NAME, pid=self._process.pid)
         threading.Thread(target=self._process.wait, daemon=True).start()  # so that it leaves no zombie
         self._unsent = msgspec.json.encode(brief) + b"\n"

@@ -16,6 +16,8 @@ log = structlog.get_logger()
 BATCH_LIFETIME_SECONDS = 60
 STRAGGLER_SECONDS = 20 * 60  # Linux gives up resending a request after about 15 minutes
 _TOGETHER_SECONDS = 5 * 60  # failures this close share a replay
+_REPLAY_RECORDS = 200  # Python keeps much of the memory of its largest batch, and a replay's are always full
+_BATCHES_A_STEP = 10
 
 
 @dataclass
@@ -49,7 +51,7 @@ class LateWrites:
         known |= {partition: min(start, known.get(partition, start)) for partition, start in starts.items()}
 
     def step(self) -> bool:
-        """Replay one batch, if a replay is due."""
+        """Replay a little, if a replay is due."""
         if not self._doubts or time.monotonic() < self._doubts[0].due:
             return False
         replay, self._replay = self._replay or self._replaying(self._doubts[0].starts), None  # an error ends it
@@ -72,8 +74,10 @@ class LateWrites:
         ends = context.positions(self._topic, generation, once=True)
         decoder = context.feed.decoder(context.view, generation)
         wanted = {partition: range(start, ends.get(partition, 0)) for partition, start in starts.items()}
-        for records, spans in read_spans(context.kafka, self._topic.name, wanted):
+        batches = read_spans(context.kafka, self._topic.name, wanted, _REPLAY_RECORDS)
+        for number, (records, spans) in enumerate(batches):
             batch = Batch.out_of_turn(decoder.decode(records).changes, time.monotonic() + BATCH_LIFETIME_SECONDS)
             context.view.apply_deletes(generation, batch)
             starts |= {partition: span.stop for partition, span in spans.items()}
-            yield
+            if number % _BATCHES_A_STEP == 0:
+                yield

@@ -27,14 +27,6 @@ def test_running_loop_releases_memory_again_and_again(rig, monkeypatch, loop):
     eventually(lambda: len(releases) >= 2)
 
 
-def test_workers_run_on_the_allocator_that_can_be_trimmed_and_readers_do_not(rig):
-    prepare(rig, search=None)
-    running = rig.run()
-    rig.wait()
-    allocators = {name: running.child(name).environ().get("PYTHONMALLOC") for name in ("store", "cache")}
-    assert allocators == {"store": None, "cache": "malloc"}
-
-
 def test_looking_at_topics_leaves_no_objects_behind(rig):
     prepare(rig)
     kafka, names = rig.pipeline().kafka, [f"{rig.name}.{number}" for number in range(10)]
