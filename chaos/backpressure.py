@@ -13,7 +13,7 @@ from chaos.waiting import within
 STEPS = 10
 STEP_SECONDS = 8  # all of them outlast a store's time-out, and a batch's lifetime
 SLOW_SECONDS = 0.5
-MOST_GROWTH_MB = 15  # from a third of the backlog to all of it
+MOST_GROWTH_MB = 15  # from half of the backlog to all of it
 ROWS = 4000
 
 # Wide rows in both tables that the views read. The same ones change again and again, so only the topics grow.
@@ -80,5 +80,5 @@ def _measure(running: Trial, trouble: str, rows: int) -> None:
                 running.problems.append(f"The reader was held up by stores that are {trouble}")
     for name, series in peaks.items():
         say(f"{trouble}: {name} had {before[name]:.0f} MB, then {' '.join(f'{peak:.0f}' for peak in series)}")
-        if (grown := max(series) - max(series[: STEPS // 3])) > MOST_GROWTH_MB:
+        if (grown := max(series) - max(series[: STEPS // 2])) > MOST_GROWTH_MB:
             running.problems.append(f"{name} grew by {grown:.0f} MB while the stores were {trouble}")

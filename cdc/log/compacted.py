@@ -20,6 +20,10 @@ class CompactedTopic:
         self._consumer: Consumer | None = None
         self._at: dict[int, int] = {}
 
+    @property
+    def exists(self) -> bool:
+        return self._topic is not None
+
     def catch_up(self, settled: bool = False) -> Self:
         """Read all that is committed. If `settled`, never wait for an open transaction, and maybe miss the last."""
         topic = topics.find(self._kafka, self.name)

@@ -98,7 +98,11 @@ def end_offsets(kafka: Kafka, topic: Topic, settled: bool = False) -> dict[int, 
     request = {TopicPartition(topic.name, number): latest for number in range(topic.partitions)}
     with kafka.admin() as admin:
         answers = admin.list_offsets(request, isolation_level=level, request_timeout=REQUEST_SECONDS)
-        return {partition.partition: answer.result().offset for partition, answer in answers.items()}
+        ends = {partition.partition: answer.result().offset for partition, answer in answers.items()}
+        # librdkafka gives this in place of an error when a leader does not reply. It would pass for an empty topic.
+        if min(ends.values()) < 0:
+            raise KafkaException(KafkaError(KafkaError._TRANSPORT, f"no end of {topic.name} was given"))
+        return ends
 
 
 def delete(kafka: Kafka, names: Collection[str]) -> list[str]:

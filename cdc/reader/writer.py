@@ -42,6 +42,8 @@ class LogWriter:
         with Checkpoint(kafka, names) as checkpoint:
             head = checkpoint.catch_up().head()
             self._sources = checkpoint.sources()
+            if not checkpoint.exists:  # a broker that lags must not make this look like a first start
+                raise TransientError(f"Kafka has stopped listing the topic {checkpoint.name}.")
         with Schemas(kafka, names) as self._published:
             if self._published.catch_up().is_empty():
                 time.sleep(max(0, numbering_is_known - time.monotonic()))
