@@ -1,16 +1,24 @@
-"""Failures of Kafka that its client library turns into a crash."""
+"""Failures of Kafka that its client library turns into a crash, or into a wrong answer."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 from confluent_kafka import KafkaError, KafkaException
 
+from cdc.config.settings import KafkaSettings
 from cdc.errors import TransientError
-from cdc.log import group_offsets
+from cdc.log import group_offsets, topics
+from cdc.log.clients import Kafka
+from cdc.log.names import InternalTopics
 from cdc.log.topics import Topic
+from cdc.reader.writer import LogWriter
 from cdc.sink import Generation, Origin
 from cdc.worker.context import Context
+from chaos.brokers import Broker
+from tests.support.waiting import eventually
 from tests.worker.items import prepare
+
+LIST_OFFSETS = (2).to_bytes(2)
 
 
 def test_process_outlives_a_look_at_positions_that_timed_out(rig, link, monkeypatch):
@@ -24,6 +32,32 @@ def test_process_outlives_a_look_at_positions_that_timed_out(rig, link, monkeypa
             impatient.setattr(group_offsets, "REQUEST_SECONDS", 0.5)
             context.positions(topic, generation)
         assert context.positions(topic, generation) == {0: 0, 1: 0}
+
+
+def test_reader_never_takes_a_checkpoint_that_it_could_not_read_for_none(own_server, link, monkeypatch):
+    peers = []
+    peers.append(own_server(Broker, start=False, peers=peers, cluster="A" * 21 + "Q", links={"proxied": link}))
+    peers[0].start()
+    kafka, names = Kafka(KafkaSettings(brokers=peers[0].routes["proxied"]), "shop"), InternalTopics("shop", "store")
+    with closing(eventually(lambda: opened(kafka, names))) as writer:
+        writer.commit(b"7")
+
+    link.doomed_write = lambda request: request[4:6] == LIST_OFFSETS
+    with pytest.raises(TransientError, match="does not answer"):
+        LogWriter(kafka, names)
+    assert link.reply_lost.is_set()
+    link.doomed_write = None
+
+    with monkeypatch.context() as lagging, pytest.raises(TransientError, match="stopped listing"):
+        lagging.setattr(topics, "find", lambda *_: None)
+        LogWriter(kafka, names)
+    with closing(eventually(lambda: opened(kafka, names))) as writer:
+        assert writer.position == b"7"
+
+
+def opened(kafka, names):
+    with suppress(TransientError), kafka.errors():
+        return LogWriter(kafka, names)
 
 
 def test_fencing_that_the_library_reports_from_inside_a_callback_is_transient(rig):
