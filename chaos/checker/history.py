@@ -60,6 +60,7 @@ class History:
         self._reached: dict[int, int] = {}
         self._read_up_to: dict[int, int] = {}
         self._unknown: list[Record] = []
+        self._refreshed = False
 
     def learn(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
@@ -83,7 +84,7 @@ class History:
         reached = self._reached.get(record.id, 0)
         self._reached[record.id] = max(seq, reached)
         if record.op == "r":
-            self._read_up_to[record.id] = seq
+            self._read_up_to[record.id], self._refreshed = seq, True
         elif seq in self._seen:
             return [f"doubled: {self.table} has {record} twice"]
         else:
@@ -95,9 +96,11 @@ class History:
     def close_round(self, had_gap: bool, lost_commits: bool) -> list[str]:
         """Call once the topic has been read to its end. A gap skips changes, and a failover can undo some."""
         missing = [each for each in self._unseen.values() if self._read_up_to.get(each.id, 0) < each.seq]
+        if self._refreshed:  # around DDL, a change may be left to a refresh, which leaves out a row that changes again
+            missing = [each for each in missing if self._reached.get(each.id, 0) < each.seq]
         problems = [] if had_gap else [f"missing: {self.table} lacks {each}" for each in missing]
         problems += [] if lost_commits else [f"never committed: {self.table} has {each}" for each in self._unknown]
-        self._unseen, self._unknown = {}, []
+        self._unseen, self._unknown, self._refreshed = {}, [], False
         return problems
 
     def _place(self, record: Record) -> int | None:

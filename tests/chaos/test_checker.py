@@ -46,6 +46,8 @@ def judged(records, had_gap=False, lost_commits=False):
         ([CREATE, DELETE], {}, ["missing"]),
         ([CREATE, DELETE], {"had_gap": True}, []),
         ([CREATE, READ_SECOND, DELETE], {}, []),
+        ([CREATE, READ_FIRST, DELETE], {}, []),
+        ([CREATE, READ_FIRST], {}, ["missing"] * 2),
         ([CREATE, UPDATE, UNDONE, DELETE], {}, ["never committed"]),
         ([CREATE, UPDATE, UNDONE, DELETE], {"lost_commits": True}, []),
     ],
