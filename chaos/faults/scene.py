@@ -28,10 +28,10 @@ class Scene:
     turns: dict[object, threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
 
     def try_query(self, statement: str) -> list[tuple[Any, ...]] | None:
-        """None if another fault got in its way."""
+        """None if another fault got in its way, or the reader dropped a slot first."""
         try:
             return self.cluster.databases.query(statement)
-        except (psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction):
+        except (psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction, psycopg.errors.UndefinedObject):
             return None
 
     def reading(self) -> tuple[Copy, int] | None:
