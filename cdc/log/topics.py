@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
-from confluent_kafka.admin import ConfigResource, NewTopic, OffsetSpec  # type: ignore[attr-defined]
+from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic, OffsetSpec  # type: ignore[attr-defined]
 from msgspec import Struct
 
 from cdc.batching import batched
@@ -93,16 +93,20 @@ def end_offsets(kafka: Kafka, topic: Topic, settled: bool = False) -> dict[int, 
     The settled end stops before open transactions, and can lag one whose commit has already returned. So only
     the other one is sure to lie past all that was committed.
     """
-    level = IsolationLevel.READ_COMMITTED if settled else IsolationLevel.READ_UNCOMMITTED
-    latest = OffsetSpec.latest()  # type: ignore[no-untyped-call]
-    request = {TopicPartition(topic.name, number): latest for number in range(topic.partitions)}
     with kafka.admin() as admin:
-        answers = admin.list_offsets(request, isolation_level=level, request_timeout=REQUEST_SECONDS)
-        ends = {partition.partition: answer.result().offset for partition, answer in answers.items()}
-        # librdkafka gives this in place of an error when a leader does not reply. It would pass for an empty topic.
-        if min(ends.values()) < 0:
-            raise KafkaException(KafkaError(KafkaError._TRANSPORT, f"no end of {topic.name} was given"))
-        return ends
+        ends = _ask_for_ends(admin, [topic], settled)
+        return {number: _end(topic, answer) for number, answer in ends[topic].items()}
+
+
+def total_ends(kafka: Kafka, wanted: Collection[Topic]) -> dict[str, int]:
+    """In one request. A topic with a partition that does not answer is left out, and spoils no other's figure."""
+    totals: dict[str, int] = {}
+    if wanted:
+        with kafka.admin() as admin:
+            for topic, answers in _ask_for_ends(admin, wanted, settled=False).items():
+                with suppress(KafkaException):
+                    totals[topic.name] = sum(_end(topic, answer) for answer in answers.values())
+    return totals
 
 
 def delete(kafka: Kafka, names: Collection[str]) -> list[str]:
@@ -131,6 +135,21 @@ def result_unless(answer: Future[Any], *harmless: int) -> Any:
         if exception.args[0].code() not in harmless:
             raise
         return None
+
+
+def _ask_for_ends(admin: AdminClient, wanted: Collection[Topic], settled: bool) -> dict[Topic, dict[int, Future[Any]]]:
+    level = IsolationLevel.READ_COMMITTED if settled else IsolationLevel.READ_UNCOMMITTED
+    latest = OffsetSpec.latest()  # type: ignore[no-untyped-call]
+    request = {TopicPartition(topic.name, number): latest for topic in wanted for number in range(topic.partitions)}
+    answers = admin.list_offsets(request, isolation_level=level, request_timeout=REQUEST_SECONDS)
+    return {topic: {n: answers[TopicPartition(topic.name, n)] for n in range(topic.partitions)} for topic in wanted}
+
+
+def _end(topic: Topic, answer: Future[Any]) -> int:
+    # librdkafka gives a negative end, and no error, when a leader does not reply. It would pass for an empty topic.
+    if (end := int(answer.result().offset)) < 0:
+        raise KafkaException(KafkaError(KafkaError._TRANSPORT, f"no end of {topic.name} was given"))
+    return end
 
 
 def _milliseconds(length: timedelta) -> str:

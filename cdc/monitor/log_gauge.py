@@ -1,19 +1,14 @@
 """Measures a connector's side of Kafka: its checkpoint, its topics and its dead letters."""
 
 import threading
-from collections import Counter, deque
-from collections.abc import Collection
+from collections import deque
 from typing import NamedTuple
-
-from confluent_kafka import IsolationLevel, TopicPartition
-from confluent_kafka.admin import OffsetSpec  # type: ignore[attr-defined]
 
 from cdc.log import topics
 from cdc.log.checkpoint import HEAD_KEY, Checkpoint, Head, SourceRecord
-from cdc.log.clients import REQUEST_SECONDS, Kafka
+from cdc.log.clients import Kafka
 from cdc.log.names import InternalTopics
 from cdc.log.records import Record
-from cdc.log.topics import Topic
 from cdc.monitor.digests import letters_digest
 from cdc.monitor.figures import Letter, TableStatus
 from cdc.monitor.observer import source_problem
@@ -68,7 +63,7 @@ class LogGauge:
         with self._turn:
             records, head, delay = self.sources(), self._checkpoint.head(), self._checkpoint.delay_seconds()
         found = topics.describe(self._kafka, records)
-        written, letters = _written(self._kafka, found.values()), self._letters.current()
+        written, letters = topics.total_ends(self._kafka, found.values()), self._letters.current()
         tables = [
             TableStatus(
                 record.name,
@@ -86,22 +81,3 @@ class LogGauge:
     def close(self) -> None:
         with self._turn:
             self._checkpoint.close()
-
-
-def _written(kafka: Kafka, wanted: Collection[Topic]) -> dict[str, int]:
-    """In one request. A topic with a partition that does not answer is left out, and spoils no other's figure."""
-    if not wanted:
-        return {}
-    latest = OffsetSpec.latest()  # type: ignore[no-untyped-call]
-    request = {TopicPartition(topic.name, number): latest for topic in wanted for number in range(topic.partitions)}
-    sums: Counter[str] = Counter()
-    silent = set()
-    with kafka.admin() as admin:
-        level = IsolationLevel.READ_UNCOMMITTED
-        answers = admin.list_offsets(request, isolation_level=level, request_timeout=REQUEST_SECONDS)
-        for partition, answer in answers.items():
-            if answer.exception() or answer.result().offset < 0:
-                silent.add(partition.topic)
-            else:
-                sums[partition.topic] += answer.result().offset
-    return {topic: total for topic, total in sums.items() if topic not in silent}
