@@ -19,7 +19,7 @@ from cdc.worker.late_writes import BATCH_LIFETIME_SECONDS, LateWrites
 log = structlog.get_logger()
 
 READ_AHEAD_RECORDS = 1000  # while the store works on a batch this large, the next one is read
-_PLACELESS_SECONDS = 0.02  # to wait for records that will be dropped, since our place is not known
+_PLACELESS_SECONDS = 0.02  # for a poll that only keeps us in the group, since our place is not known
 
 
 class _Stretch(NamedTuple):
@@ -84,8 +84,11 @@ class Follower:
 
     def _read(self, wait_seconds: float, taken: dict[int, int]) -> _Stretch | None:
         """What follows the offsets that are `taken` but not yet committed. None if we must find our place first."""
-        placeless = self._next is None and self._assigned
-        records, reached = take(self._consumer, _PLACELESS_SECONDS if placeless else wait_seconds)
+        if self._next is None and self._assigned:
+            # Until `_find_place`, which needs the store. Or we would fetch the whole backlog, only to drop it.
+            self._consumer.pause([TopicPartition(self._topic.name, partition) for partition in self._assigned])
+            wait_seconds = _PLACELESS_SECONDS
+        records, reached = take(self._consumer, wait_seconds)
         if self._next is None or (now := time.monotonic()) > self._deadline:
             return None
         self._deadline, starts = now + BATCH_LIFETIME_SECONDS, self._next | taken

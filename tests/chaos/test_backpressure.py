@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from contextlib import contextmanager
+from itertools import count
 from urllib.parse import urlsplit
 
 import pytest
@@ -12,9 +13,29 @@ from cdc.worker import follower
 from cdc.worker.shaped_view import ShapedView
 from chaos.backpressure import TROUBLES
 from tests.support.waiting import eventually
-from tests.worker.items import CACHE, assert_views_equal_table, cached, searched, streaming
+from tests.worker.items import CACHE, assert_views_equal_table, cached, prepare, searched, stepped_worker, streaming
 
 BATCH = 1000
+MANY_CHANGES = "DO $$ BEGIN FOR round IN 1..500 LOOP UPDATE items SET name = round; END LOOP; END $$"
+
+
+@pytest.fixture
+def taken(monkeypatch):
+    """How many records each worker's consumer has given, in batches of `BATCH`."""
+    counts = Counter()
+
+    def take_and_count(consumer, wait_seconds):
+        found, reached = records.take(consumer, wait_seconds, BATCH)
+        counts[id(consumer)] += len(found)
+        return found, reached
+
+    monkeypatch.setattr(follower, "take", take_and_count)
+    return counts
+
+
+def route_through(rig, link, variable):
+    port = urlsplit(rig.addresses[variable]).port
+    rig.environment[variable] = rig.addresses[variable].replace(f":{port}", f":{link.route(port)}")
 
 
 def assert_reader_frees_the_wal(rig):
@@ -44,8 +65,7 @@ def blocked(monkeypatch, applies_to):
     ("variable", "behind", "current"), [("ELASTICSEARCH_URL", searched, cached), ("REDIS_URL", cached, searched)]
 )
 def test_store_in_trouble_holds_up_neither_the_reader_nor_the_other_store(rig, link, variable, behind, current):
-    port = urlsplit(rig.addresses[variable]).port
-    rig.environment[variable] = rig.addresses[variable].replace(f":{port}", f":{link.route(port)}")
+    route_through(rig, link, variable)
     streaming(rig)
     for name, trouble in TROUBLES.items():
         with trouble(link):
@@ -56,22 +76,31 @@ def test_store_in_trouble_holds_up_neither_the_reader_nor_the_other_store(rig, l
     assert_views_equal_table(rig)
 
 
-def test_blocked_view_takes_two_batches_at_most_while_its_neighbour_takes_all(rig, monkeypatch):
+def test_blocked_view_takes_two_batches_at_most_while_its_neighbour_takes_all(rig, monkeypatch, taken):
     streaming(rig, search=None, cache=CACHE | {"other": {"from": "items", "as": "json", "key": "other:{id}"}})
     stuck = rig.cache.hget(f"_cdc:{rig.name}:cache:items:meta", "generation")
-    taken = Counter()
-
-    def take_and_count(consumer, wait_seconds):
-        found, reached = records.take(consumer, wait_seconds, BATCH)
-        taken[id(consumer)] += len(found)
-        return found, reached
-
-    monkeypatch.setattr(follower, "take", take_and_count)
     with blocked(monkeypatch, lambda generation: generation.id == stuck):
-        rig.sql("DO $$ BEGIN FOR round IN 1..500 LOOP UPDATE items SET name = round; END LOOP; END $$")
+        rig.sql(MANY_CHANGES)
         assert_reader_frees_the_wal(rig)
         eventually(lambda: cached(rig, "other:") == rig.table_rows("items"))
         by_the_blocked, by_its_neighbour = sorted(taken.values())
         assert by_its_neighbour >= 10 * BATCH
         assert by_the_blocked <= 2 * (BATCH + 50)  # records are taken 50 at a time
     assert_views_equal_table(rig)
+
+
+def test_worker_leaves_the_backlog_in_kafka_while_its_store_is_away(rig, link, taken):
+    route_through(rig, link, "REDIS_URL")
+    prepare(rig, search=None)
+    rig.start("store")
+    with stepped_worker(rig) as step_until:
+        step_until(lambda: cached(rig) == rig.table_rows("items"))
+        taken.clear()
+        with link.cut():
+            rig.sql(MANY_CHANGES)
+            assert_reader_frees_the_wal(rig)
+            step_until(taken.total)
+            retries = count()
+            step_until(lambda: next(retries) == 20)
+            assert taken.total() <= 2 * (BATCH + 50)
+        step_until(lambda: cached(rig) == rig.table_rows("items"))
