@@ -33,7 +33,10 @@ class Log:
         admin = AdminClient(dict(self._config))
         request = {TopicPartition(*place): OffsetSpec.latest() for place in self._next}  # type: ignore[no-untyped-call]
         answers = admin.list_offsets(request, isolation_level=IsolationLevel.READ_UNCOMMITTED, request_timeout=20)
-        return {(place.topic, place.partition): answer.result().offset for place, answer in answers.items()}
+        ends = {(place.topic, place.partition): answer.result().offset for place, answer in answers.items()}
+        if any(end < 0 for end in ends.values()):  # librdkafka's way to say that a leader did not reply
+            raise KafkaException(KafkaError(KafkaError._TRANSPORT))
+        return ends
 
     def _read(self, ends: dict[tuple[str, int], int], deadline: float) -> Iterator[tuple[str, Record]]:
         settings = {"group.id": "checker", "enable.auto.commit": False, "enable.partition.eof": True}

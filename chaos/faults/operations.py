@@ -26,9 +26,13 @@ _WITH_EXTRA = [
 
 
 def drop_slot(scene: Scene, chance: Random) -> bool:
+    def drop() -> bool:
+        dropped = scene.try_query(_DROP_SLOT)
+        scene.had_gap |= dropped != []  # a statement that failed may have dropped it first
+        return bool(dropped)
+
     with scene.turns["postgres"]:
-        scene.had_gap = True
-        return within(10, lambda: scene.try_query(_DROP_SLOT))
+        return within(10, drop)
 
 
 def flush_redis(scene: Scene, chance: Random) -> bool:

@@ -41,6 +41,8 @@ def kill_copy(scene: Scene, chance: Random) -> bool:
         return copy.child(READER) is not None
 
     with scene.turns[copy]:
+        if not copy.running:  # the restart would hide that from the checker
+            scene.problems.append(f"{copy.name} had stopped by itself")
         copy.stop()
         if not within(300, has_started):
             scene.problems.append(f"{copy.name} does not start again")
