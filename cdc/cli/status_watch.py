@@ -14,7 +14,7 @@ from rich.text import Text
 
 from cdc.cli.options import print_json, printable
 from cdc.cli.status_text import connector_text, duration_text, remarks, status_console, views_table
-from cdc.monitor.watch import Look, Watch
+from cdc.monitor.watch import LAGGING_SECONDS, Look, Watch
 from cdc.pipeline import Pipeline
 
 REDRAW_SECONDS = 2
@@ -43,7 +43,7 @@ def watch_status(pipeline: Pipeline, as_json: bool) -> NoReturn:
 
 def frame(look: Look, height: int | None = None) -> RenderableType:
     """In a window of limited `height`, each list keeps what needs attention and what is busiest."""
-    status, notes = look.status, remarks(look.status)
+    status, notes = look.status, [*remarks(look.status), *_delays(look)]
     letters = [printable(f"{each.place} {each.key}: {each.reason}") for each in look.letters[:SHOWN_LETTERS]]
     lists = len(status.connectors) + 1
     fixed = 7 + sum(10 if each.stream else 6 for each in status.connectors) + 5 + len(letters) + 2 * len(notes)
@@ -66,8 +66,17 @@ def frame(look: Look, height: int | None = None) -> RenderableType:
 
 
 def _print_as_json(look: Look) -> None:
-    rest = {name: getattr(look, name) for name in ("write_rates", "apply_rates", "reader_lags")}
+    rest = {name: getattr(look, name) for name in ("write_rates", "apply_rates", "reader_lags", "standstills")}
     print_json({"ok": look.healthy, **msgspec.to_builtins(look.status), **rest})
+
+
+def _delays(look: Look) -> Iterator[str]:
+    """Those that no table shows."""
+    for name, seconds in look.reader_lags.items():
+        if seconds > LAGGING_SECONDS:
+            yield f"The reader of {name} is {duration_text(seconds)} behind."
+    if stuck := [label for label, seconds in look.standstills.items() if seconds > LAGGING_SECONDS]:
+        yield f"The rebuild of {', '.join(stuck)} has not moved for over {LAGGING_SECONDS} s. Check its workers."
 
 
 def _rest(listed: Sequence[object], rows: int | None) -> Iterator[Text]:

@@ -28,6 +28,21 @@ class Rate:
         return (last - first) / (last_at - first_at) if len(points) > 1 else None
 
 
+class Standstill:
+    """For how long something with work to do has been seen at the same place."""
+
+    def __init__(self) -> None:
+        self._waiting: tuple[Hashable, float] | None = None  # where, and since when
+
+    def note(self, at: float, place: Hashable, has_work: bool) -> float:
+        if not has_work:
+            self._waiting = None
+            return 0
+        if self._waiting is None or self._waiting[0] != place:
+            self._waiting = place, at
+        return at - self._waiting[1]
+
+
 class ReaderLag:
     """How late the last batch was, and for how long since then the source has been seen to hold more.
 
@@ -35,12 +50,8 @@ class ReaderLag:
     """
 
     def __init__(self) -> None:
-        self._waiting: tuple[int | None, float] | None = None  # behind which checkpoint, and since when
+        self._standstill = Standstill()
 
     def note(self, at: float, behind_bytes: int, checkpoint_ms: int | None, delay_seconds: float) -> float:
-        if behind_bytes <= 0:
-            self._waiting = None
-            return 0
-        if self._waiting is None or self._waiting[0] != checkpoint_ms:
-            self._waiting = checkpoint_ms, at
-        return delay_seconds + at - self._waiting[1]
+        waited = self._standstill.note(at, checkpoint_ms, behind_bytes > 0)
+        return delay_seconds + waited if behind_bytes > 0 else 0

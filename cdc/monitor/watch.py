@@ -14,7 +14,7 @@ from cdc.monitor.log_gauge import LogGauge
 from cdc.monitor.sampler import Pace, Sample, Sampler
 from cdc.monitor.sink_gauge import SinkGauge, unmeasured
 from cdc.monitor.status import connector_status
-from cdc.monitor.trends import GAP_SECONDS, Rate, ReaderLag
+from cdc.monitor.trends import GAP_SECONDS, Rate, ReaderLag, Standstill
 from cdc.pipeline import Pipeline
 
 PATIENCE_SECONDS = 4
@@ -54,12 +54,14 @@ class Look(Struct):
     reader_lags: dict[str, float] = {}  # seconds, by connector
     letters: list[Letter] = []  # the newest few, newest first
     history: list[Moment] = []
+    standstills: dict[str, float] = {}  # seconds that a rebuild has not moved, by label. Its lag says nothing.
 
     @property
     def healthy(self) -> bool:
         """Seen from outside, a process that has stalled shows only as lag."""
-        lags = [*self.reader_lags.values(), *(view.lag_seconds or 0 for view in self.status.views if view.live)]
-        return self.status.healthy and max(lags, default=0) <= LAGGING_SECONDS
+        lags = (view.lag_seconds or 0 for view in self.status.views if view.live)
+        worst = max([*self.reader_lags.values(), *lags, *self.standstills.values()], default=0)
+        return self.status.healthy and worst <= LAGGING_SECONDS
 
     def knows(self, component: str, part: Part) -> bool:
         return any((each.component, each.part, each.problem) == (component, part, None) for each in self.freshness)
@@ -100,6 +102,7 @@ class Watch:
         self._gauges = {name: SinkGauge(pipeline, name, logs) for name in pipeline.sinks if not only or name in only}
         self._samplers = {(name, part): self._sampler(name, part, pace) for name, part in _parts(pipeline, only)}
         self._reader_lags = {name: ReaderLag() for name in pipeline.connectors if not only or name in only}
+        self._standstills = {plan.label: Standstill() for plan in pipeline.views}
         self._write_rates: dict[str, Rate] = {}
         self._apply_rates: dict[str, Rate] = {}
         self._history: deque[Moment] = deque()
@@ -156,6 +159,10 @@ class Watch:
         views, letters = sample.value or ([unmeasured(plan, sample.problem) for plan in plans], [])
         look.status.views += views
         look.letters += letters
+        for view in views:
+            if view.lag is not None and not view.live:
+                place = view.generation, view.applied
+                look.standstills[view.label] = self._standstills[view.label].note(sample.began, place, view.lag > 0)
         return views
 
     def _with_moment(self, moment: Moment) -> list[Moment]:

@@ -23,11 +23,12 @@ from cdc.log.notes import now_ms
 from cdc.monitor.log_gauge import LogGauge
 from cdc.monitor.sampler import Pace, Sampler
 from cdc.monitor.status import status
-from cdc.monitor.trends import Rate, ReaderLag
+from cdc.monitor.trends import Rate, ReaderLag, Standstill
 from cdc.monitor.watch import Watch
 from cdc.supervisor.health import Health
 from cdc.web import monitor_link
 from cdc.web.metrics import render
+from cdc.worker.context import Context
 from cdc_postgres import PostgresConnector
 from tests.support.waiting import eventually
 from tests.web.samples import NOON_MS, large_look
@@ -88,6 +89,25 @@ def test_lag_in_seconds_is_the_age_of_the_oldest_record_that_a_view_lacks(shop, 
     level = eventually(lambda: (now := scrape(watch.look(60)))("cdc_view_lag_records") == 0 and now)
     assert level("cdc_view_lag_seconds") == 0
     assert level("cdc_view_records_total") == idle("cdc_view_records_total") + behind("cdc_view_lag_records")
+
+
+def test_rebuild_that_no_worker_fills_needs_attention(shop, watching, monkeypatch):
+    monkeypatch.setattr("cdc.monitor.watch.LAGGING_SECONDS", 0.5)
+    shop.start("store")
+    worker = shop.start("cache")
+    shop.wait()
+    worker.stop()
+    with closing(Context(pipeline := shop.pipeline(), pipeline.view("item"))) as context:
+        [live] = known = context.view.generations()
+        supply = context.feed.supply(topics.find(pipeline.kafka, live.origin.topic), known)
+        context.view.create(supply.origin, supply.schema, known)
+
+    watch = watching()
+    stuck = eventually(lambda: (look := watch.look(60)).standstills["cache.item"] > 0.5 and look)
+    stuck.reader_lags.clear()
+    assert stuck.status.healthy and not stuck.healthy
+    shop.start("cache")
+    eventually(lambda: (look := watch.look(60)).healthy and not look.standstills)
 
 
 def test_reader_that_catches_up_reports_how_late_its_batch_was(shop):
@@ -221,6 +241,12 @@ def test_reader_lag_is_not_the_age_of_a_quiet_databases_checkpoint():
     assert [lag.note(*step) for step in steps] == [0, 0, 30, 35, 0]
 
 
+def test_standstill_ends_with_each_move_and_when_nothing_waits():
+    seen = [(0, "a", True), (50, "a", True), (60, "b", True), (70, "b", True), (80, "b", False), (90, "b", True)]
+    standstill = Standstill()
+    assert [standstill.note(*each) for each in seen] == [0, 50, 0, 10, 0, 0]
+
+
 def test_stream_and_refresh_are_in_the_metrics_and_a_name_stays_a_label():
     look = large_look(3)
     name = look.status.connectors[0].tables[1].name = 'a"} 1\ncdc_alive{x="\\'
@@ -251,6 +277,16 @@ def test_watch_calls_no_pipeline_healthy_that_lags_by_minutes():
     assert look.healthy
     look.reader_lags["store"] = 61
     assert not look.healthy
+
+
+def test_watch_names_a_late_reader_and_a_rebuild_that_stands_still(capsys):
+    look = large_look(tables=2)
+    look.reader_lags, look.standstills = {"store": 180, "spend": 3}, {"search.t000": 61, "search.t001": 3}
+    Console(width=120).print(frame(look))
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        "The reader of store is 3 min behind.",
+        "The rebuild of search.t000 has not moved for over 60 s. Check its workers.",
+    ]
 
 
 def test_watch_fits_200_tables_in_a_window_and_keeps_those_that_matter():

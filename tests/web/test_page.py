@@ -106,6 +106,17 @@ def test_200_tables_and_a_stream_are_drawn_with_trouble_first_and_can_be_filtere
         page.evaluate("markup => document.body.innerHTML = markup", MARKUP)
 
 
+def test_only_a_rebuild_that_stands_still_needs_attention(page):
+    look = large_look(tables=3)
+    for view, seconds in zip(look.status.views, [61, 5], strict=False):
+        view.live, look.standstills[view.label] = False, seconds
+    routes = Routes(lambda: look, lambda: Health([]))
+    page.goto(f"http://{serve(Address('127.0.0.1', 0), routes, [])}/")
+    expect(page.locator(".view", has_text="search.t000")).to_contain_text("rebuild stuck")
+    expect(page.locator(".view", has_text="search.t001")).to_contain_text("rebuilding")
+    expect(page.get_by_text("The rebuild has not moved for over 60 s").first).to_be_visible()
+
+
 def test_server_refuses_other_hosts_other_methods_and_other_files(large_site):
     for path in ("/", "/status.json", "/metrics", "/healthz"):
         hosts = ("localhost:1", "CDC.example.com", "rebound.example.com")

@@ -11,12 +11,12 @@ export const isTrouble = (tone) => tone === "bad" || tone === "warn";
 
 export function model(report) {
   const loops = new Map(report.processes.flatMap((each) => each.loops).map((loop) => [loop.name, loop]));
-  const [writeRates, applyRates, readerLags] = [report.write_rates, report.apply_rates, report.reader_lags].map(
-    (each) => new Map(Object.entries(each)),
+  const [writeRates, applyRates, readerLags, standstills] = ["write_rates", "apply_rates", "reader_lags", "standstills"].map(
+    (name) => new Map(Object.entries(report[name])),
   );
   const views = report.status.views.map((view) => {
     const label = `${view.sink}.${view.name}`;
-    return { ...view, label, rate: applyRates.get(label), ...judgeView(view, loops.get(label)) };
+    return { ...view, label, rate: applyRates.get(label), ...judgeView(view, loops.get(label), standstills.get(label)) };
   });
   const streams = report.status.connectors.filter((each) => each.stream);
   const lane = (topic, table) => {
@@ -61,12 +61,15 @@ function judgeTable(table, connector) {
   return connector.reading && connector.state !== "stalled" ? { tone: "good", state: "streaming" } : { tone: "idle", state: "waiting" };
 }
 
-function judgeView(view, loop) {
+function judgeView(view, loop, standstill) {
   const own = judgeLoop(loop);
   if (isTrouble(own?.tone)) return own;
   if (view.problem) return { tone: "bad", state: view.generation ? "needs a rebuild" : "unknown", why: view.problem };
   if (own) return own;
   if (!view.generation) return { tone: "busy", state: "not set up" };
+  if (standstill > LAGGING_SECONDS) {
+    return { tone: "warn", state: "rebuild stuck", why: `The rebuild has not moved for over ${LAGGING_SECONDS} s. Check its workers.` };
+  }
   if (!view.live) return { tone: "busy", state: "rebuilding" };
   if (view.lag_seconds > LAGGING_SECONDS) return { tone: "warn", state: "lagging", why: `More than ${LAGGING_SECONDS} s behind.` };
   return { tone: view.dead_letters ? "warn" : "good", state: "live" };
