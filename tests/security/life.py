@@ -14,6 +14,7 @@ from cdc.rollback import roll_back
 from tests.security import manual
 from tests.security.site import parts
 from tests.support.waiting import eventually
+from tests.web.serving import Site
 
 FOREIGN_TOPIC = "suppliers"
 
@@ -67,6 +68,7 @@ def least_privileges_serve_every_command(site):
         assert cache.hget("shop:sum:acme", "total") == "130"
         assert cache.hget("shop:supplier:1", "name") == "Acme"
         site.cdc("status")
+        measure_every_part(site, Site.of(running))
         assert "brand1" in site.cdc("tail", "products", "--from-beginning", "--limit=1")
 
         repair_damage(site, search, cache)
@@ -88,6 +90,16 @@ def least_privileges_serve_every_command(site):
     assert {entry["object"] for entry in cache.acl_log(100)} <= {"client|setinfo"}
     used = {name.removeprefix("cmdstat_") for name in cache.info("commandstats")}
     assert manual.redis_commands() - used == set()
+
+
+def measure_every_part(site, page):
+    """The process that measures has connections of its own."""
+    report = eventually(lambda: (it := page.report()) and not any(each["problem"] for each in it["freshness"]) and it)
+    assert [view["problem"] for view in report["status"]["views"] if view["lag"] is None] == []
+    for route in ("/status.json", "/metrics"):
+        answer = page.get(route)
+        assert answer.status == 200
+        site.assert_no_secret(answer.text)
 
 
 def repair_damage(site, search, cache):
