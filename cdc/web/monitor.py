@@ -20,6 +20,7 @@ from cdc.interval import Interval
 from cdc.memory import RELEASE_SECONDS, limit_heaps, release_freed_memory
 from cdc.monitor.watch import Look, Watch
 from cdc.pipeline import Pipeline
+from cdc.supervisor.garbage import collect_by_the_clock
 
 NAME = "_monitor"  # no connector or sink can have it
 
@@ -49,6 +50,7 @@ def main() -> None:
             return
         brief = msgspec.json.decode(first, type=Brief)
         watch = Watch(Pipeline(Document(brief.filename, brief.content, os.environ)), brief.only)
+        collect_by_the_clock()
         supervisor.settimeout(brief.linger_seconds)
         release = Interval(RELEASE_SECONDS)
         for question in lines:
