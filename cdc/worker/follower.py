@@ -8,7 +8,7 @@ import structlog
 from confluent_kafka import Consumer, TopicPartition
 
 from cdc.errors import TransientError
-from cdc.log.records import Record, take
+from cdc.log.records import MAX_RECORDS, Record, take
 from cdc.log.topics import Topic
 from cdc.sink import Batch, Generation, Rejection
 from cdc.worker.absence import Attendance, missed_deletes_problem
@@ -19,6 +19,7 @@ from cdc.worker.late_writes import BATCH_LIFETIME_SECONDS, LateWrites
 log = structlog.get_logger()
 
 READ_AHEAD_RECORDS = 1000  # while the store works on a batch this large, the next one is read
+TRIAL_RECORDS = 50  # after an error, until the store has taken a batch
 _PLACELESS_SECONDS = 0.02  # for a poll that only keeps us in the group, since our place is not known
 
 
@@ -44,6 +45,7 @@ class Follower:
         self._taken_over = False
         self._next: dict[int, int] | None = None  # None until we know where to read on
         self._deadline = 0.0  # for what the consumer has fetched
+        self._most = MAX_RECORDS
         self._ahead: Future[_Stretch | None] | None = None
         self._consumer = context.kafka.consumer(context.group(generation))
         self._consumer.subscribe([topic.name], on_assign=self._on_assign, on_revoke=self._on_revoke)
@@ -65,7 +67,7 @@ class Follower:
                     self._commit(stretch)
                 return bool(stretch.spans)
         except BaseException:
-            self._next = None
+            self._next, self._most = None, TRIAL_RECORDS
             raise
 
     def review(self) -> None:
@@ -88,7 +90,7 @@ class Follower:
             # Until `_find_place`, which needs the store. Or we would fetch the whole backlog, only to drop it.
             self._consumer.pause([TopicPartition(self._topic.name, partition) for partition in self._assigned])
             wait_seconds = _PLACELESS_SECONDS
-        records, reached = take(self._consumer, wait_seconds)
+        records, reached = take(self._consumer, wait_seconds, self._most)
         if self._next is None or (now := time.monotonic()) > self._deadline:
             return None
         self._deadline, starts = now + BATCH_LIFETIME_SECONDS, self._next | taken
@@ -115,6 +117,8 @@ class Follower:
                 raise TransientError(f"Kafka did not take our offsets: {answer.error.str()}")
         self._attendance.passed(records, spans)
         self._next |= stops
+        if records:
+            self._most = MAX_RECORDS
 
     def _apply(self, batch: Batch) -> list[Rejection]:
         starts = {partition: span.start for partition, span in batch.spans.items()}

@@ -1,9 +1,8 @@
 """A store that is slow or away costs only its own view's lag. `make backpressure` measures the memory."""
 
 import threading
-from collections import Counter
+from collections import defaultdict
 from contextlib import contextmanager
-from itertools import count
 from urllib.parse import urlsplit
 
 import pytest
@@ -21,16 +20,16 @@ MANY_CHANGES = "DO $$ BEGIN FOR round IN 1..500 LOOP UPDATE items SET name = rou
 
 @pytest.fixture
 def taken(monkeypatch):
-    """How many records each worker's consumer has given, in batches of `BATCH`."""
-    counts = Counter()
+    """The sizes of the batches that each worker's consumer has given, which are kept to about `BATCH`."""
+    sizes = defaultdict(list)
 
-    def take_and_count(consumer, wait_seconds):
-        found, reached = records.take(consumer, wait_seconds, BATCH)
-        counts[id(consumer)] += len(found)
+    def take_and_count(consumer, wait_seconds, most):
+        found, reached = records.take(consumer, wait_seconds, min(most, BATCH))
+        sizes[id(consumer)].append(len(found))
         return found, reached
 
     monkeypatch.setattr(follower, "take", take_and_count)
-    return counts
+    return sizes
 
 
 def route_through(rig, link, variable):
@@ -83,24 +82,38 @@ def test_blocked_view_takes_two_batches_at_most_while_its_neighbour_takes_all(ri
         rig.sql(MANY_CHANGES)
         assert_reader_frees_the_wal(rig)
         eventually(lambda: cached(rig, "other:") == rig.table_rows("items"))
-        by_the_blocked, by_its_neighbour = sorted(taken.values())
+        by_the_blocked, by_its_neighbour = sorted(map(sum, taken.values()))
         assert by_its_neighbour >= 10 * BATCH
         assert by_the_blocked <= 2 * (BATCH + 50)  # records are taken 50 at a time
     assert_views_equal_table(rig)
 
 
-def test_worker_leaves_the_backlog_in_kafka_while_its_store_is_away(rig, link, taken):
-    route_through(rig, link, "REDIS_URL")
-    prepare(rig, search=None)
+@contextmanager
+def retrying_behind_a_backlog(rig, link, taken, variable, view):
+    """Gives the sizes of the batches that 20 retries took, while the store was away."""
+    route_through(rig, link, variable)
+    prepare(rig, **{"search" if view is cached else "cache": None})
     rig.start("store")
     with stepped_worker(rig) as step_until:
-        step_until(lambda: cached(rig) == rig.table_rows("items"))
-        taken.clear()
+        step_until(lambda: taken and view(rig) == rig.table_rows("items"))
+        [sizes] = taken.values()
         with link.cut():
             rig.sql(MANY_CHANGES)
             assert_reader_frees_the_wal(rig)
-            step_until(taken.total)
-            retries = count()
-            step_until(lambda: next(retries) == 20)
-            assert taken.total() <= 2 * (BATCH + 50)
-        step_until(lambda: cached(rig) == rig.table_rows("items"))
+            sizes.clear()
+            step_until(lambda: any(sizes))
+            sizes.clear()
+            step_until(lambda: len(sizes) >= 20)
+            yield list(sizes)
+        step_until(lambda: view(rig) == rig.table_rows("items"))
+        assert max(sizes) >= BATCH
+
+
+def test_worker_fetches_nothing_while_the_store_that_knows_its_place_is_away(rig, link, taken):
+    with retrying_behind_a_backlog(rig, link, taken, "REDIS_URL", cached) as sizes:
+        assert not any(sizes)
+
+
+def test_worker_retries_with_small_batches(rig, link, taken):
+    with retrying_behind_a_backlog(rig, link, taken, "ELASTICSEARCH_URL", searched) as sizes:
+        assert max(sizes) <= 2 * follower.TRIAL_RECORDS

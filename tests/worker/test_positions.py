@@ -128,7 +128,7 @@ def test_batch_that_was_read_ahead_skips_nothing_and_never_meets_the_store_at_wo
         finally:
             applying.clear()
 
-    def take_few(consumer, wait_seconds):
+    def take_few(consumer, wait_seconds, _most):
         if threading.current_thread() is threading.main_thread():
             return take(consumer, wait_seconds, most=1)  # so that the second schema is met while reading ahead
         read_ahead.append(applying.wait(5))
