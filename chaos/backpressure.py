@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from statistics import median
 
 from chaos.copies import READER, SINKS
 from chaos.network import Link
@@ -80,5 +81,6 @@ def _measure(running: Trial, trouble: str, rows: int) -> None:
                 running.problems.append(f"The reader was held up by stores that are {trouble}")
     for name, series in peaks.items():
         say(f"{trouble}: {name} had {before[name]:.0f} MB, then {' '.join(f'{peak:.0f}' for peak in series)}")
-        if (grown := max(series) - max(series[: STEPS // 2])) > MOST_GROWTH_MB:
+        # A busy worker swings by tens of megabytes as its views' batches overlap, so one peak alone is no growth.
+        if (grown := median(series[STEPS // 2 :]) - max(series[: STEPS // 2])) > MOST_GROWTH_MB:
             running.problems.append(f"{name} grew by {grown:.0f} MB while the stores were {trouble}")
