@@ -53,7 +53,6 @@ def kill_repeatedly(running, name, at_work, seed):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.long
 def test_views_equal_postgres_and_no_change_is_doubled_after_kills_under_pgbench(rig, stack, tmp_path):
     pgbench = stack.postgres.program("pgbench")
     subprocess.run([pgbench, "--initialize", "--quiet", rig.url], check=True, capture_output=True)
