@@ -12,6 +12,9 @@ def test_each_of_100_000_disordered_events_is_counted_or_late_through_kills(rig)
         before = len(results(rig, "spend", settled=True))
         eventually(lambda: len(results(rig, "spend", settled=True)) > before, 300)
 
+    def starts():
+        return [entry["resumed_from"] for entry in running.entries() if entry["event"] == "Flink runs the stream"]
+
     rig.sql(PAYMENTS)
     configure(rig, ["payments"], {"spend": COUNTED}, PARTITIONS)
     events = list(disordered_events())
@@ -21,7 +24,9 @@ def test_each_of_100_000_disordered_events_is_counted_or_late_through_kills(rig)
 
     send(rig, parts.pop(0))
     await_new_results()
-    for victim in ("stream", "java"):
+    for kills, victim in enumerate(("stream", "java")):
+        # The count and the results move on while a JVM is still starting, so they do not show that it runs.
+        eventually(lambda: len(starts()) > kills, 300)  # noqa: B023
         counted = figures(rig, "spend").counted
         send(rig, parts.pop(0) + parts.pop(0) + parts.pop(0))
         eventually(lambda: figures(rig, "spend").counted > counted + 5000, 300)  # noqa: B023
@@ -41,7 +46,7 @@ def test_each_of_100_000_disordered_events_is_counted_or_late_through_kills(rig)
         1,
         2,
     }
-    resumed = [entry["resumed_from"] for entry in running.entries() if entry["event"] == "Flink runs the stream"]
+    resumed = starts()
     assert resumed[0] is None and len(resumed) >= 3 and all("/chk-" in path for path in resumed[1:])
     java = running.child("spend").children()[0]
     assert running.stop() == 0
