@@ -88,11 +88,8 @@ def test_blocked_view_takes_two_batches_at_most_while_its_neighbour_takes_all(ri
     assert_views_equal_table(rig)
 
 
-@contextmanager
-def retrying_behind_a_backlog(rig, link, taken, variable, view):
-    """Gives the sizes of the batches that 20 retries took, while the store was away."""
-    route_through(rig, link, variable)
-    prepare(rig, **{"search" if view is cached else "cache": None})
+def batches_of_retries(rig, link, taken, view):
+    """The sizes of the batches that 20 retries take behind a backlog, while the store is away."""
     rig.start("store")
     with stepped_worker(rig) as step_until:
         step_until(lambda: taken and view(rig) == rig.table_rows("items"))
@@ -104,16 +101,19 @@ def retrying_behind_a_backlog(rig, link, taken, variable, view):
             step_until(lambda: any(sizes))
             sizes.clear()
             step_until(lambda: len(sizes) >= 20)
-            yield list(sizes)
+            retried = list(sizes)
         step_until(lambda: view(rig) == rig.table_rows("items"))
         assert max(sizes) >= BATCH
+    return retried
 
 
 def test_worker_fetches_nothing_while_the_store_that_knows_its_place_is_away(rig, link, taken):
-    with retrying_behind_a_backlog(rig, link, taken, "REDIS_URL", cached) as sizes:
-        assert not any(sizes)
+    route_through(rig, link, "REDIS_URL")
+    prepare(rig, search=None)
+    assert not any(batches_of_retries(rig, link, taken, cached))
 
 
 def test_worker_retries_with_small_batches(rig, link, taken):
-    with retrying_behind_a_backlog(rig, link, taken, "ELASTICSEARCH_URL", searched) as sizes:
-        assert max(sizes) <= 2 * follower.TRIAL_RECORDS
+    route_through(rig, link, "ELASTICSEARCH_URL")
+    prepare(rig, cache=None)
+    assert max(batches_of_retries(rig, link, taken, searched)) <= 2 * follower.TRIAL_RECORDS
