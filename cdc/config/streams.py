@@ -2,19 +2,33 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
+from zoneinfo import available_timezones
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    TypeAdapter,
+    WithJsonSchema,
+    model_validator,
+)
 
-from cdc.config.settings import AnyCase, ColumnNames, Duration, Name, Settings, invalid, is_host
-from cdc.config.spellings import TEXT, AlsoWritten
+from cdc.config.settings import AnyCase, ColumnNames, Duration, Name, Settings, invalid, is_host, suggest
+from cdc.config.spellings import TEXT, AlsoWritten, any_case
 
 MAX_HOPS = 1000  # windows that one event is in
 MAX_DAYS = 999  # in one of Flink's intervals
 _ZERO = re.compile(r"0+(\.0+)? *[A-Za-z]*")
 _WRITTEN_ZERO = {"title": "duration", "anyOf": [{"const": 0}, {**TEXT, "pattern": f"^ *{_ZERO.pattern} *$"}]}
-_WINDOW_KEYS = ("source", "time", "watermark", "window", "by", "compute", "early")
+_PERIOD = re.compile(rf"([1-9]\d{{0,8}}) *({any_case('w|week|mo|month|y|year')})[sS]?")
+_DURATION: TypeAdapter[timedelta] = TypeAdapter(Duration)
+_LONGEST_MONTH = timedelta(days=31)
+_WINDOW_KEYS = ("source", "form", "time", "watermark", "window", "by", "compute", "early")
 _SQL_KEYS = ("inputs", "sql", "key", "state_ttl")
 
 
@@ -51,37 +65,103 @@ def _table(value: object) -> object:
 
 Time = Annotated[Literal["commit", "processing"] | TimeColumn, BeforeValidator(_time), AlsoWritten(TEXT)]
 Table = Annotated[str, BeforeValidator(_table)]
+Form = Annotated[Literal["events", "table"], AnyCase]
 
 
 class InputSettings(Settings):
     source: Table = Field(alias="from", description="A table, a document or an earlier stream.")
-    form: Annotated[Literal["events", "table"], AnyCase] = Field(
-        "events", alias="as", description="Each row once, as it first came, or the rows as they change."
+    form: Form | None = Field(
+        None, alias="as", description="`events` ignores a row's changes. `table` where the query allows, if left out."
     )
     time: Time = Field("commit", description="A column, `commit` or `processing`.")
     watermark: Delay = Field(timedelta(0), description="How far out of order events may come.")
 
 
+@dataclass(frozen=True)
+class Period:
+    """Whole weeks, which start on Monday, or whole months."""
+
+    weeks: int = 0
+    months: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.weeks} weeks" if self.weeks else f"{self.months} months"
+
+
+def _span(value: object) -> timedelta | Period:
+    if found := _PERIOD.fullmatch(str(value).strip()):
+        count, unit = int(found[1]), found[2][0].lower()
+        return Period(weeks=count) if unit == "w" else Period(months=count * (12 if unit == "y" else 1))
+    try:
+        return _DURATION.validate_python(value)
+    except ValueError:
+        raise invalid("expected a length of time with its unit, such as 30m, 1d, 1 week or 1 month.") from None
+
+
+def _longest(span: timedelta | Period) -> timedelta:
+    if isinstance(span, timedelta):
+        return span
+    return min(span.weeks, MAX_DAYS) * timedelta(weeks=1) + min(span.months, MAX_DAYS) * _LONGEST_MONTH
+
+
+def _zone(name: str) -> str | None:
+    known = {each.lower(): each for each in available_timezones() if "/" in each or each == "UTC"}
+    if (zone := known.get(name.strip().lower())) is None:
+        cities = {each.rpartition("/")[2]: spelt for each, spelt in sorted(known.items())}
+        advice = suggest(cities.get(name.strip().lower().replace(" ", "_"), name), known.values())
+        raise invalid(
+            f"expected a zone's full name, such as Europe/Berlin. {advice * advice.startswith('Did')}".strip()
+        )
+    return None if zone in ("UTC", "Etc/UTC") else zone
+
+
+Span = Annotated[
+    timedelta | Period,
+    PlainValidator(_span),
+    PlainSerializer(lambda span: str(span) if isinstance(span, Period) else _DURATION.dump_python(span, mode="json")),
+    WithJsonSchema(
+        {"anyOf": [_DURATION.json_schema(), {**TEXT, "title": "months", "pattern": f"^ *{_PERIOD.pattern} *$"}]}
+    ),
+]
+
+
 class WindowSettings(Settings):
-    tumbling: Duration | None = Field(None, description="Windows of this length, one after another.")
-    hopping: Duration | None = Field(None, description="Windows of this length, which overlap.")
-    every: Duration | None = Field(None, description="How often a hopping window starts.")
+    tumbling: Span | None = Field(None, description="Windows of this length, one after another.")
+    hopping: Span | None = Field(None, description="Windows of this length, which overlap.")
+    every: Span | None = Field(None, description="How often a hopping window starts.")
     sliding: Duration | None = Field(None, description="A window of this length that ends at each event.")
     session: Duration | None = Field(None, description="Windows that end at a pause longer than this.")
+    timezone: Annotated[str, AfterValidator(_zone)] | None = Field(
+        None, description="Whose days, weeks and months they are, such as Europe/Berlin. UTC, if left out."
+    )
+
+    @property
+    def is_regular(self) -> bool:
+        return bool(self.tumbling or self.hopping)
 
     @property
     def length(self) -> timedelta:
-        return self.tumbling or self.hopping or self.sliding or self.session or timedelta(0)
+        """With months at their longest."""
+        return _longest(self.tumbling or self.hopping or self.sliding or self.session or timedelta(0))
+
+    @property
+    def hops(self) -> int:
+        """How many windows an event is in."""
+        return self.length // _longest(self.every) if self.every else 1
 
     @model_validator(mode="after")
     def _require_one_kind(self) -> Self:
-        if len(self.model_fields_set - {"every"}) != 1:
+        if len(self.model_fields_set - {"every", "timezone"}) != 1 or not self.length:
             raise invalid("give one of tumbling, hopping, sliding and session.")
         if self.length.days > MAX_DAYS:
             raise invalid(f"a window is at most {MAX_DAYS} days long.")
         if (self.hopping is None) != (self.every is None):
             raise invalid("`hopping` and `every` go together, as in {hopping: 10m, every: 1m}.")
-        if self.every and (self.length % self.every or self.length / self.every > MAX_HOPS):
+        if self.timezone and not self.is_regular:
+            raise invalid("only tumbling and hopping windows go by the calendar. Remove this.", "timezone")
+        if len({isinstance(each, Period) and each.months > 0 for each in (self.hopping, self.every)}) > 1:
+            raise invalid("months differ in length. Give both in months, or both in days.", "every")
+        if self.every and (self.length % _longest(self.every) or self.hops > MAX_HOPS):
             raise invalid(f"the window's length must be 1 to {MAX_HOPS} times this, exactly.", "every")
         return self
 
@@ -102,6 +182,9 @@ class StreamSettings(Settings):
     """Either a window over one table, or SQL over several inputs."""
 
     source: Table | None = Field(None, alias="from", description="The table whose rows are a window's events.")
+    form: Form | None = Field(
+        None, alias="as", description="`events` ignores a row's changes, and makes the windows close."
+    )
     time: Time = Field("commit", description="A column, `commit` or `processing`.")
     watermark: Delay = Field(timedelta(0), description="How far out of order events may come.")
     window: WindowSettings | None = Field(None, description="The kind of window, and its length.")
@@ -115,16 +198,27 @@ class StreamSettings(Settings):
     state_ttl: Duration | None = Field(None, description="When Flink forgets a row or a group. Never, if left out.")
 
     late: Annotated[Literal["dead_letter", "drop"] | Correction, BeforeValidator(_late)] = Field(
-        "dead_letter", description="What becomes of a late event: `dead_letter`, `drop` or `{correct: 1h}`."
+        "dead_letter",
+        description="What becomes of a late event: `dead_letter`, `drop` or `{correct: 1h}`. It closes windows.",
     )
     idle: Duration = Field(timedelta(seconds=5), description="When a quiet partition stops holding the watermark.")
+    when_quiet: Annotated[Literal["advance", "hold"], AnyCase] = Field(
+        "advance", description="Whether a column's time goes on with the clock while no event comes."
+    )
     parallelism: int = Field(1, ge=1, le=128, description="How many of Flink's slots it uses.")
 
     @property
     def all_inputs(self) -> Mapping[str, InputSettings]:
         if self.source is None:
             return self.inputs
-        return {"events": InputSettings.model_construct(source=self.source, time=self.time, watermark=self.watermark)}
+        own = {name: getattr(self, name) for name in InputSettings.model_fields}
+        return {"events": InputSettings.model_construct(**own)}
+
+    @property
+    def follows(self) -> bool:
+        """Whether it is a window that every change of its table corrects."""
+        closes = self.form == "events" or "late" in self.model_fields_set
+        return bool(self.window and self.window.is_regular and not closes)
 
     @property
     def lateness(self) -> timedelta:
@@ -132,13 +226,25 @@ class StreamSettings(Settings):
 
     @property
     def provisional(self) -> bool:
-        """Whether a window has a row before it is final."""
-        return self.early or bool(self.lateness)
+        """Whether a window that closes has a row before that."""
+        return (self.early or bool(self.lateness)) and not self.follows
+
+    @property
+    def logic(self) -> str:
+        """The definition, but for which inputs are to be followed."""
+        inputs = {name: {"form"} for name, each in self.inputs.items() if each.form != "table"}
+        apart: dict[str, Any] = {"idle": True, "when_quiet": True, "parallelism": True, "form": True, "inputs": inputs}
+        return self.model_dump_json(by_alias=True, exclude_defaults=True, exclude=apart)
+
+    @property
+    def to_follow(self) -> list[str]:
+        """The inputs that are read as tables if the query allows it."""
+        return ["events"] if self.follows else [name for name, each in self.inputs.items() if each.form is None]
 
     @property
     def definition(self) -> str:
         """All that decides the results. A change to it takes a rebuild."""
-        return self.model_dump_json(by_alias=True, exclude_defaults=True, exclude={"idle", "parallelism"})
+        return "\n".join([self.logic, *self.to_follow])
 
     @model_validator(mode="after")
     def _require_one_form(self) -> Self:
@@ -150,6 +256,9 @@ class StreamSettings(Settings):
             raise invalid(problem, "state_ttl")
         else:
             self._require(("source", "window", "compute"), without=_SQL_KEYS, why="goes only with `sql`.")
+        if self.form == "table" and not self.follows:
+            problem = "only a tumbling or hopping window with no `late` can follow its table. Remove `late`, or this."
+            raise invalid(problem, "as")
         if self.provisional and (self.window is None or self.window.sliding):
             raise invalid(
                 "only tumbling, hopping and session windows can replace a result. "

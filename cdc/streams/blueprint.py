@@ -6,11 +6,13 @@ from msgspec import Raw, Struct
 
 from cdc.schema import Column, Schema
 from cdc.stored import FORMAT, open_stored
+from cdc.streams.calendar import Calendar
 
 Role = Literal[
     "events",  # each row once
     "table",  # the rows as they are now
     "versions",  # the rows as they were at each time
+    "rows",  # the rows as they are now, each with its time
 ]
 
 
@@ -30,6 +32,7 @@ class Input(Struct, frozen=True):
     clock: Clock | None
     from_stream: bool
     labels: tuple[str, ...] = ()  # those of its enums that the SQL names
+    calendar: Calendar | None = None  # if the gate gives each row its windows
 
 
 class Blueprint(Struct, frozen=True):
@@ -44,6 +47,15 @@ class Blueprint(Struct, frozen=True):
     hop_ms: int  # how often a window closes, if that is regular
     lateness_ms: int
     drops: bool
+
+    @property
+    def calendar(self) -> Calendar | None:
+        return self.inputs[0].calendar
+
+    @property
+    def follows(self) -> bool:
+        """Whether it is a window that every change of its table corrects."""
+        return self.calendar is not None and self.inputs[0].role == "rows"
 
     def schema(self, topic: str) -> Schema:
         return Schema(topic, self.columns, self.key)

@@ -9,11 +9,12 @@ from cdc.config.streams import StreamSettings
 from cdc.errors import ConfigError
 from cdc.schema import Column
 from cdc.streams.blueprint import Blueprint, Input
+from cdc.streams.flink import functions
 from cdc.streams.flink.jvm import FlinkError, running_jvm
 from cdc.streams.flink.plan import Plan, open_plan
 from cdc.streams.flink.planner import Planner
 from cdc.streams.inputs import Mistake, place_of, require_columns
-from cdc.streams.tables import FUNCTIONS, Tables, insert, staged_table
+from cdc.streams.tables import Tables, insert, staged_table
 from cdc.streams.windows import BOUNDS, FINAL, WindowQuery, milliseconds
 
 _LINE = re.compile(r"line (\d+), column \d+")
@@ -34,7 +35,7 @@ def compile_stream(settings: StreamSettings, inputs: Sequence[Input], tables: Ta
     with running_jvm() as jvm:
         planner = Planner(jvm, _options(settings))
         try:
-            planner.declare([*FUNCTIONS, *(statement for each in inputs for statement in tables.input(each))])
+            planner.declare([*functions.ALL, *(statement for each in inputs for statement in tables.input(each))])
             columns = _inherit_kinds(planner.columns_of(query), inputs)
         except (FlinkError, ConfigError) as error:
             sql = settings.sql

@@ -10,9 +10,10 @@ from cdc.log.checkpoint import Checkpoint, SourceRecord
 from cdc.log.clients import Kafka
 from cdc.log.names import InternalTopics
 from cdc.streams.blueprint import Blueprint, Build
+from cdc.streams.flink.functions import declarations
 from cdc.streams.flink.kafka_options import SECRET, java_properties
 from cdc.streams.names import BuildNames, StreamNames
-from cdc.streams.tables import FUNCTIONS, Tables
+from cdc.streams.tables import Tables
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,8 @@ class StreamContext:
 
     def statements(self, blueprint: Blueprint, build_id: str, secrets: bool = True) -> list[str]:
         tables = self.tables(build_id, secrets)
-        functions = FUNCTIONS if "session_moves" in blueprint.plan else []
         inputs = [statement for each in blueprint.inputs for statement in tables.input(each)]
-        return [*functions, *inputs, tables.output(blueprint.columns, blueprint.key)]
+        return [*declarations(blueprint.plan), *inputs, tables.output(blueprint.columns, blueprint.key)]
 
     def difference(self, build: Build, declined: str | None = None) -> str | None:
         if build.blueprint.definition == self.settings.definition:

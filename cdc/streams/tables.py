@@ -13,11 +13,6 @@ KEY = "$key"  # a row of the key's columns, since a primary key's own may not be
 OUTPUT = "$output"
 TRANSACTION_SECONDS = 600
 
-FUNCTIONS = [
-    "CREATE TEMPORARY SYSTEM FUNCTION session_moves AS 'cdc.Sessions$Moves'",
-    "CREATE TEMPORARY SYSTEM FUNCTION session_members AS 'cdc.Sessions$Members'",
-]
-
 
 def staged_table(input_name: str) -> str:
     return f"${input_name}"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cdc.errors import FatalError
 
-_SOURCE = Path(__file__).with_name("Sessions.java")
+_SOURCES = sorted(Path(__file__).parent.glob("*.java"))
 _OPENED = ("io", "lang", "lang.reflect", "net", "nio", "text", "time", "util", "util.concurrent")
 # Flink reaches into these by reflection, and so does py4j for a file lock.
 JAVA_OPTIONS = [
@@ -33,9 +33,9 @@ def install() -> Installation:
 
     def build(target: Path) -> None:
         options = ["--release", "11", "-proc:none", "-nowarn", "-cp", f"{flink}/lib/*", "-d", str(target)]
-        subprocess.run([jdk / "javac", *options, _SOURCE], check=True)
+        subprocess.run([jdk / "javac", *options, *_SOURCES], check=True)
         subprocess.run([jdk / "jar", "--create", "--file=functions.jar", "cdc"], cwd=target, check=True)
 
-    digest = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:12]
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:12]
     functions = packages.installed(f"flink-{packages.FLINK}-functions-{digest}", build) / "functions.jar"
     return Installation(jdk / "java", sorted(flink.glob("lib/*.jar")), [flink / "kafka.jar", functions])
