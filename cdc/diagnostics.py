@@ -30,6 +30,7 @@ class _Output:
 
 
 def configure_logging(**context: object) -> None:
+    """A thread may bind another context, and hand it to a thread of its own with `copy_context`."""
     rendering: list[Processor]
     if sys.stderr.isatty():
         rendering = [
@@ -42,7 +43,8 @@ def configure_logging(**context: object) -> None:
         rendering = [structlog.processors.TimeStamper(fmt="iso"), structlog.processors.JSONRenderer(ensure_ascii=False)]
 
     def with_context(_: object, __: str, entry: EventDict) -> EventDict:
-        return {key: value for key, value in {**context, **entry}.items() if key != "remedy" or value}
+        entry = {**context, **structlog.contextvars.get_contextvars(), **entry}
+        return {key: value for key, value in entry.items() if key != "remedy" or value}
 
     with_traceback = structlog.processors.ExceptionRenderer(_traceback)
     structlog.configure(

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from contextvars import copy_context
 from contextlib import suppress
 from datetime import timedelta
 
@@ -33,7 +34,7 @@ class TopicUpkeep:
         self._roller = SegmentRoller(kafka, f"{name}._upkeep")
         self._told: set[str] = set()
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread = threading.Thread(target=copy_context().run, args=[self._run], daemon=True)
         self._thread.start()
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from contextvars import copy_context
 
 import structlog
 
@@ -33,7 +34,7 @@ def advance_commit_time(context: StreamContext, blueprint: Blueprint, gate: Gate
         checkpoints = [stack.enter_context(context.checkpoint(name)) for name in sources]
         while True:
             token, sent = secrets.token_hex(12), time.time()
-            sending = [thread.submit(_send, context.connectors[name], token) for name in sources]
+            sending = [thread.submit(copy_context().run, _send, context.connectors[name], token) for name in sources]
             while not all(each.done() for each in sending):
                 yield
             while not (passed := all(token in each.catch_up(settled=True).barriers for each in checkpoints)):

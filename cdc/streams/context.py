@@ -32,6 +32,7 @@ class StreamContext:
     upstreams: Mapping[str, Upstream]  # by input
     connectors: Mapping[str, Connector]  # all of the pipeline's, since a build may have other inputs than the file
     rebuilds_itself: bool
+    slots: int  # that all of the pipeline's streams need together
 
     def tables(self, build_id: str, secrets: bool = True) -> Tables:
         properties = java_properties(self.kafka.settings)

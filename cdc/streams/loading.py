@@ -16,16 +16,16 @@ from cdc.streams.stream import Stream
 def add_streams(pipeline: Pipeline, streams: Mapping[str, object], flink: object) -> None:
     """In the file's order, so that each comes after all that it reads."""
     flink_settings = validated(pipeline.document, FlinkSettings, flink, ("flink",))
-    names_in_order = list(streams)
-    for position, name in enumerate(names_in_order):
-        settings = validated(pipeline.document, StreamSettings, streams[name], ("streams", name))
+    given = {name: validated(pipeline.document, StreamSettings, streams[name], ("streams", name)) for name in streams}
+    names_in_order, slots = list(streams), sum(each.parallelism for each in given.values())
+    for position, (name, settings) in enumerate(given.items()):
         try:
             upstreams = _upstreams(pipeline, settings, later=names_in_order[position + 1 :])
         except Mistake as mistake:
             raise located(pipeline, name, mistake) from None
         names = StreamNames(pipeline.name, name)
         folder = pipeline.folder / Path(flink_settings.state).expanduser() / names.prefix
-        shared = pipeline.connectors, pipeline.rebuilds_itself
+        shared = pipeline.connectors, pipeline.rebuilds_itself, slots
         context = StreamContext(names, settings, flink_settings, pipeline.kafka, folder, upstreams, *shared)
         pipeline.streams[name] = pipeline.connectors[name] = Stream(context)
 
