@@ -2,8 +2,8 @@
 
 import threading
 from collections.abc import Mapping
-from contextvars import copy_context
 from contextlib import suppress
+from contextvars import copy_context
 from datetime import timedelta
 
 import structlog
