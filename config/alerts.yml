@@ -148,6 +148,13 @@ groups:
           summary: "The watermark of {{ $labels.stream }} of {{ $labels.pipeline }} is {{ $value | humanizeDuration }} behind its newest event."
           runbook: docs/runbook.md#a-stream-falls-behind
 
+      - alert: HeadraceStreamLateEvents
+        expr: max by (pipeline, stream) (increase(cdc_stream_events_total{outcome="late"}[15m])) > 0  # raise it if you expect some
+        labels: {severity: warning}
+        annotations:
+          summary: "Events came too late for {{ $labels.stream }} of {{ $labels.pipeline }}, and its results lack them."
+          runbook: docs/runbook.md#a-stream-falls-behind
+
       - alert: HeadraceStreamNotCheckpointing
         expr: time() - max by (pipeline, stream) (cdc_stream_checkpoint_timestamp_seconds) > 600
         for: 5m

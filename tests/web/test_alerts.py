@@ -126,6 +126,16 @@ CASES = {
         {"stream": "spend"},
         "The watermark of spend of shop is 2h 0m 0s behind its newest event.",
     ),
+    "HeadraceStreamLateEvents": (
+        {f'cdc_stream_events_total{{stream="spend",outcome="late",instance="{copy}"}}': "7x25 8x5" for copy in "ab"},
+        {
+            'cdc_stream_events_total{stream="spend",outcome="late"}': "0x5 7x25",
+            'cdc_stream_events_total{stream="rebuilt",outcome="late"}': "7x25 0x5",
+            'cdc_stream_events_total{stream="spend",outcome="counted"}': "0+9x30",
+        },
+        {"stream": "spend"},
+        "Events came too late for spend of shop, and its results lack them.",
+    ),
     "HeadraceStreamNotCheckpointing": (
         {'cdc_stream_checkpoint_timestamp_seconds{stream="spend"}': "0x30"},
         {'cdc_stream_checkpoint_timestamp_seconds{stream="spend"}': "0+60x30"},
