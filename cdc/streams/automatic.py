@@ -16,6 +16,7 @@ from cdc.streams.context import StreamContext
 from cdc.streams.inputs import Mistake
 from cdc.streams.position import Declined, Position
 from cdc.streams.requests import Requester
+from cdc.streams.roles import is_built_from
 from cdc.streams.thinning import losses
 
 log = structlog.get_logger()
@@ -25,7 +26,7 @@ LOOK_SECONDS = 1
 
 def is_outdated(context: StreamContext, build: Build, position: Position) -> bool:
     """Its settings have changed, or a stream that it reads was rebuilt."""
-    if build.blueprint.definition != context.settings.definition:
+    if not is_built_from(build.blueprint, context.settings):
         return True
     read = [position.inputs[each.name].topic for each in build.blueprint.inputs if each.from_stream]
     return set(read) != set(topics.describe(context.kafka, {each.name for each in read}).values())

@@ -23,6 +23,11 @@ class Clock(Struct, frozen=True):
     sent: str | None = None
     received: str | None = None
 
+    @property
+    def goes_by_arrival(self) -> bool:
+        """Whether the row alone does not tell its time."""
+        return self.kind != "column" or bool(self.sent and not self.received)
+
 
 class Input(Struct, frozen=True):
     name: str
@@ -33,6 +38,14 @@ class Input(Struct, frozen=True):
     from_stream: bool
     labels: tuple[str, ...] = ()  # those of its enums that the SQL names
     calendar: Calendar | None = None  # if the gate gives each row its windows
+    exact: bool = False  # whether the clock's column keeps its microseconds, and so is not Flink's time attribute
+    ordered: bool = False  # whether SQL sees each row's full time and version
+    sorted: bool = False  # whether Flink sorts the events by those two
+    gate_only: tuple[str, ...] = ()  # columns of the clock that SQL does not use
+
+    @property
+    def follows(self) -> bool:
+        return self.role == "rows" and self.calendar is not None
 
 
 class Blueprint(Struct, frozen=True):
@@ -44,7 +57,7 @@ class Blueprint(Struct, frozen=True):
     timed: bool  # whether it acts on the watermark, and so whether an event can be late
     updating: bool  # whether a result can change
     provisional: bool  # whether a result has a `final` column
-    hop_ms: int  # how often a window closes, if that is regular
+    hop_ms: int  # how often a window closes, if that is regular and Flink works it out
     lateness_ms: int
     drops: bool
 
@@ -55,7 +68,12 @@ class Blueprint(Struct, frozen=True):
     @property
     def follows(self) -> bool:
         """Whether it is a window that every change of its table corrects."""
-        return self.calendar is not None and self.inputs[0].role == "rows"
+        return self.inputs[0].follows
+
+    @property
+    def timed_inputs(self) -> list[Input]:
+        """Those whose times make the watermark."""
+        return [each for each in self.inputs if each.follows or (self.timed and each.role == "events")]
 
     def schema(self, topic: str) -> Schema:
         return Schema(topic, self.columns, self.key)

@@ -9,13 +9,15 @@ from cdc.config.streams import StreamSettings
 from cdc.errors import ConfigError
 from cdc.schema import Column
 from cdc.streams.blueprint import Blueprint, Input
+from cdc.streams.calendar import Calendar
 from cdc.streams.flink import functions
 from cdc.streams.flink.jvm import FlinkError, running_jvm
 from cdc.streams.flink.plan import Plan, open_plan
 from cdc.streams.flink.planner import Planner
 from cdc.streams.inputs import Mistake, place_of, require_columns
-from cdc.streams.tables import Tables, insert, staged_table
-from cdc.streams.windows import BOUNDS, FINAL, WindowQuery, milliseconds
+from cdc.streams.roles import with_ties_broken
+from cdc.streams.tables import BOUNDS, MICROS, TIME, VERSION, Tables, insert, staged_table
+from cdc.streams.windows import FINAL, WindowQuery, milliseconds
 
 _LINE = re.compile(r"line (\d+), column \d+")
 _WHERE = re.compile(r"(?:From|At) line \d+, column \d+(?: to line \d+, column \d+)?: | at line \d+, column \d+")
@@ -24,7 +26,9 @@ _TEXT_KINDS = ("label", "time", "interval", "json")  # all are strings to Flink
 
 
 def query_of(settings: StreamSettings, inputs: Sequence[Input]) -> str:
-    return settings.sql.rstrip().removesuffix(";") if settings.sql else WindowQuery(settings, inputs[0]).text()
+    if settings.sql:
+        return with_ties_broken(settings.sql.rstrip().removesuffix(";"), inputs)
+    return WindowQuery(settings, inputs[0]).text()
 
 
 def compile_stream(settings: StreamSettings, inputs: Sequence[Input], tables: Tables) -> Blueprint:
@@ -40,15 +44,16 @@ def compile_stream(settings: StreamSettings, inputs: Sequence[Input], tables: Ta
         except (FlinkError, ConfigError) as error:
             sql = settings.sql
             raise (_in_sql(sql, error.problem) if sql else _in_window(settings, inputs, planner, error)) from None
+        columns = tuple(each for each in columns if not each.name.startswith((MICROS, VERSION, TIME)))  # of SELECT *
         require_columns(key, [each.name for each in columns], ("key",))
         try:
             planner.declare([tables.output(columns, key)])
-            text = planner.compile(insert(query, columns, key))
+            text = planner.compile(insert(query, columns, key, inputs[0]))
         except FlinkError as error:
             raise Mistake(("sql" if settings.sql else "compute",), _plain(error.problem)) from None
     plan, window = open_plan(text), settings.window
     _require_proper_use(settings, inputs, plan)
-    hop = window and (window.every or window.tumbling)
+    calendar = window and Calendar.of(window)
     return Blueprint(
         definition=settings.definition,
         inputs=tuple(inputs),
@@ -58,7 +63,7 @@ def compile_stream(settings: StreamSettings, inputs: Sequence[Input], tables: Ta
         timed=plan.timed,
         updating=plan.updating or settings.provisional,
         provisional=settings.provisional,
-        hop_ms=milliseconds(hop) if hop else 0,
+        hop_ms=calendar.step if calendar and not inputs[0].calendar else 0,
         lateness_ms=milliseconds(settings.lateness),
         drops=settings.late == "drop",
     )
@@ -75,7 +80,7 @@ def _options(settings: StreamSettings) -> dict[str, str]:
 
 
 def _require_free_names(settings: StreamSettings) -> None:
-    added = [*BOUNDS, *[FINAL] * settings.provisional]
+    added = [*BOUNDS, *[FINAL] * (settings.provisional or settings.follows)]
     for name in settings.by:
         if name in added or settings.by.count(name) > 1:
             raise Mistake(("by",), f"each row would have two columns called '{name}'.")

@@ -13,6 +13,7 @@ from cdc.streams.blueprint import Blueprint, Build
 from cdc.streams.flink.functions import declarations
 from cdc.streams.flink.kafka_options import SECRET, java_properties
 from cdc.streams.names import BuildNames, StreamNames
+from cdc.streams.roles import is_built_from
 from cdc.streams.tables import Tables
 
 
@@ -45,7 +46,7 @@ class StreamContext:
         return [*declarations(blueprint.plan), *inputs, tables.output(blueprint.columns, blueprint.key)]
 
     def difference(self, build: Build, declined: str | None = None) -> str | None:
-        if build.blueprint.definition == self.settings.definition:
+        if is_built_from(build.blueprint, self.settings):
             return None
         remedy = f"Apply them with `cdc rebuild {self.names.stream}`, or put the old ones back."
         if self.rebuilds_itself and not declined:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 
+from cdc.config.streams import StreamSettings
 from cdc.connector import Emitter, Log
 from cdc.interval import Interval
 from cdc.log.clients import Kafka
@@ -17,7 +18,7 @@ from cdc.streams.judge import Judge
 from cdc.streams.names import BuildNames
 from cdc.streams.position import Position
 from cdc.streams.source import Source
-from cdc.streams.watermark import NEVER, Partition, Watermark
+from cdc.streams.watermark import NEVER, Partition, Watermark, time_told
 
 REVIEW_SECONDS = 0.5
 
@@ -33,9 +34,11 @@ class Gate:
         names: BuildNames,
         blueprint: Blueprint,
         position: Position,
-        idle_seconds: float,
+        settings: StreamSettings,
     ) -> None:
-        self.idle_seconds = idle_seconds
+        self.idle_seconds = settings.idle.total_seconds()
+        self.holds_results = not blueprint.follows  # whether any waits for the watermark
+        self._blueprint = blueprint
         self.reviewed_at = 0.0
         self._log = log
         self._position = position
@@ -45,17 +48,22 @@ class Gate:
                 stack.enter_context(closing(open_source(each, position.inputs[each.name]))) for each in blueprint.inputs
             ]
             self.close: Callable[[], None] = stack.pop_all().close
-        self._events = [each for each in self._sources if each.spec.role == "events"]
-        self._tables = [each for each in self._sources if each.spec.role != "events"]
-        self._timed = self._events if blueprint.timed else []
+        self._events = [each for each in self._sources if each.spec.role == "events" or each.spec.follows]
+        self._tables = [each for each in self._sources if each not in self._events]
+        self._timed = [each for each in self._events if each.spec in blueprint.timed_inputs]
         marks = {
             (each.spec.name, number): each.place.newest_ms.get(number, NEVER) - _delay(each)
             for each in self._timed
             for number in each.place.offsets
         }
         self.watermark = Watermark(NEVER if position.watermark_ms is None else position.watermark_ms, marks)
+        as_events = {name for name, each in settings.all_inputs.items() if each.form == "events"}
+        if position.heard_ms is None and position.watermark_ms is not None:
+            position.heard_ms = time.time_ns() // 1_000_000  # format 1 lacks it
         self._judges = {
-            each.name: Judge(each, blueprint, names, log, letters, position.counts, self.watermark)
+            each.name: Judge(
+                each, blueprint, names, log, letters, position.counts, self.watermark, each.name in as_events
+            )
             for each in blueprint.inputs
         }
         self._heard: dict[Partition, float] = dict.fromkeys(marks, time.monotonic())
@@ -68,12 +76,10 @@ class Gate:
     def has_read(self, ends: Ends) -> bool:
         return not any(each.in_snapshot or each.behind(ends[each.spec.name]) for each in self._sources)
 
-    def mark_by_clock(self, kind: str, time_ms: int) -> None:
-        """No event on this kind of clock is still to come from before that time."""
-        for each in self._timed:
-            if each.spec.clock and each.spec.clock.kind == kind:
-                for number in each.place.offsets:
-                    self.watermark.mark((each.spec.name, number), time_ms - _delay(each))
+    def mark_all(self, mark: float) -> None:
+        """No event is still to come from before this."""
+        for partition in self._heard:
+            self.watermark.mark(partition, mark)
 
     def step(self) -> bool:
         """True if there was work."""
@@ -90,11 +96,16 @@ class Gate:
             for each in self._events:
                 self._judge(each)
         self._announce()
+        for judge in self._judges.values():
+            judge.staged.flush()
         return busy
 
     def _fetch_events(self) -> None:
         if quiet_review := self._review.due():
-            self.mark_by_clock("processing", time.time_ns() // 1_000_000)
+            for each in self._timed:
+                if _kind(each) == "processing":
+                    for number in each.place.offsets:
+                        self.watermark.mark((each.spec.name, number), time.time_ns() // 1_000_000 - _delay(each))
         for each in self._events:
             each.fetch()
         if any(each.pending for each in self._timed) or (quiet_review and self.watermark.held_by):
@@ -116,13 +127,19 @@ class Gate:
     def _judge(self, source: Source) -> None:
         name, newest, now = source.spec.name, source.place.newest_ms, time.monotonic()
         take, timed, delay = self._judges[name].take, source in self._timed, _delay(source)
+        dated, heard_ms = _kind(source) == "column", 0
         for arrival in source.arrivals():
-            if (time_ms := take(arrival)) is not None:
-                number = arrival.record.partition
-                newest[number] = max(time_ms, newest.get(number, time_ms))
-                if timed:
-                    self._heard[name, number] = now
-                    self.watermark.mark((name, number), time_ms - delay)
+            if (time_ms := take(arrival)) is None or arrival.event is None:
+                continue
+            commit_ms, number = arrival.event.version // 1000, arrival.record.partition
+            if dated and (time_ms := time_told(source.place, time_ms, commit_ms)) is None:
+                continue
+            newest[number] = max(time_ms, newest.get(number, time_ms))
+            if timed:
+                self._heard[name, number], heard_ms = now, max(heard_ms, commit_ms)
+                self.watermark.mark((name, number), time_ms - delay)
+        if heard_ms:
+            self._position.heard_ms = max(heard_ms, self._position.heard_ms or 0)
 
     def _announce(self) -> None:
         position, watermark = self._position, self.watermark
@@ -130,9 +147,12 @@ class Gate:
         position.held_by = holder and f"{position.inputs[holder[0]].topic.name}, partition {holder[1]}"
         if watermark.value not in (NEVER, position.watermark_ms):
             position.watermark_ms = int(watermark.value)
-            for each in self._sources:
-                if each.spec.clock:
-                    self._judges[each.spec.name].tick(position.watermark_ms)
+            for judge in self._judges.values():  # Flink's trails ours by the lateness that is allowed
+                judge.staged.tick(position.watermark_ms - self._blueprint.lateness_ms)
+
+
+def _kind(source: Source) -> str | None:
+    return source.spec.clock.kind if source.spec.clock else None
 
 
 def _delay(source: Source) -> int:

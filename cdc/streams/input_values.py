@@ -1,7 +1,7 @@
 """An event's row as Flink's table takes it. A value that Flink would refuse, round or read as NULL is found here."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 
 import msgspec
@@ -12,11 +12,12 @@ from cdc.rows import decode_row
 from cdc.schema import Column, Type
 from cdc.streams.blueprint import Input
 from cdc.streams.flink.types import digits_of, element_of, flink_type
-from cdc.streams.tables import WATERMARK, input_columns
+from cdc.streams.tables import time_type
 
 Convert = Callable[[bytes], bytes]
+Values = dict[str, Raw]
 
-_EPOCH, _MS = datetime(1970, 1, 1, tzinfo=UTC), timedelta(milliseconds=1)
+_EPOCH, _MS, _US = datetime(1970, 1, 1, tzinfo=UTC), timedelta(milliseconds=1), timedelta(microseconds=1)
 EARLIEST_MS = (datetime(1, 1, 2, tzinfo=UTC) - _EPOCH) // _MS
 LATEST_MS = (datetime(9999, 12, 31, tzinfo=UTC) - _EPOCH) // _MS
 _DATE = rb"\d{4}-\d\d-\d\d"
@@ -47,60 +48,73 @@ class Unreadable(Exception):
     """Why Flink cannot be given a row."""
 
 
+class NoTime(Unreadable):
+    """Its time is NULL."""
+
+
 def time_text(ms: int) -> str:
     return (_EPOCH + ms * _MS).isoformat(timespec="milliseconds").removesuffix("+00:00")
+
+
+def microseconds(moment: str) -> int:
+    """One with no zone is taken to be in UTC."""
+    return (datetime.fromisoformat(moment if moment.endswith("Z") else moment + "Z") - _EPOCH) // _US
 
 
 class RowFormat:
     def __init__(self, source: Input) -> None:
         self._source = source
-        self._converters = {each.name: (each, _converter(each.type)) for each in source.schema.columns}
-        self._zone = "Z" if source.clock and "LTZ" in input_columns(source)[source.clock.column] else ""
+        self._converters = {each.name: _converter(each.type) for each in source.schema.columns}
+        self._zone = "Z" if source.clock and "LTZ" in time_type(source) else ""
 
-    def values(self, row: bytes, only: tuple[str, ...] | None = None) -> dict[str, Raw]:
-        given, values = decode_row(row), {}
-        for name in only or self._converters:
-            column, convert = self._converters[name]
-            value = bytes(given.get(name, NULL))
-            try:
-                values[name] = Raw(convert(value))
-            except (ValueError, msgspec.DecodeError):
-                shown = value[:100].decode(errors="ignore")
-                raise Unreadable(f"{name} is {shown}, which Flink's {flink_type(column.type)} cannot hold") from None
-        return values
+    def values(self, row: Raw) -> Values:
+        return self._converted(row, self._converters)
 
-    def own_time(self, values: Mapping[str, Raw], commit_ms: int) -> int:
-        """By its time column, corrected for the error of the clock that wrote it."""
+    def key(self, key: bytes) -> Values:
+        return self._converted(key, self._source.schema.key)
+
+    def any_key(self) -> Values:
+        schema = self._source.schema
+        used = (name for name in schema.key if name in self._converters)
+        return {name: Raw(_ZEROS.get(schema.type_of(name).kind, b'""')) for name in used}
+
+    def digest(self, row: Raw) -> bytes:
+        """Of the columns that are used. It holds only within this process."""
+        given = decode_row(row)
+        return b"%x" % hash(b",".join([given.get(name, NULL) for name in self._converters]))
+
+    def own_time(self, values: Values, commit_us: int) -> int:
+        """In microseconds, by its time column, corrected for the error of the clock that wrote it."""
         clock = self._source.clock
         assert clock
         time = _moment(values, clock.column)
         if clock.sent:
-            received = _moment(values, clock.received) if clock.received else commit_ms * _MS
-            time += received - _moment(values, clock.sent)
-        if not EARLIEST_MS <= time // _MS <= LATEST_MS:
+            time += (_moment(values, clock.received) if clock.received else commit_us) - _moment(values, clock.sent)
+        if not EARLIEST_MS <= time // 1000 <= LATEST_MS:
             raise Unreadable("its time is outside the years 1 to 9999")
-        return time // _MS
+        return time
 
-    def at(self, values: Mapping[str, Raw], time_ms: int) -> dict[str, Raw]:
-        assert self._source.clock
-        return {**values, self._source.clock.column: self._time(time_ms)}
+    def time(self, time_us: int, with_zone: bool = False) -> str:
+        """As the clock's column has it."""
+        text = (_EPOCH + time_us * _US).isoformat(timespec="microseconds" if self._source.exact else "milliseconds")
+        return text.removesuffix("+00:00") + ("Z" if with_zone else self._zone)
 
-    def tick(self, watermark_ms: int) -> dict[str, Raw]:
-        """In a table of versions it is a delete before all time, which changes nothing."""
-        schema = self._source.schema
-        key = {
-            name: Raw(_ZEROS.get(schema.type_of(name).kind, b'""')) for name in schema.key if name in self._converters
-        }
-        return self.at(key, EARLIEST_MS - 1) | {WATERMARK: self._time(max(watermark_ms, EARLIEST_MS - 2))}
+    def _converted(self, row: Raw | bytes, names: Iterable[str]) -> Values:
+        given, values = decode_row(row), {}
+        for name in names:
+            value = bytes(given.get(name, NULL))
+            try:
+                values[name] = Raw(self._converters[name](value))
+            except (ValueError, msgspec.DecodeError):
+                shown, kind = value[:100].decode(errors="ignore"), flink_type(self._source.schema.type_of(name))
+                raise Unreadable(f"{name} is {shown}, which Flink's {kind} cannot hold") from None
+        return values
 
-    def _time(self, ms: int) -> Raw:
-        return Raw(f'"{time_text(ms)}{self._zone}"'.encode())
 
-
-def _moment(values: Mapping[str, Raw], name: str) -> timedelta:
+def _moment(values: Values, name: str) -> int:
     if (value := bytes(values[name])) == NULL:
-        raise Unreadable(f"{name} is NULL, so it has no time")
-    return datetime.fromisoformat(value[1:-1].decode()).replace(tzinfo=UTC) - _EPOCH
+        raise NoTime(f"{name} is NULL, so it has no time")
+    return microseconds(value[1:-1].decode())
 
 
 def _converter(kind: Type) -> Convert:

@@ -11,10 +11,15 @@ from cdc.errors import ConfigError
 from cdc.finding import Place
 from cdc.schema import Schema
 from cdc.streams.blueprint import Clock, Input, Role
+from cdc.streams.calendar import Calendar
 from cdc.streams.flink.types import flink_type, literal
+from cdc.streams.tables import MICROS, VERSION
 from cdc.streams.windows import milliseconds
 
 _ALL_COLUMNS = re.compile(r"(?:\bSELECT|\bDISTINCT|\bALL|[,./])\s*\*|\bNATURAL\b", re.IGNORECASE)
+_ORDERING = re.compile(
+    rf"first_value|last_value|listagg|array_?agg|{re.escape(MICROS)}|{re.escape(VERSION)}", re.IGNORECASE
+)
 
 
 class Mistake(ConfigError):
@@ -29,18 +34,31 @@ def place_of(settings: StreamSettings, input_name: str) -> Place:
     return ("inputs", input_name) if settings.sql else ()
 
 
-def bind(settings: StreamSettings, name: str, connector: str, schema: Schema, from_stream: bool) -> Input:
+def bind(
+    settings: StreamSettings, name: str, connector: str, schema: Schema, from_stream: bool, as_table: bool = False
+) -> Input:
     given, at = settings.all_inputs[name], place_of(settings, name)
     text = settings.sql or "\n".join(settings.compute.values())
-    role = _role(given, name, text)
+    role = "table" if as_table else _role(given, name, settings.sql)
     clock = None if role == "table" else _clock(given, schema, (*at, "time"))
     require_columns(settings.by, [each.name for each in schema.columns], ("by",))
-    needed = {*settings.by, *(schema.key if role != "events" else ())}
-    needed |= {each for each in (clock.column, clock.sent, clock.received) if each} if clock else set()
+    of_clock = [each for each in (clock.column, clock.sent, clock.received) if each] if clock else []
+    needed = {*settings.by, *of_clock, *(schema.key if role != "events" else ())}
     # A column that is not used can hold any value, and can be changed or dropped.
-    used = tuple(each for each in schema.columns if each.name in needed or _may_use(text, each.name))
+    used = tuple(each for each in schema.columns if each.name in needed or may_use(text, each.name))
     labels = tuple(label for each in used for label in each.labels or () if literal(label) in text)
-    return Input(name, connector, role, replace(schema, columns=used), clock, from_stream, labels)
+    source = Input(name, connector, role, replace(schema, columns=used), clock, from_stream, labels)
+    if not settings.window:
+        return source
+    calendar = Calendar.of(settings.window)
+    return replace(
+        source,
+        role="rows" if settings.follows else role,
+        calendar=calendar if calendar and (settings.follows or not calendar.is_plain) else None,
+        exact=True,
+        ordered=bool(_ORDERING.search(text)),
+        gate_only=tuple(each for each in of_clock if each not in settings.by and not may_use(text, each)),
+    )
 
 
 def differences(source: Input, other: Schema, exactly: bool) -> list[str]:
@@ -73,13 +91,13 @@ def require_columns(wanted: Iterable[str], known: list[str], at: Place) -> None:
             raise Mistake(at, f"there is no column '{name}'.", suggest(name, known))
 
 
-def _may_use(text: str, column: str) -> bool:
+def may_use(text: str, column: str) -> bool:
     word = re.escape(column.replace("`", "``"))
     return bool(_ALL_COLUMNS.search(text) or re.search(rf"(?<!\w){word}(?!\w)", text, re.IGNORECASE))
 
 
-def _role(given: InputSettings, name: str, sql: str) -> Role:
-    if given.form == "events":
+def _role(given: InputSettings, name: str, sql: str | None) -> Role:
+    if given.form != "table" or sql is None:
         return "events"
     return "versions" if re.search(rf"(?<!\w){re.escape(name)}`?\s+(?i:FOR\s+SYSTEM_TIME)", sql) else "table"
 

@@ -25,7 +25,12 @@ def passage(kafka: Kafka, log: Log, gate: Gate, job: Job, staged: list[Topic], r
     while not gate.has_read(ends):
         yield
     goal, all_idle_at = gate.watermark.highest, time.monotonic() + gate.idle_seconds
-    while gate.idle_seconds <= PATIENT_SECONDS and gate.watermark.value < goal and gate.reviewed_at < all_idle_at:
+    while (
+        gate.holds_results
+        and gate.idle_seconds <= PATIENT_SECONDS
+        and gate.watermark.value < goal
+        and gate.reviewed_at < all_idle_at
+    ):
         yield
     yield  # so that what the gate wrote is committed, and counts in the ends below
     yield from _await_flink(kafka, log, job, {topic: _end_of_records(kafka, topic) for topic in staged})

@@ -11,6 +11,7 @@ class InputPlace(Struct):
     offsets: dict[int, int]
     newest_ms: dict[int, int] = {}  # the latest time that an event in each partition had
     snapshot_ends: dict[int, int] | None = None  # where rows stop coming in the order of their keys, once known
+    ahead_ms: int | None = None  # the earliest time of its last events, if those were all dated well after their commit
 
 
 class Counts(Struct):
@@ -29,6 +30,13 @@ class Lap(Struct):
     end: int = 0
 
 
+class Finality(Struct):
+    """Of a window that follows its table."""
+
+    watermark_ms: int | None = None  # as far as it has come through Flink
+    first_end_ms: int | None = None  # no result that is not final ends before this
+
+
 class Declined(Struct, frozen=True):
     """Why these settings were not applied by an automatic rebuild."""
 
@@ -41,6 +49,8 @@ class Position(Struct):
     inputs: dict[str, InputPlace] = {}
     watermark_ms: int | None = None
     held_by: str | None = None
+    heard_ms: int | None = None  # the commit time of the last event that was taken
+    finality: Finality = field(default_factory=Finality)
     counts: Counts = field(default_factory=Counts)
     lap: Lap = field(default_factory=Lap)
     caught_up: bool = False  # with the history that was there when the build began

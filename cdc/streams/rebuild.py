@@ -14,7 +14,7 @@ from cdc.monitor.wait import Deadline, Pending, wait_for_log
 from cdc.pipeline import Pipeline, ViewPlan
 from cdc.reader.loop import run_reader
 from cdc.streams.blueprint import Blueprint, open_build
-from cdc.streams.building import blueprint_of, input_records, require_final_events, settled_schemas
+from cdc.streams.building import blueprint_of, input_records, reads_as_events, require_final_events, settled_schemas
 from cdc.streams.flink.jvm import running_jvm
 from cdc.streams.inputs import Mistake
 from cdc.streams.loading import located
@@ -71,7 +71,8 @@ def _compile(pipeline: Pipeline, stream: Stream, say: Say) -> Blueprint:
         raise located(pipeline, stream.name, mistake) from None
     for later, name in _downstream(pipeline, stream):
         try:
-            require_final_events(later.context, name, blueprint)
+            if reads_as_events(later.context, name):
+                require_final_events(later.context, name, blueprint)
         except Mistake as mistake:
             raise located(pipeline, later.name, mistake) from None
     for warning in losses(stream.context, blueprint):

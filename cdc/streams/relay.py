@@ -17,7 +17,8 @@ from cdc.log.clients import Kafka
 from cdc.log.records import Record, take
 from cdc.streams.blueprint import Blueprint
 from cdc.streams.keyed_spill import KeyedSpill
-from cdc.streams.position import Lap
+from cdc.streams.open_windows import OpenWindows, end_of
+from cdc.streams.position import Position
 from cdc.streams.result_values import decode_result, row_converter
 from cdc.streams.tables import KEY
 from cdc.streams.windows import FINAL
@@ -35,14 +36,24 @@ def emit(emitter: Emitter, op: Op, key: bytes, row: bytes | None, offset: int = 
 
 class Relay:
     def __init__(
-        self, kafka: Kafka, log: Log, emitter: Emitter, topic: topics.Topic, blueprint: Blueprint, lap: Lap
+        self,
+        kafka: Kafka,
+        log: Log,
+        emitter: Emitter,
+        topic: topics.Topic,
+        results: str,
+        blueprint: Blueprint,
+        position: Position,
     ) -> None:
         self._kafka = kafka
         self._log = log
         self._emitter = emitter
         self._topic = topic
         self._blueprint = blueprint
-        self._lap = lap
+        self._lap = lap = position.lap
+        self._finality = position.finality
+        self._open = OpenWindows(kafka, results, position.finality) if blueprint.follows else None
+        self._tick_key = msgspec.json.encode(dict.fromkeys(blueprint.key)) if blueprint.follows else None
         columns = {each.name: each for each in blueprint.columns}
         self._row = row_converter(blueprint.columns)
         self._key = row_converter([columns[name] for name in blueprint.key])
@@ -56,14 +67,15 @@ class Relay:
         return topics.end_offsets(self._kafka, self._topic)[0]
 
     def has_passed(self, offset: int) -> bool:
-        return self._lap.start >= offset
+        return self._lap.start >= offset and not (self._open and self._open.are_due)
 
     def step(self) -> bool:
         """True if there was work."""
         if self._work is None:
+            finalized = self._finalize()  # between laps, or a row would be final without what its lap adds
             records, reached = take(self._consumer, 0)
             if (at := reached.get(0, 0)) <= self._lap.start:
-                return False
+                return finalized
             # Where the first open transaction starts, and so never within a checkpoint's results.
             self._lap.end = topics.end_offsets(self._kafka, self._topic, settled=True)[0]
             self._work = self._run_lap(records, at)
@@ -74,6 +86,15 @@ class Relay:
     def close(self) -> None:
         self._consumer.close()
         self._spill.close()
+        if self._open:
+            self._open.close()
+
+    def _finalize(self) -> bool:
+        if not (self._open and self._open.are_due):
+            return False
+        for key, row in self._open.take_due():
+            self._pass_on(key, row, self._lap.start)
+        return True
 
     def _run_lap(self, records: list[Record], at: int) -> Generator[None, None, None]:
         lap = self._lap
@@ -86,8 +107,13 @@ class Relay:
             at = reached.get(0, at)
         if at > lap.end:
             self._consumer.seek(TopicPartition(self._topic.name, 0, lap.end))
+        if self._tick_key and (tick := self._spill.get(self._tick_key)):
+            self._finality.watermark_ms = end_of(tick)
         for key, row, offset in self._spill.entries(since=lap.done):
-            self._pass_on(key if self._blueprint.updating else key.partition(b" ")[2], row, offset)
+            if self._open is None:
+                self._pass_on(key if self._blueprint.updating else key.partition(b" ")[2], row, offset)
+            elif key != self._tick_key:
+                self._pass_on(key, self._open.note(key, row), offset)
             lap.done = offset + 1
             if not self._log.room:
                 yield

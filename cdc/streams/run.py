@@ -11,7 +11,6 @@ from cdc.log import topics
 from cdc.log.retention import SHORTEST_PASSING, TopicKind
 from cdc.log.upkeep import TopicUpkeep
 from cdc.streams.blueprint import Build
-from cdc.streams.commit_time import advance_commit_time
 from cdc.streams.context import StreamContext
 from cdc.streams.flink.job import Job
 from cdc.streams.flink.restore_points import RestorePoints
@@ -19,13 +18,14 @@ from cdc.streams.gate import Gate
 from cdc.streams.names import BuildNames
 from cdc.streams.passage import passage, unread_seconds
 from cdc.streams.position import Position
+from cdc.streams.quiet_time import advance_quiet_time
 from cdc.streams.relay import Relay, emit
 from cdc.streams.results import Results
 from cdc.streams.source import NeedsRebuild
 
 TOPIC_CHECK_SECONDS = 2
 UNREAD_CHECK_SECONDS = 120
-COMMIT_TIME_STEP_SECONDS = 0.2
+QUIET_TIME_STEP_SECONDS = 0.2
 FAILURES_IN_A_ROW = 3
 SHORTEST_ABSENCE = timedelta(minutes=10)  # or with a very short history, no restart would be quick enough
 
@@ -44,17 +44,20 @@ class Run:
         self._topic_check = Interval(TOPIC_CHECK_SECONDS)
         self._unread_check = Interval(UNREAD_CHECK_SECONDS)
         self._unread_check.restart()  # Flink has yet to resume
-        self._commit_time_step = Interval(COMMIT_TIME_STEP_SECONDS)
+        self._quiet_time_step = Interval(QUIET_TIME_STEP_SECONDS)
         self._require_same_topics()
         own = {each.name: each for each in position.own_topics}
         self._staged = [own[names.staged(each.name)] for each in blueprint.inputs]
         with ExitStack() as stack:
-            idle = context.settings.idle.total_seconds()
-            self._gate = stack.enter_context(closing(Gate(kafka, log, emitter, names, blueprint, position, idle)))
+            self._gate = stack.enter_context(
+                closing(Gate(kafka, log, emitter, names, blueprint, position, context.settings))
+            )
             self._require_nothing_expired()
-            relay = Relay(kafka, log, emitter, own[names.output], blueprint, position.lap)
+            relay = Relay(kafka, log, emitter, own[names.output], context.names.topic, blueprint, position)
             self._relay = stack.enter_context(closing(relay))
-            self._commit_time = stack.enter_context(closing(advance_commit_time(context, blueprint, self._gate)))
+            self._quiet_time = stack.enter_context(
+                closing(advance_quiet_time(context, blueprint, position, self._gate))
+            )
             kinds = dict.fromkeys(own, TopicKind.PASSING) | {context.names.requests: TopicKind.INTERNAL}
             stack.enter_context(closing(TopicUpkeep(kafka, context.names.requests, kinds)))
             self._job = Job(context, build, position.checkpoint_ms)
@@ -79,8 +82,8 @@ class Run:
             self._require_same_topics()
         if self._unread_check.due():
             self._require_flink_keeps_up()
-        if self._commit_time_step.due():
-            next(self._commit_time, None)
+        if self._quiet_time_step.due():
+            next(self._quiet_time, None)
         return self._relay.step() or self._gate.step()
 
     def passage(self) -> Iterator[None]:

@@ -27,7 +27,9 @@ def scripts(pipeline: Pipeline, only: str | None) -> Iterator[str]:
                 raise located(pipeline, name, mistake) from None
             blueprints[stream.topic], schemas[stream.topic] = blueprint, blueprint.schema(stream.topic)
             if only in (None, name):
-                query = insert(query_of(context.settings, blueprint.inputs), blueprint.columns, blueprint.key)
+                query = insert(
+                    query_of(context.settings, blueprint.inputs), blueprint.columns, blueprint.key, blueprint.inputs[0]
+                )
                 statements = [*context.statements(blueprint, "ID", secrets=False), query]
                 early = " The windows that are not final run with early firing on." * blueprint.provisional
                 yield f"-- {name}. ID stands for its build.{early}\n" + ";\n\n".join(statements) + ";"

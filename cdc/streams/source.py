@@ -18,7 +18,7 @@ from cdc.log.schemas import Schemas
 from cdc.streams.blueprint import Input
 from cdc.streams.inputs import differences
 from cdc.streams.position import InputPlace
-from cdc.streams.recall import Recall, SeenRows, VersionTimes
+from cdc.streams.recall import Recall, SeenRows, Sighting, VersionTimes
 from cdc.worker.changes import is_former_key
 
 _NO_EVENT = (ValueError, msgspec.DecodeError, RecursionError)
@@ -31,7 +31,7 @@ class NeedsRebuild(FatalError):
 class Arrival(NamedTuple):
     record: Record
     event: Event | None  # None if the record is not ours
-    first: bool  # whether its row is new, in an input of events
+    sighting: Sighting = "new"  # of its row, in an input of events
     earliest_ms: int | None = None  # that it may be dated, in an input of versions
 
 
@@ -108,17 +108,16 @@ class Source:
 
     def _recall_for(self, event: Event) -> Recall | None:
         if self.spec.role == "events" and (event.op in "ru" or self.spec.from_stream):
-            return SeenRows(inserts_are_new=not self.spec.from_stream)  # a stream may write a result twice
+            return SeenRows(self.spec)
         dated = self.spec.role == "versions" and self.spec.clock and self.spec.clock.kind == "column"
         return VersionTimes(self.spec) if dated else None
 
     def _arrival(self, record: Record, event: Event | None) -> Arrival:
         if event is None or self._recall is None:
-            return Arrival(record, event, first=event is not None and event.op == "c")
-        known = self._recall.note(record.key, event)
-        if self.spec.role == "events":
-            return Arrival(record, event, first=bool(known))
-        return Arrival(record, event, first=False, earliest_ms=known)
+            return Arrival(record, event)
+        if isinstance(self._recall, SeenRows):
+            return Arrival(record, event, self._recall.note(record.key, event))
+        return Arrival(record, event, earliest_ms=self._recall.note(record.key, event))
 
     def _is_usable(self, record: Record, event: Event) -> bool:
         """Rows of an older shape are not. The reader sends each of them again when their columns change."""
@@ -148,11 +147,12 @@ class Source:
 
     def _find_snapshot_ends(self) -> Generator[None, None, None]:
         """After the last row that was read rather than streamed, unless it had come before."""
-        ends: dict[int, int] = {}
+        # Where no row can be late, it is enough that no window is final before all that is there has been read.
+        ends = self.ends() if self.spec.follows else {}
         timed = self.spec.role == "events" and self.spec.clock and self.spec.clock.kind == "column"
-        with closing(SeenRows(inserts_are_new=True)) as seen:
+        with closing(SeenRows(self.spec)) as seen:
             for events in self._history(self.ends() if timed else {}):
-                new = (record for record, event in events if seen.note(record.key, event) and event.op == "r")
+                new = (record for record, event in events if seen.note(record.key, event) == "new" and event.op == "r")
                 ends |= {record.partition: record.offset + 1 for record in new}
                 yield
         self.place.snapshot_ends = ends

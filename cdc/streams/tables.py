@@ -9,8 +9,12 @@ from cdc.streams.flink.types import flink_type, literal, quoted
 from cdc.streams.names import BuildNames
 
 WATERMARK = "$watermark"  # set only in a tick, which is no row
+TIME, TIME_MS = "$time", "$ms"  # Flink's time attribute, where that is not the time column, and what it is made of
+MICROS, VERSION = "$micros", "$version"  # an event's full time, and its place in commit order
+WINDOWS, START, END = "$windows", "$start", "$end"  # in milliseconds
 KEY = "$key"  # a row of the key's columns, since a primary key's own may not be NULL
 OUTPUT = "$output"
+BOUNDS = ("window_start", "window_end")
 TRANSACTION_SECONDS = 600
 
 
@@ -22,12 +26,34 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(map(quoted, names))
 
 
+def time_type(source: Input) -> str:
+    """As Flink's time attribute, which goes to the millisecond."""
+    assert source.clock
+    naive = source.clock.kind == "column" and source.schema.type_of(source.clock.column).kind == "timestamp"
+    return "TIMESTAMP(3)" if naive else "TIMESTAMP_LTZ(3)"
+
+
 def input_columns(source: Input) -> dict[str, str]:
-    """Their names and types as SQL sees them. Flink keeps its own time to the millisecond."""
+    """Their names and types as SQL sees them."""
     columns = {each.name: flink_type(each.type) for each in source.schema.columns}
     if clock := source.clock:
-        columns[clock.column] = columns.get(clock.column, "TIMESTAMP_LTZ(6)").replace("(6)", "(3)")
+        columns[clock.column] = time_type(source).replace("(3)", "(6)") if source.exact else time_type(source)
+    columns = {name: kind for name, kind in columns.items() if name not in source.gate_only}
+    if source.calendar and source.role == "rows":
+        columns[WINDOWS] = f"ARRAY<ROW<{quoted(START)} BIGINT, {quoted(END)} BIGINT>>"
+    elif source.calendar:
+        columns |= {START: "BIGINT", END: "BIGINT"}
+    if source.ordered:
+        columns |= {MICROS: "BIGINT", VERSION: "BIGINT"}
+    if source.exact and source.role == "events":
+        columns[TIME] = "TIMESTAMP_LTZ(3)"
     return columns
+
+
+def row_of(columns: Mapping[str, str]) -> str:
+    """All of them as one value. The casts make plain values of time attributes."""
+    plain = ", ".join(f"CAST({quoted(name)} AS {kind})" for name, kind in columns.items())
+    return f"CAST(ROW({plain}) AS {_row_type(columns)})"
 
 
 @dataclass(frozen=True)
@@ -38,8 +64,6 @@ class Tables:
 
     def input(self, source: Input) -> list[str]:
         """A table over the staged topic, and the view of it that SQL reads."""
-        columns, staged = input_columns(source), quoted(staged_table(source.name))
-        lines = [f"{quoted(name)} {kind}" for name, kind in columns.items()]
         options = {
             "topic": self.names.staged(source.name),
             "scan.parallelism": "1",  # one with no partition would hold the watermark back
@@ -47,23 +71,17 @@ class Tables:
             "properties.isolation.level": "read_committed",
             "properties.auto.offset.reset": "none",  # or it would skip what has expired
         }
-        if source.clock:
-            lines.append(f"{quoted(WATERMARK)} {columns[source.clock.column]}")
-            lines.append(f"WATERMARK FOR {quoted(source.clock.column)} AS {quoted(WATERMARK)}")
-            options |= {"scan.startup.mode": "earliest-offset", "scan.watermark.emit.strategy": "on-event"}
-        if source.role != "events":
-            lines.append(f"PRIMARY KEY ({listed(source.schema.key)}) NOT ENFORCED")
         # A temporal join needs the time of a delete, which upsert-kafka replaces with that of the row.
         if source.role == "table":
             options |= {"connector": "upsert-kafka", **_format("key"), **_format("value")}
         else:
-            options |= {
-                "connector": "kafka",
-                **_format("value", "json" if source.role == "events" else "debezium-json"),
-            }
-        no_ticks = f" WHERE {quoted(WATERMARK)} IS NULL" if source.role == "events" else ""
-        view = f"CREATE TEMPORARY VIEW {quoted(source.name)} AS SELECT {listed(columns)} FROM {staged}{no_ticks}"
-        return [self._table(staged, lines, options), view]
+            options |= {"connector": "kafka", "scan.startup.mode": "earliest-offset"}
+            options |= _format("value", "debezium-json" if source.role == "versions" else "json")
+        if source.role in ("events", "versions"):
+            options["scan.watermark.emit.strategy"] = "on-event"
+        lines, query = _of_changes(source) if source.role == "rows" else (_staged_lines(source), _view(source))
+        view = f"CREATE TEMPORARY VIEW {quoted(source.name)} AS {query}"
+        return [self._table(quoted(staged_table(source.name)), lines, options), view]
 
     def output(self, columns: Sequence[Column], key: Sequence[str]) -> str:
         fields = {each.name: f"{quoted(each.name)} {each.type.name}" for each in columns}
@@ -92,7 +110,8 @@ class Tables:
         )
 
 
-def insert(query: str, columns: Sequence[Column], key: Sequence[str]) -> str:
+def insert(query: str, columns: Sequence[Column], key: Sequence[str], source: Input) -> str:
+    """`source` is the first input. A window that follows it passes its ticks on, as rows with only a `window_end`."""
     # The casts make plain values of Flink's time attributes, of which a sink takes only one.
     values = {
         each.name: f"CAST({quoted(each.name)} AS {each.type.name})"
@@ -100,8 +119,65 @@ def insert(query: str, columns: Sequence[Column], key: Sequence[str]) -> str:
         else quoted(each.name)
         for each in columns
     }
-    row = ", ".join(values[name] for name in key)
-    return f"INSERT INTO {quoted(OUTPUT)}\nSELECT ROW({row}), {', '.join(values.values())}\nFROM (\n{query}\n)"
+    selects = [(values, f"(\n{query}\n)")]
+    if source.follows:
+        given = {BOUNDS[1]: f"TO_TIMESTAMP_LTZ({quoted(WATERMARK)}, 3)"}
+        tick = {each.name: f"CAST({given.get(each.name, 'NULL')} AS {each.type.name})" for each in columns}
+        selects.append((tick, f"{quoted(staged_table(source.name))} WHERE {quoted(WATERMARK)} IS NOT NULL"))
+    return f"INSERT INTO {quoted(OUTPUT)}\n" + "\nUNION ALL\n".join(
+        f"SELECT ROW({', '.join(row[name] for name in key)}), {', '.join(row.values())}\nFROM {rows}"
+        for row, rows in selects
+    )
+
+
+def _staged_lines(source: Input) -> list[str]:
+    columns = input_columns(source) | dict.fromkeys((MICROS, VERSION) if source.sorted else (), "BIGINT")
+    lines = [f"{quoted(name)} {kind}" for name, kind in columns.items() if name != TIME]
+    if source.clock:
+        time = TIME if source.exact else source.clock.column
+        if source.exact:
+            lines += [f"{quoted(TIME_MS)} BIGINT", f"{quoted(TIME)} AS TO_TIMESTAMP_LTZ({quoted(TIME_MS)}, 3)"]
+        lines += [f"{quoted(WATERMARK)} {columns[time]}", f"WATERMARK FOR {quoted(time)} AS {quoted(WATERMARK)}"]
+    if source.role != "events":
+        lines.append(f"PRIMARY KEY ({listed(source.schema.key)}) NOT ENFORCED")
+    return lines
+
+
+def _view(source: Input) -> str:
+    columns, rows = input_columns(source), quoted(staged_table(source.name))
+    if source.role == "events":
+        rows += f" WHERE {quoted(WATERMARK)} IS NULL"
+    if not (source.sorted and source.clock):
+        return f"SELECT {listed(columns)} FROM {rows}"
+    time = source.clock.column
+    fields = (f"{'s.rowtime' if name == time else f's.event.{quoted(name)}'} AS {quoted(name)}" for name in columns)
+    return (
+        f"\nWITH `$unsorted` AS (SELECT {quoted(time)} AS {listed([TIME, MICROS, VERSION])}, "
+        f"{row_of(columns)} AS event FROM {rows})\nSELECT {', '.join(fields)}\n"
+        f"FROM rows_in_order(input => TABLE `$unsorted`, on_time => DESCRIPTOR({quoted(TIME)}), {_uid(source)}) AS s"
+    )
+
+
+def _of_changes(source: Input) -> tuple[list[str], str]:
+    assert source.clock
+    columns = input_columns(source)
+    from_insert = {VERSION, *((source.clock.column, MICROS, WINDOWS) if source.clock.goes_by_arrival else ())}
+    kept = {name: kind for name, kind in columns.items() if name in from_insert}
+    event = _row_type({name: kind for name, kind in columns.items() if name not in kept} | kept)
+    fields = ", ".join(f"r.event.{quoted(name)} AS {quoted(name)}" for name in columns)
+    changes = f"SELECT id, inserted, event FROM {quoted(staged_table(source.name))} WHERE id IS NOT NULL"
+    return ["id STRING", "inserted BOOLEAN", f"event {event}", f"{quoted(WATERMARK)} BIGINT"], (
+        f"\nWITH `$changes` AS ({changes})\nSELECT {fields}\n"
+        f"FROM current_rows(input => TABLE `$changes` PARTITION BY id, kept => {len(kept)}, {_uid(source)}) AS r"
+    )
+
+
+def _uid(source: Input) -> str:
+    return f"uid => {literal('input-' + source.name)}"
+
+
+def _row_type(columns: Mapping[str, str]) -> str:
+    return f"ROW<{', '.join(f'{quoted(name)} {kind}' for name, kind in columns.items())}>"
 
 
 def _format(part: str, name: str = "json") -> dict[str, str]:

@@ -20,6 +20,8 @@ from cdc.streams.source import open_event
 def losses(context: StreamContext, blueprint: Blueprint) -> list[str]:
     found = []
     for each in blueprint.inputs:
+        if each.role == "table" or (each.role == "rows" and each.clock and not each.clock.goes_by_arrival):
+            continue  # each row's last state is all that it needs
         ours, kafka = each.schema, context.kafka
         if (topic := topics.find(kafka, ours.topic)) and is_thinned(kafka, topic):
             found.append(
@@ -30,7 +32,7 @@ def losses(context: StreamContext, blueprint: Blueprint) -> list[str]:
             schemas.catch_up()
             earlier = (schemas.get(ours.topic, number) for number in range(1, ours.id))
             changes = [change for schema in earlier if schema for change in differences(each, schema, exactly=False)]
-        if changes and each.role != "table" and not each.from_stream:
+        if changes and not each.from_stream:
             found.append(
                 f"the history in {ours.topic} is usable only since {changes[-1]} was added or changed. Of the time "
                 "before, the stream gets each row as it was then, dated at that commit, and no deleted row."

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Collection, Mapping
 
+from cdc.streams.position import InputPlace
+
 Partition = tuple[str, int]  # an input's name, and a number
 
 NEVER = -math.inf
+AHEAD_MS = 60_000  # an event dated later than this after its commit says nothing of what time it is
 
 
 class Watermark:
@@ -44,6 +47,19 @@ class Watermark:
         self._lowest = min(self._awake, key=self._marks.__getitem__, default=None)
         if not self._frozen:
             self.value = max(self.value, self._marks[self._lowest] if self._lowest else self.highest)
+
+
+def time_told(place: InputPlace, time_ms: int, commit_ms: int) -> int | None:
+    """What time it is by an event, which is never later than its commit.
+
+    One from the future tells nothing. But a table may have only those, as with local times in a `timestamp`. Once the
+    first of them has come true, their commits tell the time.
+    """
+    if time_ms <= commit_ms + AHEAD_MS:
+        place.ahead_ms = None
+        return min(time_ms, commit_ms)
+    place.ahead_ms = min(time_ms, place.ahead_ms or time_ms)
+    return commit_ms if place.ahead_ms <= commit_ms else None
 
 
 def is_late(time_ms: int, watermark: float, hop_ms: int) -> bool:

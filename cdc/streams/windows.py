@@ -1,14 +1,14 @@
 """Writes the query of a stream that is given as a window."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 
 from cdc.config.streams import StreamSettings
 from cdc.streams.blueprint import Input
 from cdc.streams.flink.types import quoted
-from cdc.streams.tables import input_columns, listed
+from cdc.streams.tables import BOUNDS, END, START, TIME, WINDOWS, input_columns, listed, row_of, time_type
 
 FINAL = "final"
-BOUNDS = ("window_start", "window_end")
 
 
 def milliseconds(length: timedelta) -> int:
@@ -22,8 +22,12 @@ class WindowQuery:
         self._window = settings.window
         self._events = quoted(source.name)
         self._columns = input_columns(source)
-        self._time = quoted(source.clock.column)
-        self._time_type = self._columns[source.clock.column]
+        self._time = quoted(TIME)
+        self._time_type = time_type(source)
+        self._calendar = source.calendar
+        # Where the gate works them out, a row brings its window's bounds.
+        self._given = [START, END] if source.calendar else []
+        self._given_bounds = [f"TO_TIMESTAMP_LTZ({quoted(name)}, 3)" for name in self._given]
         self._by = [quoted(name) for name in settings.by]
         self._length = _interval(self._window.length)
 
@@ -36,16 +40,24 @@ class WindowQuery:
         aggregates = compute or dict(self._settings.compute)
         if self._window.sliding:
             return self._sliding(aggregates)
+        if self._settings.follows:
+            return self._following(aggregates)
         if not self._settings.provisional:
             return self._closed(aggregates)
         open_windows = self._open_sessions(aggregates) if self._window.session else self._open(aggregates)
         return f"{self._closed(aggregates, 'TRUE')}\nUNION ALL\n{open_windows}"
 
+    def _following(self, aggregates: dict[str, str]) -> str:
+        """The relay sets `final`."""
+        windows = f"UNNEST({quoted(WINDOWS)}) AS `$window` ({listed(self._given)})"
+        select = self._select(self._given_bounds, aggregates, "FALSE")
+        return f"{select}\nFROM {self._events} CROSS JOIN {windows}\n{self._group()}"
+
     def _sliding(self, aggregates: dict[str, str]) -> str:
         over = {name: f"{expression} OVER `$window`" for name, expression in aggregates.items()}
         partition = f"PARTITION BY {', '.join(self._by)} " if self._by else ""
         return (
-            f"{self._select(f'{self._time} - {self._length}', self._time, over)}\nFROM {self._events}\n"
+            f"{self._select([f'{self._time} - {self._length}', self._time], over)}\nFROM {self._events}\n"
             f"WINDOW `$window` AS ({partition}ORDER BY {self._time} "
             f"RANGE BETWEEN {self._length} PRECEDING AND CURRENT ROW)"
         )
@@ -54,45 +66,48 @@ class WindowQuery:
         partition = f" PARTITION BY ({', '.join(self._by)})" if self._by and self._window.session else ""
         function, lengths = self._function()
         windows = f"TABLE({function}(TABLE {self._events}{partition}, DESCRIPTOR({self._time}), {lengths}))"
-        return f"{self._select(*BOUNDS, aggregates, final)}\nFROM {windows}\n{self._group(*BOUNDS)}"
+        return (
+            f"{self._select(self._given_bounds or BOUNDS, aggregates, final)}\nFROM {windows}\n{self._group(*BOUNDS)}"
+        )
 
     def _open(self, aggregates: dict[str, str]) -> str:
         """Only this older syntax fires early. Its state goes by the watermark too, so none needs to expire."""
         function, lengths = self._function()
         arguments = f"({self._time}, {lengths})"
-        select = self._select(f"{function}_START{arguments}", f"{function}_END{arguments}", aggregates, "FALSE")
+        bounds = self._given_bounds or [f"{function}_START{arguments}", f"{function}_END{arguments}"]
+        select = self._select(bounds, aggregates, "FALSE")
         return f"{select}\nFROM {self._events}\n{self._group(function + arguments)}"
 
     def _open_sessions(self, aggregates: dict[str, str]) -> str:
-        plain = [f"CAST({quoted(name)} AS {kind})" for name, kind in self._columns.items()]
-        fields = ", ".join(f"{quoted(name)} {kind}" for name, kind in self._columns.items())
         groups = [f"`$by{number}`" for number, _ in enumerate(self._by)]
         wrapped = [f"{name} AS {group}" for name, group in zip(self._by, groups, strict=True)]
-        wrapped += [f"{self._time} AS `$time`", f"CAST(ROW({', '.join(plain)}) AS ROW<{fields}>) AS event"]
+        wrapped += [self._time, f"{row_of(self._columns)} AS event"]
         partition = f" PARTITION BY ({', '.join(groups)})" if groups else ""
         unwrapped = ", ".join(f"m.event.{quoted(name)} AS {quoted(name)}" for name in self._columns)
         members = (
             f"  WITH `$wrapped` AS (SELECT {', '.join(wrapped)} FROM {self._events}),\n"
             f"  `$moves` AS (SELECT {', '.join([*groups, 'event, since, joins'])} "
             f"FROM session_moves(input => TABLE `$wrapped`{partition}, "
-            f"gap => CAST({milliseconds(self._window.length)} AS BIGINT), on_time => DESCRIPTOR(`$time`)))\n"
+            f"gap => CAST({milliseconds(self._window.length)} AS BIGINT), on_time => DESCRIPTOR({self._time})))\n"
             f"  SELECT {unwrapped}, m.since AS `$since` FROM session_members(input => TABLE `$moves`{partition}) AS m"
         )
         bounds = "TO_TIMESTAMP_LTZ(`$since`, 3)", f"MAX({self._time}) + {self._length}"
-        return f"{self._select(*bounds, aggregates, 'FALSE')}\nFROM (\n{members}\n)\n{self._group('`$since`')}"
+        return f"{self._select(bounds, aggregates, 'FALSE')}\nFROM (\n{members}\n)\n{self._group('`$since`')}"
 
     def _function(self) -> tuple[str, str]:
+        if self._calendar:
+            return "TUMBLE", _interval(timedelta(milliseconds=1))
         if self._window.every:
-            return "HOP", f"{_interval(self._window.every)}, {self._length}"
+            return "HOP", f"{_interval(self._window.length / self._window.hops)}, {self._length}"
         return "SESSION" if self._window.session else "TUMBLE", self._length
 
-    def _select(self, start: str, end: str, aggregates: dict[str, str], final: str | None = None) -> str:
-        bounds = [f"CAST({at} AS {self._time_type}) AS {name}" for at, name in zip((start, end), BOUNDS, strict=True)]
+    def _select(self, times: Sequence[str], aggregates: dict[str, str], final: str | None = None) -> str:
+        bounds = [f"CAST({at} AS {self._time_type}) AS {name}" for at, name in zip(times, BOUNDS, strict=True)]
         results = aggregates | ({FINAL: final} if final else {})
         return "SELECT\n  " + ",\n  ".join([*self._by, *bounds, *(f"{v} AS {quoted(n)}" for n, v in results.items())])
 
     def _group(self, *window: str) -> str:
-        return f"GROUP BY {', '.join([listed(self._settings.by), *window] if self._by else window)}"
+        return f"GROUP BY {', '.join([*self._by, *map(quoted, self._given), *window])}"
 
 
 def _interval(length: timedelta) -> str:

@@ -21,6 +21,7 @@ SPEND = {
     "window": {"tumbling": "10m"},
     "by": ["user_id"],
     "compute": {"total": "sum(amount)"},
+    "late": "dead_letter",
 }
 
 

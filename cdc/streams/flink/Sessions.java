@@ -136,7 +136,7 @@ public final class Sessions {
         }
     }
 
-    private static DataType field(CallContext call, String name) {
+    static DataType field(CallContext call, String name) {
         DataType input = call.getTableSemantics(0).orElseThrow().dataType();
         return DataType.getFieldDataTypes(input).get(DataType.getFieldNames(input).indexOf(name));
     }

@@ -3,6 +3,8 @@
 _CLASSES = {
     "session_moves": "Sessions$Moves",
     "session_members": "Sessions$Members",
+    "current_rows": "Rows$Current",
+    "rows_in_order": "Rows$InOrder",
 }
 
 

@@ -43,10 +43,18 @@ class _Node(Struct, rename="camel"):
     scan_table_source: _Scan | None = None
     input_changelog_mode: list[str] = []
     output_insert_only: bool = False
+    description: str = ""
 
     @property
     def kind(self) -> str:
         return self.type.removeprefix("stream-exec-").rpartition("_")[0]
+
+    @property
+    def waits(self) -> bool:
+        """For the watermark."""
+        if self.kind == "deduplicate":
+            return self.output_insert_only  # one that may take a row back has no need to
+        return self.kind not in _TIMELESS and "invocation=[current_rows(" not in self.description
 
 
 class _Edge(Struct):
@@ -60,9 +68,7 @@ class Plan(Struct):
 
     @property
     def timed(self) -> bool:
-        # One that may take a row back has no need to wait.
-        eager = (node for node in self.nodes if node.kind != "deduplicate" or node.output_insert_only)
-        return any(node.kind not in _TIMELESS for node in eager)
+        return any(node.waits for node in self.nodes)
 
     @property
     def updating(self) -> bool:
@@ -70,9 +76,27 @@ class Plan(Struct):
 
     def readers_of(self, table: str) -> set[str]:
         """The kinds of operator that do more with its rows than pass them on."""
-        scans = (node for node in self.nodes if node.scan_table_source)
-        own = (n for n in scans if n.scan_table_source and n.scan_table_source.table.identifier.endswith(quoted(table)))
-        return {kind for scan in own for kind in self._after(scan)}
+        return {kind for scan in self._scans(table) for kind in self._after(scan)}
+
+    def kinds_after(self, table: str) -> set[str]:
+        return {node.kind for node in self._downstream(table)}
+
+    def waits_on(self, table: str) -> bool:
+        return any(node.waits for node in self._downstream(table))
+
+    def can_retract(self, table: str) -> bool:
+        """Whether all that is done with its rows has a form that takes a row back."""
+        return not any(node.waits and node.kind != "deduplicate" for node in self._downstream(table))
+
+    def _scans(self, table: str) -> list[_Node]:
+        scans = ((node, node.scan_table_source) for node in self.nodes)
+        return [node for node, scan in scans if scan and scan.table.identifier.endswith(quoted(table))]
+
+    def _downstream(self, table: str) -> list[_Node]:
+        reached = {node.id for node in self._scans(table)}
+        while more := {edge.target for edge in self.edges if edge.source in reached} - reached:
+            reached |= more
+        return [node for node in self.nodes if node.id in reached]
 
     def _after(self, node: _Node) -> Iterator[str]:
         targets = {edge.target for edge in self.edges if edge.source == node.id}

@@ -1,0 +1,100 @@
+"""Decides how a query in SQL reads each input, by what Flink's plan does with it as events."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from cdc.config.streams import StreamSettings
+from cdc.streams.blueprint import Blueprint, Clock, Input
+from cdc.streams.flink.plan import Plan, open_plan
+from cdc.streams.inputs import may_use
+from cdc.streams.tables import VERSION, staged_table
+
+# These take the events of one millisecond as they come.
+_ORDERING = {"deduplicate", "match", "over-aggregate", "temporal-sort", "window-deduplicate"}
+_ORDERING_AGGREGATE = re.compile(r"\b(?:FIRST_VALUE|LAST_VALUE|LISTAGG|ARRAY_AGG|JSON_ARRAYAGG)\s*\(", re.IGNORECASE)
+_RANK = re.compile(
+    r"(?P<call>\bROW_NUMBER\s*\(\s*\)\s*OVER\s*\([^()']*\bORDER\s+BY\s+(?P<table>\w+\.)?`?(?P<column>\w+)`?"
+    r"(?P<direction>\s+(?:ASC|DESC))?(?:\s+NULLS\s+\w+)?)(?=\s*\))",
+    re.IGNORECASE,
+)
+_COMPARES_ROWS = re.compile(r"\b(?:DISTINCT|UNION|EXCEPT|INTERSECT|NATURAL)\b", re.IGNORECASE)
+
+
+def readings(
+    settings: StreamSettings, inputs: Sequence[Input], tables: Mapping[str, Input], plan: Plan
+) -> list[tuple[Input, ...]]:
+    """The best first. Flink may refuse any but the last, as when a query calls NOW() and so cannot take a row back.
+
+    `tables` are the inputs as they would be with `as: table`, by name.
+    """
+    sql = settings.sql or ""
+    as_events = tuple(_in_order(each, sql, plan) for each in inputs)
+    followed = tuple(
+        _followed(each, tables[each.name], sql) if each.name in settings.to_follow and _can_follow(each, plan) else each
+        for each in as_events
+    )
+    ways = (way for each in (followed, as_events) for way in (_ranked(each, sql), each))
+    return list(dict.fromkeys(ways))
+
+
+def with_ties_broken(sql: str, inputs: Sequence[Input]) -> str:
+    """Rows that a ROW_NUMBER over a time finds equal go in commit order."""
+    times = {name for each in inputs if each.ordered for name in _times(each)}
+    return _RANK.sub(
+        lambda rank: (
+            rank[0] + f", {rank['table'] or ''}`{VERSION}`{rank['direction'] or ''}" * (rank["column"] in times)
+        ),
+        sql,
+    )
+
+
+def is_built_from(blueprint: Blueprint, settings: StreamSettings) -> bool:
+    """Writing `as: events`, or leaving it out, takes no rebuild where the query cannot follow that input anyway."""
+    if blueprint.definition == settings.definition:
+        return True
+    logic, *to_follow = blueprint.definition.split("\n")
+    if logic != settings.logic or settings.window:
+        return False
+    plan, edited = open_plan(blueprint.plan), set(to_follow) ^ set(settings.to_follow)
+    return not any(each.role != "events" or _can_follow(each, plan) for each in blueprint.inputs if each.name in edited)
+
+
+def _can_follow(source: Input, plan: Plan) -> bool:
+    return plan.can_retract(staged_table(source.name))
+
+
+def _in_order(source: Input, sql: str, plan: Plan) -> Input:
+    if source.role != "events":
+        return source
+    table = staged_table(source.name)
+    if not plan.waits_on(table):
+        return replace(source, exact=True)
+    return replace(source, sorted=bool(plan.kinds_after(table) & _ORDERING or _ORDERING_AGGREGATE.search(sql)))
+
+
+def _followed(source: Input, table: Input, sql: str) -> Input:
+    """Only the plainer way lets Flink know the table's key."""
+    assert source.clock
+    derived = source.clock.sent or source.clock.kind != "column"
+    if derived and may_use(sql, source.clock.column):
+        return replace(source, role="rows", exact=True, sorted=False)
+    return table
+
+
+def _ranked(inputs: tuple[Input, ...], sql: str) -> tuple[Input, ...]:
+    """With the version as a column, which `SELECT *` passes on. So the query must compare no whole rows."""
+    columns = set() if _COMPARES_ROWS.search(sql) else {rank["column"] for rank in _RANK.finditer(sql)}
+    return tuple(_with_version(each) if columns & _times(each) else each for each in inputs)
+
+
+def _with_version(source: Input) -> Input:
+    if source.role == "table":
+        clock = Clock("commit", "$commit", 0)
+        return replace(source, role="rows", exact=True, ordered=True, clock=clock, gate_only=(clock.column,))
+    return replace(source, ordered=source.exact)
+
+
+def _times(source: Input) -> set[str]:
+    return {each.name for each in source.schema.columns if each.type.kind in ("date", "timestamp", "timestamptz")}

@@ -1,0 +1,99 @@
+"""Writes an input's staged topic, in the forms that `tables.py` declares."""
+
+import msgspec
+
+from cdc.connector import Log, Message
+from cdc.errors import TransientError
+from cdc.event import Event
+from cdc.streams.blueprint import Input
+from cdc.streams.calendar import Window
+from cdc.streams.input_values import EARLIEST_MS, RowFormat, Unreadable, Values
+from cdc.streams.tables import END, MICROS, START, TIME_MS, VERSION, WATERMARK, WINDOWS
+
+# Flink's JSON format takes an array for its rows, and a record costs far more than a row.
+RECORD_BYTES = 16 << 10
+
+_encode = msgspec.json.encode
+
+
+class StagedTopic:
+    """Its methods raise `Unreadable` for a row that Kafka would not take. Call `flush` before a commit."""
+
+    def __init__(self, log: Log, topic: str, spec: Input, row_format: RowFormat) -> None:
+        self._log = log
+        self._topic = topic
+        self._spec = spec
+        self._format = row_format
+        self._with_order = spec.ordered or spec.sorted
+        self._rows: list[bytes] = []
+        self._size = 0
+
+    def event(self, values: Values, time_us: int, version: int, windows: tuple[Window, ...]) -> None:
+        row = self._timed(values, time_us, version)
+        if not windows:
+            self._add(row | {TIME_MS: time_us // 1000} if self._spec.exact else row)
+        for start, end in windows:  # to Flink, each is a window of its last millisecond
+            self._add(row | {START: start, END: end, TIME_MS: end - 1})
+
+    def row(self, key: bytes, event: Event, values: Values, time_us: int | None, windows: tuple[Window, ...]) -> None:
+        row = self._timed(values, time_us, event.version)
+        if windows:
+            row[WINDOWS] = [{START: start, END: end} for start, end in windows]
+        self._add({"id": key.decode("latin-1"), "inserted": event.op == "c", "event": row})
+
+    def no_row(self, key: bytes) -> None:
+        self._add({"id": key.decode("latin-1")})
+
+    def upsert(self, key: Values, values: Values | None) -> None:
+        self._send(_encode(key), None if values is None else _encode(values))
+
+    def version(self, values: Values, time_us: int, deleted: bool) -> None:
+        row = self._timed(values, time_us, 0)
+        self._send(None, _encode({"op": "d", "before": row} if deleted else {"op": "c", "after": row}))
+
+    def tick(self, watermark_ms: int) -> None:
+        """In a table of versions it is a delete before all time, which changes nothing."""
+        spec, before_all = self._spec, EARLIEST_MS - 1
+        if spec.follows:
+            self._add({WATERMARK: max(watermark_ms, before_all)})
+        elif spec.clock and spec.role != "rows":
+            row = {TIME_MS: before_all} if spec.exact else self._timed(self._format.any_key(), before_all * 1000, 0)
+            # Flink's watermark is the last time that is over.
+            mark_us = max(watermark_ms - 1, before_all - 1) * 1000
+            tick = row | {WATERMARK: self._format.time(mark_us, with_zone=spec.exact)}
+            if spec.role == "events":
+                self._add(tick)
+            else:
+                self._send(None, _encode({"op": "d", "before": tick}))
+
+    def flush(self) -> None:
+        if rows := self._rows:
+            self._rows, self._size = [], 0
+            if refusal := self._log.send(Message(self._topic, None, b"[%b]" % b",".join(rows), {})):
+                raise TransientError(f"Rows cannot be passed to Flink. {refusal}")
+
+    def _timed(self, values: Values, time_us: int | None, version: int) -> dict[str, object]:
+        spec = self._spec
+        assert spec.clock
+        row: dict[str, object] = dict(values)
+        for name in spec.gate_only:
+            row.pop(name, None)
+        if spec.clock.column not in spec.gate_only:
+            row[spec.clock.column] = None if time_us is None else self._format.time(time_us)
+        if self._with_order:
+            row[MICROS], row[VERSION] = time_us, version
+        return row
+
+    def _add(self, row: object) -> None:
+        text = _encode(row)
+        if self._size + len(text) > RECORD_BYTES:
+            self.flush()
+            if len(text) > RECORD_BYTES:
+                self._send(None, text)
+                return
+        self._rows.append(text)
+        self._size += len(text)
+
+    def _send(self, key: bytes | None, value: bytes | None) -> None:
+        if refusal := self._log.send(Message(self._topic, key, value, {})):
+            raise Unreadable(refusal.removesuffix("."))
