@@ -56,4 +56,7 @@ def test_every_change_corrects_its_window_and_final_follows_the_watermark_throug
     rig.wait()
     assert windows(rig, "spend")[1, "12:00", "12:10"] == "3.00"
     assert not list(dlq.late(rig.pipeline()))
-    assert [each["after"]["final"] for each in results(rig, "spend") if (each["after"] or {}).get("user_id") == 2] == [False, True]
+    assert [each["after"]["final"] for each in results(rig, "spend") if (each["after"] or {}).get("user_id") == 2] == [
+        False,
+        True,
+    ]

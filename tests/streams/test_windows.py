@@ -137,3 +137,26 @@ def test_status_names_the_partition_that_holds_the_watermark_back(rig):
     shown = rig.cdc("status").stdout
     assert f"{rig.topic('payments')}, partition 1" in shown
     assert "12:01:00" in shown and "12:30:00" in shown
+
+
+def test_closed_days_of_a_zone_report_changes_outlast_a_wild_date_and_close_when_quiet(rig):
+    days = {"window": {"tumbling": "1d", "timezone": "Europe/Berlin"}, "watermark": "1s", "by": []}
+    days["compute"] = {"total": "sum(amount)", "last": "max(paid_at)"}
+    rig.sql(PAYMENTS)
+    ignoring = {name: value for name, value in (SPEND | days).items() if name != "late"} | {"as": "events"}
+    configure(rig, ["payments"], {"days": SPEND | days, "ignoring": ignoring | {"early": True, "when_quiet": "hold"}})
+    rig.start()
+    rig.wait(240)
+    times = ["2025-03-29 23:00Z", "2999-01-01 12:00Z", "2025-03-30 12:00Z", "2025-03-30 21:59:59.999999Z"]
+    rig.sql("INSERT INTO payments (amount, paid_at) SELECT 1, unnest(%s::timestamptz[])", [times])
+    rig.sql("UPDATE payments SET note = 'unused'; UPDATE payments SET amount = 5 WHERE id = 1")
+    rig.sql("DELETE FROM payments WHERE id = 3")
+
+    day = {"window_start": "2025-03-29T23:00:00Z", "window_end": "2025-03-30T22:00:00Z", "total": "3.00"}
+    day["last"] = "2025-03-30T21:59:59.999999Z"
+    assert list(eventually(lambda: rig.documents("days"), 120).values()) == [day]
+    rig.wait()
+    assert rig.documents("ignoring")[day["window_start"]] == day | {"final": False}
+    assert (late_keys(rig, "days"), late_keys(rig, "ignoring")) == ([{"id": 1}, {"id": 3}], [])
+    counts = [(each.counted, each.late, each.ignored) for each in (figures(rig, "days"), figures(rig, "ignoring"))]
+    assert counts == [(4, 2, 4), (4, 0, 6)]
