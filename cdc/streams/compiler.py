@@ -37,7 +37,7 @@ def compile_stream(settings: StreamSettings, inputs: Sequence[Input], tables: Ta
     key = settings.key or WindowQuery(settings, inputs[0]).key
     query = query_of(settings, inputs)
     with running_jvm() as jvm:
-        planner = Planner(jvm, _options(settings))
+        planner = Planner(jvm, _options(settings, inputs))
         try:
             planner.declare([*functions.ALL, *(statement for each in inputs for statement in tables.input(each))])
             columns = _inherit_kinds(planner.columns_of(query), inputs)
@@ -69,13 +69,14 @@ def compile_stream(settings: StreamSettings, inputs: Sequence[Input], tables: Ta
     )
 
 
-def _options(settings: StreamSettings) -> dict[str, str]:
+def _options(settings: StreamSettings, inputs: Sequence[Input]) -> dict[str, str]:
     if settings.window:  # the materializer would keep every window for good, and their changes are in order without it
         return {"table.exec.sink.upsert-materialize": "NONE"}
+    checkable = not any(each.sorted or each.role == "rows" for each in inputs)  # `roles.py` sees to the others
     return {
         "table.exec.state.ttl": f"{milliseconds(settings.state_ttl) if settings.state_ttl else 0} ms",
         # A retraction that differs from its row, as with NOW(), would leave that row behind.
-        "table.optimizer.non-deterministic-update.strategy": "TRY_RESOLVE",
+        "table.optimizer.non-deterministic-update.strategy": "TRY_RESOLVE" if checkable else "IGNORE",
     }
 
 

@@ -19,6 +19,10 @@ _RANK = re.compile(
     r"(?P<direction>\s+(?:ASC|DESC))?(?:\s+NULLS\s+\w+)?)(?=\s*\))",
     re.IGNORECASE,
 )
+# Flink refuses these where a row may be taken back, but cannot look for them in a plan with our functions.
+_VOLATILE = re.compile(
+    r"\b(?:NOW|CURRENT_\w+|LOCALTIME(?:STAMP)?|PROCTIME|UNIX_TIMESTAMP|RAND(?:_INTEGER)?|UUID)\b", re.IGNORECASE
+)
 _COMPARES_ROWS = re.compile(r"\b(?:DISTINCT|UNION|EXCEPT|INTERSECT|NATURAL)\b", re.IGNORECASE)
 
 
@@ -35,7 +39,9 @@ def readings(
         _followed(each, tables[each.name], sql) if each.name in settings.to_follow and _can_follow(each, plan) else each
         for each in as_events
     )
-    ways = (way for each in (followed, as_events) for way in (_ranked(each, sql), each))
+    ways = [way for each in (followed, as_events) for way in (_ranked(each, sql), each)]
+    if _VOLATILE.search(sql):  # the first plan has shown only the last way to be safe
+        ways = [way for way in ways if way == as_events or not any(each.sorted or each.role == "rows" for each in way)]
     return list(dict.fromkeys(ways))
 
 

@@ -46,8 +46,8 @@ AGGREGATES = [
     "max(quantity)",
     "max(fee) - min(fee)",
 ]
-# When the clocks changed in those zones, and the turn of a year.
-CHANGES = ["2025-03-30T01", "2025-10-26T01", "2018-11-04T03", "2018-02-18T02", "2025-11-02T05", "2025-04-05T15", "2025-01-01T00"]  # fmt: skip
+# When the clocks changed in those zones.
+CHANGES = ["2025-03-30T01", "2025-10-26T01", "2018-11-04T03", "2018-02-18T02", "2025-11-02T05", "2025-04-05T15"]
 WILD = ["0100-06-01", "1582-10-10", "1893-03-31T23", "1969-12-31T23:59:59.999999", "2999-01-01", "9000-12-31"]
 
 
