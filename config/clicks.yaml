@@ -35,6 +35,7 @@ streams:
     inputs:
       clicks:
         from: clicks
+        as: events              # so only each search's first click is kept, and old ones can be purged
         time: {column: clicked_at, sent: sent_at, received: received_at}
         watermark: 5s
     sql: |

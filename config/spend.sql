@@ -1,4 +1,4 @@
--- The table that spend.yaml sums. A window's result appears once a payment from three minutes after its end has come.
+-- The table that spend.yaml sums. A window's result appears three minutes after its end.
 CREATE TABLE payments (
     id      bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     user_id integer NOT NULL,

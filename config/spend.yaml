@@ -25,7 +25,7 @@ streams:
     compute:
       total: sum(amount)
       payments: count(*)
-    late: dead_letter           # `cdc dlq list` shows them. With {correct: 1h}, they still count for an hour.
+    late: dead_letter           # so windows close, and `cdc dlq list` shows what came too late for one
 
   top_spenders:                 # top-N
     inputs:

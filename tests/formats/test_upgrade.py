@@ -40,15 +40,23 @@ CLOSED_WINDOWS = f"""
     SELECT user_id, to_char(start, 'HH24:MI'), to_char(start + '10 min', 'HH24:MI'), sum(amount)::text
       FROM payments, date_bin('10 min', paid_at AT TIME ZONE 'UTC', '{DAY}') start
      WHERE start + '13 min' <= (SELECT max(paid_at) AT TIME ZONE 'UTC' FROM payments) GROUP BY 1, start"""
+# With no `late`, it follows its table from now on, and so is rebuilt.
+DAILY = {
+    "from": "payments",
+    "time": "paid_at",
+    "window": {"tumbling": "1d"},
+    "compute": {"n": "count(*)"},
+    "idle": "1s",
+}
 TOPICS = ("store.public.users", "store.public.payments", "store.account", "spend.results")
 
 
 def configure(rig):
     (rig.file.parent / "upgrade_rules.py").write_text("def team(row):\n    return {'team': row['team']}\n")
-    search = {"accounts": {"from": "account"}, "spend": {"from": "spend"}}
+    search = {"accounts": {"from": "account"}, "spend": {"from": "spend"}, "daily": {"from": "daily"}}
     rig.configure(["users", "payments"], search, CACHE | SHAPED, {"partitions": 1}, documents={"account": ACCOUNT})
     document = json.loads(rig.file.read_text())
-    rig.file.write_text(json.dumps(document | {"streams": {"spend": SPEND | {"idle": "1s"}}}))
+    rig.file.write_text(json.dumps(document | {"streams": {"spend": SPEND | {"idle": "1s"}, "daily": DAILY}}))
 
 
 def run_the_release(rig):
@@ -76,7 +84,7 @@ def what_must_stay(rig):
         for topic in TOPICS
     }
     settings = rig.search.indices.get_settings(index=f"{rig.name}*")
-    indexes = {name: each["settings"]["index"]["uuid"] for name, each in settings.items()}
+    indexes = {name: each["settings"]["index"]["uuid"] for name, each in settings.items() if "daily" not in name}
     generations = {view: rig.cache.hget(f"_cdc:{rig.name}:cache:{view}:meta", "generation") for view in CACHE}
     assert reads["store.public.users"] and reads["store.account"] and len(indexes) == 2 and all(generations.values())
     return reads, indexes, generations
@@ -120,6 +128,7 @@ def test_pipeline_of_the_release_goes_on_with_no_second_snapshot_and_no_wrong_ro
 
     assert_views_equal_postgres(rig)
     assert windows(rig, "spend")[1, "12:10", "12:20"] == "12.00"  # from before and after the upgrade
+    assert [row["n"] for row in rig.documents("daily").values()] == [6]
     assert what_must_stay(rig) == stored
     assert results(rig, "spend")[:-2] == earlier_results
     pipeline = rig.pipeline()

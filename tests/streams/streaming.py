@@ -33,12 +33,13 @@ def configure(rig, tables, streams, partitions=1, flink=None, cache=None, **kafk
     rig.file.write_text(json.dumps(document, indent=2))
 
 
-def start_example(rig, name, search_view):
-    """Only names change, since other tests share these servers, and how soon a partition is idle."""
+def start_example(rig, name, search_view, watermark=None):
+    """Only names change, since other tests share these servers, and how long a stream waits."""
     rig.sql((CONFIG / f"{name}.sql").read_text())
     text = re.sub(r"(?m)^name: \w+", f"name: {rig.name}", (CONFIG / f"{name}.yaml").read_text())
     text = re.sub(r'(?m)^ +key: "', rf"\g<0>{rig.name}:", text)
     text = re.sub(r"(?m)^    (key|by): \[", r"    idle: 1s\n\g<0>", text)
+    text = re.sub(r"watermark: \w+", f"watermark: {watermark}", text) if watermark else text
     text = text.replace(f"      {search_view}: {{", f"      {rig.name}-{search_view}: {{")
     rig.file.write_text(text.replace("type: elasticsearch", f"type: {rig.search_type}"))
     rig.start()

@@ -1,4 +1,10 @@
+import re
+from datetime import datetime
+from decimal import Decimal
+
+from tests.examples.example import CONFIG, succeeds
 from tests.streams.streaming import IN_SHARED_JVM, at, late_keys, pay, results, start_example, windows
+from tests.support.waiting import eventually
 
 pytestmark = IN_SHARED_JVM
 
@@ -6,6 +12,29 @@ pytestmark = IN_SHARED_JVM
 def insert(rig, target, *rows):
     with rig.connect() as connection:
         connection.cursor().executemany(f"INSERT INTO {target} VALUES ({', '.join(['%s'] * len(rows[0]))})", rows)
+
+
+def test_daily_revenue_that_opens_the_manual_equals_postgres(rig):
+    shown = re.search(r"(?s)```yaml\n(.*?)```", (CONFIG.parent / "docs/streams.md").read_text())[1]
+    assert (CONFIG / "revenue.yaml").read_text().endswith(shown)
+    start_example(rig, "revenue", "revenue")
+    rig.sql("UPDATE orders SET cancelled = true WHERE id % 7 = 0; DELETE FROM orders WHERE id % 11 = 0")
+    rig.sql("UPDATE orders SET price = price * 0.8751234, ordered_at = ordered_at - interval '30 days' WHERE id < 50")
+    rig.wait()
+    days = """SELECT shop_id, date_trunc('day', ordered_at, 'Europe/Berlin'),
+                     sum(price * quantity) FILTER (WHERE NOT cancelled), avg(quantity), count(*)
+                FROM orders GROUP BY 1, 2"""
+    assert {
+        (
+            row["shop_id"],
+            datetime.fromisoformat(row["window_start"]),
+            row["revenue"] and Decimal(row["revenue"]),
+            Decimal(row["basket"]),
+            row["orders"],
+        )
+        for row in rig.documents("revenue").values()
+    } == set(rig.sql(days))
+    succeeds(rig, "verify")
 
 
 def test_spend_per_window_and_top_spenders(rig):
@@ -49,7 +78,7 @@ def test_clicks_join_within_a_minute_and_a_wrong_clock_is_corrected(rig):
 
 
 def test_order_is_priced_at_the_rate_of_its_own_time_and_joins_do_not_flicker(rig):
-    start_example(rig, "pricing", "priced_orders")
+    start_example(rig, "pricing", "priced_orders", watermark="0s")
     insert(rig, "customers", (1, "Ada"), (2, "Brook"))
     insert(rig, "rates", ("EUR", 1.1, at("12:00")), ("", 5, at("12:00")))
     rig.sql(f"UPDATE rates SET rate = 1.2, valid_from = '{at('12:10')}' WHERE currency = 'EUR'")
@@ -57,8 +86,8 @@ def test_order_is_priced_at_the_rate_of_its_own_time_and_joins_do_not_flicker(ri
     insert(rig, "orders", *((n, 1, "EUR", 100, at(time)) for n, time in enumerate(times)), (3, 2, "", 1, at("12:15")))
     rig.wait(240)
     rig.sql("DELETE FROM rates; INSERT INTO rates VALUES ('', 7)")  # dated before the delete's commit
-    insert(rig, "orders", (4, 9, "EUR", 100, "2100-01-01"), (5, 9, "", 1, "2100-01-01"), (6, 9, "", 1, "2100-01-02"))
-    rig.wait()
+    insert(rig, "orders", (4, 9, "EUR", 100, "now"), (5, 9, "", 1, "now"))
+    eventually(lambda: "5" in rig.documents("priced_orders"), 120)  # with no later order
     prices = {order: row["dollars"] for order, row in rig.documents("priced_orders").items()}
     assert prices == {"0": None, "1": "110.00", "2": "120.00", "3": "5.00", "4": None, "5": "7.00"}
 
@@ -67,9 +96,10 @@ def test_order_is_priced_at_the_rate_of_its_own_time_and_joins_do_not_flicker(ri
     rig.sql("UPDATE customers SET name = 'Ada L.' WHERE id = 1; UPDATE orders SET customer_id = 1 WHERE id = 3")
     rig.sql("DELETE FROM orders WHERE id = 0")
     rig.wait()
-    assert late_keys(rig, "priced_orders") == [{"currency": "GBP"}]
+    late = [{"currency": "GBP"}, {"id": 0}, {"id": 3}]  # a temporal join cannot take an order back
+    assert sorted(late_keys(rig, "priced_orders"), key=str) == late
     customers = {order: row.get("customer") for order, row in rig.keys("order:").items()}
-    assert customers == {"1": "Ada L.", "2": "Ada L.", "3": "Ada L.", "4": None, "5": None, "6": None}
+    assert customers == {"1": "Ada L.", "2": "Ada L.", "3": "Ada L.", "4": None, "5": None}
     events = results(rig, "customer_orders")
     assert [event["before"] for event in events if event["op"] == "d"] == [{"id": 0}]
     assert all(event["after"]["customer"] for event in events[seen:] if event["after"])

@@ -46,6 +46,14 @@ def loaded(tmp_path, old="", new=""):
         ("{tumbling: 10m}", "{hopping: 10m}", ":9: .*go together"),
         ("{tumbling: 10m}", "{hopping: 10m, every: 3m}", ":9: .*1 to 1000 times this"),
         ("{tumbling: 10m}", "{hopping: 1d, every: 1s}", ":9: .*1 to 1000 times this"),
+        ("10m}", "1d, timezone: Europe/Berln}", ":9: .*Did you mean 'Europe/Berlin'"),
+        ("10m}", "1d, timezone: new york}", ":9: .*Did you mean 'America/New_York'"),
+        ("10m}", "1d, timezone: CET}", ":9: .*full name"),
+        ("{tumbling: 10m}", "{session: 1d, timezone: Europe/Berlin}", ":9: .*only tumbling and hopping"),
+        ("{tumbling: 10m}", "{hopping: 1 month, every: 1d}", ":9: .*months differ in length"),
+        ("{tumbling: 10m}", "{tumbling: 3 years}", ":9: .*at most 999 days"),
+        ("{tumbling: 10m}", "{tumbling: monthly}", ":9: .*1 week or 1 month"),
+        ("watermark: 0s", "as: table", ":8: .*with no `late` can follow"),
         ("watermark: 0s", "watermark: 5", ":8: .*with its unit"),
         ("watermark: 0s", "time: {column: a, received: b}", ":8: .*needs `sent`"),
         ("from: payments", "from: joined", ":7: .*only the streams above it"),
@@ -68,10 +76,15 @@ def test_only_a_change_of_logic_asks_for_a_rebuild(tmp_path):
     for edit in [
         ("10m", "600 seconds"),
         ("dead_letter", "Dead-Letter"),
-        ("watermark: 0s", "idle: 1m\n    parallelism: 4"),
+        ("watermark: 0s", "idle: 1m\n    parallelism: 4\n    when_quiet: hold"),
+        ("late: dead_letter", "as: events"),
+        ("10m", "10m, timezone: utc"),
     ]:
         assert definition(*edit) == definition()
-    assert definition("10m", "11m") != definition()
+    assert definition("10m", "11m") != definition() != definition("late: dead_letter", "")
+    assert (
+        definition() == '{"from":"payments","window":{"tumbling":"PT10M"},"compute":{"total":"sum(amount)"}}'
+    )  # as in 0.1.0
 
 
 def test_stream_hides_a_table_of_its_name_only_from_what_follows_it(tmp_path):
