@@ -8,7 +8,7 @@ is repeated is two windows, and all such windows are of one length.
 """
 
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
+from functools import cache, lru_cache
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
@@ -20,6 +20,7 @@ Window = tuple[int, int]  # its start and its end
 HOUR_MS = 3_600_000
 FIRST_MONDAY_MS = 4 * 24 * HOUR_MS
 _EPOCH, _MS = datetime(1970, 1, 1, tzinfo=UTC), timedelta(milliseconds=1)
+_zone = cache(ZoneInfo)
 
 
 class Calendar(Struct, frozen=True):
@@ -54,7 +55,8 @@ class Calendar(Struct, frozen=True):
         """Moments of one step have the same windows. It is a number of months, a wall time or a moment."""
         wall_ms = time_ms
         if self.zone:
-            wall_ms += ((_EPOCH + time_ms * _MS).astimezone(ZoneInfo(self.zone)).utcoffset() or timedelta()) // _MS
+            offset = datetime.fromtimestamp(time_ms // 1000, _zone(self.zone)).utcoffset()
+            wall_ms += int(offset.total_seconds()) * 1000 if offset else 0
         if self.in_months:
             day = _EPOCH + wall_ms * _MS
             return ((day.year - 1970) * 12 + day.month - 1) // self.step * self.step
@@ -75,5 +77,5 @@ def _windows(calendar: Calendar, step: int) -> tuple[Window, ...]:
 
 def _moment(calendar: Calendar, step: int) -> int:
     wall = _EPOCH.replace(1970 + step // 12, step % 12 + 1) if calendar.in_months else _EPOCH + step * _MS
-    zone = ZoneInfo(calendar.zone) if calendar.zone and calendar.by_wall_clock else UTC
+    zone = _zone(calendar.zone) if calendar.zone and calendar.by_wall_clock else UTC
     return max((wall.replace(tzinfo=zone, fold=fold).astimezone(UTC) - _EPOCH) // _MS for fold in (0, 1))

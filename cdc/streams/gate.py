@@ -127,19 +127,22 @@ class Gate:
     def _judge(self, source: Source) -> None:
         name, newest, now = source.spec.name, source.place.newest_ms, time.monotonic()
         take, timed, delay = self._judges[name].take, source in self._timed, _delay(source)
-        dated, heard_ms = _kind(source) == "column", 0
+        dated = _kind(source) == "column"
+        commits: dict[int, int] = {}  # the last in each partition
         for arrival in source.arrivals():
             if (time_ms := take(arrival)) is None or arrival.event is None:
                 continue
             commit_ms, number = arrival.event.version // 1000, arrival.record.partition
             if dated and (time_ms := time_told(source.place, time_ms, commit_ms)) is None:
                 continue
-            newest[number] = max(time_ms, newest.get(number, time_ms))
-            if timed:
-                self._heard[name, number], heard_ms = now, max(heard_ms, commit_ms)
-                self.watermark.mark((name, number), time_ms - delay)
-        if heard_ms:
-            self._position.heard_ms = max(heard_ms, self._position.heard_ms or 0)
+            commits[number] = commit_ms
+            if number not in newest or time_ms > newest[number]:
+                newest[number] = time_ms
+                if timed:
+                    self.watermark.mark((name, number), time_ms - delay)
+        if timed and commits:
+            self._heard |= {(name, number): now for number in commits}
+            self._position.heard_ms = max(self._position.heard_ms or 0, *commits.values())
 
     def _announce(self) -> None:
         position, watermark = self._position, self.watermark

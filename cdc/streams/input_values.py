@@ -1,8 +1,9 @@
 """An event's row as Flink's table takes it. A value that Flink would refuse, round or read as NULL is found here."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any, TypedDict
 
 import msgspec
 from msgspec import Raw
@@ -15,21 +16,16 @@ from cdc.streams.flink.types import digits_of, element_of, flink_type
 from cdc.streams.tables import time_type
 
 Convert = Callable[[bytes], bytes]
-Values = dict[str, Raw]
+Values = dict[str, Any]  # to be written as JSON
 
 _EPOCH, _MS, _US = datetime(1970, 1, 1, tzinfo=UTC), timedelta(milliseconds=1), timedelta(microseconds=1)
 EARLIEST_MS = (datetime(1, 1, 2, tzinfo=UTC) - _EPOCH) // _MS
 LATEST_MS = (datetime(9999, 12, 31, tzinfo=UTC) - _EPOCH) // _MS
-_DATE = rb"\d{4}-\d\d-\d\d"
-_MOMENT = _DATE + rb"T\d\d:\d\d:\d\d(?:\.\d{1,9})?"
-_FORMS = {
-    "boolean": rb"true|false",
-    "integer": rb"-?\d{1,19}",
-    "float": rb'-?\d[\d.eE+-]*|"NaN"|"-?Infinity"',
-    "date": rb'"%b"' % _DATE,
-    "timestamp": rb'"%b"' % _MOMENT,
-    "timestamptz": rb'"%bZ"' % _MOMENT,
-}
+_DATE = r"\d{4}-\d\d-\d\d"
+_MOMENT = _DATE + r"T\d\d:\d\d:\d\d(?:\.\d{1,9})?"
+_FORMS = {"date": _DATE, "timestamp": _MOMENT, "timestamptz": _MOMENT + "Z"}
+_NOT_STRINGS = {"boolean": bool, "integer": Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]}
+_is_float = re.compile(rb'-?\d[\d.eE+-]*|"NaN"|"-?Infinity"').fullmatch
 _ZEROS = {
     "boolean": b"false",
     "integer": b"0",
@@ -64,24 +60,20 @@ def microseconds(moment: str) -> int:
 class RowFormat:
     def __init__(self, source: Input) -> None:
         self._source = source
-        self._converters = {each.name: _converter(each.type) for each in source.schema.columns}
+        self._types = types = {each.name: each.type for each in source.schema.columns}
+        self.values = _row_reader(types)
+        self.key = _row_reader({name: types[name] for name in source.schema.key if name in types})
         self._zone = "Z" if source.clock and "LTZ" in time_type(source) else ""
-
-    def values(self, row: Raw) -> Values:
-        return self._converted(row, self._converters)
-
-    def key(self, key: bytes) -> Values:
-        return self._converted(key, self._source.schema.key)
 
     def any_key(self) -> Values:
         schema = self._source.schema
-        used = (name for name in schema.key if name in self._converters)
+        used = (name for name in schema.key if name in self._types)
         return {name: Raw(_ZEROS.get(schema.type_of(name).kind, b'""')) for name in used}
 
     def digest(self, row: Raw) -> bytes:
         """Of the columns that are used. It holds only within this process."""
         given = decode_row(row)
-        return b"%x" % hash(b",".join([given.get(name, NULL) for name in self._converters]))
+        return b"%x" % hash(b",".join([given.get(name, NULL) for name in self._types]))
 
     def own_time(self, values: Values, commit_us: int) -> int:
         """In microseconds, by its time column, corrected for the error of the clock that wrote it."""
@@ -99,22 +91,55 @@ class RowFormat:
         text = (_EPOCH + time_us * _US).isoformat(timespec="microseconds" if self._source.exact else "milliseconds")
         return text.removesuffix("+00:00") + ("Z" if with_zone else self._zone)
 
-    def _converted(self, row: Raw | bytes, names: Iterable[str]) -> Values:
-        given, values = decode_row(row), {}
-        for name in names:
-            value = bytes(given.get(name, NULL))
-            try:
-                values[name] = Raw(self._converters[name](value))
-            except (ValueError, msgspec.DecodeError):
-                shown, kind = value[:100].decode(errors="ignore"), flink_type(self._source.schema.type_of(name))
-                raise Unreadable(f"{name} is {shown}, which Flink's {kind} cannot hold") from None
-        return values
-
 
 def _moment(values: Values, name: str) -> int:
-    if (value := bytes(values[name])) == NULL:
+    if (value := values.get(name)) is None:
         raise NoTime(f"{name} is NULL, so it has no time")
-    return microseconds(value[1:-1].decode())
+    return microseconds(value)
+
+
+def _row_reader(types: Mapping[str, Type]) -> Callable[[Raw | bytes], Values]:
+    """The decoder checks most kinds of column itself, which is several times quicker than a call for each."""
+    plain = {name: _plain_type(kind) for name, kind in types.items()}
+    fields = {name: Raw if kind is None else kind for name, kind in plain.items()}
+    decode = msgspec.json.Decoder(TypedDict("Row", fields, total=False)).decode  # type: ignore[operator]
+    converters = {name: _converter(kind) for name, kind in types.items()}
+    others = [name for name, kind in plain.items() if kind is None]
+
+    def read(row: Raw | bytes) -> Values:
+        try:
+            values: Values = decode(row)
+            for name in others:
+                values[name] = Raw(converters[name](bytes(values.get(name, NULL))))
+        except (ValueError, msgspec.DecodeError):
+            raise Unreadable(_why_unreadable(row, types, converters)) from None
+        return values
+
+    return read
+
+
+def _why_unreadable(row: Raw | bytes, types: Mapping[str, Type], converters: Mapping[str, Convert]) -> str:
+    for name, value in decode_row(row).items():
+        try:
+            converters.get(name, bytes)(bytes(value))
+        except (ValueError, msgspec.DecodeError):
+            shown = bytes(value)[:100].decode(errors="ignore")
+            return f"{name} is {shown}, which Flink's {flink_type(types[name])} cannot hold"
+    return "it is not a row of its schema"
+
+
+def _plain_type(kind: Type) -> Any:
+    """None for a kind that Python's own types would alter."""
+    if kind.element or kind.fields or kind.kind in ("json", "float"):
+        return None
+    form = _FORMS.get(kind.kind)
+    if kind.kind == "decimal":
+        precision, scale = digits_of(kind)
+        form = rf"-?(?=\d)0?\d{{0,{precision - scale}}}(?:\.(?=\d)\d{{0,{scale}}}0*)?"
+    if form:
+        return Annotated[str, msgspec.Meta(pattern=rf"(?a)\A{form}\Z")] | None
+    checked: Any = _NOT_STRINGS.get(kind.kind, str)
+    return checked | None
 
 
 def _converter(kind: Type) -> Convert:
@@ -130,10 +155,10 @@ def _of_values(kind: Type) -> Convert:
         return _of_record(kind.fields)
     if kind.kind == "json":
         return lambda value: msgspec.json.encode(value.decode())
-    if kind.kind == "decimal":
-        precision, scale = digits_of(kind)
-        return _matching(rb'"-?(?=\d)0?\d{0,%d}(?:\.(?=\d)\d{0,%d}0*)?"' % (precision - scale, scale))
-    return _matching(_FORMS.get(kind.kind, rb'(?s)".*'))
+    if kind.kind == "float":
+        return _float
+    decode = msgspec.json.Decoder(_plain_type(kind)).decode
+    return lambda value: msgspec.json.encode(decode(value))
 
 
 def _of_record(fields: tuple[Column, ...]) -> Convert:
@@ -146,12 +171,7 @@ def _of_record(fields: tuple[Column, ...]) -> Convert:
     return convert
 
 
-def _matching(form: bytes) -> Convert:
-    matches = re.compile(form).fullmatch
-
-    def check(value: bytes) -> bytes:
-        if not matches(value):
-            raise ValueError
-        return value
-
-    return check
+def _float(value: bytes) -> bytes:
+    if not _is_float(value):
+        raise ValueError
+    return value

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import msgspec
 from msgspec import Raw
@@ -88,16 +87,16 @@ class Judge:
     def _take_event(self, key: bytes, event: Event) -> int | None:
         values = self._format.values(event.after)
         time_us, watermark = self._time(values, event), self._watermark.value
-        time_ms, windows, hop_ms = time_us // 1000, self._windows(time_us), self._blueprint.hop_ms
-        # A window with a calendar is due in its last millisecond.
-        due_ms, hop_ms = (windows[0][1] - 1, 0) if windows else (time_ms, hop_ms)
-        if is_late(due_ms, watermark - self._blueprint.lateness_ms, hop_ms):
+        windows = self._windows(time_us) if self._spec.calendar else ()
+        due_ms = windows[0][1] - 1 if windows else time_us // 1000  # such a window is due in its last millisecond
+        behind = due_ms < watermark and is_late(due_ms, watermark, self._blueprint.hop_ms)
+        if behind and is_late(due_ms, watermark - self._blueprint.lateness_ms, self._blueprint.hop_ms):
             self._report_late(key, values, time_us, "It is in no result")
             return None
         self.staged.event(values, time_us, event.version, windows)
         self._counts.counted += 1
-        self._counts.corrected += is_late(due_ms, watermark, hop_ms)
-        return time_ms
+        self._counts.corrected += behind
+        return time_us // 1000
 
     def _pass_over(self, arrival: Arrival, event: Event) -> None:
         """A row that came before, and that the query cannot take back."""
@@ -117,8 +116,10 @@ class Judge:
                 self.staged.no_row(key)
             else:
                 values = self._format.values(event.after)
-                with suppress(NoTime):  # such as an order that is yet to be paid, which is in no window
+                try:
                     time_us = self._time(values, event)
+                except NoTime:
+                    time_us = None  # such as an order that is yet to be paid, which is in no window
                 self.staged.row(key, event, values, time_us, self._windows(time_us))
         except Unreadable:
             self.staged.no_row(key)  # or it would count as it was before

@@ -8,6 +8,8 @@ from cdc.streams.blueprint import Input
 from cdc.streams.input_values import RowFormat, Unreadable
 from cdc.streams.keyed_spill import KeyedSpill
 
+RECENT_KEYS = 20_000
+
 Sighting = Literal["new", "same", "changed"]  # of a row, in the columns that a stream uses
 
 
@@ -17,18 +19,19 @@ class SeenRows:
     def __init__(self, spec: Input) -> None:
         self._spill = KeyedSpill()
         self._format = RowFormat(spec)
+        self._recent: dict[bytes, bytes | None] = {}  # written together, which is several times quicker
         self._inserts_are_new = not spec.from_stream  # a stream may write a result twice
 
     def note(self, key: bytes, event: Event) -> Sighting:
         """Takes each event in its order."""
-        if event.op == "d":
-            self._spill.put([(key, None, 0, 0)])
-            return "changed"
-        before = None if event.op == "c" and self._inserts_are_new else self._spill.get(key)
-        if before == (digest := self._format.digest(event.after)):
-            return "same"
-        self._spill.put([(key, digest, 0, 0)])
-        return "new" if before is None else "changed"
+        if len(self._recent) >= RECENT_KEYS:
+            self._spill.put((each, digest, 0, 0) for each, digest in sorted(self._recent.items()))
+            self._recent.clear()
+        before = None
+        if event.op != "c" or not self._inserts_are_new:
+            before = self._recent[key] if key in self._recent else self._spill.get(key)
+        digest = self._recent[key] = None if event.op == "d" else self._format.digest(event.after)
+        return "same" if before == digest else "new" if before is None else "changed"
 
     def close(self) -> None:
         self._spill.close()

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from typing import NamedTuple
 
 import msgspec
 from confluent_kafka import TopicPartition
@@ -22,13 +21,14 @@ from cdc.streams.recall import Recall, SeenRows, Sighting, VersionTimes
 from cdc.worker.changes import is_former_key
 
 _NO_EVENT = (ValueError, msgspec.DecodeError, RecursionError)
+_OBJECT, _READ = ord("{"), b'"op":"r"'
 
 
 class NeedsRebuild(FatalError):
     """The build cannot go on without a wrong result."""
 
 
-class Arrival(NamedTuple):
+class Arrival(msgspec.Struct, gc=False):
     record: Record
     event: Event | None  # None if the record is not ours
     sighting: Sighting = "new"  # of its row, in an input of events
@@ -40,7 +40,13 @@ def open_event(record: Record) -> Event | None:
         event = decode_event(record.value or b"")
     except _NO_EVENT:
         return None
-    return event if event.op == "d" or bytes(event.after).startswith(b"{") else None
+    return event if event.op == "d" or memoryview(event.after)[0] == _OBJECT else None
+
+
+def _ops_that_need_recall(spec: Input) -> str:
+    if spec.role == "events":
+        return "crud" if spec.from_stream else "ru"
+    return "crud" if spec.role == "versions" and spec.clock and spec.clock.kind == "column" else ""
 
 
 class Source:
@@ -53,6 +59,7 @@ class Source:
         self._pending: deque[Record] = deque()
         self._reached: dict[int, int] = {}
         self._recall: Recall | None = None
+        self._recall_ops = _ops_that_need_recall(spec)
         self._chore: Generator[None, None, None] | None = None
         if place.snapshot_ends is None:
             self._chore = self._find_snapshot_ends()
@@ -90,13 +97,14 @@ class Source:
             record = self._pending[0]
             event = open_event(record)
             wanted = record.value is not None and (event is None or self._is_usable(record, event))
-            if wanted and event and not self._recall and (recall := self._recall_for(event)):
+            if wanted and event and event.op in self._recall_ops and not self._recall:
+                recall = SeenRows(self.spec) if self.spec.role == "events" else VersionTimes(self.spec)
                 self._recall, self._chore = recall, self._remember(recall)
                 return
             self._pending.popleft()
             self.place.offsets[record.partition] = record.offset + 1
             if wanted:
-                yield self._arrival(record, event)
+                yield self._recalled(record, event, self._recall) if event and self._recall else Arrival(record, event)
         if not self._pending:
             self.place.offsets |= self._reached
             self._reached = {}
@@ -106,18 +114,10 @@ class Source:
             if part is not None:
                 part.close()
 
-    def _recall_for(self, event: Event) -> Recall | None:
-        if self.spec.role == "events" and (event.op in "ru" or self.spec.from_stream):
-            return SeenRows(self.spec)
-        dated = self.spec.role == "versions" and self.spec.clock and self.spec.clock.kind == "column"
-        return VersionTimes(self.spec) if dated else None
-
-    def _arrival(self, record: Record, event: Event | None) -> Arrival:
-        if event is None or self._recall is None:
-            return Arrival(record, event)
-        if isinstance(self._recall, SeenRows):
-            return Arrival(record, event, self._recall.note(record.key, event))
-        return Arrival(record, event, earliest_ms=self._recall.note(record.key, event))
+    def _recalled(self, record: Record, event: Event, recall: Recall) -> Arrival:
+        if isinstance(recall, SeenRows):
+            return Arrival(record, event, recall.note(record.key, event))
+        return Arrival(record, event, earliest_ms=recall.note(record.key, event))
 
     def _is_usable(self, record: Record, event: Event) -> bool:
         """Rows of an older shape are not. The reader sends each of them again when their columns change."""
@@ -151,15 +151,22 @@ class Source:
         ends = self.ends() if self.spec.follows else {}
         timed = self.spec.role == "events" and self.spec.clock and self.spec.clock.kind == "column"
         with closing(SeenRows(self.spec)) as seen:
-            for events in self._history(self.ends() if timed else {}):
+            last_reads: dict[int, int] = {}
+            for records in self._records(self.ends() if timed else {}):  # a quick look, which may find too many
+                last_reads |= {each.partition: each.offset + 1 for each in records if _READ in (each.value or b"")}
+                yield
+            for events in self._history(last_reads):
                 new = (record for record, event in events if seen.note(record.key, event) == "new" and event.op == "r")
                 ends |= {record.partition: record.offset + 1 for record in new}
                 yield
         self.place.snapshot_ends = ends
 
     def _history(self, ends: dict[int, int]) -> Iterator[list[tuple[Record, Event]]]:
+        for records in self._records(ends):
+            opened = ((record, open_event(record)) for record in records)
+            yield [(record, event) for record, event in opened if event and self._is_usable(record, event)]
+
+    def _records(self, ends: dict[int, int]) -> Iterator[list[Record]]:
         spans = {partition: range(end) for partition, end in ends.items()}
         with closing(read_spans(self._kafka, self.place.topic.name, spans)) as batches:
-            for records, _ in batches:
-                opened = ((record, open_event(record)) for record in records)
-                yield [(record, event) for record, event in opened if event and self._is_usable(record, event)]
+            yield from (records for records, _ in batches)

@@ -1,5 +1,7 @@
 """Writes an input's staged topic, in the forms that `tables.py` declares."""
 
+from functools import lru_cache
+
 import msgspec
 
 from cdc.connector import Log, Message
@@ -16,6 +18,11 @@ RECORD_BYTES = 16 << 10
 _encode = msgspec.json.encode
 
 
+@lru_cache(maxsize=512)
+def _listed(windows: tuple[Window, ...]) -> msgspec.Raw:
+    return msgspec.Raw(_encode([{START: start, END: end} for start, end in windows]))
+
+
 class StagedTopic:
     """Its methods raise `Unreadable` for a row that Kafka would not take. Call `flush` before a commit."""
 
@@ -25,20 +32,23 @@ class StagedTopic:
         self._spec = spec
         self._format = row_format
         self._with_order = spec.ordered or spec.sorted
+        self._time_column = spec.clock.column if spec.clock and spec.clock.column not in spec.gate_only else None
         self._rows: list[bytes] = []
         self._size = 0
 
     def event(self, values: Values, time_us: int, version: int, windows: tuple[Window, ...]) -> None:
         row = self._timed(values, time_us, version)
         if not windows:
-            self._add(row | {TIME_MS: time_us // 1000} if self._spec.exact else row)
+            if self._spec.exact:
+                row[TIME_MS] = time_us // 1000
+            self._add(row)
         for start, end in windows:  # to Flink, each is a window of its last millisecond
             self._add(row | {START: start, END: end, TIME_MS: end - 1})
 
     def row(self, key: bytes, event: Event, values: Values, time_us: int | None, windows: tuple[Window, ...]) -> None:
         row = self._timed(values, time_us, event.version)
         if windows:
-            row[WINDOWS] = [{START: start, END: end} for start, end in windows]
+            row[WINDOWS] = _listed(windows)
         self._add({"id": key.decode("latin-1"), "inserted": event.op == "c", "event": row})
 
     def no_row(self, key: bytes) -> None:
@@ -72,14 +82,12 @@ class StagedTopic:
             if refusal := self._log.send(Message(self._topic, None, b"[%b]" % b",".join(rows), {})):
                 raise TransientError(f"Rows cannot be passed to Flink. {refusal}")
 
-    def _timed(self, values: Values, time_us: int | None, version: int) -> dict[str, object]:
-        spec = self._spec
-        assert spec.clock
-        row: dict[str, object] = dict(values)
-        for name in spec.gate_only:
+    def _timed(self, values: Values, time_us: int | None, version: int) -> Values:
+        row = values.copy()
+        for name in self._spec.gate_only:
             row.pop(name, None)
-        if spec.clock.column not in spec.gate_only:
-            row[spec.clock.column] = None if time_us is None else self._format.time(time_us)
+        if self._time_column:
+            row[self._time_column] = None if time_us is None else self._format.time(time_us)
         if self._with_order:
             row[MICROS], row[VERSION] = time_us, version
         return row

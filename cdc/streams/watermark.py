@@ -57,7 +57,7 @@ def time_told(place: InputPlace, time_ms: int, commit_ms: int) -> int | None:
     """
     if time_ms <= commit_ms + AHEAD_MS:
         place.ahead_ms = None
-        return min(time_ms, commit_ms)
+        return time_ms if time_ms < commit_ms else commit_ms
     place.ahead_ms = min(time_ms, place.ahead_ms or time_ms)
     return commit_ms if place.ahead_ms <= commit_ms else None
 
