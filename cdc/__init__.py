@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from cdc.config.settings import ConnectorSettings, Settings
 from cdc.config.views import SinkSettings, ViewSettings
 from cdc.connector import (
+    Aggregation,
     Connector,
     Emitter,
     FailingWrites,
@@ -22,6 +23,7 @@ from cdc.connector import (
     SourcePlan,
     SourceStatus,
     Survey,
+    Uncomputable,
 )
 from cdc.errors import CdcError, ConfigError, FatalError, TransientError
 from cdc.finding import Finding
@@ -42,6 +44,7 @@ else:
 
 
 __all__ = [
+    "Aggregation",
     "Batch",
     "CdcError",
     "Change",
@@ -82,6 +85,7 @@ __all__ = [
     "Survey",
     "TransientError",
     "Type",
+    "Uncomputable",
     "VerificationError",
     "View",
     "ViewSettings",

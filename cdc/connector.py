@@ -5,7 +5,8 @@ A plugin subclasses `Connector` and `Session`, which come last, and may offer `R
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import ClassVar, Protocol
 
 from msgspec import Struct
@@ -101,6 +102,30 @@ class Message(Struct, frozen=True):
     key: bytes | None
     value: bytes | None
     headers: Mapping[str, bytes | None]
+
+
+class Aggregation(Struct, frozen=True):
+    """A GROUP BY of a topic's rows, by some columns and by the windows that `cdc.streams.calendar` defines.
+
+    A `timestamp` is taken as UTC. A row whose time is NULL or infinite is in no window.
+    """
+
+    time: str  # a column
+    step: int  # from one window's start to the next, in milliseconds or months
+    hops: int = 1  # a window's length in steps
+    in_months: bool = False
+    origin_ms: int = 0
+    zone: str | None = None
+    correction: tuple[str, str] | None = None  # two columns. The second less the first is added to `time`.
+    by: tuple[str, ...] = ()
+    aggregates: tuple[str, ...] = ()  # expressions in Postgres's SQL, with no subquery
+    columns: tuple[str, ...] = ()  # that the aggregates use
+    since: datetime | None = None  # only the windows that start then or later
+    until: datetime | None = None  # and before then
+
+
+class Uncomputable(Exception):
+    """Why a source cannot compute an aggregation, as a clause that quotes no row."""
 
 
 class Emitter(Protocol):
@@ -372,6 +397,15 @@ class Connector(ABC):
     def rows(self, topic: str, state: bytes) -> Rows:
         """For `verify`. `state` is what the session last saved for this topic."""
         raise FatalError(f"The connector {self.name} cannot read its source for a comparison.")
+
+    def aggregate(
+        self, topic: str, state: bytes, aggregation: Aggregation, pulse: Callable[[], None]
+    ) -> Generator[Sequence[bytes], None, None]:
+        """For `verify` of a stream. Each group's `by`, its window's start and end, and its aggregates, each as JSON.
+
+        Each group is read at one moment. Call `pulse` while the source works: it raises to end the reading.
+        """
+        raise Uncomputable(f"the connector {self.name} computes no aggregates")
 
     @abstractmethod
     def status(self) -> SourceStatus: ...

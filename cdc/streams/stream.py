@@ -1,13 +1,15 @@
 """A stream, as a connector whose source is other topics. So its results are events like any others."""
 
 import shutil
+import sqlite3
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from cdc.connector import Connector, Rows, Session, SourceStatus, StreamStatus, Survey
+from cdc.connector import Connector, Session, SourceStatus, StreamStatus, Survey
 from cdc.log import topics
 from cdc.log.checkpoint import Checkpoint, SourceRecord
 from cdc.log.clients import Kafka
@@ -22,10 +24,12 @@ from cdc.streams.late import late_letters
 from cdc.streams.lock import Lock, is_taken
 from cdc.streams.position import Position, open_position
 from cdc.streams.requests import Requester
-from cdc.streams.results import Results
 from cdc.streams.session import StreamSession
 from cdc.streams.survey import survey_all
 from cdc.worker.positions import lag
+
+if TYPE_CHECKING:
+    from cdc.streams.oracle import Oracle
 
 
 class Stream(Connector):
@@ -71,8 +75,15 @@ class Stream(Connector):
         if keys is None or of_results:
             self.requester.resend(None if keys is None else of_results)
 
-    def rows(self, topic: str, state: bytes) -> Rows:
-        return Results(self.context.kafka, open_build(state).blueprint.schema(topic))
+    def oracle(self, state: bytes, database: sqlite3.Connection, pulse: Callable[[], None]) -> "Oracle":
+        """For `verify`, in place of `rows`."""
+        from cdc.streams.oracle import Oracle  # sqlglot is slow to import
+
+        return Oracle(self.context, open_build(state), database, pulse)
+
+    def late_events(self) -> int:
+        head = self._checkpoint.catch_up(settled=True).head()
+        return open_position(head.position).counts.late if head else 0
 
     def status(self) -> SourceStatus:
         context = self.context

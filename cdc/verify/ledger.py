@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from cdc.verify.comparison import Comparison
-from cdc.verify.report import Drift, Report
+from cdc.verify.report import Drift, Report, StreamReport
 
 EXAMPLES = 10
 
@@ -19,6 +19,7 @@ class Ledger:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         self._comparisons = self._rows = self._too_hot = 0
+        self._stream: StreamReport | None = None
         database.execute("CREATE TABLE drift (id BLOB UNIQUE, kind TEXT, entry BLOB, last_seen INTEGER)")
 
     def enter(self, comparison: Comparison) -> bool:
@@ -26,6 +27,7 @@ class Ledger:
         before = self._totals()
         self._comparisons += 1
         self._rows, self._too_hot = comparison.first_look.rows, comparison.suspects.count_unjudged()
+        self._stream = comparison.audit.report if comparison.audit else None
         statement = f"REPLACE INTO drift VALUES (?, ?, ?, {self._comparisons})"
         self._database.executemany(statement, comparison.suspects.drift())
         return self._totals() != before
@@ -46,6 +48,7 @@ class Ledger:
             too_hot=self._too_hot,
             examples=tuple(islice(self.entries(), EXAMPLES)),
             problem=problem,
+            stream=self._stream,
         )
 
     def _totals(self) -> tuple[int, int]:

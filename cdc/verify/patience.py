@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from copy import copy
+from typing import Self
 
 from cdc.connector import Connector
 from cdc.errors import FatalError, TransientError
@@ -26,6 +28,12 @@ class Patience(Deadline):
         self._progress: object = None
         self._moved = 0.0
         self._look = Interval(1)
+
+    def with_reader(self, connector: Connector) -> Self:
+        """For a wait on this connector's reader, within the same time-out."""
+        other = copy(self)
+        other._connector = connector
+        return other
 
     def note(self, progress: object) -> None:
         """Any value that changes while the awaited work goes on."""

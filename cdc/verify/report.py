@@ -28,6 +28,16 @@ class Drift(Struct, frozen=True, omit_defaults=True):
     repaired: bool = False
 
 
+class StreamReport(Struct, frozen=True):
+    """What a view of a stream was compared with."""
+
+    name: str
+    compared_with: Literal["postgres", "topic"]
+    reason: str | None  # why it was only the stream's own topic
+    late: int  # events that are in no result
+    wrong: int  # results that differ from Postgres in the topic itself
+
+
 class Report(Struct, frozen=True):
     """The counts are of all that was found, whether it was then repaired or not."""
 
@@ -41,6 +51,7 @@ class Report(Struct, frozen=True):
     too_hot: int = 0  # items that were written during every look at them
     examples: tuple[Drift, ...] = ()  # the first few, those that still stand before the rest
     problem: str | None = None  # why the verification is unfinished or in doubt, with the remedy
+    stream: StreamReport | None = None
 
     @property
     def drifted(self) -> int:

@@ -36,14 +36,16 @@ class Subject:
             self.pass_barrier()
         patience.until(self._settle)
 
-    def pass_barrier(self) -> None:
-        """Returns once the log holds all that was committed before the call."""
+    def pass_barrier(self, connector: str | None = None) -> None:
+        """Returns once the log holds all that was committed before the call: to the view's source, or to another."""
+        reader = self.pipeline.connectors[connector] if connector else self.connector
+        patience = self.patience.with_reader(reader)
 
         def watch(checkpoint: Checkpoint) -> None:
             head = checkpoint.head()
-            self.patience.note(head and head.ts_ms)  # a heartbeat is no progress
+            patience.note(head and head.ts_ms)  # a heartbeat is no progress
 
-        wait_for_log(self._observer, self.connector.name, self.patience, watch)
+        wait_for_log(self._observer, reader.name, patience, watch)
 
     def ends(self, settled: bool = False) -> dict[int, int]:
         return topics.end_offsets(self.pipeline.kafka, self.topic, settled)

@@ -78,6 +78,14 @@ class Suspects:
         judged = (packed for packed in looked_at if packed not in hot)
         self._database.executemany("UPDATE suspects SET judged = 1 WHERE id = ?", zip(judged))
 
+    def leave_unjudged(self, ids: Iterable[bytes]) -> None:
+        """Unless they have drifted."""
+        statement = "REPLACE INTO suspects SELECT ?1, 0 WHERE NOT EXISTS (SELECT 1 FROM drift WHERE id = ?1)"
+        self._database.executemany(statement, zip(ids))
+
+    def drop_drift_of(self, keys: Iterable[bytes]) -> None:
+        self._database.executemany("DELETE FROM drift WHERE id IN (SELECT id FROM links WHERE key = ?)", zip(keys))
+
     def drop_accusations(self) -> None:
         """Those of a look that was cut short."""
         self._database.execute("DELETE FROM drift WHERE id IN (SELECT id FROM suspects WHERE NOT judged)")

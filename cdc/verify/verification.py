@@ -77,7 +77,11 @@ def _compare_until_done(
                 if stalled := comparison.stalled:
                     cannot = "--repair needs a running pipeline." if repair else "What differs may be mere lag."
                     raise FatalError(f"{stalled.problem} {cannot}", stalled.remedy)
+                if audit := comparison.audit:
+                    audit.excuse(comparison.suspects)
                 if not (repair and comparison.suspects.has_drift()) or futile or repairs == REPAIRS:
+                    if audit and audit.problem:
+                        raise audit.problem
                     return
                 repairs, did_all_we_can = repairs + 1, False
                 repairing.repair(comparison, thorough=repairs > 1)

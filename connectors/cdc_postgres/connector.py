@@ -1,9 +1,10 @@
 """The `Connector` for Postgres."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from cdc import (
+    Aggregation,
     Connector,
     ConnectorSettings,
     FatalError,
@@ -19,6 +20,7 @@ from cdc.batching import batched
 from cdc.stored import open_stored
 from cdc.suggestion import Suggestion
 from cdc_postgres import compiled, exposure, identifiers, server_settings
+from cdc_postgres.aggregation.groups import groups
 from cdc_postgres.catalog.failing_writes import failing_writes
 from cdc_postgres.catalog.inventory import take_inventory
 from cdc_postgres.catalog.publication import Publication
@@ -142,6 +144,11 @@ class PostgresConnector(Connector):
 
     def rows(self, topic: str, state: bytes) -> Rows:
         return TableRows(self.scope, TableState.decode(topic, state).table)
+
+    def aggregate(
+        self, topic: str, state: bytes, aggregation: Aggregation, pulse: Callable[[], None]
+    ) -> Generator[Sequence[bytes], None, None]:
+        return groups(self.scope, TableState.decode(topic, state).table, aggregation, pulse)
 
     def status(self) -> SourceStatus:
         with self._connected() as connection:

@@ -39,12 +39,12 @@ class TableRows:
         self.schema = self._format.schema
 
     def estimate(self) -> int:
-        return self._patiently(partial(self._selects.estimate, None))
+        return patiently(self._label, partial(self._selects.estimate, None))
 
     def scan(self) -> Iterator[Mapping[bytes, bytes | None]]:
         cursor = None
         while True:
-            rows, cursor = self._patiently(partial(self._selects.after, cursor, None))
+            rows, cursor = patiently(self._label, partial(self._selects.after, cursor, None))
             if rows:
                 yield self._page(rows)
             if cursor is None:
@@ -53,7 +53,7 @@ class TableRows:
     def fetch(self, keys: Sequence[bytes]) -> Iterator[Mapping[bytes, bytes | None]]:
         waiting, done = list(dict.fromkeys(keys)), 0
         while done < len(waiting):
-            found = self._patiently(partial(self._selects.by_keys, waiting[done : done + MAX_KEYS]))
+            found = patiently(self._label, partial(self._selects.by_keys, waiting[done : done + MAX_KEYS]))
             done += len(found)
             yield self._page(row for row in found.values() if row is not None)
 
@@ -70,13 +70,15 @@ class TableRows:
             page[self._format.key(values)] = row
         return page
 
-    def _patiently(self, read: Callable[[], T]) -> T:
-        backoff, deadline = Backoff(1), time.monotonic() + LOCKED_SECONDS
-        while True:
-            try:
-                with postgres_errors():
-                    return read()
-            except (Locked, Altered) as obstacle:
-                if isinstance(obstacle, Altered) or time.monotonic() > deadline:
-                    raise TransientError(f"Cannot read {self._label}: {obstacle}.") from None
-                time.sleep(backoff.after_failure())
+
+def patiently(label: str, read: Callable[[], T]) -> T:
+    """Waits for a migration of this table to end."""
+    backoff, deadline = Backoff(1), time.monotonic() + LOCKED_SECONDS
+    while True:
+        try:
+            with postgres_errors():
+                return read()
+        except (Locked, Altered) as obstacle:
+            if isinstance(obstacle, Altered) or time.monotonic() > deadline:
+                raise TransientError(f"Cannot read {label}: {obstacle}.") from None
+            time.sleep(backoff.after_failure())

@@ -1,0 +1,1 @@
+"""Computes a stream's windows in Postgres, for `cdc verify`."""
