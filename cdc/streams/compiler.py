@@ -14,6 +14,7 @@ from cdc.streams.flink import functions
 from cdc.streams.flink.jvm import FlinkError, running_jvm
 from cdc.streams.flink.plan import Plan, open_plan
 from cdc.streams.flink.planner import Planner
+from cdc.streams.flink.top_n import with_own_top_n
 from cdc.streams.inputs import Mistake, place_of, require_columns
 from cdc.streams.roles import with_ties_broken
 from cdc.streams.tables import BOUNDS, MICROS, TIME, VERSION, Tables, insert, staged_table
@@ -59,7 +60,7 @@ def compile_stream(settings: StreamSettings, inputs: Sequence[Input], tables: Ta
         inputs=tuple(inputs),
         columns=columns,
         key=key,
-        plan=text,
+        plan=with_own_top_n(text),
         timed=plan.timed,
         updating=plan.updating or settings.provisional,
         provisional=settings.provisional,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct
 
+from cdc.streams.flink import top_n
 from cdc.streams.flink.types import quoted
 
 # These never look at the watermark. Any other is taken to, which at worst calls an event late that need not be.
@@ -47,6 +48,8 @@ class _Node(Struct, rename="camel"):
 
     @property
     def kind(self) -> str:
+        if self.description == top_n.DESCRIPTION:
+            return "rank"
         return self.type.removeprefix("stream-exec-").rpartition("_")[0]
 
     @property
