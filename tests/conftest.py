@@ -26,6 +26,7 @@ MAJOR = int(os.environ.get("CDC_TEST_POSTGRES", POSTGRES_MAJOR))
 SHARED_MEMORY = Path("/dev/shm")
 Elasticsearch.version = os.environ.get("CDC_TEST_ELASTICSEARCH", Elasticsearch.version)
 Redis.valkey = os.environ.get("CDC_TEST_CACHE") == "valkey"
+os.environ.setdefault("CDC_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1")  # no test's job runs long enough to gain by more
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

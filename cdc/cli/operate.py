@@ -24,7 +24,7 @@ from cdc.orphans import find_orphans, remove_orphans, require_not_outdated
 from cdc.ownership import accept_present_sources
 from cdc.pipeline import Pipeline, load
 from cdc.signals import stop_on_signals, unwind_on_signals
-from cdc.supervisor.child import Orders, loops_of
+from cdc.supervisor.child import Orders, processes_of
 from cdc.supervisor.health import STALL_SECONDS
 from cdc.supervisor.parent import Supervisor
 from cdc.web.address import DEFAULT_ADDRESS, parse_address, parse_host_name
@@ -57,13 +57,12 @@ def run(
         int, typer.Option(metavar="SECONDS", min=3, help="A step that lasts longer makes /healthz fail.")
     ] = STALL_SECONDS,
 ) -> None:
-    """Set up what is missing, then run a process for each connector, stream and sink until stopped."""
+    """Set up what is missing, then run each connector, stream and sink until stopped."""
     serves = listen is None or listen.strip().lower() != "off"
     address = parse_address(listen) if serves and listen is not None else None
     host_names = [parse_host_name(name) for name in allow_host or ()]
     use_one_heap()
     pipeline = load(config)
-    components = [*pipeline.connectors, *pipeline.sinks]
     _require_known(pipeline, only or [])
     accepted = accept_present_sources(pipeline, only or ()) if accept_new_database else {}
     findings = check(pipeline, only or (), restarting=True, accepted=accepted)
@@ -72,8 +71,7 @@ def run(
     for finding in findings:
         log.warning(finding.problem, remedy=finding.remedy, where=pipeline.document.locate(finding.at))
     orders = Orders(str(config), pipeline.document.content, accepted)
-    loops = {name: loops_of(pipeline, name) for name in components if not only or name in only}
-    supervisor = Supervisor(loops, orders, stall_after)
+    supervisor = Supervisor(processes_of(pipeline, only or ()), orders, stall_after)
     deployment = Deployment(pipeline, only or (), rollback)
     if serves:
         from cdc.web.monitor_link import MonitorLink  # no other command needs these

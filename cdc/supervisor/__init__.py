@@ -1,1 +1,1 @@
-"""One process for each connector and sink, and the parent that keeps them running."""
+"""One process for each connector and sink, one for all streams, and the parent that keeps them running."""

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from collections.abc import Collection
 
 import msgspec
 import structlog
@@ -20,6 +21,9 @@ from cdc.supervisor.heartbeat import send_heartbeats
 from cdc.worker.loop import run_sink
 
 EXIT_FATAL = 3
+STREAMS = "_streams"  # the name of their process, which no component can have
+
+Loops = dict[str, list[str]]  # of one process, by connector, stream or sink
 
 log = structlog.get_logger()
 
@@ -30,12 +34,19 @@ class Orders(msgspec.Struct, frozen=True):
     filename: str
     content: bytes
     accepted: dict[str, Acceptance]  # by connector
+    loops: list[str] = []
     heartbeat_descriptor: int | None = None
 
 
-def loops_of(pipeline: Pipeline, name: str) -> list[str]:
-    """A connector's process runs one loop, and a sink's one for each view."""
-    return [name] if name in pipeline.connectors else [plan.label for plan in pipeline.views if plan.sink == name]
+def processes_of(pipeline: Pipeline, only: Collection[str]) -> dict[str, Loops]:
+    """A connector or stream is one loop, and a sink has one for each view."""
+    processes: dict[str, Loops] = {}
+    for name in (*pipeline.connectors, *pipeline.sinks):
+        if not only or name in only:
+            views = [plan.label for plan in pipeline.views if plan.sink == name]
+            process = processes.setdefault(STREAMS if name in pipeline.streams else name, {})
+            process[name] = [name] if name in pipeline.connectors else views
+    return processes
 
 
 def _die_with_supervisor() -> None:
@@ -56,9 +67,13 @@ def main(name: str) -> int:
     try:
         pipeline = Pipeline(Document(orders.filename, orders.content, os.environ))
         release_by_the_clock()
-        pulses = {loop: Pulse(loop) for loop in loops_of(pipeline, name)}
+        pulses = {loop: Pulse(loop) for loop in orders.loops}
         if orders.heartbeat_descriptor is not None:
             send_heartbeats(orders.heartbeat_descriptor, pulses.values())
+        if name == STREAMS:
+            from cdc.supervisor.streams import run_streams  # no other process loads anything of Flink
+
+            return 0 if run_streams(pipeline, stop, pulses) else EXIT_FATAL
         if name in pipeline.connectors:
             run_reader(pipeline.kafka, pipeline.connectors[name], stop, orders.accepted.get(name), pulses[name])
         else:

@@ -12,7 +12,7 @@ import msgspec
 import structlog
 
 from cdc.backoff import Backoff
-from cdc.supervisor.child import EXIT_FATAL, Orders
+from cdc.supervisor.child import EXIT_FATAL, Loops, Orders
 from cdc.supervisor.health import QUIET_SECONDS, Health, LoopHealth, ProcessHealth, State, judge
 from cdc.supervisor.heartbeat import Heartbeats
 
@@ -24,10 +24,11 @@ LONGEST_RESTART_SECONDS = 10
 
 
 class Child:
-    def __init__(self, name: str, orders: Orders, loops: list[str]) -> None:
+    def __init__(self, name: str, orders: Orders, components: Loops) -> None:
         self.name = name
-        self._orders = orders
-        self._loops = loops
+        self._components = components
+        self._loops = [loop for loops in components.values() for loop in loops]
+        self._orders = msgspec.structs.replace(orders, loops=self._loops)
         self._backoff = Backoff(LONGEST_RESTART_SECONDS)
         self._start_at = 0.0
         self._restarts = 0
@@ -49,21 +50,25 @@ class Child:
             if status == EXIT_FATAL:
                 return False
             delay = self._backoff.after_failure()
-            log.warning("A process ended. Restarting it", component=self.name, status=status, delay=round(delay, 2))
+            for name in self._components:
+                log.warning("A process ended. Restarting it", component=name, status=status, delay=round(delay, 2))
             self._start_at = time.monotonic() + delay
             self._restarts += 1
         elif self._heartbeats:
             self._heartbeats.receive()
         return True
 
-    def health(self, stall_seconds: float) -> ProcessHealth:
-        """Any thread may ask."""
+    def health(self, stall_seconds: float) -> list[ProcessHealth]:
+        """Of each of its components. Any thread may ask."""
         if (heartbeats := self._heartbeats) and not self._stopping:
             loops = judge(self._loops, heartbeats.newest(), self._start_at, time.monotonic(), stall_seconds)
         else:
             state: State = "stopping" if self._stopping else "restarting" if self._restarts else "starting"
             loops = [LoopHealth(name, state, 0) for name in self._loops]
-        return ProcessHealth(self.name, self._restarts, loops)
+        return [
+            ProcessHealth(name, self._restarts, [each for each in loops if each.name in own])
+            for name, own in self._components.items()
+        ]
 
     def ask_to_stop(self) -> None:
         self._stopping = True
@@ -75,7 +80,8 @@ class Child:
             closing_deadline = deadline + CLOSE_SECONDS - STOP_SECONDS
             while not self._ends_by(max(deadline, time.monotonic() + 0.1)):
                 if time.monotonic() > closing_deadline or not self._is_closing():
-                    log.warning("A process did not stop in time. Killing it; nothing is lost", component=self.name)
+                    for name in self._components:
+                        log.warning("A process did not stop in time. Killing it; nothing is lost", component=name)
                     self._process.kill()
                     break
             self._reap()
@@ -104,7 +110,8 @@ class Child:
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0, pass_fds=[theirs])
         finally:
             os.close(theirs)
-        log.info("Started", component=self.name, pid=self._process.pid)  # `cdc.api` waits for this word
+        for name in self._components:
+            log.info("Started", component=name, pid=self._process.pid)  # `cdc.api` waits for this word
         assert self._process.stdin
         orders = msgspec.structs.replace(self._orders, heartbeat_descriptor=theirs)
         with suppress(BrokenPipeError):  # it died already, which the next look finds
@@ -124,14 +131,13 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, loops: Mapping[str, list[str]], orders: Orders, stall_seconds: float) -> None:
-        """`loops` names each child, and the loops that it runs."""
-        self._children = [Child(name, orders, loops[name]) for name in loops]
+    def __init__(self, processes: Mapping[str, Loops], orders: Orders, stall_seconds: float) -> None:
+        self._children = [Child(name, orders, components) for name, components in processes.items()]
         self._stall_seconds = stall_seconds
 
     def health(self, problem: str | None = None) -> Health:
         """With a `problem` of the instance as a whole, a loop that stands by is not ready to take over."""
-        processes = [child.health(self._stall_seconds) for child in self._children]
+        processes = [each for child in self._children for each in child.health(self._stall_seconds)]
         for loops in (process.loops for process in processes if problem):
             stopped = {"state": "stopped", "problem": problem}
             loops[:] = [msgspec.structs.replace(each, **stopped) if each.state == "standby" else each for each in loops]

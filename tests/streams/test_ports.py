@@ -9,7 +9,8 @@ from itertools import product
 
 import psutil
 
-from cdc.streams.flink.embedded import LOOPBACK, SCRATCH, embedded_cluster
+from cdc.streams.flink.embedded import LOOPBACK, embedded_cluster
+from cdc.streams.names import StreamNames
 from tests.streams.streaming import IN_SHARED_JVM
 
 pytestmark = IN_SHARED_JVM
@@ -34,9 +35,14 @@ def is_served(port, protocol, with_tls):
     return False
 
 
+def embedded(jvm, state, stream):
+    names = StreamNames("shop", stream)
+    return embedded_cluster(jvm, names, state / names.prefix, 2)
+
+
 def test_no_port_of_the_jvm_serves_a_client_without_credentials(jvm, tmp_path):
     process = psutil.Process(jvm.java.lang.ProcessHandle.current().pid())
-    with embedded_cluster(jvm, tmp_path, 1) as cluster:
+    with embedded(jvm, tmp_path, "a") as cluster, embedded(jvm, tmp_path, "b"):
         assert cluster.live_jobs("") == {}  # so it does serve us
         listening = [each.laddr for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
         assert [address.ip for address in listening] == [LOOPBACK] * len(REQUESTS)
@@ -44,5 +50,5 @@ def test_no_port_of_the_jvm_serves_a_client_without_credentials(jvm, tmp_path):
         with ThreadPoolExecutor(len(tries)) as clients:
             served = clients.map(lambda each: is_served(*each) and each, tries)
         assert list(filter(None, served)) == []
-        [store] = (tmp_path / SCRATCH).rglob("*.jks")
+        [store] = tmp_path.rglob("*.jks")
         assert stat.S_IMODE(store.parent.stat().st_mode) == 0o700

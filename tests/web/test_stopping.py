@@ -26,8 +26,8 @@ def test_only_a_child_that_is_closing_its_source_gets_more_time(tmp_path, monkey
     program.write_text(SLOW_TO_STOP.format(python=sys.executable, phase=phase, seconds=seconds, saved=saved))
     program.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(program))
-    child = Child("spend", Orders("", b"", {}), ["spend"])
-    eventually(lambda: child.keep_running() and child.health(120).loops[0].state == "working")
+    child = Child("spend", Orders("", b"", {}), {"spend": ["spend"]})
+    eventually(lambda: child.keep_running() and child.health(120)[0].loops[0].state == "working")
     child.ask_to_stop()
     child.wait_until_stopped(time.monotonic())
     assert saved.exists() == finishes

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import copy_context
 
 import structlog
 
@@ -11,7 +12,7 @@ from cdc.errors import CdcError, TransientError
 from cdc.streams.blueprint import Build
 from cdc.streams.context import StreamContext
 from cdc.streams.flink.cluster import ENDED, Cluster
-from cdc.streams.flink.embedded import embedded_cluster
+from cdc.streams.flink.embedded import embedded_cluster, job_options
 from cdc.streams.flink.jvm import Jvm, running_jvm
 from cdc.streams.flink.planner import Planner
 from cdc.streams.flink.restore_points import RestorePoint, RestorePoints
@@ -53,7 +54,7 @@ class Job:
         self._stop = threading.Event()
         self._with_savepoint = False
         self._thread = ThreadPoolExecutor(1)
-        self._running = self._thread.submit(self._keep_running)
+        self._running = self._thread.submit(copy_context().run, self._keep_running)
 
     def require_alive(self) -> None:
         if self._running.done():
@@ -83,7 +84,7 @@ class Job:
         context = self._context
         if context.flink.cluster:
             return nullcontext(Cluster(context.flink.cluster))
-        return embedded_cluster(jvm, context.folder, context.settings.parallelism)
+        return embedded_cluster(jvm, context.names, context.folder, context.slots)
 
     def _find(self, cluster: Cluster) -> str | None:
         ours = None
@@ -110,6 +111,8 @@ class Job:
             options["execution.state-recovery.path"] = f"file://{point.path}"
         if context.flink.cluster:
             options["pipeline.jars"] = ";".join(jar.as_uri() for jar in jvm.installation.job_jars)
+        else:
+            options |= job_options(context.folder, context.settings.parallelism)
         planner = Planner(jvm, options)
         planner.declare(self._statements)
         job = planner.submit(self._blueprint.plan)

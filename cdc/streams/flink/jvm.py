@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
@@ -19,16 +19,16 @@ from cdc.streams.flink.installation import JAVA_OPTIONS, install
 log = structlog.get_logger()
 
 EXIT_SECONDS = 10
+LINGER_SECONDS = 60
 _KEY_PACKAGES = ("pkcs", "tools.keytool", "x509")  # Java has no public way to make a certificate
 _OPTIONS = [
-    "-Xmx1g",
     "-XX:+UseSerialGC",
-    "-XX:TieredStopAtLevel=1",  # a third of the time to start, and still quicker than the gate that feeds it
     "-XX:+ExitOnOutOfMemoryError",
     "-Djava.net.preferIPv4Stack=true",
     *(f"--add-exports=java.base/sun.security.{name}=ALL-UNNAMED" for name in _KEY_PACKAGES),
     "-Dorg.slf4j.simpleLogger.defaultLogLevel=error",  # at lower levels Kafka's clients print their settings
 ]
+_FOR_PLANS = ["-Xmx1g", "-XX:TieredStopAtLevel=1"]  # a third of the time to start
 _ERROR_LINE = re.compile(r"\] ERROR ([\w.$]+) - ")
 
 
@@ -37,10 +37,10 @@ class FlinkError(TransientError):
 
 
 class Jvm:
-    def __init__(self) -> None:
+    def __init__(self, tuning: Sequence[str]) -> None:
         self.installation = found = install()
         path = os.pathsep.join(map(str, [find_jar_path(), *found.own_jars, *found.job_jars]))
-        options = [*JAVA_OPTIONS, *_OPTIONS, *os.environ.get("CDC_JAVA_OPTIONS", "").split(), "-cp", path]
+        options = [*JAVA_OPTIONS, *_OPTIONS, *tuning, *os.environ.get("CDC_JAVA_OPTIONS", "").split(), "-cp", path]
         command = [str(found.java), *options, "py4j.GatewayServer", "--die-on-broken-pipe", "--enable-auth", "0"]
         pipe = subprocess.PIPE
         # In a process group of its own, so that Ctrl-C leaves it time for a savepoint.
@@ -70,20 +70,37 @@ class Jvm:
         self._process.stdin.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(EXIT_SECONDS)
+        self.kill()
+
+    def kill(self) -> None:
         self._process.kill()
         self._process.wait()
 
 
 _lock = threading.Lock()
 _current: Jvm | None = None
+_for_jobs: list[str] | None = None
+
+
+@contextmanager
+def tuned_for_jobs(streams: int) -> Iterator[None]:
+    """Within this, a JVM has room for that many streams, and outlasts a pause such as that between plan and job."""
+    global _for_jobs
+    _for_jobs = [f"-Xmx{streams}g"]
+    try:
+        yield
+    finally:
+        _for_jobs = None
+        if _current:
+            _close_if_unused(_current)
 
 
 @contextmanager
 def running_jvm() -> Iterator[Jvm]:
     global _current
     with _lock:
-        if _current is None or not _current.users or not _current.alive:
-            _current = Jvm()
+        if _current is None or not _current.alive:
+            _current = Jvm(_for_jobs or _FOR_PLANS)
         jvm = _current
         jvm.users += 1
     try:
@@ -92,8 +109,18 @@ def running_jvm() -> Iterator[Jvm]:
     finally:
         with _lock:
             jvm.users -= 1
-            if not jvm.users:
-                jvm.close()
+        if _for_jobs and jvm.alive:
+            later = threading.Timer(LINGER_SECONDS, _close_if_unused, [jvm])
+            later.daemon = True
+            later.start()
+        else:
+            _close_if_unused(jvm)
+
+
+def _close_if_unused(jvm: Jvm) -> None:
+    with _lock:
+        if not jvm.users:
+            jvm.close()
 
 
 @contextmanager
