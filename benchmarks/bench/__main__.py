@@ -16,7 +16,19 @@ import psutil
 
 from benchmarks.bench import chart, results, tables
 from benchmarks.bench.bench import Bench
-from benchmarks.bench.measures import idle, latency, nested, redis_worker, scaling, search_worker, snapshot, stream
+from benchmarks.bench.measures import (
+    idle,
+    latency,
+    nested,
+    redis_worker,
+    resting_streams,
+    scaling,
+    search_worker,
+    snapshot,
+    stream,
+    top_n,
+    windows,
+)
 from benchmarks.bench.outcomes import Outcomes, failed
 from benchmarks.bench.servers import OwnServers, SharedServers
 from benchmarks.bench.targets import TARGETS, standing
@@ -32,6 +44,10 @@ MEASURES: dict[str, Callable[[Bench], Outcomes]] = {
     "idle": idle.measure,
     "nested": nested.measure,
     "scaling": scaling.measure,
+    "window": windows.following,
+    "closed-window": windows.closed,
+    "top-n": top_n.measure,
+    "resting-streams": resting_streams.measure,
 }
 RESULTS, CHART, PAGE = "benchmarks.json", "benchmarks.svg", "benchmarks.md"
 

@@ -32,6 +32,11 @@ def cpu_seconds(process: psutil.Process) -> float:
     return times.user + times.system
 
 
+def family_of(process: psutil.Process) -> list[psutil.Process]:
+    """With its children, such as the streams' JVM."""
+    return [process, *process.children(recursive=True)]
+
+
 def watch(
     look: Callable[[], Position],
     may_be_done: Callable[[Position], bool],
@@ -40,13 +45,15 @@ def watch(
 ) -> list[Sample[Position]]:
     """The first position and each new one, until it may be done and has stood still."""
     samples: list[Sample[Position]] = []
+    family = family_of(process) if process else []
     while True:
         spent = time.thread_time()
         position, now = look(), time.monotonic()
         if process and (not process.is_running() or process.status() == psutil.STATUS_ZOMBIE):
             raise ContestantFailed("Its process ended.")
         if not samples or position != samples[-1].position:
-            samples.append(Sample(now, position, process and cpu_seconds(process), process and peak_mb(process)))
+            used = (sum(map(each, family)) if family else None for each in (cpu_seconds, peak_mb))
+            samples.append(Sample(now, position, *used))
         elif now - samples[-1].at > still_seconds and may_be_done(position):
             return samples
         elif now - samples[-1].at > STALL_SECONDS:

@@ -21,6 +21,9 @@ _FIGURES = {
     "p99_ms": "p99 {:,.1f} ms",
     "transaction_rate": "at {:,.0f} transactions/s",
     "idle_percent": "{:.1f}% of a core",
+    "whole_seconds": "{:,.0f} s in all",
+    "resting_mb": "{:,.0f} MB at rest",
+    "start_cpu_seconds": "{:,.0f} s of CPU to start",
 }
 
 

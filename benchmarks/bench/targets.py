@@ -14,6 +14,7 @@ class Target:
     must: float
     aim: float
     ours: str = "headrace"
+    base: float = 0  # what it is set against, where it has no peer
 
     @property
     def more_is_better(self) -> bool:
@@ -47,6 +48,7 @@ def _against_ourselves(title: str, ours: str, base: str) -> list[Target]:
 
 
 _PGSYNC = ("pgsync", "pgsync --wal")
+_USERS = "10,000 users"
 
 TARGETS = [
     *_against_debezium("Narrow inserts", "narrow", 2),
@@ -60,6 +62,18 @@ TARGETS = [
     Target("Nested documents, updates: rate over PGSync's", "nested", "update_rate", _PGSYNC, 2, 5),
     *_against_ourselves("Ten times the rows: {} over the base case's", "ten times the rows", "one table"),
     *_against_ourselves("500 tables: {} over one table's", "many tables", "ten times the rows"),
+    Target("Window that follows its table: rate over plain Flink's", "window", "rate", ("flink",), 0.5, 1),
+    Target("Closed window: rate over plain Flink's", "closed-window", "rate", ("flink",), 0.5, 1),
+    Target("spend.yaml: rate over 200,000 payments in 3 minutes", "top-n", "rate", (), 1, 3, _USERS, 200_000 / 180),
+    Target(
+        "spend.yaml, ten times the users: CPU over the base case's",
+        "top-n",
+        "cpu_us",
+        (_USERS,),
+        10,
+        2,
+        "100,000 users",
+    ),
 ]
 
 
@@ -75,7 +89,7 @@ def standing(target: Target, results: Results) -> Standing:
     ours, *peers = figures = [outcomes[name].figures.get(target.figure, 0) for name in names]
     if not all(figures) or any(outcomes[name].too_short for name in names):
         return Standing(target, "too few rows to time")
-    ratio = ours / (max(peers) if target.more_is_better else min(peers))
+    ratio = ours / (max if target.more_is_better else min)(peers or [target.base])
     if target.margin(ratio, target.aim) >= 1:
         return Standing(target, "aim met", ratio)
     return Standing(target, "met" if target.margin(ratio, target.must) >= 1 else "short", ratio)

@@ -4,12 +4,12 @@ import time
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
 import msgspec
-from confluent_kafka import Consumer, IsolationLevel, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import Consumer, IsolationLevel, KafkaError, KafkaException, Message, TopicPartition
 from confluent_kafka.admin import OffsetSpec
 
 from benchmarks.bench.clock import STALL_SECONDS
@@ -55,25 +55,33 @@ class Topics:
         consumer.assign([TopicPartition(*each, 0) for each in self._partitions])
         return consumer
 
-    def require(self, expected: Mapping[str, Expected], changes: int) -> None:
-        """One record for each change, and each key's last one equal to its row."""
-        delivered: dict[str, dict[int, int]] = {name: {} for name in self._names}
+    def batches(self) -> Iterator[list[Message]]:
+        """All that is committed."""
         unfinished, deadline = set(self._partitions), time.monotonic() + STALL_SECONDS
         with closing(self.consumer(**{"enable.partition.eof": True, "fetch.wait.max.ms": 10})) as consumer:
             while unfinished and time.monotonic() < deadline:
-                rows = defaultdict(list)
+                batch = []
                 for message in consumer.consume(2000, 0.05):
-                    place = message.topic(), message.partition()
                     if not (error := message.error()):
-                        self._offsets[place].append(message.offset())
-                        rows[place[0]].append(decode_event(message.value()).after)
+                        batch.append(message)
                     elif error.code() == KafkaError._PARTITION_EOF:
-                        unfinished.discard(place)
+                        unfinished.discard((message.topic(), message.partition()))
                     else:
                         raise KafkaException(error)
-                for name, some in rows.items():
-                    delivered[name] |= expected[name].digests(some)
+                if batch:
+                    yield batch
                     deadline = time.monotonic() + STALL_SECONDS
+
+    def require(self, expected: Mapping[str, Expected], changes: int) -> None:
+        """One record for each change, and each key's last one equal to its row."""
+        delivered: dict[str, dict[int, int]] = {name: {} for name in self._names}
+        for batch in self.batches():
+            rows = defaultdict(list)
+            for message in batch:
+                self._offsets[message.topic(), message.partition()].append(message.offset())
+                rows[message.topic()].append(decode_event(message.value()).after)
+            for name, some in rows.items():
+                delivered[name] |= expected[name].digests(some)
         for name, digests in delivered.items():
             expected[name].require(digests)
         if (records := sum(map(len, self._offsets.values()))) != changes:

@@ -6,7 +6,7 @@ import psutil
 
 from benchmarks.bench import workloads
 from benchmarks.bench.bench import WAIT_SECONDS, Bench, cdc_run, configure
-from benchmarks.bench.clock import STILL_SECONDS, cpu_seconds
+from benchmarks.bench.clock import STILL_SECONDS, cpu_seconds, family_of
 from benchmarks.bench.delivery import Expected
 from benchmarks.bench.indexes import Indexes
 from benchmarks.bench.measures.redis_worker import VIEW, RedisStore
@@ -28,8 +28,7 @@ def _idle(bench: Bench) -> Outcome:
         with cdc_run(rig) as running:
             rig.wait(WAIT_SECONDS)
             time.sleep(STILL_SECONDS)
-            supervisor = psutil.Process(running.supervisor.pid)
-            family = [supervisor, *supervisor.children(recursive=True)]
+            family = family_of(psutil.Process(running.supervisor.pid))
             before, began = sum(map(cpu_seconds, family)), time.monotonic()
             time.sleep(max(STILL_SECONDS, SECONDS * min(1, bench.scale)))
             share = (sum(map(cpu_seconds, family)) - before) / (time.monotonic() - began)
