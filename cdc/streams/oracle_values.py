@@ -38,7 +38,7 @@ class Grouping:
         assert source.clock and source.calendar
         clock, self._calendar, self._by = source.clock, source.calendar, tuple(settings.by)
         self._columns = {each.name: each for each in blueprint.columns}
-        self._format = RowFormat(source)
+        self._times = RowFormat(_narrowed(source, clock.column, clock.sent, clock.received))
         self._spellings = {name: _spelling(source, self._columns[name]) for name in self._by}
         self._aggregates = {name: Aggregate(name, text, source.schema) for name, text in settings.compute.items()}
         used = [column for each in self._aggregates.values() for column in each.columns]
@@ -63,12 +63,12 @@ class Grouping:
 
     def keys_of(self, row: bytes) -> list[bytes]:
         """Of the results that a row of the table counts in."""
-        given = decode_row(row)
         try:
-            windows = self._calendar.windows(self._format.own_time(given, 0) // 1000)
+            windows = self._calendar.windows(self._times.own_time(self._times.values(row), 0) // 1000)
             starts = [time_text(start).rstrip("0").removesuffix(".") for start, _ in windows]
-        except (Unreadable, OverflowError, ValueError, KeyError):
+        except (Unreadable, OverflowError, ValueError):
             return []
+        given = decode_row(row)
         by = {name: spell(bytes(given.get(name, NULL))) for name, spell in self._spellings.items()}
         zone = "Z" * (self._columns[BOUNDS[0]].type.kind == "timestamptz")
         return [_encode(by | {BOUNDS[0]: start + zone}) for start in starts]
@@ -86,15 +86,20 @@ class Grouping:
         return _encode({name: row[name] for name in self._columns})
 
 
+def _narrowed(source: Input, *names: str | None) -> Input:
+    """So that no other column can make a row unreadable."""
+    columns = tuple(each for each in source.schema.columns if each.name in names)
+    return replace(source, schema=replace(source.schema, columns=columns))
+
+
 def _spelling(source: Input, column: Column) -> Callable[[bytes], Raw]:
     """A value as it comes out of Flink, which writes 2.50 and 2.5 alike. One that Flink cannot hold stays as it is."""
-    alone = tuple(each for each in source.schema.columns if each.name == column.name)
-    row_format = RowFormat(replace(source, schema=replace(source.schema, columns=alone), clock=None))
+    row_format = RowFormat(replace(_narrowed(source, column.name), clock=None))
     convert = row_converter([column])
 
     def spell(value: bytes) -> Raw:
         try:
-            given = row_format.values(Raw(_encode({column.name: Raw(value)})))
+            given = row_format.values(_encode({column.name: Raw(value)}))
         except Unreadable:
             return Raw(value)
         return Raw(_encode(convert(decode_result(_encode(given)))[column.name]))
