@@ -39,6 +39,7 @@ class Input(Struct, frozen=True):
     labels: tuple[str, ...] = ()  # those of its enums that the SQL names
     calendar: Calendar | None = None  # if the gate gives each row its windows
     exact: bool = False  # whether the clock's column keeps its microseconds, and so is not Flink's time attribute
+    fine: bool = False  # whether that attribute counts microseconds, and so can only be compared
     ordered: bool = False  # whether SQL sees each row's full time and version
     sorted: bool = False  # whether Flink sorts the events by those two
     gate_only: tuple[str, ...] = ()  # columns of the clock that SQL does not use

@@ -11,6 +11,7 @@ from cdc.schema import Column
 from cdc.streams.blueprint import Blueprint, Input
 from cdc.streams.calendar import Calendar
 from cdc.streams.flink import functions
+from cdc.streams.flink.frames import frames_by_rows
 from cdc.streams.flink.jvm import FlinkError, running_jvm
 from cdc.streams.flink.plan import Plan, open_plan
 from cdc.streams.flink.planner import Planner
@@ -49,7 +50,7 @@ def compile_stream(settings: StreamSettings, inputs: Sequence[Input], tables: Ta
         require_columns(key, [each.name for each in columns], ("key",))
         try:
             planner.declare([tables.output(columns, key)])
-            text = planner.compile(insert(query, columns, key, inputs[0]))
+            text = frames_by_rows(planner.compile(insert(query, columns, key, inputs[0])))
         except FlinkError as error:
             raise Mistake(("sql" if settings.sql else "compute",), _plain(error.problem)) from None
     plan, window = open_plan(text), settings.window

@@ -43,7 +43,11 @@ class StreamContext:
     def statements(self, blueprint: Blueprint, build_id: str, secrets: bool = True) -> list[str]:
         tables = self.tables(build_id, secrets)
         inputs = [statement for each in blueprint.inputs for statement in tables.input(each)]
-        return [*declarations(blueprint.plan), *inputs, tables.output(blueprint.columns, blueprint.key)]
+        return [
+            *declarations(blueprint.plan + "".join(inputs)),
+            *inputs,
+            tables.output(blueprint.columns, blueprint.key),
+        ]
 
     def difference(self, build: Build, declined: str | None = None) -> str | None:
         if is_built_from(build.blueprint, self.settings):

@@ -86,10 +86,10 @@ class RowFormat:
             raise Unreadable("its time is outside the years 1 to 9999")
         return time
 
-    def time(self, time_us: int, with_zone: bool = False) -> str:
+    def time(self, time_us: int) -> str:
         """As the clock's column has it."""
         text = (_EPOCH + time_us * _US).isoformat(timespec="microseconds" if self._source.exact else "milliseconds")
-        return text.removesuffix("+00:00") + ("Z" if with_zone else self._zone)
+        return text.removesuffix("+00:00") + self._zone
 
 
 def _moment(values: Values, name: str) -> int:

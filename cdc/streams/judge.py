@@ -143,7 +143,7 @@ class Judge:
         deleted = event.op == "d"
         values = key if deleted else self._format.values(event.after)
         time_us = event.version if deleted else self._time(values, event)
-        time_us = time_us if arrival.earliest_ms is None else max(time_us, arrival.earliest_ms * 1000)
+        time_us = time_us if arrival.earliest_us is None else max(time_us, arrival.earliest_us)
         self.staged.version(values, time_us, deleted)
         if event.op != "r" and time_us // 1000 < self._watermark.value:
             self._report_late(arrival.record.key, values, time_us, "Events up to the watermark were joined without it")

@@ -50,7 +50,7 @@ class VersionTimes:
         with suppress(Unreadable):
             if event.op != "d":
                 time_us = self._format.own_time(self._format.values(event.after), time_us)
-            self._spill.put([(key, b"%d" % (time_us // 1000), 0, time_us // 1000)])
+            self._spill.put([(key, b"%d" % time_us, 0, time_us)])
         return None if before is None else int(before)
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from cdc.config.streams import StreamSettings
 from cdc.streams.blueprint import Blueprint, Clock, Input
 from cdc.streams.flink.plan import Plan, open_plan
 from cdc.streams.inputs import may_use
-from cdc.streams.tables import VERSION, staged_table
+from cdc.streams.tables import TIME, VERSION, staged_table
 
 # These take the events of one millisecond as they come.
 _ORDERING = {"deduplicate", "match", "over-aggregate", "temporal-sort", "window-deduplicate"}
@@ -23,6 +23,7 @@ _RANK = re.compile(
 _VOLATILE = re.compile(
     r"\b(?:NOW|CURRENT_\w+|LOCALTIME(?:STAMP)?|PROCTIME|UNIX_TIMESTAMP|RAND(?:_INTEGER)?|UUID)\b", re.IGNORECASE
 )
+_AS_OF = re.compile(r"(\bSYSTEM_TIME\s+AS\s+OF\s+(?:`?\w+`?\.)?)`?\w+`?", re.IGNORECASE)
 _COMPARES_ROWS = re.compile(r"\b(?:DISTINCT|UNION|EXCEPT|INTERSECT|NATURAL)\b", re.IGNORECASE)
 
 
@@ -39,14 +40,17 @@ def readings(
         _followed(each, tables[each.name], sql) if each.name in settings.to_follow and _can_follow(each, plan) else each
         for each in as_events
     )
-    ways = [way for each in (followed, as_events) for way in (_ranked(each, sql), each)]
+    ways = [way for each in (followed, as_events) for way in (_fine(each, sql, plan), _ranked(each, sql), each)]
+    ways = [way for way in ways if way]
     if _VOLATILE.search(sql):  # the first plan has shown only the last way to be safe
         ways = [way for way in ways if way == as_events or not any(each.sorted or each.role == "rows" for each in way)]
     return list(dict.fromkeys(ways))
 
 
 def with_ties_broken(sql: str, inputs: Sequence[Input]) -> str:
-    """Rows that a ROW_NUMBER over a time finds equal go in commit order."""
+    """Rows that a ROW_NUMBER over a time finds equal go in commit order, and AS OF goes by the full time."""
+    if any(each.fine for each in inputs):
+        sql = _AS_OF.sub(lambda found: f"{found[1]}`{TIME}`", sql)
     times = {name for each in inputs if each.ordered for name in _times(each)}
     return _RANK.sub(
         lambda rank: (
@@ -87,6 +91,15 @@ def _followed(source: Input, table: Input, sql: str) -> Input:
     if derived and may_use(sql, source.clock.column):
         return replace(source, role="rows", exact=True, sorted=False)
     return table
+
+
+def _fine(inputs: tuple[Input, ...], sql: str, plan: Plan) -> tuple[Input, ...]:
+    """Empty unless temporal joins are all that go by time. They only compare times, so any unit will do."""
+    if plan.waiting_kinds != {"temporal-join"} or _COMPARES_ROWS.search(sql):
+        return ()
+    return tuple(
+        replace(each, exact=True, fine=True) if each.role in ("events", "versions") else each for each in inputs
+    )
 
 
 def _ranked(inputs: tuple[Input, ...], sql: str) -> tuple[Input, ...]:

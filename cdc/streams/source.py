@@ -32,7 +32,7 @@ class Arrival(msgspec.Struct, gc=False):
     record: Record
     event: Event | None  # None if the record is not ours
     sighting: Sighting = "new"  # of its row, in an input of events
-    earliest_ms: int | None = None  # that it may be dated, in an input of versions
+    earliest_us: int | None = None  # that it may be dated, in an input of versions
 
 
 def open_event(record: Record) -> Event | None:
@@ -117,7 +117,7 @@ class Source:
     def _recalled(self, record: Record, event: Event, recall: Recall) -> Arrival:
         if isinstance(recall, SeenRows):
             return Arrival(record, event, recall.note(record.key, event))
-        return Arrival(record, event, earliest_ms=recall.note(record.key, event))
+        return Arrival(record, event, earliest_us=recall.note(record.key, event))
 
     def _is_usable(self, record: Record, event: Event) -> bool:
         """Rows of an older shape are not. The reader sends each of them again when their columns change."""

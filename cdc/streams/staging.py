@@ -10,7 +10,7 @@ from cdc.event import Event
 from cdc.streams.blueprint import Input
 from cdc.streams.calendar import Window
 from cdc.streams.input_values import EARLIEST_MS, RowFormat, Unreadable, Values
-from cdc.streams.tables import END, MICROS, START, TIME_MS, VERSION, WATERMARK, WINDOWS
+from cdc.streams.tables import END, MICROS, START, TIME_COUNT, VERSION, WATERMARK, WINDOWS
 
 # Flink's JSON format takes an array for its rows, and a record costs far more than a row.
 RECORD_BYTES = 16 << 10
@@ -32,6 +32,7 @@ class StagedTopic:
         self._spec = spec
         self._format = row_format
         self._with_order = spec.ordered or spec.sorted
+        self._counts_time, self._count_us = spec.exact and spec.role != "rows", 1 if spec.fine else 1000
         self._time_column = spec.clock.column if spec.clock and spec.clock.column not in spec.gate_only else None
         self._rows: list[bytes] = []
         self._size = 0
@@ -39,11 +40,9 @@ class StagedTopic:
     def event(self, values: Values, time_us: int, version: int, windows: tuple[Window, ...]) -> None:
         row = self._timed(values, time_us, version)
         if not windows:
-            if self._spec.exact:
-                row[TIME_MS] = time_us // 1000
             self._add(row)
         for start, end in windows:  # to Flink, each is a window of its last millisecond
-            self._add(row | {START: start, END: end, TIME_MS: end - 1})
+            self._add(row | {START: start, END: end, TIME_COUNT: end - 1})
 
     def row(self, key: bytes, event: Event, values: Values, time_us: int | None, windows: tuple[Window, ...]) -> None:
         row = self._timed(values, time_us, event.version)
@@ -67,10 +66,9 @@ class StagedTopic:
         if spec.follows:
             self._add({WATERMARK: max(watermark_ms, before_all)})
         elif spec.clock and spec.role != "rows":
-            row = {TIME_MS: before_all} if spec.exact else self._timed(self._format.any_key(), before_all * 1000, 0)
-            # Flink's watermark is the last time that is over.
-            mark_us = max(watermark_ms - 1, before_all - 1) * 1000
-            tick = row | {WATERMARK: self._format.time(mark_us, with_zone=spec.exact)}
+            mark_us = max(watermark_ms, before_all) * 1000 - 1  # Flink's watermark is the last time that is over
+            mark = mark_us // self._count_us if spec.exact else self._format.time(mark_us)
+            tick = self._timed(self._format.any_key(), before_all * 1000, 0) | {WATERMARK: mark}
             if spec.role == "events":
                 self._add(tick)
             else:
@@ -88,6 +86,8 @@ class StagedTopic:
             row.pop(name, None)
         if self._time_column:
             row[self._time_column] = None if time_us is None else self._format.time(time_us)
+        if self._counts_time and time_us is not None:
+            row[TIME_COUNT] = time_us // self._count_us
         if self._with_order:
             row[MICROS], row[VERSION] = time_us, version
         return row

@@ -9,7 +9,7 @@ from cdc.streams.flink.types import flink_type, literal, quoted
 from cdc.streams.names import BuildNames
 
 WATERMARK = "$watermark"  # set only in a tick, which is no row
-TIME, TIME_MS = "$time", "$ms"  # Flink's time attribute, where that is not the time column, and what it is made of
+TIME, TIME_COUNT = "$time", "$at"  # Flink's time attribute, where that is not the time column, and what it is made of
 MICROS, VERSION = "$micros", "$version"  # an event's full time, and its place in commit order
 WINDOWS, START, END = "$windows", "$start", "$end"  # in milliseconds
 KEY = "$key"  # a row of the key's columns, since a primary key's own may not be NULL
@@ -45,7 +45,7 @@ def input_columns(source: Input) -> dict[str, str]:
         columns |= {START: "BIGINT", END: "BIGINT"}
     if source.ordered:
         columns |= {MICROS: "BIGINT", VERSION: "BIGINT"}
-    if source.exact and source.role == "events":
+    if source.exact and source.role != "rows":
         columns[TIME] = "TIMESTAMP_LTZ(3)"
     return columns
 
@@ -135,9 +135,13 @@ def _staged_lines(source: Input) -> list[str]:
     lines = [f"{quoted(name)} {kind}" for name, kind in columns.items() if name != TIME]
     if source.clock:
         time = TIME if source.exact else source.clock.column
+        of_count = "in_microseconds({})" if source.fine else "TO_TIMESTAMP_LTZ({}, 3)"
         if source.exact:
-            lines += [f"{quoted(TIME_MS)} BIGINT", f"{quoted(TIME)} AS TO_TIMESTAMP_LTZ({quoted(TIME_MS)}, 3)"]
-        lines += [f"{quoted(WATERMARK)} {columns[time]}", f"WATERMARK FOR {quoted(time)} AS {quoted(WATERMARK)}"]
+            lines += [f"{quoted(TIME_COUNT)} BIGINT", f"{quoted(TIME)} AS {of_count.format(quoted(TIME_COUNT))}"]
+        kind, mark = (
+            ("BIGINT", of_count.format(quoted(WATERMARK))) if source.exact else (columns[time], quoted(WATERMARK))
+        )
+        lines += [f"{quoted(WATERMARK)} {kind}", f"WATERMARK FOR {quoted(time)} AS {mark}"]
     if source.role != "events":
         lines.append(f"PRIMARY KEY ({listed(source.schema.key)}) NOT ENFORCED")
     return lines

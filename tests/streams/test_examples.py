@@ -96,7 +96,7 @@ def test_order_is_priced_at_the_rate_of_its_own_time_and_joins_do_not_flicker(ri
     rig.sql("UPDATE customers SET name = 'Ada L.' WHERE id = 1; UPDATE orders SET customer_id = 1 WHERE id = 3")
     rig.sql("DELETE FROM orders WHERE id = 0")
     rig.wait()
-    late = [{"currency": "GBP"}, {"id": 0}, {"id": 3}]  # a temporal join cannot take an order back
+    late = [{"currency": "GBP"}, {"id": 0}]  # a temporal join cannot take an order back
     assert sorted(late_keys(rig, "priced_orders"), key=str) == late
     customers = {order: row.get("customer") for order, row in rig.keys("order:").items()}
     assert customers == {"1": "Ada L.", "2": "Ada L.", "3": "Ada L.", "4": None, "5": None}

@@ -16,6 +16,7 @@ PATTERN = """
       PARTITION BY user_id ORDER BY {time} MEASURES s.id AS id
       PATTERN (f{{3}} s) DEFINE f AS kind = 'failed', s AS kind = 'success')"""
 PREVIOUS = "SELECT id, LAG(id) OVER (PARTITION BY user_id ORDER BY tried_at) AS previous FROM logins"
+AS_OF = "SELECT l.id, r.rate FROM logins l JOIN rates FOR SYSTEM_TIME AS OF l.tried_at r ON r.kind = l.kind"
 LATEST = """
     SELECT * FROM (SELECT *, ROW_NUMBER() OVER (PARTITION BY user_id ORDER BY tried_at DESC) AS n FROM logins)
     WHERE n = 1"""
@@ -32,14 +33,19 @@ def test_patterns_and_ranks_see_the_order_that_postgres_has_and_an_alert_needs_n
         "by_column": stream(PATTERN.format(time="tried_at"), "id", time="tried_at"),
         "by_commit": stream(PATTERN.format(time="commit_time"), "id"),
         "previous": stream(PREVIOUS, "id", time="tried_at"),
+        "as_of": stream(AS_OF, "id", time="tried_at"),
         "latest": stream(LATEST, "user_id", time="tried_at"),
         "latest_event": stream(LATEST, "user_id", time="tried_at", **{"as": "events"}),
     }
-    configure(rig, ["logins"], streams, partitions=4)
+    streams["as_of"]["inputs"]["rates"] = {"from": "rates", "as": "table", "time": "since"}
+    rig.sql("CREATE TABLE rates (kind text PRIMARY KEY, rate int, since timestamptz)")
+    configure(rig, ["logins", "rates"], streams, partitions=4)
     rig.start()
     rig.wait(300)
 
     # All in one millisecond. Odd users' times differ within it, against the order of their commits.
+    rig.sql("INSERT INTO rates VALUES ('failed', 1, '2026-03-01 12:00Z')")
+    rig.sql("UPDATE rates SET rate = 2, since = since + '2 microseconds'")
     draw = random.Random(1)
     ids, rows = draw.sample(range(10**6), 8 * USERS), []
     for user in range(2 * USERS):
@@ -50,7 +56,10 @@ def test_patterns_and_ranks_see_the_order_that_postgres_has_and_an_alert_needs_n
         ]
     with rig.connect(autocommit=True) as connection:
         connection.cursor().executemany("INSERT INTO logins VALUES (%s, %s, %s, %s)", rows)
-    eventually(lambda: len(rig.documents("previous")) == len(rows) and rig.documents("by_commit"), 120)
+    eventually(
+        lambda: len(rig.documents("previous")) == len(rows) and rig.documents("by_commit") and rig.documents("as_of"),
+        120,
+    )
     rig.wait()
 
     def users(view):
@@ -60,6 +69,8 @@ def test_patterns_and_ranks_see_the_order_that_postgres_has_and_an_alert_needs_n
     assert users("by_column") == [user for user in range(2 * USERS) if (user < USERS) != bool(user % 2)]
     previous = rig.sql("SELECT id, lag(id) OVER (PARTITION BY user_id ORDER BY tried_at, number) FROM logins")
     assert {row["id"]: row["previous"] for row in rig.documents("previous").values()} == dict(previous)
+    rates = "SELECT id, 1 + (tried_at >= since)::int FROM logins JOIN rates USING (kind)"
+    assert {row["id"]: row["rate"] for row in rig.documents("as_of").values()} == dict(rig.sql(rates))
     latest = dict(rig.sql("SELECT DISTINCT ON (1) user_id, id FROM logins ORDER BY 1, tried_at DESC, number DESC"))
     for view in ("latest", "latest_event"):
         assert {row["user_id"]: row["id"] for row in rig.documents(view).values()} == latest

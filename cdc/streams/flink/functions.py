@@ -4,6 +4,7 @@ _CLASSES = {
     "session_moves": "Sessions$Moves",
     "session_members": "Sessions$Members",
     "current_rows": "Rows$Current",
+    "in_microseconds": "Microseconds",
     "rows_in_order": "Rows$InOrder",
 }
 

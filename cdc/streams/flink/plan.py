@@ -81,6 +81,10 @@ class Plan(Struct):
         """The kinds of operator that do more with its rows than pass them on."""
         return {kind for scan in self._scans(table) for kind in self._after(scan)}
 
+    @property
+    def waiting_kinds(self) -> set[str]:
+        return {node.kind for node in self.nodes if node.waits}
+
     def kinds_after(self, table: str) -> set[str]:
         return {node.kind for node in self._downstream(table)}
 
