@@ -303,7 +303,9 @@ def check_wrong_results_are_found_and_damage_is_repaired(dashboard):
     damaged, _ = dashboard.result(1, SECOND_DAY)
     rig.search.delete(index=f"{rig.name}-daily", id=damaged, refresh=True)
 
-    report = dashboard.verify(repair=True)
+    with dashboard.around_each_reading("SELECT", "SELECT") as asked:
+        report = dashboard.verify(repair=True)
+    assert len(asked) == 2 * 2  # two readings before the one repair that can help, and two after it
     assert (report.ok, counts(report)) == (False, (2, 1, 2, 1, 4)), report
     assert [each.id for each in report.examples if each.repaired] == [damaged] and damaged in rig.documents("daily")
     assert all("own result differs from Postgres" in each.reason for each in report.examples if not each.repaired)
