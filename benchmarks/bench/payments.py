@@ -25,11 +25,11 @@ def write(rig: Rig, after: int, rows: int, users: int) -> None:
     """In the order of their times. The users take turns, and the amounts are scattered."""
     rig.sql(f"""
         DO $$ BEGIN
-            FOR first IN {after + 1}..{after + rows} BY {ROWS_A_TRANSACTION} LOOP
+            FOR low IN {after + 1}..{after + rows} BY {ROWS_A_TRANSACTION} LOOP
                 INSERT INTO payments (user_id, amount, paid_at)
                 SELECT i % {users} + 1, abs(hashint4(i) % 100000) / 100.0,
                        '2020-01-01Z'::timestamptz + i * '{STEP}'::interval
-                  FROM generate_series(first, first + {ROWS_A_TRANSACTION - 1}) i;
+                  FROM generate_series(low, low + {ROWS_A_TRANSACTION - 1}) i;
                 COMMIT;
             END LOOP;
         END $$

@@ -10,7 +10,7 @@ import msgspec
 from confluent_kafka.admin import NewTopic
 
 from benchmarks.bench import payments, plain_flink
-from benchmarks.bench.bench import PARTITIONS, WAIT_SECONDS, Bench, cdc_run
+from benchmarks.bench.bench import PARTITIONS, WAIT_SECONDS, Bench, catch_up, cdc_run
 from benchmarks.bench.clock import Sample, timed, watch
 from benchmarks.bench.outcomes import Outcome, Outcomes, in_turn
 from benchmarks.bench.topics import Ends, Topics
@@ -107,5 +107,6 @@ def _race(bench: Bench, stream: Mapping[str, object], in_plain_sql: tuple[str, s
         payments.create(rig)
         outlasts_pause = {"session.timeout.ms": 120_000}
         rig.configure(["payments"], kafka={"partitions": PARTITIONS, "properties": outlasts_pause})
+        catch_up(rig)
         rig.set_keys(streams={"spend": stream})
         return in_turn({"headrace": headrace, "flink": flink})
