@@ -116,4 +116,6 @@ def list_names(connection: Connection) -> list[tuple[int, str, str, bool]]:
 
 
 def describe(connection: Connection, oids: list[int]) -> list[Relation]:
-    return [msgspec.json.decode(text, type=Relation) for (text,) in connection.execute(_DESCRIBE, {"oids": oids})]
+    # Planning takes ten times as long as running. With a parameter, Postgres would plan anew for each look.
+    query = _DESCRIBE % {b"oids": b"'{%s}'" % b",".join(b"%d" % oid for oid in sorted(oids))}
+    return [msgspec.json.decode(text, type=Relation) for (text,) in connection.execute(query, prepare=True)]
