@@ -3,7 +3,9 @@
 import gc
 import os
 import shutil
+import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import psycopg
@@ -48,6 +50,25 @@ def pytest_configure(config):
             config.add_cleanup(step)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    """One worker goes first, so that the others find every module compiled."""
+    gc.disable()  # all that is imported stays
+    with ExitStack() as first:
+        if worker := getattr(session.config, "workerinput", None):
+            collected = Path(session.config.option.basetemp).parent / f"collected-{worker['testrunuid']}"
+            first.enter_context(FileLock(f"{collected}.lock"))
+            if collected.exists() or sys.dont_write_bytecode:
+                first.close()
+            collected.touch()
+        try:
+            return (yield)
+        finally:
+            gc.freeze()  # or each pass would go through all the tests, with the pipeline's threads stopped
+            gc.set_threshold(20_000)  # as in `cdc run`
+            gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects, and before xdist reads the groups
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -65,14 +86,14 @@ def stack():
     with FileLock(stack.directory / "tests.lock"):
         stack.up()
         _make_cheap(stack.postgres)
-    gc.freeze()  # or each collection would go through all the tests, with the workers' threads stopped
     return stack
 
 
 def _make_cheap(postgres):
     """No test cuts the power, and they log in thousands of times."""
     with psycopg.connect(postgres.address, autocommit=True) as admin:
-        admin.execute("ALTER SYSTEM SET fsync = off")
+        for setting in ("fsync", "full_page_writes"):
+            admin.execute(f"ALTER SYSTEM SET {setting} = off")
         admin.execute("SELECT pg_reload_conf()")
         if postgres.major >= 16:
             admin.execute(f"SET scram_iterations = 1; ALTER ROLE postgres PASSWORD '{admin.info.password}'")
@@ -129,6 +150,7 @@ def make_rig(stack, own_server, tmp_path):
     yield make
     for rig in rigs:
         rig.close()
+    gc.collect()  # Kafka's clients are in cycles, and their threads run until they are freed
 
 
 @pytest.fixture

@@ -21,6 +21,8 @@ from cdc.dev.server import LOOPBACK, Command, Server
 JVM_OPTIONS = ["-Xms512m", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-Djava.net.preferIPv4Stack=true"]
 JVM_OPTIONS += ["-XX:+UseTransparentHugePages"] if sys.platform == "linux" else []
 KAFKA_JVM_OPTIONS = [*JVM_OPTIONS, "-XX:+UseSerialGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
+# The optimising compiler pays for itself within minutes, and sooner if it inlines little.
+_OPTIMISING = ["-XX:TieredStopAtLevel=4", "-XX:MaxInlineLevel=3", "-XX:FreqInlineSize=70", "-XX:InlineSmallCode=500"]
 
 
 class Postgres(Server):
@@ -74,8 +76,7 @@ class Kafka(Server):
     def __init__(self, directory: Path, settings: Mapping[str, object] | None = None, lasting: bool = False) -> None:
         super().__init__(directory)
         self.settings = dict(settings or {})
-        # The optimising compiler pays for itself within minutes.
-        self._options = [*KAFKA_JVM_OPTIONS, "-XX:TieredStopAtLevel=4"] if lasting else KAFKA_JVM_OPTIONS
+        self._options = [*KAFKA_JVM_OPTIONS, *_OPTIMISING] if lasting else KAFKA_JVM_OPTIONS
 
     @property
     def address(self) -> str:

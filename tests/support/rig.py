@@ -46,8 +46,10 @@ class Rig:
         """Anew, if it exists."""
         self._drop_database()
         with self._admin() as admin:
-            admin.execute(f"CREATE DATABASE {self.name} {options}")
             self.major = admin.info.server_version // 10000
+            if self.major >= 15:
+                options += " STRATEGY FILE_COPY"  # or it goes through the WAL, which every other test's reader decodes
+            admin.execute(f"CREATE DATABASE {self.name} {options}")
 
     def allow_connections(self, allowed):
         with self._admin() as admin:
