@@ -16,6 +16,7 @@ from hypothesis import HealthCheck, settings
 from cdc.dev.packages import POSTGRES_MAJOR
 from cdc.dev.servers import Elasticsearch, Postgres, Redis, SearchServer
 from cdc.dev.stack import Stack
+from cdc.monitor import wait
 from cdc.streams.flink.jvm import running_jvm
 
 pytest.register_assert_rewrite("tests.support")
@@ -28,6 +29,7 @@ MAJOR = int(os.environ.get("CDC_TEST_POSTGRES", POSTGRES_MAJOR))
 SHARED_MEMORY = Path("/dev/shm")
 Elasticsearch.version = os.environ.get("CDC_TEST_ELASTICSEARCH", Elasticsearch.version)
 Redis.valkey = os.environ.get("CDC_TEST_CACHE") == "valkey"
+wait.POLL_SECONDS *= 2  # each look takes the processor from the work that it waits for
 os.environ.setdefault("CDC_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1")  # no test's job runs long enough to gain by more
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

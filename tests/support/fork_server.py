@@ -4,6 +4,7 @@ Each is a real process, with its own arguments, environment, descriptors and sig
 children in the same way. The tests of the supervisor and of the manual start theirs as users do.
 """
 
+import atexit
 import fcntl
 import gc
 import importlib
@@ -21,9 +22,12 @@ from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
+from cdc.config import plugins
+
 ROOT = Path(__file__).parents[2]
 PRELOADED = (
     "cdc.cli",
+    "cdc.streams.loading",
     "cdc.supervisor.child",
     "cdc.web.monitor",
     "cdc.web.monitor_link",
@@ -117,9 +121,13 @@ def _start_server():
 
 def serve(clients_end, own_end):
     global _server
+    gc.disable()
     for name in PRELOADED:
         importlib.import_module(name)
+    for section in ("connectors", "sinks"):
+        plugins.installed(section)
     gc.freeze()  # or each fork would copy every page as it looks for cycles
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     _server = socket.socket(fileno=_above_any_passed(clients_end))
     with socket.socket(fileno=own_end) as requests:
@@ -163,7 +171,20 @@ def _run(request, descriptors):
     subprocess.Popen = _PopenOrForked
     sys.argv = request["argv"]
     sys.modules.pop(sys.argv[0], None)  # runpy warns of a module that it finds imported
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    try:
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    except SystemExit as ending:
+        if isinstance(ending.code, int):
+            atexit.register(_exit_at_once, ending.code)
+        raise
+
+
+def _exit_at_once(status):
+    """Once its threads have ended. Freeing every module would copy most pages, and cost as much as a command."""
+    atexit.unregister(_exit_at_once)
+    atexit._run_exitfuncs()
+    sys.stdout.flush(), sys.stderr.flush()
+    os._exit(status)
 
 
 def _above_any_passed(descriptor):

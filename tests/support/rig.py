@@ -5,7 +5,7 @@ import os
 import secrets
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import chain
 
 import psycopg
@@ -197,8 +197,9 @@ class Rig:
             admin.execute(f"DROP DATABASE IF EXISTS {self.name} WITH (FORCE)")
 
     def _delete_topics(self):
-        if names := [name for name in self.kafka.list_topics(timeout=20).topics if self.name in name]:
-            for answer in self.kafka.delete_topics(names).values():
+        admin = _cleaning_admin(self.addresses["KAFKA_BROKERS"])
+        if names := [name for name in admin.list_topics(timeout=20).topics if self.name in name]:
+            for answer in admin.delete_topics(names).values():
                 answer.result()
 
     def _delete_indexes(self):
@@ -218,6 +219,11 @@ class OfflineRig(Rig):
 
     def create_database(self, options=""):
         pass
+
+
+@cache
+def _cleaning_admin(brokers):
+    return AdminClient({"bootstrap.servers": brokers, "log_level": 0})
 
 
 @contextmanager
