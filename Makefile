@@ -6,6 +6,8 @@ SEED ?= 1
 FAULTS ?= 1000
 # More workers than cores, since a test mostly waits for its servers.
 PYTEST := pytest --numprocesses 6 --dist loadgroup --no-loadscope-reorder
+# The tests start Python hundreds of times, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-fast test-long test-oldest test-plain test-lowest test-installs test-services campaign chaos sabotage soak backpressure bench limits fan-out verify-scale reference lint format clean
 
