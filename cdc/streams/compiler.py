@@ -24,6 +24,12 @@ from cdc.streams.windows import FINAL, WindowQuery, milliseconds
 _LINE = re.compile(r"line (\d+), column \d+")
 _WHERE = re.compile(r"(?:From|At) line \d+, column \d+(?: to line \d+, column \d+)?: | at line \d+, column \d+")
 _MISPLACED_WORD = re.compile(r"""Encountered "(?:\. )?(\w+)"|keyword '(\w+)'""")
+# A window's rows are added up together, and no later than at the next checkpoint.
+_IN_BATCHES = {
+    "table.exec.mini-batch.enabled": "true",
+    "table.exec.mini-batch.allow-latency": "1 s",
+    "table.exec.mini-batch.size": "20000",
+}
 _TEXT_KINDS = ("label", "time", "interval", "json")  # all are strings to Flink
 
 
@@ -73,7 +79,7 @@ def compile_stream(settings: StreamSettings, inputs: Sequence[Input], tables: Ta
 
 def _options(settings: StreamSettings, inputs: Sequence[Input]) -> dict[str, str]:
     if settings.window:  # the materializer would keep every window for good, and their changes are in order without it
-        return {"table.exec.sink.upsert-materialize": "NONE"}
+        return {"table.exec.sink.upsert-materialize": "NONE", **(_IN_BATCHES if settings.follows else {})}
     checkable = not any(each.sorted or each.role == "rows" for each in inputs)  # `roles.py` sees to the others
     return {
         "table.exec.state.ttl": f"{milliseconds(settings.state_ttl) if settings.state_ttl else 0} ms",

@@ -6,6 +6,7 @@ is in one of its transactions. So the relay takes whole transactions, a lap, and
 
 import time
 from collections.abc import Generator
+from operator import attrgetter
 
 import msgspec
 from confluent_kafka import TopicPartition
@@ -99,7 +100,10 @@ class Relay:
     def _run_lap(self, records: list[Record], at: int) -> Generator[None, None, None]:
         lap = self._lap
         while True:
-            self._spill.put(self._entry(each) for each in records if each.offset < lap.end)
+            records = [each for each in records if each.offset < lap.end]
+            if self._blueprint.updating and not self._blueprint.provisional:  # only the last need be converted
+                records = sorted({each.key: each for each in records}.values(), key=attrgetter("offset"))
+            self._spill.put(map(self._entry, records))
             if at >= lap.end:
                 break
             yield

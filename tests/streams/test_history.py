@@ -29,7 +29,7 @@ def rebuild(rig, stream):
 def test_snapshot_is_never_late_and_no_row_counts_twice(rig):
     rig.sql(PAYMENTS)
     pay(rig, (1, 1, "14:00"), (1, 2, "12:01"), (1, 4, "13:59"))
-    configure(rig, ["payments"], {"spend": SPEND | {"early": True}})
+    configure(rig, ["payments"], {"spend": SPEND | {"early": True, "as": "events"}})
     running = rig.start()
     rig.wait(240)
     totals = {(1, "12:00", "12:10"): "2.00", (1, "13:50", "14:00"): "4.00", (1, "14:00", "14:10"): "1.00"}
@@ -208,7 +208,11 @@ def test_crash_and_long_outage_resumes_from_before_the_last_checkpoint(rig, monk
 @pytest.mark.long
 def test_query_that_fails_on_a_row_is_reported_and_loses_nothing(rig, capsys):
     rig.sql(PAYMENTS)
-    stream = {"inputs": {"p": {"from": "payments"}}, "sql": "SELECT id, CAST(note AS INT) n FROM p", "key": "id"}
+    stream = {
+        "inputs": {"p": {"from": "payments", "as": "events"}},
+        "sql": "SELECT id, CAST(note AS INT) n FROM p",
+        "key": "id",
+    }
     configure(rig, ["payments"], {"numbers": stream})
     rig.sql("INSERT INTO payments (note) VALUES ('7'), ('seven')")
     running = rig.start()
