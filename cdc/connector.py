@@ -32,6 +32,9 @@ class Survey(Struct, frozen=True):
 
     findings: list[Finding]
     schemas: dict[str, Schema] = {}
+    unique: dict[
+        str, list[list[str]]
+    ] = {}  # by topic, the sets of columns that may tell its rows apart as its key does
 
 
 class StreamStatus(Struct, frozen=True):

@@ -43,6 +43,7 @@ class Input(Struct, frozen=True):
     ordered: bool = False  # whether SQL sees each row's full time and version
     sorted: bool = False  # whether Flink sorts the events by those two
     gate_only: tuple[str, ...] = ()  # columns of the clock that SQL does not use
+    as_text: tuple[str, ...] = ()  # numerics that SQL also sees as text, since Flink's type hides each value's scale
 
     @property
     def follows(self) -> bool:

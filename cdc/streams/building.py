@@ -12,6 +12,7 @@ from cdc.streams.flink.jvm import running_jvm
 from cdc.streams.flink.plan import open_plan
 from cdc.streams.inputs import Mistake, bind, place_of
 from cdc.streams.names import StreamNames
+from cdc.streams.review import review
 from cdc.streams.roles import is_built_from, readings
 
 
@@ -68,7 +69,8 @@ def _compile(context: StreamContext, schemas: Mapping[str, Schema]) -> Blueprint
             yield bind(context.settings, name, source, schemas[upstream.topic], from_stream, as_table)
 
     settings, tables = context.settings, context.tables("trial")
-    first = compile_stream(settings, list(bound(False)), tables)
+    review(context, as_written := list(bound(False)))
+    first = compile_stream(settings, as_written, tables)
     if settings.window:
         return first
     *better, plainest = readings(

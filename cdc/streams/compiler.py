@@ -8,8 +8,10 @@ from msgspec.structs import replace
 from cdc.config.streams import StreamSettings
 from cdc.errors import ConfigError
 from cdc.schema import Column
+from cdc.streams.advice import advice, table_without_events
 from cdc.streams.blueprint import Blueprint, Input
 from cdc.streams.calendar import Calendar
+from cdc.streams.compute import aggregates_of
 from cdc.streams.flink import functions
 from cdc.streams.flink.frames import frames_by_rows
 from cdc.streams.flink.jvm import FlinkError, running_jvm
@@ -18,12 +20,12 @@ from cdc.streams.flink.planner import Planner
 from cdc.streams.flink.top_n import with_own_top_n
 from cdc.streams.inputs import Mistake, place_of, require_columns
 from cdc.streams.roles import with_ties_broken
+from cdc.streams.rounding import with_exact_float_sums
 from cdc.streams.tables import BOUNDS, MICROS, TIME, VERSION, Tables, insert, staged_table
 from cdc.streams.windows import FINAL, WindowQuery, milliseconds
 
 _LINE = re.compile(r"line (\d+), column \d+")
 _WHERE = re.compile(r"(?:From|At) line \d+, column \d+(?: to line \d+, column \d+)?: | at line \d+, column \d+")
-_MISPLACED_WORD = re.compile(r"""Encountered "(?:\. )?(\w+)"|keyword '(\w+)'""")
 # A window's rows are added up together, and no later than at the next checkpoint.
 _IN_BATCHES = {
     "table.exec.mini-batch.enabled": "true",
@@ -35,8 +37,8 @@ _TEXT_KINDS = ("label", "time", "interval", "json")  # all are strings to Flink
 
 def query_of(settings: StreamSettings, inputs: Sequence[Input]) -> str:
     if settings.sql:
-        return with_ties_broken(settings.sql.rstrip().removesuffix(";"), inputs)
-    return WindowQuery(settings, inputs[0]).text()
+        return with_ties_broken(with_exact_float_sums(settings.sql.rstrip().removesuffix(";"), inputs), inputs)
+    return WindowQuery(settings, inputs[0]).text(aggregates_of(settings, inputs[0]))
 
 
 def compile_stream(settings: StreamSettings, inputs: Sequence[Input], tables: Tables) -> Blueprint:
@@ -50,15 +52,18 @@ def compile_stream(settings: StreamSettings, inputs: Sequence[Input], tables: Ta
             planner.declare([*functions.ALL, *(statement for each in inputs for statement in tables.input(each))])
             columns = _inherit_kinds(planner.columns_of(query), inputs)
         except (FlinkError, ConfigError) as error:
-            sql = settings.sql
-            raise (_in_sql(sql, error.problem) if sql else _in_window(settings, inputs, planner, error)) from None
+            if settings.sql:
+                raise _in_sql(settings.sql, inputs, error.problem) from None
+            raise _in_window(settings, inputs, planner, error) from None
         columns = tuple(each for each in columns if not each.name.startswith((MICROS, VERSION, TIME)))  # of SELECT *
         require_columns(key, [each.name for each in columns], ("key",))
         try:
             planner.declare([tables.output(columns, key)])
             text = frames_by_rows(planner.compile(insert(query, columns, key, inputs[0])))
         except FlinkError as error:
-            raise Mistake(("sql" if settings.sql else "compute",), _plain(error.problem)) from None
+            if settings.sql:
+                raise _in_sql(settings.sql, inputs, error.problem) from None
+            raise Mistake(("compute",), _plain(error.problem), advice(" ".join(settings.compute.values()))) from None
     plan, window = open_plan(text), settings.window
     _require_proper_use(settings, inputs, plan)
     calendar = window and Calendar.of(window)
@@ -121,23 +126,24 @@ def _inherit_kinds(columns: Sequence[Column], inputs: Sequence[Input]) -> tuple[
     )
 
 
-def _in_sql(sql: str, message: str) -> Mistake:
+def _in_sql(sql: str, inputs: Sequence[Input], message: str) -> Mistake:
+    if over_table := table_without_events(sql, inputs, message):
+        return Mistake(("sql", over_table[0]), *over_table[1:])
     lines, found = sql.split("\n"), _LINE.search(message)
     if not found or int(found[1]) > len(lines):
         return Mistake(("sql",), _plain(message))
     number = int(found[1]) - 1
-    return Mistake(("sql", number), _plain(message), f"In: {lines[number].strip()}\n{_advice(message)}")
+    return Mistake(("sql", number), _plain(message), f"In: {lines[number].strip()}\n{advice(lines[number], message)}")
 
 
 def _in_window(settings: StreamSettings, inputs: Sequence[Input], planner: Planner, error: Exception) -> Mistake:
     query = WindowQuery(settings, inputs[0])
-    for name, expression in settings.compute.items():
+    for name, expression in aggregates_of(settings, inputs[0]).items():
         try:
             planner.columns_of(query.text({name: expression}))
         except (FlinkError, ConfigError) as own:
-            assert settings.window
-            form = "one call of an aggregate" if settings.window.sliding else "an aggregate"
-            remedy = f"It must be {form} in Flink SQL, such as sum(amount).\n{_advice(own.problem)}"
+            instead = advice(settings.compute[name], own.problem)
+            remedy = f"It must be an aggregate in Flink SQL, such as sum(amount).\n{instead}"
             return Mistake(("compute", name), _plain(own.problem), remedy)
     return Mistake(("window",), _plain(str(error)))
 
@@ -145,8 +151,3 @@ def _in_window(settings: StreamSettings, inputs: Sequence[Input], planner: Plann
 def _plain(message: str) -> str:
     """Without the position, which is not the file's, and the pages of tokens or of plan that may follow."""
     return _WHERE.sub("", re.split(r"\s*Was expecting|\n\n", message)[0]).strip().removesuffix(".") + "."
-
-
-def _advice(message: str) -> str:
-    found = _MISPLACED_WORD.search(message)
-    return f"If {found[found.lastindex or 0]} is a name, put it in backticks." if found else ""

@@ -12,7 +12,7 @@ from cdc.finding import Place
 from cdc.schema import Schema
 from cdc.streams.blueprint import Clock, Input, Role
 from cdc.streams.calendar import Calendar
-from cdc.streams.flink.types import flink_type, literal
+from cdc.streams.flink.types import declared_digits, flink_type, literal
 from cdc.streams.tables import MICROS, VERSION
 from cdc.streams.windows import milliseconds
 
@@ -57,6 +57,11 @@ def bind(
         calendar=calendar if calendar and (settings.follows or not calendar.is_plain) else None,
         exact=True,
         ordered=bool(_ORDERING.search(text)),
+        as_text=tuple(
+            each.name
+            for each in used
+            if each.type.kind == "decimal" and not declared_digits(each.type) and may_use(text, each.name)
+        ),
         gate_only=tuple(each for each in of_clock if each not in settings.by and not may_use(text, each)),
     )
 

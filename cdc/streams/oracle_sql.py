@@ -94,6 +94,9 @@ def _postgres(tree: exp.Expr) -> str:
     for rounding in tree.find_all(exp.Round, exp.Trunc):
         if rounding.args.get("decimals"):  # which Postgres takes only for a numeric
             rounding.set("this", exp.cast(rounding.this, "decimal"))
+    for kind in tree.find_all(exp.DataType):
+        if kind.is_type("float"):  # which sqlglot would write as `real`
+            kind.set("this", exp.DataType.Type.DOUBLE)
     return tree.sql("postgres", identify=True, comments=False, unsupported_level=ErrorLevel.RAISE)
 
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from cdc.schema import Column, Type
-from cdc.streams.flink.types import FREE_SCALE, digits_of
+from cdc.streams.flink.types import FREE_SCALE, NUMERIC_TEXT, digits_of
 
 Convert = Callable[[Any], Any]
 
@@ -31,7 +31,7 @@ def _of_values(kind: Type) -> Convert:
         return lambda values: [element(each) for each in values]
     if kind.fields:
         return row_converter(kind.fields)
-    if kind.kind == "decimal":
+    if kind.kind == "decimal" and kind.name != NUMERIC_TEXT:
         scale = digits_of(kind)[1]
         return _free_decimal if scale == FREE_SCALE else lambda value: f"{Decimal(value):.{scale}f}"
     others: dict[str, Convert] = {"float": _float, "json": _json}

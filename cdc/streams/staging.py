@@ -10,7 +10,7 @@ from cdc.event import Event
 from cdc.streams.blueprint import Input
 from cdc.streams.calendar import Window
 from cdc.streams.input_values import EARLIEST_MS, RowFormat, Unreadable, Values
-from cdc.streams.tables import END, MICROS, START, TIME_COUNT, VERSION, WATERMARK, WINDOWS
+from cdc.streams.tables import END, MICROS, START, TEXT, TIME_COUNT, VERSION, WATERMARK, WINDOWS
 
 # Flink's JSON format takes an array for its rows, and a record costs far more than a row.
 RECORD_BYTES = 16 << 10
@@ -82,6 +82,8 @@ class StagedTopic:
 
     def _timed(self, values: Values, time_us: int | None, version: int) -> Values:
         row = values.copy()
+        for name in self._spec.as_text:
+            row[TEXT + name] = row.get(name)
         for name in self._spec.gate_only:
             row.pop(name, None)
         if self._time_column:

@@ -12,6 +12,7 @@ WATERMARK = "$watermark"  # set only in a tick, which is no row
 TIME, TIME_COUNT = "$time", "$at"  # Flink's time attribute, where that is not the time column, and what it is made of
 MICROS, VERSION = "$micros", "$version"  # an event's full time, and its place in commit order
 WINDOWS, START, END = "$windows", "$start", "$end"  # in milliseconds
+TEXT = "$text "  # before a column's name
 KEY = "$key"  # a row of the key's columns, since a primary key's own may not be NULL
 OUTPUT = "$output"
 BOUNDS = ("window_start", "window_end")
@@ -39,6 +40,7 @@ def input_columns(source: Input) -> dict[str, str]:
     if clock := source.clock:
         columns[clock.column] = time_type(source).replace("(3)", "(6)") if source.exact else time_type(source)
     columns = {name: kind for name, kind in columns.items() if name not in source.gate_only}
+    columns |= {TEXT + name: "STRING" for name in source.as_text}
     if source.calendar and source.role == "rows":
         columns[WINDOWS] = f"ARRAY<ROW<{quoted(START)} BIGINT, {quoted(END)} BIGINT>>"
     elif source.calendar:

@@ -35,9 +35,8 @@ class WindowQuery:
     def key(self) -> tuple[str, ...]:
         return (*self._settings.by, BOUNDS[bool(self._window.sliding)])
 
-    def text(self, compute: dict[str, str] | None = None) -> str:
-        """With only some aggregates, if one of them is to be tried alone."""
-        aggregates = compute or dict(self._settings.compute)
+    def text(self, aggregates: dict[str, str]) -> str:
+        """`aggregates` are by name, as compute.py writes them."""
         if self._window.sliding:
             return self._sliding(aggregates)
         if self._settings.follows:
@@ -54,10 +53,9 @@ class WindowQuery:
         return f"{select}\nFROM {self._events} CROSS JOIN {windows}\n{self._group()}"
 
     def _sliding(self, aggregates: dict[str, str]) -> str:
-        over = {name: f"{expression} OVER `$window`" for name, expression in aggregates.items()}
         partition = f"PARTITION BY {', '.join(self._by)} " if self._by else ""
         return (
-            f"{self._select([f'{self._time} - {self._length}', self._time], over)}\nFROM {self._events}\n"
+            f"{self._select([f'{self._time} - {self._length}', self._time], aggregates)}\nFROM {self._events}\n"
             f"WINDOW `$window` AS ({partition}ORDER BY {self._time} "
             f"RANGE BETWEEN {self._length} PRECEDING AND CURRENT ROW)"
         )

@@ -1,6 +1,6 @@
 """`cdc check` for Postgres: all that a reader would stumble over, found without changing anything."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Literal
 
@@ -49,7 +49,8 @@ def check(scope: Scope, needed: Collection[str], running: Collection[str], known
             for topic, table in inventory.tables.items():
                 for each in _query_findings(connection, scope, table, formats):
                     findings.append(replace(each, level="warning") if topic in running else each)
-            return Survey(findings, {topic: formats.of(table).schema for topic, table in inventory.tables.items()})
+            schemas = {topic: formats.of(table).schema for topic, table in inventory.tables.items()}
+            return Survey(findings, schemas, _unique_columns(connection, inventory.tables))
     except CdcError as error:
         return Survey(grants or [Finding.of(error, ("url",))])  # the checks call some of those functions too
 
@@ -112,6 +113,19 @@ def _withheld_findings(inventory: Inventory, scope: Scope) -> list[Finding]:
             entries = scope.entries(member.schema, member.name)
             findings.append(replace(finding, at=("tables", *entries[:1])))
     return list(dict.fromkeys(findings))
+
+
+def _unique_columns(connection: Connection, tables: Mapping[str, Table]) -> dict[str, list[list[str]]]:
+    """A partial index counts too, since a query may well have its condition."""
+    query = """SELECT indrelid::int8, json_agg(indkey[0:indnkeyatts - 1]) FROM pg_index
+                WHERE indisunique AND indexprs IS NULL AND indrelid = ANY(%s::oid[]) GROUP BY 1"""
+    indexes: dict[int, list[list[int]]] = dict(connection.execute(query, [[t.oid for t in tables.values()]]))
+    return {
+        topic: [
+            [each.name for each in table.attributes if each.number in index] for index in indexes.get(table.oid, ())
+        ]
+        for topic, table in tables.items()
+    }
 
 
 def _server_findings(connection: Connection, scope: Scope) -> list[Finding]:

@@ -63,7 +63,19 @@ MISTAKES = [
     (["time: paid_at", "time: note"], r":8: streams.spend.time: the column 'note' is of type text"),
     (["[user_id]", "[user]"], r":10: streams.spend.by: there is no column 'user'.\n  Did you mean 'user_id'"),
     ([":{window_start}", ":{window_begin}"], r":27: sinks.cache.views.spend.key: .*window_begin"),
-    (["by: [", "early: true\n    by: [", "payments, as: table", "spend"], r":17: .*results of spend can change"),
+    (
+        [
+            "payments, as: table",
+            "spend, as: events",
+            "id,\n",
+            "user_id AS id,\n",
+            "  amount\n",
+            "  window_start\n",
+            "[id]",
+            "[id, window_start]",
+        ],
+        r":16: .*results of spend can change",
+    ),
     (["streams:", "flink: {state: /dev/null/x}\nstreams:"], r"checkpoints cannot go in /dev/null"),
 ]
 
@@ -101,7 +113,7 @@ def test_generated_sql_is_printed_without_secrets(rig):
     login = "security.protocol: sasl_plaintext, sasl.mechanism: PLAIN, sasl.username: u, sasl.password: hunter2"
     write(rig, '"${KAFKA_BROKERS}"', f'"${{KAFKA_BROKERS}}", properties: {{{login}}}')
     [script] = scripts(rig.pipeline(), "spend")
-    assert "`amount` DECIMAL(12, 2)" in script and "TUMBLE(TABLE `events`" in script
+    assert "`amount` DECIMAL(12, 2)" in script and "SUM(`amount`) AS `total`" in script
     assert "sasl.jaas.config" in script and "hunter2" not in script
     write(rig, "sum(amount)", "sum(")
     with pytest.raises(ConfigError, match=r":13: streams.spend.compute.total"):

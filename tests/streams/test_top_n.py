@@ -32,7 +32,7 @@ FORMS = {
     "any": "SELECT 0 AS k, COUNT(*) AS v FROM (SELECT id FROM scores LIMIT 7) AS few",
 }
 QUERY = "\nUNION ALL\n".join(
-    f"SELECT CAST('{name}' AS VARCHAR) AS form, CAST(k AS INT) AS k, CAST(v AS INT) AS v FROM ({query}) AS q"
+    f"SELECT CAST('{name}' AS VARCHAR) AS form, CAST(k AS INT) AS k, CAST(ROUND(v, 0) AS INT) v FROM ({query}) q"
     for name, query in FORMS.items()
 )
 

@@ -57,6 +57,7 @@ class Jvm:
         self.java: Any = self._client.jvm.java
         self.sun: Any = self._client.jvm.sun
         self.flink: Any = self._client.jvm.org.apache.flink
+        self.own: Any = self._client.jvm.cdc  # the classes of this folder
         self.array: Any = self._client.new_array
         self.users = 0
 

@@ -3,8 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgspec
+
 from cdc.schema import Column
 from cdc.streams.flink.jvm import Jvm, java_errors
+from cdc.streams.flink.syntax import Node
 from cdc.streams.flink.types import our_type
 
 OPTIONS = {
@@ -18,6 +21,7 @@ class Planner:
     """Use it from one thread."""
 
     def __init__(self, jvm: Jvm, options: Mapping[str, str]) -> None:
+        self._jvm = jvm
         self._api = jvm.flink.table.api
         self._no_details = jvm.array(self._api.ExplainDetail, 0)
         configuration = jvm.flink.configuration.Configuration.fromMap({**OPTIONS, **options})
@@ -34,6 +38,15 @@ class Planner:
             found = self._environment.sqlQuery(query).getResolvedSchema().getColumns()
             types = [(each.getName(), each.getDataType().getLogicalType()) for each in found]
             return tuple(Column(name, our_type(logical, name)) for name, logical in types)
+
+    def syntax_of(self, query: str) -> Node:
+        with java_errors():
+            return msgspec.json.decode(self._jvm.own.Syntax.query(self._environment, query), type=Node)
+
+    def algebra_of(self, query: str) -> Any:
+        """Calcite's `RelNode`, before it is optimized."""
+        with java_errors():
+            return self._environment.sqlQuery(query).getQueryOperation().getCalciteTree()
 
     def compile(self, insert: str) -> str:
         with java_errors():

@@ -10,6 +10,9 @@ from cdc.schema import Column, Kind, Type
 
 MAX_DIGITS = 38
 FREE_SCALE = 18  # for a numeric that declares none
+FREE_DECIMAL = f"DECIMAL({MAX_DIGITS}, {FREE_SCALE})"
+NUMERIC_TEXT = "VARCHAR(147457)"  # a result that is a numeric of any size. Postgres's longest has so many characters.
+_QUOTIENT_SCALE = 24  # for a later stream that reads such a result: what Postgres gives a quotient down to 1e-8
 _DECLARED = re.compile(r"(?:numeric|decimal)\((\d+)(?:, ?(-?\d+))?\)", re.IGNORECASE)
 _NAMES = {
     "boolean": "BOOLEAN",
@@ -44,11 +47,16 @@ def quoted(name: str) -> str:
 
 def digits_of(decimal: Type) -> tuple[int, int]:
     """Its precision and scale in Flink."""
+    return declared_digits(decimal) or (MAX_DIGITS, _QUOTIENT_SCALE if decimal.name == NUMERIC_TEXT else FREE_SCALE)
+
+
+def declared_digits(decimal: Type) -> tuple[int, int] | None:
+    """None unless Flink has a type of just those."""
     if declared := _DECLARED.match(decimal.name):
         precision, scale = int(declared[1]), int(declared[2] or 0)
         if 0 <= scale <= precision <= MAX_DIGITS:
             return precision, scale
-    return (19, 2) if decimal.name == "money" else (MAX_DIGITS, FREE_SCALE)
+    return (19, 2) if decimal.name == "money" else None
 
 
 def element_of(array: Type) -> Type:
@@ -75,4 +83,4 @@ def our_type(logical: Any, column: str) -> Type:
         return Type("record", name, fields=tuple(fields))
     if root not in _KINDS:
         raise ConfigError(f"The column '{column}' is of type {name}, which no event can hold.", "Cast it to another.")
-    return Type(_KINDS[root], name)
+    return Type("decimal" if name == NUMERIC_TEXT else _KINDS[root], name)
