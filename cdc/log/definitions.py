@@ -74,7 +74,7 @@ class Definitions(CompactedTopic):
     def make_current(self, definition: Definition) -> None:
         records: dict[bytes, bytes | None] = dict.fromkeys(list(self.latest)[:-REMEMBERED])
         records[definition.id.encode()] = msgspec.json.encode(definition)
-        InternalWriter(self._kafka, self.name).send(records)
+        InternalWriter(self._kafka, self.name, once=True).send(records)
 
     def _open(self, data: bytes) -> Definition:
         return open_stored(data, Definition, f"A record in {self.name}")

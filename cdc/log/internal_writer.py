@@ -8,9 +8,15 @@ from cdc.errors import TransientError
 from cdc.log import topics
 from cdc.log.clients import REQUEST_SECONDS, Kafka
 
+# librdkafka asks for an idempotent producer's id only half a second after it is made.
+_NOT_IDEMPOTENT = {"enable.idempotence": False, "max.in.flight.requests.per.connection": 1}
+
 
 class InternalWriter:
-    def __init__(self, kafka: Kafka, topic: str) -> None:
+    """One that sends only `once` has no later record that a retry could overtake."""
+
+    def __init__(self, kafka: Kafka, topic: str, once: bool = False) -> None:
+        self._overrides = _NOT_IDEMPOTENT if once else None
         self._kafka = kafka
         self._topic = topic
         self._producer: Producer | None = None
@@ -21,7 +27,8 @@ class InternalWriter:
             return
         topics.ensure_internal_topics(self._kafka, [self._topic])
         # Kept only after a success, since it may have failed for good.
-        producer, self._producer = self._kafka.producer() if self._producer is None else self._producer, None
+        producer = self._kafka.producer(overrides=self._overrides) if self._producer is None else self._producer
+        self._producer = None
         failures: list[KafkaError] = []
 
         def note(error: KafkaError | None, _: Message) -> None:

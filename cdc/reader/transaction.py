@@ -47,7 +47,8 @@ class Transaction:
         self._narrow: dict[str, int] = {}  # the topics that take less than a batch of the producer's, and how much
         self._queued: Counter[str] = Counter()  # bytes for those, at most
         # Connect first. With no broker up, librdkafka looks for the coordinator only half a second later.
-        self._producer.list_topics(any_topic, REQUEST_SECONDS)
+        for _ in range(2):  # the first may go over the bootstrap connection, which is then closed
+            self._producer.list_topics(any_topic, REQUEST_SECONDS)
         self._producer.init_transactions(REQUEST_SECONDS)
 
     @property

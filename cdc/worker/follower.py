@@ -21,6 +21,7 @@ log = structlog.get_logger()
 READ_AHEAD_RECORDS = 1000  # while the store works on a batch this large, the next one is read
 TRIAL_RECORDS = 50  # after an error, until the store has taken a batch
 _PLACELESS_SECONDS = 0.02  # for a poll that only keeps us in the group, since our place is not known
+_JOINING_SECONDS = 0.05
 
 
 class _Stretch(NamedTuple):
@@ -42,7 +43,7 @@ class Follower:
         self._late_writes = late_writes
         self._told_of_missed_deletes = False
         self._assigned: list[int] = []
-        self._taken_over = False
+        self._joined = self._taken_over = False
         self._next: dict[int, int] | None = None  # None until we know where to read on
         self._deadline = 0.0  # for what the consumer has fetched
         self._most = MAX_RECORDS
@@ -91,6 +92,8 @@ class Follower:
             # Until `_find_place`, which needs the store. Or we would fetch the whole backlog, only to drop it.
             self._consumer.pause([TopicPartition(self._topic.name, partition) for partition in self._assigned])
             wait_seconds = _PLACELESS_SECONDS
+        elif not self._joined:  # a poll does not end when partitions are assigned
+            wait_seconds = min(wait_seconds, _JOINING_SECONDS)
         records, reached = take(self._consumer, wait_seconds, self._most)
         if self._next is None or (now := time.monotonic()) > self._deadline:
             return None
@@ -162,6 +165,7 @@ class Follower:
         consumer.assign(parked)
         consumer.pause(parked)
         self._assigned, self._next, self._taken_over = [each.partition for each in partitions], None, True
+        self._joined = True
         log.info("Partitions assigned", view=self._label, partitions=self._assigned)
 
     def _on_revoke(self, _consumer: Consumer, _partitions: list[TopicPartition]) -> None:

@@ -75,6 +75,7 @@ class Rig:
             sinks["cache"] = {"type": "redis", "url": "${REDIS_URL}", "views": views}
         # A killed worker is soon replaced, and an idle one asks less often.
         quick = {"session.timeout.ms": 2000, "heartbeat.interval.ms": 400, "fetch.wait.max.ms": 500}
+        quick |= {"reconnect.backoff.ms": 20}  # a new client waits for half of this before its second connection
         if "KAFKA_BROKERS" not in self._private:
             kafka = {"replication": 1, **(kafka or {})}  # or each new topic is first asked for with three copies
         document = {

@@ -37,7 +37,7 @@ def read_topic(admin, brokers, topic, settled=False):
     config |= {"isolation.level": "read_committed", "enable.partition.eof": True, "fetch.wait.max.ms": 10}
     records = []
     deadline = time.monotonic() + 120
-    with closing(Consumer(config | {"fetch.queue.backoff.ms": 5})) as consumer:
+    with closing(Consumer(config | {"fetch.queue.backoff.ms": 5, "reconnect.backoff.ms": 20})) as consumer:
         consumer.assign(partitions)
         while ends:
             assert time.monotonic() < deadline, f"{topic} was not read to its end"
