@@ -19,16 +19,16 @@ _ZONE_ARGUMENTS = {"CONVERT_TZ": slice(1, 3), "TO_TIMESTAMP_LTZ": slice(2, 3)}
 _OFFSET = re.compile(r"(?:UTC|GMT)?\s*([+-])(\d\d?):?(\d\d)?", re.IGNORECASE)
 
 
-def uses_of_the_clock(tree: Node, anywhere: bool) -> Iterator[Pitfall]:
+def uses_of_the_clock(tree: Node, inputs: Sequence[Input], anywhere: bool) -> Iterator[Pitfall]:
     """Unless `anywhere`, a query may stamp a row with the time, but neither test nor aggregate it."""
     aliases: set[str] = set()
 
     def readings(node: Node) -> list[Node]:
         return [each for each in node.walk() if _reads_clock(each) or _column_name(each) in aliases]
 
-    for node in tree.walk():  # a query's FROM follows its SELECT list, so names come first
+    for node in tree.walk():
         if node.kind == "AS" and node.operands[0].kind != "SELECT" and readings(node.operands[0]):
-            aliases.add(node.operands[1].name)
+            aliases |= {node.operands[1].name} - {each.name for source in inputs for each in source.schema.columns}
     for node in tree.walk():
         if anywhere or node.kind in COMPARISONS or node.type == "BOOLEAN" or node.calls in AGGREGATES:
             for each in readings(node):

@@ -34,7 +34,7 @@ def review(context: StreamContext, inputs: Sequence[Input]) -> None:
 
 
 def _pitfalls(tree: Node, inputs: Sequence[Input], jvm: Jvm, in_compute: bool) -> Iterator[Pitfall]:
-    return chain(uses_of_the_clock(tree, anywhere=in_compute), unknown_zones(tree, jvm), unknown_labels(tree, inputs))
+    return chain(uses_of_the_clock(tree, inputs, in_compute), unknown_zones(tree, jvm), unknown_labels(tree, inputs))
 
 
 def _require_distinct_keys(context: StreamContext, inputs: Sequence[Input], algebra: Any) -> None:

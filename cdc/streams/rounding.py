@@ -18,6 +18,7 @@ PLACES = 16  # that a quotient must keep: as many as Postgres gives one between 
 _INTEGERS = {"TINYINT": 3, "SMALLINT": 5, "INTEGER": 10, "BIGINT": 19}
 _DECIMAL = re.compile(r"DECIMAL\((\d+), (\d+)\)")
 _FREE = Digits(MAX_DIGITS - FREE_SCALE, FREE_SCALE)
+_OPERATORS = ("+", "-", "*", "/")
 _CHOICES = ("CASE", "COALESCE", "IFNULL", "IF", "GREATEST", "LEAST")
 _MAY_NOT_FIT = (
     "A cast rounds a value with more places, and makes NULL of one that is too large: fit the digits to your data."
@@ -32,7 +33,9 @@ def with_exact_float_sums(sql: str, inputs: Sequence[Input]) -> str:
             calls = [each for each in plain_planner(jvm, inputs).syntax_of(sql).walk() if each.calls in FOR_FLOATS]
             for call in sorted(calls, key=lambda each: -each.column):
                 if call.operands[0].type in ("DOUBLE", "FLOAT"):
-                    before, rest = lines[call.line][: call.column], lines[call.line][call.column :]
+                    # Java counts an emoji as two characters.
+                    before = lines[call.line].encode("utf-16-le")[: 2 * call.column].decode("utf-16-le")
+                    rest = lines[call.line].removeprefix(before)
                     lines[call.line] = before + re.sub(r"\w+", FOR_FLOATS[call.name], rest, count=1)
     return "\n".join(lines)
 
@@ -52,12 +55,12 @@ def _statistic(node: Node) -> tuple[str, str] | None:
     if node.name != "AVG":
         return _problem(node, digits), _write(node, _cast(value, "DOUBLE"))
     if digits.scale < PLACES:
-        return _problem(node, digits), _write(node, _cast(value, _FREE.type))
+        return _problem(node, digits), _write_with(node, _FREE)
     return None
 
 
 def _operation(node: Node, bigints: set[str]) -> tuple[str, str] | None:
-    if node.calls not in ("+", "-", "*", "/") or len(node.operands) != 2:
+    if node.calls not in _OPERATORS or len(node.operands) != 2:
         return None
     left, right = node.operands
     result, a, b = _digits(node), _digits(left), _digits(right)
@@ -142,18 +145,23 @@ def _within(digits: Digits, precision: int) -> Digits:
 
 
 def _problem(node: Node, kept: Digits) -> str:
-    shown = node.shown if node.template.startswith(node.name) else node.shown.removeprefix("(").removesuffix(")")
+    shown = _bare(node, node.shown)
     if not kept.scale:
         return f"Flink cuts {shown} to an integer, and Postgres does not."
     return f"Flink rounds {shown} to {max(kept.scale, 6)} places, and Postgres keeps more."
 
 
 def _cast(node: Node, target: str) -> str:
-    return f"CAST({node.shown} AS {target})"
+    return f"CAST({_bare(node, node.shown)} AS {target})"
 
 
 def _write(node: Node, *operands: str) -> str:
-    return f"Write {node.with_operands(*operands)}."
+    return f"Write {_bare(node, node.with_operands(*operands))}."
+
+
+def _bare(node: Node, sql: str) -> str:
+    """Without the brackets around an operator and its operands."""
+    return sql[1:-1] if node.calls in _OPERATORS else sql
 
 
 def _write_with(node: Node, *wanted: Digits) -> str:

@@ -53,8 +53,15 @@ def _survey(
         else:
             schemas = input_schemas(context, schemas)
             flink.enter_context(running_jvm())
-            blueprint = blueprint_of(context, schemas, earlier)
-            findings += _undated_versions(context, blueprint)
+            try:
+                blueprint = blueprint_of(context, schemas, earlier)
+                findings += _undated_versions(context, blueprint)
+            except Mistake as mistake:
+                # A release may refuse what an earlier one built, and would rebuild it though nobody edited it.
+                if not (build and restarting and build.blueprint.definition.split("\n")[0] == context.settings.logic):
+                    raise
+                blueprint = build.blueprint
+                findings.append(replace(Finding.of(mistake, mistake.at), level="warning"))
         if difference := build and not context.rebuilds_itself and context.difference(build):
             findings.append(Finding(difference, level="warning" if restarting else "error"))
     except CdcError as error:

@@ -6,6 +6,7 @@ from decimal import Decimal
 
 import pytest
 
+from cdc.errors import FatalError
 from tests.streams.streaming import DAY, IN_SHARED_JVM, configure, results
 
 pytestmark = IN_SHARED_JVM
@@ -172,3 +173,22 @@ def test_compute_equals_postgres(rig, settings):
     within = UP_TO_EVENT if "sliding" in settings["window"] else IN_WINDOW
     wrong = {expression: both for row in rows for expression, *both in differences(rig, row, within)}
     assert not wrong, json.dumps(wrong, indent=1, default=str)
+
+
+@pytest.mark.long
+def test_later_stream_reads_a_quotient_and_an_overflow_is_never_silent(rig):
+    rig.sql(SALES)
+    window = {"from": "sales", "time": "sold_at", "window": {"tumbling": "1d"}}
+    inputs = {"daily": {"from": "daily", "as": "table"}}
+    streams = {
+        "daily": window | {"compute": {"basket": "avg(q)", "doubled": "max(big * 2)"}},
+        "best": {"inputs": inputs, "sql": "SELECT 0 id, MAX(basket) AS basket FROM daily", "key": "id"},
+    }
+    configure(rig, ["sales"], streams)
+    insert(rig, [{"sold_at": DAY, "q": q} for q in (0, 1, 1)])
+    rig.start()
+    rig.wait(240)
+    assert [(Decimal(rig.documents("best")["0"]["basket"]),)] == rig.sql("SELECT avg(q) FROM sales")
+    insert(rig, [{"sold_at": DAY, "big": 2**62}])
+    with pytest.raises(FatalError, match="bigint out of range"):
+        rig.wait(240)

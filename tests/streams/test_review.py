@@ -7,11 +7,13 @@ from decimal import Decimal
 import pytest
 
 from cdc.config.streams import StreamSettings
+from cdc.monitor.check import check
 from cdc.streams.advice import LOCAL_TIME
 from cdc.streams.building import blueprint_of
 from cdc.streams.inputs import Mistake, bind
 from cdc.streams.review import review
 from tests.streams.streaming import IN_SHARED_JVM, configure
+from tests.support.waiting import eventually
 
 pytestmark = IN_SHARED_JVM
 
@@ -114,6 +116,8 @@ ROUNDED = [
     "SUM(amount) / COUNT(*)",
     "SUM(cents) / COUNT(*)",
     "MAX(price / weight)",
+    "MAX(amount / 3)",
+    "SUM(price * 1.19)",
     "SUM(amount) + SUM(price)",
     "COALESCE(MAX(price), SUM(amount))",
     "MAX(CAST(amount AS INTEGER))",
@@ -156,6 +160,20 @@ def query(sql, key, **orders):
     }
 
 
+def mended(outcome, expression):
+    """As `check` says, after which it must have nothing more to say."""
+
+    def said(text):
+        return outcome(query(f"SELECT shop, {text} AS x FROM orders GROUP BY shop", "shop"))
+
+    advice = r"Flink (?:rounds|cuts the fraction off in|cuts) (.+?)(?: to |, where).* Write (.+?)\.(?: |$)"
+    found = re.search(advice, said(expression) or "")
+    assert found and found[1] in expression, expression
+    better = expression.replace(found[1], found[2])
+    assert said(better) is None
+    return better
+
+
 def test_silent_mistakes_are_refused_and_nothing_else(outcome):
     window = {"from": "orders", "time": "created_at", "window": {"tumbling": "1d"}}
     found = [(sql, expected, outcome(query(sql, key))) for sql, key, expected in QUERIES]
@@ -165,26 +183,24 @@ def test_silent_mistakes_are_refused_and_nothing_else(outcome):
         (sql, said) for sql, expected, said in found if not (re.search(expected, said or "") if expected else not said)
     ]
     assert not wrong, "\n".join(map(str, wrong))
+    assert mended(outcome, "AVG(q)") == "AVG(CAST(q AS DECIMAL(38, 18)))"
+    assert "CAST(weight AS DECIMAL(18, 9))" in mended(outcome, "SUM(price * weight)")
 
 
+@pytest.mark.long
 def test_what_check_names_gives_what_postgres_gives(rig, outcome):
-    def mended(expression):
-        said = outcome(query(f"SELECT shop, {expression} AS x FROM orders GROUP BY shop", "shop"))
-        found = re.search(
-            r"Flink (?:rounds|cuts the fraction off in|cuts) (.+?)(?: to |, where).* Write (.+?)\.(?: |$)", said or ""
-        )
-        assert found and found[1] in expression, (expression, said)
-        return expression.replace(found[1], found[2])
-
-    pairs = {mended(each): each for each in ROUNDED} | {each: each for each in ("SUM(f)", "avg(f)", "stddev(f)")}
+    pairs = {mended(outcome, each): each for each in ROUNDED} | {
+        each: each for each in ("SUM(f)", "avg(f)", "stddev(f)")
+    }
     times = {
         f"MAX({LOCAL_TIME})": "max(created_at AT TIME ZONE 'Europe/Berlin')",
         "MAX(CAST(FLOOR(created_at TO DAY) AS TIMESTAMP))": "max(date_trunc('day', created_at AT TIME ZONE 'UTC'))",
     }
     pairs |= {ours: f"to_jsonb({theirs})" for ours, theirs in times.items()}
     selected = ", ".join(f"{each} AS c{number}" for number, each in enumerate(pairs))
-    stream = query(f"SELECT shop, {selected} FROM orders GROUP BY shop", "shop", **{"as": "table"})
+    stream = query(f"SELECT shop, '😀' AS e, {selected} FROM orders GROUP BY shop", "shop", **{"as": "table"})
     configure(rig, ["orders", "shops"], {"mended": stream})
+    rig.set_keys()  # writes the emoji as it is
     rig.sql("""INSERT INTO orders VALUES (1, 1, '2026-07-01 23:30Z', 'paid', 1, 10, 0.55, 1.2345678, 0.0000321, 0.25),
         (2, 1, NULL, 'paid', 2, 10, 19.99, 98765.4321, 3, 0.5), (3, 1, NULL, 'open', 2, 11, 7.01, 0.1, 0.7, 2),
         (4, 1, NULL, 'open', 1, 1, 1, 1, 1, 1e20), (5, 1, NULL, 'open', 1, 1, 1, 1, 1, 'NaN')""")
@@ -199,3 +215,29 @@ def test_what_check_names_gives_what_postgres_gives(rig, outcome):
             assert ours == theirs, sql
         else:  # Postgres gives a large quotient fewer places, and a float has only so many digits
             assert abs(Decimal(ours) - Decimal(theirs)) <= abs(Decimal(theirs)) * Decimal("1e-15"), sql
+
+
+@pytest.mark.long
+def test_stream_that_was_built_before_it_was_refused_still_starts(rig, monkeypatch):
+    sql = "SELECT shop, AVG(q) AS basket FROM orders GROUP BY shop"
+    rig.sql(TABLES + "; INSERT INTO orders (id, shop, q, created_at) VALUES (1, 1, 2, now())")
+    configure(rig, ["orders"], {"old": query(sql, "shop")})
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("cdc.streams.building.review", lambda *_: None)
+        running = rig.start()
+        rig.wait(240)
+        running.stop()
+
+    def levels(restarting):
+        return [each.level for each in check(rig.pipeline(), restarting=restarting) if "AVG(q)" in each.problem]
+
+    assert (levels(restarting=True), levels(restarting=False)) == ([], ["error"])
+    # With no `as`, 0.1.0 stored this same definition, and such a stream is due for a rebuild.
+    inputs = {"orders": {"from": "orders", "time": "created_at"}}
+    configure(rig, ["orders"], {"old": query(sql, "shop") | {"inputs": inputs}})
+    assert levels(restarting=True) == ["warning"]
+    rig.start()
+    rig.sql("INSERT INTO orders (id, shop, q, created_at) VALUES (2, 1, 4, now())")
+    eventually(lambda: rig.documents("old")["1"]["basket"] == 3, 240)
+    configure(rig, ["orders"], {"old": query(sql + " HAVING shop > 0", "shop")})
+    assert levels(restarting=True) == ["error"]
