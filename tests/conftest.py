@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -117,6 +118,19 @@ def shared_search_server(stack, search_type):
     return server
 
 
+def _copy_new_cluster(postgres):
+    """In place of initdb. So the tests' own servers have one system id, which is not the shared server's."""
+    new = Postgres(postgres.directory.with_name("initdb"), postgres.major)
+    kept = Path(os.environ[SERVERS]) / f"initdb-{postgres.major}"
+    with FileLock(f"{kept}.lock"):
+        if not kept.exists():
+            new.make_directory(new.directory)
+            new.prepare()
+            (new.directory / "client.port").unlink()
+            subprocess.run(["mv", new.directory, kept], check=True)
+    subprocess.run(["cp", "-a", kept, postgres.directory], check=True)
+
+
 @pytest.fixture
 def own_server():
     """`own_server(Redis)` starts a server for this test alone. `start=False` only names it."""
@@ -127,6 +141,8 @@ def own_server():
     def make(kind, start=True, **options):
         options = {"major": MAJOR, **options} if kind is Postgres else options
         servers.append(kind(directory / f"{kind.name}{len(servers)}", **options))
+        if start and kind is Postgres:
+            _copy_new_cluster(servers[-1])
         if start:
             servers[-1].start()
         return servers[-1]
