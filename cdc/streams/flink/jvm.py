@@ -28,7 +28,9 @@ _OPTIONS = [
     *(f"--add-exports=java.base/sun.security.{name}=ALL-UNNAMED" for name in _KEY_PACKAGES),
     "-Dorg.slf4j.simpleLogger.defaultLogLevel=error",  # at lower levels Kafka's clients print their settings
 ]
-_FOR_PLANS = ["-Xmx1g", "-XX:TieredStopAtLevel=1"]  # a third of the time to start
+_FOR_PLANS = ["-Xmx1g", "-XX:TieredStopAtLevel=1"]  # the quickest start, but a job takes twice the CPU
+# Twenty times the defaults, at which the optimizing compiler spends its time on code that only a start runs.
+_HOT = {"Invocation": 100_000, "MinInvocation": 12_000, "Compile": 300_000, "BackEdge": 800_000}
 _ERROR_LINE = re.compile(r"\] ERROR ([\w.$]+) - ")
 
 
@@ -87,7 +89,7 @@ _for_jobs: list[str] | None = None
 def tuned_for_jobs(streams: int) -> Iterator[None]:
     """Within this, a JVM has room for that many streams, and outlasts a pause such as that between plan and job."""
     global _for_jobs
-    _for_jobs = [f"-Xmx{streams}g"]
+    _for_jobs = [f"-Xmx{streams}g", *(f"-XX:Tier4{name}Threshold={count}" for name, count in _HOT.items())]
     try:
         yield
     finally:
