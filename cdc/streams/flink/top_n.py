@@ -1,7 +1,7 @@
 """Replaces Flink's top-N over changing rows, in a compiled plan, with `TopN.java`.
 
-At each change, Flink's own reads and writes one map of all its partition's sort keys. With an OFFSET it also keeps
-rows that were deleted.
+At each change, Flink's own reads and writes one map of all its partition's sort keys. It can also keep rows that
+were deleted, as with an OFFSET, and lose rows that only change places.
 """
 
 import re
