@@ -33,7 +33,9 @@ def passage(kafka: Kafka, log: Log, gate: Gate, job: Job, staged: list[Topic], r
     ):
         yield
     yield  # so that what the gate wrote is committed, and counts in the ends below
-    yield from _await_flink(kafka, log, job, {topic: _end_of_records(kafka, topic) for topic in staged})
+    written = {topic: topics.end_offsets(kafka, topic)[0] for topic in staged}
+    yield  # the gate has written on meanwhile, and a read up to those ends would wait for our own open transaction
+    yield from _await_flink(kafka, log, job, {each: _end_of_records(kafka, each, written[each]) for each in staged})
     end = relay.end()
     while not relay.has_passed(end):
         yield
@@ -69,9 +71,9 @@ def unread_seconds(kafka: Kafka, job: Job, topic: Topic) -> float:
         return next((time.time() - ms / 1000 for ms in times), 0)
 
 
-def _end_of_records(kafka: Kafka, topic: Topic) -> int:
+def _end_of_records(kafka: Kafka, topic: Topic, end: int) -> int:
     """Flink's offset stops there, before any markers and aborted records. Empty ones need no waiting for."""
-    end, span = topics.end_offsets(kafka, topic)[0], 16
+    span = 16
     while end:
         start = max(0, end - span)
         batches = read_spans(kafka, topic.name, {0: range(start, end)})
