@@ -2,6 +2,7 @@
 
 import json
 import random
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from msgspec.json import encode
 from msgspec.structs import astuple, replace
+from structlog.testing import capture_logs
 
 from cdc import Aggregation, Column, Schema, TransientError, Type, Uncomputable
 from cdc.config.streams import WindowSettings
@@ -19,13 +21,14 @@ from cdc.log.checkpoint import Checkpoint
 from cdc.streams import oracle
 from cdc.streams.calendar import Calendar
 from cdc.streams.oracle_sql import Aggregate
-from cdc.verify import verify
+from cdc.streams.staging import StagedTopic
+from cdc.verify import judge, verify
 from cdc_postgres import PostgresConnector
 from cdc_postgres.aggregation import groups
 from tests.examples.example import succeeds
 from tests.streams.streaming import configure, results
 from tests.support.waiting import eventually
-from tests.worker.items import producer
+from tests.worker.items import logged, producer
 
 EPOCH, MS = datetime(1970, 1, 1, tzinfo=UTC), timedelta(milliseconds=1)
 # Each with years in which its clocks changed. Apia skipped a whole day.
@@ -279,6 +282,33 @@ def check_writes_are_no_drift(dashboard):
     assert (asked[-1].since, asked[-1].until - MS) == tuple(map(datetime.fromisoformat, (FIRST_DAY, SECOND_DAY)))
 
 
+def check_steady_writes_disturb_nothing(dashboard):
+    rig, done, staging = dashboard.rig, threading.Event(), StagedTopic.flush
+
+    def write():
+        while not done.wait(0.02):
+            rig.sql("UPDATE orders SET price = price + 1 WHERE id = 1 + (SELECT floor(random() * 20))")
+
+    def flush(staged):
+        """Kafka has the rows at once, as it may have, though their transaction is open."""
+        staging(staged)
+        staged._log._transaction._flush()
+
+    with ThreadPoolExecutor(1) as thread, dashboard.monkeypatch.context() as patch, capture_logs() as entries:
+        patch.setattr(StagedTopic, "flush", flush)
+        patch.setattr(oracle, "ROUNDS", 2)
+        patch.setattr(judge, "ROUNDS", 1)
+        writing = thread.submit(write)
+        try:
+            rig.wait()
+            report = dashboard.verify()
+        finally:
+            done.set()
+        writing.result()
+    assert report.ok and not report.drifted, report
+    assert not logged(entries, "a transaction is open")
+
+
 def check_dead_letter_is_named(dashboard):
     dashboard.rig.sql("UPDATE orders SET tax = 'NaN' WHERE id = 7")
     report = dashboard.verify()
@@ -324,5 +354,6 @@ def test_view_of_a_stream_is_compared_with_postgres(rig, monkeypatch):
     check_wording(dashboard)
     check_lag_is_no_drift(dashboard)
     check_writes_are_no_drift(dashboard)
+    check_steady_writes_disturb_nothing(dashboard)
     check_dead_letter_is_named(dashboard)
     check_wrong_results_are_found_and_damage_is_repaired(dashboard)
