@@ -21,6 +21,7 @@ from cdc.streams.flink.top_n import with_own_top_n
 from cdc.streams.inputs import Mistake, place_of, require_columns
 from cdc.streams.roles import with_ties_broken
 from cdc.streams.rounding import with_exact_float_sums
+from cdc.streams.sorting import with_nulls_as_in_postgres
 from cdc.streams.tables import BOUNDS, MICROS, TIME, VERSION, Tables, insert, staged_table
 from cdc.streams.windows import FINAL, WindowQuery, milliseconds
 
@@ -37,7 +38,8 @@ _TEXT_KINDS = ("label", "time", "interval", "json")  # all are strings to Flink
 
 def query_of(settings: StreamSettings, inputs: Sequence[Input]) -> str:
     if settings.sql:
-        return with_ties_broken(with_exact_float_sums(settings.sql.rstrip().removesuffix(";"), inputs), inputs)
+        sql = with_exact_float_sums(settings.sql.rstrip().removesuffix(";"), inputs)
+        return with_nulls_as_in_postgres(with_ties_broken(sql, inputs))
     return WindowQuery(settings, inputs[0]).text(aggregates_of(settings, inputs[0]))
 
 
@@ -59,7 +61,7 @@ def compile_stream(settings: StreamSettings, inputs: Sequence[Input], tables: Ta
         require_columns(key, [each.name for each in columns], ("key",))
         try:
             planner.declare([tables.output(columns, key)])
-            text = frames_by_rows(planner.compile(insert(query, columns, key, inputs[0])))
+            text = frames_by_rows(planner.compile(insert(query, columns, key, inputs[0])), query)
         except FlinkError as error:
             if settings.sql:
                 raise _in_sql(settings.sql, inputs, error.problem) from None

@@ -11,7 +11,14 @@ from cdc.streams.flink.jvm import FlinkError, Jvm, running_jvm
 from cdc.streams.flink.syntax import Node, parse_expression
 from cdc.streams.inputs import Mistake
 from cdc.streams.keys import lacking
-from cdc.streams.pitfalls import Pitfall, unknown_labels, unknown_zones, uses_of_the_clock
+from cdc.streams.pitfalls import (
+    Pitfall,
+    orders_of_text,
+    other_meanings,
+    unknown_labels,
+    unknown_zones,
+    uses_of_the_clock,
+)
 from cdc.streams.plain_tables import plain_planner
 from cdc.streams.rounding import roundings
 
@@ -21,20 +28,23 @@ def review(context: StreamContext, inputs: Sequence[Input]) -> None:
     settings = context.settings
     with running_jvm() as jvm, suppress(FlinkError):
         for name, expression in settings.compute.items():
-            for _, problem, remedy in _pitfalls(parse_expression(jvm, expression), inputs, jvm, in_compute=True):
+            for _, problem, remedy in _pitfalls(parse_expression(jvm, expression), inputs, jvm):
                 raise Mistake(("compute", name), problem, remedy)
         if settings.sql:
             sql, planner = settings.sql.rstrip().removesuffix(";"), plain_planner(jvm, inputs)
             query = planner.syntax_of(sql)
-            for node, problem, remedy in chain(
-                _pitfalls(query, inputs, jvm, in_compute=False), roundings(query, inputs)
-            ):
+            for node, problem, remedy in chain(_pitfalls(query, inputs, jvm, sql), roundings(query, inputs)):
                 raise Mistake(("sql", node.line), problem, remedy)
             _require_distinct_keys(context, inputs, planner.algebra_of(sql))
 
 
-def _pitfalls(tree: Node, inputs: Sequence[Input], jvm: Jvm, in_compute: bool) -> Iterator[Pitfall]:
-    return chain(uses_of_the_clock(tree, inputs, in_compute), unknown_zones(tree, jvm), unknown_labels(tree, inputs))
+def _pitfalls(tree: Node, inputs: Sequence[Input], jvm: Jvm, sql: str = "") -> Iterator[Pitfall]:
+    """With no `sql`, the tree is that of a window's `compute`."""
+    yield from uses_of_the_clock(tree, inputs, anywhere=not sql)
+    yield from unknown_zones(tree, jvm)
+    yield from unknown_labels(tree, inputs)
+    yield from orders_of_text(tree, inputs, sql)
+    yield from other_meanings(tree, in_compute=not sql)
 
 
 def _require_distinct_keys(context: StreamContext, inputs: Sequence[Input], algebra: Any) -> None:

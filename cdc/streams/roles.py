@@ -11,6 +11,8 @@ from cdc.streams.flink.plan import Plan, open_plan
 from cdc.streams.inputs import may_use
 from cdc.streams.tables import TIME, VERSION, staged_table
 
+UNUSED_TIME = "$commit"  # of a table that has a clock only so as to have versions
+
 # These take the events of one millisecond as they come.
 _ORDERING = {"deduplicate", "match", "over-aggregate", "temporal-sort", "window-deduplicate"}
 _ORDERING_AGGREGATE = re.compile(r"\b(?:FIRST_VALUE|LAST_VALUE|LISTAGG|ARRAY_AGG|JSON_ARRAYAGG)\s*\(", re.IGNORECASE)
@@ -21,7 +23,9 @@ _RANK = re.compile(
 )
 # Flink refuses these where a row may be taken back, but cannot look for them in a plan with our functions.
 _VOLATILE = re.compile(
-    r"\b(?:NOW|CURRENT_\w+|LOCALTIME(?:STAMP)?|PROCTIME|UNIX_TIMESTAMP|RAND(?:_INTEGER)?|UUID)\b", re.IGNORECASE
+    r"\b(?:NOW|CURRENT_ROW_TIMESTAMP|PROCTIME|UNIX_TIMESTAMP|RAND|RAND_INTEGER|UUID)\s*\("
+    r"|(?<![\w`'])(?:CURRENT_(?:TIMESTAMP|DATE|TIME)|LOCALTIME|LOCALTIMESTAMP)\b",
+    re.IGNORECASE,
 )
 _AS_OF = re.compile(r"(\bSYSTEM_TIME\s+AS\s+OF\s+(?:`?\w+`?\.)?)`?\w+`?", re.IGNORECASE)
 _COMPARES_ROWS = re.compile(r"\b(?:DISTINCT|UNION|EXCEPT|INTERSECT|NATURAL)\b", re.IGNORECASE)
@@ -58,6 +62,13 @@ def with_ties_broken(sql: str, inputs: Sequence[Input]) -> str:
         ),
         sql,
     )
+
+
+def unbroken_ties(sql: str, inputs: Sequence[Input]) -> list[str]:
+    """The time columns of those ROW_NUMBERs that `with_ties_broken` could do nothing for."""
+    times = {name for each in inputs if not (each.ordered or each.sorted) for name in _times(each)}
+    times -= {name for each in inputs if each.ordered or each.sorted for name in _times(each)}
+    return [rank["column"] for rank in _RANK.finditer(sql) if rank["column"] in times]
 
 
 def is_built_from(blueprint: Blueprint, settings: StreamSettings) -> bool:
@@ -110,7 +121,7 @@ def _ranked(inputs: tuple[Input, ...], sql: str) -> tuple[Input, ...]:
 
 def _with_version(source: Input) -> Input:
     if source.role == "table":
-        clock = Clock("commit", "$commit", 0)
+        clock = Clock("commit", UNUSED_TIME, 0)
         return replace(source, role="rows", exact=True, ordered=True, clock=clock, gate_only=(clock.column,))
     return replace(source, ordered=source.exact)
 

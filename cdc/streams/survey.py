@@ -11,11 +11,12 @@ from cdc.errors import CdcError
 from cdc.finding import Finding
 from cdc.schema import Schema
 from cdc.streams.blueprint import Blueprint, open_build
-from cdc.streams.building import blueprint_of, input_records
+from cdc.streams.building import blueprint_of, input_records, require_final_events
 from cdc.streams.context import StreamContext
 from cdc.streams.flink.cluster import RETAINED, RETAINED_KEY, Cluster
 from cdc.streams.flink.jvm import running_jvm
 from cdc.streams.inputs import Mistake, place_of
+from cdc.streams.roles import unbroken_ties
 
 
 def survey_all(streams: Sequence[StreamContext], schemas: Mapping[str, Schema], restarting: bool) -> Survey:
@@ -55,13 +56,16 @@ def _survey(
             flink.enter_context(running_jvm())
             try:
                 blueprint = blueprint_of(context, schemas, earlier)
-                findings += _undated_versions(context, blueprint)
+                findings += _undated_versions(context, blueprint) + _unbroken_ties(context, blueprint)
             except Mistake as mistake:
                 # A release may refuse what an earlier one built, and would rebuild it though nobody edited it.
                 if not (build and restarting and build.blueprint.definition.split("\n")[0] == context.settings.logic):
                     raise
                 blueprint = build.blueprint
                 findings.append(replace(Finding.of(mistake, mistake.at), level="warning"))
+        for each in blueprint.inputs:  # one that stays as it is may read another that does not
+            if each.role == "events" and each.name in context.upstreams:
+                require_final_events(context, each.name, earlier.get(each.schema.topic))
         if difference := build and not context.rebuilds_itself and context.difference(build):
             findings.append(Finding(difference, level="warning" if restarting else "error"))
     except CdcError as error:
@@ -88,6 +92,16 @@ def _undated_versions(context: StreamContext, blueprint: Blueprint) -> list[Find
         Finding(problem, remedy, ("inputs", each.name), "warning")
         for each in blueprint.inputs
         if dated and each.role == "versions" and "time" not in context.settings.inputs[each.name].model_fields_set
+    ]
+
+
+def _unbroken_ties(context: StreamContext, blueprint: Blueprint) -> list[Finding]:
+    remedy = "Add a second key to its ORDER BY, such as the id."
+    return [
+        Finding(
+            f"in this query, ROW_NUMBER may take rows with the same {column} in any order.", remedy, ("sql",), "warning"
+        )
+        for column in unbroken_ties(context.settings.sql or "", blueprint.inputs)
     ]
 
 

@@ -14,13 +14,15 @@ from cdc.streams.blueprint import Blueprint
 from cdc.streams.context import StreamContext
 from cdc.streams.inputs import differences
 from cdc.streams.keyed_spill import KeyedSpill
+from cdc.streams.roles import UNUSED_TIME
 from cdc.streams.source import open_event
 
 
 def losses(context: StreamContext, blueprint: Blueprint) -> list[str]:
     found = []
     for each in blueprint.inputs:
-        if each.role == "table" or (each.role == "rows" and each.clock and not each.clock.goes_by_arrival):
+        by_arrival = each.clock and each.clock.goes_by_arrival and each.clock.column != UNUSED_TIME
+        if each.role in ("table", "rows") and not by_arrival:
             continue  # each row's last state is all that it needs
         ours, kafka = each.schema, context.kafka
         if (topic := topics.find(kafka, ours.topic)) and is_thinned(kafka, topic):

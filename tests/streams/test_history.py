@@ -7,6 +7,7 @@ import pytest
 
 from cdc.errors import FatalError
 from cdc.log import topics
+from cdc.monitor.check import check
 from cdc.plan import plan
 from cdc.streams.rebuild import rebuild_stream
 from cdc.streams.session import StreamSession
@@ -178,6 +179,20 @@ def test_lost_checkpoints_stop_the_stream_and_a_rebuild_tells_of_thinned_history
     succeeds(rig, "destroy", "--yes", "--topics")
     eventually(lambda: not [name for name in rig.kafka.list_topics(timeout=20).topics if rig.name in name])
     assert not pipeline.streams["spend"].context.folder.exists()
+
+
+@pytest.mark.long
+def test_window_is_not_made_to_follow_while_a_stream_that_is_built_reads_it_as_events(rig):
+    rig.sql(PAYMENTS)
+    hourly = SPEND | {"from": "spend", "time": "window_start", "compute": {"total": "sum(total)"}}
+    configure(rig, ["payments"], {"spend": SPEND, "hourly": hourly})
+    running = rig.start()
+    rig.wait(240)
+    running.stop()
+    following = {name: value for name, value in SPEND.items() if name != "late"}
+    configure(rig, ["payments"], {"spend": following, "hourly": hourly})
+    [finding] = check(rig.pipeline(), restarting=True)
+    assert (finding.level, "give spend `late: dead_letter`" in finding.remedy) == ("error", True)
 
 
 def test_crash_and_long_outage_resumes_from_before_the_last_checkpoint(rig, monkeypatch):

@@ -17,6 +17,7 @@ PATTERN = """
       PATTERN (f{{3}} s) DEFINE f AS kind = 'failed', s AS kind = 'success')"""
 PREVIOUS = "SELECT id, LAG(id) OVER (PARTITION BY user_id ORDER BY tried_at) AS previous FROM logins"
 AS_OF = "SELECT l.id, r.rate FROM logins l JOIN rates FOR SYSTEM_TIME AS OF l.tried_at r ON r.kind = l.kind"
+EARLIEST = "SELECT id FROM logins ORDER BY NULLIF(user_id, 0), id LIMIT 4"
 LATEST = """
     SELECT * FROM (SELECT *, ROW_NUMBER() OVER (PARTITION BY user_id ORDER BY tried_at DESC) AS n FROM logins)
     WHERE n = 1"""
@@ -34,6 +35,7 @@ def test_patterns_and_ranks_see_the_order_that_postgres_has_and_an_alert_needs_n
         "by_commit": stream(PATTERN.format(time="commit_time"), "id"),
         "previous": stream(PREVIOUS, "id", time="tried_at"),
         "as_of": stream(AS_OF, "id", time="tried_at"),
+        "earliest": stream(EARLIEST, "id", **{"as": "table"}),
         "latest": stream(LATEST, "user_id", time="tried_at"),
         "latest_event": stream(LATEST, "user_id", time="tried_at", **{"as": "events"}),
     }
@@ -69,6 +71,7 @@ def test_patterns_and_ranks_see_the_order_that_postgres_has_and_an_alert_needs_n
     assert users("by_column") == [user for user in range(2 * USERS) if (user < USERS) != bool(user % 2)]
     previous = rig.sql("SELECT id, lag(id) OVER (PARTITION BY user_id ORDER BY tried_at, number) FROM logins")
     assert {row["id"]: row["previous"] for row in rig.documents("previous").values()} == dict(previous)
+    assert {row["id"] for row in rig.documents("earliest").values()} == {id for (id,) in rig.sql(EARLIEST)}
     rates = "SELECT id, 1 + (tried_at >= since)::int FROM logins JOIN rates USING (kind)"
     assert {row["id"]: row["rate"] for row in rig.documents("as_of").values()} == dict(rig.sql(rates))
     latest = dict(rig.sql("SELECT DISTINCT ON (1) user_id, id FROM logins ORDER BY 1, tried_at DESC, number DESC"))

@@ -84,11 +84,20 @@ QUERIES = [
     (f"SELECT o.id FROM {JOINED} WHERE s.status = 'payed' AND o.status <> 'paid'", "id", None),
     ("SELECT id FROM (SELECT id, UPPER(status) status FROM orders) WHERE status = 'PAID'", "id", None),
     ("SELECT id, amount * q a, cents / 100.0 b, q / 2 c, price + weight d, f / 3 e FROM orders", "id", None),
+    ("SELECT id FROM orders WHERE status > 'open'", "id", "CASE status WHEN 'open' THEN 1 WHEN 'paid' THEN 2 END"),
+    ("SELECT id FROM orders o\nORDER BY q, o.status DESC LIMIT 3", "id", "order o.status as text"),
+    ("SELECT id FROM shops ORDER BY status LIMIT 3", "id", None),
+    ("SELECT id, GREATEST(q, 0) n FROM orders", "id", "COALESCE"),
+    ("SELECT id, GREATEST(COALESCE(q, 0), 0) n, FLOOR(EXTRACT(EPOCH FROM created_at)) s FROM orders", "id", None),
+    ("SELECT id, EXTRACT(EPOCH FROM created_at) s FROM orders", "id", "cuts the fraction"),
 ]
 COMPUTED = [
     ("count(*) FILTER (WHERE created_at > CURRENT_TIMESTAMP - INTERVAL '1' HOUR)", LAST_WEEK),
     ("count(*) FILTER (WHERE status = 'payed')", "mean 'paid'"),
     ("max(CONVERT_TZ(CAST(created_at AS STRING), 'UTC', 'Europe/Berln'))", "mean 'Europe/Berlin'"),
+    ("max(status)", "order status as text"),
+    ("count(*) FILTER (WHERE EXTRACT(DOW FROM created_at) = 0)", "ISODOW"),
+    ("sum(log(f))", "LN or LOG10"),
     ("avg(q::numeric)", "has no `::`"),
 ]
 REFUSED_BY_FLINK = [
