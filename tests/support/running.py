@@ -76,7 +76,7 @@ class Threads:
         self.deployment, self._deployed = Deployment(pipeline, only), ExitStack()
         self._deployed.enter_context(self.deployment.running())
         self._stop = threading.Event()
-        self._pool = ThreadPoolExecutor(8)
+        self._pool = ThreadPoolExecutor(len(pipeline.connectors) + len(pipeline.sinks))
         self._running = [
             self._pool.submit(run_reader, pipeline.kafka, connector, self._stop, accepted.get(name))
             for name, connector in pipeline.connectors.items()

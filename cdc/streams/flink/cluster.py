@@ -11,6 +11,7 @@ from cdc.streams.flink.mutual_tls import MutualTls
 
 SERIES = "2.2"
 REQUEST_SECONDS = 20
+CONNECTIONS = 32  # that are kept, since each stream asks from a thread of its own
 RETAINED_KEY = "execution.checkpointing.num-retained"  # which a job cannot set for itself
 RETAINED = 5  # so that one from before a pause is left when we notice that
 ENDED = ("FAILED", "CANCELED", "FINISHED", "SUSPENDED")
@@ -28,7 +29,9 @@ class Cluster:
         self.client_options = {"rest.address": host, "rest.port": port, **(tls.options if tls else {})}  # for Java's
         url = f"{'https' if tls else 'http'}://{address}"
         secured = {"ssl_context": tls.context, "assert_hostname": False} if tls else {}
-        self._pool = urllib3.connection_from_url(url, retries=_ELECTION, timeout=REQUEST_SECONDS, **secured)
+        self._pool = urllib3.connection_from_url(
+            url, retries=_ELECTION, timeout=REQUEST_SECONDS, maxsize=CONNECTIONS, **secured
+        )
 
     def require_fit(self, slots: int) -> None:
         overview = self._ask("GET", "/overview") or {}
