@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 SEEDS ?= 200
+STREAM_SEEDS ?= 20
 SEED ?= 1
 FAULTS ?= 1000
 # More workers than cores, since a test mostly waits for its servers.
@@ -9,7 +10,7 @@ PYTEST := pytest --numprocesses 6 --dist loadgroup --no-loadscope-reorder
 # The tests start Python hundreds of times, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-fast test-long test-oldest test-plain test-lowest test-installs test-services campaign chaos sabotage soak backpressure bench limits fan-out verify-scale reference lint format clean
+.PHONY: install demo test test-fast test-long test-oldest test-plain test-lowest test-installs test-services campaign stream-campaign chaos sabotage soak backpressure bench limits fan-out verify-scale reference lint format clean
 
 install: $(INSTALLED)
 
@@ -56,6 +57,9 @@ test-services: $(INSTALLED)
 
 campaign: $(INSTALLED)
 	CDC_TEST_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses 4 tests/postgres/test_histories.py tests/documents/test_histories.py
+
+stream-campaign: $(INSTALLED)
+	CDC_TEST_SEEDS=$(STREAM_SEEDS) $(BIN)/pytest tests/streams/test_histories.py
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m chaos campaign --seed $(SEED) --faults $(FAULTS)
