@@ -14,6 +14,7 @@ from cdc.connector import Emitter, Log
 from cdc.interval import Interval
 from cdc.log.clients import Kafka
 from cdc.streams.blueprint import Blueprint
+from cdc.streams.fast_path import Inserts
 from cdc.streams.judge import Judge
 from cdc.streams.names import BuildNames
 from cdc.streams.position import Position
@@ -126,13 +127,21 @@ class Gate:
 
     def _judge(self, source: Source) -> None:
         name, newest, now = source.spec.name, source.place.newest_ms, time.monotonic()
-        take, timed, delay = self._judges[name].take, source in self._timed, _delay(source)
+        judge, timed, delay = self._judges[name], source in self._timed, _delay(source)
         dated = _kind(source) == "column"
+        time_ms: int | None
         commits: dict[int, int] = {}  # the last in each partition
-        for arrival in source.arrivals():
-            if (time_ms := take(arrival)) is None or arrival.event is None:
+        counts = self._position.counts
+        # An insert may have to clear its key's dead letter.
+        for arrival in source.arrivals(None if counts.unreadable else self.watermark):
+            if isinstance(arrival, Inserts):
+                judge.staged.events(arrival.rows)
+                counts.counted += len(arrival.rows)
+                time_ms, commit_ms, number = arrival.newest_ms, arrival.commit_ms, arrival.last.partition
+            elif (time_ms := judge.take(arrival)) is not None and arrival.event:
+                commit_ms, number = arrival.event.version // 1000, arrival.record.partition
+            else:
                 continue
-            commit_ms, number = arrival.event.version // 1000, arrival.record.partition
             if dated and (time_ms := time_told(source.place, time_ms, commit_ms)) is None:
                 continue
             commits[number] = commit_ms

@@ -100,7 +100,7 @@ def _moment(values: Values, name: str) -> int:
 
 def _row_reader(types: Mapping[str, Type]) -> Callable[[Raw | bytes], Values]:
     """The decoder checks most kinds of column itself, which is several times quicker than a call for each."""
-    plain = {name: _plain_type(kind) for name, kind in types.items()}
+    plain = {name: plain_type(kind) for name, kind in types.items()}
     fields = {name: Raw if kind is None else kind for name, kind in plain.items()}
     decode = msgspec.json.Decoder(TypedDict("Row", fields, total=False)).decode  # type: ignore[operator]
     converters = {name: _converter(kind) for name, kind in types.items()}
@@ -128,7 +128,7 @@ def _why_unreadable(row: Raw | bytes, types: Mapping[str, Type], converters: Map
     return "it is not a row of its schema"
 
 
-def _plain_type(kind: Type) -> Any:
+def plain_type(kind: Type) -> Any:
     """None for a kind that Python's own types would alter."""
     if kind.element or kind.fields or kind.kind in ("json", "float"):
         return None
@@ -157,7 +157,7 @@ def _of_values(kind: Type) -> Convert:
         return lambda value: msgspec.json.encode(value.decode())
     if kind.kind == "float":
         return _float
-    decode = msgspec.json.Decoder(_plain_type(kind)).decode
+    decode = msgspec.json.Decoder(plain_type(kind)).decode
     return lambda value: msgspec.json.encode(decode(value))
 
 

@@ -15,9 +15,11 @@ from cdc.log.names import InternalTopics
 from cdc.log.records import SCAN_RECORDS, Record, read_spans, take
 from cdc.log.schemas import Schemas
 from cdc.streams.blueprint import Input
+from cdc.streams.fast_path import FastPath, Inserts
 from cdc.streams.inputs import differences
 from cdc.streams.position import InputPlace
 from cdc.streams.recall import Recall, SeenRows, Sighting, VersionTimes
+from cdc.streams.watermark import NEVER, Watermark
 from cdc.worker.changes import is_former_key
 
 _NO_EVENT = (ValueError, msgspec.DecodeError, RecursionError)
@@ -59,6 +61,7 @@ class Source:
         self._pending: deque[Record] = deque()
         self._reached: dict[int, int] = {}
         self._recall: Recall | None = None
+        self._fast_path = FastPath.of(spec)
         self._recall_ops = _ops_that_need_recall(spec)
         self._chore: Generator[None, None, None] | None = None
         if place.snapshot_ends is None:
@@ -91,9 +94,16 @@ class Source:
             self._chore = None
         return self._chore is not None
 
-    def arrivals(self) -> Iterator[Arrival]:
-        """Of what was fetched. Each counts as done once it is given."""
+    def arrivals(self, watermark: Watermark | None = None) -> Iterator[Arrival | Inserts]:
+        """Of what was fetched. Each counts as done once it is given. Given the watermark, some may come as runs."""
+        fast_path = None if self._recall else self._fast_path
         while self._pending and not self._chore:
+            if fast_path and watermark:
+                newest_ms = self.place.newest_ms.get(self._pending[0].partition, NEVER)
+                if run := fast_path.take(self._pending, watermark.value, newest_ms):
+                    self.place.offsets[run.last.partition] = run.last.offset + 1
+                    yield run
+                    continue
             record = self._pending[0]
             event = open_event(record)
             wanted = record.value is not None and (event is None or self._is_usable(record, event))

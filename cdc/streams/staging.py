@@ -50,6 +50,11 @@ class StagedTopic:
             row[WINDOWS] = _listed(windows)
         self._add({"id": key.decode("latin-1"), "inserted": event.op == "c", "event": row})
 
+    def events(self, rows: list[Values]) -> None:
+        """Rows that are ready as they are."""
+        self.flush()
+        self._send_all(_encode(rows))
+
     def no_row(self, key: bytes) -> None:
         self._add({"id": key.decode("latin-1")})
 
@@ -77,8 +82,11 @@ class StagedTopic:
     def flush(self) -> None:
         if rows := self._rows:
             self._rows, self._size = [], 0
-            if refusal := self._log.send(Message(self._topic, None, b"[%b]" % b",".join(rows), {})):
-                raise TransientError(f"Rows cannot be passed to Flink. {refusal}")
+            self._send_all(b"[%b]" % b",".join(rows))
+
+    def _send_all(self, rows: bytes) -> None:
+        if refusal := self._log.send(Message(self._topic, None, rows, {})):
+            raise TransientError(f"Rows cannot be passed to Flink. {refusal}")
 
     def _timed(self, values: Values, time_us: int | None, version: int) -> Values:
         row = values.copy()
