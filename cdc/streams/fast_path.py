@@ -16,7 +16,7 @@ from cdc.streams.input_values import EARLIEST_MS, Values, plain_type
 from cdc.streams.staging import RECORD_BYTES
 from cdc.streams.tables import TIME_COUNT
 
-RUN_BYTES = 4 * RECORD_BYTES  # of events, whose rows are a small part of them
+RUN_BYTES = RECORD_BYTES  # of events, which are larger than their rows
 _MS = timedelta(milliseconds=1)
 
 

@@ -12,7 +12,7 @@ from cdc.event import Event, decode_event
 from cdc.log import topics
 from cdc.log.clients import Kafka
 from cdc.log.names import InternalTopics
-from cdc.log.records import SCAN_RECORDS, Record, read_spans, take
+from cdc.log.records import MAX_RECORDS, Record, read_spans, take
 from cdc.log.schemas import Schemas
 from cdc.streams.blueprint import Input
 from cdc.streams.fast_path import FastPath, Inserts
@@ -66,7 +66,7 @@ class Source:
         self._chore: Generator[None, None, None] | None = None
         if place.snapshot_ends is None:
             self._chore = self._find_snapshot_ends()
-        self._consumer = kafka.consumer()
+        self._consumer = kafka.consumer(overrides={"queued.min.messages": 2 * MAX_RECORDS})  # to fetch while we judge
         self._consumer.assign([TopicPartition(place.topic.name, *each) for each in place.offsets.items()])
 
     @property
@@ -85,7 +85,7 @@ class Source:
 
     def fetch(self) -> None:
         if not self.pending:
-            records, self._reached = take(self._consumer, 0, SCAN_RECORDS)
+            records, self._reached = take(self._consumer, 0)
             self._pending += records
 
     def work(self) -> bool:

@@ -51,9 +51,8 @@ class StagedTopic:
         self._add({"id": key.decode("latin-1"), "inserted": event.op == "c", "event": row})
 
     def events(self, rows: list[Values]) -> None:
-        """Rows that are ready as they are."""
-        self.flush()
-        self._send_all(_encode(rows))
+        """Rows that are ready as they are, and that fit in one record."""
+        self._add_text(_encode(rows)[1:-1])
 
     def no_row(self, key: bytes) -> None:
         self._add({"id": key.decode("latin-1")})
@@ -82,11 +81,8 @@ class StagedTopic:
     def flush(self) -> None:
         if rows := self._rows:
             self._rows, self._size = [], 0
-            self._send_all(b"[%b]" % b",".join(rows))
-
-    def _send_all(self, rows: bytes) -> None:
-        if refusal := self._log.send(Message(self._topic, None, rows, {})):
-            raise TransientError(f"Rows cannot be passed to Flink. {refusal}")
+            if refusal := self._log.send(Message(self._topic, None, b"[%b]" % b",".join(rows), {})):
+                raise TransientError(f"Rows cannot be passed to Flink. {refusal}")
 
     def _timed(self, values: Values, time_us: int | None, version: int) -> Values:
         row = values.copy()
@@ -103,11 +99,13 @@ class StagedTopic:
         return row
 
     def _add(self, row: object) -> None:
-        text = _encode(row)
+        self._add_text(_encode(row))
+
+    def _add_text(self, text: bytes) -> None:
         if self._size + len(text) > RECORD_BYTES:
             self.flush()
             if len(text) > RECORD_BYTES:
-                self._send(None, text)
+                self._send(None, b"[%b]" % text)
                 return
         self._rows.append(text)
         self._size += len(text)
