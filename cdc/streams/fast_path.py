@@ -4,7 +4,7 @@ It stops at any other record, and so decides nothing that `judge.py` would not.
 """
 
 from collections import deque
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, TypedDict
 
 import msgspec
@@ -17,7 +17,6 @@ from cdc.streams.staging import RECORD_BYTES
 from cdc.streams.tables import TIME_COUNT
 
 RUN_BYTES = RECORD_BYTES  # of events, which are larger than their rows
-_MS = timedelta(milliseconds=1)
 
 
 class Inserts(NamedTuple):
@@ -57,23 +56,25 @@ class FastPath:
         )
         partition, schema_id, key_since = pending[0].partition, self._schema.id, self._schema.key_since
         # The partition is awake, so the watermark cannot pass its mark.
-        earliest, rows, size, version = max(watermark, newest_ms - delay_ms, EARLIEST_MS), [], 0, 0
+        earliest, rows, size, version = int(max(watermark, newest_ms - delay_ms, EARLIEST_MS)), [], 0, 0
         for record in pending:
             if record.partition != partition or (size := size + len(value := record.value or b"")) > RUN_BYTES:
                 break
             try:
                 event: Any = decode(value)
-                time_ms = (time_of(event.after, column) - epoch) // _MS
+                since = time_of(row := event.after, column) - epoch
             except (ValueError, TypeError, msgspec.DecodeError, RecursionError):
                 break
-            usable = event.source.schema_id == schema_id and event.version >= key_since
-            if not (usable and earliest <= time_ms <= event.version // 1000):
+            time_ms = since.days * 86_400_000 + since.seconds * 1000 + since.microseconds // 1000  # quicker than //
+            if event.source.schema_id != schema_id or event.version < key_since:
+                break
+            if not earliest <= time_ms <= event.version // 1000:
                 break
             if time_ms > newest_ms:
                 newest_ms = time_ms
                 if time_ms - delay_ms > earliest:
                     earliest = time_ms - delay_ms
-            event.after[TIME_COUNT], version = time_ms, event.version
-            rows.append(event.after)
+            row[TIME_COUNT], version = time_ms, event.version
+            rows.append(row)
         taken = [pending.popleft() for _ in rows]
         return Inserts(rows, taken[-1], int(newest_ms), version // 1000) if rows else None

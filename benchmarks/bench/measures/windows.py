@@ -93,7 +93,8 @@ def _race(bench: Bench, stream: Mapping[str, object], in_plain_sql: tuple[str, s
             finally:
                 gate.resume()
             samples = watch(results.ends, lambda ends: results.counts(ends, warm_up + rows), gate, STILL_SECONDS)
-        return results.outcome(samples, results.payments_below(samples[0].position))
+        # From its first result after the pause, so that both clocks run from one committed result to another.
+        return results.outcome(samples, results.payments_below(samples[0].position) + 1)
 
     def flink() -> Outcome:
         topic = f"{rig.name}.plain"
