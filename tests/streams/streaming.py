@@ -10,6 +10,8 @@ from tests.examples.example import CONFIG
 
 # Marks for files that one worker runs, so that Flink warms up once for them all.
 IN_SHARED_JVM = [pytest.mark.usefixtures("jvm"), pytest.mark.xdist_group("jvm"), pytest.mark.early]
+# One worker alone would still be at them long after the others had ended.
+IN_SECOND_JVM = [pytest.mark.usefixtures("jvm"), pytest.mark.xdist_group("second-jvm"), pytest.mark.early]
 
 DAY = "2026-03-01"
 PAYMENTS = """CREATE TABLE payments (

@@ -8,10 +8,10 @@ from structlog.testing import capture_logs
 
 from cdc.log import topics
 from cdc.streams import run
-from tests.streams.streaming import IN_SHARED_JVM, PAYMENTS, configure, results
+from tests.streams.streaming import IN_SECOND_JVM, PAYMENTS, configure, results
 from tests.support.waiting import eventually
 
-pytestmark = IN_SHARED_JVM
+pytestmark = IN_SECOND_JVM
 
 
 @pytest.mark.long

@@ -13,11 +13,11 @@ from cdc.streams.rebuild import rebuild_stream
 from cdc.streams.session import StreamSession
 from cdc.streams.thinning import is_thinned
 from tests.examples.example import succeeds
-from tests.streams.streaming import IN_SHARED_JVM, PAYMENTS, SPEND, configure, figures, late_keys, pay, results, windows
+from tests.streams.streaming import IN_SECOND_JVM, PAYMENTS, SPEND, configure, figures, late_keys, pay, results, windows
 from tests.support.waiting import eventually
 from tests.worker.compaction import compact_eagerly
 
-pytestmark = IN_SHARED_JVM
+pytestmark = IN_SECOND_JVM
 
 
 def rebuild(rig, stream):

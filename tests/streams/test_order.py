@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from tests.streams.streaming import IN_SHARED_JVM, configure
+from tests.streams.streaming import IN_SECOND_JVM, configure
 from tests.support.waiting import eventually
 
-pytestmark = IN_SHARED_JVM
+pytestmark = IN_SECOND_JVM
 
 USERS = 50
 KINDS = ["failed", "failed", "failed", "success"]

@@ -11,10 +11,10 @@ import pytest
 from cdc.pulse import Pulse
 from cdc.streams.session import StreamSession
 from cdc.supervisor.streams import run_streams
-from tests.streams.streaming import IN_SHARED_JVM, PAYMENTS, configure, results
+from tests.streams.streaming import IN_SECOND_JVM, PAYMENTS, configure, results
 from tests.support.waiting import eventually
 
-pytestmark = [*IN_SHARED_JVM, pytest.mark.long]
+pytestmark = [*IN_SECOND_JVM, pytest.mark.long]
 
 STARTS = "Flink runs the stream"
 
@@ -38,6 +38,12 @@ def test_stream_is_taken_over_and_another_keeps_failing_while_a_third_runs_on(ri
     configure(rig, ["payments"], {"moving": select("note"), "steady": steady, "failing": select("CAST(note AS INT)")})
     rig.sql("INSERT INTO payments (note) VALUES ('7')")
     rig.start("store")
+    eventually(
+        lambda: (
+            (pipeline := rig.pipeline()).streams["moving"].context.record("store", pipeline.source("payments").topic)
+        )
+    )
+    eventually(lambda: rig.events("payments", settled=True))  # or a stream that starts alone knows of no such table
     first = rig.run("--only", "moving")
     await_results(rig, "moving", "7")
     second = rig.run("--only", "moving", "--only", "steady", "--only", "failing", "--listen", "127.0.0.1:0")

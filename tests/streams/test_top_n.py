@@ -4,10 +4,10 @@ import random
 
 from cdc.streams.blueprint import open_build
 from cdc.streams.flink.plan import open_plan
-from tests.streams.streaming import IN_SHARED_JVM
+from tests.streams.streaming import IN_SECOND_JVM
 from tests.support.topics import compacted
 
-pytestmark = IN_SHARED_JVM
+pytestmark = IN_SECOND_JVM
 
 SCORES = """CREATE TABLE scores (
     id int PRIMARY KEY, team int, points numeric(6, 1), ratio float8, name text COLLATE "C", code bytea,
