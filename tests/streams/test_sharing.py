@@ -38,7 +38,7 @@ def test_stream_is_taken_over_and_another_keeps_failing_while_a_third_runs_on(ri
     configure(rig, ["payments"], {"moving": select("note"), "steady": steady, "failing": select("CAST(note AS INT)")})
     rig.sql("INSERT INTO payments (note) VALUES ('7')")
     rig.start("store")
-    eventually(
+    eventually(lambda: rig.topic("payments") in rig.kafka.list_topics(timeout=20).topics)
         lambda: (
             (pipeline := rig.pipeline()).streams["moving"].context.record("store", pipeline.source("payments").topic)
         )
