@@ -1,5 +1,6 @@
 """The embedded Flink runs code for whoever it lets in, so it lets in only the process that started it."""
 
+import signal
 import socket
 import ssl
 import stat
@@ -10,6 +11,7 @@ from itertools import product
 import psutil
 
 from cdc.streams.flink.embedded import LOOPBACK, embedded_cluster
+from cdc.streams.flink.jvm import Jvm
 from cdc.streams.names import StreamNames
 from tests.streams.streaming import IN_SHARED_JVM
 
@@ -52,3 +54,17 @@ def test_no_port_of_the_jvm_serves_a_client_without_credentials(jvm, tmp_path):
         assert list(filter(None, served)) == []
         [store] = tmp_path.rglob("*.jks")
         assert stat.S_IMODE(store.parent.stat().st_mode) == 0o700
+
+
+def test_jvm_whose_exit_hangs_is_killed_when_its_process_is_gone():
+    jvm = Jvm(["-XX:TieredStopAtLevel=1"])
+    never_ends = jvm.java.util.concurrent.FutureTask(
+        jvm.java.util.concurrent.Executors.callable(jvm.java.lang.Thread())
+    )
+    waiter = jvm.java.beans.EventHandler.create(jvm.java.lang.Class.forName("java.lang.Runnable"), never_ends, "get")
+    jvm.java.lang.Runtime.getRuntime().addShutdownHook(jvm.java.lang.Thread(waiter))
+    try:
+        jvm._process.stdin.close()
+        assert jvm._process.wait(30) == -signal.SIGKILL
+    finally:
+        jvm.kill()

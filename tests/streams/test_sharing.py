@@ -7,6 +7,7 @@ from urllib.request import urlopen
 
 import psutil
 import pytest
+from structlog.testing import capture_logs
 
 from cdc.pulse import Pulse
 from cdc.streams.session import StreamSession
@@ -39,10 +40,6 @@ def test_stream_is_taken_over_and_another_keeps_failing_while_a_third_runs_on(ri
     rig.sql("INSERT INTO payments (note) VALUES ('7')")
     rig.start("store")
     eventually(lambda: rig.topic("payments") in rig.kafka.list_topics(timeout=20).topics)
-        lambda: (
-            (pipeline := rig.pipeline()).streams["moving"].context.record("store", pipeline.source("payments").topic)
-        )
-    )
     eventually(lambda: rig.events("payments", settled=True))  # or a stream that starts alone knows of no such table
     first = rig.run("--only", "moving")
     await_results(rig, "moving", "7")
@@ -89,7 +86,7 @@ def test_crash_in_one_streams_loop_ends_only_its_own_job(rig, monkeypatch):
     pipeline, stop, read, crashes = rig.pipeline(), threading.Event(), StreamSession.read, []
     pulses = {name: Pulse(name) for name in pipeline.streams}
     monkeypatch.setattr(StreamSession, "read", read_or_crash)
-    with ThreadPoolExecutor(1) as thread:
+    with capture_logs() as log, ThreadPoolExecutor(1) as thread:
         running = thread.submit(run_streams, pipeline, stop, pulses)
         try:
             await_results(rig, "crashing", "before")
@@ -101,5 +98,5 @@ def test_crash_in_one_streams_loop_ends_only_its_own_job(rig, monkeypatch):
             await_results(rig, "steady", "before", "after")
         finally:
             stop.set()
-    assert running.result()
+    assert running.result() and "Crashed" in [each["event"] for each in log]
     assert (runs("crashing")[-1], runs("steady"), pulses["steady"].beat().retries) == ("2", ["1"], 0)

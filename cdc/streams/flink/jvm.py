@@ -19,6 +19,7 @@ from cdc.streams.flink.installation import JAVA_OPTIONS, install
 log = structlog.get_logger()
 
 EXIT_SECONDS = 10
+KILL_SECONDS = 3  # from when it begins to exit
 LINGER_SECONDS = 60
 _KEY_PACKAGES = ("pkcs", "tools.keytool", "x509")  # Java has no public way to make a certificate
 _OPTIONS = [
@@ -62,6 +63,8 @@ class Jvm:
         self.own: Any = self._client.jvm.cdc  # the classes of this folder
         self.array: Any = self._client.new_array
         self.users = 0
+        with java_errors():
+            self.own.Exit.killAfter(KILL_SECONDS)
 
     @property
     def alive(self) -> bool:
