@@ -68,11 +68,14 @@ class Tables:
         """A table over the staged topic, and the view of it that SQL reads."""
         options = {
             "topic": self.names.staged(source.name),
-            "scan.parallelism": "1",  # one with no partition would hold the watermark back
             "properties.group.id": self.names.job,
             "properties.isolation.level": "read_committed",
             "properties.auto.offset.reset": "none",  # or it would skip what has expired
         }
+        # A reader with no partition would hold the watermark back. But Flink deals out the rows of a lone reader in
+        # turn, unless it knows their key, and then one key's changes could overtake one another.
+        if source.role != "rows":
+            options["scan.parallelism"] = "1"
         # A temporal join needs the time of a delete, which upsert-kafka replaces with that of the row.
         if source.role == "table":
             options |= {"connector": "upsert-kafka", **_format("key"), **_format("value")}

@@ -22,7 +22,7 @@ def test_every_change_corrects_its_window_and_final_follows_the_watermark_throug
     rig.sql(PAYMENTS)
     pay(rig, (1, 100, "12:03"), (2, 50, "12:12"), (3, 7, None))
     by_commit = FOLLOWING | {"time": "commit", "window": {"tumbling": "1s"}}
-    configure(rig, ["payments"], {"spend": FOLLOWING, "by_commit": by_commit}, partitions=2)
+    configure(rig, ["payments"], {"spend": FOLLOWING | {"parallelism": 2}, "by_commit": by_commit}, partitions=2)
     running = rig.start()
     rig.wait(240)
     assert windows(rig, "spend") == {(1, "12:00", "12:10"): "100.00", (2, "12:10", "12:20"): "50.00"}
@@ -60,3 +60,10 @@ def test_every_change_corrects_its_window_and_final_follows_the_watermark_throug
         False,
         True,
     ]
+
+    # Each row's changes follow one another closely, and must not overtake one another in two slots.
+    changes = "INSERT INTO payments VALUES ({0}, 9, 1, '2026-03-01 12:00Z');"
+    changes += "UPDATE payments SET amount = 2 WHERE id = {0}"
+    rig.sql(";".join(changes.format(number) for number in range(100, 400)))
+    rig.wait()
+    assert windows(rig, "spend")[9, "12:00", "12:10"] == "600.00"
