@@ -215,6 +215,11 @@ class StreamSettings(Settings):
         return {"events": InputSettings.model_construct(**own)}
 
     @property
+    def query(self) -> str:
+        """`sql` as it can stand inside another statement."""
+        return (self.sql or "").rstrip().removesuffix(";")
+
+    @property
     def follows(self) -> bool:
         """Whether it is a window that every change of its table corrects."""
         closes = self.form == "events" or "late" in self.model_fields_set

@@ -64,6 +64,15 @@ class Blueprint(Struct, frozen=True):
     drops: bool
 
     @property
+    def logic(self) -> str:
+        """This and `to_follow` are as the settings that it was made from had them."""
+        return self.definition.split("\n")[0]
+
+    @property
+    def to_follow(self) -> list[str]:
+        return self.definition.split("\n")[1:]
+
+    @property
     def calendar(self) -> Calendar | None:
         return self.inputs[0].calendar
 

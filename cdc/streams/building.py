@@ -37,7 +37,7 @@ def require_final_events(context: StreamContext, input_name: str, upstream: Blue
         remedy = "Read it with `as: table`, in a query that can take a row back."
         if upstream.follows:
             remedy += f" Or give {given.source} `late: dead_letter`, so that its windows close."
-        elif "\n" in upstream.definition:
+        elif upstream.to_follow:
             remedy += f" Or write `as: events` on the inputs of {given.source}, if their rows never change."
         raise Mistake((*place_of(context.settings, input_name), "from"), problem, remedy)
 

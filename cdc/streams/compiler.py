@@ -38,7 +38,7 @@ _TEXT_KINDS = ("label", "time", "interval", "json")  # all are strings to Flink
 
 def query_of(settings: StreamSettings, inputs: Sequence[Input]) -> str:
     if settings.sql:
-        sql = with_exact_float_sums(settings.sql.rstrip().removesuffix(";"), inputs)
+        sql = with_exact_float_sums(settings.query, inputs)
         return with_nulls_as_in_postgres(with_ties_broken(sql, inputs))
     return WindowQuery(settings, inputs[0]).text(aggregates_of(settings, inputs[0]))
 

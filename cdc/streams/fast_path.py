@@ -16,8 +16,6 @@ from cdc.streams.input_values import EARLIEST_MS, Values, plain_type
 from cdc.streams.staging import RECORD_BYTES
 from cdc.streams.tables import TIME_COUNT
 
-RUN_BYTES = RECORD_BYTES  # of events, which are larger than their rows
-
 
 class Inserts(NamedTuple):
     rows: list[Values]
@@ -58,8 +56,8 @@ class FastPath:
         # The partition is awake, so the watermark cannot pass its mark.
         earliest, rows, size, version = int(max(watermark, newest_ms - delay_ms, EARLIEST_MS)), [], 0, 0
         for record in pending:
-            if record.partition != partition or (size := size + len(value := record.value or b"")) > RUN_BYTES:
-                break
+            if record.partition != partition or (size := size + len(value := record.value or b"")) > RECORD_BYTES:
+                break  # events are larger than their rows, so those fit in one record
             try:
                 event: Any = decode(value)
                 since = time_of(row := event.after, column) - epoch

@@ -31,7 +31,7 @@ def review(context: StreamContext, inputs: Sequence[Input]) -> None:
             for _, problem, remedy in _pitfalls(parse_expression(jvm, expression), inputs, jvm):
                 raise Mistake(("compute", name), problem, remedy)
         if settings.sql:
-            sql, planner = settings.sql.rstrip().removesuffix(";"), plain_planner(jvm, inputs)
+            sql, planner = settings.query, plain_planner(jvm, inputs)
             query = planner.syntax_of(sql)
             for node, problem, remedy in chain(_pitfalls(query, inputs, jvm, sql), roundings(query, inputs)):
                 raise Mistake(("sql", node.line), problem, remedy)

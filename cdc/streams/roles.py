@@ -17,8 +17,8 @@ UNUSED_TIME = "$commit"  # of a table that has a clock only so as to have versio
 _ORDERING = {"deduplicate", "match", "over-aggregate", "temporal-sort", "window-deduplicate"}
 _ORDERING_AGGREGATE = re.compile(r"\b(?:FIRST_VALUE|LAST_VALUE|LISTAGG|ARRAY_AGG|JSON_ARRAYAGG)\s*\(", re.IGNORECASE)
 _RANK = re.compile(
-    r"(?P<call>\bROW_NUMBER\s*\(\s*\)\s*OVER\s*\([^()']*\bORDER\s+BY\s+(?P<table>\w+\.)?`?(?P<column>\w+)`?"
-    r"(?P<direction>\s+(?:ASC|DESC))?(?:\s+NULLS\s+\w+)?)(?=\s*\))",
+    r"\bROW_NUMBER\s*\(\s*\)\s*OVER\s*\([^()']*\bORDER\s+BY\s+(?P<table>\w+\.)?`?(?P<column>\w+)`?"
+    r"(?P<direction>\s+(?:ASC|DESC))?(?:\s+NULLS\s+\w+)?(?=\s*\))",
     re.IGNORECASE,
 )
 # Flink refuses these where a row may be taken back, but cannot look for them in a plan with our functions.
@@ -75,10 +75,9 @@ def is_built_from(blueprint: Blueprint, settings: StreamSettings) -> bool:
     """Writing `as: events`, or leaving it out, takes no rebuild where the query cannot follow that input anyway."""
     if blueprint.definition == settings.definition:
         return True
-    logic, *to_follow = blueprint.definition.split("\n")
-    if logic != settings.logic or settings.window:
+    if blueprint.logic != settings.logic or settings.window:
         return False
-    plan, edited = open_plan(blueprint.plan), set(to_follow) ^ set(settings.to_follow)
+    plan, edited = open_plan(blueprint.plan), set(blueprint.to_follow) ^ set(settings.to_follow)
     return not any(each.role != "events" or _can_follow(each, plan) for each in blueprint.inputs if each.name in edited)
 
 

@@ -59,7 +59,7 @@ def _survey(
                 findings += _undated_versions(context, blueprint) + _unbroken_ties(context, blueprint)
             except Mistake as mistake:
                 # A release may refuse what an earlier one built, and would rebuild it though nobody edited it.
-                if not (build and restarting and build.blueprint.definition.split("\n")[0] == context.settings.logic):
+                if not (build and restarting and build.blueprint.logic == context.settings.logic):
                     raise
                 blueprint = build.blueprint
                 findings.append(replace(Finding.of(mistake, mistake.at), level="warning"))

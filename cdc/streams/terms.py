@@ -82,11 +82,7 @@ def of_literal(text: str) -> Term:
     if text.lstrip("-").isdecimal() and abs(number) < 2**63:
         return Term(f"({text})" if number < 0 else text, "integer" if abs(number) < 2**31 else "bigint", digits)
     plain = f"'{number:f}'"
-    return (
-        Term(f"CAST({plain} AS {digits.type})", "numeric", digits)
-        if digits.whole + digits.scale <= MAX_DIGITS
-        else Term(plain, "numeric")
-    )
+    return Term(f"CAST({plain} AS {digits.type})", "numeric", digits) if digits.fit else Term(plain, "numeric")
 
 
 def exact(operator: str, left: Term, right: Term | int = 0) -> Term:
