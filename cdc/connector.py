@@ -10,8 +10,10 @@ from datetime import datetime
 from typing import ClassVar, Protocol
 
 from msgspec import Struct
+from pydantic import BaseModel, SecretStr
 
-from cdc.config.digests import digest, without_access
+from cdc.config.digests import digest, non_defaults
+from cdc.config.tls import TlsSettings
 from cdc.config.settings import ConnectorSettings
 from cdc.errors import FatalError
 from cdc.event import Op
@@ -312,7 +314,7 @@ class Connector(ABC):
     def __init__(self, pipeline: str, name: str, settings: ConnectorSettings) -> None:
         self.pipeline = pipeline
         self.name = name
-        self.definition = digest(without_access(settings))
+        self.definition = digest(_without_access(settings))
 
     @abstractmethod
     def topic_of(self, source: str) -> str | None:
@@ -416,3 +418,11 @@ class Connector(ABC):
     @abstractmethod
     def destroy(self) -> list[str]:
         """Remove what the reader made in the source, and say what was done."""
+
+
+def _without_access(settings: BaseModel) -> dict[str, object]:
+    """Less its address, credentials and certificates, in which instances may differ."""
+    given = non_defaults(settings).items()
+    return {
+        name: value for name, value in given if not isinstance(value, SecretStr | TlsSettings) and name != "aws_iam"
+    }

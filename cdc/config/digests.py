@@ -5,7 +5,6 @@ import hashlib
 import msgspec
 from pydantic import BaseModel, SecretStr
 
-from cdc.config.tls import TlsSettings
 
 
 def digest(*values: object) -> str:
@@ -13,15 +12,7 @@ def digest(*values: object) -> str:
     return hashlib.sha256(msgspec.json.encode(plain)).hexdigest()[:16]
 
 
-def without_access(settings: BaseModel) -> dict[str, object]:
-    """Less its address, credentials and certificates, in which instances may differ."""
-    given = _given(settings).items()
-    return {
-        name: value for name, value in given if not isinstance(value, SecretStr | TlsSettings) and name != "aws_iam"
-    }
-
-
-def _given(settings: BaseModel) -> dict[str, object]:
+def non_defaults(settings: BaseModel) -> dict[str, object]:
     """Defaults are left out, so that a release which adds a key changes no digest."""
     defaults = {name: each.get_default(call_default_factory=True) for name, each in type(settings).model_fields.items()}
     return {name: value for name, default in defaults.items() if (value := getattr(settings, name)) != default}
@@ -29,5 +20,5 @@ def _given(settings: BaseModel) -> dict[str, object]:
 
 def _plain(value: object) -> object:
     if isinstance(value, BaseModel):
-        return _given(value)
+        return non_defaults(value)
     return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
