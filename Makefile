@@ -53,13 +53,13 @@ test-installs: $(INSTALLED)
 test-services: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup tests/services
 	env -u CDC_TEST_SERVERS CDC_TEST_ELASTICSEARCH=9.2.0 CDC_TEST_CACHE=valkey \
-		$(BIN)/$(PYTEST) -k "not opensearch" tests/sinks tests/search tests/cache
+		$(BIN)/$(PYTEST) -k "not opensearch" tests/sinks tests/elasticsearch tests/redis
 
 campaign: $(INSTALLED)
 	CDC_TEST_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses 4 tests/postgres/test_histories.py tests/documents/test_histories.py
 
 stream-campaign: $(INSTALLED)
-	CDC_TEST_SEEDS=$(STREAM_SEEDS) $(BIN)/pytest tests/streams/test_histories.py
+	CDC_TEST_SEEDS=$(STREAM_SEEDS) $(BIN)/pytest tests/flink/test_histories.py
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m chaos campaign --seed $(SEED) --faults $(FAULTS)

@@ -14,7 +14,7 @@ from contextlib import closing
 from confluent_kafka import Consumer, TopicPartition
 
 from benchmarks.limits import HOUR, LIMIT_MB, peak_mb, servers
-from cdc.log import topics
+from cdc.kafka import topics
 from tests.documents import shop
 from tests.support.rig import Rig
 

@@ -15,9 +15,8 @@ from pathlib import Path
 import psutil
 from confluent_kafka import Consumer, TopicPartition
 
-from cdc.dev.server import Server
-from cdc.dev.servers import Kafka, Postgres
-from cdc.log import topics
+from cdc.dev.servers import KafkaBroker, Postgres, Server
+from cdc.kafka import topics
 from tests.support.rig import Rig
 from tests.support.running import Processes
 
@@ -133,7 +132,7 @@ def servers(postgres_settings: dict[str, str] | None = None) -> Iterator[tuple[d
         directory = Path(name)
         directory.chmod(0o755)
         started: list[Server] = [
-            Kafka(directory / "kafka"),
+            KafkaBroker(directory / "kafka"),
             Postgres(directory / "postgres", settings=postgres_settings),
         ]
         for server in started:

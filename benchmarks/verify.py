@@ -17,15 +17,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.bench.servers import OwnServers, SharedServers
-from cdc.dev.servers import Elasticsearch, Kafka, Postgres, Redis
-from cdc.signals import unwind_on_signals
+from cdc.dev.servers import Elasticsearch, KafkaBroker, Postgres, Redis
+from cdc.runtime.signals import unwind_on_signals
 from tests.support.rig import Rig
 from tests.support.waiting import eventually
 from tests.verify import shop
 from tests.verify.damage import plant
 
 LIMIT_MB = 200
-VARIABLES = {server.name: server.variable for server in (Elasticsearch, Kafka, Postgres, Redis)}
+VARIABLES = {server.name: server.variable for server in (Elasticsearch, KafkaBroker, Postgres, Redis)}
 # Verify reads only `_source`, so this makes no odds to it, and the load is several times quicker.
 UNINDEXED = {
     "settings": {"refresh_interval": -1, "translog.durability": "async"},

@@ -3,33 +3,31 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from cdc.config.settings import ConnectorSettings, Settings
-from cdc.config.views import SinkSettings, ViewSettings
 from cdc.connector import (
     Aggregation,
     Connector,
     Emitter,
     FailingWrites,
-    Keeper,
     KeyScan,
     Log,
     Message,
     Outbox,
+    PlannedSnapshot,
     Progress,
     Rows,
     Session,
-    Snapshot,
     SourceIdentity,
     SourcePlan,
     SourceStatus,
     Survey,
     Uncomputable,
+    UnsentRows,
 )
-from cdc.errors import CdcError, ConfigError, FatalError, TransientError
-from cdc.finding import Finding
-from cdc.inspection import Inspector, Item
+from cdc.errors import CdcError, ConfigError, FatalError, Finding, TransientError
 from cdc.schema import Column, Kind, Schema, Type
-from cdc.sink import Batch, Change, Generation, Origin, Orphan, Rejection, Sink, View
+from cdc.settings import ConnectorSettings, Settings
+from cdc.sink import Batch, Change, Generation, Inspector, Item, Origin, Orphan, Rejection, Sink, View
+from cdc.view_settings import SinkSettings, ViewSettings
 
 if TYPE_CHECKING:
     from cdc.api import Pipeline, Run, VerificationError, load
@@ -59,7 +57,6 @@ __all__ = [
     "Generation",
     "Inspector",
     "Item",
-    "Keeper",
     "KeyScan",
     "Kind",
     "Log",
@@ -68,6 +65,7 @@ __all__ = [
     "Orphan",
     "Outbox",
     "Pipeline",
+    "PlannedSnapshot",
     "Progress",
     "Rejection",
     "Report",
@@ -78,7 +76,6 @@ __all__ = [
     "Settings",
     "Sink",
     "SinkSettings",
-    "Snapshot",
     "SourceIdentity",
     "SourcePlan",
     "SourceStatus",
@@ -86,6 +83,7 @@ __all__ = [
     "TransientError",
     "Type",
     "Uncomputable",
+    "UnsentRows",
     "VerificationError",
     "View",
     "ViewSettings",

@@ -1,6 +1,6 @@
 import sys
 
-from cdc.signals import exit_on_signals
+from cdc.runtime.signals import exit_on_signals
 
 
 def main() -> None:

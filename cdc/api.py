@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import IO
 
 from cdc import pipeline as pipelines
-from cdc.destroy import destroy
-from cdc.errors import ConfigError, FatalError
-from cdc.finding import Finding
-from cdc.monitor.check import check
-from cdc.monitor.wait import Deadline, Pending, wait
+from cdc.errors import ConfigError, FatalError, Finding
+from cdc.operations.check import check
+from cdc.operations.destroy import destroy
+from cdc.operations.wait import Deadline, Pending, wait
 from cdc.verify import Report, verify, why_unverifiable
-from cdc.verify.wording import report_lines
+from cdc.verify.report import report_lines
 
 TIMEOUT_SECONDS = 120
 
@@ -91,7 +90,7 @@ class Pipeline:
 class Run:
     """A pipeline that `Pipeline.running` started. If it ends by itself, each method raises `FatalError` with why."""
 
-    def __init__(self, pipeline: pipelines.Pipeline, process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+    def __init__(self, pipeline: pipelines.LoadedPipeline, process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
         self._pipeline = pipeline
         self._process = process
         self._log_file = log
@@ -141,7 +140,9 @@ class Run:
             self._last_log = self.log
 
 
-def _verify(pipeline: pipelines.Pipeline, view: str | None, repair: bool, timeout: float | None) -> dict[str, Report]:
+def _verify(
+    pipeline: pipelines.LoadedPipeline, view: str | None, repair: bool, timeout: float | None
+) -> dict[str, Report]:
     plans = pipeline.views if view is None else [pipeline.view(view)]
     skipped = {
         plan: f"The view {plan.label} cannot be verified. {why}"

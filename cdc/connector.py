@@ -12,14 +12,12 @@ from typing import ClassVar, Protocol
 from msgspec import Struct
 from pydantic import BaseModel, SecretStr
 
-from cdc.config.digests import digest, non_defaults
-from cdc.config.tls import TlsSettings
-from cdc.config.settings import ConnectorSettings
-from cdc.errors import FatalError
-from cdc.event import Op
-from cdc.finding import Finding
+from cdc.errors import FatalError, Finding
+from cdc.rows import Op
 from cdc.schema import Schema
+from cdc.settings import ConnectorSettings, digest, non_defaults
 from cdc.suggestion import Suggestion
+from cdc.tls import TlsSettings
 
 
 class Progress(Struct, frozen=True):
@@ -81,7 +79,7 @@ class SourceIdentity(Struct, frozen=True):
     has_reader: bool  # whether a reader holds the source on this server
 
 
-class Snapshot(Struct, frozen=True):
+class PlannedSnapshot(Struct, frozen=True):
     """A reading of a whole source that a reader would begin. Its size is an estimate."""
 
     name: str
@@ -96,7 +94,7 @@ class SourcePlan(Struct, frozen=True):
 
     published: list[str] = []  # tables whose changes the source would begin to send
     dropped: list[str] = []  # and those whose changes it no longer would
-    snapshots: list[Snapshot] = []
+    snapshots: list[PlannedSnapshot] = []
     schemas: dict[str, Schema] = {}  # that it would declare, by topic
 
 
@@ -110,7 +108,7 @@ class Message(Struct, frozen=True):
 
 
 class Aggregation(Struct, frozen=True):
-    """A GROUP BY of a topic's rows, by some columns and by the windows that `cdc.streams.calendar` defines.
+    """A GROUP BY of a topic's rows, by some columns and by the windows that `cdc_flink.event_time` defines.
 
     A `timestamp` is taken as UTC. A row whose time is NULL or infinite is in no window.
     """
@@ -149,7 +147,7 @@ class Emitter(Protocol):
         """Clear a key's dead letter, if it has one."""
 
 
-class Keeper(Protocol):
+class UnsentRows(Protocol):
     """Keeps, in the open batch, the rows of an outbox whose messages could not be sent."""
 
     def keep(self, key: bytes, row: bytes, reason: str, lsn: int, xid: int, commit_us: int) -> None:
@@ -212,7 +210,7 @@ class Log(Protocol):
     def send(self, message: Message) -> str | None:
         """Add it to the batch, making its topic if need be. Returns the reason if Kafka would not take it."""
 
-    def keeper(self, schema: Schema, source: Mapping[str, str]) -> Keeper:
+    def keeper(self, schema: Schema, source: Mapping[str, str]) -> UnsentRows:
         """For rows of this shape, on the topic `<pipeline>.<connector>._outbox`."""
 
     def save(self, topic: str, state: bytes, refresh: Progress | None = None, problem: str | None = None) -> None:

@@ -1,4 +1,11 @@
-"""The kinds of failure. Each message says what went wrong and, where the user can act, what to do."""
+"""The kinds of failure, and the findings of a check. Each says what is wrong and what to do."""
+
+from collections.abc import Iterable
+from typing import Literal, Self
+
+from msgspec import Struct
+
+# JOINED: The kinds of failure. Each message says what went wrong and, where the user can act, what to do.
 
 
 class CdcError(Exception):
@@ -23,3 +30,33 @@ class TransientError(CdcError):
 
 class FatalError(CdcError):
     """Will not pass until someone applies the remedy."""
+
+
+# JOINED: What a check reports.
+
+KeyPath = tuple[str | int, ...]
+
+
+class Finding(Struct, frozen=True):
+    """An error keeps `run` from starting; a warning does not.
+
+    `at` is the path of YAML keys that it is about, from the reporter's own settings. `sql` is the remedy as a
+    script, where there is one.
+    """
+
+    problem: str
+    remedy: str = ""
+    at: KeyPath = ()
+    level: Literal["error", "warning"] = "error"
+    sql: str = ""
+
+    @classmethod
+    def of(cls, error: CdcError, at: KeyPath = ()) -> Self:
+        return cls(error.problem, error.remedy, at)
+
+    def __str__(self) -> str:
+        return "\n  ".join([self.problem, *self.remedy.splitlines(), *self.sql.splitlines()])
+
+
+def has_errors(findings: Iterable[Finding]) -> bool:
+    return any(finding.level == "error" for finding in findings)

@@ -7,26 +7,24 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cdc.config.digests import digest
-from cdc.config.document import MAX_BYTES, Document
+from cdc.config.file import MAX_BYTES, PipelineFile, validated
 from cdc.config.plugins import plugin_for
-from cdc.config.settings import PipelineSettings, suggest
-from cdc.config.validation import validated
-from cdc.config.views import ForeignTopic, ShapeSettings, SinkSettings
+from cdc.config.settings import PipelineSettings
 from cdc.connector import Connector
-from cdc.errors import ConfigError
-from cdc.finding import Place
-from cdc.log.clients import Kafka
-from cdc.log.definitions import Definition
-from cdc.log.names import InternalTopics
+from cdc.errors import ConfigError, KeyPath
+from cdc.kafka.clients import Kafka
+from cdc.kafka.definitions import Definition
+from cdc.settings import did_you_mean, digest
 from cdc.sink import Sink
+from cdc.topic_names import InternalTopics
+from cdc.view_settings import ForeignTopic, ShapeSettings, SinkSettings
 
 if TYPE_CHECKING:
-    from cdc.streams.stream import Stream
+    from cdc_flink.stream import FlinkStream
 
 
 @dataclass(frozen=True)
-class Source:
+class ViewSource:
     """A topic, and either the connector that writes it or how to read what someone else writes."""
 
     connector: str | None
@@ -35,7 +33,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class CapturedSource(Source):
+class CapturedSource(ViewSource):
     connector: str
 
 
@@ -43,7 +41,7 @@ class CapturedSource(Source):
 class ViewPlan:
     sink: str
     name: str
-    source: Source
+    source: ViewSource
     shape: ShapeSettings = field(default_factory=ShapeSettings, compare=False)
 
     @property
@@ -55,34 +53,34 @@ class ViewPlan:
         return digest(self.source.topic, self.shape, self.shape.shaping)
 
     @property
-    def place(self) -> Place:
+    def place(self) -> KeyPath:
         return ("sinks", self.sink, "views", self.name)
 
 
-class Pipeline:
-    def __init__(self, document: Document) -> None:
-        self.document = document
-        settings = validated(document, PipelineSettings, document.data, ())
+class LoadedPipeline:
+    def __init__(self, file: PipelineFile) -> None:
+        self.file = file
+        settings = validated(file, PipelineSettings, file.data, ())
         self.name = settings.name
         self.rebuilds_itself = settings.rebuild == "automatic"
-        self.kafka = _kafka(document, settings)
-        _require_components(document, settings)
+        self.kafka = _kafka(file, settings)
+        _require_components(file, settings)
 
         self.connectors: dict[str, Connector] = {}
         for name, data in settings.connectors.items():
-            connector: type[Connector] = plugin_for(document, "connectors", name, data)
-            connector_settings = validated(document, connector.Settings, data, ("connectors", name))
+            connector: type[Connector] = plugin_for(file, "connectors", name, data)
+            connector_settings = validated(file, connector.Settings, data, ("connectors", name))
             self.connectors[name] = connector(self.name, name, connector_settings)
-        self.streams: dict[str, Stream] = {}  # each is among the connectors too, after all that it reads
+        self.streams: dict[str, FlinkStream] = {}  # each is among the connectors too, after all that it reads
         if settings.streams or settings.flink:
-            from cdc.streams.loading import add_streams  # most pipelines have none
+            from cdc_flink.stream import add_streams  # most pipelines have none
 
             add_streams(self, settings.streams, settings.flink)
         self.sinks: dict[str, Sink] = {}
         self.views: list[ViewPlan] = []
         for name, data in settings.sinks.items():
-            sink: type[Sink] = plugin_for(document, "sinks", name, data)
-            sink_settings = validated(document, sink.Settings, data, ("sinks", name))
+            sink: type[Sink] = plugin_for(file, "sinks", name, data)
+            sink_settings = validated(file, sink.Settings, data, ("sinks", name))
             self.sinks[name] = sink(self.name, name, sink_settings)
             self._plan_views(name, sink_settings)
         needed = {plan.source.topic for plan in self.views}
@@ -99,7 +97,7 @@ class Pipeline:
 
     @property
     def folder(self) -> Path:
-        return self.document.folder
+        return self.file.folder
 
     def internal_topics(self, component: str) -> InternalTopics:
         return InternalTopics(self.name, component)
@@ -129,43 +127,43 @@ class Pipeline:
         if len(found) > 1:
             raise ConfigError(f"'{reference}' is ambiguous.", f"Write {' or '.join(plan.label for plan in found)}.")
         if not found:
-            raise ConfigError(f"There is no view '{reference}'.", suggest(reference, [v.name for v in self.views]))
+            raise ConfigError(f"There is no view '{reference}'.", did_you_mean(reference, [v.name for v in self.views]))
         return found[0]
 
     def _plan_views(self, sink: str, settings: SinkSettings) -> None:
         for name, view in settings.views.items():
             given = view.source
             try:
-                source = self.source(given) if isinstance(given, str) else Source(None, given.topic, given)
+                source = self.source(given) if isinstance(given, str) else ViewSource(None, given.topic, given)
                 self.views.append(ViewPlan(sink, name, source, view))
             except ConfigError as error:
-                raise self.document.error(("sinks", sink, "views", name, "from"), error.problem, error.remedy) from None
+                raise self.file.error(("sinks", sink, "views", name, "from"), error.problem, error.remedy) from None
 
 
-def load(path: Path, environment: Mapping[str, str] = os.environ) -> Pipeline:
+def load(path: Path, environment: Mapping[str, str] = os.environ) -> LoadedPipeline:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.", "Name the pipeline file with -c.") from None
-    return Pipeline(Document(str(path), content, environment))
+    return LoadedPipeline(PipelineFile(str(path), content, environment))
 
 
-def _kafka(document: Document, settings: PipelineSettings) -> Kafka:
+def _kafka(file: PipelineFile, settings: PipelineSettings) -> Kafka:
     try:
         return Kafka(settings.kafka, settings.name)
     except ConfigError as error:
         # librdkafka names the key only in its text, and one key may be part of another.
         named = [key for key in settings.kafka.properties if key in error.problem]
         at = ("kafka", "properties", *sorted(named, key=len)[-1:])
-        raise document.error(at, error.problem, error.remedy) from None
+        raise file.error(at, error.problem, error.remedy) from None
 
 
-def _require_components(document: Document, settings: PipelineSettings) -> None:
+def _require_components(file: PipelineFile, settings: PipelineSettings) -> None:
     """At least one, and each with a name of its own: its topics and its process are called by it."""
     if not settings.connectors and not settings.sinks:
-        raise document.error((), "there is nothing to run.", "Add `connectors:` or `sinks:`.")
+        raise file.error((), "there is nothing to run.", "Add `connectors:` or `sinks:`.")
     if shared := settings.connectors.keys() & settings.sinks.keys():
-        raise document.error(("sinks", min(shared)), "a connector has this name too.", "Rename one of them.")
+        raise file.error(("sinks", min(shared)), "a connector has this name too.", "Rename one of them.")
     if shared := settings.streams.keys() & {*settings.connectors, *settings.sinks}:
-        raise document.error(("streams", min(shared)), "a connector or sink has this name too.", "Rename one.")
+        raise file.error(("streams", min(shared)), "a connector or sink has this name too.", "Rename one.")

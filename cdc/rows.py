@@ -1,13 +1,50 @@
-"""Reads rows and keys for sinks, without ever rounding a number or letting two keys meet."""
+"""Events, rows and keys as JSON. No number is ever rounded, and no two keys get the same text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
-from cdc.event import NULL
 from cdc.schema import Kind, Schema
+
+# JOINED: The event format: Debezium's envelope without schemas, plus a version.
+
+Op = Literal[b"c", b"u", b"d", b"r"]
+
+NULL = b"null"
+VERSION_HEADER = "cdc.version"
+VERSION_LIMIT = 2**53  # so that Lua and JavaScript hold a version exactly
+
+
+def envelope_template(source: Mapping[str, str], schema_id: int) -> bytes:
+    """A template for (before, after, op, now in ms, version, lsn, transaction id, commit time in ms)."""
+    names = msgspec.json.encode(source)[:-1].replace(b"%", b"%%")
+    return (
+        b'{"before":%b,"after":%b,"op":"%b","ts_ms":%d,"version":%d,"source":'
+        + names
+        + b',"lsn":%%d,"txId":%%d,"ts_ms":%%d,"schema_id":%d}}' % schema_id
+    )
+
+
+class EventSource(Struct, gc=False):
+    schema_id: int
+
+
+class Event(Struct, gc=False):
+    """The parts of an envelope that a worker needs. The row stays unparsed, so every digit is kept."""
+
+    after: Raw
+    op: str
+    version: int
+    source: EventSource
+
+
+decode_event = msgspec.json.Decoder(Event).decode
+
+
+# JOINED: Reads rows and keys for sinks, without ever rounding a number or letting two keys meet.
 
 decode_row = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_string = msgspec.json.Decoder(str).decode

@@ -39,7 +39,7 @@ Lowercasing = Literal[
 ]
 
 
-class Comparison(Struct, frozen=True, omit_defaults=True):
+class ValueComparison(Struct, frozen=True, omit_defaults=True):
     """How the source compares a column's values, where its type's name does not tell."""
 
     labels: tuple[str, ...] | None = None  # an enum's, in order. When they change, every row must be sent again.
@@ -52,7 +52,7 @@ class Comparison(Struct, frozen=True, omit_defaults=True):
 class Column(Struct, frozen=True, omit_defaults=True):
     name: str
     type: Type
-    comparison: Comparison | None = None
+    comparison: ValueComparison | None = None
 
     @property
     def labels(self) -> tuple[str, ...] | None:

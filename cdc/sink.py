@@ -1,18 +1,88 @@
-"""The interface between the log and a store. Register one under the entry point `cdc.sinks`."""
+"""The interface between a topic and a store. Register a sink under the entry point `cdc.sinks`."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cdc.config.views import SinkSettings, TopicFormat
-from cdc.errors import FatalError, TransientError
-from cdc.finding import Finding
-from cdc.inspection import Inspector
+from cdc.errors import FatalError, Finding, TransientError
 from cdc.schema import Column, Schema
+from cdc.view_settings import SinkSettings, TopicFormat
+
+# JOINED: How `cdc verify` looks into a view. A sink that wants to be verified returns an `Inspector` from `View.inspec
+
+if TYPE_CHECKING:
+    pass  # JOINED: an import of this module
+
+
+class Item(Struct, frozen=True, gc=False):
+    """One thing in a view: a document, a key, a member of a set.
+
+    `id` is unique in the view, and names it to users. `content` is a JSON object, whose fields are compared by
+    value. Equal items should have equal bytes all the same, or each of them is read a second time.
+    """
+
+    id: str
+    content: bytes
+    version: int | None = None  # that a change must pass to replace it, if the store can tell
+    expired: bool = False  # the store has dropped it on purpose, so its absence is no drift
+
+
+class Inspector(ABC):
+    """For one generation. Workers go on writing meanwhile, and only `mend` and `withdraw` change anything."""
+
+    shared: ClassVar[bool] = False  # whether several rows make one item, as in a sum
+
+    @abstractmethod
+    def expect(self, changes: "Sequence[Change]") -> list[Item | None]:
+        """What each of these upserts puts into the view, or None where that is nothing.
+
+        They are shaped already. A row that was read from the source has version 0, which must make no difference.
+        """
+
+    def why_rejected(self, change: "Change") -> str | None:
+        """Asked where `expect` gave None: the reason, if `apply` would reject this upsert rather than leave it out."""
+        return None
+
+    def combine(self, contents: Iterable[bytes]) -> bytes:
+        """Where items are `shared`: the content that these rows, one at least, make together."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def scan(self) -> Iterator[Sequence[Item]]:
+        """All that readers of the view can find, whoever wrote it, in pages of bounded size.
+
+        An item that stands still must come at least once. One that is being written may be missed or out of date.
+        """
+
+    @abstractmethod
+    def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
+        """Those of the items that exist, with every write that has been acknowledged."""
+
+    @abstractmethod
+    def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
+        """Do for these ids, each with what `fetch` has just found, all that a refresh of their rows would not.
+
+        That refresh follows, with versions above `newest_version`. So remove what no row has written, and lower any
+        version above that one, a delete's too. Deleting the item is always allowed.
+
+        It is called a page at a time, with the items that are missing, extra, or ahead in version. One that is merely
+        wrong comes only once a first repair has failed to overwrite it, or if items are `shared`.
+        """
+
+    def withdraw(self, ids: Iterable[str], version: int) -> None:
+        """Remove what rows at or below `version` still put into these items, if `mend` leaves such rows.
+
+        Called with every drifted id, after the refresh of a second or third repair. Each true row of theirs has since
+        been written with a higher version, so these are rows whose delete was missed.
+        """
+        return
+
+
+# JOINED: The interface between the log and a store. Register one under the entry point `cdc.sinks`.
 
 
 class Change(Struct, frozen=True, gc=False):
@@ -53,7 +123,7 @@ class Rejection(Struct, frozen=True):
     reason: str
 
 
-class Reading(Struct, frozen=True):
+class DetectedFormat(Struct, frozen=True):
     """How a topic that someone else writes is read. It is found once, so that no later record can change it."""
 
     asked: str  # the settings that it was found with
@@ -68,7 +138,7 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     topic: str
     topic_id: str
     key_since: int
-    reading: Reading | None = None
+    reading: DetectedFormat | None = None
 
 
 class Generation(Struct, frozen=True):

@@ -5,25 +5,25 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from cdc.finding import Finding
+from cdc.errors import Finding
 
 _NAME_LENGTH = 54  # with a number after it, still a view's name
 
 
 @dataclass(frozen=True)
-class Entry:
+class YamlEntry:
     """A key with a `value` or with `entries`; with no key, an item of a list; with none of them, only its notes."""
 
     key: str = ""
     value: object = None
-    entries: Sequence["Entry"] = ()
+    entries: Sequence["YamlEntry"] = ()
     notes: Sequence[str] = ()
     off: bool = False  # written commented out
 
 
 @dataclass(frozen=True)
 class SuggestedView:
-    name: str  # from `Names`, so that it can name an index too
+    name: str  # from `UniqueNames`, so that it can name an index too
     source: str
     off: bool = False
 
@@ -32,14 +32,14 @@ class SuggestedView:
 class Suggestion:
     pipeline: str
     url_is_secret: bool
-    settings: Sequence[Entry]  # all but `type` and `url`
+    settings: Sequence[YamlEntry]  # all but `type` and `url`
     views: Sequence[SuggestedView]
     summary: Sequence[str]
     obstacles: Sequence[Finding]  # what an administrator must mend before any of it can run
 
 
-def as_entries(settings: Mapping[str, object]) -> list[Entry]:
-    return [Entry(key, value) for key, value in settings.items()]
+def as_entries(settings: Mapping[str, object]) -> list[YamlEntry]:
+    return [YamlEntry(key, value) for key, value in settings.items()]
 
 
 def plain_name(text: str) -> str:
@@ -48,7 +48,7 @@ def plain_name(text: str) -> str:
     return re.sub(r"[^a-z0-9_]+", "_", letters.casefold()).strip("_")[:_NAME_LENGTH]
 
 
-class Names:
+class UniqueNames:
     """Hands out plain names, each once."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:

@@ -5,15 +5,14 @@ import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from cdc.dev import packages
-from cdc.dev.server import LOOPBACK, Command
-from cdc.dev.servers import Kafka
+from cdc import packages
+from cdc.dev.servers import LOOPBACK, Command, KafkaBroker
 from chaos.network import Link
 
 _JVM_OPTIONS = ["-Xmx320m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Djava.net.preferIPv4Stack=true"]
 
 
-class Broker(Kafka):
+class Broker(KafkaBroker):
     def __init__(self, directory: Path, peers: Sequence["Broker"], cluster: str, links: Mapping[str, Link]) -> None:
         super().__init__(directory)
         self._peers = peers

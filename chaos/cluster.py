@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from cdc.dev.server import LOOPBACK, Server
-from cdc.dev.servers import Elasticsearch, Redis
+from cdc.dev.servers import LOOPBACK, Elasticsearch, Redis, Server
 from chaos.brokers import make_brokers
 from chaos.copies import Copy, command
 from chaos.databases import Databases

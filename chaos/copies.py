@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from cdc.dev.server import LOOPBACK
+from cdc.dev.servers import LOOPBACK
 from chaos.network import Link
 
 READER, SINKS = "store", ("search", "cache")

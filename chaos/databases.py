@@ -9,8 +9,7 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from cdc.dev.server import LOOPBACK
-from cdc.dev.servers import Postgres
+from cdc.dev.servers import LOOPBACK, Postgres
 from chaos.waiting import within
 
 Connection = psycopg.Connection[tuple[Any, ...]]

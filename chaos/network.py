@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
-from cdc.dev.server import LOOPBACK
+from cdc.dev.servers import LOOPBACK
 
 T = TypeVar("T")
 IsWrite = Callable[[bytes], bool]

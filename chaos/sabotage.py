@@ -68,21 +68,21 @@ SABOTAGES = {
         ("wrong row: order:", "wrong row: spend:", "version went back: Retreat(view='order:"),
     ),
     "early-switch": Sabotage(
-        "cdc/worker/view_worker.py",
+        "cdc/worker/loop.py",
         "switch.is_due(live, supply.schema)",
         "switch is not None",  # each view still ends equal to Postgres
         partial(_campaign, "edit_mapping"),
         ("missed row",),
     ),
     "fetch-limit": Sabotage(
-        "cdc/log/clients.py",
+        "cdc/kafka/clients.py",
         '"queued.max.messages.kbytes": 8 << 10',
         '"queued.max.messages.kbytes": 128 << 10',  # the first half of the backlog can reach it
         lambda _, product: backpressure(["stalled"], product=product),
         ("memory: search", "memory: cache"),
     ),
     "sweep-leak": Sabotage(
-        "cdc/log/live_keys.py",
+        "cdc/kafka/records.py",
         "self._spill.close()",
         'globals().setdefault("leaked", []).append(b"x" * 120_000)',
         lambda seed, product: soak(seed, product=product),

@@ -14,11 +14,11 @@ import pytest
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
-from cdc.dev.packages import POSTGRES_MAJOR
 from cdc.dev.servers import Elasticsearch, Postgres, Redis, SearchServer
 from cdc.dev.stack import Stack
-from cdc.monitor import wait
-from cdc.streams.flink.jvm import running_jvm
+from cdc.operations import wait
+from cdc.packages import POSTGRES_MAJOR
+from cdc_flink.jvm import running_jvm
 
 pytest.register_assert_rewrite("tests.support")
 

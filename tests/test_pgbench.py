@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cdc.dev.servers import Redis
-from cdc.log.checkpoint import Checkpoint
+from cdc.kafka.checkpoint import Checkpoint
 from tests.support.waiting import eventually
 
 KILLS = 10

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 from psycopg.conninfo import conninfo_to_dict
 
-from cdc.dev import packages
+from cdc import packages
 from tests.support.rig import Rig
 
 VERSION = "7.3.0"

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import psutil
 
-from cdc.streams.flink.embedded import embedded_cluster, job_options
-from cdc.streams.flink.jvm import Jvm, java_errors
-from cdc.streams.flink.planner import Planner
-from cdc.streams.names import StreamNames
+from cdc_flink.build import StreamNames
+from cdc_flink.cluster import embedded_cluster, job_options
+from cdc_flink.jvm import Jvm, java_errors
+from cdc_flink.planner import FlinkPlanner
 from tests.support.rig import Rig
 
 _OPTIONS = {
@@ -65,7 +65,7 @@ def running(rig: Rig, form: tuple[str, str], results: str) -> Iterator[psutil.Pr
         folder = Path(state) / names.prefix
         with embedded_cluster(jvm, names, folder, 1) as cluster:
             own = {"pipeline.name": names.builds, "execution.checkpointing.dir": (folder / "checkpoints").as_uri()}
-            planner = Planner(jvm, _OPTIONS | own | cluster.client_options | job_options(folder, 1))
+            planner = FlinkPlanner(jvm, _OPTIONS | own | cluster.client_options | job_options(folder, 1))
             planner.declare(statements)
             planner.submit(planner.compile(f"INSERT INTO results {query}"))
             yield psutil.Process(jvm.java.lang.ProcessHandle.current().pid())

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from urllib.parse import urlsplit
 
-from cdc.dev.server import LOOPBACK
+from cdc.dev.servers import LOOPBACK
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cdc.dev import servers
-from cdc.dev.server import Command, Server
+from cdc.dev.servers import Command, Server
 from cdc.dev.stack import Stack
 
 # They follow the options of `cdc dev`, and the JVM takes the last.
@@ -14,7 +14,7 @@ FULL_JVM = ["-Xms2g", "-Xmx2g", "-XX:TieredStopAtLevel=4"]
 POSTGRES = {"shared_buffers": "512MB", "max_wal_size": "16GB", "checkpoint_timeout": "1h"}
 
 
-class Kafka(servers.Kafka):
+class Kafka(servers.KafkaBroker):
     def prepare(self) -> Command:
         command = list(super().prepare())
         at = command.index("-cp")

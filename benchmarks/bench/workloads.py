@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmarks.bench.bench import SIZE_STEP, Bench
-from cdc.dev import packages
+from cdc import packages
 from tests.support.rig import Rig
 
 ROWS_A_TRANSACTION = SIZE_STEP

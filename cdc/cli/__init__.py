@@ -4,9 +4,9 @@ import sys
 
 import typer
 
-from cdc.cli import dlq, init, local, operate, plan, rebuild, report, schema, streams, verify
-from cdc.diagnostics import configure_logging
+from cdc.cli import develop, operate, report
 from cdc.errors import CdcError, ConfigError
+from cdc.runtime.logs import configure_logging
 
 app = typer.Typer(
     help="Keeps Elasticsearch and Redis views equal to Postgres, through Kafka.",
@@ -16,24 +16,24 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    init.init,
+    develop.init,
     report.check,
-    plan.plan,
+    operate.plan,
     operate.run,
     report.wait,
     report.status,
     report.tail,
-    streams.sql,
-    schema.schema,
-    verify.verify,
+    develop.sql,
+    develop.schema,
+    report.verify,
     operate.refresh,
-    rebuild.rebuild,
+    operate.rebuild,
     operate.destroy,
-    local.demo,
+    develop.demo,
 ):
     app.command()(command)
-app.add_typer(dlq.dlq, name="dlq")
-app.add_typer(local.dev, name="dev")
+app.add_typer(operate.dlq, name="dlq")
+app.add_typer(develop.dev, name="dev")
 
 
 def main() -> None:

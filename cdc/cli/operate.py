@@ -1,33 +1,106 @@
-"""The commands that change things: run, refresh and destroy."""
+"""The commands that deploy and repair a pipeline: plan, run, refresh, rebuild, destroy and dlq."""
 
 import sys
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 from typing import Annotated
 
+import msgspec
 import structlog
 import typer
+from rich.filesize import decimal
 
-from cdc import destroy as destroying
-from cdc.cli.options import DEFAULT_FILE, File, Timeout, describe_findings, load_own, printable
-from cdc.cli.plan import orphan_lines
-from cdc.cli.progress import progress_bar
-from cdc.config.settings import suggest
-from cdc.deployment import Deployment
-from cdc.errors import ConfigError, FatalError
-from cdc.finding import has_errors
-from cdc.log.checkpoint import Checkpoint
-from cdc.memory import release_by_the_clock, use_one_heap
-from cdc.monitor.check import check
-from cdc.monitor.observer import Observer
-from cdc.monitor.outboxes import require_none_kept
-from cdc.monitor.wait import Deadline, wait_for_log
-from cdc.orphans import find_orphans, remove_orphans, require_not_outdated
-from cdc.ownership import accept_present_sources
-from cdc.pipeline import Pipeline, load
-from cdc.signals import stop_on_signals, unwind_on_signals
-from cdc.supervisor.child import Orders, processes_of
-from cdc.supervisor.health import STALL_SECONDS
-from cdc.supervisor.parent import Supervisor
-from cdc.web.address import DEFAULT_ADDRESS, parse_address, parse_host_name
+from cdc.cli.terminal import (
+    DEFAULT_FILE,
+    File,
+    Json,
+    Timeout,
+    describe_findings,
+    load_own,
+    print_json,
+    printable,
+    progress_bar,
+)
+from cdc.errors import ConfigError, FatalError, has_errors
+from cdc.health.observer import Observer
+from cdc.health.probes import STALL_SECONDS
+from cdc.kafka.checkpoint import Checkpoint
+from cdc.operations import destroy as destroying
+from cdc.operations import dlq as letters
+from cdc.operations import plan as planning
+from cdc.operations import rebuild as rebuilding
+from cdc.operations.check import check
+from cdc.operations.child import ChildArguments, processes_of
+from cdc.operations.deployment import Deployment
+from cdc.operations.destroy import require_none_kept
+from cdc.operations.orphans import (
+    Orphans,
+    describe_view,
+    find_orphans,
+    left_alone,
+    out_of_reach,
+    remove_orphans,
+    require_not_outdated,
+)
+from cdc.operations.rebuild import roll_back
+from cdc.operations.wait import Deadline, wait_for_reader
+from cdc.pipeline import LoadedPipeline, load
+from cdc.reader.ownership import accept_present_sources
+from cdc.runtime.memory import release_periodically, use_one_heap
+from cdc.runtime.signals import stop_on_signals, unwind_on_signals
+from cdc.runtime.supervisor import Supervisor
+from cdc.settings import did_you_mean
+from cdc.web.server import DEFAULT_ADDRESS, parse_address, parse_host_name
+
+# JOINED: The command that says what a file would change.
+
+
+def plan(config: File = DEFAULT_FILE, json: Json = False) -> None:
+    """Say what starting this file would do. Changes nothing."""
+    pipeline = load(config)
+    if has_errors(findings := check(pipeline, restarting=True)):
+        raise FatalError(describe_findings(pipeline, findings))
+    found = planning.plan(pipeline)
+    if json:
+        print_json(msgspec.to_builtins(found))
+        return
+    for obstacle in found.obstacles:
+        print(obstacle)
+    if steps := list(_steps(found)):
+        print(f"Starting {config} would:", *(f"  {printable(step)}" for step in steps), sep="\n")
+    else:
+        print(f"Starting {config} would change nothing.")
+    if found.orphans.views or found.orphans.topics:
+        print("The file no longer names these. `cdc destroy --orphans` removes them:")
+        print(*(f"  {printable(line)}" for line in orphan_lines(found.orphans)), sep="\n")
+    for each in found.orphans.unproven:
+        print(printable(left_alone(*each)))
+    for component in found.orphans.components:
+        print(out_of_reach(component))
+
+
+def orphan_lines(orphans: Orphans) -> list[str]:
+    return [*(describe_view(*each) for each in orphans.views), *(f"the topic {topic}" for topic in orphans.topics)]
+
+
+def _steps(found: planning.StartPlan) -> Iterator[str]:
+    yield from (f"publish {table}" for table in found.published)
+    yield from (f"drop {table} from the publication" for table in found.dropped)
+    yield from (f"discard the older events of {topic}: kafka.history is lower" for topic in found.shortened)
+    for each in found.snapshots:
+        size = f" and {decimal(each.size_bytes)}" if each.size_bytes else ""  # 0 if never analysed
+        yield f"read {each.name}, about {each.rows:,} rows{size}: {each.reason}"
+    for build in found.builds:
+        if build.reason is None:
+            yield f"fill the new {build.kind} {build.name}"
+        elif found.rebuild == "manual":
+            yield f"leave the {build.kind} {build.name} to `cdc rebuild`: {build.reason}"
+        else:
+            yield f"rebuild the {build.kind} {build.name}: {build.reason}"
+
+
+# JOINED: The commands that change things: run, refresh and destroy.
 
 log = structlog.get_logger()
 
@@ -69,22 +142,21 @@ def run(
     if has_errors(findings):
         raise FatalError(describe_findings(pipeline, findings))
     for finding in findings:
-        log.warning(finding.problem, remedy=finding.remedy, where=pipeline.document.locate(finding.at))
-    orders = Orders(str(config), pipeline.document.content, accepted)
+        log.warning(finding.problem, remedy=finding.remedy, where=pipeline.file.locate(finding.at))
+    orders = ChildArguments(str(config), pipeline.file.content, accepted)
     supervisor = Supervisor(processes_of(pipeline, only or ()), orders, stall_after)
     deployment = Deployment(pipeline, only or (), rollback)
     if serves:
-        from cdc.web.monitor_link import MonitorLink  # no other command needs these
-        from cdc.web.routes import Routes
-        from cdc.web.server import serve
+        from cdc.web.monitor import MonitorClient  # no other command needs these
+        from cdc.web.server import HttpRoutes, serve
 
         serve(
             address,
-            Routes(MonitorLink(pipeline, only or ()).look, lambda: supervisor.health(deployment.problem)),
+            HttpRoutes(MonitorClient(pipeline, only or ()).look, lambda: supervisor.health(deployment.problem)),
             host_names,
         )
     stop = stop_on_signals()
-    release_by_the_clock()  # an outage leaves Kafka's former client in a cycle, with its threads
+    release_periodically()  # an outage leaves Kafka's former client in a cycle, with its threads
     with deployment.running():
         if not supervisor.run(stop):
             raise typer.Exit(1)
@@ -112,7 +184,7 @@ def refresh(
             if (record := checkpoint.source(source.topic)) and record.refresh:
                 show(record.refresh.rows, record.refresh.total)
 
-        wait_for_log(observer, source.connector, Deadline(timeout), watch)
+        wait_for_reader(observer, source.connector, Deadline(timeout), watch)
         if (record := checkpoint.source(source.topic)) and record.problem:
             raise FatalError(record.problem)
     print(f"Refreshed {table}. `cdc wait` returns once its views have caught up.")
@@ -170,9 +242,145 @@ def destroy(
         print("There was nothing to destroy.")
 
 
-def _require_known(pipeline: Pipeline, names: list[str]) -> None:
+def _require_known(pipeline: LoadedPipeline, names: list[str]) -> None:
     components = [*pipeline.connectors, *pipeline.sinks]
     for name in names:
         if name not in components:
-            problem = f"{pipeline.document.filename} has no connector or sink '{name}'."
-            raise ConfigError(problem, suggest(name, components))
+            problem = f"{pipeline.file.filename} has no connector or sink '{name}'."
+            raise ConfigError(problem, did_you_mean(name, components))
+
+
+# JOINED: The command that fills a view or a stream anew.
+
+
+def rebuild(
+    view: Annotated[str, typer.Argument(help="A view's name, sink.name, or a stream's name.")],
+    config: File = DEFAULT_FILE,
+    rollback: Annotated[
+        bool, typer.Option("--rollback", help="Catch the previous generation up instead, and switch back to it.")
+    ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Switch even if the new generation rejects rows that readers see now.")
+    ] = False,
+) -> None:
+    """Fill a view or a stream anew, with the file's present settings. If stopped, run it again to resume."""
+    unwind_on_signals()  # the bar hides the cursor
+    pipeline = load_own(config)
+    if stream := pipeline.streams.get(view):
+        from cdc.operations.stream_rebuild import rebuild_stream  # most pipelines have none
+
+        if rollback:
+            raise ConfigError("A stream cannot be rolled back.", "Put its old settings back, and rebuild it again.")
+        with progress_bar(f"Rebuilding {view}") as show:
+            rebuild_stream(pipeline, stream, show, partial(print, flush=True), force)
+        print("Restart any `cdc run` that has other settings for it.")
+        return
+    plan = pipeline.view(view)
+    with progress_bar(f"{'Rolling back' if rollback else 'Rebuilding'} {plan.label}") as show:
+        generation = (roll_back if rollback else rebuilding.rebuild)(pipeline, plan, show, force)
+    done = f"Rolled {plan.label} back to" if rollback else f"Rebuilt {plan.label} as"
+    print(f"{done} {generation.name}. Restart any `cdc run` that has other settings for it.")
+
+
+# JOINED: The commands on dead letters.
+
+dlq = typer.Typer(help="Dead letters: rows that Kafka or a store refused.", no_args_is_help=True)
+
+Keys = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY]...", help="Only the letters of these ids, or keys as JSON.")
+]
+Of = Annotated[
+    str | None, typer.Option(metavar="PLACE", help="Only those of this view or topic, as listed, or of `outbox`.")
+]
+Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Only those whose reason holds this text.")]
+All = Annotated[bool, typer.Option("--all", help="Mean every letter, where nothing else chooses any.")]
+
+
+@dlq.command("list")
+def list_letters(config: File = DEFAULT_FILE, json: Json = False) -> None:
+    """Show each dead letter's view, key and reason."""
+    pipeline, count = load_own(config), 0
+    entries = chain(letters.unresolved(pipeline), letters.late(pipeline))
+    if json:
+        print('{"dead_letters":[', end="")
+    # One at a time, since a stream can have any number of late events.
+    for count, entry in enumerate(entries, 1):
+        if json:
+            fields = {**msgspec.to_builtins(entry.letter), "view": entry.view, "late_for": entry.late_for}
+            print("," * (count > 1) + msgspec.json.encode(fields).decode(), end="")
+        else:
+            print(_describe(entry))
+    if json or not count:
+        print("]}" if json else "There are no dead letters.")
+
+
+@dlq.command()
+def show(keys: Keys = None, config: File = DEFAULT_FILE, reason: Reason = None) -> None:
+    """Print the row of each outbox message that was not sent, as it was inserted: one line of JSON for each."""
+    missing = []
+    for entry, row in letters.kept_rows(load_own(config), letters.DeadLetterFilter(keys or (), reason=reason)):
+        if row is None:
+            missing.append(entry.letter.key)
+        else:
+            sys.stdout.buffer.write(row + b"\n")
+    if missing:
+        raise FatalError(f"No row is kept for {len(missing)} letter(s). The first is {printable(missing[0])}.")
+
+
+@dlq.command()
+def retry(
+    keys: Keys = None,
+    config: File = DEFAULT_FILE,
+    of: Of = None,
+    reason: Reason = None,
+    every: All = False,
+    topic: Annotated[str | None, typer.Option(help="Send the outbox's messages to this topic instead.")] = None,
+) -> None:
+    """Have each dead letter's row applied again, and send the outbox's kept messages."""
+    choice = letters.DeadLetterFilter(keys or (), of, reason)
+    if topic is not None:
+        _require_chosen(choice, every, "go to that topic")
+    pipeline = load_own(config)
+    retried, late = letters.retry(pipeline, choice, topic), next(letters.late(pipeline), None)
+    for entry in retried.unsent:
+        print(f"Not sent: {_describe(entry)}")
+    if retried.sent:
+        print(f"Sent {retried.sent} outbox message(s).")
+    if retried.asked:
+        print(f"Asked for {retried.asked} row(s) to be read again. `cdc wait` tells whether they were taken.")
+    if retried.applied:
+        print(f"Tried {retried.applied} record(s) again. `cdc dlq list` shows any that were refused.")
+    if retried.without_row:
+        print(f"{len(retried.without_row)} letter(s) are of records with no row. `cdc dlq dismiss` ends them.")
+    if late:
+        print(f"Late events are not tried again. Allow more lateness, and run `cdc rebuild {late.late_for}`.")
+    elif retried == letters.RetryOutcome():
+        print(_none(choice))
+
+
+@dlq.command()
+def dismiss(
+    keys: Keys = None, config: File = DEFAULT_FILE, of: Of = None, reason: Reason = None, every: All = False
+) -> None:
+    """End dead letters with nothing delivered. An outbox's message is then gone for good."""
+    choice = letters.DeadLetterFilter(keys or (), of, reason)
+    _require_chosen(choice, every, "are dismissed")
+    dismissed = letters.dismiss(load_own(config), choice)
+    for entry in dismissed:
+        print(f"Dismissed {_describe(entry)}")
+    if not dismissed:
+        print(_none(choice))
+
+
+def _require_chosen(choice: letters.DeadLetterFilter, every: bool, outcome: str) -> None:
+    """What cannot be undone is never done to every letter by default."""
+    if not (every or choice.keys or choice.place or choice.reason):
+        raise ConfigError(f"Say which letters {outcome}.", "Give their keys, --of, --reason or --all.")
+
+
+def _none(choice: letters.DeadLetterFilter) -> str:
+    return "There are no dead letters." if choice == letters.EVERY else "There are no such dead letters."
+
+
+def _describe(entry: letters.DeadLetterEntry) -> str:
+    return printable(f"{entry.place} {entry.letter.key}: {entry.letter.reason}")

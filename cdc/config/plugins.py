@@ -7,9 +7,9 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, Literal
 
-from cdc.config.document import Document
-from cdc.config.settings import suggest
+from cdc.config.file import PipelineFile
 from cdc.errors import FatalError
+from cdc.settings import did_you_mean
 
 Section = Literal["connectors", "sinks"]
 
@@ -34,18 +34,18 @@ def load_plugin(entry: EntryPoint) -> Any:
         raise FatalError(f"The plugin for '{entry.name}' cannot be loaded: {error}.", remedy) from None
 
 
-def plugin_for(document: Document, section: Section, name: str, data: Mapping[str, object]) -> Any:
+def plugin_for(file: PipelineFile, section: Section, name: str, data: Mapping[str, object]) -> Any:
     """The class that this entry of the file asks for with its `type`."""
     kinds, at = installed(section), (section, name, "type")
     if data.get("type") is None:
         for key in data:
             if key != "type" and difflib.get_close_matches(key.lower(), ["type"], cutoff=0.75):
-                raise document.error((section, name, key), "unknown key. Did you mean 'type'?")
-        raise document.error(at, "this key is required.", suggest("", kinds))
+                raise file.error((section, name, key), "unknown key. Did you mean 'type'?")
+        raise file.error(at, "this key is required.", did_you_mean("", kinds))
     kind = str(data["type"]).lower()
     if kind not in kinds:
-        raise document.error(at, f"unknown type. {suggest(kind, kinds)}")
+        raise file.error(at, f"unknown type. {did_you_mean(kind, kinds)}")
     try:
         return load_plugin(kinds[kind])
     except FatalError as error:
-        raise document.error(at, error.problem, error.remedy) from None
+        raise file.error(at, error.problem, error.remedy) from None

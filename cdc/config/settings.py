@@ -1,29 +1,15 @@
 """The top level of a pipeline file, and its `kafka:`."""
 
-import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    SecretStr,
-    ValidationInfo,
-    WithJsonSchema,
-    field_validator,
-    model_validator,
-)
-from pydantic_core import PydanticCustomError
+from pydantic import BeforeValidator, Field, SecretStr, ValidationInfo, WithJsonSchema, field_validator, model_validator
 
-from cdc.config.base import AnyCase, AwsIam, AwsIamSettings, Duration, Name, Settings, invalid
-from cdc.config.spellings import SCALAR, TEXT, AlsoWritten
+from cdc.settings import SCALAR, TEXT, AlsoWritten, AnyCase, AwsIam, AwsIamSettings, Duration, Name, Settings, invalid
 
 _MSK_HOST = re.compile(r"\.kafka(?:-serverless)?\.([a-z0-9-]+)\.amazonaws\.com\b")
 

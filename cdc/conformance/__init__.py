@@ -2,14 +2,11 @@
 
 import pytest
 
-_ASSERTING = ("delivery", "generations", "inspection", "offsets", "worker")
+_ASSERTING = ("harness", "suite")
 pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _ASSERTING))
 
-from cdc.conformance.delivery import Delivery  # noqa: E402
-from cdc.conformance.generations import Generations  # noqa: E402
-from cdc.conformance.inspection import Inspection  # noqa: E402
-from cdc.conformance.offsets import Offsets  # noqa: E402
-from cdc.conformance.store import Row, Store  # noqa: E402
+from cdc.conformance.harness import Row, Store  # noqa: E402
+from cdc.conformance.suite import Delivery, Generations, Inspection, Offsets  # noqa: E402
 
 __all__ = ["Conformance", "Row", "Store"]
 

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from cdc.dev import packages
-from cdc.dev.server import Server, server_account
-from cdc.dev.servers import Elasticsearch, Kafka, OpenSearch, Postgres, Redis
+from cdc import packages
+from cdc.dev.servers import Elasticsearch, KafkaBroker, OpenSearch, Postgres, Redis, Server, server_account
 from cdc.errors import FatalError
 
 
@@ -25,8 +24,8 @@ class Stack:
         return Postgres(self._data.resolve() / "postgres", self._postgres_major)
 
     @property
-    def kafka(self) -> Kafka:
-        return Kafka(self._data.resolve() / "kafka", lasting=True)
+    def kafka(self) -> KafkaBroker:
+        return KafkaBroker(self._data.resolve() / "kafka", lasting=True)
 
     @property
     def elasticsearch(self) -> Elasticsearch:

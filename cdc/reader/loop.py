@@ -1,4 +1,4 @@
-"""The reader's life: take the source, commit batch after batch, and start over on any doubt."""
+"""The reader's loop: take the source, commit batch after batch, and start over on any doubt."""
 
 import secrets
 import threading
@@ -7,21 +7,72 @@ from contextlib import closing, contextmanager
 
 import structlog
 
-from cdc.backoff import Backoff
 from cdc.connector import Connector, Session
-from cdc.errors import TransientError
-from cdc.interval import Interval
-from cdc.log.checkpoint import Checkpoint, ReaderRecord
-from cdc.log.clients import Kafka
-from cdc.log.names import InternalTopics
-from cdc.log.retention import TopicKind
-from cdc.log.upkeep import TopicUpkeep
-from cdc.ownership import HEARTBEAT_SECONDS, Acceptance, OtherSource, require_own_head
-from cdc.pulse import Pulse
-from cdc.reader.precedence import Precedence
-from cdc.reader.writer import LogWriter
+from cdc.errors import FatalError, TransientError
+from cdc.kafka.checkpoint import Checkpoint, ReaderIdentity, last_head
+from cdc.kafka.clients import Kafka
+from cdc.kafka.definitions import DefinitionTopic
+from cdc.kafka.maintenance import TopicMaintenance
+from cdc.kafka.topic_config import TopicKind
+from cdc.reader.ownership import HEARTBEAT_SECONDS, AcceptedDatabase, OtherSourceError, require_own_head
+from cdc.reader.writer import BatchWriter
+from cdc.retry import Backoff, Interval
+from cdc.runtime.heartbeats import LoopHeartbeat
+from cdc.topic_names import InternalTopics
+
+# JOINED: Lets only a reader of the current definition read, and tells a standby whether the one that reads is such.
 
 log = structlog.get_logger()
+
+HOLDER_SECONDS = 10
+OTHER_HOLDER_SECONDS = 1
+
+
+def other_reader_problem(connector: Connector, read_with: str | None) -> FatalError | None:
+    """`read_with` is the definition that its checkpoint was last written with."""
+    if connector.definition in (None, read_with):
+        return None
+    if read_with is None:
+        return FatalError(
+            f"The topics of {connector.name} were last written by Headrace 0.1.0, which may have other settings.",
+            "Stop every `cdc run` of that release, and start this one.",
+        )
+    return FatalError(
+        f"The topics of {connector.name} were last written with other settings than the pipeline file now has.",
+        "Start `cdc run` with this file. `cdc plan` says what that would do.",
+    )
+
+
+class DefinitionGuard:
+    def __init__(self, kafka: Kafka, connector: Connector) -> None:
+        self._kafka = kafka
+        self._connector = connector
+        self._definitions = DefinitionTopic(kafka, connector.pipeline)
+        self._was_current = True
+        self._holder_check = Interval(HOLDER_SECONDS)
+        self._holder_problem: FatalError | None = None
+
+    def is_current(self) -> bool:
+        if (definition := self._connector.definition) is None:
+            return True
+        is_current = self._definitions.read().age_of(self._connector.name, definition) == "current"
+        if self._was_current and not is_current:
+            log.info("The current definition has other settings for this connector. Stepping back")
+        self._was_current = is_current
+        return is_current
+
+    def holder_problem(self) -> FatalError | None:
+        """While another reader holds the source."""
+        names = InternalTopics(self._connector.pipeline, self._connector.name)
+        if self._connector.definition and self._holder_check.due() and (head := last_head(self._kafka, names)):
+            known, self._holder_problem = self._holder_problem, other_reader_problem(self._connector, head.definition)
+            self._holder_check.seconds = OTHER_HOLDER_SECONDS if self._holder_problem else HOLDER_SECONDS
+            if self._holder_problem and not known:
+                log.info(f"{self._holder_problem.problem} Waiting for that reader to end")
+        return self._holder_problem
+
+
+# JOINED: The reader's life: take the source, commit batch after batch, and start over on any doubt.
 
 QUIET_COMMIT_SECONDS = 2
 TOPIC_CHECK_SECONDS = 3
@@ -35,13 +86,13 @@ def run_reader(
     kafka: Kafka,
     connector: Connector,
     stop: threading.Event,
-    accepted: Acceptance | None = None,
-    pulse: Pulse | None = None,
+    accepted: AcceptedDatabase | None = None,
+    pulse: LoopHeartbeat | None = None,
 ) -> None:
     """Returns when told to stop, and raises `FatalError` when only a person can help."""
-    backoff, pulse = Backoff(), pulse or Pulse()
+    backoff, pulse = Backoff(), pulse or LoopHeartbeat()
     announcement = Interval(600)
-    precedence = Precedence(kafka, connector)
+    precedence = DefinitionGuard(kafka, connector)
     names = InternalTopics(connector.pipeline, connector.name)
     internal = dict.fromkeys(names.all, TopicKind.INTERNAL)
     reader_id = secrets.token_hex(8)
@@ -64,7 +115,7 @@ def run_reader(
                     continue
                 session.start(writer, writer.position, accept_new_source)
                 commit(session, writer, session.position())
-                with closing(TopicUpkeep(kafka, names.checkpoint, internal)) as upkeep:
+                with closing(TopicMaintenance(kafka, names.checkpoint, internal)) as upkeep:
                     _stream(session, writer, precedence, upkeep, stop, pulse)
                 session.finish()
                 writer.heartbeat(stopped=True)
@@ -74,14 +125,14 @@ def run_reader(
             stop.wait(backoff.after_failure())
 
 
-def commit(session: Session, writer: LogWriter, position: bytes) -> None:
+def commit(session: Session, writer: BatchWriter, position: bytes) -> None:
     """Publish the batch and its checkpoint together, and only then let the source drop what they cover."""
     writer.commit(position)
     session.confirm()
 
 
 @contextmanager
-def _holding(session: Session, pulse: Pulse) -> Iterator[None]:
+def _holding(session: Session, pulse: LoopHeartbeat) -> Iterator[None]:
     try:
         yield
     finally:
@@ -91,23 +142,23 @@ def _holding(session: Session, pulse: Pulse) -> Iterator[None]:
 
 @contextmanager
 def _take_over(
-    kafka: Kafka, connector: Connector, reader_id: str, accepted: Acceptance | None
-) -> Iterator[tuple[LogWriter, bool]]:
+    kafka: Kafka, connector: Connector, reader_id: str, accepted: AcceptedDatabase | None
+) -> Iterator[tuple[BatchWriter, bool]]:
     """Fences former readers, unless they read another source. Also gives whether a new one is to be accepted."""
     names, found = InternalTopics(connector.pipeline, connector.name), connector.identify()
     with Checkpoint(kafka, names) as checkpoint:
         try:
             if found:
                 require_own_head(connector, found, checkpoint.catch_up(settled=True), accepted, reader_id)
-        except OtherSource as error:
+        except OtherSourceError as error:
             if error.same_database:  # in a failover, the old primary's reader may have yet to notice
                 raise TransientError(error.problem, error.remedy) from None
             raise
         judged = checkpoint.head()
-    reader = ReaderRecord(
+    reader = ReaderIdentity(
         reader_id, found.server if found else None, connector.addresses(), definition=connector.definition
     )
-    with closing(LogWriter(kafka, names, reader)) as writer:
+    with closing(BatchWriter(kafka, names, reader)) as writer:
         if found and writer.head and writer.head.reader_id != (judged.reader_id if judged else None):
             raise TransientError("Another reader wrote the checkpoint while this one was starting.")
         yield writer, accepted is not None and accepted.covers(found, writer.head)
@@ -115,11 +166,11 @@ def _take_over(
 
 def _stream(
     session: Session,
-    writer: LogWriter,
-    precedence: Precedence,
-    upkeep: TopicUpkeep,
+    writer: BatchWriter,
+    precedence: DefinitionGuard,
+    upkeep: TopicMaintenance,
     stop: threading.Event,
-    pulse: Pulse,
+    pulse: LoopHeartbeat,
 ) -> None:
     quiet_commit = Interval(QUIET_COMMIT_SECONDS)
     topic_check = Interval(TOPIC_CHECK_SECONDS)

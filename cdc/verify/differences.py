@@ -1,4 +1,4 @@
-"""Compares two JSON texts by value, without ever rounding a number."""
+"""Compares one item with what it should be."""
 
 from decimal import Decimal, InvalidOperation
 from itertools import zip_longest
@@ -7,7 +7,11 @@ import msgspec
 from msgspec import Raw
 
 from cdc.rows import decode_row
-from cdc.verify.report import ABSENT, Difference
+from cdc.sink import Item
+from cdc.verify.report import ABSENT, Difference, Drift, DriftKind
+from cdc.verify.scan import REJECTED, unpack
+
+# JOINED: Compares two JSON texts by value, without ever rounding a number.
 
 MAX_VALUE_BYTES = 4096
 MAX_FIELDS = 200
@@ -78,3 +82,26 @@ def _within(path: str, name: str) -> str:
     if not name.isidentifier():
         return f"{path}[{msgspec.json.encode(name).decode()}]"
     return f"{path}.{name}" if path else name
+
+
+# JOINED: Whether one item has drifted, given what it should be and what it is.
+
+
+def has_future_version(found: Item | None, newest_version: int) -> bool:
+    return found is not None and found.version is not None and found.version > newest_version
+
+
+def drift_of(packed: bytes, key: bytes, expected: Item | None, found: Item | None, newest_version: int) -> Drift | None:
+    """`key` is empty where it is not known."""
+    if packed.startswith(REJECTED):
+        return Drift("rejected", key=shown(packed[1:]), reason=expected.content.decode()) if expected else None
+    reason = None
+    if found and has_future_version(found, newest_version):
+        reason = f"Its version, {found.version}, is above any in the log, so it would ignore the row's next changes."
+    elif (found and found.expired) or (not found and (not expected or expected.expired)):
+        return None
+    fields = differences(expected.content, found.content) if expected and found and not found.expired else ()
+    if expected and found and not (fields or reason):
+        return None
+    kind: DriftKind = "missing" if found is None else "extra" if expected is None else "different"
+    return Drift(kind, unpack(packed).encode(errors="backslashreplace").decode(), shown(key), fields, reason)

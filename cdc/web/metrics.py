@@ -7,9 +7,9 @@ from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 
 from cdc.connector import StreamStatus
-from cdc.monitor.figures import ConnectorStatus, TableStatus, ViewStatus
-from cdc.monitor.watch import Look
-from cdc.supervisor.health import Health, State
+from cdc.health.figures import ConnectorStatus, TableStatus, ViewStatus
+from cdc.health.probes import InstanceHealth, ProbeState
+from cdc.health.status import StatusReport
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -50,7 +50,7 @@ METRICS = {
     "cdc_stream_checkpoint_timestamp_seconds": "When Flink last completed a checkpoint.",
 }
 
-_STATES = [state for literal in get_args(State) for state in get_args(literal)]
+_STATES = [state for literal in get_args(ProbeState) for state in get_args(literal)]
 _OUTCOMES = ("counted", "corrected", "late", "unreadable", "ignored")
 
 
@@ -70,7 +70,7 @@ class _Scrape:
         return (metric for metric in self._metrics.values() if metric.samples)
 
 
-def render(look: Look, health: Health) -> bytes:
+def render(look: StatusReport, health: InstanceHealth) -> bytes:
     scrape = _Scrape(look.status.pipeline)
     _add_health(scrape, health)
     for each in look.freshness:
@@ -85,7 +85,7 @@ def render(look: Look, health: Health) -> bytes:
     return generate_latest(scrape)
 
 
-def _add_health(scrape: _Scrape, health: Health) -> None:
+def _add_health(scrape: _Scrape, health: InstanceHealth) -> None:
     scrape.add("cdc_alive", not health.stalled)
     scrape.add("cdc_ready", not health.unready)
     for process in health.processes:
@@ -97,7 +97,7 @@ def _add_health(scrape: _Scrape, health: Health) -> None:
                 scrape.add("cdc_loop_state", loop.state == state, component=process.name, loop=loop.name, state=state)
 
 
-def _add_connector(scrape: _Scrape, connector: ConnectorStatus, look: Look) -> None:
+def _add_connector(scrape: _Scrape, connector: ConnectorStatus, look: StatusReport) -> None:
     name = connector.name
     scrape.add("cdc_connector_reading", connector.reading if look.knows(name, "source") else None, connector=name)
     if look.knows(name, "source") and look.knows(name, "log"):

@@ -1,47 +1,120 @@
 """What the parts of one view's worker share."""
 
+from collections.abc import Iterable, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 
-from cdc.config.views import ShapeSettings
-from cdc.foreign.feed import ForeignFeed
-from cdc.log.checkpoint import Checkpoint, last_head
-from cdc.log.definitions import Age, Definitions
-from cdc.log.group_offsets import GroupOffsets
-from cdc.log.names import group_name
-from cdc.log.notes import Notes
-from cdc.log.schemas import Schemas
-from cdc.log.topics import Topic
-from cdc.pipeline import Pipeline, ViewPlan
-from cdc.sink import Generation, Origin, View
-from cdc.worker.feed import Feed
-from cdc.worker.generations import require_fit
-from cdc.worker.own_feed import OwnFeed
-from cdc.worker.positions import held_back
-from cdc.worker.postbox import Postbox
-from cdc.worker.shaped_view import ShapedView
-from cdc.worker.transform_guard import TransformGuard
+import structlog
+
+from cdc.kafka.checkpoint import Checkpoint, SchemaTopic, SinkCheckpoint, last_head
+from cdc.kafka.clients import Kafka
+from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic, DeadLetterWriter
+from cdc.kafka.definitions import Age, DefinitionTopic
+from cdc.kafka.groups import GroupOffsets
+from cdc.kafka.maintenance import maintenance_seconds
+from cdc.kafka.topics import Topic
+from cdc.pipeline import LoadedPipeline, ViewPlan
+from cdc.retry import Interval
+from cdc.sink import Change, Generation, Origin, Rejection, View
+from cdc.topic_names import InternalTopics, group_name
+from cdc.view_settings import ShapeSettings
+from cdc.worker.feed import EventFeed, Feed
+from cdc.worker.foreign import ForeignFeed
+from cdc.worker.generations import TransformGuard, held_back, kept_generation_ids, require_compatible
+from cdc.worker.shaping import ShapedView
+
+# JOINED: Posts and clears the dead letters of one generation.
+
+log = structlog.get_logger()
+
+MAX_UNREADABLE_KEY_BYTES = 4096
 
 
-class Context:
+class DeadLetterQueue:
+    def __init__(self, kafka: Kafka, names: InternalTopics, view: str, generation: Generation) -> None:
+        self._kafka = kafka
+        self._names = names
+        self._view = view
+        self._generation = generation
+        self._writer = DeadLetterWriter(kafka, names)
+        self._standing: dict[bytes, int] = {}  # the version that each key's letter is about
+        self._review = Interval(maintenance_seconds(kafka.settings.history))
+
+    def load(self, view: View) -> None:
+        """Learn which letters stand, and clear those of generations that are gone."""
+        letters, ours = self._read(), self._generation.id
+        self._standing = {each.key.encode(): each.version or 0 for each in letters if each.generation == ours}
+        self._clear_gone(letters, view)
+
+    def review(self, view: View) -> None:
+        """Call every few seconds. A generation can go while we run, and its letters quote rows."""
+        if self._review.due():
+            self._clear_gone(self._read(), view)
+
+    def stands(self, change: Change) -> bool:
+        return self._standing.get(change.key) == change.version
+
+    def settle(
+        self, changes: Iterable[Change], rejections: Iterable[Rejection], unreadable: Mapping[bytes, str]
+    ) -> None:
+        """Post a letter for each rejected row and unreadable record, and clear those whose row is now applied."""
+        letters = {key: self._letter(key[:MAX_UNREADABLE_KEY_BYTES], reason) for key, reason in unreadable.items()}
+        for each in rejections:
+            letters[each.change.key] = self._letter(each.change.key, each.reason, each.change)
+        standing = self._standing
+        if not letters and not standing:
+            return
+        # A replay of an older change does not make up for the one that was refused.
+        applied = {each.key for each in changes if each.key in standing and each.version >= standing[each.key]}
+        cleared = applied - letters.keys()
+        records: dict[bytes, bytes | None] = {self._letter(key, "").record_key: None for key in cleared}
+        self._writer.send(records | {letter.record_key: letter.record_value for letter in letters.values()})
+        standing |= {letter.key.encode(): letter.version or 0 for letter in letters.values()}
+        for key in cleared:
+            del standing[key]
+        if letters:  # with no key or reason, which hold rows' values
+            remedy = "`cdc dlq list` shows which, and why."
+            log.warning("Rows were dead-lettered", view=self._view, rows=len(letters), remedy=remedy)
+
+    def _read(self) -> list[DeadLetter]:
+        self._review.restart()
+        with DeadLetterTopic(self._kafka, self._names) as topic:
+            return [letter for letter in topic.catch_up().standing() if letter.view == self._view]
+
+    def _clear_gone(self, letters: list[DeadLetter], view: View) -> None:
+        if others := [letter for letter in letters if letter.generation != self._generation.id]:
+            # Asked after the letters were read, or one that a rebuild has just made would seem to be gone.
+            existing = kept_generation_ids(view)
+            self._writer.send({letter.record_key: None for letter in others if letter.generation not in existing})
+
+    def _letter(self, key: bytes, reason: str, change: Change | None = None) -> DeadLetter:
+        text = key.decode(errors="backslashreplace")
+        place = (change.version, change.partition) if change else (None, None)
+        return DeadLetter(self._generation.origin.topic, text, reason, self._view, self._generation.id, *place)
+
+
+# JOINED: What the parts of one view's worker share.
+
+
+class ViewContext:
     """`schemas` are those of the view's connector, if several views share them."""
 
     def __init__(
-        self, pipeline: Pipeline, plan: ViewPlan, schemas: Schemas | None = None, store: View | None = None
+        self, pipeline: LoadedPipeline, plan: ViewPlan, schemas: SchemaTopic | None = None, store: View | None = None
     ) -> None:
         self.pipeline = pipeline
         self.plan = plan
         self.kafka = pipeline.kafka
         self.view = ShapedView(pipeline, plan, store)
         self.transform_guard = TransformGuard(pipeline, plan)
-        self.notes = Notes(self.kafka, pipeline.internal_topics(plan.sink), plan.name)
-        self.definitions = Definitions(self.kafka, pipeline.name)
+        self.notes = SinkCheckpoint(self.kafka, pipeline.internal_topics(plan.sink), plan.name)
+        self.definitions = DefinitionTopic(self.kafka, pipeline.name)
         self._groups = GroupOffsets(self.kafka)
         self._shared_schemas = schemas
         self._read_with: str | None = None  # the definition that the topic's reader was last seen with
-        self._own_schemas: Schemas | None = None
-        fit = partial(require_fit, self.view, plan=plan)
+        self._own_schemas: SchemaTopic | None = None
+        fit = partial(require_compatible, self.view, plan=plan)
         self.feed: Feed
         if plan.source.foreign:
             self.feed = ForeignFeed(self.kafka, plan.source.foreign, fit)
@@ -49,8 +122,8 @@ class Context:
             assert plan.source.connector
             names = pipeline.internal_topics(plan.source.connector)
             if schemas is None:
-                schemas = self._own_schemas = Schemas(self.kafka, names)
-            self.feed = OwnFeed(schemas, Checkpoint(self.kafka, names), fit, self.transform_guard)
+                schemas = self._own_schemas = SchemaTopic(self.kafka, names)
+            self.feed = EventFeed(schemas, Checkpoint(self.kafka, names), fit, self.transform_guard)
 
     def age(self) -> Age:
         """Only a worker whose view is as in the current definition may make or discard a generation."""
@@ -69,7 +142,7 @@ class Context:
             self._read_with = head.definition if head else None
         return wanted in (None, self._read_with) and self.feed.is_whole(origin)
 
-    def as_built(self, generation: Generation) -> "Context | None":
+    def as_built(self, generation: Generation) -> "ViewContext | None":
         """For a generation of other settings, if its store still knows them and its transform is unchanged."""
         if (built := self.view.as_built(generation)) is None:
             return None
@@ -77,7 +150,7 @@ class Context:
         shape = ShapeSettings.from_shaping(shaping, self.pipeline.folder)
         if shape.shaping != shaping:
             return None
-        return Context(self.pipeline, replace(self.plan, shape=shape), self._shared_schemas, store)
+        return ViewContext(self.pipeline, replace(self.plan, shape=shape), self._shared_schemas, store)
 
     def group(self, generation: Generation) -> str:
         return group_name(self.pipeline.name, self.plan.label, generation.id)
@@ -88,8 +161,8 @@ class Context:
             committed = groups.committed(self.group(generation), topic)
         return held_back(committed, self.view.offsets(generation))
 
-    def postbox(self, generation: Generation) -> Postbox:
-        return Postbox(self.kafka, self.pipeline.internal_topics(self.plan.sink), self.plan.name, generation)
+    def postbox(self, generation: Generation) -> DeadLetterQueue:
+        return DeadLetterQueue(self.kafka, self.pipeline.internal_topics(self.plan.sink), self.plan.name, generation)
 
     def close(self) -> None:
         for part in (self.notes, self.feed, self._groups, self._own_schemas):

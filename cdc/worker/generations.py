@@ -1,12 +1,16 @@
-"""Decides which generations of a view to fill."""
+"""Which generations of a view can be filled with its present settings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from cdc.errors import FatalError
-from cdc.log.topics import Topic
-from cdc.pipeline import ViewPlan
+from cdc.kafka.checkpoint import SchemaTopic
+from cdc.kafka.topics import Topic
+from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.schema import Schema
 from cdc.sink import Generation, Origin, View
+from cdc.worker.shaping import lost_need
+
+# JOINED: Decides which generations of a view to fill.
 
 
 def origin_of(topic: Topic, schema: Schema) -> Origin:
@@ -33,7 +37,7 @@ def require_as_configured(generations: Sequence[Generation], plan: ViewPlan) -> 
         raise FatalError(edit_problem(plan), f"Apply them with `cdc rebuild {plan.label}`, or put the old ones back.")
 
 
-def require_fit(view: View, schema: Schema, plan: ViewPlan, outcome: str = "is stopped") -> None:
+def require_compatible(view: View, schema: Schema, plan: ViewPlan, outcome: str = "is stopped") -> None:
     """Warnings are for `cdc check` to show, and stop nothing."""
     for finding in view.check(schema):
         if finding.level == "error":
@@ -50,15 +54,81 @@ def is_reopened(generation: Generation, generations: Sequence[Generation]) -> bo
     return any(each.live and each.created_ms > generation.created_ms for each in generations)
 
 
-def restoration(generations: Sequence[Generation], plan: ViewPlan) -> str | None:
+def restored_warning(generations: Sequence[Generation], plan: ViewPlan) -> str | None:
     """What to tell the user while a generation that came from a backup is live."""
     if restored := next((each for each in generations if each.live and each.restored), None):
         return f"{restored.name} was restored from a backup. It serves {plan.label} until a new generation is filled."
     return None
 
 
-def kept_ids(view: View) -> set[str]:
+def kept_generation_ids(view: View) -> set[str]:
     """Of the generations whose dead letters and notes still matter. The previous one may be rolled back to."""
     # Asked on both sides of the listing, since a switch or a rollback may move one from there to here.
     found = [view.previous(), *view.generations(), view.previous()]
     return {generation.id for generation in found if generation}
+
+
+# JOINED: How far a generation has been filled: its group's offsets, held back by the store's own copy.
+
+
+def held_back(committed: dict[int, int], stored: Mapping[int, int] | None) -> dict[int, int]:
+    """The next offset to apply in each partition.
+
+    The store is behind the group once it has lost writes. It is ahead after a crash between the write and the
+    commit, when the batch's dead letters may be missing. Either way the lower offset is the safe one.
+    """
+    if stored is None:
+        return committed
+    return {partition: min(offset, stored.get(partition, 0)) for partition, offset in committed.items()}
+
+
+def lag(at: dict[int, int], ends: dict[int, int]) -> int:
+    """In offsets, which transaction markers and tombstones take up too."""
+    return sum(max(0, end - at.get(partition, 0)) for partition, end in ends.items())
+
+
+# JOINED: Stops a view whose transform needs a column or a label that its rows have lost.
+# JOINED:
+# JOINED: The newest schema alone cannot tell: a name that it lacks may be one that the transform makes. So it is compa
+# JOINED: those that the generation has met. A new generation starts afresh.
+
+
+class TransformGuard:
+    def __init__(self, pipeline: LoadedPipeline, plan: ViewPlan) -> None:
+        self._pipeline = pipeline
+        self._plan = plan
+        self._last: tuple[Schema, list[Schema]] | None = None  # the newest schema, and the history read for it
+
+    def require_fit(self, generations: Sequence[Generation], newest: Schema) -> None:
+        """Of the generation that will serve: one that is being filled, or else the live one."""
+        ours = (each for each in generations if is_as_configured(each, self._plan) and not each.restored)
+        generation = min(ours, key=lambda each: each.live, default=None)
+        if generation and (refusal := self.refusal(generation, newest)):
+            raise refusal
+
+    def refusal(self, generation: Generation, newest: Schema) -> FatalError | None:
+        plan = self._plan
+        if not (plan.shape.transform and plan.source.connector) or 0 < newest.declared_ms < generation.created_ms:
+            return None
+        for schema in self._history(plan.source.connector, newest):
+            if lost := lost_need(plan.shape, schema, newest):
+                return FatalError(
+                    f"The view {plan.label} is stopped. {newest.topic} no longer has {lost}, which the view or "
+                    f"its transform {plan.shape.transform} names.",
+                    f"Edit them to match, or bring it back. If they do not need it, run `cdc rebuild {plan.label}`.",
+                )
+            if schema.declared_ms < generation.created_ms:
+                break  # it was made for this one
+        return None
+
+    def outdates(self, schema: Schema, newest: Schema) -> bool:
+        """Whether rows of an older schema lack what it needs of the newest."""
+        return bool(self._plan.shape.transform and lost_need(self._plan.shape, newest, schema))
+
+    def _history(self, connector: str, newest: Schema) -> list[Schema]:
+        """From the newest back."""
+        if self._last is None or self._last[0] != newest:
+            with SchemaTopic(self._pipeline.kafka, self._pipeline.internal_topics(connector)) as schemas:
+                known = schemas.catch_up(settled=True).all(newest.topic)
+            self._last = newest, [each for each in reversed(known) if each.id <= newest.id or not newest.id]
+        return self._last[1]

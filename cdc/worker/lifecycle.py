@@ -5,20 +5,20 @@ from collections.abc import Sequence
 import structlog
 
 from cdc.errors import FatalError
-from cdc.interval import Interval
-from cdc.log.notes import now_ms
+from cdc.kafka.checkpoint import now_ms
+from cdc.retry import Interval
 from cdc.schema import Schema
 from cdc.sink import Generation
-from cdc.worker.absence import missed_deletes_problem
-from cdc.worker.context import Context
-from cdc.worker.feed import Supply
+from cdc.worker.consumer import missed_deletes_problem
+from cdc.worker.context import ViewContext
+from cdc.worker.feed import FeedDescription
 from cdc.worker.generations import (
     edit_problem,
     fillable,
     is_as_configured,
     is_edited,
     require_as_configured,
-    require_fit,
+    require_compatible,
 )
 
 log = structlog.get_logger()
@@ -27,8 +27,8 @@ EXPIRY_CHECK_SECONDS = 60
 RETRY_SECONDS = 5
 
 
-class Lifecycle:
-    def __init__(self, context: Context) -> None:
+class GenerationLifecycle:
+    def __init__(self, context: ViewContext) -> None:
         self.stands_by = False  # a later definition has other settings for the view
         self.failure: FatalError | None = None  # why an edit cannot be built
         self._retry = Interval(RETRY_SECONDS)
@@ -42,11 +42,11 @@ class Lifecycle:
         self._rebuilt_for: Schema | None = None
         self._log = log.bind(view=self._plan.label)
 
-    def provide(self, generations: Sequence[Generation], supply: Supply) -> bool:
+    def provide(self, generations: Sequence[Generation], supply: FeedDescription) -> bool:
         """Makes the generation that is needed, if any, and says whether it did."""
         if not is_edited(generations, self._plan):
             self.failure, self.stands_by = None, False
-            require_fit(self._view, supply.schema, self._plan)
+            require_compatible(self._view, supply.schema, self._plan)
             self._context.transform_guard.require_fit(generations, supply.schema)
             return self._create_if_needed(generations, supply)
         if self._awaits_turn(generations, supply):
@@ -55,7 +55,7 @@ class Lifecycle:
         if self.failure and not self._retry.due():
             return False
         try:
-            require_fit(self._view, supply.schema, self._plan, "cannot be rebuilt")
+            require_compatible(self._view, supply.schema, self._plan, "cannot be rebuilt")
             return self._create_if_needed(generations, supply)
         except FatalError as error:  # not raised, so that the live generation is still kept up to date
             self.failure = error
@@ -63,7 +63,7 @@ class Lifecycle:
         self._context.notes.post_failed_edit(generations[0].id, self._plan.definition, str(self.failure))
         return False
 
-    def _awaits_turn(self, generations: Sequence[Generation], supply: Supply) -> bool:
+    def _awaits_turn(self, generations: Sequence[Generation], supply: FeedDescription) -> bool:
         """Whether an edit cannot be applied yet. The topic's rows may not even fit it until they are read again."""
         if not self._is_current():
             return True
@@ -71,7 +71,7 @@ class Lifecycle:
             require_as_configured(generations, self._plan)
         return not self._context.topic_is_whole(supply.origin)
 
-    def _create_if_needed(self, generations: Sequence[Generation], supply: Supply) -> bool:
+    def _create_if_needed(self, generations: Sequence[Generation], supply: FeedDescription) -> bool:
         newest = min(fillable(generations, supply.origin), key=lambda each: each.live, default=None)
         reason = edit_problem(self._plan) if is_edited(generations, self._plan) else None
         if newest:

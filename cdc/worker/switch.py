@@ -1,27 +1,100 @@
-"""Decides when a generation that is being filled takes over, so that readers lose nothing that they have seen.
-
-1. It chases the topic's end, until it is level with the live one, or a lap is short, or it has stopped gaining.
-2. A note asks every worker, whatever its settings, to leave the live one alone for a moment.
-3. Once the live one stands still and the new one has passed it, they change places.
-
-Before steps 2 and 3, the guard looks at what the new one has rejected.
-"""
+"""Decides when a new generation takes over from the live one."""
 
 import math
 import time
 from collections.abc import Sequence
+from contextlib import closing
 
 import structlog
 
-from cdc.interval import Interval
-from cdc.log import topics
-from cdc.log.notes import Notes, now_ms
-from cdc.log.topics import Topic
+from cdc.errors import FatalError
+from cdc.kafka import topics
+from cdc.kafka.checkpoint import SinkCheckpoint, now_ms
+from cdc.kafka.dead_letters import DeadLetterTopic
+from cdc.kafka.records import LiveKeys
+from cdc.kafka.topics import Topic, has_expired_records
+from cdc.retry import Interval
+from cdc.rows import VERSION_LIMIT
 from cdc.schema import Schema
 from cdc.sink import Generation
-from cdc.worker.context import Context
-from cdc.worker.positions import lag
-from cdc.worker.switch_guard import SwitchRefused, switch_refusal
+from cdc.worker.context import ViewContext
+from cdc.worker.generations import is_reopened, lag
+
+# JOINED: Refuses a switch to a generation that has rejected too many of the rows that readers see, or may lack them.
+
+FEW_ROWS = 10
+FEW_PERCENT = 1
+
+
+class SwitchRefused(FatalError):
+    pass
+
+
+def is_too_many(lost: int, served: int) -> bool:
+    return lost > 0 and (lost >= served or (lost > FEW_ROWS and lost * 100 > served * FEW_PERCENT))
+
+
+def switch_refusal(context: ViewContext, topic: Topic, generation: Generation) -> SwitchRefused | None:
+    """Of a generation that has caught up. Before that, a later event may still make up for a rejected one."""
+    return _for_expired_records(context, topic, generation) or _for_rejected_rows(context, topic, generation)
+
+
+def _for_expired_records(context: ViewContext, topic: Topic, generation: Generation) -> SwitchRefused | None:
+    plan = context.plan
+    if not (plan.source.foreign and has_expired_records(context.kafka, topic)):  # our own are compacted
+        return None
+    if is_reopened(generation, context.view.generations()):  # it had those rows before they expired
+        return None
+    return SwitchRefused(
+        f"The view {plan.label} was not switched: old records have expired from {topic.name}, so its new generation "
+        "may lack rows that it serves. Readers still see those.",
+        f"Have its writer send every row again, unless they can go. Then run `cdc rebuild {plan.label} --force`.",
+    )
+
+
+def _for_rejected_rows(context: ViewContext, topic: Topic, generation: Generation) -> SwitchRefused | None:
+    plan, view = context.plan, context.view
+    with DeadLetterTopic(context.kafka, context.pipeline.internal_topics(plan.sink)) as letters:
+        own = (each for each in letters.catch_up().standing() if each.view == plan.name and each.version is not None)
+        rejected = [each.key.encode() for each in own if each.generation == generation.id]
+    if not rejected:
+        return None
+    if live := next((each for each in view.generations() if each.live), None):
+        view.make_readable(live)
+    if (served := view.served()) is None:
+        served = _rows_in(context, topic) if live else 0
+    same_keys = live is None or _keying(live) == _keying(generation)
+    lost = view.served(rejected) if same_keys else None
+    if not is_too_many(lost := min(len(rejected) if lost is None else lost, served), served):
+        return None
+    return SwitchRefused(
+        f"The view {plan.label} was not switched: its new generation rejects {lost:,} of the {served:,} rows that it "
+        "serves. Readers still see those.",
+        "`cdc dlq list` says why. Correct the file and deploy it, or correct the rows.\n"
+        f"To switch without them, run `cdc rebuild {plan.label} --force`.",
+    )
+
+
+def _keying(generation: Generation) -> object:
+    origin = generation.origin
+    return origin.topic, origin.key_since, origin.reading and origin.reading.key
+
+
+def _rows_in(context: ViewContext, topic: Topic) -> int:
+    """For a store that cannot count."""
+    with closing(LiveKeys(context.kafka, topic, VERSION_LIMIT, also=())) as scan:
+        while not scan.advance():
+            pass
+        return sum(1 for _ in scan.keys())  # noqa: SIM118  (it is no dict)
+
+
+# JOINED: Decides when a generation that is being filled takes over, so that readers lose nothing that they have seen.
+# JOINED:
+# JOINED: 1. It chases the topic's end, until it is level with the live one, or a lap is short, or it has stopped gaini
+# JOINED: 2. A note asks every worker, whatever its settings, to leave the live one alone for a moment.
+# JOINED: 3. Once the live one stands still and the new one has passed it, they change places.
+# JOINED:
+# JOINED: Before steps 2 and 3, the guard looks at what the new one has rejected.
 
 log = structlog.get_logger()
 
@@ -32,7 +105,7 @@ REFUSED_SECONDS = 2  # at least, until the guard looks again
 HOLD_SECONDS = 30  # at most, in case the worker that asked has died
 
 
-def is_held(notes: Notes, generations: Sequence[Generation]) -> bool:
+def is_held(notes: SinkCheckpoint, generations: Sequence[Generation]) -> bool:
     """Whether the live generation should stand still."""
     successors = [each for each in generations if not each.live]
     if len(successors) in (0, len(generations)):
@@ -41,8 +114,8 @@ def is_held(notes: Notes, generations: Sequence[Generation]) -> bool:
     return any(abs(now_ms() - notes.hold_ms(each.id)) < HOLD_SECONDS * 1000 for each in successors)
 
 
-class Switch:
-    def __init__(self, context: Context, topic: Topic, generation: Generation, force: bool) -> None:
+class GenerationSwitch:
+    def __init__(self, context: ViewContext, topic: Topic, generation: Generation, force: bool) -> None:
         self.refusal: SwitchRefused | None = None
         self._force = force
         self._schema: Schema | None = None

@@ -7,7 +7,7 @@ from random import Random
 
 import redis
 
-from cdc.dev.server import Server
+from cdc.dev.servers import Server
 from chaos.faults.scene import Scene
 
 

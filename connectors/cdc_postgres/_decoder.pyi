@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 
-from cdc.event import Op
+from cdc.rows import Op
 
 class Form(IntEnum):
     OTHER = 0

@@ -1,31 +1,156 @@
-"""`cdc check` for Postgres: all that a reader would stumble over, found without changing anything."""
+"""`cdc check` and `cdc plan` for Postgres."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import psycopg
 from msgspec.structs import replace
 
-from cdc import CdcError, FailingWrites, Finding, Survey
-from cdc_postgres import server_settings
-from cdc_postgres.catalog.failing_writes import failing_writes
-from cdc_postgres.catalog.function_grants import missing_function_grants
-from cdc_postgres.catalog.inventory import Inventory, take_inventory
-from cdc_postgres.catalog.judge import HARM
-from cdc_postgres.catalog.table import Table
-from cdc_postgres.catalog.type_grants import missing_type_grants
-from cdc_postgres.catalog.withholding import withheld_columns
-from cdc_postgres.connection import Connection, connect, connect_for_replication, postgres_errors
-from cdc_postgres.documents.advice import document_findings
-from cdc_postgres.identifiers import quote
-from cdc_postgres.patroni import patroni_warning
-from cdc_postgres.reading.formats import Formats
+from cdc import CdcError, FailingWrites, Finding, PlannedSnapshot, SourcePlan, Survey
+from cdc.errors import KeyPath
+from cdc_postgres import connection as server_settings
+from cdc_postgres.catalog.eligibility import HARM
+from cdc_postgres.catalog.hidden_columns import withheld_columns
+from cdc_postgres.catalog.inventory import TableInventory, take_inventory
+from cdc_postgres.catalog.publication import failing_writes
+from cdc_postgres.catalog.tables import DocumentPart, SourceTable
+from cdc_postgres.catalog.types import BUILT_IN_OPERATORS, TypeCatalog
+from cdc_postgres.connection import (
+    Connection,
+    connect,
+    connect_for_replication,
+    one_row,
+    patroni_warning,
+    postgres_errors,
+)
+from cdc_postgres.document_selects import DocumentSelects
+from cdc_postgres.identifiers import display, quote
+from cdc_postgres.reader.resume import is_as_configured, is_listed
+from cdc_postgres.reader.tables import TableState
+from cdc_postgres.replication.slot import read_slot
+from cdc_postgres.rows import RowEncoders
 from cdc_postgres.scope import Scope
-from cdc_postgres.stream.slot import read_slot
-from cdc_postgres.values.types import Types
+from cdc_postgres.selects import TableAltered, TableLocked
+
+# JOINED: The functions of Postgres's own that we call. Every role may, unless a DBA or a hosting service has revoked t
+
+_CALLED = [
+    "pg_backend_pid",
+    "pg_control_system",
+    "pg_current_snapshot",
+    "pg_current_wal_flush_lsn",
+    "pg_current_wal_lsn",
+    "pg_logical_emit_message",
+    "pg_postmaster_start_time",
+    "pg_stat_get_activity",
+    "pg_try_advisory_lock",
+]
+_REFUSED = """
+    SELECT proname, oid::regprocedure::text FROM pg_proc
+     WHERE pronamespace = 'pg_catalog'::regnamespace AND proname = ANY(%s)
+       AND NOT has_function_privilege(oid, 'EXECUTE')
+       AND (proname, proargtypes[2]) IS DISTINCT FROM ('pg_logical_emit_message', 'text'::regtype::oid)
+       AND (proname, pronargs) <> ('pg_try_advisory_lock', 2)
+     ORDER BY 2
+"""
 
 
-def check(scope: Scope, needed: Collection[str], running: Collection[str], known: Iterable[Table] = ()) -> Survey:
+def missing_function_grants(connection: Connection) -> list[Finding]:
+    if not (refused := connection.execute(_REFUSED, [_CALLED]).fetchall()):
+        return []
+    role = connection.info.user
+    problem = f"The role {role} may not call {', '.join(name for name, _ in refused)}, which the reader needs."
+    grants = (f"GRANT EXECUTE ON FUNCTION pg_catalog.{signature} TO {quote(role)};" for _, signature in refused)
+    return [Finding(problem, "Grant it:", ("url",), sql="\n".join(grants))]
+
+
+# JOINED: To compare an enum, or an extension's type, our SQL names it or its operators. That takes a grant on its sche
+
+_CLOSED_SCHEMAS = """
+    WITH RECURSIVE base (oid) AS (
+        SELECT unnest(%s::oid[]) UNION SELECT typbasetype FROM base JOIN pg_type USING (oid))
+    SELECT DISTINCT nspname FROM base JOIN pg_type USING (oid) JOIN pg_namespace n ON n.oid = typnamespace
+     WHERE typtype <> 'd' AND NOT has_schema_privilege(n.oid, 'USAGE') ORDER BY 1
+"""
+
+
+def missing_type_grants(connection: Connection, table: SourceTable, types: TypeCatalog, at: KeyPath) -> list[Finding]:
+    compared = {each.type_oid for member, names in _compared(table) for each in member.attributes if each.name in names}
+    named = [
+        oid for oid in compared if types.get(oid).output == "enum_out" or types.get(oid).operators != BUILT_IN_OPERATORS
+    ]
+    role = connection.info.user
+    return [
+        Finding(
+            f"Reading {table.title} compares a type of the schema {quote(schema)}, which the role {role} may not use.",
+            "Grant it:",
+            at,
+            sql=f"GRANT USAGE ON SCHEMA {quote(schema)} TO {quote(role)};",
+        )
+        for (schema,) in (connection.execute(_CLOSED_SCHEMAS, [named]) if named else ())
+    ]
+
+
+def _compared(table: SourceTable) -> Iterator[tuple[SourceTable, Sequence[str]]]:
+    yield table, table.key
+    if table.document:
+        yield table, [each.column for each in table.document.where]
+        yield from table.join_sides
+        for hops, embed in table.document.paths():
+            yield hops[-1].table, [*(each.column for each in embed.where), *(column for column, _ in embed.order)]
+
+
+# JOINED: What `check` says of a document beyond its plan: queries that Postgres refuses, and joins that lack an index.
+
+_LEADING_COLUMNS = """
+    SELECT indrelid, attname FROM pg_index JOIN pg_attribute ON (attrelid, attnum) = (indrelid, indkey[0])
+     WHERE indrelid = ANY(%s::oid[]) AND indisvalid AND indpred IS NULL
+"""
+
+
+class JoinSide(NamedTuple):
+    oid: int
+    schema: str
+    name: str
+    partitioned: bool
+    columns: tuple[str, ...]
+
+
+def document_findings(
+    connection: Connection, root: SourceTable, document: DocumentPart, formats: RowEncoders
+) -> Iterator[Finding]:
+    at = ("documents", document.name)
+    try:
+        DocumentSelects(connection, root, document, formats).try_queries()
+    except TableLocked:
+        yield Finding(f"A table of {root.title} is locked, so its queries were not tried.", "", at, "warning")
+    except TableAltered as error:
+        # One that points into the query quotes the file, and no row.
+        cause = error.__context__.diag if isinstance(error.__context__, psycopg.Error) else None
+        reason = cause.message_primary if cause and cause.statement_position else error
+        yield Finding(f"Postgres cannot read {root.title}: {reason}.", "Correct its `where`, `join` or `order_by`.", at)
+
+    sides = (JoinSide(each.oid, each.schema, each.name, each.leaves is not None, by) for each, by in root.join_sides)
+    yield from missing_indexes(connection, list(sides), at)
+
+
+def missing_indexes(connection: Connection, sides: Sequence[JoinSide], at: KeyPath) -> Iterator[Finding]:
+    """Inner columns find a parent's children, and outer ones find a changed child's parents."""
+    indexed = set(connection.execute(_LEADING_COLUMNS, [[side.oid for side in sides]]))
+    for oid, schema, name, partitioned, columns in dict.fromkeys(sides):
+        if not any((oid, column) in indexed for column in columns):
+            concurrently = "" if partitioned else "CONCURRENTLY "
+            sql = f"CREATE INDEX {concurrently}ON {quote(schema, name)} ({', '.join(map(quote, columns))});"
+            label = display(schema, name)
+            problem = f"{label} is joined by {', '.join(columns)} with no index, so each batch reads all of it."
+            yield Finding(problem, "Add one:", at, "warning", sql)
+
+
+# JOINED: `cdc check` for Postgres: all that a reader would stumble over, found without changing anything.
+
+
+def check(scope: Scope, needed: Collection[str], running: Collection[str], known: Iterable[SourceTable] = ()) -> Survey:
     """`known` are the tables as the reader last saved them."""
     grants: list[Finding] = []
     try:
@@ -33,7 +158,7 @@ def check(scope: Scope, needed: Collection[str], running: Collection[str], known
             grants = missing_function_grants(connection)
             findings = grants + _server_findings(connection, scope)
             findings += _wal_findings(connection, scope, bool(running))
-            types = Types(connection)
+            types = TypeCatalog(connection)
             # A known outbox would be excused a column that it has lost.
             inventory = take_inventory(connection, scope, types, (each for each in known if not each.outbox))
             failing = failing_writes(connection, scope, inventory.publication)
@@ -45,7 +170,7 @@ def check(scope: Scope, needed: Collection[str], running: Collection[str], known
             findings += table_findings(inventory, scope, failing, needed, running)
             findings += _outbox_findings(scope)
             findings += _withheld_findings(inventory, scope)
-            formats = Formats(types, scope.mask_keys)
+            formats = RowEncoders(types, scope.mask_keys)
             for topic, table in inventory.tables.items():
                 for each in _query_findings(connection, scope, table, formats):
                     findings.append(replace(each, level="warning") if topic in running else each)
@@ -56,7 +181,7 @@ def check(scope: Scope, needed: Collection[str], running: Collection[str], known
 
 
 def table_findings(
-    inventory: Inventory,
+    inventory: TableInventory,
     scope: Scope,
     failing: Iterable[FailingWrites],
     needed: Collection[str] = (),
@@ -106,7 +231,7 @@ def _wal_findings(connection: Connection, scope: Scope, running: bool) -> list[F
     return [replace(finding, problem=f"No slot is made: {finding.problem}", level="warning" if running else "error")]
 
 
-def _withheld_findings(inventory: Inventory, scope: Scope) -> list[Finding]:
+def _withheld_findings(inventory: TableInventory, scope: Scope) -> list[Finding]:
     findings = []
     for table in inventory.tables.values():
         for member, finding in withheld_columns(table):
@@ -115,7 +240,7 @@ def _withheld_findings(inventory: Inventory, scope: Scope) -> list[Finding]:
     return list(dict.fromkeys(findings))
 
 
-def _unique_columns(connection: Connection, tables: Mapping[str, Table]) -> dict[str, list[list[str]]]:
+def _unique_columns(connection: Connection, tables: Mapping[str, SourceTable]) -> dict[str, list[list[str]]]:
     """A partial index counts too, since a query may well have its condition."""
     query = """SELECT indrelid::int8, json_agg(indkey[0:indnkeyatts - 1]) FROM pg_index
                 WHERE indisunique AND indexprs IS NULL AND indrelid = ANY(%s::oid[]) GROUP BY 1"""
@@ -161,7 +286,9 @@ def _server_findings(connection: Connection, scope: Scope) -> list[Finding]:
     return findings
 
 
-def _query_findings(connection: Connection, scope: Scope, table: Table, formats: Formats) -> Iterable[Finding]:
+def _query_findings(
+    connection: Connection, scope: Scope, table: SourceTable, formats: RowEncoders
+) -> Iterable[Finding]:
     if document := table.document:
         grants = missing_type_grants(connection, table, formats.types, ("documents", document.name))
         return grants or document_findings(connection, table, document, formats)
@@ -177,7 +304,7 @@ def _outbox_findings(scope: Scope) -> list[Finding]:
     return [Finding(problem, "Choose another prefix.", ("outbox", "topic_prefix"))]
 
 
-def _publication_findings(inventory: Inventory, scope: Scope) -> list[Finding]:
+def _publication_findings(inventory: TableInventory, scope: Scope) -> list[Finding]:
     publication = inventory.publication
     if publication.oid or publication.can_create():
         return []
@@ -188,3 +315,47 @@ def _publication_findings(inventory: Inventory, scope: Scope) -> list[Finding]:
     )
     problem = f"There is no publication {quote(scope.publication)}, {why}."
     return [Finding(problem, "Have a DBA run:", ("publication",), sql=publication.create_sql())]
+
+
+# JOINED: `cdc plan` for Postgres: what a reader with these settings would publish and read.
+
+# Takes no lock, unlike pg_table_size. A table that was never analysed has no estimate but its live tuples.
+_SIZE = """
+    SELECT coalesce(sum(greatest(reltuples, pg_stat_get_live_tuples(oid))), 0)::int8,
+           coalesce(sum(relpages), 0)::int8 * current_setting('block_size')::int8
+      FROM pg_class WHERE oid = ANY(%s::oid[])
+"""
+
+
+def plan(connection: Connection, scope: Scope, saved: Mapping[str, bytes], lost: Collection[str]) -> SourcePlan:
+    states = {topic: TableState.decode(topic, data) for topic, data in saved.items()}
+    types = TypeCatalog(connection)
+    known = [state.table for state in states.values() if is_listed(state.table, scope)]
+    inventory = take_inventory(connection, scope, types, known)
+    slot, formats, snapshots = read_slot(connection, scope.slot), RowEncoders(types, scope.mask_keys), []
+    for topic, table in inventory.tables.items():
+        if topic not in states:
+            reason = "it is new"
+        elif slot is None or slot.lost or topic in lost:
+            reason = "its topic is gone" if topic in lost else "the slot is gone"
+        else:
+            reason = _why_read_again(states[topic], table, scope)
+        if reason and not table.outbox:
+            rows, size_bytes = one_row(connection, _SIZE, list(table.leaves or [table.oid, *table.children]))
+            snapshots.append(PlannedSnapshot(table.title, topic, rows, size_bytes, reason))
+    return SourcePlan(
+        sorted({each.label for relations in inventory.unpublished.values() for each in relations}),
+        sorted(member.sql_name for member in inventory.publication.surplus(inventory.published)),
+        snapshots,
+        {topic: formats.of(table).schema for topic, table in inventory.tables.items()},
+    )
+
+
+def _why_read_again(state: TableState, table: SourceTable, scope: Scope) -> str:
+    if not is_as_configured(state.table, scope):
+        return "its settings have changed"
+    if not state.streams or table.reads_differently_from(state.table):
+        return "it has changed in Postgres"
+    if table.children.keys() - state.table.children.keys():
+        return "it has a new child table"
+    return "that is under way" if state.stale or state.refresh else ""

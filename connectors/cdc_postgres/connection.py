@@ -1,22 +1,168 @@
-"""Connects with every setting that shapes a value pinned, and classes Postgres's errors."""
+"""Connects to Postgres."""
 
 import os
 import re
+import selectors
 import ssl
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import psycopg
-from psycopg import errors, sql
+from psycopg import errors, pq, sql
+from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 
-from cdc import FatalError, TransientError
-from cdc_postgres.connect_failures import connect_failure
-from cdc_postgres.rds import iam_token
+from cdc import CdcError, FatalError, Finding, TransientError
+from cdc.tls import tls_refusal
+from cdc_postgres.identifiers import quote
 from cdc_postgres.scope import Scope
 from cdc_postgres.settings import PostgresSettings
-from cdc_postgres.silence import WatchedConnection
+
+# JOINED: Says why a connection could not be made, and whether trying again can help. libpq gives no code, only text.
+
+
+def connect_failure(text: str, parameters: Mapping[str, str], settings: PostgresSettings) -> CdcError:
+    """`parameters` are those that libpq was given."""
+    server = f"Postgres at {parameters.get('host', 'localhost')}:{parameters.get('port', 5432)}"
+    cause = re.sub(r"^.*failed: +(FATAL: +)?", "", text.strip().partition("\n")[0])
+    if settings.aws_iam and re.search(r"(PAM|password) authentication failed", text):
+        if "replication" in parameters:  # a plain connection has just been let in
+            remedy = "Set rds.iam_auth_for_replication to 1 in its parameter group."
+            return FatalError(f"{server} refused the IAM token for replication: {cause}.", remedy)
+        return FatalError(
+            f"{server} refused the IAM token: {cause}.",
+            f"Turn on IAM authentication for it, run GRANT rds_iam TO {quote(parameters['user'])}, and allow "
+            "rds-db:connect to Headrace's AWS role. `url` must name RDS's own endpoint, in the right region.",
+        )
+    if re.search(r"(password|PAM) authentication failed|no password supplied|role \".*\" does not exist", text):
+        keys = "`url` and `password`" if settings.password else "`url`"
+        return FatalError(f"{server} refused the user or password: {cause}.", f"Correct them in {keys}.")
+    if (refusal := tls_refusal(server, text)) and not _some_host_is_only_away(text):
+        return refusal
+    if "has group or world access" in text:
+        return FatalError("Others may read the private key, so libpq will not use it.", "Run chmod 600 on `tls.key`.")
+    if re.search(r"root certificate file .* does not exist", text):
+        return FatalError(f"{server} cannot be verified: {cause}.", "Name the authority's certificate in `tls.ca`.")
+    if re.search(r"requires a valid client certificate|certificate authentication failed", text):
+        return FatalError(f"{server} refused us: {cause}.", "Give this user's in `tls.certificate` and `tls.key`.")
+    if re.search(r"database \".*\" does not exist", text):
+        return FatalError(f"{server} has no such database: {cause}.", "Correct its name in `url`.")
+    if "pg_hba.conf" in text:
+        return FatalError(f"{server} refused us: {cause}.", "Allow this user and host in pg_hba.conf, and reload.")
+    if re.search(r"WAL sender|walsender|replication role", text) and "max_wal_senders" not in text:
+        role = quote(parameters["user"])
+        return FatalError(
+            f"The role {role} may not read the write-ahead log.",
+            f"ALTER ROLE {role} REPLICATION; -- on Amazon RDS: GRANT rds_replication TO {role};",
+        )
+    if re.search(r"permission denied for database|not permitted to log in", text):
+        return FatalError(f"{server} refused us: {cause}.", "Give the role LOGIN, and CONNECT on the database.")
+    if "max_wal_senders" in text:
+        return TransientError(f"{server} has no WAL sender free.", "Raise max_wal_senders, and restart Postgres.")
+    if "hot standby" in text:
+        return TransientError(f"{server} is a standby.", "Name the primary in `url`. It may list several hosts.")
+    return TransientError(
+        f"Cannot reach {server}: {cause}.", "Check that it is running, and the host and port in `url`."
+    )
+
+
+def _some_host_is_only_away(text: str) -> bool:
+    """Then a standby's bad certificate must not end the wait for the primary. A host may have several addresses."""
+    attempts = re.findall(r"(?ms)^- (host: .*?, port: .*?), hostaddr: (.*?)(?=^- host: |\Z)", text)
+    return bool({host for host, _ in attempts} - {host for host, why in attempts if tls_refusal(host, why)})
+
+
+# JOINED: IAM tokens, which Amazon RDS and Aurora take for passwords. One lasts 15 minutes, so each connection gets its
+
+_clients: dict[str, Any] = {}  # by region. Each renews its own credentials.
+_lock = threading.Lock()
+
+
+def iam_token(host: str, port: int, user: str, region: str) -> str:
+    try:
+        import boto3
+        from botocore.exceptions import BotoCoreError, ClientError
+    except ModuleNotFoundError:
+        raise FatalError(
+            "`aws_iam` needs the package boto3.",
+            "Install Headrace with its `aws` extra: pip install '.[aws]' in a clone.",
+        ) from None
+    with _lock:
+        try:
+            # One that fails is not put back, since a client never looks again for credentials that it did not find.
+            client = _clients.pop(region, None) or boto3.Session().client("rds", region_name=region)
+            token = str(client.generate_db_auth_token(host, port, user))
+        except (BotoCoreError, ClientError) as error:
+            raise TransientError(
+                f"Cannot get AWS credentials: {error}",
+                "Give this machine or container an IAM role, or set AWS_PROFILE or AWS_ACCESS_KEY_ID.",
+            ) from None
+        _clients[region] = client
+        return token
+
+
+# JOINED: Gives up on a connection that has gone silent.
+# JOINED:
+# JOINED: TCP's own probes do not find every dead one: a proxy or load balancer that has lost the server still answers
+
+T = TypeVar("T")
+
+SILENCE_SECONDS = 70  # past our statement_timeout, by which a live server has answered
+
+
+class WatchedConnection(psycopg.Connection[tuple[Any, ...]]):
+    is_working: Callable[[], bool] | None = None  # asked after each silence, where there is no statement_timeout
+
+    def wait(self, gen: PQGen[T], *arguments: Any, **options: Any) -> T:
+        return super().wait(_until_silent(gen, self.pgconn, self.is_working), *arguments, **options)
+
+
+def await_input(connection: pq.abc.PGconn, readable: selectors.BaseSelector) -> None:
+    """For code that speaks to libpq directly."""
+    # A process that was frozen in its wait has not looked at the socket since.
+    if not (readable.select(SILENCE_SECONDS) or readable.select(0)):
+        _give_up(connection)
+    connection.consume_input()
+
+
+def results(connection: pq.abc.PGconn, readable: selectors.BaseSelector) -> list[pq.abc.PGresult]:
+    """Of the command that was sent, up to its end, its failure or the start of a stream."""
+    found: list[pq.abc.PGresult] = []
+    while not found or found[-1].status in (pq.ExecStatus.COMMAND_OK, pq.ExecStatus.TUPLES_OK):
+        while connection.is_busy():
+            await_input(connection, readable)
+        if (result := connection.get_result()) is None:
+            break
+        found.append(result)
+    return found
+
+
+def _until_silent(steps: PQGen[T], connection: pq.abc.PGconn, is_working: Callable[[], bool] | None) -> PQGen[T]:
+    heard = time.monotonic()
+    try:
+        wanted = next(steps)
+        while True:
+            if ready := (yield wanted):
+                heard = time.monotonic()
+            elif time.monotonic() - heard > SILENCE_SECONDS:
+                if not (is_working and is_working()):
+                    _give_up(connection)
+                heard = time.monotonic()
+            wanted = steps.send(ready)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
+def _give_up(connection: pq.abc.PGconn) -> NoReturn:
+    connection.finish()  # or a rollback would wait as long again
+    raise psycopg.OperationalError(f"no answer for {SILENCE_SECONDS} s, so the connection is taken for dead")
+
+
+# JOINED: Connects with every setting that shapes a value pinned, and classes Postgres's errors.
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
@@ -164,3 +310,82 @@ def _require_direct_and_recent(connection: Connection) -> None:
     if connection.info.server_version < OLDEST_VERSION:
         version = connection.info.parameter_status("server_version")
         raise FatalError(f"This is Postgres {version}, and Headrace needs 14 or later.", "Upgrade Postgres.")
+
+
+# JOINED: The server's settings that a reader depends on.
+
+_FREE_SLOTS = "SELECT current_setting('max_replication_slots')::int - count(*) FROM pg_replication_slots"
+_MOST_HELD = "SELECT coalesce(max(pg_current_wal_lsn() - restart_lsn), 0)::int8 FROM pg_replication_slots"
+
+SUGGESTED_WAL_GB = 10
+
+
+def setting(connection: Connection, name: str) -> str:
+    return str(one_row(connection, "SELECT current_setting(%s)", name)[0])
+
+
+def require_logical_wal(connection: Connection) -> None:
+    if (level := setting(connection, "wal_level")) != "logical":
+        raise FatalError(
+            f"Postgres runs with wal_level={level}, so its log does not hold the rows.",
+            "ALTER SYSTEM SET wal_level = logical; -- then restart Postgres. On Amazon RDS: rds.logical_replication=1",
+        )
+
+
+def require_free_slot(connection: Connection) -> None:
+    if one_row(connection, _FREE_SLOTS)[0] < 1:
+        raise FatalError(
+            "Postgres has no replication slot free.",
+            "Drop one that is no longer used, or raise max_replication_slots and restart Postgres.",
+        )
+
+
+def require_not_synchronous(connection: Connection, scope: Scope) -> None:
+    """We confirm only what SELECT sees, and SELECT would see only what we confirm."""
+    names = setting(connection, "synchronous_standby_names")
+    if {"*", scope.application_name} & set(re.split(r'[\s,()"]+', names.lower())):
+        raise FatalError(
+            f"With synchronous_standby_names = '{names}' the reader could count as a synchronous standby, "
+            "and every commit would hang.",
+            "List your real standbys there by name.",
+        )
+
+
+def unlimited_wal(connection: Connection, scope: Scope) -> Finding | None:
+    """Unless the server caps the WAL that a slot may hold, or the file accepts that it does not."""
+    if scope.settings.wal_limit == "unlimited" or setting(connection, "max_slot_wal_keep_size") != "-1":
+        return None
+    # The cap holds for every slot of the server, so it must not invalidate one that is behind now.
+    gigabytes = max(SUGGESTED_WAL_GB, (2 * one_row(connection, _MOST_HELD)[0] >> 30) + 1)
+    return Finding(
+        "max_slot_wal_keep_size is unlimited, so the slot of a stopped pipeline would fill Postgres's disk with WAL.",
+        "To accept that, write `wal_limit: unlimited` under the connector.\n"
+        "Or cap it, for every slot of this server, at what the disk can spare. That needs no restart:",
+        ("wal_limit",),
+        sql=f"ALTER SYSTEM SET max_slot_wal_keep_size = '{gigabytes}GB'; -- On Amazon RDS: in the parameter group\n"
+        "SELECT pg_reload_conf();",
+    )
+
+
+def require_wal_limit(connection: Connection, scope: Scope) -> None:
+    """Before a slot is made. The reader waits and does not end, so that it goes on by itself once there is a cap."""
+    if finding := unlimited_wal(connection, scope):
+        raise TransientError(f"No slot is made: {finding.problem}", f"{finding.remedy}\n{finding.sql}")
+
+
+# JOINED: Patroni drops an idle slot that it was not told of, when it or Postgres restarts.
+
+# Its settings are not in Postgres. Any role can see the names of its sessions.
+_PRESENT = "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE application_name ~ '^Patroni( |$)')"
+
+
+def patroni_warning(connection: Connection, slot: str) -> Finding | None:
+    if not one_row(connection, _PRESENT)[0]:
+        return None
+    return Finding(
+        f"Patroni manages this server, and drops slots that it does not know. Losing {slot} costs a whole refresh.",
+        f"With `patronictl edit-config`, add: ignore_slots: [{{name: {slot}, type: logical}}]\n"
+        "Patroni 4.1 or later needs none on Postgres 17 or later.",
+        ("url",),
+        "warning",
+    )

@@ -1,7 +1,12 @@
 """The `Connector` for Postgres."""
 
+import os
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from itertools import zip_longest
+
+from more_itertools import chunked
+from psycopg.conninfo import conninfo_to_dict
 
 from cdc import (
     Aggregation,
@@ -16,33 +21,98 @@ from cdc import (
     SourceStatus,
     Survey,
 )
-from cdc.batching import batched
 from cdc.stored import open_stored
 from cdc.suggestion import Suggestion
-from cdc_postgres import compiled, exposure, identifiers, server_settings
-from cdc_postgres.aggregation.groups import groups
-from cdc_postgres.catalog.failing_writes import failing_writes
+from cdc_postgres import compiled, identifiers
+from cdc_postgres import connection as server_settings
+from cdc_postgres import scope as exposure
+from cdc_postgres.catalog.hidden_columns import withheld_columns
 from cdc_postgres.catalog.inventory import take_inventory
-from cdc_postgres.catalog.publication import Publication
-from cdc_postgres.catalog.withholding import withheld_columns
-from cdc_postgres.check import check, source_problem, table_findings
-from cdc_postgres.connection import Connection, connect, connect_for_replication, postgres_errors
-from cdc_postgres.outbox.commands import PostgresOutbox
-from cdc_postgres.plan import plan
-from cdc_postgres.reading.restores import RestoreGuard
-from cdc_postgres.reading.resume import is_listed
-from cdc_postgres.reading.session import PostgresSession
-from cdc_postgres.reading.state import TableState
+from cdc_postgres.catalog.publication import Publication, failing_writes
+from cdc_postgres.catalog.types import TypeCatalog
+from cdc_postgres.check import check, plan, source_problem, table_findings
+from cdc_postgres.connection import Connection, connect, connect_for_replication, one_row, postgres_errors
+from cdc_postgres.reader.outbox import PostgresOutbox
+from cdc_postgres.reader.resume import RestoreGuard, is_listed
+from cdc_postgres.reader.session import PostgresSession
+from cdc_postgres.reader.tables import TableState
+from cdc_postgres.replication.slot import (
+    DatabaseIdentity,
+    ReplicationConnection,
+    WalGap,
+    WalPosition,
+    has_reader,
+    lock_key,
+    read_slot,
+    require_no_gap,
+)
+from cdc_postgres.replication.watermarks import BarrierMessage, ControlMessages, RefreshRequest
 from cdc_postgres.scope import Scope
 from cdc_postgres.settings import PostgresSettings
-from cdc_postgres.stream import identity
-from cdc_postgres.stream.history import Position
-from cdc_postgres.stream.messages import Barrier, Messages, RefreshRequest
-from cdc_postgres.stream.replication import Replication
-from cdc_postgres.stream.slot import has_reader, lock_key, read_slot
-from cdc_postgres.suggest.pipeline import suggest
-from cdc_postgres.table_rows import TableRows
-from cdc_postgres.values.types import Types
+from cdc_postgres.suggest import suggest
+from cdc_postgres.verify import TableRows, groups
+
+# JOINED: Tells one database from another, and from a physical copy of itself.
+
+_IDENTITY = """
+    SELECT system_identifier, oid, datname, (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::int8
+      FROM pg_control_system(), pg_database WHERE datname = current_database()
+"""
+_VARIABLES = {
+    "host": "PGHOST",
+    "hostaddr": "PGHOSTADDR",
+    "port": "PGPORT",
+    "dbname": "PGDATABASE",
+    "user": "PGUSER",
+    "service": "PGSERVICE",
+}
+
+
+def addresses(url: str) -> list[str]:
+    """`host:port/database`, for each host."""
+    given = conninfo_to_dict(url)
+    value = {key: str(given.get(key) or os.environ.get(variable, "")) for key, variable in _VARIABLES.items()}
+    hosts = zip_longest(value["hostaddr"].split(","), value["host"].split(","))
+    names = [number or name or value["service"] or "localhost" for number, name in hosts]
+    ports = value["port"].split(",")
+    places = zip(names, ports * len(names) if len(ports) == 1 else ports, strict=False)
+    return [f"{name}:{port or 5432}/{value['dbname'] or value['user']}" for name, port in places]
+
+
+def describe(database: DatabaseIdentity) -> str:
+    """Without its name, which can change."""
+    return f"the database with oid {database.oid} on system {database.system_id}"
+
+
+def identify(connection: Connection, scope: Scope) -> SourceIdentity:
+    """A copy has the system id and oid of its original. The microsecond at which its server started is its own."""
+    database, started_us = _read(connection)
+    return SourceIdentity(describe(database), str(started_us), has_reader(connection, scope.slot))
+
+
+def can_resume(connection: Connection, scope: Scope, saved: WalPosition, elsewhere_ms: int | None) -> bool:
+    if saved.lsn is None:
+        return False
+    with closing(ReplicationConnection(connect_for_replication(scope, connection))) as replication:
+        _, timeline, flushed = replication.identify()
+        forks = replication.forks(timeline)
+    database, started_us = _read(connection)
+    if timeline == saved.timeline and elsewhere_ms and started_us < elsewhere_ms * 1000:
+        return False  # two primaries at once, and neither was promoted
+    now = WalPosition(database, timeline, saved.publication)
+    try:
+        require_no_gap(saved, now, read_slot(connection, scope.slot), flushed, forks)
+    except WalGap:
+        return False
+    return True
+
+
+def _read(connection: Connection) -> tuple[DatabaseIdentity, int]:
+    system_id, oid, name, started_us = one_row(connection, _IDENTITY)
+    return DatabaseIdentity(str(system_id % 2**64), oid, name), started_us  # SQL shows the id as signed
+
+
+# JOINED: The `Connector` for Postgres.
 
 KEYS_A_REQUEST = 20  # a key is under 3 kB, or its index could not hold it
 
@@ -74,19 +144,19 @@ class PostgresConnector(Connector):
         return suggest(pipeline, name, settings)
 
     def addresses(self) -> list[str]:
-        return identity.addresses(self.scope.settings.url.get_secret_value())
+        return addresses(self.scope.settings.url.get_secret_value())
 
     def identify(self) -> SourceIdentity:
         with self._connected() as connection:
-            return identity.identify(connection, self.scope)
+            return identify(connection, self.scope)
 
     def database_of(self, position: bytes) -> str:
-        return identity.describe(open_stored(position, Position, "The checkpoint").database)
+        return describe(open_stored(position, WalPosition, "The checkpoint").database)
 
     def can_resume(self, position: bytes, elsewhere_ms: int | None) -> bool:
-        saved = open_stored(position, Position, "The checkpoint")
+        saved = open_stored(position, WalPosition, "The checkpoint")
         with self._connected() as connection:
-            return identity.can_resume(connection, self.scope, saved, elsewhere_ms)
+            return can_resume(connection, self.scope, saved, elsewhere_ms)
 
     def plan(self, saved: Mapping[str, bytes], lost: Collection[str]) -> SourcePlan:
         with self._connected() as connection:
@@ -120,7 +190,7 @@ class PostgresConnector(Connector):
             server_settings.require_not_synchronous(connection, self.scope)
             second = connect_for_replication(self.scope, connection)
             owned.callback(second.close)
-            replication = Replication(second)
+            replication = ReplicationConnection(second)
             owned.callback(replication.close)
             if not replication.try_lock(lock_key(self.scope.slot)):
                 return None
@@ -128,15 +198,15 @@ class PostgresConnector(Connector):
 
     def send_barrier(self, token: str) -> None:
         with self._connected() as connection:
-            Messages(connection, self.scope.slot).send(Barrier(token))
+            ControlMessages(connection, self.scope.slot).send(BarrierMessage(token))
 
     def request_refresh(self, topic: str, keys: Sequence[bytes] | None = None) -> None:
         with self._connected() as connection:
-            messages = Messages(connection, self.scope.slot)
+            messages = ControlMessages(connection, self.scope.slot)
             if keys is None:
                 messages.send(RefreshRequest(topic))
                 return
-            for some in batched(keys, KEYS_A_REQUEST):
+            for some in chunked(keys, KEYS_A_REQUEST):
                 messages.send(RefreshRequest(topic, [key.decode() for key in some]))
 
     def outbox(self) -> Outbox | None:
@@ -153,7 +223,7 @@ class PostgresConnector(Connector):
     def status(self) -> SourceStatus:
         with self._connected() as connection:
             slot = read_slot(connection, self.scope.slot)
-            inventory = take_inventory(connection, self.scope, Types(connection))
+            inventory = take_inventory(connection, self.scope, TypeCatalog(connection))
             failing = failing_writes(connection, self.scope, inventory.publication)
             notes = [str(finding) for finding in table_findings(inventory, self.scope, failing)]
             if slot and slot.lost:

@@ -8,7 +8,7 @@ _NAME = re.compile(rf"\s*(?:({PART})\s*\.\s*)?({PART})\s*", re.ASCII)  # to SQL,
 
 
 @dataclass(frozen=True)
-class Pattern:
+class TablePattern:
     """`exact` is the schema and table, unless there is a wildcard."""
 
     exact: tuple[str, str] | None
@@ -19,11 +19,11 @@ class Pattern:
     def matches(self, schema: str, table: str) -> bool:
         return bool(self._schema.fullmatch(schema) and self._table.fullmatch(table))
 
-    def covers(self, other: "Pattern") -> bool:
+    def covers(self, other: "TablePattern") -> bool:
         """Whether it matches every name that the other does."""
         return self.matches(*("\0".join(pieces) for pieces in other._parts))  # only a wildcard matches a NUL
 
-    def overlaps(self, other: "Pattern") -> bool:
+    def overlaps(self, other: "TablePattern") -> bool:
         """Whether some name matches both."""
         return all(map(_overlap, self._parts, other._parts))
 
@@ -32,12 +32,12 @@ class Pattern:
         return ".".join("*".join(pieces) if len(pieces) > 1 else display(*pieces) for pieces in self._parts)
 
 
-def parse(text: str) -> Pattern | None:
+def parse(text: str) -> TablePattern | None:
     if not (match := _NAME.fullmatch(text)):
         return None
     schema, table = _pieces(match[1] or "public"), _pieces(match[2])
     exact = (schema[0], table[0]) if len(schema) == len(table) == 1 else None
-    return Pattern(exact, _expression(schema), _expression(table), (schema, table))
+    return TablePattern(exact, _expression(schema), _expression(table), (schema, table))
 
 
 def quote(*parts: str) -> str:

@@ -1,25 +1,67 @@
-"""What the settings alone decide: which tables are meant, and the names of topics, slot and publication."""
+"""What the settings alone decide."""
 
 import hashlib
+import hmac
+import json
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 
-from msgspec import Struct
+import msgspec
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from cdc.log.names import InternalTopics, topic_name
-from cdc_postgres.settings import MaskSettings, PostgresSettings
-from cdc_postgres.values.masks import Mask, fingerprint
+from cdc import FatalError, Kind, Type
+from cdc.rows import text_of
+from cdc.topic_names import InternalTopics, topic_name
+from cdc_postgres import identifiers
+from cdc_postgres.identifiers import PART, TablePattern, display
+from cdc_postgres.settings import MaskSettings, PartSettings, PostgresSettings
+from cdc_postgres.values import Decoder
+
+# JOINED: Replaces a column's values before they reach Kafka.
+
+MaskKeys = Mapping[str, bytes]  # by their fingerprints
+
+
+class ColumnMask(Struct, frozen=True, omit_defaults=True):
+    """One of the two is set. This is kept in the checkpoint, so it holds a key's fingerprint and never the key."""
+
+    constant: str | None = None
+    key: str | None = None
+
+
+def fingerprint(key: bytes) -> str:
+    return hmac.digest(key, b"\0", "sha256")[:8].hex()  # no value's text holds a NUL
+
+
+def masked(mask: ColumnMask, keys: MaskKeys, kind: Kind, decode: Decoder) -> tuple[Type, Decoder]:
+    """The codec that takes the place of a column's own."""
+    constant = msgspec.json.encode(mask.constant)
+
+    def hashed(text: bytes) -> bytes:
+        if (key := keys.get(mask.key or "")) is None:
+            raise FatalError("A `mask` has another key than the reader's.", "Give both the same, or restart `cdc run`.")
+        value = text_of(Raw(decode(text)), kind)
+        return constant if value is None else b'"%b"' % hmac.digest(key, value.encode(), "sha256").hex().encode()
+
+    return Type("label", "text"), hashed if mask.key else lambda _: constant
+
+
+# JOINED: What the settings alone decide: which tables are meant, and the names of topics, slot and publication.
 
 MAX_NAME_BYTES = 63
 
 
-class Rules(Struct, frozen=True, omit_defaults=True):
+class TableRules(Struct, frozen=True, omit_defaults=True):
     """What the settings ask of one table."""
 
     topic: str
     exclude: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     key: tuple[str, ...] = ()
-    mask: dict[str, Mask] = {}
+    mask: dict[str, ColumnMask] = {}
     only: bool = False
 
     @property
@@ -59,7 +101,7 @@ class Scope:
         matching = [index for index, pattern in self._wildcards if pattern.matches(schema, table)]
         return [self.named[schema, table], *matching] if (schema, table) in self.named else matching
 
-    def rules(self, schema: str, table: str) -> Rules | None:
+    def rules(self, schema: str, table: str) -> TableRules | None:
         entries = [self.settings.tables[index] for index in self.entries(schema, table)]
         if not entries:
             return None
@@ -68,11 +110,11 @@ class Scope:
         masks = {column: _mask(mask) for entry in reversed(entries) for column, mask in entry.mask.items()}
         first = entries[0]
         topic = first.topic or topic_name(*self._prefix, schema, table)
-        return Rules(topic, exclude, first.columns, first.key, masks, first.only)
+        return TableRules(topic, exclude, first.columns, first.key, masks, first.only)
 
-    def member_rules(self, schema: str, table: str, topic: str) -> Rules:
+    def member_rules(self, schema: str, table: str, topic: str) -> TableRules:
         """For a table within a document, where all that `tables` hides of it is hidden too."""
-        return replace(self.rules(schema, table) or Rules(topic), topic=topic)
+        return replace(self.rules(schema, table) or TableRules(topic), topic=topic)
 
     def writes(self, topic: str) -> bool:
         """Whether this connector's events go to that topic, or could come to."""
@@ -80,5 +122,102 @@ class Scope:
         return topic.startswith(self.topic_prefix) or topic in (*named, *self.documents.values())
 
 
-def _mask(settings: MaskSettings) -> Mask:
-    return Mask(settings.constant, fingerprint(settings.hash.get_secret_value().encode()) if settings.hash else None)
+def _mask(settings: MaskSettings) -> ColumnMask:
+    return ColumnMask(
+        settings.constant, fingerprint(settings.hash.get_secret_value().encode()) if settings.hash else None
+    )
+
+
+# JOINED: Compares two versions of the settings: whether one would let through in clear what the other hides.
+# JOINED:
+# JOINED: What a version hides is stored as strings, so these forms must stay readable:
+# JOINED:
+# JOINED:     public.*.ssn                                               `exclude` or `mask`
+# JOINED:     public.users.* except ["id"]                               `columns`
+# JOINED:     public.*.* except ["id"] outside ["public.users"]          the same, where other entries come first
+# JOINED:     public.users.* except ["id"] in the document orders        a document's own `columns`
+
+_COLUMN = re.compile(rf"((?:{PART})\.(?:{PART}))\.({PART})(?: except (.*))?", re.ASCII | re.DOTALL)
+_IN_DOCUMENT = " in the document "
+
+
+@dataclass(frozen=True)
+class _CapturedColumns:
+    """One way in which the settings take columns of a table to Kafka."""
+
+    listed: frozenset[str] | None  # None for all
+    hidden: Collection[str]
+    document: str | None = None
+
+    def shows(self, column: str) -> bool:
+        return column not in self.hidden and (self.listed is None or column in self.listed)
+
+    def shows_more_than(self, columns: Collection[str]) -> bool:
+        return self.listed is None or any(self.shows(name) for name in self.listed if name not in columns)
+
+
+def hidden(scope: Scope) -> frozenset[str]:
+    found, entries = set(), scope.settings.tables
+    for index, entry in enumerate(entries):
+        found |= {f"{entry.pattern}.{display(column)}" for column in entry.hidden}
+        if entry.columns:
+            rivals = [] if entry.pattern.exact else [*entries[:index], *(e for e in entries if e.pattern.exact)]
+            first = {str(each.pattern) for each in rivals if each.pattern.overlaps(entry.pattern)}
+            outside = f" outside {_as_list(first)}" if first else ""
+            found.add(f"{entry.pattern}.* except {_as_list(entry.columns)}{outside}")
+    for name, document in scope.settings.documents.items():
+        lists = defaultdict(list)
+        for part in _parts(document):
+            lists[display(*part.table)].append(part.columns)
+        for table, columns in lists.items():
+            if all(columns):
+                found.add(f"{table}.* except {_as_list(set().union(*columns))}{_IN_DOCUMENT}{name}")
+    return frozenset(found)
+
+
+def reveals(scope: Scope, others: Collection[str]) -> list[str]:
+    return sorted(each for each in set(others) - hidden(scope) if _is_revealed(scope, each))
+
+
+def _is_revealed(scope: Scope, text: str) -> bool:
+    match = _COLUMN.fullmatch(text)
+    if not (match and (tables := identifiers.parse(match[1]))):
+        return True
+    captures = _captures(scope, tables)
+    if match[3] is None:
+        column = identifiers.parse(match[2])
+        return not (column and column.exact) or any(each.shows(column.exact[1]) for each in captures)
+    try:
+        listed, end = json.JSONDecoder().raw_decode(match[3])
+    except ValueError:
+        return True
+    _, in_document, document = match[3][end:].partition(_IN_DOCUMENT)
+    return any(each.shows_more_than(listed) for each in captures if not in_document or each.document == document)
+
+
+def _captures(scope: Scope, tables: TablePattern) -> Iterator[_CapturedColumns]:
+    """Of any table that the pattern matches."""
+    entries = scope.settings.tables
+    for entry in (each for each in entries if each.pattern.overlaps(tables)):
+        if name := entry.pattern.exact or tables.exact:
+            rules = scope.member_rules(*name, topic="")
+            yield _CapturedColumns(frozenset(rules.columns) or None, rules.hidden)
+        else:
+            wider = (each for each in entries if each.pattern.covers(entry.pattern) or each.pattern.covers(tables))
+            yield _CapturedColumns(
+                frozenset(entry.columns) or None, {column for each in wider for column in each.hidden}
+            )
+    for document, settings in scope.settings.documents.items():
+        for part in (each for each in _parts(settings) if tables.matches(*each.table)):
+            rules = scope.member_rules(*part.table, topic="")
+            yield _CapturedColumns(frozenset(part.columns or rules.columns) or None, rules.hidden, document)
+
+
+def _parts(part: PartSettings) -> Iterator[PartSettings]:
+    yield part
+    for embed in part.embed.values():
+        yield from _parts(embed)
+
+
+def _as_list(names: Collection[str]) -> str:
+    return json.dumps(sorted(set(names)), ensure_ascii=False)

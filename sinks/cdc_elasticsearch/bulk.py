@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from cdc import TransientError
-from cdc_elasticsearch.client import Client, Refused
-from cdc_elasticsearch.documents import Place
+from cdc_elasticsearch.client import HttpRefusal, SearchClient
+from cdc_elasticsearch.documents import DocumentAddress
 from cdc_elasticsearch.indexes import write_alias
 from cdc_elasticsearch.transport import OVERLOADED, TOO_LARGE
 
@@ -20,7 +20,7 @@ _ABOUT_THE_SERVER = ("circuit_breaking_exception", "cluster_block_exception", "s
 _encode = msgspec.json.Encoder().encode
 
 
-class Outcome(Enum):
+class BulkOutcome(Enum):
     APPLIED = auto()
     OUTDATED = auto()
     DROPPED = auto()  # by the ingest pipeline
@@ -32,10 +32,10 @@ class IndexGone(TransientError):
     """The write may have left a stray index under its alias's name."""
 
 
-class Write(Struct, frozen=True, gc=False):
+class BulkAction(Struct, frozen=True, gc=False):
     """An upsert, or with no source a delete."""
 
-    place: Place
+    place: DocumentAddress
     version: int
     source: bytes | None = None
     version_type: bytes = b"external"
@@ -46,7 +46,7 @@ class Write(Struct, frozen=True, gc=False):
         return _DELETE % target if self.source is None else _INDEX % (*target, self.source)
 
 
-class Result(Struct, gc=False, rename={"index": "_index", "id": "_id", "version": "_version"}):
+class BulkResult(Struct, gc=False, rename={"index": "_index", "id": "_id", "version": "_version"}):
     status: int
     index: str | None = None
     id: str | None = None
@@ -55,18 +55,18 @@ class Result(Struct, gc=False, rename={"index": "_index", "id": "_id", "version"
     error: dict[str, Any] | None = None
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> BulkOutcome:
         if self.error is None:
             # A 404 is applied too: the delete of a missing document still leaves its version.
-            return Outcome.DROPPED if self.result == "noop" else Outcome.APPLIED
+            return BulkOutcome.DROPPED if self.result == "noop" else BulkOutcome.APPLIED
         kind = self.error.get("type")
         if kind == "version_conflict_engine_exception":
-            return Outcome.OUTDATED
+            return BulkOutcome.OUTDATED
         # What never reached the index was refused by its alias or its pipeline, and perhaps not for its own sake.
         reached = not (self.index or "").endswith(write_alias(""))
         if self.status == 400 and reached and kind not in ("index_closed_exception", "invalid_index_name_exception"):
-            return Outcome.REJECTED
-        return Outcome.FAILED
+            return BulkOutcome.REJECTED
+        return BulkOutcome.FAILED
 
     @property
     def may_pass(self) -> bool:
@@ -74,32 +74,34 @@ class Result(Struct, gc=False, rename={"index": "_index", "id": "_id", "version"
         return self.status in (401, 403, 408, OVERLOADED, 502, 503, 504)
 
     @property
-    def refusal(self) -> Refused:
+    def refusal(self) -> HttpRefusal:
         """For the log. Most reasons can quote the document, even that of a shard which is away."""
-        refused = Refused.of(self.status, self.error)
-        return refused if refused.kind in _ABOUT_THE_SERVER else Refused(self.status, refused.kind, f"{refused.kind}.")
+        refused = HttpRefusal.of(self.status, self.error)
+        return (
+            refused if refused.kind in _ABOUT_THE_SERVER else HttpRefusal(self.status, refused.kind, f"{refused.kind}.")
+        )
 
 
-class _Answer(Struct):
-    items: list[dict[str, Result]]
+class _BulkResponse(Struct):
+    items: list[dict[str, BulkResult]]
 
 
 def send(
-    client: Client,
+    client: SearchClient,
     index: str,
-    writes: Sequence[Write],
+    writes: Sequence[BulkAction],
     before_request: Callable[[], None] = lambda: None,
     pipeline: str | None = None,
-) -> list[Result]:
+) -> list[BulkResult]:
     """Through the index's write alias. One result for each write."""
     if not writes:
         return []
     before_request()
-    body = b"".join(map(Write.lines, writes))
+    body = b"".join(map(BulkAction.lines, writes))
     query = {"require_alias": "true"} | ({"pipeline": pipeline} if pipeline else {})
     try:
         answer = client.send("POST", f"/{write_alias(index)}/_bulk", body, (400, TOO_LARGE, OVERLOADED), query)
-    except Refused as refused:
+    except HttpRefusal as refused:
         # From Elasticsearch 9.2, one source that cannot be parsed for the pipeline fails the whole request.
         if refused.status == 400 and not (pipeline and refused.kind == "x_content_parse_exception"):
             raise client.failure(refused) from None
@@ -107,38 +109,40 @@ def send(
         if refused.status == OVERLOADED and (len(writes) == 1 or len(body) < _MIN_SPLIT_BYTES):
             raise client.failure(refused) from None
         if len(writes) == 1 and refused.status == 400:
-            return [Result(400, error={"type": refused.kind, "reason": "The server cannot parse the document"})]
+            return [BulkResult(400, error={"type": refused.kind, "reason": "The server cannot parse the document"})]
         if len(writes) == 1:
             error = {"type": "too_large", "reason": "The document is larger than the server's http.max_content_length"}
-            return [Result(400, error=error)]
+            return [BulkResult(400, error=error)]
         halves = writes[: len(writes) // 2], writes[len(writes) // 2 :]
         return [result for half in halves for result in send(client, index, half, before_request, pipeline)]
-    return [result for item in client.decode(answer, _Answer).items for result in item.values()]
+    return [result for item in client.decode(answer, _BulkResponse).items for result in item.values()]
 
 
-def all_applied(index: str, results: Sequence[Result]) -> bool:
+def all_applied(index: str, results: Sequence[BulkResult]) -> bool:
     """Whether `settle` would give `APPLIED` for each."""
     return all(each.error is None and each.index == index and each.result != "noop" for each in results)
 
 
-def settle(client: Client, index: str, result: Result) -> Outcome:
+def settle(client: SearchClient, index: str, result: BulkResult) -> BulkOutcome:
     """Raises unless the write needs no second try."""
     outcome = result.outcome
     # Without its alias, an upsert is refused, and a versioned delete makes an index of the alias's name.
-    unaliased = outcome in (Outcome.APPLIED, Outcome.OUTDATED) or (outcome is Outcome.FAILED and result.status == 404)
+    unaliased = outcome in (BulkOutcome.APPLIED, BulkOutcome.OUTDATED) or (
+        outcome is BulkOutcome.FAILED and result.status == 404
+    )
     if result.index != index and unaliased:
         raise IndexGone(f"The index {index} is gone, or is no longer written to.")
-    if outcome is Outcome.FAILED:
+    if outcome is BulkOutcome.FAILED:
         raise client.failure(result.refusal)
     return outcome
 
 
 def delete(
-    client: Client, index: str, writes: Sequence[Write], before_request: Callable[[], None] = lambda: None
-) -> list[Result]:
+    client: SearchClient, index: str, writes: Sequence[BulkAction], before_request: Callable[[], None] = lambda: None
+) -> list[BulkResult]:
     """For deletes that are our own doing, and so can be no row's fault."""
     results = send(client, index, writes, before_request)
     for result in results:
-        if settle(client, index, result) is Outcome.REJECTED:
+        if settle(client, index, result) is BulkOutcome.REJECTED:
             raise client.failure(result.refusal)
     return results

@@ -10,15 +10,15 @@ from urllib.parse import quote, urlencode
 import msgspec
 
 from cdc import CdcError, FatalError, TransientError
-from cdc.config.tls import tls_refusal
-from cdc_elasticsearch.transport import Address, OtherProduct, Transport, Unreachable
+from cdc.tls import tls_refusal
+from cdc_elasticsearch.transport import OtherProduct, SearchEndpoint, Transport, Unreachable
 
 T = TypeVar("T")
 Body = Mapping[str, Any] | bytes | None
 
 
 @dataclass
-class Refused(Exception):
+class HttpRefusal(Exception):
     """An answer with a status that the caller asked to see."""
 
     status: int
@@ -26,22 +26,22 @@ class Refused(Exception):
     reason: str
 
     @classmethod
-    def of(cls, status: int, error: object) -> "Refused":
+    def of(cls, status: int, error: object) -> "HttpRefusal":
         return cls(status, error.get("type", "") if isinstance(error, dict) else "", describe(error))
 
 
-class Client:
-    def __init__(self, address: Address, dialect: type[Transport], max_answer_bytes: int | None = None) -> None:
+class SearchClient:
+    def __init__(self, address: SearchEndpoint, dialect: type[Transport], max_answer_bytes: int | None = None) -> None:
         self.server = f"{dialect.product} at {address}"
         self.dialect = dialect
         self._address = address
         self._max_answer_bytes = max_answer_bytes
 
-    def limited(self, max_answer_bytes: int) -> "Client":
-        return Client(self._address, self.dialect, max_answer_bytes)
+    def limited(self, max_answer_bytes: int) -> "SearchClient":
+        return SearchClient(self._address, self.dialect, max_answer_bytes)
 
     def request(self, method: str, path: str, body: Body = None, *, expect: tuple[int, ...] = (), **query: str) -> Any:
-        """`bytes` are lines of JSON. A status in `expect` raises `Refused`."""
+        """`bytes` are lines of JSON. A status in `expect` raises `HttpRefusal`."""
         return self.decode(self.send(method, path, body, expect, query), dict[str, Any])
 
     def send(self, method: str, path: str, body: Body, expect: tuple[int, ...], query: Mapping[str, str]) -> bytes:
@@ -59,7 +59,7 @@ class Client:
             raise self._other_product() from None
         if status < 300:
             return answer
-        refused = Refused.of(status, _error_in(answer))
+        refused = HttpRefusal.of(status, _error_in(answer))
         raise refused if status in expect else self.failure(refused)
 
     def decode(self, answer: bytes, shape: type[T]) -> T:
@@ -68,7 +68,7 @@ class Client:
         except msgspec.DecodeError:
             raise self._other_product() from None
 
-    def failure(self, refused: Refused) -> CdcError:
+    def failure(self, refused: HttpRefusal) -> CdcError:
         if refused.status == 401 and self._address.has_api_key:
             remedy = "Correct `api_key`, or make a new one if it has expired or was invalidated."
             return FatalError(f"{self.server} refused the API key.", remedy)

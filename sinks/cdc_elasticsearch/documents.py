@@ -16,7 +16,7 @@ _decode_place = msgspec.json.Decoder(tuple[str, str | None]).decode
 _renamed_in_row = lru_cache(256)(renamed_fields)
 
 
-class Place(Struct, frozen=True, gc=False):
+class DocumentAddress(Struct, frozen=True, gc=False):
     """Only both together name a document: each shard can hold one with the same id."""
 
     id: str
@@ -30,7 +30,7 @@ class Place(Struct, frozen=True, gc=False):
         return msgspec.json.encode((self.id, self.routing)).decode()
 
     @classmethod
-    def named(cls, name: str) -> "Place":
+    def named(cls, name: str) -> "DocumentAddress":
         return cls(*_decode_place(name)) if name.startswith('["') else cls(name)
 
 
@@ -61,7 +61,7 @@ class _SchemaFacts:
         self.routing_kind = kinds.get(routing or "", "text")
 
 
-class Documents:
+class DocumentBuilder:
     def __init__(self, routing: str | None) -> None:
         self._routing = routing
         self.are_routed = routing is not None
@@ -71,11 +71,11 @@ class Documents:
         """Whether a row's shard depends on more than its key."""
         return self._routing is not None and self._routing not in schema.key
 
-    def place(self, change: Change) -> Place:
+    def place(self, change: Change) -> DocumentAddress:
         """A row with NULL or "" to route by is routed by its id, as if the view had no `routing`."""
         facts = self._facts_of(change.schema)
         routing = self._routing and self._routing_text(change, facts, self._routing)
-        return Place(document_id(facts.key_text(change.key)), document_id(routing) if routing else None)
+        return DocumentAddress(document_id(facts.key_text(change.key)), document_id(routing) if routing else None)
 
     def source(self, schema: Schema, row: bytes) -> bytes:
         renamed = _renamed_in_row(tuple(decode_row(row))) if schema.open else self._facts_of(schema).renamed

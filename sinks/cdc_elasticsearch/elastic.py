@@ -3,7 +3,14 @@
 from typing import Any, ClassVar
 
 from cdc_elasticsearch.field_types import MAX_KEYWORD
-from cdc_elasticsearch.transport import REQUEST_SECONDS, Address, LimitedPool, OtherProduct, Transport, Unreachable
+from cdc_elasticsearch.transport import (
+    REQUEST_SECONDS,
+    LimitedPool,
+    OtherProduct,
+    SearchEndpoint,
+    Transport,
+    Unreachable,
+)
 
 
 class _Untouched:
@@ -22,7 +29,7 @@ class ElasticTransport(Transport):
     flat_field: ClassVar = {"type": "flattened", "ignore_above": MAX_KEYWORD, "depth_limit": 1000}
     open_point, close_point, point_id = "_pit", "/_pit", "id"
 
-    def __init__(self, address: Address, max_answer_bytes: int | None) -> None:
+    def __init__(self, address: SearchEndpoint, max_answer_bytes: int | None) -> None:
         from elasticsearch import Elasticsearch
 
         untouched: Any = _Untouched()

@@ -1,9 +1,9 @@
 """Fits any JSON into a field that indexes all of an object's values. Such a field takes only objects."""
 
 import msgspec
+from more_itertools import chunked
 from msgspec import Raw
 
-from cdc.batching import batched
 from cdc.rows import decode_row
 
 # A path and its value make one term, which has at most 32766 bytes with the field's own name.
@@ -39,4 +39,4 @@ def _fitted(value: bytes, path_bytes: int, skips_long_strings: bool) -> bytes:
 
 
 def _in_pieces(value: bytes) -> bytes:
-    return _encode({"_json": ["".join(piece) for piece in batched(value.decode(), _PIECE_CHARACTERS)]})
+    return _encode({"_json": ["".join(piece) for piece in chunked(value.decode(), _PIECE_CHARACTERS)]})

@@ -13,8 +13,7 @@ import msgspec
 from msgspec import Raw
 
 from cdc import Column, Schema, Type
-from cdc.event import NULL
-from cdc.rows import decode_row
+from cdc.rows import NULL, decode_row
 from cdc_elasticsearch import flat_json
 from cdc_elasticsearch.field_types import FLAT_TYPES, MAX_KEYWORD, Field
 from cdc_elasticsearch.geometry import DEGREE_SRIDS, WkbReader

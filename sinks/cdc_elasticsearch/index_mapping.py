@@ -7,14 +7,14 @@ from typing import Any
 from cdc import Change, Schema
 from cdc_elasticsearch import forms, large_integers, mappings, overrides
 from cdc_elasticsearch.bulk import IndexGone
-from cdc_elasticsearch.client import Client, Refused
+from cdc_elasticsearch.client import HttpRefusal, SearchClient
 from cdc_elasticsearch.field_types import Fields
 from cdc_elasticsearch.index_settings import EXCLUDE_VECTORS
 from cdc_elasticsearch.indexes import META_KEY
 
 
 class IndexMapping:
-    def __init__(self, client: Client, index: str) -> None:
+    def __init__(self, client: SearchClient, index: str) -> None:
         self._client = client
         self._index = index
         self._defaults = mappings.Defaults(client.dialect)
@@ -51,7 +51,7 @@ class IndexMapping:
         if not self._is_dynamic or "dynamic_templates" in self._theirs:
             return
         if fields := large_integers.new_fields([change.row for change in changes if change.row], self._mapped):
-            with suppress(Refused):  # another worker was first, or the row itself will be refused
+            with suppress(HttpRefusal):  # another worker was first, or the row itself will be refused
                 self._client.request("PUT", f"/{self._index}/_mapping", {"properties": fields}, expect=(400,))
             self._read()
             self._forms.clear()
@@ -80,5 +80,5 @@ class IndexMapping:
     def _read(self) -> None:
         try:
             self._root = self._client.request("GET", f"/{self._index}/_mapping", expect=(404,))[self._index]["mappings"]
-        except Refused:
+        except HttpRefusal:
             raise IndexGone(f"The index {self._index} is gone.") from None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from cdc.config.settings import invalid
+from cdc.settings import invalid
 from cdc_elasticsearch.mappings import MAX_DEPTH, MAX_FIELDS
 
 GC_DELETES = "index.gc_deletes"

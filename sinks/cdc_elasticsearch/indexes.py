@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from cdc import FatalError, Origin, TransientError
 from cdc.stored import FORMAT, open_stored
-from cdc_elasticsearch.client import Client, Refused
+from cdc_elasticsearch.client import HttpRefusal, SearchClient
 
 META_KEY = "headrace"
 
@@ -25,7 +25,7 @@ _LISTED = "*.aliases,*.mappings._meta," + ",".join(
 )
 
 
-class Meta(Struct, frozen=True):
+class IndexMeta(Struct, frozen=True):
     owner: str
     origin: Origin
     definition: dict[str, Any]
@@ -35,14 +35,14 @@ class Meta(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Index:
+class ViewIndex:
     name: str
     number: int | None  # None for a copy that someone else has named
     uuid: str
     history: str | None  # only on an index that a snapshot was restored over
     gc_deletes: str | None
     aliases: Collection[str]
-    meta: Meta
+    meta: IndexMeta
 
     @property
     def identity(self) -> str:
@@ -61,12 +61,12 @@ def write_alias(index: str) -> str:
     return f"{index}-write"
 
 
-def refresh(client: Client, index: str) -> None:
+def refresh(client: SearchClient, index: str) -> None:
     if client.request("POST", f"/{index}/_refresh")["_shards"]["failed"]:
         raise TransientError(f"Some shards of {index} failed to refresh.")
 
 
-def views_of(client: Client, owner_prefix: str) -> dict[tuple[str, str], list[str]]:
+def views_of(client: SearchClient, owner_prefix: str) -> dict[tuple[str, str], list[str]]:
     """By owner and alias, the ids of the topics that filled the indexes of each owner whose name starts so."""
     wanted = ",".join(f"*.mappings._meta.{META_KEY}.{field}" for field in ("owner", "origin.topic_id"))
     listed = client.request("GET", "/*-cdc-*/_mapping", expand_wildcards="all", filter_path=wanted)
@@ -78,15 +78,15 @@ def views_of(client: Client, owner_prefix: str) -> dict[tuple[str, str], list[st
     return found
 
 
-class Indexes:
-    def __init__(self, client: Client, alias: str, owner: str) -> None:
+class ViewIndexes:
+    def __init__(self, client: SearchClient, alias: str, owner: str) -> None:
         self.alias = alias
         self.previous_alias = f"{alias}-cdc-previous"
         self._client = client
         self._owner = owner
         self._numbered = rf"{re.escape(alias)}-cdc-(\d+)"
 
-    def all(self) -> list[Index]:
+    def all(self) -> list[ViewIndex]:
         """Oldest first. Anything that has one of our names and is not ours stops the view."""
         path = f"/{self.alias},{self.alias}-cdc-*"
         listed = self._client.request(
@@ -99,24 +99,26 @@ class Indexes:
             if not (numbered or name == self.alias or self.alias in aliases):
                 continue
             stored = description.get("mappings", {}).get("_meta", {}).get(META_KEY)
-            meta = open_stored(msgspec.json.encode(stored), Meta, f"The _meta of {name}") if stored else None
+            meta = open_stored(msgspec.json.encode(stored), IndexMeta, f"The _meta of {name}") if stored else None
             if name == self.alias or meta is None or meta.owner != self._owner:
                 raise self._taken_by(name)
             settings = description["settings"]["index"]
             number, history = int(numbered[1]) if numbered else None, settings.get("history", {}).get("uuid")
-            indexes.append(Index(name, number, settings["uuid"], history, settings.get("gc_deletes"), aliases, meta))
+            indexes.append(
+                ViewIndex(name, number, settings["uuid"], history, settings.get("gc_deletes"), aliases, meta)
+            )
         return sorted(indexes, key=lambda index: index.number or 0)
 
-    def next_name(self, indexes: Iterable[Index]) -> str:
+    def next_name(self, indexes: Iterable[ViewIndex]) -> str:
         return f"{self.alias}-cdc-{max((index.number or 0 for index in indexes), default=0) + 1}"
 
-    def note_uuid(self, index: Index) -> None:
+    def note_uuid(self, index: ViewIndex) -> None:
         if index.meta.uuid is None:
             meta = self._client.request("GET", f"/{index.name}/_mapping")[index.name]["mappings"]["_meta"]
             meta[META_KEY]["uuid"] = index.uuid
             self._client.request("PUT", f"/{index.name}/_mapping", {"_meta": meta})
 
-    def switch_to(self, target: Index, indexes: Collection[Index]) -> None:
+    def switch_to(self, target: ViewIndex, indexes: Collection[ViewIndex]) -> None:
         """In one step. The index that was live becomes the previous one, and any other of ours goes."""
         others = [index for index in indexes if index is not target]
         # If the target is live already, the others were restored beside it, and the previous one stays what it is.
@@ -131,7 +133,7 @@ class Indexes:
                 actions += self._assign(index) if index.number is None else [{"remove_index": {"index": index.name}}]
         self._client.request("POST", "/_aliases", {"actions": actions})
 
-    def fill_only(self, target: str, indexes: Iterable[Index]) -> None:
+    def fill_only(self, target: str, indexes: Iterable[ViewIndex]) -> None:
         """Give it its write alias, and give up any other that is being filled."""
         actions: list[dict[str, Any]] = [{"add": {"index": target, "alias": write_alias(target)}}]
         for index in indexes:
@@ -143,7 +145,7 @@ class Indexes:
                 actions.append({"remove_index": {"index": index.name}})
         self._client.request("POST", "/_aliases", {"actions": actions})
 
-    def discard(self, index: Index) -> None:
+    def discard(self, index: ViewIndex) -> None:
         """One that a rollback had reopened becomes the previous one again."""
         if index.written and self.previous_alias in index.aliases:
             self._client.request("POST", "/_aliases", {"actions": self._assign(index, self.previous_alias)})
@@ -167,10 +169,10 @@ class Indexes:
             refresh(self._client, name)
             if self._client.request("GET", f"/{name}/_count")["count"]:
                 raise self._taken_by(name)
-            with suppress(Refused):  # another worker was first, and the name may be an alias by now
+            with suppress(HttpRefusal):  # another worker was first, and the name may be an alias by now
                 self._client.request("DELETE", f"/{name}", expect=(400, 404))
 
-    def _assign(self, index: Index, *wanted: str) -> list[dict[str, Any]]:
+    def _assign(self, index: ViewIndex, *wanted: str) -> list[dict[str, Any]]:
         """The actions that leave it with just these of our aliases. They fail if another worker was first."""
         actions: list[dict[str, Any]] = [
             {"add": {"index": index.name, "alias": alias}} for alias in wanted if alias not in index.aliases

@@ -2,10 +2,53 @@
 
 from typing import Any, ClassVar
 
-from cdc import FatalError
-from cdc_elasticsearch.sigv4 import Signer
+from cdc import FatalError, TransientError
 from cdc_elasticsearch.sink import ElasticsearchSink
-from cdc_elasticsearch.transport import REQUEST_SECONDS, Address, LimitedPool, OtherProduct, Transport, Unreachable
+from cdc_elasticsearch.transport import (
+    REQUEST_SECONDS,
+    LimitedPool,
+    OtherProduct,
+    SearchEndpoint,
+    Transport,
+    Unreachable,
+)
+
+# JOINED: Signs requests to Amazon OpenSearch Service, with the credentials that AWS's own library finds and renews.
+
+
+class SigV4Signer:
+    def __init__(self, region: str) -> None:
+        try:
+            from botocore.session import Session
+        except ModuleNotFoundError:
+            raise FatalError(
+                "`aws_iam` needs the package botocore.",
+                "Install Headrace with its `aws` extra: pip install '.[aws]' in a clone.",
+            ) from None
+        self._session = Session()
+        self._region = region
+
+    def headers(self, method: str, url: str, body: bytes | None) -> dict[str, str]:
+        from botocore.auth import SigV4Auth
+        from botocore.awsrequest import AWSRequest
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        try:
+            credentials = self._session.get_credentials()
+            if credentials is None:
+                raise FatalError(
+                    "`aws_iam` is set, and no AWS credentials were found.",
+                    "Give this machine or container an IAM role, or set AWS_PROFILE or AWS_ACCESS_KEY_ID.",
+                )
+            frozen = credentials.get_frozen_credentials()
+        except (BotoCoreError, ClientError) as error:
+            raise TransientError(f"Cannot get AWS credentials: {error}") from None
+        request = AWSRequest(method, url, data=body)
+        SigV4Auth(frozen, "es", self._region).add_auth(request)
+        return {name.lower(): value for name, value in request.headers.items()}
+
+
+# JOINED: The sink for OpenSearch, which differs from that for Elasticsearch only in its transport.
 
 
 class OpenSearchTransport(Transport):
@@ -16,7 +59,7 @@ class OpenSearchTransport(Transport):
     open_point = "_search/point_in_time"
     close_point, point_id = f"/{open_point}", "pit_id"
 
-    def __init__(self, address: Address, max_answer_bytes: int | None) -> None:
+    def __init__(self, address: SearchEndpoint, max_answer_bytes: int | None) -> None:
         try:
             from opensearchpy import Urllib3HttpConnection
         except ModuleNotFoundError:
@@ -24,7 +67,7 @@ class OpenSearchTransport(Transport):
                 "A sink of `type: opensearch` needs the package opensearch-py.",
                 "Install Headrace with its `opensearch` extra: pip install '.[opensearch]' in a clone.",
             ) from None
-        self._signer = Signer(address.aws_region) if address.aws_region else None
+        self._signer = SigV4Signer(address.aws_region) if address.aws_region else None
         self._url = f"{address.scheme}://{address}{address.prefix}"
         self._library: Any = Urllib3HttpConnection(
             address.host,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cdc.config.settings import invalid
+from cdc.settings import invalid
 from cdc_elasticsearch.field_types import FLAT_TYPES, Field, Fields
 from cdc_elasticsearch.indexes import META_KEY
 from cdc_elasticsearch.mappings import expand, is_object

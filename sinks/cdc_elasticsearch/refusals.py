@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cdc import FatalError, Finding
-from cdc_elasticsearch.client import Client, Refused
+from cdc_elasticsearch.client import HttpRefusal, SearchClient
 from cdc_elasticsearch.settings import ElasticsearchSettings
 
 _CANNOT_TELL = (400, 401, 403, 404, 405)  # these questions need rights on the whole cluster, which we do not ask for
@@ -15,7 +15,7 @@ _BUILT_IN_TEMPLATES = {
 _FOR_DATA_STREAMS = re.compile(r"name \[(.*)\], because it matches with template \[(.*)\] that creates data streams")
 
 
-def foreseen(client: Client, settings: ElasticsearchSettings) -> list[Finding]:
+def foreseen(client: SearchClient, settings: ElasticsearchSettings) -> list[Finding]:
     if (_ask(client, "/") or {}).get("version", {}).get("build_flavor") == "serverless":
         return [Finding.of(_serverless(client), ("url",))]
     templates, findings = _templates(client), []
@@ -30,7 +30,7 @@ def foreseen(client: Client, settings: ElasticsearchSettings) -> list[Finding]:
     return findings
 
 
-def explained(client: Client, owner: str, refused: Refused) -> FatalError:
+def explained(client: SearchClient, owner: str, refused: HttpRefusal) -> FatalError:
     if "in serverless mode" in refused.reason:
         return _serverless(client)
     if names := _FOR_DATA_STREAMS.search(refused.reason):
@@ -41,7 +41,7 @@ def explained(client: Client, owner: str, refused: Refused) -> FatalError:
     )
 
 
-def _templates(client: Client) -> Mapping[str, Mapping[str, Any]]:
+def _templates(client: SearchClient) -> Mapping[str, Mapping[str, Any]]:
     wanted = ",".join(f"*.index_template.{key}" for key in ("index_patterns", "priority", "data_stream"))
     if (listed := _ask(client, "/_index_template", filter_path=f"*.name,{wanted}")) is None:
         return _BUILT_IN_TEMPLATES if client.dialect.has_built_in_templates else {}
@@ -52,14 +52,14 @@ def _matches(template: Mapping[str, Any], index: str) -> bool:
     return any(re.fullmatch(re.escape(pattern).replace(r"\*", ".*"), index) for pattern in template["index_patterns"])
 
 
-def _ask(client: Client, path: str, **query: str) -> dict[str, Any] | None:
+def _ask(client: SearchClient, path: str, **query: str) -> dict[str, Any] | None:
     try:
         return client.decode(client.send("GET", path, None, _CANNOT_TELL, query), dict[str, Any])
-    except Refused:
+    except HttpRefusal:
         return None
 
 
-def _serverless(client: Client) -> FatalError:
+def _serverless(client: SearchClient) -> FatalError:
     return FatalError(
         f"{client.server} is an Elastic Cloud Serverless project, where index.gc_deletes cannot be set. "
         "Without it, a late write could bring a deleted row back.",
@@ -67,7 +67,7 @@ def _serverless(client: Client) -> FatalError:
     )
 
 
-def _data_streams_only(client: Client, index: str, template: str) -> FatalError:
+def _data_streams_only(client: SearchClient, index: str, template: str) -> FatalError:
     return FatalError(
         f"{client.server} will not make the index {index}: its template '{template}' keeps that name for data streams.",
         "Give the view an `index:` that the template does not match, such as one with a prefix of your own.",

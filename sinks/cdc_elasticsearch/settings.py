@@ -10,8 +10,8 @@ import msgspec
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from cdc import SinkSettings, ViewSettings
-from cdc.config.settings import AwsIam, AwsIamSettings, Name, invalid, is_host
-from cdc.config.tls import TlsSettings
+from cdc.settings import AwsIam, AwsIamSettings, Name, invalid, is_host
+from cdc.tls import TlsSettings
 from cdc_elasticsearch import index_settings, overrides
 
 OWN_KEYS = ("mappings", "settings", "routing", "pipeline")  # of an index's definition, beside its shaping

@@ -1,9 +1,9 @@
 """Asks the server about an index's shards, whose choice by routing is its own affair."""
 
-from cdc_elasticsearch.client import Client
+from cdc_elasticsearch.client import SearchClient
 
 
-def shards_of(client: Client, index: str, routing: str | None = None) -> set[int]:
+def shards_of(client: SearchClient, index: str, routing: str | None = None) -> set[int]:
     """All of them, or the one that `routing` leads to."""
     if routing is None:
         answer = client.request("GET", f"/{index}/_settings/index.number_of_shards")

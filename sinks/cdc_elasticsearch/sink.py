@@ -1,16 +1,45 @@
-"""The `Sink` for Elasticsearch."""
+"""The sink for Elasticsearch, and the checks of its server."""
 
 from typing import ClassVar
 
 from cdc import CdcError, Finding, Orphan, Sink, View
 from cdc_elasticsearch import refusals
-from cdc_elasticsearch.client import Client
+from cdc_elasticsearch.client import HttpRefusal, SearchClient
 from cdc_elasticsearch.elastic import ElasticTransport
-from cdc_elasticsearch.indexes import Indexes, views_of
-from cdc_elasticsearch.privileges import missing_privileges
+from cdc_elasticsearch.indexes import ViewIndexes, views_of
 from cdc_elasticsearch.settings import ElasticsearchSettings
-from cdc_elasticsearch.transport import Address, Transport
+from cdc_elasticsearch.transport import SearchEndpoint, Transport
 from cdc_elasticsearch.view import ElasticsearchView
+
+# JOINED: Asks Elasticsearch which privileges we lack. Its listings would only leave out what we may not see.
+
+_ON_INDEXES = ["manage", "read", "write"]
+_FOR_PIPELINES = "read_pipeline"
+_CANNOT_TELL = (400, 403, 404, 405, 500)  # security is off, or a proxy stands in for it
+
+
+def missing_privileges(client: SearchClient, settings: ElasticsearchSettings) -> list[Finding]:
+    names = {view: [settings.alias(view), f"{settings.alias(view)}-cdc-*"] for view in settings.views}
+    question = {
+        "cluster": [_FOR_PIPELINES],
+        "index": [{"names": each, "privileges": _ON_INDEXES} for each in names.values()],
+    }
+    try:
+        held = client.request("POST", "/_security/user/_has_privileges", question, expect=_CANNOT_TELL)
+    except HttpRefusal:
+        return []
+    findings = []
+    for view, own in names.items():
+        lacking = {name: [each for each in _ON_INDEXES if not held["index"][name][each]] for name in own}
+        if settings.views[view].pipeline and not held["cluster"][_FOR_PIPELINES]:
+            lacking["the cluster"] = [_FOR_PIPELINES]
+        if listed := "; ".join(f"{', '.join(each)} on {name}" for name, each in lacking.items() if each):
+            problem = f"{client.server} does not grant us {listed}."
+            findings.append(Finding(problem, "Grant what docs/security.md lists.", ("views", view)))
+    return findings
+
+
+# JOINED: The `Sink` for Elasticsearch.
 
 
 class ElasticsearchSink(Sink):
@@ -20,8 +49,8 @@ class ElasticsearchSink(Sink):
     def __init__(self, pipeline: str, name: str, settings: ElasticsearchSettings) -> None:
         super().__init__(pipeline, name, settings)
         self._settings = settings
-        self._address = Address.of(settings)
-        self._client = Client(self._address, self.transport)
+        self._address = SearchEndpoint.of(settings)
+        self._client = SearchClient(self._address, self.transport)
 
     def check(self) -> list[Finding]:
         try:
@@ -48,7 +77,7 @@ class ElasticsearchSink(Sink):
         ]
 
     def remove(self, orphan: Orphan) -> None:
-        Indexes(self._client, orphan.name, self._owner(orphan.view)).destroy()
+        ViewIndexes(self._client, orphan.name, self._owner(orphan.view)).destroy()
 
     def _owner(self, view: str) -> str:
         return f"{self.pipeline}.{self.name}.{view}"

@@ -7,24 +7,26 @@ import re
 from collections.abc import Sequence
 
 from cdc_elasticsearch import bulk
-from cdc_elasticsearch.client import Client
-from cdc_elasticsearch.documents import Place
+from cdc_elasticsearch.client import SearchClient
+from cdc_elasticsearch.documents import DocumentAddress
 from cdc_elasticsearch.index_settings import GC_DELETES, with_defaults
-from cdc_elasticsearch.indexes import Index, refresh
+from cdc_elasticsearch.indexes import ViewIndex, refresh
 
 FORGET_AT_ONCE = "-1"  # no user's setting can be this, so a worker that finds it knows to put it right
 
 _CURRENT_VERSION = re.compile(r".*current version \[(\d+)\]", re.DOTALL)
 
 
-def ahead(client: Client, index: Index, places: Sequence[Place], newest_version: int) -> list[Place]:
+def ahead(
+    client: SearchClient, index: ViewIndex, places: Sequence[DocumentAddress], newest_version: int
+) -> list[DocumentAddress]:
     """Those with a higher version. Only the refusal of a write tells a delete's, and version 0 replaces nothing."""
-    results = bulk.delete(client, index.name, [bulk.Write(place, 0) for place in places])
+    results = bulk.delete(client, index.name, [bulk.BulkAction(place, 0) for place in places])
     versions = (_CURRENT_VERSION.match(result.error["reason"]) if result.error else None for result in results)
     return [place for place, held in zip(places, versions, strict=True) if held and int(held[1]) > newest_version]
 
 
-def forget(client: Client, index: Index) -> None:
+def forget(client: SearchClient, index: ViewIndex) -> None:
     try:
         _set(client, index, FORGET_AT_ONCE)
         refresh(client, index.name)  # which is when they are dropped
@@ -32,9 +34,9 @@ def forget(client: Client, index: Index) -> None:
         remember(client, index)
 
 
-def remember(client: Client, index: Index) -> None:
+def remember(client: SearchClient, index: ViewIndex) -> None:
     _set(client, index, with_defaults(index.meta.definition.get("settings", {}))[GC_DELETES])
 
 
-def _set(client: Client, index: Index, duration: str) -> None:
+def _set(client: SearchClient, index: ViewIndex, duration: str) -> None:
     client.request("PUT", f"/{index.name}/_settings", {GC_DELETES: duration})

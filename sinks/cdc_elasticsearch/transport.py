@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 from urllib.parse import unquote, urlsplit
 
-from cdc.config.tls import TlsSettings
+from cdc.tls import TlsSettings
 
 if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse, HTTPConnectionPool
@@ -20,7 +20,7 @@ OVERLOADED = 429
 
 
 @dataclass(frozen=True)
-class Address:
+class SearchEndpoint:
     scheme: str
     host: str
     port: int
@@ -75,7 +75,7 @@ class Transport(ABC):
     point_id: ClassVar[str]
 
     @abstractmethod
-    def __init__(self, address: Address, max_answer_bytes: int | None) -> None:
+    def __init__(self, address: SearchEndpoint, max_answer_bytes: int | None) -> None:
         """A longer answer is not read, and has the status `TOO_LARGE`."""
 
     @abstractmethod

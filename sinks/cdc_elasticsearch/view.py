@@ -1,23 +1,113 @@
-"""A view in Elasticsearch: an alias over one index a generation."""
+"""A view in Elasticsearch: an alias over one index for each generation."""
 
 import time
 from collections.abc import Collection, Mapping, Sequence
-from itertools import chain
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import chain, count
 from typing import Any
 
 import msgspec
+from more_itertools import chunked
+from msgspec.structs import replace
 
 from cdc import Batch, FatalError, Finding, Generation, Inspector, Origin, Rejection, Schema, TransientError, View
-from cdc.batching import batched
-from cdc.config.settings import suggest
+from cdc.settings import did_you_mean
 from cdc_elasticsearch import bulk, index_settings, mappings, overrides, refusals, tombstones
-from cdc_elasticsearch.client import Client, Refused
-from cdc_elasticsearch.documents import Documents, possible_ids
+from cdc_elasticsearch.bulk import BulkAction, BulkOutcome, BulkResult
+from cdc_elasticsearch.client import HttpRefusal, SearchClient, describe
+from cdc_elasticsearch.documents import DocumentAddress, DocumentBuilder, possible_ids
+from cdc_elasticsearch.forms import WouldBeTruncated
 from cdc_elasticsearch.index_mapping import IndexMapping
-from cdc_elasticsearch.indexes import META_KEY, Index, Indexes, Meta, refresh, write_alias
+from cdc_elasticsearch.indexes import META_KEY, IndexMeta, ViewIndex, ViewIndexes, refresh, write_alias
+from cdc_elasticsearch.ingest import IngestPipeline
 from cdc_elasticsearch.inspector import IndexInspector
 from cdc_elasticsearch.settings import OWN_KEYS, IndexSettings
-from cdc_elasticsearch.writer import Writer
+from cdc_elasticsearch.shards import shards_of
+
+# JOINED: Applies a batch to an index, and leaves each row in one place at most.
+
+CHANGES_A_REQUEST = 1000
+REQUESTS_IN_FLIGHT = 4
+_DELETES_A_REQUEST = 10_000
+
+
+class IndexWriter:
+    def __init__(self, client: SearchClient, documents: DocumentBuilder, pipeline: str | None) -> None:
+        self._client = client
+        self._documents = documents
+        self._pipeline = pipeline
+        self._routings: dict[str, list[str]] = {}
+        self._mappings: dict[str, IndexMapping] = {}
+
+    def write(self, generation: Generation, batch: Batch) -> list[Rejection]:
+        """Versions make the order of the requests irrelevant. None is in flight once this has ended."""
+        self._mappings.setdefault(generation.id, IndexMapping(self._client, generation.name))
+        self._mappings[generation.id].add_large_integers(batch.changes)
+        parts = [replace(batch, changes=changes) for changes in chunked(batch.changes, CHANGES_A_REQUEST)]
+        if len(parts) == 1:
+            return self._write_part(generation, batch)
+        with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as threads:
+            return [each for part in threads.map(partial(self._write_part, generation), parts) for each in part]
+
+    def _write_part(self, generation: Generation, batch: Batch) -> list[Rejection]:
+        mapping = self._mappings[generation.id]
+        changes, writes, rejections = [], [], []
+        for change in batch.changes:
+            try:
+                source = change.row and self._documents.source(change.schema, mapping.form(change.schema)(change.row))
+            except WouldBeTruncated as why:
+                rejections.append(Rejection(change, str(why)))
+            else:
+                changes.append(change)
+                writes.append(BulkAction(self._documents.place(change), change.version, source))
+        return rejections + self._send(generation, replace(batch, changes=changes), writes)
+
+    def _send(self, generation: Generation, batch: Batch, writes: Sequence[BulkAction]) -> list[Rejection]:
+        index = generation.name
+        if self._pipeline:
+            results = IngestPipeline(self._client, self._pipeline, index).write(writes, batch.require_fresh)
+        else:
+            results = bulk.send(self._client, index, writes, batch.require_fresh)
+        # Only for speed: nearly every part is like this, and `_settle` would find nothing to do in it.
+        if not self._documents.are_routed and len(results) == len(writes) and bulk.all_applied(index, results):
+            return []
+        return self._settle(generation, batch, writes, results)
+
+    def _settle(
+        self, generation: Generation, batch: Batch, writes: Sequence[BulkAction], results: Sequence[BulkResult]
+    ) -> list[Rejection]:
+        """Raises if the batch needs a second try. Deletes what rows that moved or were dropped have left behind."""
+        client, index = self._client, generation.name
+        rejections, deletes = [], []
+        for change, write, result in zip(batch.changes, writes, results, strict=True):
+            outcome = bulk.settle(client, index, result)
+            if outcome is BulkOutcome.REJECTED:
+                rejections.append(Rejection(change, describe(result.error)))
+            elif self._documents.can_move(change.schema) and len(routings := self._one_routing_a_shard(generation)) > 1:
+                # Each shard gets each version, as the row or as a delete, and so converges by itself. The row's
+                # own shard has this version by now, and refuses the delete.
+                deletes += [BulkAction(DocumentAddress(write.place.id, routing), write.version) for routing in routings]
+            elif outcome is BulkOutcome.DROPPED:
+                deletes.append(BulkAction(write.place, write.version))
+        for some in chunked(deletes, _DELETES_A_REQUEST):
+            bulk.delete(client, index, some, batch.require_fresh)
+        return rejections
+
+    def _one_routing_a_shard(self, generation: Generation) -> list[str]:
+        if generation.id not in self._routings:
+            unmet, routings = shards_of(self._client, generation.name), []
+            for routing in map(str, count()):
+                if met := unmet & shards_of(self._client, generation.name, routing=routing):
+                    routings.append(routing)
+                    unmet -= met
+                if not unmet:
+                    break
+            self._routings[generation.id] = routings
+        return self._routings[generation.id]
+
+
+# JOINED: A view in Elasticsearch: an alias over one index a generation.
 
 IDS_A_COUNT = 5000
 
@@ -29,22 +119,22 @@ def _whole_count(answer: dict[str, Any]) -> int:
 
 
 class ElasticsearchView(View):
-    def __init__(self, client: Client, alias: str, owner: str, settings: IndexSettings) -> None:
+    def __init__(self, client: SearchClient, alias: str, owner: str, settings: IndexSettings) -> None:
         self._client = client
         self._owner = owner
         self._settings = settings
         self._definition = settings.definition
-        self._indexes = Indexes(client, alias, owner)
+        self._indexes = ViewIndexes(client, alias, owner)
         self._defaults = mappings.Defaults(client.dialect)
-        self._documents = Documents(settings.routing)
-        self._writer = Writer(client, self._documents, settings.pipeline)
-        self._forgetful: dict[str, Index] = {}  # left so by a repair that was killed
+        self._documents = DocumentBuilder(settings.routing)
+        self._writer = IndexWriter(client, self._documents, settings.pipeline)
+        self._forgetful: dict[str, ViewIndex] = {}  # left so by a repair that was killed
 
     def check(self, schema: Schema) -> list[Finding]:
         names = [column.name for column in schema.usable_columns]
         if (routing := self._settings.routing) is None or routing in names or schema.open:
             return []
-        return [Finding(f"`routing` names {routing}, which is no column.", suggest(routing, names), ("routing",))]
+        return [Finding(f"`routing` names {routing}, which is no column.", did_you_mean(routing, names), ("routing",))]
 
     def generations(self) -> list[Generation]:
         indexes = self._indexes.all()
@@ -65,7 +155,7 @@ class ElasticsearchView(View):
             return
         # Two workers that get here together choose the same name, and one of them wins.
         name = self._indexes.next_name(indexes)
-        meta = Meta(self._owner, origin, self._definition, time.time_ns() // 1_000_000)
+        meta = IndexMeta(self._owner, origin, self._definition, time.time_ns() // 1_000_000)
         root = self._defaults.root(schema.columns, dynamic=schema.open or self._settings.pipeline is not None)
         root["_meta"] = {META_KEY: msgspec.to_builtins(meta)}
         aliases = [write_alias(name)]
@@ -125,7 +215,7 @@ class ElasticsearchView(View):
     def served(self, keys: Sequence[bytes] | None = None) -> int:
         if not any(map(self._is_read, self._indexes.all())):
             return 0
-        ids = batched(chain.from_iterable(map(possible_ids, keys or ())), IDS_A_COUNT)
+        ids = chunked(chain.from_iterable(map(possible_ids, keys or ())), IDS_A_COUNT)
         queries = [{"match_all": {}}] if keys is None else ({"ids": {"values": some}} for some in ids)
         answers = (self._client.request("POST", f"/{self._indexes.alias}/_count", {"query": each}) for each in queries)
         return sum(map(_whole_count, answers))
@@ -148,10 +238,10 @@ class ElasticsearchView(View):
     def destroy(self) -> None:
         self._indexes.destroy()
 
-    def _is_read(self, index: Index) -> bool:
+    def _is_read(self, index: ViewIndex) -> bool:
         return self._indexes.alias in index.aliases
 
-    def _generation(self, index: Index, indexes: Collection[Index]) -> Generation:
+    def _generation(self, index: ViewIndex, indexes: Collection[ViewIndex]) -> Generation:
         # A restore can bring the view's alias back on a second index. Ours must then be activated again.
         shares_alias = any(other.restored and self._is_read(other) for other in indexes)
         return Generation(
@@ -164,7 +254,7 @@ class ElasticsearchView(View):
             restored=index.restored,
         )
 
-    def _index(self, name: str) -> Index:
+    def _index(self, name: str) -> ViewIndex:
         for index in self._indexes.all():
             if index.name == name:
                 return index
@@ -180,10 +270,10 @@ class ElasticsearchView(View):
                 raise refusals.explained(self._client, self._owner, refused)
             settings = instead
 
-    def _put(self, path: str, body: dict[str, Any]) -> Refused | None:
+    def _put(self, path: str, body: dict[str, Any]) -> HttpRefusal | None:
         try:
             self._client.request("PUT", path, body, expect=(400,))
-        except Refused as refused:
+        except HttpRefusal as refused:
             if refused.kind == "index_closed_exception":
                 raise self._client.failure(refused) from None
             if refused.kind != "resource_already_exists_exception":

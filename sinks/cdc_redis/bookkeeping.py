@@ -1,28 +1,194 @@
-"""The keys in which a view notes what it has written, and the scripts that work on them."""
+"""The keys in which a view records what it has written."""
 
+import math
+import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import islice
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import msgspec
 import redis
+from msgspec import Struct
 from redis.commands.core import Script
 
-from cdc import TransientError
-from cdc.stored import require_format
+from cdc import Generation, Origin, Schema, TransientError
+from cdc.stored import FORMAT, require_format
 from cdc_redis import scripts
-from cdc_redis.client import redis_errors
-from cdc_redis.meta import Meta
-from cdc_redis.settings import BOOKKEEPING_PREFIX
+from cdc_redis.client import answers_of, keys_like, redis_errors
+from cdc_redis.numbers import NUMBER
+from cdc_redis.settings import BOOKKEEPING_PREFIX, Form, RedisViewSettings
+from cdc_redis.template import KeyTemplate
+
+# JOINED: Which keys a view can make, given its template and the types of its columns.
+
+_DATE = r"[+-]?\d{4,}-\d\d-\d\d"
+_TIME = r"\d\d:\d\d:\d\d[\d.:+Z-]*"
+_SPELLINGS = {
+    name: re.compile(pattern, re.ASCII)
+    for name, pattern in {
+        "boolean": "true|false",
+        "integer": r"0|-?[1-9]\d*",
+        "float": NUMBER,
+        "decimal": NUMBER,
+        "date": f"{_DATE}|-?infinity",
+        "time": _TIME,
+        "timestamp": f"{_DATE}T{_TIME}|-?infinity",
+        "timestamptz": f"{_DATE}T{_TIME}|-?infinity",
+        "uuid": r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}",
+    }.items()
+}
+
+
+class KeyLayout(Struct, frozen=True, dict=True):
+    """All that must be known to tell a view's keys from others. It is kept in the view's meta."""
+
+    key: str
+    row_key: tuple[str, ...] = ()
+    spellings: dict[str, str] = {}  # of the templated columns that cannot hold just any text
+    form: Form | None = msgspec.field(default=None, name="as")
+
+    @classmethod
+    def of(cls, settings: RedisViewSettings, schema: Schema) -> Self:
+        templated = KeyTemplate(settings.key).columns
+        spellings = {
+            column.name: "uuid" if column.type.name == "uuid" else column.type.kind
+            for column in schema.usable_columns
+            if column.name in templated and (column.name in schema.key or not schema.open)
+        }
+        known = {name: each for name, each in spellings.items() if each in _SPELLINGS}
+        return cls(settings.key, schema.key, known, settings.form)
+
+    @classmethod
+    def stored(cls, data: bytes | None) -> Self | None:
+        """None for one that is absent or garbled."""
+        try:
+            layout = msgspec.json.decode(data or b"", type=cls)
+            known = all(
+                name in layout.template.columns and each in _SPELLINGS for name, each in layout.spellings.items()
+            )
+            return layout if layout.template.literals and known else None
+        except (ValueError, msgspec.DecodeError):
+            return None
+
+    @cached_property
+    def template(self) -> KeyTemplate:
+        return KeyTemplate(self.key)
+
+    @cached_property
+    def is_distinctive(self) -> bool:
+        """One that is not, such as `{sku}` or `{tenant}:{id}`, could make nearly any key of an application."""
+        return any(map(str.isalnum, "".join(self.template.literals)))
+
+    def has_template_of(self, other: Self) -> bool:
+        """Whether the two differ in their columns at most."""
+        return self.template.literals == other.template.literals
+
+    def may_share_a_type(self, other: Self) -> bool:
+        """Whether the keys of both could have one Redis type."""
+        forms = {self.form, other.form}
+        return len(forms) == 1 or None in forms or forms == {"hash", "aggregate"}
+
+    def values_in(self, key: str) -> dict[str, str] | None:
+        """None if no row could make this key."""
+        if key.startswith(BOOKKEEPING_PREFIX) or (values := self.template.parse(key)) is None:
+            return None
+        well_spelled = all(_SPELLINGS[each].fullmatch(values[name]) for name, each in self.spellings.items())
+        return values if well_spelled else None
+
+
+# JOINED: A view's `meta` hash, any field of which may be absent or garbled.
+
+# A generation is replayed over the one before it. Then it is filling, and at last live. A destroyed view is clearing.
+REPLAYING, FILLING, LIVE, CLEARING = b"replaying", b"filling", b"live", b"clearing"
+
+TEMPLATE_FIELDS = (b"layout", b"definition", b"former_layouts", b"claim", b"claimed_us")
+
+
+class ViewMeta(msgspec.Struct, frozen=True):
+    fields: Mapping[bytes, bytes]
+
+    @property
+    def generation_id(self) -> bytes:
+        return self.fields.get(b"generation", b"")
+
+    def generation(self, definition: bytes) -> Generation | None:
+        """None also if it is garbled or half destroyed, so that a new generation replaces it."""
+        fields = self.fields
+        try:
+            name, origin = fields[b"generation"].decode(), msgspec.json.decode(fields[b"origin"], type=Origin)
+            state, as_configured = fields[b"state"], fields.get(b"next_definition", fields[b"definition"]) == definition
+            if int(fields[b"format"]) != FORMAT or state not in (REPLAYING, FILLING, LIVE):
+                return None
+            return Generation(name, name, origin, int(fields[b"created_ms"]), state == LIVE, as_configured)
+        except (KeyError, ValueError, msgspec.DecodeError):
+            return None
+
+    @property
+    def origin(self) -> Origin | None:
+        with suppress(ValueError, msgspec.DecodeError):
+            return msgspec.json.decode(self.fields.get(b"origin", b""), type=Origin)
+        return None
+
+    @property
+    def offsets(self) -> dict[int, int]:
+        pairs = ((field.removeprefix(b"offset:"), value) for field, value in self.fields.items())
+        return {int(partition): int(offset) for partition, offset in pairs if partition.isdigit() and offset.isdigit()}
+
+    @property
+    def is_redefining(self) -> bool:
+        """Whether readers still see what another definition wrote."""
+        return b"next_definition" in self.fields
+
+    @property
+    def is_unlisted(self) -> bool:
+        """Whether some of that is yet to be listed in `former`."""
+        return b"unlisted" in self.fields
+
+    @property
+    def is_rekeyed(self) -> bool:
+        """Whether it was written for rows with other ids."""
+        return b"rekeyed" in self.fields
+
+    @property
+    def layout(self) -> KeyLayout | None:
+        return KeyLayout.stored(self.fields.get(b"layout"))
+
+    @property
+    def untyped_layout(self) -> KeyLayout | None:
+        return KeyLayout.stored(self.fields.get(b"definition"))
+
+    @property
+    def former_layouts(self) -> list[KeyLayout]:
+        with suppress(ValueError, msgspec.DecodeError):
+            stored = msgspec.json.decode(self.fields.get(b"former_layouts", b""), type=list[msgspec.Raw])
+            return [layout for each in stored if (layout := KeyLayout.stored(bytes(each)))]
+        return []
+
+    @property
+    def layouts(self) -> list[KeyLayout]:
+        """Of all the keys that the view may have, the newest first."""
+        return [layout for layout in (self.layout or self.untyped_layout, *self.former_layouts) if layout]
+
+    def holds(self, layout: KeyLayout) -> bool:
+        return any(map(layout.has_template_of, self.layouts))
+
+    def claimed_at(self, layout: KeyLayout) -> float:
+        """When it asked for this template, if it did."""
+        claim, at = KeyLayout.stored(self.fields.get(b"claim")), self.fields.get(b"claimed_us", b"")
+        return int(at) if claim and claim.has_template_of(layout) and at.isdigit() else math.inf
+
+
+# JOINED: The keys in which a view notes what it has written, and the scripts that work on them.
 
 Argument = bytes | str | int
 
 PARTS = ("meta", "rows", "deleted", "totals", "recounted", "deferred", "former")
 
 
-class Entry(msgspec.Struct, omit_defaults=True, gc=False):
+class RowEntry(msgspec.Struct, omit_defaults=True, gc=False):
     """Enough to take a row's contribution back, with no need for the old row. A deleted row has no `form`."""
 
     version: str = msgspec.field(name="v")
@@ -35,7 +201,7 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     expires: str | None = None  # set by the script, on the server's clock
 
 
-_decode_entry = msgspec.json.Decoder(Entry).decode
+_decode_entry = msgspec.json.Decoder(RowEntry).decode
 
 
 def require_present(answer: object) -> None:
@@ -98,17 +264,17 @@ class Bookkeeping:
         for part in ("members", "keys"):
             self.run_pages("sweep_former", generation, state, part)
 
-    def meta(self) -> Meta:
+    def meta(self) -> ViewMeta:
         meta = {field: value for page in self._pages(self.meta_key) for field, value in page.items()}
         if meta.get(b"format", b"").isdigit():
             require_format(int(meta[b"format"]), f"The key {self.meta_key}")
-        return Meta(meta)
+        return ViewMeta(meta)
 
     def has_rows(self) -> bool:
         with redis_errors(self.client):
             return bool(self.client.exists(self._rows, self._totals, self._former))
 
-    def entries(self) -> Iterator[tuple[bytes, Entry]]:
+    def entries(self) -> Iterator[tuple[bytes, RowEntry]]:
         """By row. One that is garbled counts as none, as it does for the scripts."""
         for page in self._pages(self._rows):
             for row, text in page.items():
@@ -137,3 +303,28 @@ class Bookkeeping:
                 yield page
                 if not cursor:
                     return
+
+
+# JOINED: The other views in one Redis, of any pipeline, as far as our user may read their meta.
+
+
+def neighbours_of(books: Bookkeeping) -> dict[str, ViewMeta]:
+    """By owner, with only the fields that tell of templates."""
+    client = books.client
+    keys = sorted(set(keys_like(client, f"{BOOKKEEPING_PREFIX}*:meta")) - {books.meta_key.encode()})
+    with redis_errors(client), client.pipeline(transaction=False) as calls:
+        for key in keys:
+            calls.hmget(key, TEMPLATE_FIELDS)
+        answers = answers_of(calls, despite="WRONGTYPE|permission")
+    owners = (key.decode(errors="replace").removeprefix(BOOKKEEPING_PREFIX).removesuffix(":meta") for key in keys)
+    return {
+        owner: ViewMeta({field: value for field, value in zip(TEMPLATE_FIELDS, values, strict=True) if value})
+        for owner, values in zip(owners, answers, strict=True)
+        if values
+    }
+
+
+def sharers_of(books: Bookkeeping, layouts: Sequence[KeyLayout]) -> list[str]:
+    """The bookkeeping prefixes of those that have one of these templates too, as release 0.1.0 allowed."""
+    neighbours = neighbours_of(books) if layouts else {}
+    return [prefix_of(owner) for owner, meta in neighbours.items() if any(map(meta.holds, layouts))]

@@ -1,26 +1,31 @@
-"""Whether a view's settings fit its rows, and the views beside it."""
+"""Checks a view's settings against its rows, and its key template against what Redis holds."""
 
 from collections.abc import Iterator, Mapping
 
+import msgspec
+
 from cdc import Finding, Kind, Schema
-from cdc.config.settings import suggest
-from cdc.finding import Place
-from cdc_redis.layout import Layout
+from cdc.errors import KeyPath
+from cdc.settings import did_you_mean
+from cdc_redis.bookkeeping import Bookkeeping, KeyLayout, ViewMeta, neighbours_of
+from cdc_redis.keyspace import Keyspace
 from cdc_redis.settings import RedisViewSettings
-from cdc_redis.template import Template
+from cdc_redis.template import KeyTemplate
+
+# JOINED: Whether a view's settings fit its rows, and the views beside it.
 
 _AMOUNTS: tuple[Kind, ...] = ("integer", "decimal", "float")
 _SCORES: tuple[Kind, ...] = (*_AMOUNTS, "date", "timestamp", "timestamptz")
 
 
-def check_view(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str, Layout]) -> list[Finding]:
+def check_view(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str, KeyLayout]) -> list[Finding]:
     return list(_columns(settings, schema)) or [*_row_key(settings, schema), *_overlaps(settings, schema, siblings)]
 
 
 def _columns(settings: RedisViewSettings, schema: Schema) -> Iterator[Finding]:
-    uses: list[tuple[Place, str, tuple[Kind, ...]]] = []
+    uses: list[tuple[KeyPath, str, tuple[Kind, ...]]] = []
     for setting, template in (("key", settings.key), ("member", settings.member)):
-        uses += [((setting,), name, ()) for name in Template(template or "").columns]
+        uses += [((setting,), name, ()) for name in KeyTemplate(template or "").columns]
     if settings.score is not None:
         uses.append((("score",), settings.score, _SCORES))
     uses += [(("sum", field), name, _AMOUNTS) for field, name in settings.sum.items()]
@@ -33,14 +38,14 @@ def _columns(settings: RedisViewSettings, schema: Schema) -> Iterator[Finding]:
         elif schema.open:
             continue  # each row is judged as it comes
         elif name not in names:
-            yield Finding(f"The rows have no column '{name}'.", suggest(name, names), at)
+            yield Finding(f"The rows have no column '{name}'.", did_you_mean(name, names), at)
         elif kinds and (found := schema.type_of(name)).kind not in kinds:
             wanted = "a number, a date or a timestamp" if kinds == _SCORES else "a number"
             yield Finding(f"The column '{name}' is of type {found.name}.", f"Name one that holds {wanted}.", at)
 
 
 def _row_key(settings: RedisViewSettings, schema: Schema) -> Iterator[Finding]:
-    templated = Template(settings.key).columns + Template(settings.member or "").columns
+    templated = KeyTemplate(settings.key).columns + KeyTemplate(settings.member or "").columns
     absent = [name for name in schema.key if name not in templated]
     if absent and settings.form != "aggregate":
         holder, setting = ("The key", "key") if settings.member is None else ("The key and member", "member")
@@ -48,9 +53,9 @@ def _row_key(settings: RedisViewSettings, schema: Schema) -> Iterator[Finding]:
         yield Finding(problem, f"Add {{{absent[0]}}} to it.", (setting,))
 
 
-def _overlaps(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str, Layout]) -> Iterator[Finding]:
+def _overlaps(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str, KeyLayout]) -> Iterator[Finding]:
     """Only this view's types are known here, so of two views it is the one with the wider template that warns."""
-    layout = Layout.of(settings, schema)
+    layout = KeyLayout.of(settings, schema)
     if not layout.is_distinctive:
         problem = "This could make nearly any key, so `cdc verify` cannot tell the view's strays from other keys."
         yield Finding(problem, "Start it with a word of its own, as in product:{id}.", ("key",), "warning")
@@ -64,3 +69,66 @@ def _overlaps(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str
             )
             remedy = "Give each view a prefix that the other's keys cannot start with."
             yield Finding(problem, remedy, ("key",), "warning")
+
+
+# JOINED: Whether a view may start to write under a template: no other view has it, and no one else's keys are there.
+
+
+class TemplateGuard:
+    def __init__(self, books: Bookkeeping, settings: RedisViewSettings, siblings: Mapping[str, KeyLayout]) -> None:
+        self._books = books
+        self._settings = settings
+        self._siblings = siblings
+
+    def obstacle(self, layout: KeyLayout) -> Finding | None:
+        """Changes nothing."""
+        meta = self._books.meta()
+        if meta.holds(layout):
+            return None
+        found = self._other_view(meta, layout) or self._other_keys(meta, layout)
+        # Another worker of this view may have started it meanwhile, and the keys be its own.
+        return None if found and self._books.meta().holds(layout) else found
+
+    def claim(self, meta: ViewMeta, layout: KeyLayout) -> Finding | None:
+        """Claims first and looks afterwards, so that of two views that start together, the later sees the earlier."""
+        if meta.holds(layout):
+            return None
+        self._books.run("claim", [meta.generation_id, msgspec.json.encode(layout)])
+        if found := self.obstacle(layout):
+            self._books.run("claim", [meta.generation_id, ""])
+        return found
+
+    def _other_view(self, meta: ViewMeta, layout: KeyLayout) -> Finding | None:
+        for owner, theirs in neighbours_of(self._books).items():
+            if theirs.holds(layout) or theirs.claimed_at(layout) < meta.claimed_at(layout):
+                return self._taken_by(owner, layout)
+        return None
+
+    def _taken_by(self, owner: str, layout: KeyLayout) -> Finding:
+        scope, _, view = owner.rpartition(":")
+        pipeline, _, sink = scope.partition(":")
+        problem = f"The view {sink}.{view} of the pipeline {pipeline} has the keys {layout.key} in this Redis."
+        if scope != self._books.owner.rpartition(":")[0]:
+            remedy = "Give this view another prefix or another Redis database, or destroy that one first."
+        elif view in self._siblings:
+            remedy = "This view starts once that one has been rebuilt under its new template."
+            return Finding(problem, remedy, ("key",), "warning")
+        else:
+            remedy = f"Name this view {view} to keep them, or remove them with `cdc destroy --orphans`."
+        return Finding(problem, remedy, ("key",))
+
+    def _other_keys(self, meta: ViewMeta, layout: KeyLayout) -> Finding | None:
+        """Keys that may be the view's own are no obstacle: `apply` tells them apart, one by one."""
+        own = meta.layouts
+        if self._settings.adopt or not layout.is_distinctive or (not own and self._books.has_rows()):
+            return None
+        keys = Keyspace(self._books, self._settings, layout, self._siblings.values()).keys_of_no_other_view()
+        texts = (key.decode(errors="surrogateescape") for key in keys)
+        if all(any(each.values_in(text) is not None for each in own) for text in texts):
+            return None
+        return Finding(
+            f"Redis already holds keys under the template {layout.key}, which this view did not write.",
+            "Give the view another prefix, or delete those keys.\n"
+            "To let the view overwrite them, and remove those that no row makes, set `adopt: true`.",
+            ("key",),
+        )

@@ -1,8 +1,9 @@
-"""Connects to Redis, directly or through Sentinel."""
+"""Connects to Redis, directly or through Sentinel, and classifies its errors."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import redis
@@ -10,10 +11,101 @@ from redis import exceptions
 from redis.backoff import NoBackoff
 from redis.connection import SSLConnection, parse_url
 from redis.retry import Retry
+from redis.sentinel import SentinelConnectionPool
 
-from cdc_redis.failures import classify
-from cdc_redis.sentinel import PrimaryPool, Sentinels
-from cdc_redis.settings import RedisSettings
+from cdc import CdcError, FatalError, TransientError
+from cdc.retry import Interval
+from cdc.tls import tls_refusal
+from cdc_redis.settings import RedisSettings, SentinelSettings
+
+# JOINED: Classes the errors of Redis and of its Sentinels.
+
+_QUOTED_ARGUMENTS = re.compile(r" '.*'(?= key)|, with args beginning with: .*", re.DOTALL)  # which hold rows' values
+
+
+def classify(error: exceptions.RedisError, server: str, is_sentinel: bool = False) -> CdcError:
+    address_key, login_keys = (
+        ("`sentinel.hosts`", "`sentinel`") if is_sentinel else ("the host and port in `url`", "`url` or `password`")
+    )
+    # In a pipeline, the client puts the command and its arguments before the server's answer.
+    cause = _QUOTED_ARGUMENTS.sub("", str(error).rpartition(" caused error: ")[2]).rstrip(".")
+    if isinstance(error, exceptions.AuthenticationError) or "AUTH <password>" in cause:
+        return FatalError(f"{server} refused the user or password.", f"Correct them in {login_keys}.")
+    if isinstance(error, exceptions.NoPermissionError) or "ACL failure" in cause:
+        return FatalError(f"{server} refused us: {cause}.", "Grant what docs/security.md lists.")
+    if isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError):
+        # A server that refuses our certificate may hang up before we have read why.
+        remedy = f"Check that it is running, and {address_key}. It may want rediss:// or a client certificate."
+        return tls_refusal(server, cause) or TransientError(f"Cannot reach {server}: {cause}.", remedy)
+    if "unknown command 'SENTINEL'" in cause:
+        return FatalError(f"{server} is a Redis, and no Sentinel.", "Correct the port in `sentinel.hosts`.")
+    return TransientError(f"{server} takes no writes: {cause}.")
+
+
+# JOINED: Follows the primary that Sentinel names.
+
+ANSWER_SECONDS = 2
+ASK_AGAIN_SECONDS = 5
+
+
+class Sentinels:
+    """In place of the library's class, which tells a wrong password or certificate as a missing primary."""
+
+    def __init__(self, settings: SentinelSettings, tls_options: Mapping[str, Any]) -> None:
+        options: dict[str, Any] = {
+            "username": settings.user,
+            "password": settings.password.get_secret_value() if settings.password else None,
+            "socket_timeout": ANSWER_SECONDS,
+            "socket_connect_timeout": ANSWER_SECONDS,
+            "retry": Retry(NoBackoff(), 0),
+            **tls_options,
+        }
+        self._clients = {f"{host}:{port}": redis.Redis(host, port, **options) for host, port in settings.addresses}
+        self._first = ""
+
+    def discover_master(self, name: str) -> tuple[str, int]:
+        """From the first that knows, starting with the one that answered last."""
+        failures: list[CdcError] = []
+        for address in sorted(self._clients, key=lambda address: address != self._first):
+            server = f"Sentinel at {address}"
+            try:
+                primary = self._clients[address].execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", name)  # type: ignore[no-untyped-call]
+            except exceptions.RedisError as error:
+                failures.append(classify(error, server, is_sentinel=True))
+                continue
+            if primary:
+                self._first = address
+                return primary[0].decode(), int(primary[1])
+            remedy = "The host in `url` must be the name that `sentinel monitor` gives it."
+            failures.append(FatalError(f"{server} knows no primary called '{name}'.", remedy))
+        raise next((each for each in failures if isinstance(each, FatalError)), failures[0])
+
+
+class PrimaryPool(SentinelConnectionPool):
+    def __init__(self, name: str, sentinels: Sentinels, **options: Any) -> None:
+        # No retry, which could take a command to another server unnoticed.
+        super().__init__(name, sentinels, **options | {"retry": Retry(NoBackoff(), 0)})  # type: ignore[no-untyped-call]
+        self._ask_again = Interval(ASK_AGAIN_SECONDS)
+        self._thread = threading.local()
+
+    def get_connection(self, *arguments: Any, **options: Any) -> Any:
+        # A deposed primary that Sentinel cannot reach goes on taking writes, and never tells us.
+        if self.master_address and self._ask_again.due():
+            with suppress(CdcError):  # the primary serves without its Sentinels
+                self.get_master_address()  # type: ignore[no-untyped-call]
+            self._ask_again.restart()
+        connection = super().get_connection(*arguments, **options)
+        address = (connection.host, connection.port)
+        former, self._thread.address = getattr(self._thread, "address", address), address
+        if address != former or address != self.master_address:
+            # A scan's cursor means nothing to another server, so each thread must begin its work again.
+            connection.disconnect()  # type: ignore[no-untyped-call]
+            self.release(connection)
+            raise TransientError(f"Sentinel has moved the primary {self.service_name} to another server.")
+        return connection
+
+
+# JOINED: Connects to Redis, directly or through Sentinel.
 
 
 def connect(settings: RedisSettings) -> redis.Redis:

@@ -9,10 +9,10 @@ import msgspec
 
 from cdc import Change, Schema
 from cdc.rows import RowTexts, decode_row, escape, key_parts, text_of
-from cdc_redis.bookkeeping import Argument, Entry
+from cdc_redis.bookkeeping import Argument, RowEntry
 from cdc_redis.numbers import amount_of, score_of
 from cdc_redis.settings import BOOKKEEPING_PREFIX, RedisViewSettings
-from cdc_redis.template import Template
+from cdc_redis.template import KeyTemplate
 
 T = TypeVar("T")
 Texts = Mapping[str, str | None]
@@ -56,8 +56,8 @@ class Contributions:
     def __init__(self, settings: RedisViewSettings) -> None:
         self._settings = settings
         self._form = settings.form
-        self._key = Template(settings.key)
-        self._member = Template(settings.member or "")
+        self._key = KeyTemplate(settings.key)
+        self._member = KeyTemplate(settings.member or "")
         self._used = {*self._key.columns, *self._member.columns, settings.score, *settings.sum.values()}
         self._adopt(Schema("", (), ()))
 
@@ -67,13 +67,13 @@ class Contributions:
         values: list[str] = []
         if made := self._of(change, key_texts):
             score = None if made.score is None else repr(made.score)
-            entry = Entry(str(change.version), generation, self._form, made.key, made.member, score, made.amounts)
+            entry = RowEntry(str(change.version), generation, self._form, made.key, made.member, score, made.amounts)
             if made.fields:
                 values = list(chain.from_iterable(made.fields.items()))
             elif made.document:
                 values = [made.document.decode()]
         else:
-            entry = Entry(str(change.version), generation)
+            entry = RowEntry(str(change.version), generation)
         return [row_id(key_texts), entry.version, _to_json(entry), _to_msgpack(values)]
 
     def of(self, change: Change) -> Contribution | None:

@@ -11,12 +11,11 @@ import msgspec
 import structlog
 
 from cdc import Change, Inspector, Item
-from cdc.event import VERSION_LIMIT
-from cdc.rows import decode_row
+from cdc.rows import VERSION_LIMIT, decode_row
 from cdc_redis.bookkeeping import Argument, Bookkeeping, require_present
 from cdc_redis.contributions import UNUSABLE, Contribution, Contributions
+from cdc_redis.keyspace import ItemAddress, Keyspace, pages, readable
 from cdc_redis.numbers import total
-from cdc_redis.places import Place, Places, pages, readable
 from cdc_redis.settings import RedisViewSettings
 
 log = structlog.get_logger()
@@ -31,7 +30,7 @@ _decode_fields = msgspec.json.Decoder(dict[str, str]).decode
 class RedisInspector(Inspector):
     """An item is a key, or a member of a set. Fields in brackets, such as `(type)`, tell what is odd about a key."""
 
-    def __init__(self, books: Bookkeeping, settings: RedisViewSettings, places: Places, generation: str) -> None:
+    def __init__(self, books: Bookkeeping, settings: RedisViewSettings, places: Keyspace, generation: str) -> None:
         self._books = books
         self._settings = settings
         self._places = places
@@ -52,7 +51,7 @@ class RedisInspector(Inspector):
     def scan(self) -> Iterator[Sequence[Item]]:
         yield from self._read(self._places.scan())
         if self._settings.ttl:
-            for page in self._read(Place(entry.key.encode()) for _, entry in self._books.entries() if entry.key):
+            for page in self._read(ItemAddress(entry.key.encode()) for _, entry in self._books.entries() if entry.key):
                 yield [item for item in page if item.expired]
 
     def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
@@ -68,7 +67,9 @@ class RedisInspector(Inspector):
     def withdraw(self, ids: Iterable[str], version: int) -> None:
         for places in map(set, pages(self._named(ids), ITEMS_A_PASS)):
             old = ((row, entry) for row, entry in self._books.entries() if float(entry.version) <= version)
-            for rows in pages(row for row, entry in old if entry.key and Place.of(entry.key, entry.member) in places):
+            for rows in pages(
+                row for row, entry in old if entry.key and ItemAddress.of(entry.key, entry.member) in places
+            ):
                 require_present(self._books.run("withdraw", [self._generation, version, *rows]))
 
     def _mend(self, places: Iterable[Sequence[Argument]], newest_version: int) -> None:
@@ -77,23 +78,23 @@ class RedisInspector(Inspector):
             remedy = "Delete them yourself, or give them to the view with `adopt: true`."
             log.warning(problem, template=self._settings.key, strays=left, remedy=remedy)
 
-    def _named(self, ids: Iterable[str]) -> Iterator[Place]:
-        return (Place.named(item_id, self._has_members) for item_id in ids)
+    def _named(self, ids: Iterable[str]) -> Iterator[ItemAddress]:
+        return (ItemAddress.named(item_id, self._has_members) for item_id in ids)
 
     def _expected(self, change: Change) -> Item | None:
         with suppress(*UNUSABLE):  # `why_rejected` tells of it
             if made := self._contributions.of(change):
-                return Item(Place.of(made.key, made.member).id(self._has_members), self._content(made))
+                return Item(ItemAddress.of(made.key, made.member).id(self._has_members), self._content(made))
         return None
 
     def _content(self, made: Contribution) -> bytes:
         return made.document or _encode(made.fields or ({} if made.score is None else {"score": repr(made.score)}))
 
-    def _row_behind(self, place: Place) -> bytes | None:
+    def _row_behind(self, place: ItemAddress) -> bytes | None:
         """The row whose version stands for the item's, where the place itself names none."""
         return None
 
-    def _read(self, places: Iterable[Place]) -> Iterator[list[Item]]:
+    def _read(self, places: Iterable[ItemAddress]) -> Iterator[list[Item]]:
         for page in pages(places):
             while page:
                 arguments = (part for place in page for part in self._places.arguments(place, self._row_behind(place)))
@@ -102,7 +103,7 @@ class RedisInspector(Inspector):
                 yield self._items(page, answers)
                 del page[:done]
 
-    def _items(self, places: Sequence[Place], answers: Iterable[tuple[int, bytes, bytes, Any]]) -> list[Item]:
+    def _items(self, places: Sequence[ItemAddress], answers: Iterable[tuple[int, bytes, bytes, Any]]) -> list[Item]:
         return [
             Item(
                 places[number].id(self._has_members),
@@ -172,7 +173,7 @@ class AggregateInspector(RedisInspector):
         count = {} if self._settings.count is None else {self._settings.count: "1"}
         return _encode(count | (made.amounts or {}))
 
-    def _row_behind(self, place: Place) -> bytes | None:
+    def _row_behind(self, place: ItemAddress) -> bytes | None:
         if self._newest_rows is None:
             # A version that was pushed ahead is among the highest of all.
             entries = ((float(entry.version), entry.key, row) for row, entry in self._books.entries() if entry.key)

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterable
 
-from cdc_redis.bookkeeping import Bookkeeping
+from cdc_redis.bookkeeping import CLEARING, Bookkeeping, sharers_of
 from cdc_redis.client import redis_errors
-from cdc_redis.meta import CLEARING
-from cdc_redis.neighbours import sharers_of
-from cdc_redis.places import pages
+from cdc_redis.keyspace import pages
 
 _DESTROYED = "destroyed"
 

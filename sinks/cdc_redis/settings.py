@@ -10,10 +10,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_va
 from redis import ConnectionPool, RedisError
 
 from cdc import Settings, SinkSettings, ViewSettings
-from cdc.config.settings import AnyCase, Duration, Name, invalid, is_host
-from cdc.config.spellings import TEXT, AlsoWritten
-from cdc.config.tls import TlsSettings
-from cdc_redis.template import Template
+from cdc.settings import TEXT, AlsoWritten, AnyCase, Duration, Name, invalid, is_host
+from cdc.tls import TlsSettings
+from cdc_redis.template import KeyTemplate
 
 BOOKKEEPING_PREFIX = "_cdc:"
 SENTINEL_PORT = 26379
@@ -32,7 +31,7 @@ _EXAMPLES_OF_REQUIRED = {"member": '"{id}"', "score": "COLUMN"}
 
 def _template(text: str) -> str:
     try:
-        Template(text)
+        KeyTemplate(text)
     except ValueError as error:
         raise invalid(str(error)) from None
     return text
@@ -73,13 +72,13 @@ class RedisViewSettings(ViewSettings):
             raise invalid("an aggregate needs `count: FIELD`, `sum: {FIELD: COLUMN}`, or both.", "as")
         if self.count in self.sum:
             raise invalid("`count` has this field already. Give the sum another name.", "sum", self.count or "")
-        if Template(self.key).literals[0].startswith(BOOKKEEPING_PREFIX):
+        if KeyTemplate(self.key).literals[0].startswith(BOOKKEEPING_PREFIX):
             raise invalid(f"keys that start with {BOOKKEEPING_PREFIX} are kept for bookkeeping.", "key")
         return self
 
     @property
     def used_fields(self) -> tuple[str, ...]:
-        templated = Template(self.key).columns + Template(self.member or "").columns
+        templated = KeyTemplate(self.key).columns + KeyTemplate(self.member or "").columns
         return (*templated, *filter(None, [self.score]), *self.sum.values())
 
     @property
@@ -185,7 +184,7 @@ class RedisSettings(SinkSettings):
     def _views_keep_apart(self) -> Self:
         taken: dict[tuple[str, ...], str] = {}
         for name, view in self.views.items():
-            if (other := taken.setdefault(Template(view.key).literals, name)) != name:
+            if (other := taken.setdefault(KeyTemplate(view.key).literals, name)) != name:
                 raise invalid(
                     f"the view {other} would write the same keys. Give each its own prefix.", "views", name, "key"
                 )

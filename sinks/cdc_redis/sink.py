@@ -5,9 +5,8 @@ from functools import cached_property
 import redis
 
 from cdc import CdcError, FatalError, Finding, Orphan, Sink, View
-from cdc_redis.bookkeeping import PARTS, Bookkeeping, prefix_of
+from cdc_redis.bookkeeping import PARTS, Bookkeeping, KeyLayout, prefix_of
 from cdc_redis.client import connect, keys_like, redis_errors
-from cdc_redis.layout import Layout
 from cdc_redis.removal import remove_view
 from cdc_redis.settings import RedisSettings
 from cdc_redis.view import RedisView
@@ -55,7 +54,7 @@ class RedisSink(Sink):
 
     def view(self, name: str) -> View:
         views = self._settings.views
-        siblings = {other: Layout(view.key, form=view.form) for other, view in views.items() if other != name}
+        siblings = {other: KeyLayout(view.key, form=view.form) for other, view in views.items() if other != name}
         return RedisView(self._books(name), views[name], siblings, self._answers)
 
     def orphans(self) -> list[Orphan]:

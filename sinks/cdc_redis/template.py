@@ -10,7 +10,7 @@ _PIECE = re.compile(r"""(?P<literal>[^{}]+|\{\{|\}\})|\{(?:"(?P<quoted>(?:[^"]|"
 _ESCAPED = re.compile(r"\\(.)", re.DOTALL)
 
 
-class Template:
+class KeyTemplate:
     """Different values never give the same text. Raises `ValueError`, with the reason, for a bad template."""
 
     def __init__(self, text: str) -> None:

@@ -23,19 +23,25 @@ from cdc import (
     TransientError,
     View,
 )
-from cdc.finding import has_errors
-from cdc.interval import Interval
+from cdc.errors import has_errors
+from cdc.retry import Interval
 from cdc.stored import FORMAT
-from cdc_redis.admission import Admission
-from cdc_redis.bookkeeping import Argument, Bookkeeping, require_present
-from cdc_redis.checks import check_view
+from cdc_redis.bookkeeping import (
+    FILLING,
+    LIVE,
+    REPLAYING,
+    Argument,
+    Bookkeeping,
+    KeyLayout,
+    ViewMeta,
+    require_present,
+    sharers_of,
+)
+from cdc_redis.checks import TemplateGuard, check_view
 from cdc_redis.client import redis_errors
 from cdc_redis.contributions import UNUSABLE, Contributions, row_ids
 from cdc_redis.inspector import AggregateInspector, RedisInspector
-from cdc_redis.layout import Layout
-from cdc_redis.meta import FILLING, LIVE, REPLAYING, Meta
-from cdc_redis.neighbours import sharers_of
-from cdc_redis.places import Place, Places, pages
+from cdc_redis.keyspace import ItemAddress, Keyspace, pages
 from cdc_redis.removal import remove_view
 from cdc_redis.settings import RedisViewSettings
 
@@ -48,21 +54,21 @@ _OCCUPIED = "Redis holds a key or member in its place that this view did not wri
 
 class RedisView(View):
     def __init__(
-        self, books: Bookkeeping, settings: RedisViewSettings, siblings: Mapping[str, Layout], reachable: bool = True
+        self, books: Bookkeeping, settings: RedisViewSettings, siblings: Mapping[str, KeyLayout], reachable: bool = True
     ) -> None:
         self._books = books
         self._settings = settings
         self._siblings = siblings
         self._reachable = reachable
         self._contributions = Contributions(settings)
-        self._admission = Admission(books, settings, siblings)
+        self._admission = TemplateGuard(books, settings, siblings)
         self._next_look = Interval(ADMITTED_SECONDS)
 
     def check(self, schema: Schema) -> list[Finding]:
         findings = check_view(self._settings, schema, self._siblings)
         if self._reachable and self._next_look.due() and not has_errors(findings):
             with suppress(CdcError):  # the sink's check tells of it, and `create` looks again
-                if obstacle := self._admission.obstacle(Layout.of(self._settings, schema)):
+                if obstacle := self._admission.obstacle(KeyLayout.of(self._settings, schema)):
                     self._next_look.expire()
                     findings.append(obstacle)
         return findings
@@ -72,7 +78,7 @@ class RedisView(View):
         return [generation] if generation else []
 
     def create(self, origin: Origin, schema: Schema, known: Collection[Generation]) -> None:
-        meta, layout = self._books.meta(), Layout.of(self._settings, schema)
+        meta, layout = self._books.meta(), KeyLayout.of(self._settings, schema)
         last = meta.generation(self._settings.definition)
         if last and last.id not in {each.id for each in known}:
             return
@@ -139,7 +145,7 @@ class RedisView(View):
 
     def inspect(self, generation: Generation, schema: Schema) -> Inspector:
         kind = AggregateInspector if self._settings.form == "aggregate" else RedisInspector
-        return kind(self._books, self._settings, self._places(Layout.of(self._settings, schema)), generation.id)
+        return kind(self._books, self._settings, self._places(KeyLayout.of(self._settings, schema)), generation.id)
 
     def _calls(
         self, generation: Generation, batch: Batch, sent: list[list[Change]], rejections: list[Rejection]
@@ -183,8 +189,8 @@ class RedisView(View):
 
     def _publish_totals(self, generation: str) -> None:
         self._books.recount(generation)
-        places = self._places(Layout(self._settings.key))
-        places.mend(generation, (places.arguments(Place(key)) for key in self._books.groups()))
+        places = self._places(KeyLayout(self._settings.key))
+        places.mend(generation, (places.arguments(ItemAddress(key)) for key in self._books.groups()))
 
     def _remove_strays(self, generation: str) -> None:
         """Every row has been written by now, so whatever the bookkeeping does not list is someone else's."""
@@ -193,12 +199,12 @@ class RedisView(View):
             places = self._places(layout)
             places.mend(generation, map(places.arguments, places.scan()))
 
-    def _places(self, layout: Layout) -> Places:
-        return Places(self._books, self._settings, layout, self._siblings.values())
+    def _places(self, layout: KeyLayout) -> Keyspace:
+        return Keyspace(self._books, self._settings, layout, self._siblings.values())
 
 
 def _redefinition(
-    meta: Meta, last: Generation | None, origin: Origin, layout: Layout, definition: bytes
+    meta: ViewMeta, last: Generation | None, origin: Origin, layout: KeyLayout, definition: bytes
 ) -> dict[str, Argument]:
     """The fields of a generation that replaces what another definition wrote. Empty if nothing has changed."""
     same_rows = (

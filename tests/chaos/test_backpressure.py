@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from cdc.log import records
-from cdc.worker import follower
-from cdc.worker.shaped_view import ShapedView
+from cdc.kafka import records
+from cdc.worker import consumer as follower
+from cdc.worker.shaping import ShapedView
 from chaos.backpressure import TROUBLES
 from tests.support.waiting import eventually
 from tests.worker.items import CACHE, assert_views_equal_table, cached, prepare, searched, stepped_worker, streaming
@@ -24,11 +24,11 @@ def taken(monkeypatch):
     sizes = defaultdict(list)
 
     def take_and_count(consumer, wait_seconds, most):
-        found, reached = records.take(consumer, wait_seconds, min(most, BATCH))
+        found, reached = records.poll_records(consumer, wait_seconds, min(most, BATCH))
         sizes[id(consumer)].append(len(found))
         return found, reached
 
-    monkeypatch.setattr(follower, "take", take_and_count)
+    monkeypatch.setattr(follower, "poll_records", take_and_count)
     return sizes
 
 

@@ -11,12 +11,11 @@ import pytest
 
 from cdc.config.settings import KafkaSettings
 from cdc.errors import TransientError
-from cdc.log import topics
-from cdc.log.clients import Kafka
-from cdc.log.compacted import CompactedTopic
-from cdc.log.internal_writer import InternalWriter
-from cdc.log.notes import Notes
-from cdc.reader.transaction import Transaction
+from cdc.kafka import topics
+from cdc.kafka.checkpoint import SinkCheckpoint
+from cdc.kafka.clients import Kafka
+from cdc.kafka.records import CompactedTopic, CompactedTopicWriter
+from cdc.reader.transaction import KafkaTransaction
 from tests.manual.pages import ROOT
 from tests.support.waiting import eventually
 from tests.worker.items import prepare
@@ -61,10 +60,10 @@ def test_memory_that_threads_have_freed_is_given_back_again_and_again():
 
 
 def test_settled_view_keeps_no_consumer_of_its_notes(rig, monkeypatch):
-    readers, catch_up = set(), Notes.catch_up
-    monkeypatch.setattr(Notes, "catch_up", lambda notes: readers.add(notes) or catch_up(notes))
+    readers, catch_up = set(), SinkCheckpoint.catch_up
+    monkeypatch.setattr(SinkCheckpoint, "catch_up", lambda notes: readers.add(notes) or catch_up(notes))
     prepare(rig, search=None)
-    InternalWriter(rig.pipeline().kafka, f"{rig.name}.cache._checkpoint").send({b"something to read": None})
+    CompactedTopicWriter(rig.pipeline().kafka, f"{rig.name}.cache._checkpoint").send({b"something to read": None})
     rig.start()
     eventually(lambda: rig.keys() and readers)
     eventually(lambda: all(each.exists and each._consumer is None for each in readers))
@@ -83,7 +82,7 @@ def test_client_that_is_only_asked_questions_has_its_errors_taken(rig):
 def test_compacted_topic_reads_on_with_a_new_client_after_an_outage(rig):
     prepare(rig)
     kafka, name = rig.pipeline().kafka, f"{rig.name}.notes"
-    writer = InternalWriter(kafka, name)
+    writer = CompactedTopicWriter(kafka, name)
     writer.send({b"first": b"1"})
     with CompactedTopic(kafka, name) as topic:
         former = topic.catch_up()._consumer
@@ -116,8 +115,12 @@ def test_reader_that_failed_twice_over_leaves_no_producer_behind(rig):
     topics.ensure_internal_topics(kafka, [topic])
 
     def be_fenced():
-        with pytest.raises(TransientError), kafka.errors(), closing(Transaction(kafka, rig.name, topic)) as transaction:
-            Transaction(kafka, rig.name, topic).close()
+        with (
+            pytest.raises(TransientError),
+            kafka.errors(),
+            closing(KafkaTransaction(kafka, rig.name, topic)) as transaction,
+        ):
+            KafkaTransaction(kafka, rig.name, topic).close()
             transaction.write(topic, b"key", b"value")
             transaction.commit()
         return weakref.ref(transaction)

@@ -7,13 +7,13 @@ from confluent_kafka import KafkaError, KafkaException
 
 from cdc.config.settings import KafkaSettings
 from cdc.errors import TransientError
-from cdc.log import group_offsets, topics
-from cdc.log.clients import Kafka
-from cdc.log.names import InternalTopics
-from cdc.log.topics import Topic
-from cdc.reader.writer import LogWriter
+from cdc.kafka import groups, topics
+from cdc.kafka.clients import Kafka
+from cdc.kafka.topics import Topic
+from cdc.reader.writer import BatchWriter
 from cdc.sink import Generation, Origin
-from cdc.worker.context import Context
+from cdc.topic_names import InternalTopics
+from cdc.worker.context import ViewContext
 from chaos.brokers import Broker
 from tests.support.waiting import eventually
 from tests.worker.items import prepare
@@ -27,9 +27,9 @@ def test_process_outlives_a_look_at_positions_that_timed_out(rig, link, monkeypa
     prepare(rig, cache=None)
     pipeline, topic = rig.pipeline(), Topic(rig.topic("items"), "id", partitions=2)
     generation = Generation("id", "name", Origin(topic.name, topic.id, 0), 0, live=True, as_configured=True)
-    with closing(Context(pipeline, pipeline.view("items"))) as context:
+    with closing(ViewContext(pipeline, pipeline.view("items"))) as context:
         with link.stall(), monkeypatch.context() as impatient, pytest.raises(TransientError, match="does not answer"):
-            impatient.setattr(group_offsets, "REQUEST_SECONDS", 0.5)
+            impatient.setattr(groups, "REQUEST_SECONDS", 0.5)
             context.positions(topic, generation)
         assert context.positions(topic, generation) == {0: 0, 1: 0}
 
@@ -44,20 +44,20 @@ def test_reader_never_takes_a_checkpoint_that_it_could_not_read_for_none(own_ser
 
     link.doomed_write = lambda request: request[4:6] == LIST_OFFSETS
     with pytest.raises(TransientError, match="does not answer"):
-        LogWriter(kafka, names)
+        BatchWriter(kafka, names)
     assert link.reply_lost.is_set()
     link.doomed_write = None
 
     with monkeypatch.context() as lagging, pytest.raises(TransientError, match="stopped listing"):
         lagging.setattr(topics, "find", lambda *_: None)
-        LogWriter(kafka, names)
+        BatchWriter(kafka, names)
     with closing(eventually(lambda: opened(kafka, names))) as writer:
         assert writer.position == b"7"
 
 
 def opened(kafka, names):
     with suppress(TransientError), kafka.errors():
-        return LogWriter(kafka, names)
+        return BatchWriter(kafka, names)
 
 
 def test_fencing_that_the_library_reports_from_inside_a_callback_is_transient(offline_rig):

@@ -3,7 +3,7 @@
 import itertools
 import time
 
-from cdc.worker.follower import Follower
+from cdc.worker.consumer import ViewConsumer
 from tests.support.waiting import eventually
 from tests.worker.items import assert_views_equal_table, streaming
 
@@ -12,13 +12,13 @@ SLOW_FETCHES = {"properties": {"fetch.wait.max.ms": 1500, "heartbeat.interval.ms
 
 
 def test_no_record_is_skipped_when_partitions_are_dealt_during_a_long_fetch(rig, monkeypatch):
-    placed, find_place = [], Follower._find_place
+    placed, find_place = [], ViewConsumer._find_place
 
     def find_place_and_tell(follower):
         find_place(follower)
         placed.extend([follower] if follower._next else [])
 
-    monkeypatch.setattr(Follower, "_find_place", find_place_and_tell)
+    monkeypatch.setattr(ViewConsumer, "_find_place", find_place_and_tell)
     streaming(rig, search=None, kafka=SLOW_FETCHES)
     ids = itertools.count(100)
 

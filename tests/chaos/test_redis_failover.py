@@ -2,8 +2,7 @@
 
 import redis
 
-from cdc.dev.server import LOOPBACK
-from cdc.dev.servers import Redis
+from cdc.dev.servers import LOOPBACK, Redis
 
 
 def test_worker_follows_the_address_to_the_new_primary(make_rig, own_server, link):

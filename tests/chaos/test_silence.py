@@ -4,11 +4,11 @@ import psycopg
 import pytest
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from cdc_postgres import silence
+from cdc_postgres import connection as silence
 from cdc_postgres.connection import connect, connect_for_replication
-from cdc_postgres.reading import session
-from cdc_postgres.reading.queries import copy_as
-from cdc_postgres.stream.replication import Replication
+from cdc_postgres.reader import session
+from cdc_postgres.replication.slot import ReplicationConnection
+from cdc_postgres.selects import copy_as
 from tests.postgres.streaming import changes, streaming
 
 pytestmark = pytest.mark.timeout(120)
@@ -53,7 +53,7 @@ def test_copy_that_falls_silent_is_given_up(scope, link):
 
 def test_replication_command_that_gets_no_answer_is_given_up(scope, link):
     with connect(scope) as connection, connect_for_replication(scope, connection) as second:
-        replication = Replication(second)
+        replication = ReplicationConnection(second)
         link.half_open("client")
         with pytest.raises(psycopg.OperationalError, match="no answer"):
             replication.identify()

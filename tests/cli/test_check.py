@@ -10,7 +10,7 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from cdc.dev.servers import Postgres, Redis
-from cdc.monitor.check import check
+from cdc.operations.check import check
 from cdc_postgres import compiled
 
 TABLE = "CREATE TABLE items (id int PRIMARY KEY, password_hash text)"

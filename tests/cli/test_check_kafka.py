@@ -4,8 +4,8 @@ import pytest
 from confluent_kafka import KafkaError, KafkaException, Producer
 from confluent_kafka.admin import BrokerMetadata, ClusterMetadata, NewTopic, PartitionMetadata, TopicMetadata
 
-from cdc.log import clients, replication
-from cdc.monitor.check import check
+from cdc.kafka import clients, topic_config
+from cdc.operations.check import check
 from tests.support.waiting import eventually
 from tests.worker.items import delete_topics
 
@@ -57,7 +57,7 @@ def test_broker_that_is_down_counts_by_its_replicas():
     cluster, topic, partition = ClusterMetadata(), TopicMetadata(), PartitionMetadata()
     partition.replicas, topic.partitions = [1, 3], {0: partition}
     cluster.brokers, cluster.topics = {1: BrokerMetadata(), 2: BrokerMetadata()}, {"t": topic}
-    assert replication.known_brokers(cluster) == 3
+    assert topic_config.known_brokers(cluster) == 3
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_broker_that_is_down_counts_by_its_replicas():
     ],
 )
 def test_settings_by_which_a_failure_loses_records(copies, config, safe):
-    assert replication.unsafe(copies, config) == safe
+    assert topic_config.unsafe_settings(copies, config) == safe
 
 
 @pytest.mark.parametrize(("silent", "told"), [(1, []), (3, ["No broker coordinates transactions now."])])

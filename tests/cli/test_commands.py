@@ -9,7 +9,7 @@ import sys
 import pytest
 from confluent_kafka import Producer
 
-from cdc.monitor.status import status
+from cdc.health.status import status
 from tests.support.waiting import eventually
 
 

@@ -1,6 +1,6 @@
 from structlog.testing import capture_logs
 
-from cdc.cli.progress import progress_bar
+from cdc.cli.terminal import progress_bar
 
 
 def test_work_that_ends_within_the_quiet_time_logs_no_progress():

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from cdc.destroy import destroy
-from cdc.monitor.check import check
+from cdc.operations.check import check
+from cdc.operations.destroy import destroy
 
 TABLE = "CREATE TABLE items (id int PRIMARY KEY); INSERT INTO items VALUES (1)"
 

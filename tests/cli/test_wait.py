@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from cdc import Progress
-from cdc.log.checkpoint import SourceRecord
-from cdc.log.topics import Topic
-from cdc.monitor import wait
+from cdc.kafka.checkpoint import TopicCheckpoint
+from cdc.kafka.topics import Topic
+from cdc.operations import wait
 
 
 @pytest.mark.parametrize(("tell_seconds", "expected"), [(3600, []), (0, ["first", "second"])])
@@ -25,6 +25,6 @@ def test_only_a_long_wait_tells_what_it_waits_for(monkeypatch, tell_seconds, exp
 
 def test_snapshot_of_many_tables_is_told_by_the_one_under_way():
     refreshes = {**dict.fromkeys("abcd", Progress(0, 0)), "e": Progress(5000, 20_000), "done": None}
-    records = {name: SourceRecord(name, Topic(name, "", 1), refresh=each) for name, each in refreshes.items()}
+    records = {name: TopicCheckpoint(name, Topic(name, "", 1), refresh=each) for name, each in refreshes.items()}
     checkpoint = SimpleNamespace(sources=lambda: records)
     assert wait._doing(checkpoint) == "is refreshing e (5,000 of about 20,000 rows), a, b and 2 more"

@@ -90,7 +90,7 @@ def test_own_keys_win_over_merged_ones_and_earlier_merges_over_later(loaded):
       c: {key: "c:{id}", <<: [*a, *b]}
       product:
 """
-    views = loaded("\n      product:\n", views).document.data["sinks"]["cache"]["views"]
+    views = loaded("\n      product:\n", views).file.data["sinks"]["cache"]["views"]
     assert views["c"] == {"from": "products", "as": "json", "key": "c:{id}"}
 
 

@@ -55,5 +55,5 @@ def test_sink_with_one_defect_fails(defect, test):
 
 
 def test_headrace_itself_does_not_import_pytest():
-    program = "import sys, cdc.cli, cdc.supervisor.child; assert 'pytest' not in sys.modules"
+    program = "import sys, cdc.cli, cdc.operations.child; assert 'pytest' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)

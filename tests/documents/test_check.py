@@ -4,7 +4,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from cdc.errors import ConfigError
-from cdc.monitor.check import check
+from cdc.operations.check import check
 from tests.documents.shop import PRODUCT, TABLES, configure
 
 

@@ -7,18 +7,19 @@ import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
 
-from cdc import FatalError, dlq
-from cdc.log import topics
-from cdc.log.group_offsets import GroupOffsets
-from cdc.log.notes import Notes
-from cdc.log.records import read_spans
+from cdc import FatalError
+from cdc.kafka import topics
+from cdc.kafka.checkpoint import SinkCheckpoint
+from cdc.kafka.groups import GroupOffsets
+from cdc.kafka.records import read_spans
+from cdc.operations import dlq
+from cdc.operations.rebuild import rebuild
 from cdc.reader import transaction
-from cdc.rebuild import rebuild
-from cdc.streams.blueprint import open_build
-from cdc.streams.requests import Requester
-from cdc_postgres.reading import selects
+from cdc_flink.build import open_build
+from cdc_flink.requests import RequestWriter
+from cdc_postgres import selects
+from tests.flink import streaming
 from tests.formats.stored import FIXTURES
-from tests.streams import streaming
 from tests.support.rig import Rig
 from tests.support.waiting import eventually
 
@@ -75,12 +76,14 @@ def run_shop(rig):
     rig.sql(REFUSED)
     with suppress(FatalError):  # at the dead letters
         rig.wait(240)
-    assert len(dlq.standing(pipeline)) == 2
+    assert len(dlq.unresolved(pipeline)) == 2
     eventually(
         lambda: any(b'"stamp"' in (each.value or b"") for each in rig.records(f"{rig.name}.search._checkpoint")), 180
     )
     running.stop()
-    with Notes(pipeline.kafka, pipeline.internal_topics("search"), "products") as notes:  # a real absence takes days
+    with SinkCheckpoint(
+        pipeline.kafka, pipeline.internal_topics("search"), "products"
+    ) as notes:  # a real absence takes days
         notes.post_missed_deletes(pipeline.sinks["search"].view("products").previous().id)
     return [SHOP, *CHANGES, REFUSED]
 
@@ -96,7 +99,7 @@ def run_stream(rig):
     assert streaming.late_keys(rig, "spend") == [{"id": 4}]
     running.stop()
     context = rig.pipeline().streams["spend"].context
-    requester = Requester(context.kafka, context.names)  # these stand, since nothing serves them now
+    requester = RequestWriter(context.kafka, context.names)  # these stand, since nothing serves them now
     requester.resend([b'{"user_id":1}'])
     requester.rebuild(open_build(bytes(context.record("spend", context.names.topic).state)).blueprint)
     return [streaming.PAYMENTS]

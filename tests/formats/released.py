@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from cdc.dev import packages
+from cdc import packages
 
 COMMIT = "40430c8"
 ROOT = Path(__file__).parents[2]

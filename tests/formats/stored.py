@@ -7,7 +7,7 @@ from pathlib import Path
 
 from confluent_kafka import Consumer, Producer, TopicPartition
 
-from cdc.log import topics
+from cdc.kafka import topics
 
 FIXTURES = Path(__file__).with_name("fixtures")
 _INTERNAL = ("._checkpoint", "._schemas", "._dead-letters")

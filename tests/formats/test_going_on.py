@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from cdc import FatalError, dlq
+from cdc import FatalError
+from cdc.operations import dlq
 from cdc.verify import verify
 from tests.formats.stored import FIXTURES, restore
 
@@ -26,7 +27,7 @@ def test_pipeline_goes_on_from_what_was_stored(make_rig, path):
     before = generations(pipeline)
     assert all([each[1:] for each in listed] == [(True, True)] for listed in before.values())
     assert pipeline.sinks["search"].view("products").previous().name == f"{rig.name}-products-cdc-1"
-    assert {json.loads(each.letter.key)["id"] for each in dlq.standing(pipeline)} == {2, 3}
+    assert {json.loads(each.letter.key)["id"] for each in dlq.unresolved(pipeline)} == {2, 3}
     assert rig.keys("sum:") == {"1": {"n": "2", "total": "171.00"}, "2": {"n": "3", "total": "91.99"}}
 
     # Only the stored topic can tell that product 3 is gone, and only the bookkeeping what it had added.
@@ -44,7 +45,7 @@ def test_pipeline_goes_on_from_what_was_stored(make_rig, path):
     ]  # its jsonb was unindexed
     assert rig.search.count(index=f"{rig.name}-products", query={"term": {"details.size": "1.50"}})["count"] == 3
     assert rig.keys("sum:") == {"1": {"n": "1", "total": "41.00"}, "2": {"n": "3", "total": "161.24"}}
-    assert dlq.standing(pipeline) == []
+    assert dlq.unresolved(pipeline) == []
     assert [report for plan in pipeline.views if not (report := verify(pipeline, plan)).ok] == []
 
     # Others' consumers read events too: a new one has every field of an old one, and a row keeps its values.

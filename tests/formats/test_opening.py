@@ -6,26 +6,30 @@ import msgspec
 import pytest
 
 from cdc import Origin, Schema
-from cdc.config.document import Document
-from cdc.log.checkpoint import HEAD_KEY, Head, SourceRecord, source_key
-from cdc.log.dead_letters import DeadLetter
-from cdc.log.names import group_name
-from cdc.log.notes import Note, Notes
-from cdc.log.records import Record
-from cdc.log.schemas import schema_key
-from cdc.pipeline import Pipeline
+from cdc.config.file import PipelineFile
+from cdc.kafka.checkpoint import (
+    HEAD_KEY,
+    CheckpointHead,
+    GenerationRecord,
+    SinkCheckpoint,
+    TopicCheckpoint,
+    schema_key,
+    topic_key,
+)
+from cdc.kafka.dead_letters import DeadLetter
+from cdc.kafka.records import Record
+from cdc.pipeline import LoadedPipeline
 from cdc.stored import open_stored
-from cdc.streams.blueprint import Build
-from cdc.streams.position import Position as StreamPosition
-from cdc.streams.requests import Request
-from cdc.worker.changes import newest_changes
-from cdc_elasticsearch.indexes import META_KEY, Meta
-from cdc_postgres.documents.plan import definition_of
-from cdc_postgres.reading.state import TableState
+from cdc.topic_names import group_name
+from cdc.worker.feed import newest_changes
+from cdc_elasticsearch.indexes import META_KEY, IndexMeta
+from cdc_flink.build import StreamBuild, StreamPosition
+from cdc_flink.requests import StreamRequest
+from cdc_postgres.catalog.documents import definition_of
+from cdc_postgres.reader.tables import TableState
+from cdc_postgres.replication.slot import WalPosition
 from cdc_postgres.settings import PostgresSettings
-from cdc_postgres.stream.history import Position
-from cdc_redis.bookkeeping import Bookkeeping, Entry
-from cdc_redis.layout import Layout
+from cdc_redis.bookkeeping import Bookkeeping, KeyLayout, RowEntry
 from tests.formats.stored import FIXTURES
 
 NOWHERE = {
@@ -39,7 +43,7 @@ NOWHERE = {
 class Stored:
     def __init__(self, path):
         self.data = json.loads(path.read_text(encoding="utf-8"))
-        self.pipeline = Pipeline(Document("cdc.yaml", json.dumps(self.data["pipeline"]).encode(), NOWHERE))
+        self.pipeline = LoadedPipeline(PipelineFile("cdc.yaml", json.dumps(self.data["pipeline"]).encode(), NOWHERE))
 
     def records(self, topic):
         """Those with a value, as (key, value)."""
@@ -79,12 +83,16 @@ def without_additions(new, old):
 @fixtures("*")
 def test_checkpoints(stored):
     for name in stored.pipeline.connectors:
-        position, state = (StreamPosition, Build) if name in stored.pipeline.streams else (Position, TableState)
+        position, state = (
+            (StreamPosition, StreamBuild) if name in stored.pipeline.streams else (WalPosition, TableState)
+        )
         records = stored.records(stored.pipeline.internal_topics(name).checkpoint)
-        positions = [opened(opened(value, Head).position, position) for key, value in records if key == HEAD_KEY]
-        sources = [(key, opened(value, SourceRecord)) for key, value in records if key != HEAD_KEY]
+        positions = [
+            opened(opened(value, CheckpointHead).position, position) for key, value in records if key == HEAD_KEY
+        ]
+        sources = [(key, opened(value, TopicCheckpoint)) for key, value in records if key != HEAD_KEY]
         assert positions and [opened(source.state, state) for _, source in sources]
-        assert all(key == source_key(source.topic.name) for key, source in sources)
+        assert all(key == topic_key(source.topic.name) for key, source in sources)
 
 
 @fixtures("*")
@@ -118,8 +126,8 @@ def test_dead_letters_and_late_events(stored):
 def test_notes_of_a_sink(stored):
     names, subjects = stored.pipeline.internal_topics("search"), set()
     for key, value in stored.records(names.checkpoint):
-        note, (view, generation, subject) = opened(value, Note), json.loads(key)
-        notes = Notes(stored.pipeline.kafka, names, view)
+        note, (view, generation, subject) = opened(value, GenerationRecord), json.loads(key)
+        notes = SinkCheckpoint(stored.pipeline.kafka, names, view)
         notes.note(Record(key, value.encode(), 0, 0, None))
         subjects.add("stamp" if note.stamp else subject)
         assert note.stamp is None or notes.stamp(generation, subject) == note.stamp
@@ -133,7 +141,7 @@ def test_indexes_and_their_groups(stored):
     plans = {f"{stored.pipeline.name}.{plan.label}": plan for plan in stored.pipeline.views}
     assert stored.data["indexes"]
     for index in stored.data["indexes"].values():
-        meta = opened(json.dumps(index["mappings"]["_meta"][META_KEY]), Meta)
+        meta = opened(json.dumps(index["mappings"]["_meta"][META_KEY]), IndexMeta)
         assert meta.definition == plans[meta.owner].shape.definition
         assert group_name(stored.pipeline.name, plans[meta.owner].label, meta.uuid) in stored.data["groups"]
 
@@ -147,22 +155,22 @@ def test_bookkeeping_in_redis(stored):
         meta, rows = (stored.data["keys"][key]["value"] for key in keys[:2])
         assert meta["definition"].encode() == plan.shape.definition
         assert opened(meta["origin"], Origin).topic == plan.source.topic
-        assert opened(meta["layout"], Layout) == Layout.stored(meta["layout"].encode())
-        assert {opened(entry, Entry).generation for entry in rows.values()} == {meta["generation"]}
+        assert opened(meta["layout"], KeyLayout) == KeyLayout.stored(meta["layout"].encode())
+        assert {opened(entry, RowEntry).generation for entry in rows.values()} == {meta["generation"]}
 
 
 @fixtures("shop")
 def test_unchanged_document_has_its_stored_definition(stored):
-    settings = PostgresSettings.model_validate(stored.pipeline.document.data["connectors"]["store"])
+    settings = PostgresSettings.model_validate(stored.pipeline.file.data["connectors"]["store"])
     checkpoint = dict(stored.records(stored.pipeline.internal_topics("store").checkpoint))
-    record = opened(checkpoint[source_key(stored.pipeline.source("product").topic)], SourceRecord)
+    record = opened(checkpoint[topic_key(stored.pipeline.source("product").topic)], TopicCheckpoint)
     assert opened(record.state, TableState).table.definition == definition_of(settings.documents["product"])
 
 
 @fixtures("stream")
 def test_requests_to_a_stream_and_its_definition(stored):
     context = stored.pipeline.streams["spend"].context
-    requests = {key: opened(value, Request) for key, value in stored.records(context.names.requests)}
+    requests = {key: opened(value, StreamRequest) for key, value in stored.records(context.names.requests)}
     assert all(key == request.record_key for key, request in requests.items())
     assert [each.keys for each in requests.values() if each.resend] == [[b'{"user_id":1}']]
     assert [each.rebuild.definition for each in requests.values() if each.rebuild] == [context.settings.definition]

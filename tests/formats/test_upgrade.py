@@ -7,8 +7,8 @@ import pytest
 
 from cdc.errors import FatalError
 from cdc.verify import verify
+from tests.flink.streaming import DAY, PAYMENTS, SPEND, pay, results, windows
 from tests.formats.released import released_cdc
-from tests.streams.streaming import DAY, PAYMENTS, SPEND, pay, results, windows
 
 pytestmark = [pytest.mark.usefixtures("jvm"), pytest.mark.long]
 

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from cdc import ConfigError
-from cdc.config.document import Document
-from cdc.init.yaml_text import as_yaml
-from cdc.suggestion import Entry
+from cdc.config.file import PipelineFile
+from cdc.operations.init import as_yaml
+from cdc.suggestion import YamlEntry
 from tests.init.written import assert_passes_check, connector
 
 _PIECES = ["on", "null", "~", "007", "1e3", "<<", "${x}", "$", "{", ": ", " #", "'", '"', "\\", "\n", "\x85", "\ufeff"]
@@ -18,12 +18,13 @@ names = st.lists(st.sampled_from(_PIECES) | st.characters(codec="utf-8"), min_si
 @settings(max_examples=150)
 @given(names)
 def test_any_name_reads_back_as_a_key_and_as_a_value_and_stays_inside_a_comment(name):
-    entries = [Entry(value=name, notes=[name]), Entry(value={name: [name]}), Entry(value=name, off=True)]
+    entries = [YamlEntry(value=name, notes=[name]), YamlEntry(value={name: [name]}), YamlEntry(value=name, off=True)]
     entries += [
-        Entry(entries=[Entry("first", 1), Entry(name, [name, "x" * 90, name])], off=off) for off in (False, True)
+        YamlEntry(entries=[YamlEntry("first", 1), YamlEntry(name, [name, "x" * 90, name])], off=off)
+        for off in (False, True)
     ]
-    text = as_yaml([Entry(name, entries=entries)])
-    assert Document("cdc.yaml", text.encode(), {}).data == {
+    text = as_yaml([YamlEntry(name, entries=entries)])
+    assert PipelineFile("cdc.yaml", text.encode(), {}).data == {
         name: [name, {name: [name]}, {"first": 1, name: [name, "x" * 90, name]}]
     }
 

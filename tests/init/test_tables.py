@@ -1,8 +1,8 @@
 import pytest
 
 from cdc import ConfigError, FatalError
-from cdc.cli.script import as_script
-from cdc.monitor.check import check
+from cdc.cli.report import as_script
+from cdc.operations.check import check
 from tests.init.written import assert_passes_check, connector, tables
 
 ODD = [

@@ -1,10 +1,10 @@
 """What a file that `init` wrote comes to."""
 
-from cdc.monitor.check import check
+from cdc.operations.check import check
 
 
 def connector(rig):
-    return rig.pipeline().document.data["connectors"]["store"]
+    return rig.pipeline().file.data["connectors"]["store"]
 
 
 def tables(rig):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from cdc.dev import packages
+from cdc import packages
 
 ROOT = Path(__file__).parents[2]
 OLDEST, NEWEST = "3.11", "3.15"

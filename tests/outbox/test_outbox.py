@@ -7,13 +7,13 @@ from collections import defaultdict
 import pytest
 from confluent_kafka.admin import NewTopic
 
-from cdc import dlq
 from cdc.errors import FatalError
-from cdc.log import topics
-from cdc.monitor.check import check
-from cdc.reader import messages
-from cdc_postgres.outbox import sender
-from cdc_postgres.reading.state import Backlog
+from cdc.kafka import topics
+from cdc.operations import dlq
+from cdc.operations.check import check
+from cdc.reader import transaction
+from cdc_postgres.reader import outbox
+from cdc_postgres.reader.tables import OutboxBacklog
 from tests.outbox.sending import INSERT, payloads, prepare
 from tests.postgres.streaming import drop_slot
 from tests.support.forked import ForkedReader
@@ -88,9 +88,9 @@ def test_each_message_comes_once_and_in_commit_order_through_crashes(rig):
 def test_row_that_the_backlog_sent_is_not_sent_again_by_the_stream(rig, monkeypatch):
     topic = prepare(rig)
     rig.sql(INSERT, [topic, "k", "1"])
-    locked, copy_rows = sender.locked, sender.copy_rows
-    monkeypatch.setattr(sender, "locked", lambda *given: rig.sql(INSERT, [topic, "k", "2"]) or locked(*given))
-    monkeypatch.setattr(sender, "copy_rows", lambda *given: rig.sql(INSERT, [topic, "k", "3"]) or copy_rows(*given))
+    locked, copy_rows = outbox.locked, outbox.copy_rows
+    monkeypatch.setattr(outbox, "locked", lambda *given: rig.sql(INSERT, [topic, "k", "2"]) or locked(*given))
+    monkeypatch.setattr(outbox, "copy_rows", lambda *given: rig.sql(INSERT, [topic, "k", "3"]) or copy_rows(*given))
     rig.start()
     rig.wait()
     assert payloads(rig, topic) == [1, 2, 3]
@@ -155,7 +155,7 @@ def test_migrations_send_nothing_twice_and_a_gap_is_reported(rig):
 
 
 def test_backlog_too_large_to_send_is_reported(rig, monkeypatch):
-    monkeypatch.setattr(sender, "MAX_BACKLOG_BYTES", 1000)
+    monkeypatch.setattr(outbox, "MAX_BACKLOG_BYTES", 1000)
     topic = prepare(rig)
     rig.sql("INSERT INTO outbox (topic, payload) SELECT %s, '1' FROM generate_series(1, 100)", [topic])
     rig.start()
@@ -184,7 +184,7 @@ def test_kafka_is_not_asked_by_the_row_about_a_topic_that_it_refuses(rig, monkey
     rig.sql("INSERT INTO outbox (topic) SELECT %s FROM generate_series(1, 50)", [topic.replace("out.", "out_")])
     asked, ensure = [], topics.ensure_message_topics
     monkeypatch.setattr(topics, "ensure_message_topics", lambda *given: asked.append(1) or ensure(*given))
-    monkeypatch.setattr(messages, "REFUSAL_SECONDS", 600)
+    monkeypatch.setattr(transaction, "REFUSAL_SECONDS", 600)
     rig.start()
     with pytest.raises(FatalError, match="50 dead letter"):
         rig.wait()
@@ -194,7 +194,9 @@ def test_kafka_is_not_asked_by_the_row_about_a_topic_that_it_refuses(rig, monkey
 def test_snapshot_of_a_backlog_hides_no_message_after_a_gap(rig, monkeypatch):
     topic = prepare(rig)
     [(ahead,)] = rig.sql("SELECT pg_current_xact_id()::text::int8 + 100000000")
-    monkeypatch.setattr(sender, "Backlog", lambda *_: Backlog(f"{ahead}:{ahead}:", "a mark that the gap swallows"))
+    monkeypatch.setattr(
+        outbox, "OutboxBacklog", lambda *_: OutboxBacklog(f"{ahead}:{ahead}:", "a mark that the gap swallows")
+    )
     running = rig.start()
     rig.wait()
     running.stop()

@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cdc import dlq
 from cdc.errors import FatalError
-from cdc_postgres import silence
+from cdc.operations import dlq
+from cdc_postgres import connection as silence
 from cdc_postgres.connection import _SESSION
-from cdc_postgres.outbox import slot_copy
+from cdc_postgres.reader import outbox_catch_up
 from tests.outbox.sending import INSERT, insert_and_delete, payloads, prepare
 from tests.support.forked import ForkedReader
 from tests.support.waiting import eventually
@@ -103,7 +103,7 @@ def test_reading_the_copy_outlasts_time_limits_and_goes_on_after_a_cancel(rig, m
     monkeypatch.setitem(_SESSION, "statement_timeout", "2s")
     monkeypatch.setattr(silence, "SILENCE_SECONDS", 2)
     held = "WHERE (SELECT set_config('lock_timeout', '0', true) || pg_advisory_xact_lock(7)::text) = '0' ORDER BY"
-    monkeypatch.setattr(slot_copy, "_INSERTS", slot_copy._INSERTS.replace("ORDER BY", held))
+    monkeypatch.setattr(outbox_catch_up, "_INSERTS", outbox_catch_up._INSERTS.replace("ORDER BY", held))
     waiting = """SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'
                     AND now() - query_start > %s::interval"""
     topic = prepare(rig)
@@ -124,7 +124,7 @@ def test_reading_the_copy_outlasts_time_limits_and_goes_on_after_a_cancel(rig, m
 
 
 def test_swap_on_a_server_without_the_plugin_is_reported_and_later_messages_flow(rig, monkeypatch):
-    monkeypatch.setattr(slot_copy, "_COPY", slot_copy._COPY.replace("test_decoding", "not_installed"))
+    monkeypatch.setattr(outbox_catch_up, "_COPY", outbox_catch_up._COPY.replace("test_decoding", "not_installed"))
     topic = prepare(rig)
     rig.start()
     rig.wait()
@@ -142,7 +142,7 @@ def test_columns_are_read_whatever_their_names_types_and_values():
         b""" id[integer]:-7 "a ""b]:"[public."t[]:"[]]:'{x]:'' y}' at[timestamp with time zone]:null"""
         b""" yes[boolean]:true bits[bit varying]:B'101' word[text]:'null' empty[text]:''"""
     )
-    assert slot_copy.parse_columns(text) == [
+    assert outbox_catch_up.parse_columns(text) == [
         ("id", "integer", b"-7"),
         ('a "b]:', 'public."t[]:"[]', b"{x]:' y}"),
         ("at", "timestamp with time zone", None),

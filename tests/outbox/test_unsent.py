@@ -5,8 +5,8 @@ import secrets
 
 import pytest
 
-from cdc import dlq
 from cdc.errors import FatalError
+from cdc.operations import dlq
 from tests.outbox.sending import INSERT, insert_and_delete, payloads, prepare
 from tests.support.forked import ForkedReader
 from tests.support.topics import compacted
@@ -39,12 +39,12 @@ def test_deleted_rows_are_sent_from_what_was_kept_and_only_dismiss_gives_one_up(
     document = json.loads(rig.file.read_text())
     document["kafka"]["properties"]["message.max.bytes"] = 10_000_000
     rig.file.write_text(json.dumps(document))
-    assert dlq.retry(rig.pipeline(), dlq.Choice(['{"id":2}']), f"{topic}.large").sent == 1
+    assert dlq.retry(rig.pipeline(), dlq.DeadLetterFilter(['{"id":2}']), f"{topic}.large").sent == 1
     assert payloads(rig, f"{topic}.large") == [large]
 
     assert [rig.cdc("dlq", "dismiss", *chosen).returncode for chosen in ([], ["3", "4"])] == [2, 2]
     assert rig.cdc("dlq", "dismiss", "3").stdout.startswith(f'Dismissed {rig.name}.store._outbox {{"id":3}}')
-    assert dlq.retry(rig.pipeline(), topic=topic) == dlq.Retried()
+    assert dlq.retry(rig.pipeline(), topic=topic) == dlq.RetryOutcome()
     assert compacted(rig.records(f"{rig.name}.store._outbox")) == {}
     rig.start()
     rig.wait()

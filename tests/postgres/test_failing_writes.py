@@ -5,10 +5,10 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from cdc.finding import has_errors
-from cdc.monitor.check import check
-from cdc.monitor.watch import Watch
-from cdc.supervisor.health import Health
+from cdc.errors import has_errors
+from cdc.health.probes import InstanceHealth
+from cdc.health.status import StatusTracker
+from cdc.operations.check import check
 from cdc.web.metrics import render
 from tests.postgres.streaming import streaming
 from tests.web.serving import Scrape
@@ -35,8 +35,8 @@ def test_key_dropped_while_the_reader_is_down_is_told_everywhere_with_the_statem
         assert done.returncode == 1
         assert "UPDATE and DELETE on public.items are failing now" in done.stdout and statement in done.stdout
         assert "would make" not in done.stdout
-    with closing(Watch(rig.pipeline())) as watch:
-        scrape = Scrape(render(watch.look(60), Health([])).decode())
+    with closing(StatusTracker(rig.pipeline())) as watch:
+        scrape = Scrape(render(watch.look(60), InstanceHealth([])).decode())
     assert scrape("cdc_table_writes_failing", table="public.items", statement=statement) == 1
     assert not has_errors(check(rig.pipeline(), restarting=True))  # a reader would end it
 

@@ -5,9 +5,9 @@ from structlog.testing import capture_logs
 
 from cdc.api import load
 from cdc.errors import FatalError
-from cdc.monitor.check import check
-from cdc.monitor.status import status
-from cdc_postgres.catalog import admission, drift
+from cdc.health.status import status
+from cdc.operations.check import check
+from cdc_postgres.catalog import admission, hidden_columns
 from tests.postgres.streaming import changes, reads, streaming
 from tests.support.topics import compacted
 
@@ -148,7 +148,7 @@ def test_checkpoint_from_before_these_rules_goes_on_unless_a_generated_column_le
     ddl = ITEMS.replace("items", "plain") + ITEMS + "ALTER TABLE items ADD g text GENERATED ALWAYS AS (ssn) STORED"
     with monkeypatch.context() as earlier:  # as release 0.1.0, whose checkpoint has neither field
         earlier.setattr(admission, "withhold", lambda table, *_: table)
-        earlier.setattr(drift, "derived_columns", lambda *_: {})
+        earlier.setattr(hidden_columns, "derived_columns", lambda *_: {})
         running = streaming(rig, ddl, [NO_SSN | {"name": "*"}], documents=NESTED)
         rig.sql("ALTER TABLE plain ADD later int")
         before = reads(rig, "plain")

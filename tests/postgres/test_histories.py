@@ -9,7 +9,7 @@ import psycopg
 import pytest
 
 from cdc.errors import FatalError
-from cdc.monitor.status import status
+from cdc.health.status import status
 from tests.postgres.history import SECRET, History
 from tests.support.forked import ForkedReader
 from tests.support.rig import in_order

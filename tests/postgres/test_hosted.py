@@ -9,9 +9,9 @@ from psycopg.conninfo import make_conninfo
 from structlog.testing import capture_logs
 
 from cdc.errors import ConfigError, FatalError, TransientError
-from cdc_postgres import rds
+from cdc_postgres import connection
 from cdc_postgres.connection import connect
-from cdc_postgres.reading import session
+from cdc_postgres.reader import session
 from tests.postgres.hosted import front, is_rds_token
 from tests.postgres.streaming import drop_slot, streaming
 from tests.support.waiting import eventually
@@ -52,7 +52,7 @@ def aws(monkeypatch):
     keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_EC2_METADATA_DISABLED": "true"}
     for name, value in (files | keys).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(rds, "_clients", {})
+    monkeypatch.setattr(connection, "_clients", {})
 
 
 def test_each_connection_to_rds_gets_a_token_of_its_own(rig, aws, monkeypatch):

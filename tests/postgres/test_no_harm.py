@@ -6,13 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cdc.dev.servers import Kafka, Postgres
+from cdc.dev.servers import KafkaBroker, Postgres
 from cdc.errors import FatalError
-from cdc.log.live_keys import LiveKeys
+from cdc.kafka.records import LiveKeys
 from cdc.reader import writer
-from cdc_postgres import connection
-from cdc_postgres.reading import selects
-from cdc_postgres.stream import replication
+from cdc_postgres import connection, selects
+from cdc_postgres.replication import slot
 from tests.postgres.streaming import LARGE, changes, streaming
 from tests.support.waiting import eventually
 
@@ -41,7 +40,7 @@ def test_value_from_a_commit_that_a_crash_could_undo_is_flushed_before_it_is_log
     postgres = own_server(Postgres, settings={"wal_writer_delay": "10s", "wal_writer_flush_after": "1GB"})
     rig = make_rig(postgres)
     streaming(rig, f"{ITEMS} ALTER TABLE items ADD body text; UPDATE items SET body = {LARGE}")
-    by_keys, commit, unflushed, flushed_at_commit = selects.Selects.by_keys, writer.LogWriter.commit, [], []
+    by_keys, commit, unflushed, flushed_at_commit = selects.TableSelects.by_keys, writer.BatchWriter.commit, [], []
 
     def read_after_an_asynchronous_commit(*arguments):
         if not unflushed:
@@ -56,8 +55,8 @@ def test_value_from_a_commit_that_a_crash_could_undo_is_flushed_before_it_is_log
             flushed_at_commit.extend(rig.sql("SELECT pg_current_wal_flush_lsn() >= %s::pg_lsn", unflushed)[0])
         commit(*arguments)
 
-    monkeypatch.setattr(selects.Selects, "by_keys", read_after_an_asynchronous_commit)
-    monkeypatch.setattr(writer.LogWriter, "commit", note_flush)
+    monkeypatch.setattr(selects.TableSelects, "by_keys", read_after_an_asynchronous_commit)
+    monkeypatch.setattr(writer.BatchWriter, "commit", note_flush)
     rig.sql("UPDATE items SET n = 1 WHERE id = 1")
     assert eventually(lambda: flushed_at_commit)[0] is True
     assert changes(rig)[3] == ("u", None, {"id": 1, "n": 1, "body": "async"})
@@ -73,8 +72,8 @@ def test_slot_is_confirmed_past_writes_to_other_tables_and_databases(rig, make_r
 
 
 def test_slow_query_does_not_cost_the_stream(rig, monkeypatch):
-    monkeypatch.setitem(replication._SESSION, "wal_sender_timeout", "3s")
-    read, senders = selects.Selects.chunk_after, []
+    monkeypatch.setitem(slot._SESSION, "wal_sender_timeout", "3s")
+    read, senders = selects.TableSelects.chunk_after, []
 
     def slow(*arguments):
         senders.append(rig.sql("SELECT active_pid FROM pg_replication_slots WHERE slot_name = %s", [rig.slot]))
@@ -82,7 +81,7 @@ def test_slow_query_does_not_cost_the_stream(rig, monkeypatch):
         senders.append(rig.sql("SELECT active_pid FROM pg_replication_slots WHERE slot_name = %s", [rig.slot]))
         return read(*arguments)
 
-    monkeypatch.setattr(selects.Selects, "chunk_after", slow)
+    monkeypatch.setattr(selects.TableSelects, "chunk_after", slow)
     streaming(rig, ITEMS)
     assert senders == [senders[0]] * 2
 
@@ -93,8 +92,8 @@ def test_refresh_never_queues_behind_a_migration(rig, monkeypatch):
     ddl = "CREATE TABLE items (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE other (id int PRIMARY KEY);"
     ddl += "".join(f"CREATE TABLE p{id} PARTITION OF items FOR VALUES IN ({id});" for id in (1, 2))
     streaming(rig, ddl + "INSERT INTO items VALUES (1), (2)", ["items", "other"])
-    read, attempts = selects.Selects.chunk_after, []
-    monkeypatch.setattr(selects.Selects, "chunk_after", lambda *arguments: attempts.append(1) or read(*arguments))
+    read, attempts = selects.TableSelects.chunk_after, []
+    monkeypatch.setattr(selects.TableSelects, "chunk_after", lambda *arguments: attempts.append(1) or read(*arguments))
     with rig.connect() as migration:
         migration.execute("LOCK TABLE p2")
         rig.pipeline().connectors["store"].request_refresh(rig.topic("items"))
@@ -107,7 +106,7 @@ def test_refresh_never_queues_behind_a_migration(rig, monkeypatch):
 
 @pytest.mark.timeout(420)
 def test_postgres_can_shut_down_while_kafka_is_away_and_nothing_is_lost(make_rig, own_server):
-    postgres, kafka = own_server(Postgres), own_server(Kafka)
+    postgres, kafka = own_server(Postgres), own_server(KafkaBroker)
     rig = make_rig(postgres, kafka)
     streaming(rig, ITEMS, cache={"items": {"from": "items", "key": "{id}"}})
     kafka.stop(signal.SIGKILL)

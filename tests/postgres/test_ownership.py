@@ -10,18 +10,18 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 import cdc
-from cdc import ownership
-from cdc.destroy import destroy
 from cdc.dev.servers import Postgres
 from cdc.errors import FatalError, TransientError
-from cdc.log.checkpoint import Checkpoint
-from cdc.monitor.check import check
-from cdc.ownership import OtherSource, accept_present_sources, require_own_source
-from cdc.pulse import Pulse
+from cdc.kafka.checkpoint import Checkpoint
+from cdc.operations.check import check
+from cdc.operations.destroy import destroy
+from cdc.reader import ownership
 from cdc.reader.loop import run_reader
-from cdc.reader.writer import LogWriter
+from cdc.reader.ownership import OtherSourceError, accept_present_sources, require_own_source
+from cdc.reader.writer import BatchWriter
+from cdc.runtime.heartbeats import LoopHeartbeat
 from cdc.worker.loop import run_sink
-from cdc_postgres.stream.identity import addresses
+from cdc_postgres.connector import addresses
 from tests.postgres.streaming import drop_slot, reads, streaming
 from tests.postgres.test_gaps import ITEMS, copy_disk, make_standby, on
 from tests.support.waiting import eventually
@@ -51,7 +51,7 @@ def head(rig):
 
 def problem_of(loop):
     """What a reader's or a view's loop reports, when it is given a stop event and a pulse."""
-    stop, pulse = threading.Event(), Pulse()
+    stop, pulse = threading.Event(), LoopHeartbeat()
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(loop, stop, pulse)
         try:
@@ -81,8 +81,8 @@ def quick_heartbeat(monkeypatch):
 @pytest.fixture
 def fences(monkeypatch):
     """One entry for each time that a reader of this process fences the others."""
-    made, make = [], LogWriter.__init__
-    monkeypatch.setattr(LogWriter, "__init__", lambda *given: (made.append(given), make(*given))[1])
+    made, make = [], BatchWriter.__init__
+    monkeypatch.setattr(BatchWriter, "__init__", lambda *given: (made.append(given), make(*given))[1])
     return made
 
 
@@ -208,18 +208,21 @@ def test_checkpoint_of_release_0_1_0_is_judged_by_its_database_its_slot_and_its_
         while not stop.wait(0.05):
             writer.commit(writer.position)
 
-    with closing(LogWriter(pipeline.kafka, pipeline.internal_topics("store"))) as writer, ThreadPoolExecutor() as pool:
+    with (
+        closing(BatchWriter(pipeline.kafka, pipeline.internal_topics("store"))) as writer,
+        ThreadPoolExecutor() as pool,
+    ):
         writer.commit(writer.position)
         assert head(rig).reader is None
         require_own_source(pipeline)
         pool.submit(commit_until_stopped, writer)  # while no reader holds this server
         try:
-            with pytest.raises(OtherSource, match=RUNNING):
+            with pytest.raises(OtherSourceError, match=RUNNING):
                 require_own_source(pipeline)
         finally:
             stop.set()
     drop_slot(rig)
-    with pytest.raises(OtherSource, match="may be a copy"):
+    with pytest.raises(OtherSourceError, match="may be a copy"):
         require_own_source(pipeline)
 
 

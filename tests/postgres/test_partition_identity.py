@@ -1,6 +1,6 @@
 """A partition logs old rows by its own replica identity, which it does not inherit."""
 
-from cdc.monitor.status import status
+from cdc.health.status import status
 from tests.postgres.streaming import changes, streaming
 
 

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from cdc.errors import FatalError
-from cdc_postgres.reading import refresh, selects
-from cdc_postgres.reading.captured import Captured
+from cdc_postgres import selects
+from cdc_postgres.reader import snapshot
+from cdc_postgres.reader.tables import CapturedTable
 from tests.postgres.streaming import changes, reads, streaming
 from tests.support.forked import ForkedReader
 from tests.support.waiting import eventually
@@ -19,7 +20,7 @@ at_each_step = pytest.mark.parametrize("step", ["before", "after"])
 
 def after_first_chunk_is_read(monkeypatch, action):
     """Runs `action` between a chunk's SELECT and its mark."""
-    read, pending = selects.Selects.chunk_after, [action]
+    read, pending = selects.TableSelects.chunk_after, [action]
 
     def after(*arguments):
         chunk = read(*arguments)
@@ -27,7 +28,7 @@ def after_first_chunk_is_read(monkeypatch, action):
             pending.pop()()
         return chunk
 
-    monkeypatch.setattr(selects.Selects, "chunk_after", after)
+    monkeypatch.setattr(selects.TableSelects, "chunk_after", after)
 
 
 def crash(rig, step, commit):
@@ -110,15 +111,15 @@ def test_truncate_resumes_in_the_middle(rig, step):
 
 def test_truncate_during_a_sweep_gets_a_sweep_of_its_own(rig, monkeypatch):
     streaming(rig, ITEMS.format(4))
-    look_up, pending = selects.Selects.by_keys, ["TRUNCATE items; INSERT INTO items VALUES (4, 1)"]
-    monkeypatch.setattr(refresh, "MAX_KEYS", 2)
+    look_up, pending = selects.TableSelects.by_keys, ["TRUNCATE items; INSERT INTO items VALUES (4, 1)"]
+    monkeypatch.setattr(snapshot, "MAX_KEYS", 2)
 
     def by_keys(self, keys):
         if pending and b'{"id":3}' in keys:  # the first two were found, and are not looked up again
             rig.sql(pending.pop())
         return look_up(self, keys)
 
-    monkeypatch.setattr(selects.Selects, "by_keys", by_keys)
+    monkeypatch.setattr(selects.TableSelects, "by_keys", by_keys)
     rig.sql(RELOAD.format(4))
     eventually(lambda: not pending)
     rig.assert_topic_equals_table("items")
@@ -160,13 +161,13 @@ def test_snapshot_starts_again_if_the_order_of_its_key_changes(rig, monkeypatch)
 
 def test_wait_passes_though_a_table_is_truncated_during_each_sweep(rig, monkeypatch):
     streaming(rig, ITEMS.format(1))
-    look_up = selects.Selects.by_keys
+    look_up = selects.TableSelects.by_keys
 
     def by_keys(self, keys):
         rig.sql(RELOAD.format(1))
         return look_up(self, keys)
 
-    monkeypatch.setattr(selects.Selects, "by_keys", by_keys)
+    monkeypatch.setattr(selects.TableSelects, "by_keys", by_keys)
     rig.sql(RELOAD.format(1))
     rig.wait(timeout=20)
 
@@ -174,7 +175,7 @@ def test_wait_passes_though_a_table_is_truncated_during_each_sweep(rig, monkeypa
 def test_topic_that_the_last_release_was_emptying_is_refreshed(rig, monkeypatch):
     running = streaming(rig, ITEMS.format(4))
     with monkeypatch.context() as patch:  # it noted a TRUNCATE so, and was stopped before its deletes
-        patch.setattr(Captured, "note_truncate", lambda self: setattr(self.state, "clearing", True) or self.save())
+        patch.setattr(CapturedTable, "note_truncate", lambda self: setattr(self.state, "clearing", True) or self.save())
         rig.sql(RELOAD.format(2))
         rig.wait()
         running.stop()

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from cdc_postgres.reading import captured
+from cdc_postgres.reader import tables
 from tests.postgres.streaming import LARGE, changes, streaming
 from tests.support.waiting import eventually
 
@@ -111,7 +111,7 @@ def test_postponed_change_does_not_bring_back_a_truncated_row(rig):
 
 
 def test_more_changes_than_the_checkpoint_holds_come_as_a_read(rig, monkeypatch):
-    monkeypatch.setattr(captured, "MAX_POSTPONED_BYTES", 10)
+    monkeypatch.setattr(tables, "MAX_POSTPONED_BYTES", 10)
     body = stopped_after_snapshot(rig)
     rig.sql("UPDATE items SET n = 1")
     with reader_behind_a_lock(rig):

@@ -3,8 +3,8 @@
 import json
 
 from cdc.dev.servers import Postgres
-from cdc.monitor.check import check
-from cdc.monitor.status import status
+from cdc.health.status import status
+from cdc.operations.check import check
 from tests.postgres.streaming import drop_slot
 from tests.support.fork_server import run_forked
 from tests.support.running import CDC

@@ -6,11 +6,10 @@ import pytest
 from confluent_kafka import Producer
 from confluent_kafka.admin import NewTopic
 
-from cdc import dlq
 from cdc.errors import FatalError
-from cdc.monitor.wait import wait
-from cdc.rebuild import rebuild
-from cdc.rollback import roll_back
+from cdc.operations import dlq
+from cdc.operations.rebuild import rebuild, roll_back
+from cdc.operations.wait import wait
 from tests.security import manual
 from tests.security.site import parts
 from tests.support.waiting import eventually
@@ -135,7 +134,7 @@ def retry_a_dead_letter(site, pipeline, search):
     site.sql("UPDATE products SET weight = 'NaN' WHERE id = 5")
     with pytest.raises(FatalError, match=r'dead letter.*{"id":5}'):
         wait(pipeline, 150)
-    assert [entry.view for entry in dlq.standing(pipeline)] == ["search.products"]
+    assert [entry.view for entry in dlq.unresolved(pipeline)] == ["search.products"]
     take_malformed_weights(True)
     site.cdc("dlq", "retry")
     eventually(lambda: search.get(index="products", id="5")["_source"]["weight"] == "NaN")

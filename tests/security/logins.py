@@ -6,9 +6,9 @@ from pathlib import Path
 
 from confluent_kafka.admin import NewTopic
 
-from cdc.dev.server import LOOPBACK
+from cdc.dev.servers import LOOPBACK
 from cdc.errors import CdcError, TransientError
-from cdc.monitor.check import check
+from cdc.operations.check import check
 from tests.security import manual
 from tests.security.relay import cutting_relay
 from tests.security.site import MARK, PASSWORD, parts

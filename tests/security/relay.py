@@ -4,7 +4,7 @@ import socketserver
 import threading
 from contextlib import contextmanager, suppress
 
-from cdc.dev.server import LOOPBACK
+from cdc.dev.servers import LOOPBACK
 
 
 @contextmanager

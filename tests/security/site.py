@@ -7,7 +7,7 @@ import psycopg
 from psycopg import sql
 from psycopg.conninfo import make_conninfo
 
-from cdc.dev.server import LOOPBACK
+from cdc.dev.servers import LOOPBACK
 from cdc.pipeline import load
 from tests.security import manual
 from tests.support.fork_server import run_forked

@@ -13,10 +13,9 @@ from pathlib import Path
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from cdc.config.streams import FlinkSettings
-from cdc.dev import packages
-from cdc.dev.server import LOOPBACK
-from cdc.dev.servers import Kafka, Postgres, Redis
+from cdc import packages
+from cdc.dev.servers import LOOPBACK, KafkaBroker, Postgres, Redis
+from cdc_flink.settings import FlinkSettings
 from tests.conftest import MAJOR
 from tests.support.waiting import eventually
 
@@ -91,7 +90,7 @@ class Host:
     def __init__(self, services, stack, own_server, folder):
         self._services, self._folder = services, folder
         self.postgres = own_server(Postgres, start=False, major=MAJOR)
-        self.kafka, self.redis = own_server(Kafka, start=False), own_server(Redis, start=False)
+        self.kafka, self.redis = own_server(KafkaBroker, start=False), own_server(Redis, start=False)
         self._ports = {
             "5432": self.postgres.port(),
             "9092": self.kafka.port(),

@@ -7,8 +7,8 @@ from confluent_kafka import KafkaError
 
 from cdc.config.settings import KafkaSettings
 from cdc.errors import ConfigError, FatalError
-from cdc.log.refusals import refusal
-from cdc.monitor.kafka_check import survey_brokers
+from cdc.kafka.clients import fatal_error
+from cdc.operations.check import survey_brokers
 from tests.support.aws_keys import use_dummy_keys
 
 IAM = {"aws_iam": {"region": "eu-west-1"}}
@@ -64,7 +64,7 @@ def test_missing_credentials_and_a_missing_extra_are_told(offline_rig, monkeypat
 
 def test_only_a_login_that_cannot_succeed_later_is_fatal():
     def outcome(text):
-        return refusal(KafkaError(KafkaError._AUTHENTICATION, text), KafkaSettings(brokers="127.0.0.1:1", **IAM))
+        return fatal_error(KafkaError(KafkaError._AUTHENTICATION, text), KafkaSettings(brokers="127.0.0.1:1", **IAM))
 
     assert isinstance(outcome("SASL authentication error: [c4c1]: Access denied"), FatalError)
     assert outcome("SASL authentication error: [c4c1]: Too many connects") is None

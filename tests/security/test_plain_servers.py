@@ -11,9 +11,9 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from cdc.config.settings import KafkaSettings
 from cdc.errors import FatalError, TransientError
-from cdc.log import clients
-from cdc.log.clients import Kafka
-from cdc.monitor.check import check
+from cdc.kafka import clients
+from cdc.kafka.clients import Kafka
+from cdc.operations.check import check
 
 
 def findings(rig, **keys):

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 import pytest
 
-from cdc.dev.server import LOOPBACK
+from cdc.dev.servers import LOOPBACK
 from cdc.errors import TransientError
 from cdc_redis import RedisSink
 from cdc_redis.client import connect
@@ -134,7 +134,7 @@ def test_each_mistake_about_sentinel_is_told(own_server, authority, tmp_path):
 
 
 def test_open_connection_outlasts_the_sentinels(own_server, authority, monkeypatch):
-    monkeypatch.setattr("cdc_redis.sentinel.ASK_AGAIN_SECONDS", 0)
+    monkeypatch.setattr("cdc_redis.client.ASK_AGAIN_SECONDS", 0)
     deployment = Deployment(own_server, authority)
     client = connect(deployment.settings())
     client.set("shop:a", 1)

@@ -6,14 +6,12 @@ import sys
 
 import pytest
 
-from cdc.monitor.figures import Letter
-from cdc.supervisor.health import Health, LoopHealth, ProcessHealth
-from cdc.web.address import Address
-from cdc.web.routes import WITHHELD, Routes
-from cdc.web.server import serve
-from cdc_elasticsearch.bulk import Result
+from cdc.health.figures import DeadLetterSummary
+from cdc.health.probes import InstanceHealth, LoopHealth, ProcessHealth
+from cdc.web.server import WITHHELD, HttpRoutes, ListenAddress, serve
+from cdc_elasticsearch.bulk import BulkResult
 from cdc_postgres.connection import reason
-from cdc_redis.failures import classify
+from cdc_redis.client import classify
 from tests.support.waiting import eventually
 from tests.web.samples import large_look
 from tests.web.serving import Site
@@ -64,10 +62,14 @@ def test_refused_rows_show_in_dlq_list_and_neither_in_the_log_nor_on_the_page_of
 )
 def test_keys_reasons_and_errors_are_served_only_to_this_machine(host, names, shown):
     look = large_look(tables=2)
-    look.letters = [Letter("search.t000", "private key", "private reason", 0)]
+    look.letters = [DeadLetterSummary("search.t000", "private key", "private reason", 0)]
     look.status.views[0].problem = look.status.connectors[1].tables[0].problem = "private cause"
-    health = Health([ProcessHealth("search", 0, [LoopHealth("search.t000", "retrying", 0, 1, "private cause")])])
-    site = Site(f"http://127.0.0.1:{serve(Address(host, 0), Routes(lambda: look, lambda: health), names).port}/")
+    health = InstanceHealth(
+        [ProcessHealth("search", 0, [LoopHealth("search.t000", "retrying", 0, 1, "private cause")])]
+    )
+    site = Site(
+        f"http://127.0.0.1:{serve(ListenAddress(host, 0), HttpRoutes(lambda: look, lambda: health), names).port}/"
+    )
     assert [site.get(route).text.count("private") for route in ROUTES] == [0, 5 * shown, 0, 0, 0]
     assert [view["problem"] for view in site.report()["status"]["views"][:2]] == [
         "private cause" if shown else WITHHELD,
@@ -99,4 +101,4 @@ def test_servers_errors_lose_the_values_that_they_quote(rig):
     # A real server gives this only after a minute.
     request = "[BulkShardRequest [[users][0]] containing [index {[users][private], source[{}]}]]"
     away = {"type": "unavailable_shards_exception", "reason": f"primary shard is not active, request: {request}"}
-    assert Result(503, error=away).refusal.reason == "unavailable_shards_exception."
+    assert BulkResult(503, error=away).refusal.reason == "unavailable_shards_exception."

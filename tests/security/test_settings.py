@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from cryptography.hazmat.primitives import serialization
 
-from cdc.config.tls import TlsSettings
 from cdc.errors import ConfigError
 from cdc.pipeline import load
+from cdc.tls import TlsSettings
 from tests.security.site import MARK, PASSWORD, parts
 
 
@@ -49,7 +49,7 @@ def refused(loaded):
 
 
 def password(pipeline):
-    return pipeline.document.data["connectors"]["store"]["password"]
+    return pipeline.file.data["connectors"]["store"]["password"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

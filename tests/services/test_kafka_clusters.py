@@ -7,12 +7,11 @@ import socket
 import pytest
 from confluent_kafka.admin import ConfigResource, NewTopic
 
-from cdc.dev import packages
-from cdc.dev.server import LOOPBACK
-from cdc.dev.servers import KAFKA_JVM_OPTIONS, Kafka
+from cdc import packages
+from cdc.dev.servers import KAFKA_JVM_OPTIONS, LOOPBACK, KafkaBroker
 from cdc.errors import FatalError
-from cdc.log import topics
-from cdc.monitor.check import check
+from cdc.kafka import topics
+from cdc.operations.check import check
 from chaos.brokers import Broker
 from tests.support.waiting import eventually
 
@@ -82,7 +81,7 @@ def test_pipeline_starts_while_one_broker_of_three_is_down_and_keeps_three_copie
     assert setting(rig, rig.topic("lax"), "min.insync.replicas") == "2"
 
 
-class OldKafka(Kafka):
+class OldKafka(KafkaBroker):
     def java(self):
         coordinates = f"org.apache.kafka:kafka_2.13:{OLD_KAFKA}"
         jars = packages.installed(f"kafka-{OLD_KAFKA}", lambda target: packages._copy_jars(target, coordinates))

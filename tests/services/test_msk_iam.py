@@ -5,9 +5,9 @@ from pathlib import Path
 
 from aws_msk_iam_sasl_signer import MSKAuthTokenProvider
 
-from cdc.dev import packages
-from cdc.log import msk, topics
-from cdc.monitor.check import check
+from cdc import packages
+from cdc.kafka import clients, topics
+from cdc.operations.check import check
 from tests.security import manual
 from tests.support.aws_keys import SECRET, use_dummy_keys
 from tests.support.secured import Authority, SecuredKafka
@@ -58,7 +58,7 @@ def test_every_client_logs_in_by_iam_and_outlasts_its_token(make_rig, own_server
     assert rig.keys("items:").keys() == {"1"}
 
     monkeypatch.setattr(MSKAuthTokenProvider, "DEFAULT_TOKEN_EXPIRY_SECONDS", TOKEN_SECONDS)
-    monkeypatch.setattr(msk, "REUSE_SECONDS", 1)
+    monkeypatch.setattr(clients, "MSK_TOKEN_REUSE_SECONDS", 1)
     idle = rig.pipeline().kafka  # nothing polls its admin client
     assert topics.find(idle, rig.topic("items"))
     rig.start()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cdc.dev import packages
+from cdc import packages
 from cdc.dev.servers import Postgres
 from cdc.verify import verify
 from tests.conftest import MAJOR

@@ -4,7 +4,7 @@ import pytest
 
 from cdc import FatalError
 from cdc.dev.servers import OpenSearch
-from tests.search.looking import index_settings
+from tests.elasticsearch.looking import index_settings
 from tests.sinks.direct import Direct
 
 THREE_ZONES = {

@@ -3,9 +3,9 @@
 import json
 
 from cdc import Change, Column, Schema, Type
-from cdc.config.views import ShapeSettings
 from cdc.schema import ViewSchema
-from cdc.shaping import Shape
+from cdc.view_settings import ShapeSettings
+from cdc.worker.shaping import RowShaper
 
 FOREIGN = ViewSchema("theirs", (Column("id", Type("integer", "integer")),), ("id",), loose=True)
 
@@ -18,7 +18,7 @@ def schema_of(**types):
 
 
 def shape(folder=None, **settings):
-    return Shape(ShapeSettings.model_validate(settings), folder)
+    return RowShaper(ShapeSettings.model_validate(settings), folder)
 
 
 def change(schema, row, key=1):

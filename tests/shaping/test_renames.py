@@ -5,14 +5,14 @@ import json
 import pytest
 
 from cdc import FatalError
-from cdc.monitor.check import check
-from cdc.monitor.status import status
-from cdc.rebuild import rebuild
+from cdc.health.status import status
+from cdc.operations.check import check
+from cdc.operations.rebuild import rebuild
 from cdc.verify import verify
-from cdc.worker import follower
-from cdc_postgres.reading.formats import Formats
-from cdc_postgres.reading.watch import Watch
-from cdc_postgres.values.types import Types
+from cdc.worker import consumer
+from cdc_postgres.catalog.types import TypeCatalog
+from cdc_postgres.reader.catalog_watch import CatalogWatcher
+from cdc_postgres.rows import RowEncoders
 from tests.support.waiting import eventually
 from tests.worker.test_migrations import KEPT, always_shown
 
@@ -61,7 +61,7 @@ def test_renamed_label_stops_the_views_that_name_it_until_they_are_edited(rig, m
     def write_unnoticed(*statements):
         """The events have the new label, and the schema that the reader knew before."""
         with monkeypatch.context() as patch:
-            patch.setattr(Watch, "_differs", lambda *_: False)
+            patch.setattr(CatalogWatcher, "_differs", lambda *_: False)
             for statement in statements:
                 rig.sql(statement)
             rig.wait()
@@ -83,7 +83,7 @@ def test_renamed_label_stops_the_views_that_name_it_until_they_are_edited(rig, m
 
         workers.stop()
         configure("settled")
-        monkeypatch.setattr(follower, "MAX_RECORDS", 1)  # or a batch would fold each old row into its successor
+        monkeypatch.setattr(consumer, "MAX_RECORDS", 1)  # or a batch would fold each old row into its successor
         rig.start("search", "cache")
         rig.wait()
     for view in (rig.documents("paid"), rig.keys("paid:"), rig.keys("coded:")):
@@ -126,7 +126,7 @@ def test_renamed_column_stops_the_views_whose_transform_needs_it_until_they_are_
         rebuild(pipeline, pipeline.view("nested"), lambda *_: None)  # its code means another `amount`
         workers.stop()
         configure("price")
-        monkeypatch.setattr(follower, "MAX_RECORDS", 1)
+        monkeypatch.setattr(consumer, "MAX_RECORDS", 1)
         rig.start("search", "cache")
         rig.wait()
     assert sums() == [{"sum": "72"}] * 3
@@ -160,8 +160,8 @@ def test_labels_reach_a_quiet_topic_whose_schema_had_none_and_no_row_is_read_aga
     rig.sql("CREATE DOMAIN stage AS status; ALTER TABLE orders ALTER status TYPE stage")
     rig.configure(["orders"], cache={"paid": rows("paid", where={"status": "payed"})})
     with monkeypatch.context() as patch:
-        patch.setattr(Formats, "_comparison", lambda *_: None)  # as release 0.1.0 declares it
-        patch.setattr(Types, "_declared_as", lambda types, oid, _: types.get(oid))
+        patch.setattr(RowEncoders, "_comparison", lambda *_: None)  # as release 0.1.0 declares it
+        patch.setattr(TypeCatalog, "_declared_as", lambda types, oid, _: types.get(oid))
         running = rig.start()
         rig.wait()
         running.stop()

@@ -6,7 +6,7 @@ import pytest
 
 from cdc import FatalError, Origin, TransientError
 from cdc.dev.servers import Redis
-from cdc.sink import Reading
+from cdc.sink import DetectedFormat
 from tests.sinks.direct import Direct, schema_of
 
 HASH = {"as": "hash"}
@@ -116,7 +116,7 @@ def test_rebuild_with_another_key_for_someone_elses_topic_keeps_a_key_that_both_
     for key in (("id", "rank"), ("id",)):
         schema = schema_of(key, id="integer", rank="integer")
         items = Direct(rig, "cache", schema, create=False, key="{id}:{rank}")
-        items.create(Origin("items", "first", 0, Reading("", "json", schema.columns[: len(key)], 1)))
+        items.create(Origin("items", "first", 0, DetectedFormat("", "json", schema.columns[: len(key)], 1)))
         items.apply(items.put(1, id=1, rank=2))
         items.view.activate(items.generation)
     assert list(rig.keys()) == ["1:2"]

@@ -7,9 +7,8 @@ from urllib.request import ProxyHandler, build_opener
 
 from psycopg.conninfo import conninfo_to_dict
 
-from cdc.dev import packages
-from cdc.dev.server import LOOPBACK, Server
-from cdc.dev.servers import JVM_OPTIONS
+from cdc import packages
+from cdc.dev.servers import JVM_OPTIONS, LOOPBACK, Server
 
 DEBEZIUM = "3.7.1.Final"
 _ARTIFACTS = {  # resolved apart, or Debezium's versions of Kafka and Jetty would be mixed with Connect's

@@ -27,10 +27,10 @@ from cdc.config import plugins
 ROOT = Path(__file__).parents[2]
 PRELOADED = (
     "cdc.cli",
-    "cdc.streams.loading",
-    "cdc.supervisor.child",
+    "cdc_flink.stream",
+    "cdc.operations.child",
     "cdc.web.monitor",
-    "cdc.web.monitor_link",
+    "cdc.web.monitor",
     "cdc.web.server",
     "cdc_elasticsearch",
     "cdc_postgres",

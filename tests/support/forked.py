@@ -13,8 +13,8 @@ import psycopg
 
 from cdc.pipeline import load
 from cdc.reader import loop, transaction, writer
-from cdc_postgres.documents import updates
-from cdc_postgres.reading import refresh, selects
+from cdc_postgres import selects
+from cdc_postgres.reader import documents, snapshot
 from tests.support.fork_server import Forked
 
 
@@ -41,7 +41,7 @@ class ForkedReader:
 
 
 def _meddle(url):
-    read, chance = selects.Selects.chunk_after, random.Random(0)
+    read, chance = selects.TableSelects.chunk_after, random.Random(0)
     application = psycopg.connect(url, autocommit=True, options="-c lock_timeout=5ms")
 
     def after(self, *arguments):
@@ -54,17 +54,17 @@ def _meddle(url):
                 )
         return chunk
 
-    selects.Selects.chunk_after = after
+    selects.TableSelects.chunk_after = after
 
 
 def _read(path, crash, meddle):
     if meddle:
         _meddle(os.environ["DATABASE_URL"])
-    selects.MAX_ROWS, transaction.MAX_RECORDS, refresh.MAX_KEYS = 7, 10, 4
-    updates.MAX_AT_ONCE = 5
+    selects.MAX_ROWS, transaction.MAX_RECORDS, snapshot.MAX_KEYS = 7, 10, 4
+    documents.MAX_AT_ONCE = 5
     if crash:
         step, countdown = crash
-        commit = writer.LogWriter.commit
+        commit = writer.BatchWriter.commit
 
         def crashing_commit(self, position):
             nonlocal countdown
@@ -76,7 +76,7 @@ def _read(path, crash, meddle):
             if countdown == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        writer.LogWriter.commit = crashing_commit
+        writer.BatchWriter.commit = crashing_commit
     pipeline = load(Path(path))
     loop.run_reader(pipeline.kafka, pipeline.connectors["store"], threading.Event())
 

@@ -14,7 +14,7 @@ from confluent_kafka.admin import AdminClient
 from elasticsearch import Elasticsearch, helpers
 from psycopg.conninfo import make_conninfo
 
-from cdc.monitor.wait import wait
+from cdc.operations.wait import wait
 from cdc.pipeline import load
 from tests.support.fork_server import run_forked
 from tests.support.opensearch import OpenSearchClient

@@ -10,9 +10,9 @@ from contextlib import ExitStack, suppress
 
 import psutil
 
-from cdc.deployment import Deployment
-from cdc.ownership import accept_present_sources
+from cdc.operations.deployment import Deployment
 from cdc.reader.loop import run_reader
+from cdc.reader.ownership import accept_present_sources
 from cdc.worker.loop import run_sink
 from tests.support.fork_server import Forked
 from tests.support.waiting import eventually

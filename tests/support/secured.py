@@ -29,9 +29,8 @@ from elasticsearch import Elasticsearch as SearchClient
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from cdc.dev import packages
-from cdc.dev.server import LOOPBACK
-from cdc.dev.servers import Elasticsearch, Kafka, Postgres, Redis
+from cdc import packages
+from cdc.dev.servers import LOOPBACK, Elasticsearch, KafkaBroker, Postgres, Redis
 from tests.support.waiting import eventually
 
 ADMIN_PASSWORD = "only-for-the-tests"
@@ -83,7 +82,7 @@ class SecuredPostgres(Postgres):
         self.settings |= {"ssl": "on", "hba_file": self.write("pg_hba.conf", rules), **files}
 
 
-class SecuredKafka(Kafka):
+class SecuredKafka(KafkaBroker):
     """Enforces ACLs at `sasl_address`, and at `certificate_address`, where the principal is the certificate's name.
 
     `address` takes plain connections as a superuser, for the tests' own clients.

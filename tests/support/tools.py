@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from cdc.dev import packages
+from cdc import packages
 
 FIREFOX = "157"
 _FIREFOX_NEEDS = ("gtk3", "alsa-lib", "dbus", "font-ttf-dejavu-sans-mono")  # its package declares none of these

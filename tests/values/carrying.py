@@ -80,7 +80,7 @@ def carry(rig, values, sinks=True):
 
 
 def _kept(documents, rows, reformed):
-    """Less the values that an index takes in another form, which tests/search looks at."""
+    """Less the values that an index takes in another form, which tests/elasticsearch looks at."""
     others = {
         n: {name for name, value in fields(row).items() if b'infinity"' in bytes(value)} for n, row in rows.items()
     }

@@ -11,16 +11,15 @@ import msgspec
 import pytest
 
 from cdc_postgres import compiled
-from cdc_postgres.reading.captured import Outlet
-from cdc_postgres.reading.changes import Changes
-from cdc_postgres.reading.layouts import Layout
-from cdc_postgres.stream import pgoutput
-from cdc_postgres.values.copy_text import split_line
-from cdc_postgres.values.rows import RowFormat, Unsendable
-from cdc_postgres.values.types import PgType
+from cdc_postgres.catalog.types import PgType
+from cdc_postgres.reader.changes import ColumnLayout
+from cdc_postgres.reader.tables import RowEmitter
+from cdc_postgres.reader.toast import ToastResolver
+from cdc_postgres.replication import pgoutput
+from cdc_postgres.rows import RowEncoder, UnsendableRow, split_line
 
 ROUNDS = int(os.environ.get("CDC_TEST_FUZZ", 8000))
-ERRORS = (pgoutput.ProtocolError, Unsendable, ValueError, msgspec.DecodeError)
+ERRORS = (pgoutput.PgoutputError, UnsendableRow, ValueError, msgspec.DecodeError)
 SAMPLES = {
     "int8out": ["0", "-9223372036854775808"],
     "boolout": ["t", "f"],
@@ -71,7 +70,7 @@ def formats(outputs, key):
     columns = [(f'"c%{n}é', PgType(output, output), output) for n, output in enumerate(outputs)]
     for in_use in (False, True):
         with using(in_use):
-            yield RowFormat("topic", columns, [columns[index][0] for index in key])
+            yield RowEncoder("topic", columns, [columns[index][0] for index in key])
 
 
 @pytest.mark.parametrize("output", SAMPLES)
@@ -141,8 +140,8 @@ def plain_events(frame, row_format, picks):
     emitter = SimpleNamespace(emit=lambda *event: events.append(event[:5]))
     table = SimpleNamespace(children={}, rows_can_share_keys=False)
     captured = SimpleNamespace(table=table, chunk=None, state=SimpleNamespace(postponed=[]))
-    layout = Layout(captured, Outlet(row_format, emitter), picks=picks, current=True)
-    Changes(tables=None).apply(layout, pgoutput.parse(frame, 25), (int.from_bytes(frame[1:9]), 0, 0))
+    layout = ColumnLayout(captured, RowEmitter(row_format, emitter), picks=picks, current=True)
+    ToastResolver(tables=None).apply(layout, pgoutput.parse(frame, 25), (int.from_bytes(frame[1:9]), 0, 0))
     return events
 
 

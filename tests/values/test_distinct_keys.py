@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 
-from cdc_redis.template import Template
+from cdc_redis.template import KeyTemplate
 from tests.values.cases import literal
 
 # Every string of up to two of the characters that separate or escape.
@@ -49,7 +49,7 @@ def test_json_keys_that_read_alike_stay_apart(rig):
 
 @pytest.mark.parametrize("text", ["{a}:{b}:{c}", "{a}::{b}:a{c}:", '{a}a{b}"{c}\\', "{a}:\\{b}}}{c}"])
 def test_template_never_gives_two_rows_one_key(text):
-    template = Template(text)
+    template = KeyTemplate(text)
     rows = [dict(zip("abc", values, strict=True)) for values in product([*SHORT, "}", "\\}"], repeat=3)]
     assert len({template.fill(row) for row in rows}) == len(rows)
 
@@ -57,8 +57,8 @@ def test_template_never_gives_two_rows_one_key(text):
 @pytest.mark.parametrize("text", ["{a}{b}", "{a}\\{b}", "{a", "a}", "{}", "{a:.2f}", "{a!r}"])
 def test_template_that_is_unclear_is_refused(text):
     with pytest.raises(ValueError, match=r"separator|brace"):
-        Template(text)
+        KeyTemplate(text)
 
 
 def test_doubled_braces_are_literal():
-    assert Template('{{{a}}}:{{b}}:{"c""}"}').fill({"a": "1", 'c"}': "2"}) == "{1}:{b}:2"
+    assert KeyTemplate('{{{a}}}:{{b}}:{"c""}"}').fill({"a": "1", 'c"}': "2"}) == "{1}:{b}:2"

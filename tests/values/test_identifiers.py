@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cdc.log.names import is_topic_name, topic_name
-from cdc_postgres import identifiers
-from cdc_postgres.reading import selects
+from cdc.topic_names import is_topic_name, topic_name
+from cdc_postgres import identifiers, selects
 from tests.support.topics import compacted
 
 # Each with its part of a topic's name.

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 import psycopg
 import pytest
 
+from cdc_postgres import selects
 from cdc_postgres.catalog.inventory import take_inventory
+from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.connection import connect
-from cdc_postgres.reading import selects
-from cdc_postgres.reading.formats import Formats
-from cdc_postgres.values.types import Types
+from cdc_postgres.rows import RowEncoders
 from tests.support.topics import compacted
 from tests.support.waiting import eventually
 from tests.values.cases import CASES, TYPES, literal
@@ -147,9 +147,9 @@ def reading(rig):
     rig.configure(["items"])
     scope = connector(rig).scope
     with connect(scope) as connection:
-        types = Types(connection)
+        types = TypeCatalog(connection)
         [table] = take_inventory(connection, scope, types).tables.values()
-        yield selects.Selects(connection, table, Formats(types, {}).of(table))
+        yield selects.TableSelects(connection, table, RowEncoders(types, {}).of(table))
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_row_that_cannot_be_looked_up_is_not_taken_for_gone(rig, ddl):
     with reading(rig) as reads:
         assert reads.by_keys([b'{"id":[9]}']) == {b'{"id":[9]}': [b"{9}"]}
         rig.sql(ddl)
-        with pytest.raises(selects.Altered):
+        with pytest.raises(selects.TableAltered):
             reads.by_keys([b'{"id":[9]}'])
 
 

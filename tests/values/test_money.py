@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from cdc.dev.servers import Postgres
-from cdc.streams.flink.types import digits_of
+from cdc_flink.sql_tables import digits_of
 from tests.support.rig import in_order
 from tests.values.test_keys import delete_unseen, refresh
 

@@ -6,9 +6,9 @@ import psycopg
 import pytest
 
 from cdc.errors import FatalError
+from cdc_postgres import selects
 from cdc_postgres.connection import connect, connect_for_replication
-from cdc_postgres.reading import selects
-from cdc_postgres.stream.replication import Replication
+from cdc_postgres.replication.slot import ReplicationConnection
 from tests.values.carrying import carry
 from tests.values.cases import CASES, TYPES, literal
 from tests.values.test_keys import delete_unseen, refresh
@@ -69,7 +69,10 @@ def test_time_limits_of_the_database_end_none_of_our_sessions(rig):
     limits = [name for (name,) in limits if name != "tcp_user_timeout"]
     rig.sql(";".join(f"ALTER DATABASE {rig.name} SET {name} = '3s'" for name in limits))
     scope = rig.pipeline().connectors["store"].scope
-    with connect(scope) as connection, closing(Replication(connect_for_replication(scope, connection))) as stream:
+    with (
+        connect(scope) as connection,
+        closing(ReplicationConnection(connect_for_replication(scope, connection))) as stream,
+    ):
         assert stream._rows(b"SELECT 1 FROM pg_sleep(3.2)") == [["1"]]
         assert connection.execute("SELECT 1 FROM pg_sleep(3.2)").fetchall() == [(1,)]
 

@@ -5,8 +5,8 @@ import random
 import re
 import struct
 
-from cdc_postgres.values.encode import to_text
-from cdc_postgres.values.types import Types
+from cdc_postgres.catalog.types import TypeCatalog
+from cdc_postgres.rows import to_text
 from tests.values.carrying import carry
 from tests.values.cases import CASES, TEXTS, TYPES, literal, string
 
@@ -27,7 +27,7 @@ def assert_postgres_reads_back(rig, arrivals):
         described = "SELECT attname, atttypid, format_type(atttypid, atttypmod) FROM pg_attribute WHERE attrelid = %s"
         [(table,)] = connection.execute("SELECT 'items'::regclass::oid")
         columns = {name: rest for name, *rest in connection.execute(described, [table])}
-        types = Types(connection)
+        types = TypeCatalog(connection)
         types.load(oid for oid, _ in columns.values())
         for start in range(0, len(arrivals), 200):
             checks = []

@@ -4,7 +4,7 @@ import pytest
 
 from cdc.errors import ConfigError
 from cdc.sink import View
-from cdc.verify import patience, verify
+from cdc.verify import target, verify
 from cdc_redis.view import RedisView
 from tests.worker.items import CACHE, prepare, streaming
 
@@ -58,13 +58,13 @@ def test_pipeline_that_stands_still_ends_the_verification(rig, monkeypatch):
     rig.sql("UPDATE items SET name = 'new' WHERE id = 1")
     assert "Gave up at the time-out" in verify(pipeline, plan, timeout=1).problem
     with monkeypatch.context() as patch:
-        patch.setattr(patience, "STALL_SECONDS", 1)
+        patch.setattr(target, "STALL_SECONDS", 1)
         report = verify(pipeline, plan)
     assert (report.ok, report.different) == (False, 1)
     assert "no progress" in report.problem
 
     reader.stop()
-    monkeypatch.setattr(patience, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(target, "GRACE_SECONDS", 0)
     report = verify(pipeline, plan)
     assert (report.ok, report.different) == (False, 1)
     assert "not running" in report.problem

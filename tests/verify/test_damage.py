@@ -1,6 +1,6 @@
 import pytest
 
-from cdc.verify import judge, verify
+from cdc.verify import recheck, verify
 from tests.support.waiting import eventually
 from tests.verify import shop
 from tests.verify.damage import plant
@@ -12,7 +12,7 @@ ROWS = 2000
 @pytest.mark.early
 @pytest.mark.timeout(600)
 def test_every_kind_of_damage_is_found_exactly_and_repaired_under_live_writes(rig, monkeypatch):
-    monkeypatch.setattr(judge, "ROUNDS", 2)
+    monkeypatch.setattr(recheck, "ROUNDS", 2)
     shop.prepare(rig, ROWS)
     rig.run()
     rig.wait()

@@ -2,9 +2,9 @@
 
 import pytest
 
-from cdc.verify import judge, verify
+from cdc.verify import recheck, verify
 from cdc_postgres import PostgresConnector
-from cdc_postgres.table_rows import TableRows
+from cdc_postgres.verify import TableRows
 from tests.support.waiting import eventually
 from tests.worker.items import cached, prepare, streaming
 
@@ -47,7 +47,7 @@ def verified(rig, view="cache.items"):
 
 def test_rows_written_during_every_look_are_counted_as_too_hot(rig, after, before_barrier, monkeypatch):
     streaming(rig, search=None)
-    monkeypatch.setattr(judge, "ROUNDS", 2)
+    monkeypatch.setattr(recheck, "ROUNDS", 2)
 
     def write():
         write_through(rig, "UPDATE items SET name = name || '!' WHERE id = 1; INSERT INTO items VALUES (100, 'brief')")

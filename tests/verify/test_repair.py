@@ -3,8 +3,8 @@
 import pytest
 
 from cdc.errors import FatalError
-from cdc.log.checkpoint import Checkpoint
-from cdc.rebuild import rebuild
+from cdc.kafka.checkpoint import Checkpoint
+from cdc.operations.rebuild import rebuild
 from cdc.verify import repair as repairing
 from cdc.verify import verify
 from cdc_postgres import PostgresConnector

@@ -1,8 +1,8 @@
 """Figures that would be slow to bring about: hundreds of tables, and a stream in a given state."""
 
 from cdc.connector import Progress, StreamStatus
-from cdc.monitor.figures import ConnectorStatus, Status, TableStatus, ViewStatus
-from cdc.monitor.watch import Freshness, Look, Moment
+from cdc.health.figures import ConnectorStatus, PipelineStatus, TableStatus, ViewStatus
+from cdc.health.status import Freshness, StatusReport, TrendPoint
 
 NOON_MS = 1_767_268_800_000  # 2026-01-01
 
@@ -33,4 +33,6 @@ def large_look(tables=200):
     ]
     parts = [(name, part) for name in ("store", "spend") for part in ("source", "log")] + [("search", "views")]
     freshness = [Freshness(*part, 0, None) for part in parts]
-    return Look(Status("shop", connectors, views), freshness, history=[Moment(NOON_MS, 300, 1, 1, 5000)])
+    return StatusReport(
+        PipelineStatus("shop", connectors, views), freshness, history=[TrendPoint(NOON_MS, 300, 1, 1, 5000)]
+    )

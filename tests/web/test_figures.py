@@ -14,28 +14,24 @@ import psutil
 import pytest
 from rich.console import Console
 
-from cdc.cli.status_text import print_status
-from cdc.cli.status_watch import frame
+from cdc.cli.status import frame, print_status
 from cdc.connector import SourceStatus, StreamStatus
 from cdc.errors import TransientError
-from cdc.log import topics
-from cdc.log.notes import now_ms
-from cdc.monitor.log_gauge import LogGauge
-from cdc.monitor.sampler import Pace, Sampler
-from cdc.monitor.status import status
-from cdc.monitor.trends import Rate, ReaderLag, Standstill
-from cdc.monitor.watch import Watch
-from cdc.supervisor.health import Health
-from cdc.web import monitor_link
+from cdc.health.gauges import ConnectorGauge
+from cdc.health.probes import InstanceHealth
+from cdc.health.sampling import Rate, ReaderLag, Sampler, SamplingPace, StallTimer
+from cdc.health.status import StatusTracker, status
+from cdc.kafka import topics
+from cdc.kafka.checkpoint import now_ms
 from cdc.web.metrics import render
-from cdc.worker.context import Context
+from cdc.worker.context import ViewContext
 from cdc_postgres import PostgresConnector
 from tests.support.tools import promtool
 from tests.support.waiting import eventually
 from tests.web.samples import NOON_MS, large_look
 from tests.web.serving import Scrape
 
-EAGER = Pace(least_rest=0, rest_factor=0, most_rest=0.2)
+EAGER = SamplingPace(least_rest=0, rest_factor=0, most_rest=0.2)
 
 
 @pytest.fixture
@@ -48,7 +44,7 @@ def shop(rig):
 @pytest.fixture
 def watching(shop):
     with ExitStack() as stack:
-        yield lambda: stack.enter_context(closing(Watch(shop.pipeline(), pace=EAGER)))
+        yield lambda: stack.enter_context(closing(StatusTracker(shop.pipeline(), pace=EAGER)))
 
 
 @pytest.fixture
@@ -59,7 +55,7 @@ def silent_port():
 
 
 def scrape(look):
-    return Scrape(render(look, Health([])).decode())
+    return Scrape(render(look, InstanceHealth([])).decode())
 
 
 def test_lag_in_seconds_is_the_age_of_the_oldest_record_that_a_view_lacks(shop, watching):
@@ -93,12 +89,12 @@ def test_lag_in_seconds_is_the_age_of_the_oldest_record_that_a_view_lacks(shop, 
 
 
 def test_rebuild_that_no_worker_fills_needs_attention(shop, watching, monkeypatch):
-    monkeypatch.setattr("cdc.monitor.watch.LAGGING_SECONDS", 0.5)
+    monkeypatch.setattr("cdc.health.status.LAGGING_SECONDS", 0.5)
     shop.start("store")
     worker = shop.start("cache")
     shop.wait()
     worker.stop()
-    with closing(Context(pipeline := shop.pipeline(), pipeline.view("item"))) as context:
+    with closing(ViewContext(pipeline := shop.pipeline(), pipeline.view("item"))) as context:
         [live] = known = context.view.generations()
         supply = context.feed.supply(topics.find(pipeline.kafka, live.origin.topic), known)
         context.view.create(supply.origin, supply.schema, known)
@@ -117,7 +113,7 @@ def test_reader_that_catches_up_reports_how_late_its_batch_was(shop):
     reader.stop()
     shop.sql("INSERT INTO items VALUES (2)")
     committed, pipeline, delays = time.time(), shop.pipeline(), []
-    with closing(LogGauge(pipeline.kafka, pipeline.connectors["store"])) as gauge:
+    with closing(ConnectorGauge(pipeline.kafka, pipeline.connectors["store"])) as gauge:
         gauge.read()
         checkpoint, note = gauge._checkpoint, gauge._checkpoint.note
         checkpoint.note = lambda record: (note(record), delays.append(checkpoint.delay_seconds()))
@@ -152,8 +148,8 @@ def test_monitor_is_replaced_when_it_dies_or_hangs_and_ends_when_nobody_looks(sh
 
     for variable in ("DATABASE_URL", "KAFKA_BROKERS", "REDIS_URL"):
         monkeypatch.setenv(variable, shop.environment[variable])
-    monkeypatch.setattr(monitor_link, "LINGER_SECONDS", 3)
-    with closing(monitor_link.MonitorLink(shop.pipeline(), ["store"])) as link:
+    monkeypatch.setattr(monitor, "LINGER_SECONDS", 3)
+    with closing(monitor.MonitorClient(shop.pipeline(), ["store"])) as link:
         assert not monitor()
         eventually(sees)
         monitor().kill()
@@ -161,7 +157,7 @@ def test_monitor_is_replaced_when_it_dies_or_hangs_and_ends_when_nobody_looks(sh
 
         (hung := monitor()).suspend()
         with monkeypatch.context() as impatient:
-            impatient.setattr(monitor_link, "ANSWER_SECONDS", 0.1)
+            impatient.setattr(monitor, "ANSWER_SECONDS", 0.1)
             blind = scrape(link.look())
             assert (blind("cdc_sample_ok", part="source"), "cdc_connector_" in blind.text) == (0, False)
         hung.resume()
@@ -172,8 +168,8 @@ def test_monitor_is_replaced_when_it_dies_or_hangs_and_ends_when_nobody_looks(sh
 
         (hung := monitor()).suspend()
         with monkeypatch.context() as impatient:
-            impatient.setattr(monitor_link, "ANSWER_SECONDS", 0.1)
-            impatient.setattr(monitor_link, "HUNG_SECONDS", 0.5)
+            impatient.setattr(monitor, "ANSWER_SECONDS", 0.1)
+            impatient.setattr(monitor, "HUNG_SECONDS", 0.5)
             eventually(lambda: not sees() and not hung.is_running())
         eventually(sees)
         last = monitor()
@@ -210,7 +206,7 @@ def test_sample_is_withheld_once_it_is_old_or_a_newer_read_has_failed():
     def fail():
         raise TransientError("It is away.")
 
-    sampler = Sampler("the store", lambda: next(answers, fail)(), Pace(least_rest=0, rest_factor=0, fresh=2))
+    sampler = Sampler("the store", lambda: next(answers, fail)(), SamplingPace(least_rest=0, rest_factor=0, fresh=2))
 
     def look(patience=0.05):
         sampler.ask()
@@ -244,7 +240,7 @@ def test_reader_lag_is_not_the_age_of_a_quiet_databases_checkpoint():
 
 def test_standstill_ends_with_each_move_and_when_nothing_waits():
     seen = [(0, "a", True), (50, "a", True), (60, "b", True), (70, "b", True), (80, "b", False), (90, "b", True)]
-    standstill = Standstill()
+    standstill = StallTimer()
     assert [standstill.note(*each) for each in seen] == [0, 50, 0, 10, 0, 0]
 
 

@@ -3,10 +3,8 @@
 import pytest
 from selenium.common import JavascriptException
 
-from cdc.supervisor.health import Health
-from cdc.web.address import Address
-from cdc.web.routes import Routes
-from cdc.web.server import serve
+from cdc.health.probes import InstanceHealth
+from cdc.web.server import HttpRoutes, ListenAddress, serve
 from tests.support.waiting import eventually
 from tests.web.browser import Page, running_firefox
 from tests.web.samples import large_look
@@ -29,8 +27,8 @@ def page(browser):
 
 @pytest.fixture(scope="module")
 def large_site():
-    routes = Routes(large_look, lambda: Health([]))
-    return Site(f"http://{serve(Address('127.0.0.1', 0), routes, ['cdc.example.com'])}/")
+    routes = HttpRoutes(large_look, lambda: InstanceHealth([]))
+    return Site(f"http://{serve(ListenAddress('127.0.0.1', 0), routes, ['cdc.example.com'])}/")
 
 
 def test_page_follows_a_running_pipeline_shows_rows_as_text_and_says_when_it_has_lost_contact(rig, page):
@@ -106,8 +104,8 @@ def test_only_a_rebuild_that_stands_still_needs_attention(page):
     look = large_look(tables=3)
     for view, seconds in zip(look.status.views, [61, 5], strict=False):
         view.live, look.standstills[view.label] = False, seconds
-    routes = Routes(lambda: look, lambda: Health([]))
-    page.open(f"http://{serve(Address('127.0.0.1', 0), routes, [])}/")
+    routes = HttpRoutes(lambda: look, lambda: InstanceHealth([]))
+    page.open(f"http://{serve(ListenAddress('127.0.0.1', 0), routes, [])}/")
     page.shows_within(".view", "search.t000rebuild stuck")
     page.shows_within(".view", "search.t001rebuilding")
     page.shows_within("#attention", "The rebuild has not moved for over 60 s")

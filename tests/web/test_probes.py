@@ -8,12 +8,11 @@ import pytest
 
 from cdc.dev.servers import Redis
 from cdc.errors import ConfigError, TransientError
-from cdc.pulse import Beat, Pulse
+from cdc.health.probes import health_of_loops
 from cdc.reader.loop import run_reader
-from cdc.supervisor.health import judge
-from cdc.supervisor.heartbeat import Heartbeat
-from cdc.web.address import DEFAULT_ADDRESS, is_ours, parse_address
-from cdc_postgres.reading.session import PostgresSession
+from cdc.runtime.heartbeats import LoopBeat, LoopHeartbeat, ProcessHeartbeat
+from cdc.web.server import DEFAULT_ADDRESS, is_ours, parse_address
+from cdc_postgres.reader.session import PostgresSession
 from tests.support.waiting import eventually
 from tests.web.serving import Site
 
@@ -88,7 +87,7 @@ def test_second_copy_finds_a_port_of_its_own_and_is_ready_as_a_standby(rig):
 def test_reader_falls_silent_while_its_loop_hangs_and_says_when_it_closes(rig, monkeypatch):
     rig.sql("CREATE TABLE items (id int PRIMARY KEY)")
     rig.configure(["items"])
-    pipeline, pulse, phases = rig.pipeline(), Pulse("store"), []
+    pipeline, pulse, phases = rig.pipeline(), LoopHeartbeat("store"), []
     hung, stop, close = threading.Event(), threading.Event(), PostgresSession.close
     monkeypatch.setattr(PostgresSession, "read", lambda _: (hung.set(), stop.wait()))
     monkeypatch.setattr(PostgresSession, "close", lambda self: (phases.append(pulse.beat().phase), close(self)))
@@ -97,7 +96,7 @@ def test_reader_falls_silent_while_its_loop_hangs_and_says_when_it_closes(rig, m
     try:
         assert hung.wait(60)
         later = pulse.beat().at + 121
-        assert judge(["store"], Heartbeat(later, [pulse.beat()]), 0, later, 120)[0].state == "stalled"
+        assert health_of_loops(["store"], ProcessHeartbeat(later, [pulse.beat()]), 0, later, 120)[0].state == "stalled"
     finally:
         stop.set()
         reader.join()
@@ -120,18 +119,18 @@ def test_reader_falls_silent_while_its_loop_hangs_and_says_when_it_closes(rig, m
 )
 def test_silence_is_judged_by_what_the_loop_is_doing(state, phase, loop_silent, process_silent, judged):
     sent = 1000 - process_silent
-    heartbeat = Heartbeat(
-        sent, [Beat("store", state, phase, sent - loop_silent, 0, "Away." if state == "retrying" else None)]
+    heartbeat = ProcessHeartbeat(
+        sent, [LoopBeat("store", state, phase, sent - loop_silent, 0, "Away." if state == "retrying" else None)]
     )
-    assert [loop.state for loop in judge(["store"], heartbeat, 0, 1000, 120)] == [judged]
+    assert [loop.state for loop in health_of_loops(["store"], heartbeat, 0, 1000, 120)] == [judged]
 
 
 def test_process_that_never_reports_is_starting_and_then_stalled():
-    assert [judge(["store"], None, 0, now, 120)[0].state for now in (100, 121)] == ["starting", "stalled"]
+    assert [health_of_loops(["store"], None, 0, now, 120)[0].state for now in (100, 121)] == ["starting", "stalled"]
 
 
 def test_good_step_between_failures_is_no_recovery():
-    pulse = Pulse()
+    pulse = LoopHeartbeat()
     pulse.failed("retrying", TransientError("The index is blocked."))
     pulse.went_well()
     assert (pulse.beat().state, pulse.beat().problem) == ("retrying", "The index is blocked.")

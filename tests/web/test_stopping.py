@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from cdc.supervisor.child import Orders
-from cdc.supervisor.parent import Child
+from cdc.operations.child import ChildArguments
+from cdc.runtime.supervisor import ChildProcess
 from tests.support.waiting import eventually
 
 SLOW_TO_STOP = """#!{python}
@@ -26,7 +26,7 @@ def test_only_a_child_that_is_closing_its_source_gets_more_time(tmp_path, monkey
     program.write_text(SLOW_TO_STOP.format(python=sys.executable, phase=phase, seconds=seconds, saved=saved))
     program.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(program))
-    child = Child("spend", Orders("", b"", {}), {"spend": ["spend"]})
+    child = ChildProcess("spend", ChildArguments("", b"", {}), {"spend": ["spend"]})
     eventually(lambda: child.keep_running() and child.health(120)[0].loops[0].state == "working")
     child.ask_to_stop()
     child.wait_until_stopped(time.monotonic())

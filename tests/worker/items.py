@@ -6,11 +6,11 @@ from contextlib import closing, contextmanager, suppress
 
 from confluent_kafka import Producer
 
-from cdc.deployment import Deployment
 from cdc.errors import TransientError
-from cdc.log import topics
-from cdc.monitor.status import status
-from cdc.worker.view_worker import ViewWorker
+from cdc.health.status import status
+from cdc.kafka import topics
+from cdc.operations.deployment import Deployment
+from cdc.worker.loop import ViewWorker
 from tests.support.rig import in_order
 from tests.support.waiting import eventually
 

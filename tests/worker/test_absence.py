@@ -7,13 +7,12 @@ import pytest
 
 from cdc.dev.servers import Redis
 from cdc.errors import FatalError
-from cdc.log import topics
-from cdc.log.notes import Stamp
-from cdc.log.records import Record
-from cdc.rebuild import rebuild
-from cdc.rollback import roll_back
-from cdc.worker.absence import PAUSE_MS, attended, crosses_gap, expired_before
-from cdc.worker.context import Context
+from cdc.kafka import topics
+from cdc.kafka.checkpoint import PartitionProgress
+from cdc.kafka.records import Record
+from cdc.operations.rebuild import rebuild, roll_back
+from cdc.worker.consumer import PAUSE_MS, attended, crosses_gap, expired_before
+from cdc.worker.context import ViewContext
 from tests.support.waiting import eventually
 from tests.worker.compaction import compact_eagerly, wait_until_compacted
 from tests.worker.items import CACHE, SEARCH, cached, logged, searched, view_status
@@ -32,7 +31,7 @@ def delete_groups(rig, view):
 def wait_until_stamped(pipeline, label):
     plan = pipeline.view(label)
     ends = topics.end_offsets(pipeline.kafka, topics.describe(pipeline.kafka, [plan.source.topic])[plan.source.topic])
-    with closing(Context(pipeline, plan)) as context:
+    with closing(ViewContext(pipeline, plan)) as context:
         [generation] = context.view.generations()
 
         def has_reached(partition):
@@ -111,6 +110,6 @@ def test_really_missed_deletes_are_reported_until_a_rebuild_and_nothing_else_is(
 )
 def test_only_an_old_gap_is_a_sign_of_missed_deletes(offsets_and_days, stop, missed):
     now = 30 * DAY
-    stamp = attended(Stamp(offset=10, level_ms=0, seen_ms=now - 1, resumed_ms=0), now)
+    stamp = attended(PartitionProgress(offset=10, level_ms=0, seen_ms=now - 1, resumed_ms=0), now)
     records = [Record(b"", None, 0, offset, None, day * DAY) for offset, day in offsets_and_days]
     assert crosses_gap(stamp, records, stop, 2, expired_before(stamp, 7 * DAY)) == missed

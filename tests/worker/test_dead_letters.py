@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from cdc import Generation, Origin, Rejection, dlq
+from cdc import Generation, Origin, Rejection
 from cdc.errors import FatalError
-from cdc.log.dead_letters import DeadLetters
-from cdc.log.records import Record
-from cdc.monitor import tail
-from cdc.rebuild import rebuild
-from cdc.worker.postbox import Postbox
+from cdc.kafka.dead_letters import DeadLetterTopic
+from cdc.kafka.records import Record
+from cdc.operations import dlq, tail
+from cdc.operations.rebuild import rebuild
+from cdc.worker.context import DeadLetterQueue
 from tests.sinks.direct import Direct
 from tests.worker.items import assert_views_equal_table, cached, event, producer, searched, streaming, view_status
 
@@ -51,7 +51,7 @@ def test_rejected_row_is_reported_until_it_is_next_applied(rig):
     strict_prices(rig, False)
     assert "Asked for 1 row(s)" in rig.cdc("dlq", "retry").stdout
     assert_views_equal_table(rig)
-    assert dlq.standing(rig.pipeline()) == []
+    assert dlq.unresolved(rig.pipeline()) == []
 
 
 def test_letters_go_with_the_generation_that_a_rebuild_replaces(rig):
@@ -62,7 +62,7 @@ def test_letters_go_with_the_generation_that_a_rebuild_replaces(rig):
     pipeline = rig.pipeline()
     rebuild(pipeline, pipeline.view("items"), lambda *_: None)
     assert_views_equal_table(rig)
-    assert dlq.standing(pipeline) == []
+    assert dlq.unresolved(pipeline) == []
 
 
 def test_foreign_records_stop_no_view_and_stand_until_they_are_dismissed(rig):
@@ -109,13 +109,13 @@ class Letters:
         self.place = pipeline.kafka, pipeline.internal_topics("search")
 
     def postbox(self, generation):
-        return Postbox(*self.place, "items", generation)
+        return DeadLetterQueue(*self.place, "items", generation)
 
     def post(self, generation, change):
         self.postbox(generation).settle([change], [Rejection(change, "no")], {})
 
     def standing(self):
-        with DeadLetters(*self.place) as topic:
+        with DeadLetterTopic(*self.place) as topic:
             return [(letter.generation, letter.version) for letter in topic.catch_up().standing()]
 
 

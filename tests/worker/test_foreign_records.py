@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cdc.config.views import ForeignTopic
 from cdc.errors import ConfigError, FatalError
-from cdc.foreign.decoder import ForeignDecoder, schema_of
-from cdc.foreign.discovery import discover
-from cdc.log.records import Record
-from cdc.log.topics import Topic
+from cdc.kafka.foreign import discover
+from cdc.kafka.records import Record
+from cdc.kafka.topics import Topic
+from cdc.view_settings import ForeignTopic
+from cdc.worker.foreign import ForeignDecoder, schema_of
 
 
 def records(*pairs):

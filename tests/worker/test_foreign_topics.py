@@ -8,12 +8,12 @@ from confluent_kafka import OFFSET_END, TopicPartition
 from confluent_kafka.admin import NewPartitions, NewTopic
 from elasticsearch import ApiError
 
-from cdc import dlq
 from cdc.errors import FatalError
-from cdc.log import topics
-from cdc.monitor.check import check
-from cdc.monitor.status import status
-from cdc.rebuild import rebuild
+from cdc.health.status import status
+from cdc.kafka import topics
+from cdc.operations import dlq
+from cdc.operations.check import check
+from cdc.operations.rebuild import rebuild
 from tests.support.debezium import Debezium, postgres_connector
 from tests.support.waiting import eventually
 from tests.worker.items import cached, delete_topics, producer, searched, stepped_worker, view_status
@@ -74,8 +74,8 @@ def test_plain_json_goes_through_every_command(rig):
         rig.wait()
     assert rig.cdc("dlq", "list").stdout.count("The record at partition ") == 6
     assert dlq.retry(rig.pipeline()).applied == 1
-    assert len(dlq.dismiss(rig.pipeline(), dlq.Choice(reason="The record at partition "))) == 6
-    assert [entry.letter.key for entry in dlq.standing(rig.pipeline())] == ['{"id":9}']  # refused again
+    assert len(dlq.dismiss(rig.pipeline(), dlq.DeadLetterFilter(reason="The record at partition "))) == 6
+    assert [entry.letter.key for entry in dlq.unresolved(rig.pipeline())] == ['{"id":9}']  # refused again
     lenient = {"price": {"type": "double", "ignore_malformed": True}}
     rig.search.indices.put_mapping(index=f"{rig.name}-items", properties=lenient)
     assert "Tried 1 record(s) again" in rig.cdc("dlq", "retry").stdout
@@ -224,8 +224,8 @@ def test_real_debezium_with_and_without_schemas(rig, own_server):
     assert rig.documents("bare")["1"].items() >= {"name": "updated", "day": -1}.items()
 
     rig.sql("UPDATE large SET n = 1; UPDATE vectors SET n = 1; TRUNCATE items")
-    eventually(lambda: len(dlq.standing(rig.pipeline())) >= 7)
-    reasons = {entry.view: entry.letter.reason for entry in dlq.standing(rig.pipeline())}
+    eventually(lambda: len(dlq.unresolved(rig.pipeline())) >= 7)
+    reasons = {entry.view: entry.letter.reason for entry in dlq.unresolved(rig.pipeline())}
     for view in names:
         assert "truncated" in reasons[f"search.{view}"]
         assert "in place of t, j, b, ta, ia, ua, h," in reasons[f"search.{view}_large"]

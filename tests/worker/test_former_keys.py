@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from cdc.log.records import Record
-from cdc.worker.changes import newest_changes
+from cdc.kafka.records import Record
+from cdc.worker.feed import newest_changes
 from tests.sinks.direct import schema_of
 
 

@@ -5,7 +5,7 @@ import time
 from types import SimpleNamespace
 
 from cdc.errors import TransientError
-from cdc.worker import follower, late_writes
+from cdc.worker import consumer
 from cdc_elasticsearch.view import ElasticsearchView
 from tests.support.waiting import eventually
 from tests.worker.items import assert_views_equal_table, prepare, stepped_worker
@@ -28,7 +28,7 @@ class Straggler:
 
         monkeypatch.setattr(ElasticsearchView, "apply", hold)
         clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(self.skipped))
-        for module in (follower, late_writes):
+        for module in (consumer, consumer):
             monkeypatch.setattr(module, "time", clock)
 
     def land_after_deletes_are_forgotten(self):

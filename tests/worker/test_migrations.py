@@ -8,9 +8,9 @@ from contextlib import contextmanager
 import pytest
 
 from cdc.errors import FatalError
-from cdc.monitor.status import status
-from cdc.rebuild import rebuild
-from cdc.worker import follower
+from cdc.health.status import status
+from cdc.operations.rebuild import rebuild
+from cdc.worker import consumer
 from tests.support.rig import in_order
 from tests.support.topics import compacted
 from tests.support.waiting import eventually
@@ -224,7 +224,7 @@ def test_rows_written_while_a_column_had_another_name_are_not_taken_for_null(rig
         rig.sql("DELETE FROM items WHERE id = 20")
         rename_and_write("store", "shop")
         # Or a batch would fold each such row into the one that follows it.
-        monkeypatch.setattr(follower, "MAX_RECORDS", 1)
+        monkeypatch.setattr(consumer, "MAX_RECORDS", 1)
         workers = rig.start("search", "cache")
         assert_views_equal_table(rig)
         pipeline = rig.pipeline()

@@ -10,10 +10,19 @@ from confluent_kafka.admin import NewTopic
 from elasticsearch import helpers
 
 from cdc.errors import FatalError
-from cdc.log import topics
-from cdc.log.retention import DELETE_RETENTION, MAX_LAG, MIN_LAG, RETENTION, SEGMENT, TopicKind, changes, settings
-from cdc.log.upkeep import TopicUpkeep
-from cdc.streams.thinning import is_thinned
+from cdc.kafka import topics
+from cdc.kafka.maintenance import TopicMaintenance
+from cdc.kafka.topic_config import (
+    DELETE_RETENTION,
+    MAX_LAG,
+    MIN_LAG,
+    RETENTION,
+    SEGMENT,
+    TopicKind,
+    retention_changes,
+    retention_settings,
+)
+from cdc_flink.rebuilds import has_lost_records
 from tests.security import manual
 from tests.support.secured import Authority, SecuredKafka
 from tests.support.waiting import eventually
@@ -108,7 +117,7 @@ def test_deleted_row_and_hidden_columns_leave_everything_within_the_bound(make_r
         kafka.grant("headrace", resource, prefix.replace("shop", rig.name), set(operations) - {"AlterConfigs"})
     create_topic(rig, other := rig.topic("other"), as_released(1000))
     rig.configure(["users"], kafka={"history": "1s", "brokers": kafka.sasl_address, "properties": login})
-    with closing(TopicUpkeep(limited := rig.pipeline().kafka, other, {other: TopicKind.EVENTS})):
+    with closing(TopicMaintenance(limited := rig.pipeline().kafka, other, {other: TopicKind.EVENTS})):
         [warning] = eventually(lambda: logged(log, f"The topic {other} may keep old values"))
         assert (
             warning["remedy"] == f"Grant AlterConfigs on the topic, or set {SEGMENT}=247,{MAX_LAG}=1000 on it yourself."
@@ -131,15 +140,15 @@ def test_existing_topic_gets_the_bound_and_markers_that_are_no_records_and_no_si
     [warning] = logged(log, "may keep old values")
     assert f"set {DELETE_RETENTION}=2000 on it" in warning["remedy"]
 
-    assert not is_thinned(kafka, topic)
+    assert not has_lost_records(kafka, topic)
     rig.sql("INSERT INTO items SELECT generate_series(21, 30)")
     rig.wait()
-    assert not is_thinned(kafka, topic)
+    assert not has_lost_records(kafka, topic)
     assert (len(rig.records(name)), len(rig.keys("items:"))) == (30, 30)
 
 
 def ours(days, kind=TopicKind.EVENTS):
-    return settings(kind, timedelta(days=days))
+    return retention_settings(kind, timedelta(days=days))
 
 
 @pytest.mark.parametrize(
@@ -165,6 +174,6 @@ def test_topics_follow_the_history_unless_the_user_chose_otherwise(kind, own, da
     def changed(own):
         brokers = {SEGMENT: 7 * DAY, RETENTION: 7 * DAY, MIN_LAG: 0, MAX_LAG: 2**63 - 1, DELETE_RETENTION: DAY}
         config, texts = ({key: str(value) for key, value in each.items()} for each in (brokers | own, own))
-        return own | changes(TopicKind[kind], timedelta(days=days), config, texts)
+        return own | retention_changes(TopicKind[kind], timedelta(days=days), config, texts)
 
     assert changed(own) == changed(changed(own)) == {key: value for key, value in after.items() if value}

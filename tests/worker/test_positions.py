@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from cdc.errors import FatalError, TransientError
-from cdc.log.dead_letters import DeadLetterWriter
-from cdc.worker import follower
+from cdc.kafka.dead_letters import DeadLetterWriter
+from cdc.worker import consumer as follower
 from cdc_elasticsearch.view import ElasticsearchView
 from cdc_redis.view import RedisView
 from tests.support.waiting import eventually
@@ -89,7 +89,7 @@ def test_lag_reaches_zero_past_markers_and_aborted_transactions(rig):
 def test_worker_that_was_paused_drops_the_records_it_had_fetched(rig, monkeypatch):
     prepare(rig, search=None)
     rig.start("store")
-    take, paused = follower.take, []
+    take, paused = follower.poll_records, []
 
     def take_then_pause(*arguments):
         records, reached = take(*arguments)
@@ -97,7 +97,7 @@ def test_worker_that_was_paused_drops_the_records_it_had_fetched(rig, monkeypatc
             paused.append(3600)
         return records, reached
 
-    monkeypatch.setattr(follower, "take", take_then_pause)
+    monkeypatch.setattr(follower, "poll_records", take_then_pause)
     monkeypatch.setattr(follower, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(paused)))
     with stepped_worker(rig) as work_until:
         work_until(lambda: len(cached(rig)) == 20)
@@ -114,7 +114,7 @@ def test_batch_that_was_read_ahead_skips_nothing_and_never_meets_the_store_at_wo
     rig.wait()
     reader.stop()
     rig.configure(["items"], cache=CACHE)
-    real_apply, real_follow, take = RedisView.apply, RedisView.follow, follower.take
+    real_apply, real_follow, take = RedisView.apply, RedisView.follow, follower.poll_records
     applying, overlaps, read_ahead = threading.Event(), [], []
 
     def apply(view, generation, batch):
@@ -140,10 +140,10 @@ def test_batch_that_was_read_ahead_skips_nothing_and_never_meets_the_store_at_wo
             eventually(lambda: take(consumer, 0.05) and only._assigned)
         return take(consumer, wait_seconds, most=2)
 
-    followers, real_step = set(), follower.Follower.step
-    monkeypatch.setattr(follower.Follower, "step", lambda *given: followers.add(given[0]) or real_step(*given))
+    followers, real_step = set(), follower.ViewConsumer.step
+    monkeypatch.setattr(follower.ViewConsumer, "step", lambda *given: followers.add(given[0]) or real_step(*given))
     monkeypatch.setattr(follower, "READ_AHEAD_RECORDS", 1)
-    monkeypatch.setattr(follower, "take", take_few)
+    monkeypatch.setattr(follower, "poll_records", take_few)
     monkeypatch.setattr(RedisView, "apply", apply)
     monkeypatch.setattr(RedisView, "follow", lambda *given: overlaps.append(applying.is_set()) or real_follow(*given))
     with stepped_worker(rig) as work_until:

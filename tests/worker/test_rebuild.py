@@ -3,7 +3,7 @@
 import pytest
 
 from cdc.errors import FatalError
-from cdc.rebuild import rebuild
+from cdc.operations.rebuild import rebuild
 from cdc_elasticsearch.view import ElasticsearchView
 from tests.support.waiting import eventually
 from tests.worker.items import CACHE, assert_views_equal_table, cached, prepare, searched, streaming, view_status

@@ -2,10 +2,9 @@
 
 import pytest
 
-from cdc import dlq
 from cdc.errors import FatalError
-from cdc.rebuild import rebuild
-from cdc.rollback import roll_back
+from cdc.operations import dlq
+from cdc.operations.rebuild import rebuild, roll_back
 from tests.worker.items import SEARCH, assert_views_equal_table, delete_topics, logged, searched, streaming, view_status
 
 
@@ -43,7 +42,7 @@ def test_killed_rollback_resumes_and_has_kept_its_dead_letters(rig, log):
     assert len(searched(rig)) == 3
     assert run(roll_back, rig).name == f"{rig.name}-items-cdc-1"
     assert [row["id"] for row in searched(rig)] == [3, 4]
-    assert [entry.letter.key for entry in dlq.standing(rig.pipeline())] == ['{"id":2}']
+    assert [entry.letter.key for entry in dlq.unresolved(rig.pipeline())] == ['{"id":2}']
     assert len(logged(log, "cdc-1 is live without 1 change(s)")) == 1
 
 

@@ -3,12 +3,12 @@
 import pytest
 
 from cdc.errors import FatalError
-from cdc.log import schemas
+from cdc.kafka import checkpoint
+from cdc.operations.rebuild import rebuild
 from cdc.reader import writer
-from cdc.rebuild import rebuild
-from cdc.worker.follower import Follower
-from cdc.worker.view_worker import ViewWorker
-from cdc_postgres.reading.refresh import Refresher
+from cdc.worker.consumer import ViewConsumer
+from cdc.worker.loop import ViewWorker
+from cdc_postgres.reader.snapshot import IncrementalSnapshots
 from tests.support.waiting import eventually
 from tests.worker.items import (
     CACHE,
@@ -109,7 +109,7 @@ def test_deleted_topic_heals_and_views_keep_their_rows_until_it_has(rig, monkeyp
     reader.stop()
     delete_topics(rig, rig.topic("items"))
     with monkeypatch.context() as patch:
-        patch.setattr(Refresher, "step", lambda _: False)
+        patch.setattr(IncrementalSnapshots, "step", lambda _: False)
         rig.start()
         eventually(lambda: len({entry["view"] for entry in logged(log, "The switch waits")}) == 2, 30)
         assert searched(rig) == cached(rig) == before
@@ -144,11 +144,11 @@ def test_schema_numbers_that_start_again_are_not_taken_for_the_old_ones(rig):
 
 
 def test_first_schema_is_published_only_once_no_worker_trusts_an_older_numbering(rig, monkeypatch):
-    for module in (schemas, writer):
+    for module in (checkpoint, writer):
         monkeypatch.setattr(module, "NUMBERING_SECONDS", 5)
     prepare(rig, search=None, cache=None)
     pipeline = rig.pipeline()
-    with schemas.Schemas(pipeline.kafka, pipeline.internal_topics("store")) as seen:
+    with checkpoint.SchemaTopic(pipeline.kafka, pipeline.internal_topics("store")) as seen:
         assert seen.numbering() is None
         rig.start("store")
         eventually(lambda: rig.topic("items") in rig.kafka.list_topics(timeout=20).topics)
@@ -168,6 +168,6 @@ def test_renamed_routing_column_stops_the_view_before_any_document_moves(rig, mo
         assert hits(rig, exists={"field": "_routing"}) == 20
 
         monkeypatch.undo()
-        monkeypatch.setattr(Follower, "step", lambda *_: pytest.fail("A stopped view took a batch."))
+        monkeypatch.setattr(ViewConsumer, "step", lambda *_: pytest.fail("A stopped view took a batch."))
         with pytest.raises(FatalError, match="is stopped"):
             work_until(lambda: False)

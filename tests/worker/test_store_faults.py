@@ -6,7 +6,7 @@ import pytest
 
 from cdc.dev.servers import Redis
 from cdc.errors import FatalError
-from tests.search.snapshots import repository
+from tests.elasticsearch.snapshots import repository
 from tests.sinks.proxy import search_proxy
 from tests.support.waiting import eventually
 from tests.worker.items import SEARCH, assert_views_equal_table, cached, logged, searched, streaming, view_status

@@ -8,7 +8,7 @@ from benchmarks.bench.bench import WAIT_SECONDS, Bench, cdc_run, configure
 from benchmarks.bench.clock import cpu_seconds, family_of
 from benchmarks.bench.measures.windows import WINDOW
 from benchmarks.bench.outcomes import Outcome, Outcomes, in_turn
-from cdc.memory import RELEASE_SECONDS
+from cdc.runtime.memory import RELEASE_SECONDS
 
 
 def measure(bench: Bench) -> Outcomes:

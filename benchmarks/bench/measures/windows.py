@@ -14,8 +14,8 @@ from benchmarks.bench.bench import PARTITIONS, WAIT_SECONDS, Bench, catch_up, cd
 from benchmarks.bench.clock import Sample, timed, watch
 from benchmarks.bench.outcomes import Outcome, Outcomes, in_turn
 from benchmarks.bench.topics import Ends, Topics
-from cdc.monitor.observer import Observer
-from cdc.monitor.wait import Deadline, wait_for_log
+from cdc.health.observer import Observer
+from cdc.operations.wait import Deadline, wait_for_reader
 from tests.support.rig import Rig
 
 USERS = 1000
@@ -88,7 +88,7 @@ def _race(bench: Bench, stream: Mapping[str, object], in_plain_sql: tuple[str, s
             gate.suspend()
             try:
                 with cdc_run(rig, "store"), Observer(rig.pipeline()) as observer:
-                    wait_for_log(observer, "store", Deadline(WAIT_SECONDS), lambda _: None)
+                    wait_for_reader(observer, "store", Deadline(WAIT_SECONDS), lambda _: None)
                 results.ends()
             finally:
                 gate.resume()

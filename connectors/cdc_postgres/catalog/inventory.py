@@ -6,35 +6,33 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from cdc import Finding
-from cdc.log.names import collision_key
-from cdc_postgres.catalog.admission import Admission
-from cdc_postgres.catalog.judge import Demands, partitions_without_old_rows
+from cdc.topic_names import collision_key
+from cdc_postgres.catalog.admission import CatalogScan
+from cdc_postgres.catalog.documents import DocumentPlanner, InvalidDocument
+from cdc_postgres.catalog.eligibility import TableNeeds, partitions_without_old_rows
 from cdc_postgres.catalog.publication import Publication
-from cdc_postgres.catalog.refusal import Refusal, require_met, unknown_column
-from cdc_postgres.catalog.relations import Relation
-from cdc_postgres.catalog.table import Table
+from cdc_postgres.catalog.tables import Ineligible, PgRelation, SourceTable, require_met, unknown_column
+from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.connection import Connection
-from cdc_postgres.documents.plan import Planner, Unplannable
-from cdc_postgres.outbox.settings import OutboxSettings
-from cdc_postgres.scope import Rules, Scope
-from cdc_postgres.values.types import Types
+from cdc_postgres.scope import Scope, TableRules
+from cdc_postgres.settings import OutboxSettings
 
 
 @dataclass(frozen=True)
-class Refused:
+class RefusedTable:
     finding: Finding
     named: bool  # in the settings, and not merely matched by a wildcard
     exists: bool = True
 
 
 @dataclass
-class Inventory:
+class TableInventory:
     """All by topic."""
 
     publication: Publication
-    tables: dict[str, Table] = field(default_factory=dict)
-    unpublished: dict[str, list[Relation]] = field(default_factory=dict)  # what we have yet to publish for `tables`
-    refused: dict[str, Refused] = field(default_factory=dict)
+    tables: dict[str, SourceTable] = field(default_factory=dict)
+    unpublished: dict[str, list[PgRelation]] = field(default_factory=dict)  # what we have yet to publish for `tables`
+    refused: dict[str, RefusedTable] = field(default_factory=dict)
     unused_entries: list[int] = field(default_factory=list)  # wildcards that match no table
     misspellings: list[Finding] = field(default_factory=list)  # each is also why its entry's tables are refused
     lacking_before: dict[str, Finding] = field(default_factory=dict)  # a table that is streaming goes on all the same
@@ -45,10 +43,12 @@ class Inventory:
         return {oid for table in self.tables.values() for oid in table.memberships}
 
 
-def take_inventory(connection: Connection, scope: Scope, types: Types, known: Iterable[Table] = ()) -> Inventory:
+def take_inventory(
+    connection: Connection, scope: Scope, types: TypeCatalog, known: Iterable[SourceTable] = ()
+) -> TableInventory:
     before = {table.topic: table for table in known}
-    admission = Admission(connection, scope, types, before.values())
-    inventory = Inventory(admission.publication)
+    admission = CatalogScan(connection, scope, types, before.values())
+    inventory = TableInventory(admission.publication)
     settings = scope.settings
     listed = admission.load(
         oid
@@ -71,7 +71,9 @@ def take_inventory(connection: Connection, scope: Scope, types: Types, known: It
     return inventory
 
 
-def _add_tables(inventory: Inventory, admission: Admission, listed: list[Relation], taken: dict[str, str]) -> None:
+def _add_tables(
+    inventory: TableInventory, admission: CatalogScan, listed: list[PgRelation], taken: dict[str, str]
+) -> None:
     scope, heritage = admission.scope, admission.heritage
     # Tables that are already captured come first, so that a newcomer never takes one's topic.
     for relation in sorted(listed, key=lambda each: heritage.previous(each.oid, each.schema, each.name) is None):
@@ -80,34 +82,38 @@ def _add_tables(inventory: Inventory, admission: Admission, listed: list[Relatio
         place = ("tables", scope.entries(relation.schema, relation.name)[0])
         try:
             _require_own_topic(relation.label, rules.topic, taken)
-            table, needs = admission.admit(relation, rules, Demands())
+            table, needs = admission.admit(relation, rules, TableNeeds())
             require_met(needs)
             inventory.tables[rules.topic] = table
             if weak := partitions_without_old_rows(relation):
                 inventory.lacking_before[rules.topic] = weak.finding(relation.label, place)
-        except Refusal as refusal:
+        except Ineligible as refusal:
             topic = rules.topic if taken[collision_key(rules.topic)] == relation.label else relation.label
             named = (relation.schema, relation.name) in scope.named
-            inventory.refused[topic] = Refused(refusal.finding(relation.label, place), named)
+            inventory.refused[topic] = RefusedTable(refusal.finding(relation.label, place), named)
 
 
-def _add_documents(inventory: Inventory, admission: Admission, before: dict[str, Table], taken: dict[str, str]) -> None:
-    planner = Planner(admission)
+def _add_documents(
+    inventory: TableInventory, admission: CatalogScan, before: dict[str, SourceTable], taken: dict[str, str]
+) -> None:
+    planner = DocumentPlanner(admission)
     for name, topic in admission.scope.documents.items():
         title, settings = f"the document {name}", admission.scope.settings.documents[name]
         try:
             _require_own_topic(title, topic, taken)
             inventory.tables[topic] = planner.plan(name, settings, before.get(topic))
-        except Refusal as refusal:
-            inventory.refused[title] = Refused(refusal.finding(f"The document {name}", ("documents", name)), True)
-        except Unplannable as obstacle:
-            inventory.refused[topic] = Refused(obstacle.finding, True, exists=settings.table in admission.oids)
+        except Ineligible as refusal:
+            inventory.refused[title] = RefusedTable(refusal.finding(f"The document {name}", ("documents", name)), True)
+        except InvalidDocument as obstacle:
+            inventory.refused[topic] = RefusedTable(obstacle.finding, True, exists=settings.table in admission.oids)
 
 
-def _add_outbox(inventory: Inventory, admission: Admission, settings: OutboxSettings, running: bool) -> None:
+def _add_outbox(inventory: TableInventory, admission: CatalogScan, settings: OutboxSettings, running: bool) -> None:
     topic = admission.scope.outbox_topic
     if (relation := admission.named(settings.table)) is None:
-        inventory.refused[topic] = Refused(admission.no_table(settings.table, ("outbox", "table")), True, exists=False)
+        inventory.refused[topic] = RefusedTable(
+            admission.no_table(settings.table, ("outbox", "table")), True, exists=False
+        )
         return
     # Refused for a lost column, a running outbox would be unpublished and its messages lost. So they are dead-lettered.
     required = {} if running else settings.columns
@@ -115,33 +121,33 @@ def _add_outbox(inventory: Inventory, admission: Admission, settings: OutboxSett
     try:
         if relation.leaves and not relation.partitioned:
             problem = f"has the child table {relation.leaves[0].name}, whose rows would not be sent."
-            raise Refusal(problem, "An outbox cannot have child tables. Partition it instead.")
-        table, needs = admission.admit_whole(relation, Rules(topic), Demands(tuple(required.values())))
+            raise Ineligible(problem, "An outbox cannot have child tables. Partition it instead.")
+        table, needs = admission.admit_whole(relation, TableRules(topic), TableNeeds(tuple(required.values())))
         require_met(needs)
         for role, column in required.items():
             if not table.attribute(column):
                 place = role
                 raise unknown_column(column, relation)
         inventory.tables[topic] = replace(table, outbox=True)
-    except Refusal as refusal:
-        inventory.refused[topic] = Refused(refusal.finding(relation.label, ("outbox", place)), True)
+    except Ineligible as refusal:
+        inventory.refused[topic] = RefusedTable(refusal.finding(relation.label, ("outbox", place)), True)
 
 
 def _require_own_topic(owner: str, topic: str, taken: dict[str, str]) -> None:
     if (holder := taken.setdefault(collision_key(topic), owner)) != owner:
-        raise Refusal(
+        raise Ineligible(
             f"would have the topic {topic}, which Kafka cannot tell from that of {holder}.",
             "Give it another with `topic:`.",
         )
 
 
-def _note_what_matched_nothing(inventory: Inventory, admission: Admission, found: list[Relation]) -> None:
+def _note_what_matched_nothing(inventory: TableInventory, admission: CatalogScan, found: list[PgRelation]) -> None:
     scope = admission.scope
     existing = {(relation.schema, relation.name) for relation in found}
     for name, index in scope.named.items():
         if name not in existing and (rules := scope.rules(*name)):
             finding = admission.no_table(name, ("tables", index))
-            inventory.refused.setdefault(rules.topic, Refused(finding, named=True, exists=False))
+            inventory.refused.setdefault(rules.topic, RefusedTable(finding, named=True, exists=False))
     for index, entry in enumerate(scope.settings.tables):
         if not (entry.pattern.exact or any(entry.pattern.matches(*name) for name in existing)):
             inventory.unused_entries.append(index)

@@ -1,17 +1,18 @@
-"""The publication: ours to keep in step with the captured tables, or a DBA's that we only read."""
+"""The publication."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from psycopg import sql
 
-from cdc import FatalError
-from cdc_postgres.catalog.judge import PUBLISHES_GENERATED
-from cdc_postgres.catalog.refusal import Refusal
-from cdc_postgres.catalog.relations import Relation
+from cdc import FailingWrites, FatalError
+from cdc_postgres.catalog.eligibility import PUBLISHES_GENERATED
+from cdc_postgres.catalog.tables import Ineligible, PgRelation
 from cdc_postgres.connection import Connection, one_row
-from cdc_postgres.identifiers import quote
+from cdc_postgres.identifiers import display, quote
 from cdc_postgres.scope import Scope
+
+# JOINED: The publication: ours to keep in step with the captured tables, or a DBA's that we only read.
 
 PUBLISHES_SCHEMAS = 150000
 
@@ -29,7 +30,7 @@ _SCHEMAS = "SELECT pnnspid, oid FROM pg_publication_namespace WHERE pnpubid = %s
 
 
 @dataclass(frozen=True)
-class Member:
+class PublishedTable:
     entry: int
     sql_name: str
     filtered: bool
@@ -46,7 +47,7 @@ class Publication:
         self.oid, self._stamp, owned, comment, self._options = row or (0, "", True, None, {})
         self._mine = comment == scope.owner
         self.managed = bool(owned and not scope.settings.publication and not self._options.get("puballtables"))
-        self.members = {oid: Member(*rest) for oid, *rest in connection.execute(_MEMBERS, [self.oid])}
+        self.members = {oid: PublishedTable(*rest) for oid, *rest in connection.execute(_MEMBERS, [self.oid])}
         has_schemas = connection.info.server_version >= PUBLISHES_SCHEMAS
         self._schemas: dict[int, int] = dict(connection.execute(_SCHEMAS, [self.oid]).fetchall()) if has_schemas else {}
         if self.managed and comment and comment.startswith("Headrace pipeline ") and not self._mine:
@@ -55,7 +56,7 @@ class Publication:
                 "Give this pipeline or its connector another name.",
             )
 
-    def membership(self, relation: Relation) -> str | None:
+    def membership(self, relation: PgRelation) -> str | None:
         """A stamp of how a table is published, or None if it is not."""
         if member := self.members.get(relation.oid):
             return f"{self._stamp} {member.entry}"
@@ -90,7 +91,7 @@ class Publication:
     def _covers(self, schema: int) -> bool:
         return self.has_all_tables or schema in self._schemas
 
-    def shortcomings(self, relation: Relation) -> list[Refusal]:
+    def shortcomings(self, relation: PgRelation) -> list[Ineligible]:
         """Each way in which the table's changes would not arrive whole."""
         if not self.oid:
             return []
@@ -100,7 +101,7 @@ class Publication:
         if (member := self.members.get(relation.oid)) and member.filtered:
             problem = "is published with a row filter or a column list, and the reader needs whole rows."
             remedy = "Publish all of it, and use `exclude` for columns:"
-            found.append(Refusal(problem, remedy, f"{self.drop_sql(member)}\n{self.add_sql(relation)}"))
+            found.append(Ineligible(problem, remedy, f"{self.drop_sql(member)}\n{self.add_sql(relation)}"))
         if relation.partitioned and not self._options["pubviaroot"]:
             found.append(self._needs("is published partition by partition.", "publish_via_partition_root = true"))
         if self._options.get("pubgencols") == "n" and any(each.generated == "s" for each in relation.attributes):
@@ -115,10 +116,10 @@ class Publication:
             options.append("publish_generated_columns = stored")
         return f"CREATE PUBLICATION {self.sql_name} WITH ({', '.join(options)});"
 
-    def add_sql(self, relation: Relation) -> str:
+    def add_sql(self, relation: PgRelation) -> str:
         return f"ALTER PUBLICATION {self.sql_name} ADD TABLE ONLY {relation.sql_name};"
 
-    def drop_sql(self, member: Member) -> str:
+    def drop_sql(self, member: PublishedTable) -> str:
         return f"ALTER PUBLICATION {self.sql_name} DROP TABLE ONLY {member.sql_name};"
 
     def can_create(self) -> bool:
@@ -127,7 +128,7 @@ class Publication:
     def create(self) -> None:
         self._connection.execute(self._create_ours_sql().encode())
 
-    def add_by_dba_sql(self, relation: Relation) -> str:
+    def add_by_dba_sql(self, relation: PgRelation) -> str:
         """If we have yet to make the publication, the DBA needs it first, and so makes it for us."""
         if self.oid or not self.can_create():
             return self.add_sql(relation)
@@ -137,7 +138,7 @@ class Publication:
     def _create_ours_sql(self) -> str:
         return f"{self.create_sql()}\nCOMMENT ON PUBLICATION {self.sql_name} IS {sql.quote(self._scope.owner)};"
 
-    def surplus(self, wanted: Iterable[int]) -> list[Member]:
+    def surplus(self, wanted: Iterable[int]) -> list[PublishedTable]:
         """Members that we should take out. Only of a publication that we made, since others may read a DBA's."""
         return [self.members[oid] for oid in self.members.keys() - set(wanted)] if self.made_by_us else []
 
@@ -145,9 +146,88 @@ class Publication:
     def made_by_us(self) -> bool:
         return self.managed and self._mine
 
-    def _needs(self, problem: str, option: str) -> Refusal:
-        return Refusal(problem, "Change the publication:", f"ALTER PUBLICATION {self.sql_name} SET ({option});")
+    def _needs(self, problem: str, option: str) -> Ineligible:
+        return Ineligible(problem, "Change the publication:", f"ALTER PUBLICATION {self.sql_name} SET ({option});")
 
 
 def may_create_publications(connection: Connection) -> bool:
     return bool(one_row(connection, "SELECT has_database_privilege(current_database(), 'CREATE')")[0])
+
+
+# JOINED: Finds the published tables on which Postgres refuses the application's UPDATE and DELETE, right now.
+
+# Each table that the publication has, with itself or each partition that holds its rows. It takes no lock on them.
+_FAILING = """
+    WITH RECURSIVE part (root, oid) AS (
+        SELECT c.oid, c.oid FROM pg_class c
+         WHERE c.oid = ANY(%(members)s::oid[])
+            OR (%(all)s OR relnamespace = ANY(%(schemas)s::oid[])) AND relkind IN ('r', 'p') AND NOT relispartition
+        UNION
+        SELECT root, inhrelid FROM part JOIN pg_inherits ON inhparent = part.oid
+          JOIN pg_class c ON c.oid = inhrelid AND relispartition
+    )
+    SELECT * FROM (
+        SELECT root.oid, rn.nspname, root.relname, n.nspname, c.relname, c.relreplident = 'f' AS whole,
+               EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate AND
+                       CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END) AS keyed,
+               EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND NOT attisdropped
+                          AND attgenerated::text = ANY(%(unsent)s::text[])) AS unsent,
+               EXISTS (SELECT FROM pg_publication p WHERE p.oid <> %(publication)s AND (pubupdate OR pubdelete)
+                          AND (puballtables OR EXISTS (SELECT FROM pg_publication_rel
+                                                        WHERE prpubid = p.oid AND prrelid IN (root.oid, c.oid))))
+          FROM part JOIN pg_class c ON c.oid = part.oid JOIN pg_namespace n ON n.oid = c.relnamespace
+          JOIN pg_class root ON root.oid = part.root JOIN pg_namespace rn ON rn.oid = root.relnamespace
+         WHERE c.relkind = 'r' AND c.relpersistence = 'p' AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'
+    ) t WHERE CASE WHEN whole THEN unsent ELSE NOT keyed END
+    ORDER BY 2, 3, 4, 5
+"""
+
+
+@dataclass(frozen=True)
+class _FailingTable:
+    root: int
+    root_schema: str
+    root_name: str
+    schema: str
+    name: str
+    identity_is_full: bool
+    keyed: bool
+    has_unsent_column: bool  # a generated one, which a replica identity may not hold
+    published_elsewhere: bool
+
+
+def failing_writes(connection: Connection, scope: Scope, publication: Publication) -> list[FailingWrites]:
+    """A publication of all tables or of a schema is judged only by the tables that the settings mean."""
+    if not publication.needs_identities:
+        return []
+    asked = {
+        "publication": publication.oid,
+        "members": list(publication.members),
+        "all": publication.has_all_tables,
+        "schemas": publication.schemas,
+        "unsent": publication.unsent_generated_kinds,
+    }
+    settings = scope.settings
+    others = {name for document in settings.documents.values() for name in document.table_names()}
+    others |= {settings.outbox.table} if settings.outbox else set()
+    found = []
+    for each in (_FailingTable(*row) for row in connection.execute(_FAILING, asked)):
+        root = each.root_schema, each.root_name
+        if each.root in publication.members or root in others or scope.entries(*root):
+            cause = "a generated column in its replica identity" if each.identity_is_full else "no replica identity"
+            table = display(*root)
+            problem = (
+                f"Your application's UPDATE and DELETE on {table} are failing now: it is in the publication "
+                f"{scope.publication}, and has {cause}."
+            )
+            found.append(FailingWrites(table, problem, _statement(each, publication)))
+    return list(dict.fromkeys(found))  # one statement may serve several partitions
+
+
+def _statement(table: _FailingTable, publication: Publication) -> str:
+    """Unpublishing blocks nothing. But others may read a DBA's publication, and a second one would still refuse."""
+    member = publication.members.get(table.root)
+    if member and (table.has_unsent_column or (publication.made_by_us and not table.published_elsewhere)):
+        return publication.drop_sql(member)
+    identity = "DEFAULT" if table.identity_is_full else "FULL"
+    return f"ALTER TABLE {quote(table.schema, table.name)} REPLICA IDENTITY {identity};"

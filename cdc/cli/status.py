@@ -1,0 +1,205 @@
+"""Draws `cdc status` and `cdc status --watch`."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import NoReturn
+
+import msgspec
+from msgspec.structs import replace
+from rich import box, filesize
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from cdc.cli.terminal import print_json, printable
+from cdc.connector import StreamStatus
+from cdc.health.figures import ConnectorStatus, PipelineStatus, TableStatus, ViewStatus, progress_text
+from cdc.health.status import LAGGING_SECONDS, StatusReport, StatusTracker
+from cdc.pipeline import LoadedPipeline
+
+# JOINED: `cdc status` for people.
+
+
+def status_console() -> Console:
+    width = None if sys.stdout.isatty() else 1000  # in a pipe, a folded name would escape grep
+    return Console(markup=False, emoji=False, highlight=False, width=width)
+
+
+def print_status(status: PipelineStatus) -> None:
+    console = status_console()
+    for connector in status.connectors:
+        console.print(connector_text(connector))
+    if status.views:
+        console.print(views_table(status.views))
+    for remark in remarks(status):
+        console.print(remark, soft_wrap=True)
+
+
+def connector_text(connector: ConnectorStatus, rates: Mapping[str, float] | None = None) -> RenderableType:
+    state = "reading" if connector.reading else "see below" if connector.problem else "no reader is running"
+    if connector.held_bytes is not None:
+        behind, held = filesize.decimal(connector.behind_bytes or 0), filesize.decimal(connector.held_bytes)
+        state += f", {behind} behind, {held} of WAL held"
+    lines: list[RenderableType] = [Text(f"{connector.name}: {state}", "bold")]
+    if connector.stream:
+        lines += [Text(f"  {printable(line)}") for line in _stream_lines(connector.stream)]
+    tables = _table("table", "topic", "state", *["records/s"] * (rates is not None), "dead letters")
+    for table in connector.tables:
+        figures = [*_rate(rates, table.topic), str(table.dead_letters)]
+        tables.add_row(printable(table.name), table.topic, _table_state(table), *figures)
+    return Group(*lines, *[tables] * bool(connector.tables))
+
+
+def views_table(views: list[ViewStatus], rates: Mapping[str, float] | None = None) -> Table:
+    table = _table("view", "generation", "state", "lag", "behind", *["records/s"] * (rates is not None), "dead letters")
+    for view in views:
+        lag = "" if view.lag is None else f"{view.lag:,}"
+        behind = "" if view.lag_seconds is None else duration_text(view.lag_seconds)
+        figures = [lag, behind, *_rate(rates, view.label), str(view.dead_letters)]
+        table.add_row(view.label, view.generation, _view_state(view), *figures)
+    return table
+
+
+def remarks(status: PipelineStatus) -> list[str]:
+    found = []
+    for connector in status.connectors:
+        found += [connector.problem, *(table.problem for table in connector.tables), *connector.notes]
+    for view in status.views:
+        found += [view.problem, view.note]
+    return ["\n".join(map(printable, remark.splitlines())) for remark in dict.fromkeys(filter(None, found))]
+
+
+def duration_text(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.1f} s"
+
+
+def _stream_lines(stream: StreamStatus) -> Iterator[str]:
+    yield f"reads {', '.join(stream.inputs)}" + ("" if stream.lag is None else f", {stream.lag:,} offsets behind")
+    held = f", held back by {stream.held_by}" if stream.held_by else ""
+    yield f"watermark {_time_text(stream.watermark_ms)}, newest event {_time_text(stream.newest_ms)}{held}"
+    yield (
+        f"{stream.counted:,} counted, of which {stream.corrected:,} corrected; {stream.late:,} late, "
+        f"{stream.unreadable:,} unreadable, {stream.ignored:,} ignored"
+    )
+    yield f"last checkpoint {_time_text(stream.checkpoint_ms)}"
+
+
+def _time_text(ms: int | None) -> str:
+    if ms is None:
+        return "none yet"
+    try:
+        return f"{datetime.fromtimestamp(ms / 1000, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    except (ValueError, OverflowError, OSError):  # an event's time is whatever its row says
+        return f"{ms} ms since 1970"
+
+
+def _table(*headings: str) -> Table:
+    return Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
+
+
+def _rate(rates: Mapping[str, float] | None, name: str) -> list[str]:
+    return [] if rates is None else [f"{rates[name]:,.0f}" if name in rates else ""]
+
+
+def _table_state(table: TableStatus) -> str:
+    if table.problem:
+        return "stopped"
+    return f"refreshing: {progress_text(table.refresh)}" if table.refresh else "streaming"
+
+
+def _view_state(view: ViewStatus) -> str:
+    if view.problem:
+        return "see below"
+    return "live" if view.live else "rebuilding" if view.generation else "not set up"
+
+
+# JOINED: `cdc status --watch`: the status page's figures in a terminal.
+
+REDRAW_SECONDS = 2
+CHART_WIDTH = 40
+SHOWN_LETTERS = 5
+LEAST_ROWS = 3
+
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def watch_status(pipeline: LoadedPipeline, as_json: bool) -> NoReturn:
+    watch, console = StatusTracker(pipeline), status_console()
+
+    def repeat(show: Callable[[StatusReport], None]) -> NoReturn:
+        while True:
+            show(watch.look())
+            time.sleep(REDRAW_SECONDS)
+
+    if as_json:
+        repeat(_print_as_json)
+    if not console.is_terminal:
+        repeat(lambda look: console.print(frame(look)))
+    with Live(console=console, auto_refresh=False) as live:
+        repeat(lambda look: live.update(frame(look, console.height), refresh=True))
+
+
+def frame(look: StatusReport, height: int | None = None) -> RenderableType:
+    """In a window of limited `height`, each list keeps what needs attention and what is busiest."""
+    status, notes = look.status, [*remarks(look.status), *_delays(look)]
+    letters = [printable(f"{each.place} {each.key}: {each.reason}") for each in look.letters[:SHOWN_LETTERS]]
+    lists = len(status.connectors) + 1
+    fixed = 7 + sum(10 if each.stream else 6 for each in status.connectors) + 5 + len(letters) + 2 * len(notes)
+    rows = None if height is None else max(LEAST_ROWS, (height - fixed) // lists)
+
+    verdict = Text("healthy", "green") if look.healthy else Text("needs attention", "bold red")
+    parts: list[RenderableType] = [Text.assemble((status.pipeline, "bold"), "  ", verdict, time.strftime("  %H:%M:%S"))]
+    parts += [_charts(look), ""]
+    for connector in status.connectors:
+        tables = sorted(
+            connector.tables,
+            key=lambda t: (not t.problem, not t.dead_letters, not t.refresh, -look.write_rates.get(t.topic, 0)),
+        )
+        shown = sorted(tables[:rows], key=lambda table: table.topic)
+        parts += [connector_text(replace(connector, tables=shown), look.write_rates), *_rest(tables, rows)]
+    views = sorted(status.views, key=lambda v: (not v.problem, not v.dead_letters, v.live, -(v.lag_seconds or 0)))
+    if views:
+        parts += [views_table(sorted(views[:rows], key=lambda view: view.label), look.apply_rates), *_rest(views, rows)]
+    return Group(*parts, *map(Text, notes), *(Text(each, "yellow", no_wrap=height is not None) for each in letters))
+
+
+def _print_as_json(look: StatusReport) -> None:
+    rest = {name: getattr(look, name) for name in ("write_rates", "apply_rates", "reader_lags", "standstills")}
+    print_json({"ok": look.healthy, **msgspec.to_builtins(look.status), **rest})
+
+
+def _delays(look: StatusReport) -> Iterator[str]:
+    """Those that no table shows."""
+    for name, seconds in look.reader_lags.items():
+        if seconds > LAGGING_SECONDS:
+            yield f"The reader of {name} is {duration_text(seconds)} behind."
+    if stuck := [label for label, seconds in look.standstills.items() if seconds > LAGGING_SECONDS]:
+        yield f"The rebuild of {', '.join(stuck)} has not moved for over {LAGGING_SECONDS} s. Check its workers."
+
+
+def _rest(listed: Sequence[object], rows: int | None) -> Iterator[Text]:
+    if rows is not None and len(listed) > rows:
+        yield Text(f"  and {len(listed) - rows} more, which `cdc status` lists", "dim")
+
+
+def _charts(look: StatusReport) -> Table:
+    def rate(value: float) -> str:
+        return f"{value:,.0f} records/s"
+
+    recent, grid = look.history[-CHART_WIDTH:], Table.grid(padding=(0, 2))
+    for title, values, least, text in (
+        ("worst lag", [each.lag_seconds for each in recent], 1, duration_text),
+        ("into Kafka", [each.write_rate for each in recent], 1, rate),
+        ("into views", [each.apply_rate for each in recent], 1, rate),
+        ("WAL held", [each.held_bytes for each in recent], 1e6, lambda value: filesize.decimal(int(value))),
+    ):
+        top = max([least, *filter(None, values)])
+        bars = "".join(" " if value is None else _BARS[round(value / top * (len(_BARS) - 1))] for value in values)
+        grid.add_row(title, Text(bars.rjust(CHART_WIDTH), "cyan"), "" if values[-1] is None else text(values[-1]))
+    return grid

@@ -1,1 +1,0 @@
-"""Reads topics that someone else writes: Debezium's envelopes, or plain keyed JSON."""

@@ -1,0 +1,72 @@
+"""What is known of a pipeline at one moment. `cdc status --json` prints these."""
+
+from msgspec import Struct
+
+from cdc.connector import FailingWrites, Progress, StreamStatus
+
+
+class TableStatus(Struct):
+    name: str
+    topic: str
+    refresh: Progress | None
+    dead_letters: int
+    problem: str | None
+    written: int | None = None  # offsets of its topic, over all partitions
+
+
+class ConnectorStatus(Struct):
+    name: str
+    reading: bool = False
+    behind_bytes: int | None = None
+    held_bytes: int | None = None
+    checkpoint_ms: int | None = None
+    tables: list[TableStatus] = []
+    notes: list[str] = []
+    problem: str | None = None
+    stream: StreamStatus | None = None
+    failing_writes: list[FailingWrites] = []
+
+
+class ViewStatus(Struct):
+    sink: str
+    name: str
+    topic: str
+    generation: str | None = None
+    live: bool = False
+    lag: int | None = None
+    dead_letters: int = 0
+    problem: str | None = None
+    note: str | None = None
+    lag_seconds: float | None = None  # for how long the oldest record that it lacks has been in the topic
+    applied: int | None = None  # offsets that it has passed, over all partitions
+
+    @property
+    def label(self) -> str:
+        return f"{self.sink}.{self.name}"
+
+
+class PipelineStatus(Struct):
+    pipeline: str
+    connectors: list[ConnectorStatus]
+    views: list[ViewStatus]
+
+    @property
+    def healthy(self) -> bool:
+        parts: list[TableStatus | ViewStatus] = [*self.views, *(t for each in self.connectors for t in each.tables)]
+        readers = all(each.reading and not each.problem for each in self.connectors)
+        set_up = all(view.generation for view in self.views)
+        return readers and set_up and not any(part.problem or part.dead_letters for part in parts)
+
+
+class DeadLetterSummary(Struct, frozen=True):
+    """A dead letter, as it is shown."""
+
+    place: str  # a view's label, or the topic that the row never reached
+    key: str
+    reason: str
+    ts_ms: int
+
+
+def progress_text(progress: Progress) -> str:
+    total = f" of about {progress.total:,}" if progress.total >= progress.rows > 0 else ""
+    return f"{progress.rows:,}{total} rows"

@@ -1,1 +1,0 @@
-"""`cdc init`: from what a connector suggests to a pipeline file."""

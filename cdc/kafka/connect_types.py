@@ -1,0 +1,192 @@
+"""Kafka Connect's schemas as our types, and its encodings of values as those of our own events."""
+
+import base64
+from collections.abc import Callable, Mapping
+from datetime import date
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw, Struct
+
+from cdc.rows import NULL, decode_row
+from cdc.schema import Column, Kind, Type
+
+Convert = Callable[[bytes], bytes]
+
+MAX_SCALE = 16383  # Postgres's own. A larger one could fill the memory with zeros.
+_DECIMAL = "org.apache.kafka.connect.data.Decimal"
+_DAYS_IN_400_YEARS = 146_097
+_EPOCH = date(1970, 1, 1).toordinal()
+_INFINITE = {9223372036825200000: b'"infinity"', -9223372036832400000: b'"-infinity"'}  # as Debezium writes them
+
+_encode = msgspec.json.encode
+_integer = msgspec.json.Decoder(int).decode
+_string = msgspec.json.Decoder(str).decode
+_elements = msgspec.json.Decoder(list[Raw]).decode
+
+
+class ConnectSchema(Struct, frozen=True):
+    type: str
+    name: str = ""
+    field: str = ""
+    fields: "tuple[ConnectSchema, ...]" = ()
+    items: "ConnectSchema | None" = None
+    parameters: dict[str, Any] = {}
+
+
+class ConnectType(NamedTuple):
+    type: Type
+    convert: Convert | None  # None where the value stays as it is
+
+
+def connect_type(schema: ConnectSchema) -> ConnectType:
+    name = schema.name or schema.type
+    if name == _DECIMAL:
+        scale = int(str(schema.parameters.get("scale", 0)))
+        return ConnectType(Type("decimal", f"{name}({scale})"), lambda value: _decimal(value, scale))
+    if logical := _LOGICAL.get(name.removeprefix("io.debezium.").removeprefix("org.apache.kafka.connect.data.")):
+        return ConnectType(Type(logical[0], name), logical[1])
+    if schema.type == "array" and schema.items:
+        element = connect_type(schema.items)
+        return ConnectType(Type("array", name, element.type), _each(element.convert) if element.convert else None)
+    if schema.type == "struct":
+        fields = {each.field: connect_type(each) for each in schema.fields}
+        converts = {field: each.convert for field, each in fields.items() if each.convert}
+        columns = tuple(Column(field, each.type) for field, each in fields.items())
+        return ConnectType(Type("record", name, fields=columns), _by_field(converts) if converts else None)
+    return ConnectType(Type(_PRIMITIVE.get(schema.type, "json"), name), None)
+
+
+def converter_of(scalar: Type) -> Convert | None:
+    """For a value that comes without the schema from which `typed` made this type."""
+    name, _, scale = scalar.name.removesuffix(")").partition("(")
+    return connect_type(
+        ConnectSchema("", name, parameters={"scale": scale} if name == _DECIMAL and scale else {})
+    ).convert
+
+
+def _each(convert: Convert) -> Convert:
+    return lambda value: b"[%b]" % b",".join(_unless_null(convert, each) for each in _elements(value))
+
+
+def _by_field(converts: Mapping[str, Convert]) -> Convert:
+    def convert(value: bytes) -> bytes:
+        fields = decode_row(value)
+        for name in converts.keys() & fields.keys():
+            try:
+                fields[name] = Raw(_unless_null(converts[name], fields[name]))
+            except (ValueError, msgspec.DecodeError) as error:
+                raise ValueError(f"{name} is not what its schema says ({error})") from None
+        return _encode(fields)
+
+    return convert
+
+
+def _unless_null(convert: Convert, value: Raw) -> bytes:
+    return NULL if (data := bytes(value)) == NULL else convert(data)
+
+
+def _decimal(value: bytes, scale: int) -> bytes:
+    if abs(scale) > MAX_SCALE:
+        raise ValueError("the scale is out of range")
+    if not value.startswith(b'"'):  # decimal.format=NUMERIC
+        sign, digits, exponent = msgspec.json.decode(value, type=Decimal).as_tuple()
+        return _plain(sign, digits, int(exponent))
+    unscaled = int.from_bytes(base64.b64decode(_string(value), validate=True), signed=True)
+    sign, digits, _ = Decimal(unscaled).as_tuple()
+    return _plain(sign, digits, -scale)
+
+
+def _plain(sign: int, digits: tuple[int, ...], exponent: int) -> bytes:
+    number = Decimal((sign, digits, exponent))
+    return _encode(format(number, "f" if abs(exponent) <= MAX_SCALE else "e"))
+
+
+class _VariableScale(Struct):
+    scale: int
+    value: Raw
+
+
+def _variable_decimal(value: bytes) -> bytes:
+    parts = msgspec.json.decode(value, type=_VariableScale)
+    return _decimal(bytes(parts.value), parts.scale)
+
+
+def _json(value: bytes) -> bytes:
+    return msgspec.json.format(_string(value).encode(), indent=-1)
+
+
+def _day(days: int) -> str:
+    """The calendar repeats every 400 years, which takes `date` past its years 1 to 9999."""
+    cycles, rest = divmod(days + _EPOCH - 1, _DAYS_IN_400_YEARS)
+    day = date.fromordinal(rest + 1)
+    year = day.year + 400 * cycles
+    return f"{year:{'04' if 1 <= year <= 9999 else '+05'}d}-{day.month:02}-{day.day:02}"
+
+
+def _seconds(ticks: int, digits: int, width: int) -> str:
+    whole, fraction = divmod(ticks, 10**digits)
+    return f"{whole:0{width}}.{fraction:0{digits}}".rstrip("0").removesuffix(".")
+
+
+def _clock(ticks: int, digits: int) -> str:
+    minutes, rest = divmod(abs(ticks), 60 * 10**digits)  # MySQL's TIME can be negative
+    return f"{'-' * (ticks < 0)}{minutes // 60:02}:{minutes % 60:02}:{_seconds(rest, digits, 2)}"
+
+
+def _date(value: bytes) -> bytes:
+    return _encode(_day(_integer(value)))
+
+
+def _time(digits: int) -> Convert:
+    return lambda value: _encode(_clock(_integer(value), digits))
+
+
+def _timestamp(digits: int) -> Convert:
+    def convert(value: bytes) -> bytes:
+        days, rest = divmod(ticks := _integer(value), 86400 * 10**digits)
+        return _INFINITE.get(ticks) or _encode(f"{_day(days)}T{_clock(rest, digits)}")
+
+    return convert
+
+
+def _duration(digits: int) -> Convert:
+    def convert(value: bytes) -> bytes:
+        ticks = _integer(value)
+        return _encode(f"PT{'-' * (ticks < 0)}{_seconds(abs(ticks), digits, 1)}S")
+
+    return convert
+
+
+_PRIMITIVE: dict[str, Kind] = {
+    **dict.fromkeys(("int8", "int16", "int32", "int64"), "integer"),
+    **dict.fromkeys(("float", "double"), "float"),
+    "boolean": "boolean",
+    "string": "text",
+    "bytes": "binary",
+}
+_LOGICAL: dict[str, tuple[Kind, Convert | None]] = {
+    "Date": ("date", _date),
+    "Time": ("time", _time(3)),
+    "Timestamp": ("timestamp", _timestamp(3)),
+    "time.Date": ("date", _date),
+    "time.Time": ("time", _time(3)),
+    "time.MicroTime": ("time", _time(6)),
+    "time.NanoTime": ("time", _time(9)),
+    "time.ZonedTime": ("time", None),
+    "time.IsoTime": ("time", None),
+    "time.Timestamp": ("timestamp", _timestamp(3)),
+    "time.MicroTimestamp": ("timestamp", _timestamp(6)),
+    "time.NanoTimestamp": ("timestamp", _timestamp(9)),
+    "time.ZonedTimestamp": ("timestamptz", None),
+    "time.IsoTimestamp": ("timestamptz", None),
+    "time.MicroDuration": ("interval", _duration(6)),
+    "time.NanoDuration": ("interval", _duration(9)),
+    "time.Interval": ("interval", None),
+    "data.VariableScaleDecimal": ("decimal", _variable_decimal),
+    "data.Json": ("json", _json),
+    "data.Uuid": ("label", None),
+    "data.Enum": ("label", None),
+    "data.Ltree": ("label", None),
+}

@@ -1,0 +1,128 @@
+"""The definitions that a pipeline has been started with, and which of them have an instance running."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Literal
+
+import msgspec
+from confluent_kafka import Consumer, KafkaException, TopicPartition
+from msgspec import Struct
+
+from cdc.kafka import topics
+from cdc.kafka.clients import Kafka
+from cdc.kafka.groups import groups_with_members
+from cdc.kafka.records import CompactedTopic, CompactedTopicWriter, poll_records
+from cdc.settings import digest
+from cdc.stored import FORMAT, open_stored
+from cdc.topic_names import definitions_topic
+
+# JOINED: The definitions that a pipeline has been started with. The one that was written last is the current one.
+
+REMEMBERED = 100
+
+Age = Literal["current", "earlier", "unknown"]
+
+
+class Definition(Struct, frozen=True):
+    """All that a file asks of topics and views, as digests."""
+
+    parts: Mapping[str, str]  # by a connector's or stream's name, or a view's label
+    hidden: Mapping[str, list[str]] = {}  # what each connector excludes or masks
+    number: int = 0  # in the order of their first start
+    has_run: bool = True  # False while only a `cdc rebuild` has made it current
+    carried: Mapping[str, str] = {}  # former parts that stay in force, since no instance of this one runs them yet
+    format: int = FORMAT
+
+    def in_force(self, part: str) -> str | None:
+        return self.carried.get(part) or self.parts.get(part)
+
+    @property
+    def id(self) -> str:
+        return digest(self.parts)
+
+    def is_later_than(self, other: "Definition") -> bool:
+        """Two that first start at the same moment can get one number."""
+        return (self.number, self.id) > (other.number, other.id)
+
+
+class DefinitionTopic(CompactedTopic):
+    def __init__(self, kafka: Kafka, pipeline: str) -> None:
+        super().__init__(kafka, definitions_topic(pipeline))
+
+    def read(self) -> "DefinitionTopic":
+        """Keeps no consumer, since the topic seldom changes."""
+        self.catch_up().disconnect()
+        return self
+
+    def current(self) -> Definition | None:
+        return self._open(next(reversed(self.latest.values()))) if self.latest else None
+
+    def get(self, definition_id: str) -> Definition | None:
+        data = self.latest.get(definition_id.encode())
+        return self._open(data) if data else None
+
+    def all(self) -> list[Definition]:
+        return [self._open(data) for data in self.latest.values()]
+
+    def age_of(self, part: str, part_digest: str) -> Age:
+        """A part that two definitions share is current in both. Until one is recorded, any is."""
+        if (current := self.current()) is None or current.in_force(part) == part_digest:
+            return "current"
+        return "earlier" if self.knows(part, part_digest) else "unknown"
+
+    def knows(self, part: str, part_digest: str) -> bool:
+        return any(each.parts.get(part) == part_digest for each in self.all())
+
+    def next_number(self) -> int:
+        return max((each.number for each in self.all()), default=0) + 1
+
+    def make_current(self, definition: Definition) -> None:
+        records: dict[bytes, bytes | None] = dict.fromkeys(list(self.latest)[:-REMEMBERED])
+        records[definition.id.encode()] = msgspec.json.encode(definition)
+        CompactedTopicWriter(self._kafka, self.name, once=True).send(records)
+
+    def _open(self, data: bytes) -> Definition:
+        return open_stored(data, Definition, f"A record in {self.name}")
+
+
+# JOINED: Tells which definitions have an instance running. Each is a member of its definition's consumer group.
+
+
+def instance_group_prefix(pipeline: str) -> str:
+    return f"{pipeline}._definition-"
+
+
+def running_definitions(kafka: Kafka, pipeline: str) -> set[str]:
+    """Their ids. An instance that was killed counts until its session times out."""
+    prefix = instance_group_prefix(pipeline)
+    return {group.removeprefix(prefix) for group in groups_with_members(kafka) if group.startswith(prefix)}
+
+
+class InstanceMembership:
+    """Lasts while it is polled. It reads nothing."""
+
+    def __init__(self, kafka: Kafka, pipeline: str, definition_id: str) -> None:
+        self._kafka = kafka
+        self._topic = definitions_topic(pipeline)
+        self._group = instance_group_prefix(pipeline) + definition_id
+        self._consumer: Consumer | None = None
+        self._outages = kafka.outages
+
+    def poll(self) -> None:
+        if self._consumer is None or self._outages != self._kafka.outages:
+            topics.ensure_internal_topics(self._kafka, [self._topic])
+            self.close()
+            self._consumer, self._outages = self._kafka.consumer(self._group), self._kafka.outages
+            self._consumer.subscribe([self._topic], on_assign=self._on_assign)
+        with self._kafka.errors():
+            poll_records(self._consumer, 0)
+
+    def close(self) -> None:
+        if self._consumer is not None:
+            with suppress(KafkaException):
+                self._consumer.poll(0)  # an assignment that is taken while the group closes can wait for good
+            self._consumer.close()
+        self._consumer = None
+
+    def _on_assign(self, consumer: Consumer, _: list[TopicPartition]) -> None:
+        consumer.assign([])

@@ -1,0 +1,94 @@
+"""Lists and deletes consumer groups, and reads their offsets."""
+
+import time
+from collections.abc import Collection
+
+from confluent_kafka import Consumer, ConsumerGroupState, KafkaError, KafkaException, TopicPartition
+
+from cdc.errors import TransientError
+from cdc.kafka.clients import REQUEST_SECONDS, Kafka
+from cdc.kafka.topics import Topic, result_unless
+
+# JOINED: Lists and deletes consumer groups.
+
+_WITH_MEMBERS = frozenset(
+    {ConsumerGroupState.STABLE, ConsumerGroupState.PREPARING_REBALANCING, ConsumerGroupState.COMPLETING_REBALANCING}
+)
+# After a broker's start, and after the first group of a cluster is made.
+_LOADING = frozenset({KafkaError.COORDINATOR_LOAD_IN_PROGRESS, KafkaError.COORDINATOR_NOT_AVAILABLE})
+
+
+def all_groups(kafka: Kafka, states: Collection[ConsumerGroupState] = ()) -> set[str]:
+    deadline = time.monotonic() + REQUEST_SECONDS
+    while True:
+        with kafka.admin() as admin:
+            listed = admin.list_consumer_groups(states=set(states), request_timeout=REQUEST_SECONDS).result()
+        if _LOADING.isdisjoint(error.code() for error in listed.errors) or time.monotonic() > deadline:
+            break
+        time.sleep(0.1)
+    if listed.errors:  # a group on that broker would pass for empty
+        raise TransientError(f"A broker did not list its consumer groups: {listed.errors[0].str()}")
+    return {group.group_id for group in listed.valid}
+
+
+def groups_with_members(kafka: Kafka) -> set[str]:
+    return all_groups(kafka, _WITH_MEMBERS)
+
+
+def delete_groups(kafka: Kafka, groups: Collection[str]) -> None:
+    if groups:
+        with kafka.admin() as admin:
+            for answer in admin.delete_consumer_groups(list(groups), request_timeout=REQUEST_SECONDS).values():
+                # One that still has a member has no offsets left, and expires by itself.
+                result_unless(answer, KafkaError.NON_EMPTY_GROUP, KafkaError.GROUP_ID_NOT_FOUND)
+
+
+# JOINED: Reads the offsets of consumer groups, without joining them.
+# JOINED:
+# JOINED: Not with the admin client. There librdkafka crashes the process if the group's coordinator has moved, or if K
+# JOINED: comes back after the request has timed out.
+
+KEPT_CLIENTS = 2  # each serves one group, and a switch compares two
+
+
+class GroupOffsets:
+    def __init__(self, kafka: Kafka) -> None:
+        self._kafka = kafka
+        self._clients: dict[str, Consumer] = {}  # the last used comes last
+        self._outages = kafka.outages
+
+    def committed(self, group: str, topic: Topic) -> dict[int, int]:
+        """0 where the group has none."""
+        if self._outages != self._kafka.outages:
+            self.close()
+            self._outages = self._kafka.outages
+        client = self._clients.pop(group) if group in self._clients else self._kafka.consumer(group)
+        try:
+            with self._kafka.errors():
+                offsets = _ask(client, topic)
+        except BaseException:
+            client.close()
+            raise
+        self._clients[group] = client
+        if len(self._clients) > KEPT_CLIENTS:
+            self._clients.pop(next(iter(self._clients))).close()
+        return offsets
+
+    def close(self) -> None:
+        while self._clients:
+            self._clients.popitem()[1].close()
+
+
+def _ask(client: Consumer, topic: Topic) -> dict[int, int]:
+    partitions = [TopicPartition(topic.name, number) for number in range(topic.partitions)]
+    try:
+        answers = client.committed(partitions, REQUEST_SECONDS)
+    except KafkaException:
+        # A refusal, such as of the group's name, comes as a message, while the request only times out.
+        if (message := client.poll(0)) is not None and (refusal := message.error()):
+            raise KafkaException(refusal) from None
+        raise
+    for answer in answers:
+        if answer.error and answer.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
+            raise KafkaException(answer.error)
+    return {answer.partition: max(answer.offset, 0) for answer in answers}

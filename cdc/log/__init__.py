@@ -1,1 +1,0 @@
-"""Kafka: its clients, our topics, and the records that we keep there."""

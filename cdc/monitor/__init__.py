@@ -1,1 +1,0 @@
-"""Looks at a pipeline from outside: `check`, `status` and `wait`."""

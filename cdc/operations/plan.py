@@ -1,0 +1,122 @@
+"""Says what starting a file would do. It changes nothing."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from cdc.connector import PlannedSnapshot, SourcePlan
+from cdc.health.observer import Observer
+from cdc.kafka import topic_config, topics
+from cdc.kafka.definitions import DefinitionTopic
+from cdc.operations.deployment import needs_rollback, running_later_than
+from cdc.operations.orphans import Orphans, find_orphans
+from cdc.pipeline import LoadedPipeline, ViewPlan
+from cdc.schema import Schema
+from cdc.worker.generations import fillable, is_edited
+
+
+class PlannedBuild(Struct, frozen=True):
+    """A view or a stream that would be filled."""
+
+    name: str
+    kind: Literal["view", "stream"]
+    reason: str | None  # why what is there would be replaced. None if it is new.
+
+
+class StartPlan(Struct, frozen=True):
+    obstacles: list[str]  # why this file would not take over at once
+    published: list[str]
+    dropped: list[str]
+    shortened: list[str]  # topics whose older events a lower kafka.history would discard
+    snapshots: list[PlannedSnapshot]
+    builds: list[PlannedBuild]
+    rebuild: Literal["automatic", "manual"]
+    orphans: Orphans
+
+
+def plan(pipeline: LoadedPipeline) -> StartPlan:
+    with Observer(pipeline) as observer:
+        sources = [_source_plan(observer, name) for name in pipeline.connectors if name not in pipeline.streams]
+        schemas = {topic: schema for source in sources for topic, schema in source.schemas.items()}
+        shortened = _shortened(observer)
+        streams = list(_stream_builds(observer))
+        replaced = {pipeline.streams[build.name].topic for build in streams}
+        views = [build for each in pipeline.views if (build := _view_build(observer, each, schemas, replaced))]
+    return StartPlan(
+        list(_obstacles(pipeline)),
+        [table for source in sources for table in source.published],
+        [table for source in sources for table in source.dropped],
+        shortened,
+        [snapshot for source in sources for snapshot in source.snapshots],
+        streams + views,
+        "automatic" if pipeline.rebuilds_itself else "manual",
+        find_orphans(pipeline),
+    )
+
+
+def _obstacles(pipeline: LoadedPipeline) -> Iterator[str]:
+    definitions = DefinitionTopic(pipeline.kafka, pipeline.name).read()
+    if refusal := needs_rollback(pipeline, definitions):
+        yield str(refusal)
+    if (own := definitions.get(pipeline.definition.id)) and running_later_than(pipeline, definitions, own):
+        yield "This is an earlier version of the file. It would stand by until no instance of a later one runs."
+
+
+def _source_plan(observer: Observer, name: str) -> SourcePlan:
+    checkpoint = observer.checkpoints[name].catch_up(settled=True)
+    records = checkpoint.sources()
+    found = topics.describe(observer.pipeline.kafka, records)
+    kept = {topic for topic, record in records.items() if topic in found and found[topic].id == record.topic.id}
+    saved = {topic: bytes(record.state) for topic, record in records.items()}
+    return observer.pipeline.connectors[name].plan(saved, saved.keys() - kept)
+
+
+def _shortened(observer: Observer) -> list[str]:
+    kafka, shortened = observer.pipeline.kafka, []
+    written = {topic for each in observer.checkpoints.values() for topic in each.catch_up(settled=True).sources()}
+    for name, config, own in topics.each_config(kafka, topics.describe(kafka, written)):
+        kept_ms = int(config[topic_config.MIN_LAG])
+        changes = topic_config.retention_changes(topic_config.TopicKind.EVENTS, kafka.settings.history, config, own)
+        if changes.get(topic_config.MIN_LAG, kept_ms) < kept_ms:
+            shortened.append(name)
+    return sorted(shortened)
+
+
+def _stream_builds(observer: Observer) -> Iterator[PlannedBuild]:
+    replaced: dict[str, str] = {}  # streams, by topic
+    for name, stream in observer.pipeline.streams.items():
+        record = observer.checkpoints[name].catch_up(settled=True).source(stream.topic)
+        inputs = [replaced[each.topic] for each in stream.context.upstreams.values() if each.topic in replaced]
+        if record is None:
+            yield PlannedBuild(name, "stream", None)
+        elif inputs or stream.difference(record):
+            replaced[stream.topic] = name
+            yield PlannedBuild(name, "stream", f"it reads {inputs[0]}" if inputs else "its settings have changed")
+
+
+def _view_build(
+    observer: Observer, plan: ViewPlan, schemas: Mapping[str, Schema], replaced: set[str]
+) -> PlannedBuild | None:
+    if not observer.views[plan].generations():
+        return PlannedBuild(plan.label, "view", None)
+    reason = "its stream is rebuilt" if plan.source.topic in replaced else _why_rebuilt(observer, plan, schemas)
+    return PlannedBuild(plan.label, "view", reason) if reason else None
+
+
+def _why_rebuilt(observer: Observer, plan: ViewPlan, schemas: Mapping[str, Schema]) -> str | None:
+    context, topic = observer.contexts[plan], observer.topic(plan)
+    if is_edited(generations := context.view.generations(), plan):
+        return "its settings or its transform's code have changed"
+    observer.read_checkpoint(plan)
+    supply = observer.supply(plan, topic, generations) if topic else None
+    if supply is None or not (candidates := fillable(generations, supply.origin)):
+        return "what it was filled from is gone, or it was restored from a backup"
+    schema, newest = schemas.get(plan.source.topic, supply.schema), min(candidates, key=lambda each: each.live)
+    if schema.key_kinds != supply.schema.key_kinds:
+        return "its rows have another key"
+    if context.notes.catch_up().missed_deletes(newest.id):
+        return "it has missed deletes"
+    if context.view.needs_rebuild(newest, schema):
+        return "a column's type has changed"
+    return None if newest.live else "that is under way"

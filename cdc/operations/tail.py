@@ -1,0 +1,53 @@
+"""Follows a topic's events, with no group and no effect on any view."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import UTC, datetime
+
+import msgspec
+import structlog
+from confluent_kafka import TopicPartition
+from msgspec import Raw
+
+from cdc.errors import FatalError
+from cdc.kafka import topics
+from cdc.kafka.clients import Kafka
+from cdc.kafka.records import Record, poll_records
+from cdc.rows import decode_event, decode_row
+
+log = structlog.get_logger()
+
+_OPS = {"c": "insert", "u": "update", "d": "delete", "r": "read"}
+_NO_EVENT = (ValueError, msgspec.DecodeError, OverflowError, OSError, RecursionError)  # a version may be no time
+
+
+def tail(kafka: Kafka, name: str, from_beginning: bool) -> Iterator[Record]:
+    """Tombstones are left out: each follows a delete that says more."""
+    if not (topic := topics.find(kafka, name)):
+        raise FatalError(f"There is no topic {name} yet.", "`cdc run` makes it.")
+    starts = {p: 0 if from_beginning else end for p, end in topics.end_offsets(kafka, topic, settled=True).items()}
+    with closing(kafka.consumer()) as consumer, kafka.errors():
+        consumer.assign([TopicPartition(name, partition, offset) for partition, offset in starts.items()])
+        log.info("Following", topic=name)
+        while True:
+            yield from (record for record in poll_records(consumer, 0.2)[0] if record.value is not None)
+
+
+def as_json(record: Record) -> str:
+    """The event itself, with its key and place in front."""
+    place = {"partition": record.partition, "offset": record.offset}
+    try:
+        fields = {"key": msgspec.json.decode(record.key, type=Raw), **place, **decode_row(record.value or b"")}
+        return msgspec.json.encode(fields).decode(errors="replace")
+    except _NO_EVENT:
+        return msgspec.json.encode({**place, "problem": "not an event"}).decode()
+
+
+def as_text(record: Record) -> str:
+    try:
+        event = decode_event(record.value or b"")
+        committed = datetime.fromtimestamp(event.version / 1e6, UTC).isoformat(timespec="milliseconds")
+    except _NO_EVENT:
+        return f"not an event, at partition {record.partition}, offset {record.offset}"
+    row = "" if event.op == "d" else bytes(event.after).decode(errors="replace")
+    return f"{committed} {_OPS.get(event.op, event.op):6} {record.key.decode(errors='replace')} {row}".rstrip()

@@ -1,0 +1,49 @@
+"""When to try again: the one retry policy, and the pace of periodic work."""
+
+import random
+import time
+
+# JOINED: The one retry policy: wait twice as long after each failure in a row, up to a limit.
+
+FIRST_SECONDS = 0.1
+LONGEST_SECONDS = 5.0
+HEALTHY_SECONDS = 10.0
+
+
+class Backoff:
+    def __init__(self, longest: float = LONGEST_SECONDS) -> None:
+        self._longest = longest
+        self._delay = 0.0
+        self._retried_at = 0.0
+
+    def after_failure(self) -> float:
+        """Seconds to wait. An attempt that lasted a while before it failed starts the series anew."""
+        now = time.monotonic()
+        if now - self._retried_at > HEALTHY_SECONDS:
+            self._delay = 0.0
+        self._delay = min(max(2 * self._delay, FIRST_SECONDS), self._longest)
+        delay = self._delay * random.uniform(0.8, 1.0)
+        self._retried_at = now + delay
+        return delay
+
+
+# JOINED: Paces periodic work inside a loop.
+
+
+class Interval:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._last = float("-inf")
+
+    def due(self) -> bool:
+        """True at first, and then once each time the interval has passed."""
+        if time.monotonic() - self._last < self.seconds:
+            return False
+        self.restart()
+        return True
+
+    def restart(self) -> None:
+        self._last = time.monotonic()
+
+    def expire(self) -> None:
+        self._last = float("-inf")

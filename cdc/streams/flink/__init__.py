@@ -1,1 +1,0 @@
-"""All that touches Flink itself: its JVM, its planner, its jobs and their checkpoints."""

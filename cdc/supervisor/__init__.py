@@ -1,1 +1,0 @@
-"""One process for each connector and sink, one for all streams, and the parent that keeps them running."""

@@ -1,0 +1,1 @@
+"""Streams: windows, joins and patterns on Flink."""

@@ -1,0 +1,231 @@
+"""A stream's results as they should be: those of its topic, but for any that Postgres computes otherwise.
+
+A result that differs is only a suspect, since the stream lags. It is wrong if it still differs, with the stream
+caught up, at a second reading of Postgres, and no row of its group changed between the two. The stream's own events
+cannot show that, since a result may change and change back unseen. So the table's events show each row that entered
+or changed in the group, and the number of its rows shows any that left.
+"""
+
+import sqlite3
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from itertools import chain
+
+import msgspec
+from more_itertools import chunked
+from msgspec.structs import replace
+
+from cdc.connector import Uncomputable
+from cdc.errors import FatalError, TransientError
+from cdc.kafka import topics
+from cdc.kafka.records import read_spans
+from cdc_flink.audit_query import WindowGrouping
+from cdc_flink.build import StreamBuild
+from cdc_flink.context import StreamContext
+from cdc_flink.gate import InputRowKey
+from cdc_flink.input_reader import open_event
+from cdc_flink.relay import PAGE_ROWS, ResultTable
+from cdc_flink.sql_tables import BOUNDS
+
+ROUNDS = 5
+
+# `answer` is Postgres's group, if it has one. `rows` is its size, and `earlier_rows` that at the reading before.
+_TABLES = """
+    CREATE TABLE unsettled (key BLOB PRIMARY KEY, answer BLOB, rows INTEGER DEFAULT 0, earlier_rows INTEGER);
+    CREATE TABLE wrong (key BLOB PRIMARY KEY, answer BLOB);
+"""
+
+Page = Mapping[bytes, bytes | None]
+
+_decode_group = msgspec.msgpack.Decoder(list[bytes]).decode
+
+
+class PostgresAudit:
+    """Implements `cdc.Rows`, once `settle` has run. `pulse` is called throughout, and raises to end the work."""
+
+    def __init__(
+        self, context: StreamContext, build: StreamBuild, database: sqlite3.Connection, pulse: Callable[[], None]
+    ) -> None:
+        self.schema = build.blueprint.schema(context.names.topic)
+        self.upstream = next(iter(context.upstreams.values()))
+        self.uncomputable: str | None = None  # why the topic alone was read
+        self._context = context
+        self._build = build
+        self._database = database
+        self._pulse = pulse
+        self._results = ResultTable(context.kafka, self.schema)
+        database.executescript(_TABLES)
+
+    def settle(self, pass_barrier: Callable[[str], None]) -> None:
+        """Finds the wrong results, with one reading a round. `pass_barrier` is given a connector's name."""
+        if difference := self._context.difference(self._build):
+            raise FatalError(difference)
+        try:
+            self._grouping = WindowGrouping(self._context.settings, self._build.blueprint)
+            self._settle(pass_barrier)
+        except Uncomputable as why:
+            self.uncomputable = str(why)
+            self._database.executescript("DELETE FROM unsettled; DELETE FROM wrong")
+
+    def settle_unguarded(self) -> None:
+        """Where `settle` could pass no barrier: all that differs is taken for wrong."""
+        self._condemn("true")
+
+    @property
+    def inexact(self) -> str | None:
+        """A column in which Postgres takes different texts for equal, if the stream uses one."""
+        return self._grouping.inexact
+
+    def wrong_keys(self) -> Iterator[bytes]:
+        return (key for (key,) in self._database.execute("SELECT key FROM wrong"))
+
+    def wrong_results(self) -> Iterator[Page]:
+        """As the topic has them."""
+        for keys in chunked(self.wrong_keys(), PAGE_ROWS):
+            yield {key: row for key, row in self._results.known(keys) if row}
+
+    def too_hot(self) -> Iterator[Page]:
+        """The results that differed, and whose rows changed during every round."""
+        for page in self._compared("unsettled"):
+            yield {key: found or expected for key, expected, found in page}
+
+    def keys_of(self, row_keys: Sequence[bytes]) -> Iterator[tuple[bytes, bytes]]:
+        """For keys of dead letters about the table's rows: each with any wrong result that the row counts in."""
+        letters = {}
+        for key in row_keys:
+            try:
+                letters[bytes(msgspec.json.decode(key, type=InputRowKey).key)] = key
+            except msgspec.DecodeError:
+                letters[key] = key  # the reader's
+        with closing(self.upstream.connector.rows(self.upstream.topic, self._state)) as rows:
+            for key, row in chain.from_iterable(page.items() for page in rows.fetch(list(letters))):
+                results = self._grouping.keys_of(row) if row and key in letters else ()
+                yield from ((letters[key], each) for each in results if self._wrong(each))
+
+    def estimate(self) -> int:
+        return 0
+
+    def scan(self) -> Iterator[Page]:
+        for page in self._results.scan():
+            yield {key: row for key, row in page.items() if not self._wrong(key)}
+        for compared in self._compared("wrong"):
+            yield {key: expected for key, expected, _ in compared if expected}
+
+    def fetch(self, keys: Sequence[bytes]) -> Iterator[Page]:
+        wrong = {key: found[0] for key in keys if (found := self._wrong(key))}
+        yield from self._results.fetch([key for key in keys if key not in wrong])
+        yield {
+            key: row for key, found in self._results.known(list(wrong)) if (row := self._row(key, wrong[key], found))
+        }
+
+    def close(self) -> None:
+        self._results.close()
+
+    def _settle(self, pass_barrier: Callable[[str], None]) -> None:
+        context, table = self._context, self.upstream.topic
+        record = context.record(self.upstream.connector.name, table)
+        if record and record.problem:
+            raise FatalError(record.problem)
+        if record is None or topics.find(context.kafka, table) != record.topic:
+            raise TransientError(f"The topic {table} is gone.")
+        self._state, self._topic = bytes(record.state), record.topic
+
+        since = self._ends(settled=True)
+        self._read_all()
+        if self._drop_equal():
+            pass_barrier(self.upstream.connector.name)
+        for _ in range(ROUNDS):
+            if not self._has_suspects():
+                return
+            pass_barrier(context.names.stream)  # which does not pass through the table's reader
+            self._catch_up()
+            if not self._drop_equal():  # mere lag costs no second reading
+                return
+            next_since = self._ends(settled=True)
+            self._read_suspects()
+            if self._drop_equal():
+                pass_barrier(self.upstream.connector.name)
+                for keys in self._written(since):
+                    self._database.executemany("UPDATE unsettled SET earlier_rows = NULL WHERE key = ?", zip(keys))
+                self._condemn("rows = earlier_rows")
+            since = next_since
+
+    def _read_all(self) -> None:
+        self._database.executemany("REPLACE INTO unsettled (answer, rows, key) VALUES (?, ?, ?)", self._groups())
+        self._catch_up()
+        keys = ((key,) for key, _ in self._results.known())
+        self._database.executemany("INSERT OR IGNORE INTO unsettled (key) VALUES (?)", keys)
+
+    def _read_suspects(self) -> None:
+        groups = self._groups(*self._suspects_span())
+        self._database.execute("UPDATE unsettled SET earlier_rows = rows, rows = 0, answer = NULL")
+        self._database.executemany("UPDATE unsettled SET answer = ?, rows = ? WHERE key = ?", groups)
+
+    def _suspects_span(self) -> tuple[datetime | None, datetime | None]:
+        def starts() -> Iterator[datetime]:
+            for (key,) in self._database.execute("SELECT key FROM unsettled"):
+                yield datetime.fromisoformat(msgspec.json.decode(key)[BOUNDS[0]]).replace(tzinfo=UTC)
+
+        try:
+            return min(starts()), max(starts()) + timedelta(milliseconds=1)
+        except (ValueError, OverflowError, LookupError, TypeError):  # a year that Python lacks, or a key not of ours
+            return None, None
+
+    def _groups(
+        self, since: datetime | None = None, until: datetime | None = None
+    ) -> Iterator[tuple[bytes, int, bytes]]:
+        aggregation = replace(self._grouping.aggregation, since=since, until=until)
+        reading = self.upstream.connector.aggregate(self.upstream.topic, self._state, aggregation, self._pulse)
+        with closing(reading) as groups:
+            for group in groups:
+                self._pulse()
+                yield msgspec.msgpack.encode(group), int(group[-1]), self._grouping.key(group)
+
+    def _written(self, since: Mapping[int, int]) -> Iterator[set[bytes]]:
+        """The keys of the groups that the table's events have put a row in, from these offsets on."""
+        spans = {partition: range(since[partition], end) for partition, end in self._ends().items()}
+        with closing(read_spans(self._context.kafka, self._topic.name, spans)) as batches:
+            for records, _ in batches:
+                self._pulse()
+                rows = (bytes(event.after) for each in records if (event := open_event(each)) and event.op != "d")
+                yield {key for row in rows for key in self._grouping.keys_of(row)}
+
+    def _drop_equal(self) -> bool:
+        """Returns whether any suspect is left."""
+        for page in self._compared("unsettled"):
+            equal = (key for key, expected, found in page if expected == found)
+            self._database.executemany("DELETE FROM unsettled WHERE key = ?", zip(equal))
+        return self._has_suspects()
+
+    def _has_suspects(self) -> bool:
+        return bool(self._database.execute("SELECT 1 FROM unsettled LIMIT 1").fetchall())
+
+    def _condemn(self, condition: str) -> None:
+        self._database.execute(f"INSERT INTO wrong SELECT key, answer FROM unsettled WHERE {condition}")
+        self._database.execute(f"DELETE FROM unsettled WHERE {condition}")
+
+    def _compared(self, table: str) -> Iterator[list[tuple[bytes, bytes | None, bytes | None]]]:
+        """Pages of keys, each with the row that it should have and the one that the topic had when last read."""
+        query, start = f"SELECT key, answer FROM {table} WHERE key >= ? ORDER BY key LIMIT {PAGE_ROWS}", b""
+        while answers := dict(self._database.execute(query, [start])):
+            self._pulse()
+            results = self._results.known(list(answers))
+            yield [(key, self._row(key, answers[key], found), found) for key, found in results]
+            start = max(answers) + b"\0"
+
+    def _row(self, key: bytes, answer: bytes | None, found: bytes | None) -> bytes | None:
+        return self._grouping.expected(key, _decode_group(answer), found) if answer else None
+
+    def _wrong(self, key: bytes) -> list[bytes | None]:
+        """Its answer, if the result is wrong."""
+        return [answer for (answer,) in self._database.execute("SELECT answer FROM wrong WHERE key = ?", [key])]
+
+    def _catch_up(self) -> None:
+        for _ in self._results.catching_up():
+            self._pulse()
+
+    def _ends(self, settled: bool = False) -> dict[int, int]:
+        if topics.find(self._context.kafka, self._topic.name) != self._topic:
+            raise TransientError(f"The topic {self._topic.name} was replaced.")
+        return topics.end_offsets(self._context.kafka, self._topic, settled)

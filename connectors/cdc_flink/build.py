@@ -1,0 +1,222 @@
+"""What a stream stores in Kafka: its compiled form, its position, and the names of its topics."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Raw, Struct, field
+
+from cdc.kafka.topics import Topic
+from cdc.schema import Column, Schema
+from cdc.stored import FORMAT, open_stored
+from cdc.topic_names import topic_name
+from cdc_flink.event_time import WindowCalendar
+
+# JOINED: A stream as it was compiled. It is kept in the checkpoint, and runs unchanged until a rebuild replaces it.
+
+Role = Literal[
+    "events",  # each row once
+    "table",  # the rows as they are now
+    "versions",  # the rows as they were at each time
+    "rows",  # the rows as they are now, each with its time
+]
+
+
+class InputClock(Struct, frozen=True):
+    kind: Literal["column", "commit", "processing"]
+    column: str  # in Flink's table
+    delay_ms: int
+    sent: str | None = None
+    received: str | None = None
+
+    @property
+    def goes_by_arrival(self) -> bool:
+        """Whether the row alone does not tell its time."""
+        return self.kind != "column" or bool(self.sent and not self.received)
+
+
+class StreamInput(Struct, frozen=True):
+    name: str
+    connector: str
+    role: Role
+    schema: Schema  # with only the columns that are used
+    clock: InputClock | None
+    from_stream: bool
+    labels: tuple[str, ...] = ()  # those of its enums that the SQL names
+    calendar: WindowCalendar | None = None  # if the gate gives each row its windows
+    exact: bool = False  # whether the clock's column keeps its microseconds, and so is not Flink's time attribute
+    fine: bool = False  # whether that attribute counts microseconds, and so can only be compared
+    ordered: bool = False  # whether SQL sees each row's full time and version
+    sorted: bool = False  # whether Flink sorts the events by those two
+    gate_only: tuple[str, ...] = ()  # columns of the clock that SQL does not use
+    as_text: tuple[str, ...] = ()  # numerics that SQL also sees as text, since Flink's type hides each value's scale
+
+    @property
+    def follows(self) -> bool:
+        return self.role == "rows" and self.calendar is not None
+
+
+class CompiledStream(Struct, frozen=True):
+    definition: str
+    inputs: tuple[StreamInput, ...]
+    columns: tuple[Column, ...]  # of the results. Their types have Flink's names.
+    key: tuple[str, ...]
+    plan: str  # Flink's own JSON. Only the same plan is sure to open a checkpoint.
+    timed: bool  # whether it acts on the watermark, and so whether an event can be late
+    updating: bool  # whether a result can change
+    provisional: bool  # whether a result has a `final` column
+    hop_ms: int  # how often a window closes, if that is regular and Flink works it out
+    lateness_ms: int
+    drops: bool
+
+    @property
+    def logic(self) -> str:
+        """This and `to_follow` are as the settings that it was made from had them."""
+        return self.definition.split("\n")[0]
+
+    @property
+    def to_follow(self) -> list[str]:
+        return self.definition.split("\n")[1:]
+
+    @property
+    def calendar(self) -> WindowCalendar | None:
+        return self.inputs[0].calendar
+
+    @property
+    def follows(self) -> bool:
+        """Whether it is a window that every change of its table corrects."""
+        return self.inputs[0].follows
+
+    @property
+    def timed_inputs(self) -> list[StreamInput]:
+        """Those whose times make the watermark."""
+        return [each for each in self.inputs if each.follows or (self.timed and each.role == "events")]
+
+    def schema(self, topic: str) -> Schema:
+        return Schema(topic, self.columns, self.key)
+
+
+class StreamBuild(Struct, frozen=True):
+    """One run of a blueprint over its inputs' history, with topics and checkpoints of its own."""
+
+    id: str
+    blueprint: CompiledStream
+    request: str = ""  # the token of the rebuild that asked for it
+    format: int = FORMAT
+
+
+def open_build(state: bytes | Raw) -> StreamBuild:
+    return open_stored(state, StreamBuild, "A stream's checkpoint")
+
+
+# JOINED: How far a stream is. It is committed with all that the gate and the relay wrote up to there.
+
+
+class InputPosition(Struct):
+    topic: Topic
+    offsets: dict[int, int]
+    newest_ms: dict[int, int] = {}  # the latest time that an event in each partition had
+    snapshot_ends: dict[int, int] | None = None  # where rows stop coming in the order of their keys, once known
+    ahead_ms: int | None = None  # the earliest time of its last events, if those were all dated well after their commit
+
+
+class EventCounts(Struct):
+    counted: int = 0
+    corrected: int = 0
+    late: int = 0
+    unreadable: int = 0
+    ignored: int = 0
+
+
+class OutputRange(Struct):
+    """The stretch of Flink's output that is being relayed."""
+
+    start: int = 0
+    done: int = 0
+    end: int = 0
+
+
+class WindowFinality(Struct):
+    """Of a window that follows its table."""
+
+    watermark_ms: int | None = None  # as far as it has come through Flink
+    first_end_ms: int | None = None  # no result that is not final ends before this
+
+
+class DeclinedRebuild(Struct, frozen=True):
+    """Why these settings were not applied by an automatic rebuild."""
+
+    definition: str
+    reason: str
+
+
+class StreamPosition(Struct):
+    own_topics: list[Topic] = []
+    inputs: dict[str, InputPosition] = {}
+    watermark_ms: int | None = None
+    held_by: str | None = None
+    heard_ms: int | None = None  # the commit time of the last event that was taken
+    finality: WindowFinality = field(default_factory=WindowFinality)
+    counts: EventCounts = field(default_factory=EventCounts)
+    lap: OutputRange = field(default_factory=OutputRange)
+    caught_up: bool = False  # with the history that was there when the build began
+    results_lost: bool = False
+    restore_point: tuple[int, int] = (0, 0)  # the rank of Flink's newest, as far as we know
+    checkpoint_ms: int | None = None
+    declined: DeclinedRebuild | None = None
+    format: int = FORMAT
+
+
+def open_position(data: bytes | Raw) -> StreamPosition:
+    return open_stored(data, StreamPosition, "A stream's checkpoint")
+
+
+# JOINED: The names of a stream's topics, groups and job.
+
+
+@dataclass(frozen=True)
+class StreamNames:
+    pipeline: str
+    stream: str
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.pipeline}.{self.stream}"
+
+    @property
+    def topic(self) -> str:
+        return f"{self.prefix}.results"
+
+    @property
+    def requests(self) -> str:
+        return f"{self.prefix}._requests"
+
+    @property
+    def lock(self) -> str:
+        return f"{self.prefix}._lock"
+
+    @property
+    def builds(self) -> str:
+        """What the names of every build start with."""
+        return f"{self.prefix}._build-"
+
+
+@dataclass(frozen=True)
+class BuildNames:
+    stream: StreamNames
+    id: str
+
+    @property
+    def job(self) -> str:
+        """Also its group, and the start of its transactional ids."""
+        return self.stream.builds + self.id
+
+    @property
+    def output(self) -> str:
+        return f"{self.job}.out"
+
+    @property
+    def late(self) -> str:
+        return f"{self.job}.late"
+
+    def staged(self, input_name: str) -> str:
+        return f"{self.job}.{topic_name('in', input_name)}"

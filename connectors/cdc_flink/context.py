@@ -1,0 +1,168 @@
+"""What the parts of one stream share."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from cdc.config.settings import KafkaSettings
+from cdc.connector import Connector
+from cdc.errors import ConfigError
+from cdc.kafka import topics
+from cdc.kafka.checkpoint import Checkpoint, TopicCheckpoint
+from cdc.kafka.clients import REQUEST_SECONDS, Kafka
+from cdc.kafka.dead_letters import DeadLetter
+from cdc.kafka.records import read_spans
+from cdc.stored import open_stored
+from cdc.topic_names import InternalTopics
+from cdc_flink.build import BuildNames, CompiledStream, StreamBuild, StreamNames, open_build
+from cdc_flink.cluster import SCRATCH
+from cdc_flink.inputs import is_built_from
+from cdc_flink.settings import FlinkSettings, StreamSettings
+from cdc_flink.sql_tables import TableDdl, function_declarations
+
+# JOINED: Says `kafka.properties`, which are librdkafka's, in the words of Java's client.
+
+SECRET = {"sasl.jaas.config", "ssl.keystore.key", "ssl.key.password"}
+
+_SECURITY = "org.apache.flink.kafka.shaded.org.apache.kafka.common.security"
+_LOGINS = {
+    "PLAIN": f"{_SECURITY}.plain.PlainLoginModule",
+    "SCRAM-SHA-256": f"{_SECURITY}.scram.ScramLoginModule",
+    "SCRAM-SHA-512": f"{_SECURITY}.scram.ScramLoginModule",
+}
+# Their text is handed over, since a cluster may not have the files.
+_PEMS = {
+    "ssl.ca": ("ssl.truststore.type", "ssl.truststore.certificates"),
+    "ssl.certificate": ("ssl.keystore.type", "ssl.keystore.certificate.chain"),
+    "ssl.key": ("ssl.keystore.type", "ssl.keystore.key"),
+}
+
+
+def java_properties(settings: KafkaSettings) -> dict[str, str]:
+    given = {name: value.get_secret_value() for name, value in settings.properties.items()}
+    protocol = given.get("security.protocol", "plaintext").upper()
+    options = {"bootstrap.servers": settings.brokers}
+    if protocol != "PLAINTEXT":
+        options["security.protocol"] = protocol
+    return options | (_sasl(given) if "SASL" in protocol else {}) | (_tls(given) if "SSL" in protocol else {})
+
+
+def _sasl(given: dict[str, str]) -> dict[str, str]:
+    mechanism = (given.get("sasl.mechanism") or given.get("sasl.mechanisms") or "GSSAPI").upper()
+    if mechanism not in _LOGINS:
+        raise ConfigError(f"A stream cannot log in to Kafka with {mechanism}.", f"Use one of {', '.join(_LOGINS)}.")
+    user, password = (_jaas_text(given.get(f"sasl.{name}", "")) for name in ("username", "password"))
+    login = f"{_LOGINS[mechanism]} required username={user} password={password};"
+    return {"sasl.mechanism": mechanism, "sasl.jaas.config": login}
+
+
+def _jaas_text(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("\r", "\\r") + '"'
+
+
+def _tls(given: dict[str, str]) -> dict[str, str]:
+    if "ssl.keystore.location" in given:
+        raise ConfigError("A stream cannot use ssl.keystore.location.", "Give the certificate and its key as PEM.")
+    options: dict[str, str] = {}
+    for ours, (store, content) in _PEMS.items():
+        path = given.get(f"{ours}.location")
+        try:
+            text = given.get(f"{ours}.pem") or (path and path != "probe" and Path(path).read_text("utf-8-sig"))
+        except (OSError, UnicodeError):
+            raise ConfigError(f"A stream cannot read {ours}.location.", "It must be one PEM file.") from None
+        if text:
+            options |= {store: "PEM", content: text}
+    if "ssl.key.password" in given:
+        options["ssl.key.password"] = given["ssl.key.password"]
+    if given.get("ssl.endpoint.identification.algorithm", "").lower() == "none":
+        options["ssl.endpoint.identification.algorithm"] = ""
+    return options
+
+
+# JOINED: What the parts of one stream share.
+
+
+@dataclass(frozen=True)
+class Upstream:
+    connector: Connector
+    topic: str
+
+
+@dataclass(frozen=True)
+class StreamContext:
+    names: StreamNames
+    settings: StreamSettings
+    flink: FlinkSettings
+    kafka: Kafka
+    folder: Path  # for its checkpoints
+    upstreams: Mapping[str, Upstream]  # by input
+    connectors: Mapping[str, Connector]  # all of the pipeline's, since a build may have other inputs than the file
+    rebuilds_itself: bool
+    slots: int  # that all of the pipeline's streams need together
+
+    def tables(self, build_id: str, secrets: bool = True) -> TableDdl:
+        properties = java_properties(self.kafka.settings)
+        shown = {name: value if secrets or name not in SECRET else "..." for name, value in properties.items()}
+        return TableDdl(BuildNames(self.names, build_id), shown, self.kafka.max_message_bytes)
+
+    def statements(self, blueprint: CompiledStream, build_id: str, secrets: bool = True) -> list[str]:
+        tables = self.tables(build_id, secrets)
+        inputs = [statement for each in blueprint.inputs for statement in tables.input(each)]
+        return [
+            *function_declarations(blueprint.plan + "".join(inputs)),
+            *inputs,
+            tables.output(blueprint.columns, blueprint.key),
+        ]
+
+    def difference(self, build: StreamBuild, declined: str | None = None) -> str | None:
+        if is_built_from(build.blueprint, self.settings):
+            return None
+        remedy = f"Apply them with `cdc rebuild {self.names.stream}`, or put the old ones back."
+        if self.rebuilds_itself and not declined:
+            remedy = "A `cdc run` with this file rebuilds it."
+        return (
+            f"The stream {self.names.stream} was built from other settings than the pipeline file now has, "
+            f"and runs on with those{f': {declined}' if declined else '.'}\n  {remedy}"
+        )
+
+    def checkpoint(self, connector: str) -> Checkpoint:
+        return Checkpoint(self.kafka, InternalTopics(self.names.pipeline, connector))
+
+    def record(self, connector: str, topic: str) -> TopicCheckpoint | None:
+        with self.checkpoint(connector) as checkpoint:
+            return checkpoint.catch_up(settled=True).source(topic)
+
+
+# JOINED: Makes a build's own topics, and removes all that builds leave behind.
+
+
+def make_topics(context: StreamContext, build: StreamBuild) -> list[topics.Topic]:
+    names = BuildNames(context.names, build.id)
+    wanted = [names.output, names.late, *(names.staged(each.name) for each in build.blueprint.inputs)]
+    return list(topics.ensure_expiring_topics(context.kafka, wanted).values())
+
+
+def remove_builds(context: StreamContext, but: str | None = None) -> list[str]:
+    """Returns the topics that were deleted."""
+    with context.kafka.admin() as admin:
+        existing = admin.list_topics(timeout=REQUEST_SECONDS).topics
+    for folder in context.folder.glob("*/"):
+        if folder.name not in (but, SCRATCH):
+            shutil.rmtree(folder, ignore_errors=True)
+    kept = f"{BuildNames(context.names, but or '').job}."
+    ours = [name for name in existing if name.startswith(context.names.builds) and not name.startswith(kept)]
+    return topics.delete(context.kafka, ours)
+
+
+# JOINED: A stream's late events. They are listed until they expire, and counted for good.
+
+
+def late_letters(context: StreamContext) -> Iterator[DeadLetter]:
+    if not (record := context.record(context.names.stream, context.names.topic)):
+        return
+    name = BuildNames(context.names, open_build(record.state).id).late
+    if topic := topics.find(context.kafka, name):
+        end = topics.end_offsets(context.kafka, topic, settled=True)[0]
+        for records, _ in read_spans(context.kafka, name, {0: range(end)}):
+            yield from (open_stored(each.value or b"", DeadLetter, f"A record in {name}") for each in records)

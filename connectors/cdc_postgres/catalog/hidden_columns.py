@@ -1,0 +1,281 @@
+"""Keeps excluded and masked columns out of Kafka."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from cdc.errors import Finding
+from cdc_postgres.catalog import tables as relations
+from cdc_postgres.catalog.tables import Ineligible, PgRelation, Pins, SourceTable, unknown_column
+from cdc_postgres.connection import Connection
+from cdc_postgres.identifiers import TablePattern, quote
+from cdc_postgres.scope import ColumnMask, TableRules
+
+# JOINED: Which columns the settings select and mask. Each is followed by its number, so that no rename uncovers it.
+
+
+def pin_columns(relation: PgRelation, rules: TableRules, previous: SourceTable | None) -> Pins:
+    numbers = {each.name: each.number for each in relation.attributes}
+    pins = {}
+    for name in (*rules.exclude, *rules.mask, *rules.columns, *rules.key):
+        earlier = previous.pins.get(name, []) if previous else []
+        current = [numbers[name]] if name in numbers else []
+        if pinned := [number for number in earlier if number not in current] + current:
+            pins[name] = pinned
+        elif name in (*rules.columns, *rules.key):
+            raise unknown_column(name, relation)
+    return pins
+
+
+def selected_columns(relation: PgRelation, rules: TableRules, pins: Pins, key: tuple[str, ...]) -> tuple[str, ...]:
+    hidden = {number for name in rules.exclude for number in pins.get(name, [])}
+    listed = {pins[name][-1] for name in rules.columns}
+    selected = tuple(
+        each.name for each in relation.attributes if each.number not in hidden and (not listed or each.number in listed)
+    )
+    if left_out := [name for name in key if name not in selected]:
+        raise Ineligible(f"needs its key column {quote(left_out[0])} in every event.", "Do not leave that column out.")
+    return selected
+
+
+def masked_columns(relation: PgRelation, rules: TableRules, pins: Pins, key: tuple[str, ...]) -> dict[str, ColumnMask]:
+    by_number = {number: mask for name, mask in rules.mask.items() for number in pins.get(name, [])}
+    masks = {each.name: by_number[each.number] for each in relation.attributes if each.number in by_number}
+    if in_key := [name for name in key if name in masks]:
+        raise Ineligible(
+            f"cannot have its key column {quote(in_key[0])} masked, since rows are looked up again by their keys.",
+            "Choose another key with `key:`.",
+        )
+    return masks
+
+
+# JOINED: Keeps columns hidden when their table comes under other settings: renamed, detached, copied or restored.
+
+
+class InheritedExclusions:
+    """Of the tables captured before. `existing` holds the oid of each table that the database has now."""
+
+    def __init__(self, known: Iterable[SourceTable], existing: Collection[int]) -> None:
+        self._existing = existing
+        self._by_oid: dict[int, list[SourceTable]] = defaultdict(list)  # a renamed table is known under each name
+        self._by_name: dict[tuple[str, str], list[SourceTable]] = defaultdict(list)
+        self._roots: dict[int, list[SourceTable]] = defaultdict(list)
+        self._hiding: list[SourceTable] = []
+        for table in (member for each in known if not each.outbox for member in each.members):
+            self._by_oid[table.oid].append(table)
+            self._by_name[table.schema, table.name].append(table)
+            if table.hidden:
+                self._hiding.append(table)
+                for leaf in (*(table.leaves or ()), *table.detached):
+                    self._roots[leaf].append(table)
+
+    def previous(self, oid: int, schema: str, name: str) -> SourceTable | None:
+        """How this same table was captured before, under its present name if it was."""
+
+        def fitness(table: SourceTable) -> tuple[bool, int]:
+            return (table.schema, table.name) == (schema, name), sum(map(len, table.pins.values()))
+
+        return max(self._by_oid.get(oid, ()), key=fitness, default=None)
+
+    def predecessors(self, oid: int, schema: str, name: str) -> list[SourceTable]:
+        """Each way in which this table was captured before, and any table whose name it has just taken."""
+        namesakes = self._by_name.get((schema, name), [])
+        return [*self._by_oid.get(oid, ()), *(() if any(each.oid == oid for each in namesakes) else namesakes)]
+
+    def pinned(self, pattern: TablePattern) -> set[str]:
+        """The names in the settings that have meant a column of some table that the pattern matches."""
+        tables = (table for name, known in self._by_name.items() if pattern.matches(*name) for table in known)
+        return {name for table in tables for name in table.pins}
+
+    def pass_on(self, table: SourceTable, by_wildcard: bool) -> SourceTable:
+        """Only listing a column in `columns` or `key` uncovers it again."""
+        predecessors = self.predecessors(table.oid, table.schema, table.name)
+        numbers: set[int] = set()
+        leaves: set[int] = set()
+        for earlier in self._by_oid.get(table.oid, ()):
+            numbers.update(earlier.inherited)
+            leaves.update(earlier.leaves or (), earlier.detached)
+            if earlier.label != table.label:
+                numbers.update(each.number for each in earlier.hidden)
+        originals = self._originals(table) if by_wildcard and not predecessors else []
+        for source in (*self._roots.get(table.oid, ()), *originals):
+            shown = source.shown
+            numbers.update(each.number for each in table.attributes if each.name not in shown)
+        for earlier in predecessors:
+            if earlier.oid != table.oid:  # a copy, or in another database: only names mean anything
+                renamed = hidden_under_other_names(earlier)
+                numbers.update(each.number for each in table.attributes if each.name in renamed)
+        lost: Pins = {name: [] for each in predecessors for name in each.pins if name in table.rules.hidden}
+
+        wanted = {*table.rules.columns, *table.key, *table.masks}
+        hidden = {each.name for each in table.attributes if each.number in numbers} - wanted
+        table = replace(table, selected=tuple(name for name in table.selected if name not in hidden))
+        detached = [oid for oid in leaves - (table.leaves or {}).keys() if oid in self._existing and table.hidden]
+        return replace(
+            table, pins=lost | table.pins, inherited=tuple(sorted(numbers)), detached=tuple(sorted(detached))
+        )
+
+    def _originals(self, table: SourceTable) -> list[SourceTable]:
+        """Those that it looks like a copy of, as a migration makes before a swap, and that hide what it would show."""
+        names, shown = {each.name for each in table.attributes}, table.shown
+        alike = (each for each in self._hiding if all(column.name in names for column in each.attributes))
+        return [each for each in alike if any(column.name in shown for column in each.hidden)]
+
+
+def hidden_under_other_names(table: SourceTable) -> set[str]:
+    """The hidden columns that the settings do not name, since they or their table were renamed."""
+    numbers = {*table.inherited, *(number for name in table.rules.hidden for number in table.pins.get(name, ()))}
+    return {each.name for each in table.hidden if each.number in numbers} - table.rules.hidden
+
+
+# JOINED: Keeps a hidden column's values from leaving in another column: one that is computed from it, or one added lat
+
+_LIST_IT = (
+    "To capture it, list it in `columns`, with the others to capture. To hide it, list it in `exclude` or `mask`."
+)
+_KEEP_APART = "To capture it in clear, hide its source only by leaving that out of `columns`."
+
+
+def withhold(table: SourceTable, relation: PgRelation, predecessors: Sequence[SourceTable]) -> SourceTable:
+    """Leaves such columns out. With no predecessor the table is new to us, and none of its columns came later."""
+    if not table.has_secrets:
+        return table
+    held = _came_later(table, predecessors) - _pinned(table, (*table.rules.hidden, *table.rules.columns))
+    # A key that is replaced under its own name, as by a wider type, holds what the old one did.
+    held -= {name for name in table.key if table.rules.key or any(name in each.key for each in predecessors)}
+    table = _without(table, held)
+    derived = _once_derived(table, predecessors) | derived_columns(table, relation)
+    for name in table.key:
+        if name in derived:
+            problem = f"has the key column {quote(name)}, which is computed from the hidden {quote(derived[name][0])}."
+            raise Ineligible(problem, f"Choose another key with `key:`. {_KEEP_APART}")
+        if name in held:
+            problem = f"has the new key column {quote(name)}, which is held back since the table hides others."
+            raise Ineligible(problem, "To capture it, list it in `columns` or `key`.")
+    return replace(_without(table, derived), held_back=tuple(sorted(held)), derived=derived)
+
+
+def derived_columns(table: SourceTable, relation: PgRelation) -> dict[str, tuple[str, ...]]:
+    """Those that it shows and that are generated from hidden ones, each with those."""
+    # Where `columns` lists a generated column and merely omits its source, that is a choice.
+    hidden = _pinned(table, table.rules.hidden) if table.rules.columns else {each.name for each in table.hidden}
+    names, shown = {each.number: each.name for each in table.attributes}, table.shown
+    sources = defaultdict(set)
+    for result, source in relation.computed_from:
+        if result in names and names[result] in shown and source in names and names[source] in hidden:
+            sources[names[result]].add(names[source])
+    return {name: tuple(sorted(each)) for name, each in sorted(sources.items())}
+
+
+def withheld_columns(table: SourceTable) -> Iterator[tuple[SourceTable, Finding]]:
+    """A warning for each such column of a topic, with the table that has it."""
+    for member in table.members:
+        for name, sources in member.derived.items():
+            problem = f"{member.label} hides {quote(sources[0])}, so {quote(name)}, computed from it, is left out too."
+            yield member, Finding(problem, f"List it in `exclude` or `mask`. {_KEEP_APART}", level="warning")
+        for name in member.held_back:
+            problem = f"{member.label} hides some columns, so its new column {quote(name)} is held back."
+            yield member, Finding(problem, _LIST_IT, level="warning")
+        for name in _inherited(member):
+            problem = f"{member.label} leaves out {quote(name)}, which the table that it came from did not show."
+            yield member, Finding(problem, _LIST_IT, level="warning")
+
+
+def _inherited(table: SourceTable) -> list[str]:
+    if not table.inherited or table.rules.columns:
+        return []
+    explained = {*table.selected, *table.held_back, *table.derived, *_pinned(table, table.rules.hidden)}
+    return [each.name for each in table.attributes if each.name not in explained]
+
+
+def _came_later(table: SourceTable, predecessors: Sequence[SourceTable]) -> set[str]:
+    """Its columns that it lacked before, or that the table whose name it took lacked, or that either held back."""
+    later: set[str] = set()
+    for same in (True, False):
+        group = [(each, _names_now(each, table)) for each in predecessors if (each.oid == table.oid) == same]
+        if group:
+            later |= {each.name for each in table.attributes}.difference(*(now.values() for _, now in group))
+        for earlier, now in group:
+            unlisted = earlier.held_back if same else (*earlier.held_back, *hidden_under_other_names(earlier))
+            later |= {now[name] for name in unlisted if name in now}
+    return later
+
+
+def _once_derived(table: SourceTable, predecessors: Sequence[SourceTable]) -> dict[str, tuple[str, ...]]:
+    """DROP EXPRESSION keeps a column's values, and so does a copy of the table in which it is not generated."""
+    shown, found = table.shown, {}
+    plain = {each.name for each in table.attributes if not each.generated} & shown
+    for earlier in predecessors:
+        now = _names_now(earlier, table)
+        for name, sources in earlier.derived.items():
+            if now.get(name) in plain and not all(now.get(each) in shown for each in sources):
+                found[now[name]] = tuple(now.get(each, each) for each in sources)
+    return found
+
+
+def _names_now(earlier: SourceTable, table: SourceTable) -> dict[str, str]:
+    """The present name of each column that is left: by its number in the same table, and by its name in another."""
+    if earlier.oid != table.oid:
+        names = {each.name for each in table.attributes}
+        return {each.name: each.name for each in earlier.attributes if each.name in names}
+    by_number = {each.number: each.name for each in table.attributes}
+    return {each.name: by_number[each.number] for each in earlier.attributes if each.number in by_number}
+
+
+def _pinned(table: SourceTable, listed: Iterable[str]) -> set[str]:
+    """The present names of the columns that these names in the settings mean."""
+    hidden, pins = table.rules.hidden, table.pins
+    numbers = {number for name in listed for number in pins.get(name, [])[0 if name in hidden else -1 :]}
+    return {each.name for each in table.attributes if each.number in numbers}
+
+
+def _without(table: SourceTable, columns: Iterable[str]) -> SourceTable:
+    left_out = set(columns)
+    return replace(table, selected=tuple(name for name in table.selected if name not in left_out))
+
+
+# JOINED: Whether DDL since the last look at the catalog could have put hidden values into a column that is captured.
+
+
+def stream_could_leak(connection: Connection, table: SourceTable, sent: Sequence[str]) -> bool:
+    """The stream gives only the columns' names, and after some DDL those look just as they did."""
+    if not (table.hidden or table.has_secrets):
+        return False
+    found = relations.describe(connection, [table.oid])
+    if not found:
+        return table.has_secrets
+    shown, hidden = table.shown, {each.number for each in table.hidden}
+    if any(each.name in shown and each.number in hidden for each in found[0].attributes):
+        return True
+    return table.has_secrets and (_replaced(table, found[0], sent) or _computes_anew(table, found[0]))
+
+
+def select_could_leak(connection: Connection, table: SourceTable) -> bool:
+    """For a table that is locked, and whose columns have the numbers and names that we know."""
+    shown = table.shown
+    if not (table.has_secrets and any(each.generated and each.name in shown for each in table.attributes)):
+        return False
+    return any(_computes_anew(table, now) for now in relations.describe(connection, [table.oid]))
+
+
+def _replaced(table: SourceTable, now: PgRelation, sent: Sequence[str]) -> bool:
+    """Whether a captured column's name may have meant a newer column when this was sent."""
+    shown, names = table.shown, {each.number: each.name for each in now.attributes}
+    numbers = {name: number for number, name in names.items()}
+    known = [each for each in table.attributes if each.name in sent or not each.generated]
+    return any(
+        # Columns are added at the end, so an old one never moves further back.
+        each.number not in names or numbers.get(each.name, each.number) != each.number or sent.index(each.name) > place
+        for place, each in enumerate(known)
+        if each.name in shown and each.name in sent
+    )
+
+
+def _computes_anew(table: SourceTable, now: PgRelation) -> bool:
+    """Whether a captured column has a new expression, or one that uses a hidden column, as release 0.1.0 allowed."""
+    stamps, shown = {each.number: each.stamp for each in now.attributes}, table.shown
+    redefined = (
+        not each.stamp.startswith(stamps.get(each.number, "")) for each in table.attributes if each.name in shown
+    )
+    return any(redefined) or bool(derived_columns(table, now))

@@ -1,0 +1,382 @@
+"""Tables, as the catalog describes them and as they are captured."""
+
+import hashlib
+from collections.abc import Collection, Iterable, Iterator
+from importlib.resources import files
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cdc.errors import Finding, KeyPath
+from cdc.settings import did_you_mean
+from cdc.view_settings import Condition
+from cdc_postgres.connection import Connection
+from cdc_postgres.identifiers import display, quote
+from cdc_postgres.replication.pgoutput import RelationColumn
+from cdc_postgres.scope import ColumnMask, TableRules
+from cdc_postgres.settings import TableSettings
+
+# JOINED: Tables as the catalog describes them now.
+
+_DESCRIBE = files(__package__).joinpath("describe.sql").read_bytes()
+_LIST = """
+    SELECT c.oid, nspname, relname, relkind IN ('r', 'p') AND NOT relispartition
+      FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+     WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND nspname !~ '^pg_' AND nspname <> 'information_schema'
+"""
+
+
+class TableColumn(Struct, frozen=True, array_like=True):
+    number: int
+    name: str
+    type_oid: int
+    type_modifier: int
+    declared: str
+    not_null: bool
+    generated: str  # "s" for stored, "v" for virtual, or empty
+    stamp: str  # changes when its values can have changed with no write
+    collation: str = ""  # as SQL, unless it is the database's
+    inexact: bool = False  # its collation takes different texts for equal
+
+
+class UniqueIndex(Struct, frozen=True):
+    primary: bool
+    identity: bool
+    immediate: bool
+    stamp: str  # changes if the columns were not unique for a moment, or are now in another order
+    columns: list[int]
+
+
+class ReplicaIdentity(Struct, frozen=True):
+    """Which columns of the old row an update or delete writes to the log."""
+
+    setting: str
+    columns: list[str]
+
+    @property
+    def full(self) -> bool:
+        return self.setting == "f"
+
+    def covers(self, key: tuple[str, ...]) -> bool:
+        return self.full or set(key) <= set(self.columns)
+
+
+class LeafTable(Struct, frozen=True):
+    """A partition that holds rows, or a child table at any depth."""
+
+    oid: int
+    name: str
+    logged: bool
+    identity: ReplicaIdentity
+    stamp: str  # changes when it is attached again, and when a partition is truncated or rewritten
+
+
+class PgRelation(Struct, frozen=True):
+    oid: int
+    schema: str
+    schema_oid: int
+    name: str
+    kind: str
+    logged: bool
+    storage: int
+    edits: str
+    ancestors: list[tuple[int, int]]  # of a partition: each one's oid, and its schema's
+    hashed: bool
+    placement: str  # changes when it moves to another schema
+    identity: ReplicaIdentity
+    owned: bool
+    schema_usable: bool
+    selectable: bool
+    row_security: bool
+    attributes: list[TableColumn]
+    computed_from: list[tuple[int, int]]  # the number of a generated column, with that of each column that it uses
+    unique: list[UniqueIndex]
+    leaves: list[LeafTable]
+
+    @property
+    def label(self) -> str:
+        return display(self.schema, self.name)
+
+    @property
+    def sql_name(self) -> str:
+        return quote(self.schema, self.name)
+
+    @property
+    def is_table(self) -> bool:
+        """Rather than a view or a foreign table."""
+        return self.kind in ("r", "p")
+
+    @property
+    def partitioned(self) -> bool:
+        return self.kind == "p"
+
+    @property
+    def leaf_kind(self) -> str:
+        return "partition" if self.partitioned else "child table"
+
+    def is_unique_by(self, columns: Collection[str]) -> bool:
+        numbers = {each.number for each in self.attributes if each.name in columns}
+        return any(set(index.columns) <= numbers for index in self.unique)
+
+
+def list_names(connection: Connection) -> list[tuple[int, str, str, bool]]:
+    """The oid, schema and name of all that a user could mean, and whether a wildcard means it."""
+    return connection.execute(_LIST).fetchall()
+
+
+def describe(connection: Connection, oids: list[int]) -> list[PgRelation]:
+    # Planning takes ten times as long as running. With a parameter, Postgres would plan anew for each look.
+    query = _DESCRIBE % {b"oids": b"'{%s}'" % b",".join(b"%d" % oid for oid in sorted(oids))}
+    return [msgspec.json.decode(text, type=PgRelation) for (text,) in connection.execute(query, prepare=True)]
+
+
+# JOINED: A table as we capture it. It is kept in the checkpoint, so that changes made while we were down are found.
+
+# The numbers of the columns that each name in the rules has meant, the present one last. None at all for a hidden
+# column that only an earlier table of this name had.
+Pins = dict[str, list[int]]
+
+
+class JoinHop(Struct, frozen=True):
+    """A join from `outer` columns of the table before to `inner` columns of this one."""
+
+    table: "SourceTable"
+    outer: tuple[str, ...]
+    inner: tuple[str, ...]
+    referenced: bool  # by a foreign key of the table before, whose rows therefore change when these values do
+
+
+class DocumentPart(Struct, frozen=True):
+    """A document, or an embed within one. An embed has one hop, or two if it is many-to-many."""
+
+    name: str
+    columns: tuple[str, ...]
+    where: tuple[Condition, ...]
+    embeds: "tuple[DocumentPart, ...]"
+    hops: tuple[JoinHop, ...] = ()
+    many: bool = False
+    order: tuple[tuple[str, bool], ...] = ()  # each column, and whether it descends
+
+    def paths(self, before: tuple[JoinHop, ...] = ()) -> "Iterator[tuple[tuple[JoinHop, ...], DocumentPart]]":
+        """The hops that lead to each table within it, with the embed that the last one belongs to."""
+        for embed in self.embeds:
+            for count in range(len(embed.hops)):
+                yield (*before, *embed.hops[: count + 1]), embed
+            yield from embed.paths((*before, *embed.hops))
+
+    @property
+    def outline(self) -> object:
+        """All but what its tables are like."""
+        joins = [(hop.outer, hop.inner) for hop in self.hops]
+        return replace(self, hops=(), embeds=()), joins, [embed.outline for embed in self.embeds]
+
+
+class ChildTable(Struct, frozen=True, array_like=True):
+    """A table that inherits from the captured one. Its changes arrive under its own oid, with its own columns."""
+
+    sql_name: str
+    stamp: str
+    membership: str
+    columns: str  # a digest of those that the stream sends
+
+
+def columns_digest(columns: Iterable[TableColumn | RelationColumn]) -> str:
+    described = [(each.name, each.type_oid, each.type_modifier) for each in columns]
+    return hashlib.sha256(ascii(described).encode()).hexdigest()[:16]
+
+
+class SourceTable(Struct, frozen=True):
+    oid: int
+    schema: str
+    name: str
+    rules: TableRules
+    attributes: tuple[TableColumn, ...]
+    selected: tuple[str, ...]
+    key: tuple[str, ...]
+    pins: Pins
+    leaves: dict[int, str] | None  # None unless it is partitioned
+    logs_old_rows: bool
+    storage: int
+    edits: str
+    membership: str = ""  # changes if it left the publication, even for a moment
+    hashed: bool = False  # it has hash partitions, whose bounds cannot narrow a scan to one of them
+    inherited: tuple[int, ...] = ()  # columns that were hidden under an earlier name
+    detached: tuple[int, ...] = ()  # former partitions, which keep what it hides hidden
+    masks: dict[str, ColumnMask] = {}
+    document: DocumentPart | None = None  # if the topic holds documents, whose root this table is
+    definition: str = ""  # a digest of the document's settings
+    outbox: bool = False
+    held_back: tuple[str, ...] = ()  # columns that came while it hid others, and that the settings have yet to list
+    derived: dict[str, tuple[str, ...]] = {}  # columns that are hidden for being computed from these hidden ones
+    children: dict[int, ChildTable] = {}
+    deferrable: bool = False  # its key
+
+    @property
+    def topic(self) -> str:
+        return self.rules.topic
+
+    @property
+    def label(self) -> str:
+        return display(self.schema, self.name)
+
+    @property
+    def plain(self) -> bool:
+        """Whether its changes are its topic's events."""
+        return not (self.document or self.outbox)
+
+    @property
+    def title(self) -> str:
+        return f"the document {self.document.name}" if self.document else self.label
+
+    @property
+    def shown(self) -> set[str]:
+        """The names of the columns whose true values reach Kafka."""
+        return set(self.selected) - self.masks.keys()
+
+    @property
+    def hidden(self) -> list[TableColumn]:
+        """The columns whose true values never reach Kafka."""
+        shown = self.shown
+        return [each for each in self.attributes if each.name not in shown]
+
+    @property
+    def has_secrets(self) -> bool:
+        """Whether it excludes or masks a column, or did so until that was dropped or the table renamed."""
+        return bool(self.pins.keys() & self.rules.hidden or (self.inherited and not self.rules.columns))
+
+    @property
+    def members(self) -> "list[SourceTable]":
+        """Itself, and each table that its documents embed."""
+        return [self, *(hops[-1].table for hops, _ in (self.document.paths() if self.document else ()))]
+
+    @property
+    def join_sides(self) -> "Iterator[tuple[SourceTable, tuple[str, ...]]]":
+        """The table and columns at each end of each join of its documents."""
+        for hops, _ in self.document.paths() if self.document else ():
+            yield hops[-2].table if len(hops) > 1 else self, hops[-1].outer
+            yield hops[-1].table, hops[-1].inner
+
+    @property
+    def joins_by_hidden(self) -> bool:
+        return any(each.name in columns for table, columns in self.join_sides for each in table.hidden)
+
+    @property
+    def oids(self) -> list[int]:
+        """Of all that a change to its rows can be made in."""
+        return [oid for member in self.members for oid in (member.oid, *member.parts)]
+
+    @property
+    def parts(self) -> dict[int, str]:
+        """The stamp of each partition or child."""
+        return self.leaves or {oid: child.stamp for oid, child in self.children.items()}
+
+    @property
+    def memberships(self) -> dict[int, str]:
+        """Of each table that the publication must have for this topic. A partition is published through its root."""
+        found = {oid: child.membership for member in self.members for oid, child in member.children.items()}
+        return found | {member.oid: member.membership for member in self.members}
+
+    @property
+    def rows_can_share_keys(self) -> bool:
+        """For a while, at least. A key may then still have a row after one has left it."""
+        return self.deferrable or bool(self.children)
+
+    def without_oids(self) -> "SourceTable":
+        """For another database, where only names mean anything."""
+
+        def stripped(part: DocumentPart) -> DocumentPart:
+            hops = tuple(replace(hop, table=hop.table.without_oids()) for hop in part.hops)
+            return replace(part, hops=hops, embeds=tuple(map(stripped, part.embeds)))
+
+        return replace(self, oid=0, document=self.document and stripped(self.document))
+
+    def attribute(self, name: str) -> TableColumn | None:
+        return next((each for each in self.attributes if each.name == name), None)
+
+    @property
+    def sql_name(self) -> str:
+        """For LOCK. ONLY leaves out tables that inherit from it, and would leave out partitions too."""
+        return ("ONLY " if self.leaves is None and not self.children else "") + quote(self.schema, self.name)
+
+    @property
+    def sql_rows(self) -> str:
+        """For FROM. A child that we have yet to see could go again unseen, and leave its rows in the topic."""
+        if not self.children:
+            return self.sql_name
+        return f"(SELECT * FROM {self.sql_name} WHERE tableoid IN ({', '.join(map(str, [self.oid, *self.children]))}))"
+
+    def reads_differently_from(self, old: "SourceTable") -> bool:
+        """Whether rows that were emitted under `old` may now be wrong, with no change in the stream to say so."""
+        if not (self.document and old.document):
+            return self.document != old.document or self._has_other_values_than(old)
+        # Joins and filters can use hidden columns, and any row of a partition can be in any document.
+        return self.document.outline != old.document.outline or any(
+            now._has_other_values_than(was) or (now.attributes, now.parts) != (was.attributes, was.parts)
+            for now, was in zip(self.members, old.members, strict=True)
+        )
+
+    def changed_parts(self, old: "SourceTable") -> set[int]:
+        return {oid for oid, _ in self.parts.items() - old.parts.items()}
+
+    def _has_other_values_than(self, old: "SourceTable") -> bool:
+        rewritten = self.storage != old.storage or bool(self.changed_parts(old) & old.parts.keys())
+        # A rewrite alone is a VACUUM FULL or a TRUNCATE, and an edit alone is a new default or the like.
+        converted = rewritten and self.edits != old.edits
+        # No sweep is enough for a child that has gone, since another table may have had one of its keys too.
+        return converted or not old.children.items() <= self.children.items() or self._shape != old._shape
+
+    @property
+    def _shape(self) -> object:
+        selected = [each for each in self.attributes if each.name in self.selected]
+        columns = [(each.number, each.name, each.type_oid, each.type_modifier, each.stamp) for each in selected]
+        return self.oid, self.membership, self.key, columns, self.masks
+
+
+# JOINED: Why a table cannot be captured, and what would mend that.
+
+
+class Ineligible(Exception):
+    """`problem` follows the table's name."""
+
+    def __init__(self, problem: str, remedy: str, sql: str = "") -> None:
+        self.problem = problem
+        self.remedy = remedy
+        self.sql = sql
+
+    def finding(self, subject: str, at: KeyPath) -> Finding:
+        return Finding(f"{subject} {self.problem}", self.remedy, at, sql=self.sql)
+
+    def of_child(self, child: PgRelation) -> "Ineligible":
+        """As a refusal of the table that it inherits from."""
+        return Ineligible(f"has the child table {child.label}, which {self.problem}", self.remedy, self.sql)
+
+
+class MisspeltColumn(Ineligible):
+    """Of an entry in `tables`, and so the same finding for each table and document that the entry applies to."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding.problem, finding.remedy)
+        self._finding = finding
+
+    def finding(self, subject: str, at: KeyPath) -> Finding:
+        return self._finding
+
+
+def nothing_to_hide(entry: TableSettings, name: str, columns: Collection[str], at: KeyPath) -> Finding:
+    if entry.pattern.exact:
+        problem = f"{entry.pattern} has no column '{name}' to hide."
+    else:
+        problem = f"No table that matches {entry.name} has a column '{name}' to hide."
+    remedy = f"Check its spelling, or remove it if the column is gone. {did_you_mean(name, sorted(columns))}"
+    return Finding(problem, remedy.strip(), at)
+
+
+def unknown_column(name: str, relation: PgRelation) -> Ineligible:
+    return Ineligible(f"has no column '{name}'.", did_you_mean(name, [each.name for each in relation.attributes]))
+
+
+def require_met(needs: list[Ineligible]) -> None:
+    """Raises the first, with the SQL of all."""
+    if needs:
+        raise Ineligible(needs[0].problem, needs[0].remedy, "\n".join(dict.fromkeys(need.sql for need in needs)))

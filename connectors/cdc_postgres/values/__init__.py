@@ -1,1 +1,0 @@
-"""Postgres's text for a value, as JSON and back."""

@@ -1,0 +1,309 @@
+"""What `cdc verify` reads from Postgres."""
+
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from datetime import timedelta
+from functools import partial
+from tempfile import TemporaryFile
+from typing import IO, TypeVar
+
+import psycopg
+from psycopg import errors, sql
+
+from cdc import Aggregation, FatalError, TransientError, Uncomputable
+from cdc.retry import Backoff
+from cdc.rows import NULL
+from cdc_postgres.catalog.tables import SourceTable
+from cdc_postgres.catalog.types import TypeCatalog
+from cdc_postgres.connection import Connection, connect, one_row, postgres_errors, reason, transfer_encoding
+from cdc_postgres.document_selects import selects_of
+from cdc_postgres.identifiers import quote
+from cdc_postgres.rows import RowEncoders, UnsendableRow, Values, codec, split_line
+from cdc_postgres.scope import Scope
+from cdc_postgres.selects import MAX_KEYS, TABLE_ERRORS, TableAltered, TableLocked, is_locked, locked
+from cdc_postgres.values import Decoder
+
+# JOINED: Reads a topic's rows for `cdc verify`, with the reader's own SELECTs and outside any reader.
+
+T = TypeVar("T")
+
+LOCKED_SECONDS = 60
+
+
+class TableRows:
+    """Implements `cdc.Rows`."""
+
+    def __init__(self, scope: Scope, table: SourceTable) -> None:
+        self._label = table.label
+        self._connection = connect(scope)
+        try:
+            with postgres_errors():
+                formats = RowEncoders(TypeCatalog(self._connection), scope.mask_keys)
+                self._format = formats.of(table)
+                self._selects = selects_of(self._connection, table, formats)
+        except BaseException:
+            self.close()
+            raise
+        self.schema = self._format.schema
+
+    def estimate(self) -> int:
+        return patiently(self._label, partial(self._selects.estimate, None))
+
+    def scan(self) -> Iterator[Mapping[bytes, bytes | None]]:
+        cursor = None
+        while True:
+            rows, cursor = patiently(self._label, partial(self._selects.after, cursor, None))
+            if rows:
+                yield self._page(rows)
+            if cursor is None:
+                return
+
+    def fetch(self, keys: Sequence[bytes]) -> Iterator[Mapping[bytes, bytes | None]]:
+        waiting, done = list(dict.fromkeys(keys)), 0
+        while done < len(waiting):
+            found = patiently(self._label, partial(self._selects.by_keys, waiting[done : done + MAX_KEYS]))
+            done += len(found)
+            yield self._page(row for row in found.values() if row is not None)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _page(self, rows: Iterable[Values]) -> dict[bytes, bytes | None]:
+        page: dict[bytes, bytes | None] = {}
+        for values in rows:
+            try:
+                row = self._format.row(values)
+            except UnsendableRow:
+                row = None
+            page[self._format.key(values)] = row
+        return page
+
+
+def patiently(label: str, read: Callable[[], T]) -> T:
+    """Waits for a migration of this table to end."""
+    backoff, deadline = Backoff(1), time.monotonic() + LOCKED_SECONDS
+    while True:
+        try:
+            with postgres_errors():
+                return read()
+        except (TableLocked, TableAltered) as obstacle:
+            if isinstance(obstacle, TableAltered) or time.monotonic() > deadline:
+                raise TransientError(f"Cannot read {label}: {obstacle}.") from None
+            time.sleep(backoff.after_failure())
+
+
+# JOINED: Writes an aggregation as SQL. Its windows come from Postgres's own functions, so they test the stream's.
+
+_HOUR_MS = 3_600_000
+_LONGEST_MONTH = timedelta(days=31)
+_LARGEST_CLOCK_CHANGE = timedelta(days=1)
+
+
+def columns_of(aggregation: Aggregation) -> list[str]:
+    return list(
+        dict.fromkeys([aggregation.time, *(aggregation.correction or ()), *aggregation.by, *aggregation.columns])
+    )
+
+
+class GroupQuery:
+    """For a session in UTC, where a `timestamp` is that moment. Bounds are the text of a `timestamptz`."""
+
+    def __init__(self, table: SourceTable, aggregation: Aggregation, with_zone: bool) -> None:
+        """`with_zone` tells that the time's column is a `timestamptz`."""
+        self._table = table
+        self._aggregation = aggregation
+        self._type = "timestamptz" if with_zone else "timestamp"
+        self._zone = sql.quote(aggregation.zone or "UTC")
+        self._by_wall_clock = aggregation.in_months or _HOUR_MS % aggregation.step != 0
+        unit = _LONGEST_MONTH if aggregation.in_months else timedelta(milliseconds=1)
+        # How far before and after a window's start its rows can lie.
+        self._before = _LARGEST_CLOCK_CHANGE if aggregation.zone and self._by_wall_clock else timedelta(0)
+        self._after = unit * aggregation.step * aggregation.hops + self._before
+
+    def groups(self, since: str | None, until: str | None) -> str:
+        """Those whose window starts between these. The aggregates can reach no column but the listed ones."""
+        aggregation, time = self._aggregation, self._time()
+        rows, windows = [f"isfinite({time})"], ["true"]
+        if since:
+            rows.append(f"{time} >= {_moment(since)} - {_interval(self._before)}")
+            windows.append(f"w.start >= {_moment(since)}")
+        if until:
+            rows.append(f"{time} < {_moment(until)} + {_interval(self._after)}")
+            windows.append(f"w.start < {_moment(until)}")
+        names = dict.fromkeys([*aggregation.by, *aggregation.columns])
+        used = [f"t.{quote(name)}" for name in names]
+        read = [f"{time if name == aggregation.time else f't.{quote(name)}'} AS {quote(name)}" for name in names]
+        key = [*map(quote, aggregation.by), '"$start"', '"$end"']
+        bounds = [f'w.start::{self._type} AS "$start"', f'w.finish::{self._type} AS "$end"']
+        # OFFSET 0 keeps a row's step from being computed again for each use, and lets its windows be cached.
+        stepped = (
+            f'SELECT {", ".join([*read, self._step(f"({time})::timestamptz")])} AS "$step" '
+            f"FROM {self._table.sql_rows} t WHERE {' AND '.join(rows)} OFFSET 0"
+        )
+        members = (
+            f"SELECT {', '.join([*used, *bounds])} FROM ({stepped}) t, "
+            f"LATERAL ({self._windows()}) w (start, finish) WHERE {' AND '.join(windows)}"
+        )
+        return f"SELECT {', '.join([*key, *aggregation.aggregates])} FROM ({members}) t GROUP BY {', '.join(key)}"
+
+    def boundary(self, since: str | None, until: str | None, rows: int) -> str:
+        """The time that lies so many rows on, if any. It is far enough that no row is read more than twice."""
+        time = self._time()
+        least = f"{_moment(since)} + {_interval(self._before + self._after)}" if since else "'-infinity'"
+        return (
+            f"SELECT greatest(at, {least})::text FROM (SELECT {time}::timestamptz AS at FROM {self._table.sql_rows} t "
+            f"WHERE {time} > {_moment(since or '-infinity')} ORDER BY {time} OFFSET {rows} LIMIT 1) found "
+            f"WHERE greatest(at, {least}) < {_moment(until or 'infinity')}"
+        )
+
+    def _time(self) -> str:
+        time = f"t.{quote(self._aggregation.time)}"
+        if not self._aggregation.correction:
+            return time
+        sent, received = (f"t.{quote(name)}::timestamptz" for name in self._aggregation.correction)
+        return f"CASE WHEN isfinite({sent}) AND isfinite({received}) THEN {time} + ({received} - {sent}) END"
+
+    def _step(self, time: str) -> str:
+        """Where the last of a moment's windows starts: a wall time, or a moment if the step divides an hour."""
+        step, wall = self._aggregation.step, f"({time} AT TIME ZONE {self._zone})"
+        if self._aggregation.in_months:
+            months = f"(12 * (extract(year FROM {wall})::int - 1970) + extract(month FROM {wall})::int - 1)"
+            return f"date_trunc('month', {wall}) - mod(mod({months}, {step}) + {step}, {step}) * interval '1 month'"
+        origin = f"timestamp 'epoch' + {_interval(timedelta(milliseconds=self._aggregation.origin_ms))}"
+        binned = f"date_bin({self._steps('1')}, {wall}, {origin})"
+        return binned if self._by_wall_clock else f"{time} - ({wall} - {binned})"
+
+    def _windows(self) -> str:
+        hops, zone = self._aggregation.hops, f" AT TIME ZONE {self._zone}" if self._by_wall_clock else ""
+
+        def bound(steps: str) -> str:
+            return f'(t."$step" + {self._steps(steps)}){zone}'
+
+        if hops == 1:
+            return f"SELECT {bound('0')}, {bound('1')}"
+        # Where a zone skipped a whole step, two windows have one start.
+        return f"SELECT {bound('n')}, max({bound(f'(n + {hops})')}) FROM generate_series({1 - hops}, 0) n GROUP BY 1"
+
+    def _steps(self, count: str) -> str:
+        step = self._aggregation.step
+        one = f"interval '{step} months'" if self._aggregation.in_months else _interval(timedelta(milliseconds=step))
+        return f"{count} * {one}"
+
+
+def _moment(text: str) -> str:
+    return f"timestamptz {sql.quote(text)}"
+
+
+def _interval(length: timedelta) -> str:
+    return f"interval '{length.days} days {length.seconds}.{length.microseconds:06} seconds'"
+
+
+# JOINED: Runs an aggregation: read-only, in parts where an index allows, and never in a migration's way.
+
+PART_ROWS = 200_000
+STATEMENT_SECONDS = 60  # a longer snapshot would hold up vacuum
+WATCH_SECONDS = 0.1
+
+_IS_INDEXED = """
+    SELECT EXISTS (SELECT FROM pg_index JOIN pg_class ON oid = indexrelid
+                    WHERE indrelid = %s::oid AND indkey[0] = %s AND indisvalid AND indpred IS NULL
+                      AND relam = (SELECT oid FROM pg_am WHERE amname = 'btree'))
+"""
+
+
+def groups(
+    scope: Scope, table: SourceTable, aggregation: Aggregation, pulse: Callable[[], None]
+) -> Generator[Sequence[bytes], None, None]:
+    if table.document:
+        raise Uncomputable("its input is a document")
+    if hidden := [name for name in columns_of(aggregation) if name not in table.shown]:
+        raise Uncomputable(f"it uses the column {hidden[0]}, which is masked or excluded")
+    since, until = (each.isoformat() if each else None for each in (aggregation.since, aggregation.until))
+    try:
+        with postgres_errors(), connect(scope) as connection, connect(scope) as watcher, TemporaryFile() as file:
+            reading = _GroupReader(connection, watcher, table, aggregation, pulse)
+            while True:
+                decoders, since = patiently(table.label, partial(reading.part, since, until, file))
+                file.seek(0)
+                for line in file:  # only now, so that the snapshot does not last while the caller works
+                    pairs = zip(decoders, split_line(memoryview(line)), strict=True)
+                    yield [NULL if value is None else decode(value) for decode, value in pairs]
+                if since is None:
+                    return
+    except UnicodeDecodeError:
+        raise Uncomputable("a result holds text that is not UTF-8") from None
+    except OSError as error:
+        raise FatalError(f"Cannot use a temporary file: {error}.", "Point TMPDIR at a disk with room.") from None
+
+
+class _GroupReader:
+    def __init__(
+        self,
+        connection: Connection,
+        watcher: Connection,
+        table: SourceTable,
+        aggregation: Aggregation,
+        pulse: Callable[[], None],
+    ) -> None:
+        self._connection = connection
+        self._watcher = watcher
+        self._table = table
+        self._pulse = pulse
+        self._types = TypeCatalog(connection)
+        connection.execute(
+            f"SET default_transaction_read_only = on; SET statement_timeout = '{STATEMENT_SECONDS}s'".encode()
+        )
+        time = table.attribute(aggregation.time)
+        assert time
+        self._query = GroupQuery(table, aggregation, self._types.get(time.type_oid).output == "timestamptz_out")
+        # With no index, each part would cost a scan of the whole table.
+        can_split = not (aggregation.correction or table.children)
+        self._in_parts = can_split and one_row(connection, _IS_INDEXED, table.oid, time.number)[0]
+        self._advice = f" (an index on {time.name} lets it work in parts)" if can_split and not self._in_parts else ""
+
+    def part(self, since: str | None, until: str | None, file: IO[bytes]) -> tuple[list[Decoder], str | None]:
+        """Writes the first groups as lines of COPY. Returns their decoders, and where the rest start, if any do.
+
+        It gives way as soon as a migration waits for the table, since the application's queries queue behind that.
+        """
+        self._pulse()
+        with ThreadPoolExecutor(1) as thread:
+            copying = thread.submit(self._copy, since, until, file)
+            try:
+                while wait([copying], WATCH_SECONDS).not_done:
+                    self._pulse()
+                    if is_locked(self._watcher, self._table):
+                        raise TableLocked("a migration waits for it")
+            finally:
+                while not copying.done():  # a cancellation between two statements is lost
+                    self._connection.cancel_safe()
+                    wait([copying], WATCH_SECONDS)
+                self._connection.rollback()  # and one may have hit the rollback
+        return copying.result()
+
+    def _copy(self, since: str | None, until: str | None, file: IO[bytes]) -> tuple[list[Decoder], str | None]:
+        connection, rest = self._connection, None
+        file.seek(0)
+        file.truncate()
+        with locked(connection, [self._table]), connection.cursor() as cursor:
+            try:
+                if self._in_parts:
+                    (rest,) = cursor.execute(self._query.boundary(since, until, PART_ROWS).encode()).fetchone() or [
+                        None
+                    ]
+                query = self._query.groups(since, rest or until)
+                # `binary` takes the extended protocol, in which Postgres refuses a second statement.
+                described = cursor.execute(f"{query} LIMIT 0".encode(), binary=True).description or ()
+                with cursor.copy(
+                    f"COPY ({query}) TO STDOUT (ENCODING '{transfer_encoding(connection)}')".encode()
+                ) as copy:
+                    file.writelines(copy)
+            except TABLE_ERRORS as error:
+                raise self._refusal(error) from None
+        return [codec(self._types.get(column.type_code))[1] for column in described], rest
+
+    def _refusal(self, error: psycopg.Error) -> Uncomputable:
+        if isinstance(error, errors.QueryCanceled):
+            return Uncomputable(f"Postgres did not finish it in {STATEMENT_SECONDS:g} s{self._advice}")
+        return Uncomputable(f"Postgres cannot run it: {reason(error)}")
