@@ -1,4 +1,4 @@
-# The `cdc` command, as an ordinary user. docs/docker.md says how to run it.
+# The `cdc` command, as an ordinary user. docs/start/docker.md says how to run it.
 
 # The full image has the C compiler for the decoder.
 FROM python:3.11-trixie AS build

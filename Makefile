@@ -68,7 +68,7 @@ sabotage soak backpressure: $(INSTALLED)
 	$(BIN)/python -m chaos $@
 
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.bench --out docs
+	$(BIN)/python -m benchmarks.bench --out docs/internals
 
 limits: $(INSTALLED)
 	$(BIN)/python -m benchmarks.limits
@@ -83,7 +83,7 @@ verify-scale: $(INSTALLED)
 
 reference: $(INSTALLED)
 	$(BIN)/cdc schema > config/schema.json
-	$(BIN)/cdc schema --markdown > docs/reference.md
+	$(BIN)/cdc schema --markdown > docs/reference/settings.md
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-# config/shop.yaml and its four servers, to try on one machine. docs/docker.md has the steps.
+# config/shop.yaml and its four servers, to try on one machine. docs/start/docker.md has the steps.
 # Only Postgres has a password, so every port is published on loopback alone.
 
 name: headrace

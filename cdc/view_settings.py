@@ -166,12 +166,13 @@ TopicFormat = Literal["debezium", "json"]
 class ShapeSettings(Settings):
     """Applied in this order."""
 
-    where: Where = Field(default=(), description="[Conditions](shaping.md#where) that a row must pass.")
+    where: Where = Field(default=(), description="[Conditions](../guides/shaping.md#where) that a row must pass.")
     columns: ColumnNames = Field(default=(), description="The columns to store. All, if left out.")
     rename: Mapping[str, str] = Field(default={}, description="Each column's name in the view, as `{COLUMN: NAME}`.")
     transform: str | None = Field(
         default=None,
-        description="[A Python function](shaping.md#transform) that each row passes through, as `module:function`.",
+        description="[A Python function](../guides/shaping.md#transform) that each row passes through, as "
+        "`module:function`.",
     )
 
     _code: TransformCode | None = PrivateAttr(None)

@@ -12,7 +12,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A `cdc run` does not answer. If it was the only reader, WAL is growing and nothing reports it."
-          runbook: docs/runbook.md#a-process-is-down-or-stalled
+          runbook: docs/operations/runbook.md#a-process-is-down-or-stalled
 
       - alert: HeadraceSourceWritesFailing
         expr: max by (pipeline, connector, table, statement) (cdc_table_writes_failing) == 1
@@ -20,7 +20,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Your application's UPDATE and DELETE on {{ $labels.table }} are failing now. This statement ends it: {{ $labels.statement }}"
-          runbook: docs/runbook.md#your-writes-fail
+          runbook: docs/operations/runbook.md#your-writes-fail
 
       - alert: HeadraceStalled
         expr: cdc_loop_state{state="stalled"} == 1
@@ -28,14 +28,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.loop }} of {{ $labels.pipeline }} is stalled."
-          runbook: docs/runbook.md#a-process-is-down-or-stalled
+          runbook: docs/operations/runbook.md#a-process-is-down-or-stalled
 
       - alert: HeadraceCrashing
         expr: increase(cdc_process_restarts_total[15m]) > 3
         labels: {severity: critical}
         annotations:
           summary: "The process {{ $labels.component }} of {{ $labels.pipeline }} keeps crashing."
-          runbook: docs/runbook.md#a-process-is-down-or-stalled
+          runbook: docs/operations/runbook.md#a-process-is-down-or-stalled
 
       - alert: HeadraceRetrying
         expr: increase(cdc_loop_retries_total[3m]) > 0
@@ -43,7 +43,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.loop }} of {{ $labels.pipeline }} keeps retrying."
-          runbook: docs/runbook.md#a-server-is-away
+          runbook: docs/operations/runbook.md#a-server-is-away
 
       - alert: HeadraceBlind
         expr: max by (pipeline, component, part) (cdc_sample_ok) == 0
@@ -51,7 +51,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "No copy can measure {{ $labels.component }} of {{ $labels.pipeline }}, so its other alerts cannot fire."
-          runbook: docs/runbook.md#a-server-is-away
+          runbook: docs/operations/runbook.md#a-server-is-away
 
       - alert: HeadraceNoReader
         expr: max by (pipeline, connector) (cdc_connector_reading) == 0
@@ -59,7 +59,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Nothing reads {{ $labels.connector }} of {{ $labels.pipeline }}."
-          runbook: docs/runbook.md#the-slot-grows
+          runbook: docs/operations/runbook.md#the-slot-grows
 
       - alert: HeadraceSlotGrowing
         expr: max by (pipeline, connector) (cdc_connector_held_bytes) > 5e9  # set it well under max_slot_wal_keep_size
@@ -67,7 +67,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Postgres holds {{ $value | humanize }}B of WAL for {{ $labels.connector }} of {{ $labels.pipeline }}."
-          runbook: docs/runbook.md#the-slot-grows
+          runbook: docs/operations/runbook.md#the-slot-grows
 
       - alert: HeadraceReaderLagging
         expr: max by (pipeline, connector) (cdc_connector_lag_seconds) > 60
@@ -75,7 +75,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The reader of {{ $labels.connector }} of {{ $labels.pipeline }} is {{ $value | humanizeDuration }} behind."
-          runbook: docs/runbook.md#the-slot-grows
+          runbook: docs/operations/runbook.md#the-slot-grows
 
       - alert: HeadraceViewLagging
         # A rebuild starts at the topic's oldest record, so its lag says nothing about what readers see.
@@ -84,7 +84,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.sink }}.{{ $labels.view }} of {{ $labels.pipeline }} is {{ $value | humanizeDuration }} behind."
-          runbook: docs/runbook.md#a-view-lags
+          runbook: docs/operations/runbook.md#a-view-lags
 
       - alert: HeadraceViewStuck
         # These are not in the rule above: one that was never set up, and a rebuild that does not move.
@@ -95,7 +95,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.sink }}.{{ $labels.view }} of {{ $labels.pipeline }} is not being filled."
-          runbook: docs/runbook.md#a-view-lags
+          runbook: docs/operations/runbook.md#a-view-lags
 
       - alert: HeadraceViewStopped
         expr: max by (pipeline, sink, view) (cdc_view_problem) == 1
@@ -103,7 +103,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.sink }}.{{ $labels.view }} of {{ $labels.pipeline }} is stopped, unreachable or in need of a rebuild."
-          runbook: docs/runbook.md#a-table-or-view-is-stopped
+          runbook: docs/operations/runbook.md#a-table-or-view-is-stopped
 
       - alert: HeadraceWorkerStopped
         expr: cdc_loop_state{state="stopped"} == 1
@@ -111,7 +111,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A worker of {{ $labels.pipeline }} has stopped {{ $labels.loop }}."
-          runbook: docs/runbook.md#a-table-or-view-is-stopped
+          runbook: docs/operations/runbook.md#a-table-or-view-is-stopped
 
       - alert: HeadraceTableStopped
         expr: max by (pipeline, connector, table) (cdc_table_problem) == 1
@@ -119,7 +119,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.table }} of {{ $labels.pipeline }} cannot be captured as it is."
-          runbook: docs/runbook.md#a-table-or-view-is-stopped
+          runbook: docs/operations/runbook.md#a-table-or-view-is-stopped
 
       - alert: HeadraceDeadLetters
         expr: >
@@ -129,7 +129,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} row(s) of {{ $labels.topic }} were refused."
-          runbook: docs/runbook.md#dead-letters
+          runbook: docs/operations/runbook.md#dead-letters
 
       - alert: HeadraceSourceNeedsAttention
         expr: max by (pipeline, connector) (cdc_connector_problem) == 1
@@ -137,7 +137,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.connector }} of {{ $labels.pipeline }} needs a person, as a stream does that awaits its rebuild."
-          runbook: docs/runbook.md#a-table-or-view-is-stopped
+          runbook: docs/operations/runbook.md#a-table-or-view-is-stopped
 
       - alert: HeadraceStreamHeldBack
         expr: >
@@ -146,14 +146,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The watermark of {{ $labels.stream }} of {{ $labels.pipeline }} is {{ $value | humanizeDuration }} behind its newest event."
-          runbook: docs/runbook.md#a-stream-falls-behind
+          runbook: docs/operations/runbook.md#a-stream-falls-behind
 
       - alert: HeadraceStreamLateEvents
         expr: max by (pipeline, stream) (increase(cdc_stream_events_total{outcome="late"}[15m])) > 0  # raise it if you expect some
         labels: {severity: warning}
         annotations:
           summary: "Events came too late for {{ $labels.stream }} of {{ $labels.pipeline }}, and its results lack them."
-          runbook: docs/runbook.md#a-stream-falls-behind
+          runbook: docs/operations/runbook.md#a-stream-falls-behind
 
       - alert: HeadraceStreamNotCheckpointing
         expr: time() - max by (pipeline, stream) (cdc_stream_checkpoint_timestamp_seconds) > 600
@@ -161,4 +161,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.stream }} of {{ $labels.pipeline }} has completed no checkpoint for {{ $value | humanizeDuration }}."
-          runbook: docs/runbook.md#a-stream-falls-behind
+          runbook: docs/operations/runbook.md#a-stream-falls-behind

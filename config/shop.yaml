@@ -5,7 +5,7 @@
 #   psql "$DATABASE_URL" -f config/shop.sql
 #   cdc run -c config/shop.yaml
 #
-# docs/reference.md lists every key.
+# docs/reference/settings.md lists every key.
 
 name: shop                      # starts the name of every topic, group and slot
 

@@ -1,1 +1,1 @@
-"""Sets Headrace beside its peers and its limits, on real servers. docs/benchmarks.md has the method."""
+"""Sets Headrace beside its peers and its limits, on real servers. docs/internals/benchmarks.md has the method."""

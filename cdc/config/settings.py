@@ -41,14 +41,16 @@ class KafkaSettings(Settings):
     )
     history: Duration = Field(
         timedelta(days=7),
-        description="How long every event is kept. It also [bounds old values](security.md#deleted-and-hidden-values).",
+        description="How long every event is kept. It also [bounds old "
+        "values](../operations/security.md#deleted-and-hidden-values).",
     )
     properties: Mapping[str, Annotated[SecretStr, BeforeValidator(_property), WithJsonSchema(SCALAR)]] = Field(
         {}, description="[librdkafka settings](configuration.md#kafka), given to every client. TLS and SASL go here."
     )
 
     aws_iam: AwsIam = Field(
-        False, description="Log in to [Amazon MSK](security.md#amazon-msk) with the process's AWS credentials."
+        False,
+        description="Log in to [Amazon MSK](../operations/security.md#amazon-msk) with the process's AWS credentials.",
     )
 
     @property
@@ -87,14 +89,16 @@ class PipelineSettings(Settings):
     name: Name = Field(description="Scopes the pipeline's topics, consumer groups, slots and publications.")
     kafka: KafkaSettings = Field(description="The cluster that holds the log.")
     connectors: dict[Name, dict[str, Any]] = Field(
-        {}, description="Sources. With none, views can read only [topics that others write](foreign-topics.md)."
+        {},
+        description="Sources. With none, views can read only [topics that others write](../guides/foreign-topics.md).",
     )
-    streams: dict[Name, dict[str, Any]] = Field({}, description="[Windows, joins and patterns](streams.md).")
+    streams: dict[Name, dict[str, Any]] = Field({}, description="[Windows, joins and patterns](../guides/streams.md).")
     flink: dict[str, Any] = Field({}, description="The Flink that runs the streams.")
     sinks: dict[Name, dict[str, Any]] = Field({}, description="Stores. With none, the pipeline only fills topics.")
     rebuild: Annotated[Literal["automatic", "manual"], AnyCase] = Field(
         "automatic",
-        description="Whether `cdc run` [rebuilds a view](changes.md) that needs it, or leaves that to `cdc rebuild`.",
+        description="Whether `cdc run` [rebuilds a view](../operations/changes.md) that needs it, or leaves that to "
+        "`cdc rebuild`.",
     )
 
     @model_validator(mode="after")

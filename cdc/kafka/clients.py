@@ -15,7 +15,7 @@ from cdc.tls import CLIENT_REFUSED
 
 # JOINED: Kafka's errors that no retry can cure, each with its remedy.
 
-ACL_REMEDY = "Give the client's principal the rights that docs/security.md lists."
+ACL_REMEDY = "Give the client's principal the rights that docs/operations/security.md lists."
 _BY_HAND = "Create the topic yourself, with cleanup.policy=compact. Give one with `._` in its name one partition."
 _REMEDIES = {
     KafkaError.TOPIC_AUTHORIZATION_FAILED: ACL_REMEDY,

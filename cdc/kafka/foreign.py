@@ -282,7 +282,7 @@ def discover(settings: ForeignTopic, topic: Topic, records: Sequence[Record]) ->
     except UNREADABLE as why:
         raise FatalError(
             f"None of the newest records of {topic.name} can be read. Of the last, {why}.",
-            "A view reads JSON with a key: Debezium's envelopes, or plain rows. See docs/foreign-topics.md.",
+            "A view reads JSON with a key: Debezium's envelopes, or plain rows. See docs/guides/foreign-topics.md.",
         ) from None
     found = _commonest(tuple(sorted(key)) for key, _ in keys)
     alike = [(key, row) for key, row in keys if tuple(sorted(key)) == found]

@@ -115,7 +115,7 @@ class Watcher:
                 thread.join()
 
     def _read(self, view: str) -> dict[tuple[str, int], int]:
-        """Each row's revision. In search by index: a frozen worker may overrun a switch, which docs/views.md allows."""
+        """Each row's revision. In search by index: a frozen worker may overrun a switch, as the manual allows."""
         if WATCHED[view][0] == "cache":
             return {(view, int(id)): int(row.get("rev", 0)) for id, row in self._stores.hashes(view).items()}
         try:

@@ -154,8 +154,8 @@ class PartSettings(Settings):
     )
     where: Where = Field(
         (),
-        description="[Conditions](shaping.md#where) on the table's rows, which Postgres evaluates. A document that "
-        "stops matching is deleted.",
+        description="[Conditions](../guides/shaping.md#where) on the table's rows, which Postgres evaluates. A "
+        "document that stops matching is deleted.",
     )
     embed: Mapping[str, "EmbedSettings"] = Field(
         {}, description="Embeds by field name, nested to any depth, with up to 200 tables in all."
@@ -228,8 +228,8 @@ class OutboxSettings(Settings):
     )
     existing_rows: Literal["send", "skip"] | None = Field(
         None,
-        description="What [the first start](outbox.md#the-start) does with the rows that the table already holds. "
-        "Required if it holds any then.",
+        description="What [the first start](../guides/outbox.md#the-start) does with the rows that the table already "
+        "holds. Required if it holds any then.",
     )
     topic: str = Field("topic", description="The column with the topic's whole name.")
     key: str = Field("key", description="The column with the message's key. Messages with a NULL key have no order.")
@@ -279,8 +279,8 @@ class TableSettings(Settings):
     name: str = Field(description="[A name or a wildcard](configuration.md#table-names).")
     exclude: ColumnNames = Field(
         (),
-        description="Columns that [never reach Kafka](postgres.md#excluded-columns), even if `columns` lists them. The "
-        "exclusions of every matching entry hold. A column that no matching table has is an error.",
+        description="Columns that [never reach Kafka](../guides/postgres.md#excluded-columns), even if `columns` lists "
+        "them. The exclusions of every matching entry hold. A column that no matching table has is an error.",
     )
     columns: ColumnNames = Field((), description="The only columns to capture, the key among them.")
     key: ColumnNames = Field(
@@ -289,10 +289,13 @@ class TableSettings(Settings):
         "left out, the primary key, or the replica identity's index.",
     )
     mask: Mapping[str, MaskSettings] = Field(
-        {}, description="Columns whose values are [hashed or replaced](postgres.md#masked-columns) before Kafka."
+        {},
+        description="Columns whose values are [hashed or replaced](../guides/postgres.md#masked-columns) before Kafka.",
     )
     only: bool = Field(
-        False, description="Leaves out the rows of [tables that inherit from it](postgres.md#inheritance), as in SQL."
+        False,
+        description="Leaves out the rows of [tables that inherit from it](../guides/postgres.md#inheritance), as in "
+        "SQL.",
     )
     topic: TopicName | None = Field(
         None,
@@ -332,16 +335,19 @@ _Table = Annotated[
 
 class PostgresSettings(ConnectorSettings):
     url: SecretStr = Field(
-        description="A libpq URL or `key=value` string, or [an application's URL](postgres.md#the-url). It may list "
-        "several hosts, of which the primary is used. It must lead to Postgres itself, not to a pooler."
+        description="A libpq URL or `key=value` string, or [an application's URL](../guides/postgres.md#the-url). It "
+        "may list several hosts, of which the primary is used. It must lead to Postgres itself, not to a pooler."
     )
     password: SecretStr | None = Field(
-        None, description="The password, if `url` has none. It takes [any character](security.md#secrets) as it is."
+        None,
+        description="The password, if `url` has none. It takes [any character](../operations/security.md#secrets) as "
+        "it is.",
     )
     aws_iam: AwsIam = Field(
-        False, description="Logs in to [Amazon RDS or Aurora](postgres.md#amazon-rds-and-aurora) with IAM tokens."
+        False,
+        description="Logs in to [Amazon RDS or Aurora](../guides/postgres.md#amazon-rds-and-aurora) with IAM tokens.",
     )
-    tls: TlsSettings | None = Field(None, description="Turns [TLS](security.md#tls) on, even as `{}`.")
+    tls: TlsSettings | None = Field(None, description="Turns [TLS](../operations/security.md#tls) on, even as `{}`.")
     tables: list[_Table] = Field(
         [],
         min_length=1,
@@ -349,9 +355,11 @@ class PostgresSettings(ConnectorSettings):
         "`outbox`.",
     )
     documents: Mapping[Name, DocumentSettings] = Field(
-        {}, description="[Rows with their related rows nested in them](documents.md)."
+        {}, description="[Rows with their related rows nested in them](../guides/documents.md)."
     )
-    outbox: OutboxSettings | None = Field(None, description="[A table whose inserts become messages](outbox.md).")
+    outbox: OutboxSettings | None = Field(
+        None, description="[A table whose inserts become messages](../guides/outbox.md)."
+    )
     slot: str | None = Field(
         None,
         description="Up to 63 lower-case letters, digits or `_`. Created if it is missing. If left out, "
@@ -365,8 +373,8 @@ class PostgresSettings(ConnectorSettings):
     )
     wal_limit: Literal["unlimited"] | None = Field(
         None,
-        description="Lets a slot be made though `max_slot_wal_keep_size` [sets no cap](runbook.md#the-cap-on-wal). A "
-        "stopped pipeline can then fill Postgres's disk.",
+        description="Lets a slot be made though `max_slot_wal_keep_size` [sets no "
+        "cap](../operations/runbook.md#the-cap-on-wal). A stopped pipeline can then fill Postgres's disk.",
     )
 
     @property

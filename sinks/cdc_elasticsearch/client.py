@@ -83,7 +83,9 @@ class SearchClient:
                 "Correct them in `url` or `password`, or give an `api_key`.",
             )
         if refused.kind == "security_exception":
-            return FatalError(f"{self.server} refused us: {refused.reason}", "Grant what docs/security.md lists.")
+            return FatalError(
+                f"{self.server} refused us: {refused.reason}", "Grant what docs/operations/security.md lists."
+            )
         if refused.status in (400, 405) and refused.kind != "index_closed_exception":
             return FatalError(
                 f"{self.server} refused a request: {refused.reason}", "Check `url` and the view's settings."

@@ -36,20 +36,21 @@ class IndexSettings(ViewSettings):
         "letter or digit. If left out, the view's name.",
     )
     mappings: Annotated[JsonObject, AfterValidator(overrides.normalized)] = Field(
-        default_factory=dict, description="[Merged over the default mappings](elasticsearch.md#mappings)."
+        default_factory=dict, description="[Merged over the default mappings](../guides/elasticsearch.md#mappings)."
     )
     settings: Annotated[JsonObject, AfterValidator(index_settings.normalized)] = Field(
-        default_factory=dict, description="[The index's settings](elasticsearch.md#settings)."
+        default_factory=dict, description="[The index's settings](../guides/elasticsearch.md#settings)."
     )
     routing: str | None = Field(
         None,
         min_length=1,
-        description="[The column that chooses a document's shard](elasticsearch.md#routing). If left out, the id does.",
+        description="[The column that chooses a document's shard](../guides/elasticsearch.md#routing). If left out, "
+        "the id does.",
     )
     pipeline: str | None = Field(
         None,
         min_length=1,
-        description="[The ingest pipeline](elasticsearch.md#ingest-pipelines) that documents pass through.",
+        description="[The ingest pipeline](../guides/elasticsearch.md#ingest-pipelines) that documents pass through.",
     )
 
     @property
@@ -68,15 +69,19 @@ class ElasticsearchSettings(SinkSettings):
         "With no port, 80 or 443."
     )
     password: SecretStr | None = Field(
-        None, description="The password, if `url` has none. It takes [any character](security.md#secrets) as it is."
+        None,
+        description="The password, if `url` has none. It takes [any character](../operations/security.md#secrets) as "
+        "it is.",
     )
     api_key: SecretStr | None = Field(
         None, description="In place of a user and password: Elasticsearch's `encoded` value, or `ID:KEY`."
     )
     aws_iam: AwsIam = Field(
-        False, description="Sign requests for [Amazon OpenSearch Service](elasticsearch.md#amazon-opensearch-service)."
+        False,
+        description="Sign requests for [Amazon OpenSearch "
+        "Service](../guides/elasticsearch.md#amazon-opensearch-service).",
     )
-    tls: TlsSettings | None = Field(None, description="The certificates for [TLS](security.md#tls).")
+    tls: TlsSettings | None = Field(None, description="The certificates for [TLS](../operations/security.md#tls).")
     views: Mapping[Name, IndexSettings] = Field(min_length=1, description="The indexes.")
 
     def alias(self, view: str) -> str:

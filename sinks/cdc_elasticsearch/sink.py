@@ -35,7 +35,7 @@ def missing_privileges(client: SearchClient, settings: ElasticsearchSettings) ->
             lacking["the cluster"] = [_FOR_PIPELINES]
         if listed := "; ".join(f"{', '.join(each)} on {name}" for name, each in lacking.items() if each):
             problem = f"{client.server} does not grant us {listed}."
-            findings.append(Finding(problem, "Grant what docs/security.md lists.", ("views", view)))
+            findings.append(Finding(problem, "Grant what docs/operations/security.md lists.", ("views", view)))
     return findings
 
 

@@ -32,7 +32,7 @@ def classify(error: exceptions.RedisError, server: str, is_sentinel: bool = Fals
     if isinstance(error, exceptions.AuthenticationError) or "AUTH <password>" in cause:
         return FatalError(f"{server} refused the user or password.", f"Correct them in {login_keys}.")
     if isinstance(error, exceptions.NoPermissionError) or "ACL failure" in cause:
-        return FatalError(f"{server} refused us: {cause}.", "Grant what docs/security.md lists.")
+        return FatalError(f"{server} refused us: {cause}.", "Grant what docs/operations/security.md lists.")
     if isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError):
         # A server that refuses our certificate may hang up before we have read why.
         remedy = f"Check that it is running, and {address_key}. It may want rediss:// or a client certificate."

@@ -41,8 +41,10 @@ TemplateText = Annotated[str, AfterValidator(_template)]
 
 
 class RedisViewSettings(ViewSettings):
-    form: Annotated[Form, AnyCase] = Field("hash", alias="as", description="[What a key holds](redis.md#settings).")
-    key: TemplateText = Field(description="A [template](redis.md#templates) for each row's key.")
+    form: Annotated[Form, AnyCase] = Field(
+        "hash", alias="as", description="[What a key holds](../guides/redis.md#settings)."
+    )
+    key: TemplateText = Field(description="A [template](../guides/redis.md#templates) for each row's key.")
     member: TemplateText | None = Field(
         None, description="Required for `set` and `sorted_set`: a template for each row's member."
     )
@@ -56,8 +58,8 @@ class RedisViewSettings(ViewSettings):
     )
     adopt: bool = Field(
         False,
-        description="Lets the view overwrite and remove [keys under its template](redis.md#which-keys-are-a-views) "
-        "that it did not write.",
+        description="Lets the view overwrite and remove [keys under its "
+        "template](../guides/redis.md#which-keys-are-a-views) that it did not write.",
     )
 
     @model_validator(mode="after")
@@ -136,11 +138,13 @@ class RedisSettings(SinkSettings):
         "`?options`. Redis 7 or later, not a Cluster, with no `allkeys-*` eviction policy."
     )
     password: SecretStr | None = Field(
-        None, description="The password, if `url` has none. It takes [any character](security.md#secrets) as it is."
+        None,
+        description="The password, if `url` has none. It takes [any character](../operations/security.md#secrets) as "
+        "it is.",
     )
-    tls: TlsSettings | None = Field(None, description="The certificates for [TLS](security.md#tls).")
+    tls: TlsSettings | None = Field(None, description="The certificates for [TLS](../operations/security.md#tls).")
     sentinel: SentinelSettings | None = Field(
-        None, description="[The Sentinels](security.md#redis-sentinel) that know the primary."
+        None, description="[The Sentinels](../operations/security.md#redis-sentinel) that know the primary."
     )
     views: Mapping[Name, RedisViewSettings] = Field(min_length=1, description="The families of keys.")
 

@@ -20,7 +20,7 @@ def test_example_in_the_manual(rig, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("DATABASE_URL", "KAFKA_BROKERS", "ELASTICSEARCH_URL", "REDIS_URL"):
         monkeypatch.setenv(name, rig.environment[name])
-    page = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/python.md").read_text()
     [code], names = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE), {}
     exec(code.replace('"product:', f'"{rig.name}:product:'), names)
 

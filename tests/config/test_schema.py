@@ -46,7 +46,9 @@ def problems(data):
     return [error.message for error in Draft7Validator(SCHEMA).iter_errors(data)]
 
 
-@pytest.mark.parametrize(("file", "options"), [("config/schema.json", []), ("docs/reference.md", ["--markdown"])])
+@pytest.mark.parametrize(
+    ("file", "options"), [("config/schema.json", []), ("docs/reference/settings.md", ["--markdown"])]
+)
 def test_committed_file_is_what_the_models_give(file, options):
     printed = CliRunner().invoke(app, ["schema", *options], catch_exceptions=False).stdout
     up_to_date = printed == (ROOT / file).read_text()
@@ -71,7 +73,7 @@ def test_yaml_in_the_manual_is_valid():
     """A fragment is put in its place in a whole file."""
     whole, checked = YAML(typ="safe", pure=True).load(FILE), 0
     store, search = whole["connectors"]["store"], whole["sinks"]["search"]
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
         for block in re.findall(r"^```yaml\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
             part = YAML(typ="safe", pure=True).load(block)
             keys = part.keys() if isinstance(part, dict) else set()

@@ -1,4 +1,4 @@
-"""Every example of docs/elasticsearch.md, on the servers that `cdc dev up` starts."""
+"""Every example of docs/guides/elasticsearch.md, on the servers that `cdc dev up` starts."""
 
 import json
 

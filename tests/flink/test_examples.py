@@ -15,7 +15,7 @@ def insert(rig, target, *rows):
 
 
 def test_daily_revenue_that_opens_the_manual_equals_postgres(rig):
-    shown = re.search(r"(?s)```yaml\n(.*?)```", (CONFIG.parent / "docs/streams.md").read_text())[1]
+    shown = re.search(r"(?s)```yaml\n(.*?)```", (CONFIG.parent / "docs/guides/streams.md").read_text())[1]
     assert (CONFIG / "revenue.yaml").read_text().endswith(shown)
     start_example(rig, "revenue", "revenue")
     rig.sql("UPDATE orders SET cancelled = true WHERE id % 7 = 0; DELETE FROM orders WHERE id % 11 = 0")

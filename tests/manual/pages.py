@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(text, language):
@@ -17,7 +17,8 @@ def blocks(text, language):
 
 
 def page(name):
-    return (ROOT / "docs" / f"{name}.md").read_text()
+    [path] = ROOT.glob(f"docs/*/{name}.md")
+    return path.read_text()
 
 
 def typed(script, rig, stack):

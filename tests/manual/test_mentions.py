@@ -67,6 +67,6 @@ def test_make_targets_and_source_files_exist(path):
 
 
 def test_readme_lists_every_page_and_the_commands_page_every_command():
-    readme, commands = (ROOT / "README.md").read_text(), (ROOT / "docs/commands.md").read_text()
-    assert [path.name for path in PAGES[2:] if f"(docs/{path.name})" not in readme] == []
+    readme, commands = (ROOT / "README.md").read_text(), (ROOT / "docs/reference/commands.md").read_text()
+    assert [path.name for path in PAGES[2:] if f"({path.relative_to(ROOT)})" not in readme] == []
     assert [name for name in get_command(app).commands if f"| [`{name}" not in commands] == []

@@ -43,7 +43,7 @@ def test_example_conforms_runs_and_joins_the_reference(python, stack, tmp_path):
 
 def test_code_in_the_guide_is_the_example_s():
     source = "".join(path.read_text() for path in EXAMPLE.rglob("*") if path.suffix in (".py", ".toml"))
-    guide = (EXAMPLE.parents[1] / "docs" / "plugins.md").read_text()
+    guide = (EXAMPLE.parents[1] / "docs/guides/plugins.md").read_text()
     blocks = re.findall(r"^```(?:python|toml)\n(.*?)^```", guide, re.DOTALL | re.MULTILINE)
     assert blocks
     assert [block for block in blocks if block not in source] == []

@@ -136,7 +136,7 @@ def missing_privileges_are_told(site):
     search["views"]["products"]["pipeline"] = "nothing"
     cache["url"] = cache["url"].replace("headrace@", "powerless@")
     lacking = "read, write on products; read, write on products-cdc-*; read_pipeline on the cluster"
-    assert_told(refusals(site, document), search=lacking, cache="docs/security.md")
+    assert_told(refusals(site, document), search=lacking, cache="docs/operations/security.md")
 
 
 def each_missing_right_in_kafka_is_told_once(site):

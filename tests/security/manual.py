@@ -1,4 +1,4 @@
-"""What docs/security.md says, as values. The tests take the files and privileges from there, so it cannot drift."""
+"""What docs/operations/security.md says, as values. The tests use its files and privileges, so it cannot drift."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-PAGE = (Path(__file__).parents[2] / "docs" / "security.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/operations/security.md").read_text()
 
 
 def section(heading):

@@ -1,4 +1,4 @@
-"""The pipeline of docs/security.md, on four secured servers that grant it what that page lists and no more."""
+"""The pipeline of docs/operations/security.md, on four secured servers that grant only what that page lists."""
 
 import json
 import os

@@ -172,7 +172,7 @@ def test_pipeline_runs_on_the_settings_and_commands_of_the_containers(services, 
 
     pipeline = host.start(json.loads(instructions("ENTRYPOINT")[0]) + json.loads(instructions("CMD")[0]))
     try:
-        lines = re.findall(r"(?m)^docker compose exec \w+ (.*)", (ROOT / "docs" / "docker.md").read_text())
+        lines = re.findall(r"(?m)^docker compose exec \w+ (.*)", (ROOT / "docs/start/docker.md").read_text())
         printed = ""
         for line in lines:
             command = host.start(shlex.split(line), stdout=subprocess.PIPE)

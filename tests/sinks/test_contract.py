@@ -84,7 +84,7 @@ class Keys(OurStore):
         return [[key, value]]
 
     def identity(self, row):
-        """As docs/events.md describes a template's values."""
+        """As docs/reference/events.md describes a template's values."""
         *leading, last = (str(row[name]) for name in self.key)
         return ":".join([*(part.replace("\\", "\\\\").replace(":", "\\:") for part in leading), last])
 

@@ -166,12 +166,12 @@ def test_each_alert_fires_once_on_its_trouble_and_not_on_a_near_miss(tmp_path):
 
 
 def test_alerts_use_metrics_that_exist_and_link_to_sections_that_exist():
-    headings = re.findall(r"^## (.*)", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE)
-    sections = {f"docs/runbook.md#{heading.lower().replace(' ', '-')}" for heading in headings}
+    headings = re.findall(r"^## (.*)", (ROOT / "docs/operations/runbook.md").read_text(), re.MULTILINE)
+    sections = {f"docs/operations/runbook.md#{heading.lower().replace(' ', '-')}" for heading in headings}
     for rule in RULES.values():
         assert set(re.findall(r"cdc_\w+", rule["expr"])) <= METRICS.keys()
         assert rule["annotations"]["runbook"] in sections
 
 
 def test_manual_lists_every_metric_and_no_other():
-    assert set(re.findall(r"`(cdc_\w+)`", (ROOT / "docs/monitoring.md").read_text())) == METRICS.keys()
+    assert set(re.findall(r"`(cdc_\w+)`", (ROOT / "docs/operations/monitoring.md").read_text())) == METRICS.keys()

@@ -1,4 +1,4 @@
--- The bookkeeping, whose keys docs/redis.md describes. Any of it may have been damaged by hand.
+-- The bookkeeping, whose keys docs/guides/redis.md describes. Any of it may have been damaged by hand.
 --
 -- A script that fails keeps its earlier writes, so each checks before it writes.
 -- Versions and offsets stay strings: Lua compares them exactly below 2^53, but would round them when printing.

@@ -1,1 +1,1 @@
-"""An example of each kind of plugin. docs/plugins.md walks through them."""
+"""An example of each kind of plugin. docs/guides/plugins.md walks through them."""
