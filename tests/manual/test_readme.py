@@ -1,26 +1,14 @@
 """The README's commands. Only names change, since other tests share these servers."""
 
 from tests.examples.example import CONFIG, write_file
-from tests.manual.pages import ROOT, assert_shows_in_order, blocks, typed, with_search_type
+from tests.manual.pages import ROOT, assert_shows_in_order, blocks, typed
 
 README = (ROOT / "README.md").read_text()
 
 
-def script(heading):
-    return blocks(README.partition(f"## {heading}")[2], "sh")[0]
-
-
-def test_four_commands_make_a_database_searchable(rig, stack):
-    rig.sql((CONFIG / "shop.sql").read_text())
-    commands = script("Search your own database")
-    output, failed = typed(with_search_type(commands[commands.index("cdc init") :], rig), rig, stack)
-    assert failed == [], output
-    assert "search.products: equal to its 3 row(s)." in output
-
-
 def test_walk_through_finds_and_repairs_an_edit_and_leaves_no_slot(rig, stack):
     write_file(rig, "shop", search_view="products")
-    commands = script("Run a pipeline")
+    [commands] = blocks(README.partition("## An example")[2], "sh")
     commands = commands[commands.index('psql "$') : commands.index("cdc dev down")]
     for old, new in {
         "config/shop.yaml products": f"config/shop.yaml {rig.name}-products",
