@@ -54,7 +54,7 @@ SABOTAGES = {
         ("missing",),
     ),
     "search-versions": Sabotage(
-        "cdc_elasticsearch/bulk.py",
+        "cdc_elasticsearch/client.py",
         ',"version":%d,"version_type":"%b"',
         "%.0a%.0b",  # takes both values, and prints neither
         partial(_campaign, "zombie_worker"),

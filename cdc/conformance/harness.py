@@ -1,13 +1,11 @@
-"""The store that a sink's author provides, and the simulated topic and worker that drive it."""
+"""The `Store` that a sink's author provides, and the simulated topic and worker with which the suite drives it."""
 
 import json
 import random
-import threading
 import time
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import msgspec
@@ -15,13 +13,14 @@ import msgspec
 from cdc.schema import Column, Kind, Schema, Type
 from cdc.sink import Batch, Change, Generation, Origin, View
 
-# JOINED: What a sink's author tells the suite: how to reach a view, and how its readers see it.
-
 Row = dict[str, Any]
+
+PARTITIONS = 2
+ORIGIN = Origin("scores", "first", 0)
 
 
 class Store(ABC):
-    """The place of one view, empty at the start of each test.
+    """Where one view is kept, empty at the start of each test.
 
     Every row has its key's columns, `team` (text) and `points` (an integer), and none of them is NULL.
     """
@@ -43,17 +42,6 @@ class Store(ABC):
         return
 
 
-def in_order(values: Iterable[Any]) -> list[str]:
-    return sorted(json.dumps(value, sort_keys=True, ensure_ascii=False) for value in values)
-
-
-# JOINED: Stands in for Kafka: a history of changes, cut into batches as a worker would, and the rows that it ends in.
-
-PARTITIONS = 2
-
-_encode = msgspec.json.encode
-
-
 def schema_keyed_by(**key: Kind) -> Schema:
     kinds: Mapping[str, Kind] = {**key, "team": "text", "points": "integer"}
     return Schema("scores", tuple(Column(name, Type(kind, kind)) for name, kind in kinds.items()), tuple(key), id=1)
@@ -63,7 +51,7 @@ SCORES = schema_keyed_by(id="integer")
 
 
 class SimulatedTopic:
-    """A place in it is a count of changes, over all partitions. A key is one value, or a tuple of them."""
+    """A history of changes, in place of Kafka. A position counts them over all partitions. A key may be a tuple."""
 
     def __init__(self, schema: Schema = SCORES) -> None:
         self.schema = schema
@@ -75,10 +63,11 @@ class SimulatedTopic:
 
     def put(self, key: Any, version: int, points: int, team: str = "red", **more: Any) -> None:
         fields = self._key_fields(key)
-        self.append(_encode(fields), version, _encode({**fields, "team": team, "points": points, **more}))
+        row = {**fields, "team": team, "points": points, **more}
+        self.append(msgspec.json.encode(fields), version, msgspec.json.encode(row))
 
     def delete(self, key: Any, version: int) -> None:
-        self.append(_encode(self._key_fields(key)), version, None)
+        self.append(msgspec.json.encode(self._key_fields(key)), version, None)
 
     def append(self, key: bytes, version: int, row: bytes | None, unstored: bytes | None = None) -> None:
         partition = zlib.adler32(key) % PARTITIONS
@@ -95,8 +84,8 @@ class SimulatedTopic:
             else:
                 self.put(key, version, chance.randint(-1000, 1000), chance.choice(["red", "green", "blue"]))
 
-    def offsets(self, place: int) -> dict[int, int]:
-        return dict.fromkeys(self._ends, 0) | {each.partition: each.offset + 1 for each in self.changes[:place]}
+    def offsets(self, position: int) -> dict[int, int]:
+        return dict.fromkeys(self._ends, 0) | {each.partition: each.offset + 1 for each in self.changes[:position]}
 
     def batch(self, start: int = 0, stop: int | None = None) -> Batch:
         return self.between(self.offsets(start), self.offsets(len(self) if stop is None else stop))
@@ -107,11 +96,11 @@ class SimulatedTopic:
         return Batch(changes, {partition: span for partition, span in spans.items() if span}, time.monotonic() + 60)
 
     def upserts(self, stop: int | None = None) -> list[Change]:
-        """Those that stand at that place."""
+        """The newest change of each row that exists at that position."""
         return [each for each in _newest(self.changes[:stop]) if each.row]
 
-    def rows(self, stop: int | None = None) -> list[Row]:
-        return [json.loads(each.row) for each in self.upserts(stop) if each.row]
+    def rows(self) -> list[Row]:
+        return [json.loads(each.row) for each in self.upserts() if each.row]
 
     def _key_fields(self, key: Any) -> Row:
         return dict(zip(self.schema.key, key if isinstance(key, tuple) else [key], strict=True))
@@ -126,19 +115,16 @@ def _newest(changes: list[Change]) -> list[Change]:
     return list(newest.values())
 
 
-# JOINED: Stands in for a worker: drives one generation of a view, and compares what readers see with the topic.
-
-ORIGIN = Origin("scores", "first", 0)
-
-
 class SimulatedWorker:
+    """Drives one generation of a view, and compares what its readers see with the topic."""
+
     def __init__(self, store: Store, topic: SimulatedTopic, generation: Generation) -> None:
         self.store = store
         self.topic = topic
         self.generation = generation
         self.view: View = store.view(topic.schema)
         self.view.follow(generation, topic.schema)
-        self._place = 0
+        self._position = 0
 
     @classmethod
     def of_new_generation(cls, store: Store, topic: SimulatedTopic, origin: Origin = ORIGIN) -> Self:
@@ -149,34 +135,27 @@ class SimulatedWorker:
         assert len(made) == 1, "create must add one generation, with an id of its own"
         return cls(store, topic, made[0])
 
-    def another(self) -> "SimulatedWorker":
+    def another(self) -> Self:
         """Of the same generation, and at the start of the topic."""
-        return SimulatedWorker(self.store, self.topic, self.generation)
+        return type(self)(self.store, self.topic, self.generation)
 
     def apply(self, batch: Batch) -> None:
         assert self.view.apply(self.generation, batch) == []
 
     def catch_up(self, batch_size: int = 1000) -> None:
-        for start in range(self._place, len(self.topic), batch_size):
+        for start in range(self._position, len(self.topic), batch_size):
             self.apply(self.topic.batch(start, start + batch_size))
-        self._place = len(self.topic)
+        self._position = len(self.topic)
 
     def assert_holds(self, rows: list[Row]) -> None:
         for generation in self.view.generations():
             self.view.make_readable(generation)
-        assert in_order(self.store.read()) == in_order(self.store.expected(rows))
+        assert _in_order(self.store.read()) == _in_order(self.store.expected(rows))
 
     def assert_catches_up(self, batch_size: int = 1000) -> None:
         self.catch_up(batch_size)
         self.assert_holds(self.topic.rows())
 
 
-def at_once(*tasks: Callable[[], object]) -> None:
-    start = threading.Barrier(len(tasks))
-
-    def run(task: Callable[[], object]) -> None:
-        start.wait()
-        task()
-
-    with ThreadPoolExecutor(len(tasks)) as threads:
-        list(threads.map(run, tasks))
+def _in_order(values: Iterable[Any]) -> list[str]:
+    return sorted(json.dumps(value, sort_keys=True, ensure_ascii=False) for value in values)

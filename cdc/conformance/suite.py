@@ -2,9 +2,11 @@
 
 import random
 import re
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
@@ -15,33 +17,29 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from cdc.conformance.harness import (
-    ORIGIN,
-    PARTITIONS,
-    SCORES,
-    SimulatedTopic,
-    SimulatedWorker,
-    Store,
-    at_once,
-    schema_keyed_by,
-)
+from cdc.conformance.harness import ORIGIN, PARTITIONS, SCORES, SimulatedTopic, SimulatedWorker, Store, schema_keyed_by
 from cdc.errors import TransientError
 from cdc.rows import VERSION_LIMIT
-from cdc.schema import Column, Type, ViewSchema
-from cdc.sink import Batch, Inspector, Item, View
-
-# JOINED: However changes arrive, a view ends with the newest of each key.
+from cdc.schema import Column, Schema, Type, ViewSchema
+from cdc.sink import Batch, Inspector, Item, Origin, View
 
 _ODD_TEXTS = [
     *("", " ", "a", "a ", "A", "null", "1", "01", "1.0", '"a"', "a\nb", "a/b?c#d", "%41", "*", "{id}", "..", "\\", ":"),
     *("\u00e9", "e\u0301", "\U0001f600", "x" * 2000, "x" * 2000 + "y"),
 ]
+_RECREATED = replace(ORIGIN, topic_id="second")
+_AHEAD = 2**52
+
+_decode = msgspec.json.Decoder(dict[str, Any], float_hook=Decimal).decode
 
 
-class Delivery:
+class Conformance:
+    """The tests of one view. A test of something optional passes for a sink that does without it."""
+
+    # Delivery: writes are idempotent, so however changes arrive, a view ends with the newest of each key.
+
     def test_rows_are_added_changed_and_deleted(self, store: Store) -> None:
-        topic = SimulatedTopic()
-        worker = SimulatedWorker.of_new_generation(store, topic)
+        topic, worker = _start(store)
         topic.put(1, version=1, points=10)
         topic.put(2, version=2, points=20)
         worker.assert_catches_up()
@@ -53,8 +51,7 @@ class Delivery:
         worker.assert_catches_up()
 
     def test_duplicates_change_nothing(self, store: Store) -> None:
-        topic = SimulatedTopic()
-        worker = SimulatedWorker.of_new_generation(store, topic)
+        topic, worker = _start(store)
         topic.churn(range(1, 60))
         worker.catch_up()
         worker.apply(topic.batch())
@@ -68,18 +65,16 @@ class Delivery:
         SimulatedWorker.of_new_generation(store, topic).assert_catches_up(batch_size=20)
 
     def test_late_batch_of_a_replaced_worker_changes_nothing(self, store: Store) -> None:
-        topic = SimulatedTopic()
+        topic, replaced = _start(store)
         topic.churn(range(1, 100))
-        replaced = SimulatedWorker.of_new_generation(store, topic)
         replaced.another().catch_up()
         replaced.apply(topic.batch(0, 30))
         replaced.assert_holds(topic.rows())
 
     def test_changes_that_come_again_out_of_turn_are_applied_and_move_no_offset(self, store: Store) -> None:
         """As when a dead letter is retried."""
-        topic = SimulatedTopic()
+        topic, worker = _start(store)
         topic.churn(range(1, 60))
-        worker = SimulatedWorker.of_new_generation(store, topic)
         whole = topic.batch()
         worker.apply(replace(whole, changes=whole.changes[::2]))
         offsets = dict(worker.view.offsets(worker.generation) or {})
@@ -88,8 +83,7 @@ class Delivery:
         assert dict(worker.view.offsets(worker.generation) or {}) == offsets
 
     def test_old_write_does_not_undo_a_delete_even_of_a_row_never_seen(self, store: Store) -> None:
-        topic = SimulatedTopic()
-        worker = SimulatedWorker.of_new_generation(store, topic)
+        topic, worker = _start(store)
         topic.put(1, version=1, points=10)
         topic.delete(1, version=4)
         topic.delete(2, version=5)
@@ -101,16 +95,14 @@ class Delivery:
         worker.assert_catches_up(batch_size=1)
 
     def test_versions_from_zero_to_the_limit_are_told_apart(self, store: Store) -> None:
-        topic = SimulatedTopic()
-        worker = SimulatedWorker.of_new_generation(store, topic)
+        topic, worker = _start(store)
         top = [VERSION_LIMIT - below for below in (3, 2, 3, 1, 2, 1)]
         for points, version in enumerate([0, 0, 9, 10, 9, 2**32, *top], start=1):
             topic.put(1, version, points)
             worker.assert_catches_up()
 
     def test_write_that_landed_but_reported_failure_counts_once(self, store: Store) -> None:
-        topic = SimulatedTopic()
-        worker = SimulatedWorker.of_new_generation(store, topic)
+        topic, worker = _start(store)
         topic.churn(range(1, 30))
         worker.catch_up()
         start = len(topic)
@@ -123,9 +115,8 @@ class Delivery:
         worker.assert_holds(topic.rows())
 
     def test_batch_of_which_half_landed_is_completed(self, store: Store) -> None:
-        topic = SimulatedTopic()
+        topic, worker = _start(store)
         topic.churn(range(1, 1500), keys=2000)
-        worker = SimulatedWorker.of_new_generation(store, topic)
         whole = topic.batch()
         if worker.view.offsets(worker.generation) is None:
             worker.apply(replace(whole, changes=whole.changes[1::2]))
@@ -134,8 +125,7 @@ class Delivery:
         worker.another().assert_catches_up(batch_size=len(topic))
 
     def test_two_workers_at_once_end_with_the_newer_ones_rows(self, store: Store) -> None:
-        topic = SimulatedTopic()
-        first = SimulatedWorker.of_new_generation(store, topic)
+        topic, first = _start(store)
         second = first.another()
         for _ in range(15):
             start = len(topic)
@@ -145,13 +135,14 @@ class Delivery:
             older = topic.batch(start)
             for key in keys:
                 topic.put(key, version=2, points=2, team="blue") if key % 4 else topic.delete(key, version=2)
-            at_once(partial(_persist, first, older), partial(_persist, second, topic.batch(start)))
+            _at_once(
+                partial(_apply_with_retries, first, older), partial(_apply_with_retries, second, topic.batch(start))
+            )
             first, second = second, first
         first.assert_holds(topic.rows())
 
     def test_batch_past_its_deadline_is_not_sent(self, store: Store) -> None:
-        topic = SimulatedTopic()
-        worker = SimulatedWorker.of_new_generation(store, topic)
+        topic, worker = _start(store)
         topic.put(1, version=1, points=10)
         with pytest.raises(TransientError):
             worker.apply(replace(topic.batch(), deadline=time.monotonic() - 1))
@@ -159,20 +150,19 @@ class Delivery:
         worker.assert_catches_up()
 
     def test_odd_text_keys_stay_apart(self, store: Store) -> None:
-        _assert_apart(store, SimulatedTopic(schema_keyed_by(id="text")), [*_ODD_TEXTS])
+        _assert_apart(store, schema_keyed_by(id="text"), [*_ODD_TEXTS])
 
     def test_large_integer_keys_stay_apart(self, store: Store) -> None:
-        _assert_apart(store, SimulatedTopic(), [0, 1, -1, 2**53, 2**53 + 1, 2**63 - 2, 2**63 - 1, -(2**63)])
+        _assert_apart(store, SCORES, [0, 1, -1, 2**53, 2**53 + 1, 2**63 - 2, 2**63 - 1, -(2**63)])
 
     def test_composite_keys_stay_apart(self, store: Store) -> None:
         keys: list[object] = [("a", "b"), ("b", "a"), ("ab", ""), ("", "ab"), ("", ""), ("a\\", ":b"), ("a:\\", "b")]
         for mark in ':|/,-_. \\"':
             keys += [(f"a{mark}b", "c"), ("a", f"b{mark}c")]
-        _assert_apart(store, SimulatedTopic(schema_keyed_by(id="text", part="text")), keys)
+        _assert_apart(store, schema_keyed_by(id="text", part="text"), keys)
 
     def test_rows_may_gain_and_lose_a_column(self, store: Store) -> None:
-        topic = SimulatedTopic()
-        worker = SimulatedWorker.of_new_generation(store, topic)
+        topic, worker = _start(store)
         topic.put(1, version=1, points=10)
         topic.schema = replace(SCORES, columns=(*SCORES.columns, Column("note", Type("text", "text"))), id=2)
         worker.view.follow(worker.generation, topic.schema)
@@ -186,41 +176,17 @@ class Delivery:
     def test_shaped_rows_keep_their_identity_and_their_unstored_columns_stay_out(self, store: Store) -> None:
         """After a rename, a key's own fields have their old names. They are in the order of `schema.key`."""
         left_out = (SCORES.columns[0], Column("secret", Type("text", "text")))
-        topic = SimulatedTopic(
-            ViewSchema(SCORES.topic, SCORES.columns, SCORES.key, id=1, left_out=left_out, loose=True)
+        topic, worker = _start(
+            store, ViewSchema(SCORES.topic, SCORES.columns, SCORES.key, id=1, left_out=left_out, loose=True)
         )
-        worker = SimulatedWorker.of_new_generation(store, topic)
         for key in (1, 2):
             row, unstored = b'{"id":%d,"team":"red","points":5}' % key, b'{"id":%d,"secret":"s"}' % key
             topic.append(b'{"was":%d}' % key, key, row, unstored)
         topic.append(b'{"was":1}', 3, None)
         worker.assert_catches_up(batch_size=2)
 
+    # Generations: making, switching and destroying them.
 
-def _assert_apart(store: Store, topic: SimulatedTopic, keys: list[object]) -> None:
-    worker = SimulatedWorker.of_new_generation(store, topic)
-    for number, key in enumerate(keys, start=1):
-        topic.put(key, version=number, points=number)
-    worker.assert_catches_up()
-    for key in keys[::2]:
-        topic.delete(key, version=len(keys) + 1)
-    worker.assert_catches_up()
-
-
-def _persist(worker: SimulatedWorker, batch: Batch) -> None:
-    """A store may answer a race with a failure that passes."""
-    for _ in range(10):
-        with suppress(TransientError):
-            return worker.apply(batch)
-    return worker.apply(batch)
-
-
-# JOINED: Making, switching and destroying the generations of a view.
-
-_RECREATED = replace(ORIGIN, topic_id="second")
-
-
-class Generations:
     def test_first_generation_is_live_and_every_worker_sees_it(self, store: Store) -> None:
         view = store.view(SCORES)
         assert [each for each in view.check(SCORES) if each.level == "error"] == []
@@ -236,7 +202,7 @@ class Generations:
             with suppress(TransientError):
                 view.create(ORIGIN, SCORES, known=[])
 
-        at_once(*(partial(create, store.view(SCORES)) for _ in range(3)))
+        _at_once(*(partial(create, store.view(SCORES)) for _ in range(3)))
         late = store.view(SCORES)
         generations = late.generations()
         assert [each.live for each in generations] == [True]
@@ -245,9 +211,8 @@ class Generations:
 
     def test_readers_keep_the_old_rows_until_the_switch_and_then_have_only_the_new(self, store: Store) -> None:
         old = _filled(store)
-        topic = SimulatedTopic()
+        topic, new = _start(store, origin=_RECREATED)
         topic.put(1, version=10, points=1)
-        new = SimulatedWorker.of_new_generation(store, topic, _RECREATED)
         assert not new.generation.live
         new.catch_up()
         new.assert_holds(old.topic.rows())
@@ -303,9 +268,8 @@ class Generations:
             store.view(SCORES).destroy()
             assert (old.view.generations(), old.view.previous()) == ([], None)
             old.assert_holds([])
-        topic = SimulatedTopic()
+        topic, new = _start(store)
         topic.put(1, version=1, points=7)
-        new = SimulatedWorker.of_new_generation(store, topic)
         assert new.generation.live
         assert new.generation.id != old.generation.id, "workers would go on from the old positions"
         new.assert_catches_up()
@@ -319,31 +283,12 @@ class Generations:
             worker.apply(worker.topic.batch())
         worker.assert_holds([])
 
+    # Offsets, where a store keeps them with its data. Workers trust that all before them has been applied.
 
-def _filled(store: Store) -> SimulatedWorker:
-    topic = SimulatedTopic()
-    for key in (1, 2, 3):
-        topic.put(key, version=10, points=key, team="green" if key == 3 else "red")
-    worker = SimulatedWorker.of_new_generation(store, topic)
-    worker.catch_up()
-    return worker
-
-
-def _switched(store: Store, topic: SimulatedTopic) -> SimulatedWorker:
-    worker = SimulatedWorker.of_new_generation(store, topic, _RECREATED)
-    worker.catch_up()
-    worker.view.activate(worker.generation)
-    return worker
-
-
-# JOINED: Offsets, where a store keeps them with its data. Workers trust that all before them has been applied.
-
-
-class Offsets:
     def test_offsets_follow_the_batches_even_those_with_no_change(self, store: Store) -> None:
-        if (worker := _keeping_offsets(store)) is None:
+        topic, worker = _start(store)
+        if worker.view.offsets(worker.generation) is None:
             return
-        topic = worker.topic
         assert _stored(worker) == topic.offsets(0)
         topic.churn(range(1, 40))
         worker.catch_up()
@@ -355,61 +300,33 @@ class Offsets:
         assert _stored(SimulatedWorker.of_new_generation(store, topic)) == topic.offsets(0)
 
     def test_offsets_do_not_pass_over_writes_that_the_store_has_lost(self, store: Store) -> None:
-        if (worker := _keeping_offsets(store)) is None:
+        topic, worker = _start(store)
+        if worker.view.offsets(worker.generation) is None:
             return
-        worker.topic.churn(range(1, 90), keys=200)
-        worker.apply(worker.topic.batch(0, 30))
+        topic.churn(range(1, 90), keys=200)
+        worker.apply(topic.batch(0, 30))
         with suppress(TransientError):
-            worker.apply(worker.topic.batch(60))
+            worker.apply(topic.batch(60))
         _assert_resumes(worker)
 
     def test_offsets_do_not_pass_the_end_of_a_batch_that_was_cut_short(self, store: Store) -> None:
-        if (worker := _keeping_offsets(store)) is None:
+        topic, worker = _start(store)
+        if worker.view.offsets(worker.generation) is None:
             return
         for requests in range(3):
-            start = len(worker.topic)
-            worker.topic.churn(range(start + 1, start + 1200), keys=5000)
-            whole = worker.topic.batch(start)
+            start = len(topic)
+            topic.churn(range(start + 1, start + 1200), keys=5000)
+            whole = topic.batch(start)
             with suppress(TransientError):
-                worker.apply(_Expiring(whole.changes, whole.spans, whole.deadline, count(requests, -1)))
+                worker.apply(_ExpiringBatch(whole.changes, whole.spans, whole.deadline, count(requests, -1)))
             _assert_resumes(worker)
 
+    # The inspector, where a view has one: `cdc verify` must raise no false alarm, miss no drift, and repair it.
 
-class _Expiring(Batch, frozen=True):
-    requests_left: Iterator[int]
-
-    def require_fresh(self) -> None:
-        if next(self.requests_left) <= 0:
-            raise TransientError("The batch has expired.")
-
-
-def _keeping_offsets(store: Store) -> SimulatedWorker | None:
-    worker = SimulatedWorker.of_new_generation(store, SimulatedTopic())
-    return None if worker.view.offsets(worker.generation) is None else worker
-
-
-def _stored(worker: SimulatedWorker) -> dict[int, int]:
-    return dict.fromkeys(range(PARTITIONS), 0) | dict(worker.view.offsets(worker.generation) or {})
-
-
-def _assert_resumes(worker: SimulatedWorker) -> None:
-    topic = worker.topic
-    worker.apply(topic.between(_stored(worker), topic.offsets(len(topic))))
-    worker.assert_holds(topic.rows())
-
-
-# JOINED: The `Inspector`, where a view has one: `cdc verify` must raise no false alarm, miss no drift, and repair it.
-
-_decode = msgspec.json.Decoder(dict[str, Any], float_hook=Decimal).decode
-_AHEAD = 2**52
-
-
-class Inspection:
     def test_inspector_finds_just_what_it_expects(self, store: Store) -> None:
-        topic = SimulatedTopic(schema_keyed_by(id="text", part="text"))
+        topic, worker = _start(store, schema_keyed_by(id="text", part="text"))
         for number in range(1200):
             topic.put((f"a:{number}", "\\ é"), version=1, points=number, team=f"team {number % 700}")
-        worker = SimulatedWorker.of_new_generation(store, topic)
         if (inspector := _inspector(worker)) is None:
             return
         worker.catch_up()
@@ -419,8 +336,7 @@ class Inspection:
         assert _contents(inspector.fetch(list(expected))) == expected
 
     def test_inspector_fetches_each_write_as_soon_as_it_is_acknowledged(self, store: Store) -> None:
-        topic = SimulatedTopic()
-        worker = SimulatedWorker.of_new_generation(store, topic)
+        topic, worker = _start(store)
         if (inspector := _inspector(worker)) is None:
             return
         topic.put(1, version=1, points=10)
@@ -434,8 +350,7 @@ class Inspection:
         assert _scanned(inspector, worker) == {}
 
     def test_mend_and_a_refresh_undo_versions_that_were_pushed_ahead(self, store: Store) -> None:
-        topic, truth = SimulatedTopic(), SimulatedTopic()
-        worker = SimulatedWorker.of_new_generation(store, topic)
+        (topic, worker), truth = _start(store), SimulatedTopic()
         if (inspector := _inspector(worker)) is None:
             return
         for key, team in enumerate(["changed", "deleted", "untouched"]):
@@ -457,6 +372,76 @@ class Inspection:
         worker.catch_up()
         worker.assert_holds(truth.rows())
         assert _scanned(inspector, worker) == expected
+
+
+def _start(store: Store, schema: Schema = SCORES, origin: Origin = ORIGIN) -> tuple[SimulatedTopic, SimulatedWorker]:
+    """An empty topic, and the worker of a new generation."""
+    topic = SimulatedTopic(schema)
+    return topic, SimulatedWorker.of_new_generation(store, topic, origin)
+
+
+def _at_once(*tasks: Callable[[], object]) -> None:
+    start = threading.Barrier(len(tasks))
+
+    def run(task: Callable[[], object]) -> None:
+        start.wait()
+        task()
+
+    with ThreadPoolExecutor(len(tasks)) as threads:
+        list(threads.map(run, tasks))
+
+
+def _assert_apart(store: Store, schema: Schema, keys: list[object]) -> None:
+    topic, worker = _start(store, schema)
+    for number, key in enumerate(keys, start=1):
+        topic.put(key, version=number, points=number)
+    worker.assert_catches_up()
+    for key in keys[::2]:
+        topic.delete(key, version=len(keys) + 1)
+    worker.assert_catches_up()
+
+
+def _apply_with_retries(worker: SimulatedWorker, batch: Batch) -> None:
+    """A store may answer a race with a transient failure."""
+    for _ in range(10):
+        with suppress(TransientError):
+            return worker.apply(batch)
+    return worker.apply(batch)
+
+
+def _filled(store: Store) -> SimulatedWorker:
+    topic, worker = _start(store)
+    for key in (1, 2, 3):
+        topic.put(key, version=10, points=key, team="green" if key == 3 else "red")
+    worker.catch_up()
+    return worker
+
+
+def _switched(store: Store, topic: SimulatedTopic) -> SimulatedWorker:
+    worker = SimulatedWorker.of_new_generation(store, topic, _RECREATED)
+    worker.catch_up()
+    worker.view.activate(worker.generation)
+    return worker
+
+
+class _ExpiringBatch(Batch, frozen=True):
+    """A batch that passes its deadline after some requests."""
+
+    requests_left: Iterator[int]
+
+    def require_fresh(self) -> None:
+        if next(self.requests_left) <= 0:
+            raise TransientError("The batch has expired.")
+
+
+def _stored(worker: SimulatedWorker) -> dict[int, int]:
+    return dict.fromkeys(range(PARTITIONS), 0) | dict(worker.view.offsets(worker.generation) or {})
+
+
+def _assert_resumes(worker: SimulatedWorker) -> None:
+    topic = worker.topic
+    worker.apply(topic.between(_stored(worker), topic.offsets(len(topic))))
+    worker.assert_holds(topic.rows())
 
 
 def _inspector(worker: SimulatedWorker) -> Inspector | None:

@@ -1,4 +1,7 @@
-"""The demo: the same price changes, with dual writes and then through a pipeline."""
+"""`cdc demo` makes the same two price changes with dual writes, and then through a pipeline.
+
+It uses the stores and the `cdc` command as any application would, and reads back every price that it shows.
+"""
 
 import json
 import multiprocessing
@@ -9,10 +12,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import IO, Literal
 
 import psutil
 import psycopg
@@ -24,61 +27,96 @@ from rich.console import Console
 from cdc.dev.stack import Stack
 from cdc.errors import FatalError
 
-# JOINED: The shop's three stores, as its application writes and reads them.
+_PRODUCT = 999
+_START, _FIRST, _SECOND = 100, 120, 130
 
-PRODUCT = 999
+StoreName = Literal["postgres", "search", "cache"]
 
-
-class Prices(NamedTuple):
-    postgres: int
-    search: int
-    cache: int
+console = Console(highlight=False, soft_wrap=True)
 
 
-class Shop:
-    """`copy` names the index and the cache keys."""
-
-    def __init__(self, addresses: Mapping[str, str], copy: str) -> None:
-        self._database = addresses["DATABASE_URL"]
-        self._search = Elasticsearch(addresses["ELASTICSEARCH_URL"], request_timeout=60)
-        self._cache = redis.Redis.from_url(addresses["REDIS_URL"])
-        self._index = copy
-        self._key = f"{copy}:{PRODUCT}"
-
-    def create_table(self) -> None:
-        with psycopg.connect(self._database) as database:
-            database.execute("CREATE TABLE products (id int PRIMARY KEY, name text NOT NULL, price int NOT NULL)")
-            database.execute("INSERT INTO products VALUES (%s, 'Kettle', 0)", [PRODUCT])
-
-    def write_postgres(self, price: int) -> None:
-        with psycopg.connect(self._database) as database:
-            database.execute("UPDATE products SET price = %s WHERE id = %s", [price, PRODUCT])
-
-    def write_search(self, price: int) -> None:
-        self._search.index(index=self._index, id=str(PRODUCT), document={"price": price})
-
-    def write_cache(self, price: int) -> None:
-        self._cache.hset(self._key, "price", str(price))
-
-    def prices(self) -> Prices:
-        with psycopg.connect(self._database) as database:
-            [(stored,)] = database.execute("SELECT price FROM products WHERE id = %s", [PRODUCT])
-        found = self._search.get(index=self._index, id=str(PRODUCT))["_source"]["price"]
-        return Prices(stored, found, int(self._cache.hget(self._key, "price")))  # type: ignore[arg-type]
-
-    def delete_copies(self) -> None:
-        self._search.indices.delete(index=self._index, ignore_unavailable=True)
-        self._cache.delete(self._key)
+def run_demo(directory: Path | None) -> bool:
+    """True if dual writes went wrong both times, and the pipeline never did."""
+    with _servers_and_database(directory) as addresses:
+        changes = f"from {_START}: A to {_FIRST}, then B to {_SECOND}"
+        console.print(f"\nTwo writers change the price of product {_PRODUCT} {changes}.")
+        dual, piped = _with_dual_writes(addresses), _through_kafka(addresses)
+    score = f"{dual.count(False)} of {len(dual)} with dual writes, {piped.count(False)} of {len(piped)} through Kafka"
+    console.print(f"\n[bold]Left wrong: {score}.")
+    return not any(dual) and all(piped)
 
 
-# JOINED: What the demo needs around it: servers, a database of its own, and the pipeline as a process.
+def _with_dual_writes(addresses: Mapping[str, str]) -> list[bool]:
+    with closing(_Shop(addresses, "dual")) as shop, shop.writer(_FIRST) as a, shop.writer(_SECOND) as b:
+        shop.write(_START, "postgres", "search", "cache")
+        _begin("1. Dual writes, in an unlucky order", shop)
+        a.write("postgres", "cache")
+        _show("A writes Postgres and the cache, and is slow", shop)
+        b.write("postgres", "cache", "search")
+        _show("B writes all three", shop)
+        a.write("search")
+        raced = _end("A's write to search arrives last", shop)
 
-PIPELINE_FILE = Path(__file__).with_name("pipeline.yaml")
+        shop.write(_START, "postgres", "search", "cache")
+        _begin("2. Dual writes, and a writer dies", shop)
+        a.write("postgres", "search", "cache")
+        _show("A writes all three", shop)
+        b.write("postgres", "search")
+        b.close()
+        return [raced, _end("B gets SIGKILL before its write to the cache", shop)]
+
+
+def _through_kafka(addresses: Mapping[str, str]) -> list[bool]:
+    shop = _Shop(addresses, "views")
+    with tempfile.TemporaryFile("w+") as log, closing(_PipelineProcess(addresses, log)) as pipeline:
+        pipeline.start()
+        console.print(f"\nThe pipeline runs. Until the demo ends, its status page is at {pipeline.page_address()}")
+        with shop.writer(_FIRST) as a, shop.writer(_SECOND) as b:
+            shop.write(_START, "postgres")
+            pipeline.wait()
+            _begin("3. Through Kafka: the writers touch only Postgres", shop)
+            a.write("postgres")
+            b.write("postgres")
+            pipeline.wait()
+            raced = _end("A and B commit; `cdc wait`", shop)
+
+            shop.write(_START, "postgres")
+            pipeline.wait()
+            _begin("4. Through Kafka, and everything dies", shop)
+            a.write("postgres")
+            _show(f"A commits, and the pipeline's {pipeline.kill()} processes get SIGKILL", shop)
+            b.write("postgres")
+            b.close()
+            _show("B commits, and gets SIGKILL too", shop)
+            pipeline.start()
+            return [raced, _end("`cdc run` again; `cdc wait`", shop)]
+
+
+def _begin(title: str, shop: "_Shop") -> None:
+    console.print(f"\n[bold]{title:57}{'Postgres':>8}{'search':>8}{'cache':>7}")
+    _show("At first", shop)
+
+
+def _show(step: str, shop: "_Shop") -> tuple[int, int, int]:
+    price, search, cache = shop.prices()
+    colours = ["green" if each == price else "red" for each in (search, cache)]
+    console.print(f"   {step:54}{price:8}[{colours[0]}]{search:8}[/][{colours[1]}]{cache:7}")
+    return price, search, cache
+
+
+def _end(step: str, shop: "_Shop") -> bool:
+    """Whether all three stores agree."""
+    price, search, cache = _show(step, shop)
+    if stale := [f"{name} is left at {held}" for name, held in (("search", search), ("cache", cache)) if held != price]:
+        console.print(f"   [red]Wrong: {', '.join(stale)}, and no write is still to come.")
+    else:
+        console.print(f"   [green]Right: all three hold {price}.")
+    return not stale
 
 
 @contextmanager
-def stage(directory: Path | None) -> Iterator[dict[str, str]]:
-    """Gives the environment that the pipeline file needs. Whatever it starts or makes is gone afterwards."""
+def _servers_and_database(directory: Path | None) -> Iterator[dict[str, str]]:
+    """Gives the environment that demo.yaml needs. Whatever it starts or makes is gone afterwards."""
     with ExitStack() as undo:
         stack = Stack(directory or Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="headrace-demo-"))))
         if directory is None:
@@ -90,33 +128,98 @@ def stage(directory: Path | None) -> Iterator[dict[str, str]]:
         admin = undo.enter_context(psycopg.connect(stack.postgres.address, autocommit=True))
         admin.execute(f"CREATE DATABASE {name}".encode())
         undo.callback(admin.execute, f"DROP DATABASE {name} WITH (FORCE)".encode())
-        yield {
-            **stack.addresses(),
-            "DATABASE_URL": make_conninfo(stack.postgres.address, dbname=name),
-            "DEMO_NAME": name,
-        }
+        url = make_conninfo(stack.postgres.address, dbname=name)
+        with psycopg.connect(url) as database:
+            database.execute("CREATE TABLE products (id int PRIMARY KEY, name text NOT NULL, price int NOT NULL)")
+            database.execute("INSERT INTO products VALUES (%s, 'Kettle', 0)", [_PRODUCT])
+        yield stack.addresses() | {"DATABASE_URL": url, "DEMO_NAME": name}
 
 
-class RunningPipeline:
-    def __init__(self, addresses: Mapping[str, str]) -> None:
-        self._environment = {**os.environ, **addresses}
-        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115  (closed by `destroy`)
+class _Shop:
+    """The shop's three stores, as its application writes and reads them. The suffix names its index and its keys."""
+
+    def __init__(self, addresses: Mapping[str, str], suffix: str) -> None:
+        self._addresses, self._suffix = addresses, suffix
+        self._search = Elasticsearch(addresses["ELASTICSEARCH_URL"], request_timeout=60)
+        self._cache = redis.Redis.from_url(addresses["REDIS_URL"])
+        self._index = f"{addresses['DEMO_NAME']}-{suffix}"
+        self._key = f"{self._index}:{_PRODUCT}"
+
+    def writer(self, price: int) -> "closing[_WriterProcess]":
+        return closing(_WriterProcess(self._addresses, self._suffix, price))
+
+    def write(self, price: int, *stores: StoreName) -> None:
+        for store in stores:
+            if store == "search":
+                self._search.index(index=self._index, id=str(_PRODUCT), document={"price": price})
+            elif store == "cache":
+                self._cache.hset(self._key, "price", str(price))
+            else:
+                with psycopg.connect(self._addresses["DATABASE_URL"]) as database:
+                    database.execute("UPDATE products SET price = %s WHERE id = %s", [price, _PRODUCT])
+
+    def prices(self) -> tuple[int, int, int]:
+        with psycopg.connect(self._addresses["DATABASE_URL"]) as database:
+            [(stored,)] = database.execute("SELECT price FROM products WHERE id = %s", [_PRODUCT])
+        found = self._search.get(index=self._index, id=str(_PRODUCT))["_source"]["price"]
+        return stored, found, int(self._cache.hget(self._key, "price"))  # type: ignore[arg-type]
+
+    def close(self) -> None:
+        """Deletes the index and the key."""
+        self._search.indices.delete(index=self._index, ignore_unavailable=True)
+        self._cache.delete(self._key)
+
+
+class _WriterProcess:
+    """A process of the shop's application, which writes its price when told to. Closing it sends SIGKILL."""
+
+    def __init__(self, addresses: Mapping[str, str], suffix: str, price: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._orders, theirs = context.Pipe()
+        self._process = context.Process(target=_take_orders, args=(theirs, addresses, suffix, price), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def write(self, *stores: StoreName) -> None:
+        self._orders.send(stores)
+        self._orders.recv()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+def _take_orders(orders: Connection, addresses: Mapping[str, str], suffix: str, price: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the demo, which then ends this process
+    shop = _Shop(addresses, suffix)
+    while True:
+        shop.write(price, *orders.recv())
+        orders.send("done")
+
+
+class _PipelineProcess:
+    """`cdc run` on demo.yaml. Closing it destroys the pipeline."""
+
+    def __init__(self, addresses: Mapping[str, str], log: IO[str]) -> None:
+        self._environment = {**os.environ, **addresses, "CDC_CONFIG": str(Path(__file__).with_name("demo.yaml"))}
+        self._log = log
         self._supervisor: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
-        self._supervisor = subprocess.Popen(_cdc("run"), env=self._environment, stdout=self._log, stderr=self._log)
+        command = [sys.executable, "-m", "cdc", "run"]
+        self._supervisor = subprocess.Popen(command, env=self._environment, stdout=self._log, stderr=self._log)
+        self.wait()
 
     def page_address(self) -> str | None:
-        """Of the status page, as the newest `cdc run` logged it."""
-        log = os.pread(self._log.fileno(), 1 << 24, 0)  # without moving the place at which the pipeline writes
+        log = os.pread(self._log.fileno(), 1 << 24, 0)  # without moving the position at which the pipeline writes
         addresses = [json.loads(line)["url"] for line in log.splitlines() if b'"Serving the status page"' in line]
         return addresses[-1] if addresses else None
 
     def wait(self) -> None:
-        self._command("wait", "--timeout", "120")
+        self._cdc("wait", "--timeout", "120")
 
     def kill(self) -> int:
-        """SIGKILL to every process of the pipeline. Returns how many there were."""
+        """Sends SIGKILL to every process of the pipeline, and returns how many there were."""
         assert self._supervisor
         supervisor = psutil.Process(self._supervisor.pid)
         supervisor.suspend()  # so that it restarts none
@@ -126,170 +229,14 @@ class RunningPipeline:
         self._supervisor.wait()
         return len(processes)
 
-    def destroy(self) -> None:
-        with self._log:
-            if self._supervisor:
-                self._supervisor.terminate()
-                self._supervisor.wait()
-            self._command("destroy", "--yes", "--topics", "--views")
+    def close(self) -> None:
+        if self._supervisor:
+            self._supervisor.terminate()
+            self._supervisor.wait()
+        self._cdc("destroy", "--yes", "--topics", "--views")
 
-    def _command(self, *arguments: str) -> None:
-        done = subprocess.run(_cdc(*arguments), env=self._environment, capture_output=True, text=True)
-        if done.returncode:
+    def _cdc(self, *arguments: str) -> None:
+        command = [sys.executable, "-m", "cdc", *arguments]
+        if (done := subprocess.run(command, env=self._environment, capture_output=True, text=True)).returncode:
             self._log.seek(0)
             raise FatalError(f"`cdc {arguments[0]}` failed: {done.stderr}", f"The pipeline's log:\n{self._log.read()}")
-
-
-def _cdc(*arguments: str) -> list[str]:
-    return [sys.executable, "-m", "cdc", *arguments, "-c", str(PIPELINE_FILE)]
-
-
-# JOINED: A writer of the shop's application: a process of its own, which makes each write when told to.
-
-Store = Literal["postgres", "search", "cache"]
-
-
-class ShopWriter:
-    def __init__(self, addresses: Mapping[str, str], copy: str, price: int) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._orders, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, dict(addresses), copy, price), daemon=True)
-        self._process.start()
-        theirs.close()
-
-    def write(self, *stores: Store) -> None:
-        for store in stores:
-            self._orders.send(store)
-            self._orders.recv()
-
-    def kill(self) -> None:
-        self._process.kill()
-        self._process.join()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.kill()
-
-
-def _serve(orders: Connection, addresses: Mapping[str, str], copy: str, price: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the demo, which then ends us
-    shop = Shop(addresses, copy)
-    writes = {"postgres": shop.write_postgres, "search": shop.write_search, "cache": shop.write_cache}
-    while True:
-        writes[orders.recv()](price)
-        orders.send("done")
-
-
-# JOINED: The same two price changes, made with dual writes and then through the log. Every price shown is read back.
-
-START, FIRST, SECOND = 100, 120, 130
-
-console = Console(highlight=False, soft_wrap=True)
-
-
-def run_demo(directory: Path | None) -> bool:
-    """True if dual writes went wrong both times, and the log never did."""
-    with stage(directory) as addresses:
-        console.print(
-            f"\nTwo writers change the price of product {PRODUCT} from {START}: A to {FIRST}, then B to {SECOND}."
-        )
-        Shop(addresses, "").create_table()
-        dual = _with_dual_writes(addresses)
-        logged = _through_the_log(addresses)
-    drifted = sum(not _agree(prices) for prices in dual)
-    wrong = sum(not _agree(prices) for prices in logged)
-    console.print(
-        f"\n[bold]Left wrong: {drifted} of {len(dual)} with dual writes, {wrong} of {len(logged)} through the log."
-    )
-    return drifted == len(dual) and not wrong
-
-
-def _with_dual_writes(addresses: Mapping[str, str]) -> list[Prices]:
-    copy = f"{addresses['DEMO_NAME']}-dual"
-    shop = Shop(addresses, copy)
-
-    def begin(title: str) -> None:
-        for write in (shop.write_postgres, shop.write_search, shop.write_cache):
-            write(START)
-        _begin(title, shop)
-
-    try:
-        with ShopWriter(addresses, copy, FIRST) as a, ShopWriter(addresses, copy, SECOND) as b:
-            begin("1. Dual writes, in an unlucky order")
-            a.write("postgres", "cache")
-            _show("A writes Postgres and the cache, and is slow", shop)
-            b.write("postgres", "cache", "search")
-            _show("B writes all three", shop)
-            a.write("search")
-            raced = _end("A's write to search arrives last", shop)
-
-            begin("2. Dual writes, and a writer dies")
-            a.write("postgres", "search", "cache")
-            _show("A writes all three", shop)
-            b.write("postgres", "search")
-            b.kill()
-            return [raced, _end("B gets SIGKILL before its write to the cache", shop)]
-    finally:
-        shop.delete_copies()
-
-
-def _through_the_log(addresses: Mapping[str, str]) -> list[Prices]:
-    copy = f"{addresses['DEMO_NAME']}-log"
-    shop = Shop(addresses, copy)
-    pipeline = RunningPipeline(addresses)
-
-    def begin(title: str) -> None:
-        shop.write_postgres(START)
-        pipeline.wait()
-        _begin(title, shop)
-
-    try:
-        pipeline.start()
-        pipeline.wait()
-        console.print(f"\nThe pipeline runs. Until the demo ends, its status page is at {pipeline.page_address()}")
-        with ShopWriter(addresses, copy, FIRST) as a, ShopWriter(addresses, copy, SECOND) as b:
-            begin("3. Through the log: the writers touch only Postgres")
-            a.write("postgres")
-            b.write("postgres")
-            pipeline.wait()
-            raced = _end("A and B commit; `cdc wait`", shop)
-
-            begin("4. Through the log, and everything dies")
-            a.write("postgres")
-            _show(f"A commits, and the pipeline's {pipeline.kill()} processes get SIGKILL", shop)
-            b.write("postgres")
-            b.kill()
-            _show("B commits, and gets SIGKILL too", shop)
-            pipeline.start()
-            pipeline.wait()
-            return [raced, _end("`cdc run` again; `cdc wait`", shop)]
-    finally:
-        pipeline.destroy()
-
-
-def _begin(title: str, shop: Shop) -> None:
-    console.print(f"\n[bold]{title:57}{'Postgres':>8}{'search':>8}{'cache':>7}")
-    _show("At first", shop)
-
-
-def _show(step: str, shop: Shop) -> Prices:
-    prices = shop.prices()
-    search, cache = ("green" if price == prices.postgres else "red" for price in prices[1:])
-    console.print(f"   {step:54}{prices.postgres:8}[{search}]{prices.search:8}[/][{cache}]{prices.cache:7}")
-    return prices
-
-
-def _end(step: str, shop: Shop) -> Prices:
-    prices = _show(step, shop)
-    stale = [f"{store} is left at {price}" for store, price in prices._asdict().items() if price != prices.postgres]
-    if stale:
-        console.print(f"   [red]Wrong: {', '.join(stale)}, and no write is still to come.")
-    else:
-        console.print(f"   [green]Right: all three hold {prices.postgres}.")
-    return prices
-
-
-def _agree(prices: Prices) -> bool:
-    return prices.postgres == prices.search == prices.cache

@@ -11,9 +11,9 @@ sinks:
     type: elasticsearch
     url: ${ELASTICSEARCH_URL}
     views:
-      products: {from: products, index: "${DEMO_NAME}-log"}
+      products: {from: products, index: "${DEMO_NAME}-views"}
   cache:
     type: redis
     url: ${REDIS_URL}
     views:
-      product: {from: products, as: hash, key: "${DEMO_NAME}-log:{id}"}
+      product: {from: products, as: hash, key: "${DEMO_NAME}-views:{id}"}

@@ -1,7 +1,6 @@
 """Configures, starts and stops each local server."""
 
 import base64
-import http.client
 import os
 import pwd
 import random
@@ -15,7 +14,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -24,29 +23,28 @@ import psutil
 from cdc import packages
 from cdc.errors import FatalError
 
-# JOINED: One local server process: its folder, its ports, starting and stopping.
-
 LOOPBACK = "127.0.0.1"
-START_SECONDS = 180
-STOP_SECONDS = 60
+_START_SECONDS, _STOP_SECONDS = 180, 60
+# Small heaps and the quick compiler: these servers share a laptop, and should start fast.
+JVM_OPTIONS = ["-Xms512m", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-Djava.net.preferIPv4Stack=true"]
+JVM_OPTIONS += ["-XX:+UseTransparentHugePages"] if sys.platform == "linux" else []
+KAFKA_JVM_OPTIONS = [*JVM_OPTIONS, "-XX:+UseSerialGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
+# The optimising compiler pays for itself within minutes, and sooner if it inlines little.
+_OPTIMISING = ["-XX:TieredStopAtLevel=4", "-XX:MaxInlineLevel=3", "-XX:FreqInlineSize=70", "-XX:InlineSmallCode=500"]
 
 Command = Sequence[str | Path]
 
 
-def server_account() -> pwd.struct_passwd | None:
-    """Whom to run servers as, if not ourselves: Postgres and Elasticsearch refuse root."""
-    return pwd.getpwnam("nobody") if os.geteuid() == 0 else None
-
-
 class Server(ABC):
-    """Keeps all its state in one folder, so any later process can stop it or start it again."""
+    """One server's process. All its state is in one folder, so any later process can stop it or start it again."""
 
     name: ClassVar[str]
-    variable: ClassVar[str]
+    variable: ClassVar[str]  # of the environment, which holds its address
     stop_signal: ClassVar[signal.Signals] = signal.SIGTERM
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, settings: Mapping[str, Any] | None = None) -> None:
         self.directory = directory
+        self.settings = dict(settings or {})
         self.log = directory / "server.log"
         self._pid_file = directory / "pid"
 
@@ -75,7 +73,7 @@ class Server(ABC):
         self._pid_file.write_text(f"{child.pid} {child.create_time()}")
 
     def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
+        deadline = time.monotonic() + _START_SECONDS
         while not self.answers():
             if not self.process() or time.monotonic() > deadline:
                 ending = self.log.read_text(errors="replace").splitlines()[-10:]
@@ -91,7 +89,7 @@ class Server(ABC):
             return
         family = [process, *process.children(recursive=True)]
         process.send_signal(how or self.stop_signal)
-        deadline = time.monotonic() + (0 if how == signal.SIGKILL else STOP_SECONDS)
+        deadline = time.monotonic() + (0 if how == signal.SIGKILL else _STOP_SECONDS)
         while family := [member for member in family if _is_alive(member)]:
             if time.monotonic() >= deadline:
                 for member in family:
@@ -127,12 +125,12 @@ class Server(ABC):
 
     def make_directory(self, path: Path) -> Path:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return _hand_over(path)
+        return _give_to_server_account(path)
 
     def write(self, name: str, text: str) -> Path:
         path = self.directory / name
         path.write_text(text)
-        return _hand_over(path)
+        return _give_to_server_account(path)
 
     def _launch_options(self) -> dict[str, Any]:
         environment = {"PATH": os.defpath, "HOME": str(self.directory), "LANG": "C.UTF-8", **self.environment()}
@@ -142,49 +140,9 @@ class Server(ABC):
         return options
 
 
-def _hand_over(path: Path) -> Path:
-    if account := server_account():
-        os.chown(path, account.pw_uid, account.pw_gid)
-    return path
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        # A killed JVM shows as a zombie while its other threads still hold its ports.
-        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
-    except psutil.NoSuchProcess:
-        return False
-
-
-def _free_port() -> int:
-    while True:
-        # Below the ephemeral range, where an outgoing connection could take it while the server is down.
-        port = random.SystemRandom().randrange(20000, 32000)
-        with socket.socket() as probe, suppress(OSError):
-            probe.bind((LOOPBACK, port))
-            _reserve(probe)
-            return port
-
-
-def _reserve(bound: socket.socket) -> None:
-    """Leaves its port in TIME_WAIT, so that it does not look free until its server is up. Servers may bind it still."""
-    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    bound.listen()
-    with socket.create_connection(bound.getsockname()):
-        bound.accept()[0].close()
-
-
-# JOINED: How each server is configured and probed.
-
-# Small heaps and the quick compiler: these servers share a laptop, and should start fast.
-JVM_OPTIONS = ["-Xms512m", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-Djava.net.preferIPv4Stack=true"]
-JVM_OPTIONS += ["-XX:+UseTransparentHugePages"] if sys.platform == "linux" else []
-KAFKA_JVM_OPTIONS = [*JVM_OPTIONS, "-XX:+UseSerialGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
-# The optimising compiler pays for itself within minutes, and sooner if it inlines little.
-_OPTIMISING = ["-XX:TieredStopAtLevel=4", "-XX:MaxInlineLevel=3", "-XX:FreqInlineSize=70", "-XX:InlineSmallCode=500"]
-
-
 class Postgres(Server):
+    """A Postgres that is set up for logical replication."""
+
     name = "postgres"
     variable = "DATABASE_URL"
     stop_signal = signal.SIGINT  # a fast shutdown; SIGTERM waits for every client to leave
@@ -192,9 +150,8 @@ class Postgres(Server):
     def __init__(
         self, directory: Path, major: int = packages.POSTGRES_MAJOR, settings: Mapping[str, str] | None = None
     ) -> None:
-        super().__init__(directory)
+        super().__init__(directory, settings)
         self.data = directory / "data"
-        self.settings = dict(settings or {})
         existing = self.data / "PG_VERSION"
         self.major = int(existing.read_text()) if existing.exists() else major
 
@@ -229,12 +186,13 @@ class Postgres(Server):
 
 
 class KafkaBroker(Server):
+    """A Kafka cluster of one node. A `lasting` one starts more slowly and then runs faster."""
+
     name = "kafka"
     variable = "KAFKA_BROKERS"
 
     def __init__(self, directory: Path, settings: Mapping[str, object] | None = None, lasting: bool = False) -> None:
-        super().__init__(directory)
-        self.settings = dict(settings or {})
+        super().__init__(directory, settings)
         self._options = [*KAFKA_JVM_OPTIONS, *_OPTIMISING] if lasting else KAFKA_JVM_OPTIONS
 
     @property
@@ -277,11 +235,9 @@ class KafkaBroker(Server):
 
 
 class SearchServer(Server):
-    prefix: ClassVar[str]  # of the variables that its start script reads
+    """What Elasticsearch and OpenSearch have in common."""
 
-    def __init__(self, directory: Path, settings: Mapping[str, str] | None = None) -> None:
-        super().__init__(directory)
-        self.settings = dict(settings or {})
+    prefix: ClassVar[str]  # of the variables that its start script reads
 
     @property
     def address(self) -> str:
@@ -318,15 +274,13 @@ class SearchServer(Server):
         return [home / "bin" / self.name]
 
     def answers(self) -> bool:
-        try:
-            with closing(http.client.HTTPConnection(LOOPBACK, self.port(), timeout=5)) as connection:
-                connection.request("GET", "/_cluster/health?wait_for_status=yellow&timeout=1s")
-                return connection.getresponse().status == 200
-        except (OSError, http.client.HTTPException):
-            return False
+        request = b"GET /_cluster/health?wait_for_status=yellow&timeout=1s HTTP/1.0\r\n\r\n"
+        return _reply(self.port(), request).split()[1:2] == [b"200"]
 
 
 class Elasticsearch(SearchServer):
+    """An Elasticsearch of one node, without security."""
+
     name = "elasticsearch"
     variable = "ELASTICSEARCH_URL"
     prefix = "ES"
@@ -337,6 +291,8 @@ class Elasticsearch(SearchServer):
 
 
 class OpenSearch(SearchServer):
+    """An OpenSearch of one node."""
+
     name = "opensearch"
     variable = "OPENSEARCH_URL"
     prefix = "OPENSEARCH"
@@ -347,6 +303,8 @@ class OpenSearch(SearchServer):
 
 
 class Redis(Server):
+    """A Redis, or a Valkey."""
+
     name = "redis"
     variable = "REDIS_URL"
     options: Sequence[str] = ()
@@ -365,9 +323,40 @@ class Redis(Server):
 
 
 def _reply(port: int, request: bytes) -> bytes:
+    with suppress(OSError), socket.create_connection((LOOPBACK, port), timeout=5) as connection:
+        connection.sendall(request)
+        return connection.recv(4096)
+    return b""
+
+
+def server_account() -> pwd.struct_passwd | None:
+    """Whom to run servers as, if not ourselves: Postgres and Elasticsearch refuse root."""
+    return pwd.getpwnam("nobody") if os.geteuid() == 0 else None
+
+
+def _give_to_server_account(path: Path) -> Path:
+    if account := server_account():
+        os.chown(path, account.pw_uid, account.pw_gid)
+    return path
+
+
+def _is_alive(process: psutil.Process) -> bool:
     try:
-        with socket.create_connection((LOOPBACK, port), timeout=2) as connection:
-            connection.sendall(request)
-            return connection.recv(4096)
-    except OSError:
-        return b""
+        # A killed JVM shows as a zombie while its other threads still hold its ports.
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _free_port() -> int:
+    while True:
+        # Below the ephemeral range, where an outgoing connection could take it while the server is down.
+        port = random.SystemRandom().randrange(20000, 32000)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind((LOOPBACK, port))
+            # Leave it in TIME_WAIT, so that it does not look free until its server is up. A server can still bind it.
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.listen()
+            with socket.create_connection((LOOPBACK, port)):
+                probe.accept()[0].close()
+            return port

@@ -1,4 +1,4 @@
-"""The servers together, under one folder."""
+"""Starts and stops the servers of `cdc dev up` together."""
 
 import shutil
 import stat
@@ -13,6 +13,8 @@ from cdc.errors import FatalError
 
 
 class Stack:
+    """The local servers whose data is under one folder."""
+
     def __init__(self, directory: Path, postgres_major: int = packages.POSTGRES_MAJOR) -> None:
         self.directory = directory.resolve()
         self.env_file = self.directory / "env"
@@ -57,9 +59,8 @@ class Stack:
         except OSError as error:
             remedy = "Name another folder with --dir."
             if account := server_account():
-                remedy += (
-                    f" The servers run as {account.pw_name}, who must be able to read {packages.cache_directory()}."
-                )
+                cache = packages.cache_directory()
+                remedy += f" The servers run as {account.pw_name}, who must be able to read {cache}."
             raise FatalError(f"Cannot start servers in {self.directory}: {error}.", remedy) from None
 
     def _start_missing(self, opensearch: bool) -> None:

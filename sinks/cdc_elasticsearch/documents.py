@@ -1,43 +1,126 @@
-"""Turns changes into documents: where each one goes, and what it holds."""
+"""Turns a change into a document: its id, its routing, and a source with each value as its field takes it.
+
+Conversions follow the mapping that the index really has. A value that is not what a conversion expects, such as one
+that a transform has made, is left as it is.
+"""
 
 import hashlib
-from functools import lru_cache
+import math
+import re
+import struct
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Raw, Struct
+from more_itertools import sliced
+from msgspec import Raw
 
-from cdc import Change, Kind, Schema
-from cdc.rows import KeyText, decode_row, joined_key, key_parts, text_of
-from cdc_elasticsearch.mappings import renamed_fields
+from cdc import Change, Column, Kind, Schema, Type
+from cdc.rows import NULL, KeyText, decode_row, joined_key, key_parts, text_of
+from cdc_elasticsearch.client import DocumentAddress
+from cdc_elasticsearch.index_mapping import IndexMapping
+from cdc_elasticsearch.mappings import DEGREE_SRIDS, FLAT_TYPES, MAX_KEYWORD, Field, Fields, is_object, renamed_fields
 
-MAX_ID_BYTES = 512
+_MAX_ID_BYTES = 512
 _HASHED = "sha256:"
-_decode_place = msgspec.json.Decoder(tuple[str, str | None]).decode
+_NUMBERS = ("double", "float", "half_float", "scaled_float", "long", "integer", "short", "byte")
+_ON_EARTH, _ON_A_PLANE = ("geo_point", "geo_shape"), ("point", "shape", "xy_point", "xy_shape")
+_LAST_AND_FIRST = {b'"infinity"': b'"9999-12-31T23:59:59.999Z"', b'"-infinity"': b'"-9999-01-01T00:00:00Z"'}
+_NO_BOUND = (NULL, b'"infinity"', b'"-infinity"', b'"Infinity"', b'"-Infinity"', b'"NaN"')
+_RANGE_FIELDS = {"lower", "upper", "lower_inc", "upper_inc", "empty"}
+_DURATION = re.compile(r'"P(?:#Y)?(?:#M)?(?:#D)?(?:T(?:#H)?(?:#M)?(?:#S)?)?"'.replace("#", r"(-?[\d.]+)"))
+_SECONDS = (360 * 86400, 30 * 86400, 86400, 3600, 60, 1)  # as Postgres compares intervals
+_WKB = re.compile(rb'"(0[01][0-9A-Fa-f]{16,})"')
+_PLAIN_POINT = re.compile(rb'"\((-?\d[\d.e+-]*,-?\d[\d.e+-]*)\)"')
+_UNREADABLE = (ValueError, ArithmeticError, RecursionError, msgspec.DecodeError, struct.error)
+_SHAPES = ("Point", "LineString", "Polygon", "MultiPoint", "MultiLineString", "MultiPolygon", "GeometryCollection")
+_HAS_Z, _HAS_M, _HAS_SRID = 1 << 31, 1 << 30, 1 << 29
+# In a flattened field a path and its value make one term, which has at most 32766 bytes with the field's own name.
+_MAX_TERM_BYTES = 24_000
+_MAX_PATH_BYTES = 4000
+_PIECE_CHARACTERS = 4000
+_NUL = b"\\u0000"  # Elasticsearch refuses it in a key
+
+_encode = msgspec.json.Encoder().encode
+_decode_array = msgspec.json.Decoder(list[Raw]).decode
 _renamed_in_row = lru_cache(256)(renamed_fields)
 
 
-class DocumentAddress(Struct, frozen=True, gc=False):
-    """Only both together name a document: each shard can hold one with the same id."""
-
-    id: str
-    routing: str | None = None
-
-    @property
-    def name(self) -> str:
-        """The id alone, or else `["id","routing"]`."""
-        if self.routing is None and not self.id.startswith('["'):
-            return self.id
-        return msgspec.json.encode((self.id, self.routing)).decode()
-
-    @classmethod
-    def named(cls, name: str) -> "DocumentAddress":
-        return cls(*_decode_place(name)) if name.startswith('["') else cls(name)
+class WouldBeTruncated(Exception):
+    """The server would index the value without its fraction, and say nothing."""
 
 
-def document_id(key_text: str) -> str:
+class DocumentBuilder:
+    """Builds the documents of one index."""
+
+    def __init__(self, mapping: IndexMapping, routing: str | None) -> None:
+        self.routing = routing
+        self._mapping = mapping
+        self._is_dynamic: bool | None = None
+        self._schemas: dict[int, _PreparedSchema] = {}
+
+    def prepare_mapping(self, changes: Sequence[Change]) -> None:
+        """Adds the fields that the server would map wrongly if it met them in these rows."""
+        if self._is_dynamic is None:
+            self._is_dynamic = self._mapping.uses_our_dynamic_templates()
+        if self._is_dynamic and self._mapping.map_large_integers([change.row for change in changes if change.row]):
+            self._schemas.clear()
+
+    def address(self, change: Change) -> DocumentAddress:
+        """A row with NULL or "" to route by is routed by its id, as if the view had no `routing`."""
+        prepared = self._prepared(change.schema)
+        routing = self.routing and prepared.text_in(change, self.routing)
+        return DocumentAddress(_document_id(prepared.key_text(change.key)), _document_id(routing) if routing else None)
+
+    def source(self, schema: Schema, row: bytes, convert: bool = True) -> bytes:
+        """Raises `WouldBeTruncated`, unless told not to `convert` the values."""
+        prepared = self._prepared(schema)
+        if convert and prepared.conversion:
+            row = _apply(prepared.conversion, row)
+        renamed = _renamed_in_row(tuple(decode_row(row))) if schema.open else prepared.renamed
+        return _encode({renamed.get(name, name): value for name, value in decode_row(row).items()}) if renamed else row
+
+    def can_move(self, schema: Schema) -> bool:
+        """Whether a row's shard depends on more than its key."""
+        return self.routing is not None and self.routing not in schema.key
+
+    def _prepared(self, schema: Schema) -> "_PreparedSchema":
+        prepared = self._schemas.get(schema.id)
+        if prepared is None or (prepared.schema is not schema and prepared.schema != schema):
+            prepared = self._schemas[schema.id] = _PreparedSchema(schema, self._mapping)
+        prepared.schema = schema  # so that the next row needs no comparison
+        return prepared
+
+
+class _PreparedSchema:
+    """What is worked out once for a schema, and not for each row."""
+
+    def __init__(self, schema: Schema, mapping: IndexMapping) -> None:
+        self.schema = schema
+        self.key_text = KeyText(schema)
+        self.renamed = renamed_fields(column.name for column in schema.columns)
+        self._key_kinds = [kind for _, kind in schema.key_kinds]
+        self._kinds = {column.name: column.type.kind for column in schema.usable_columns}
+        self._mapping = mapping
+
+    @cached_property
+    def conversion(self) -> "_Conversion | None":
+        """Of a whole row, whose columns have yet to be renamed."""
+        return _object_conversion(self.schema.columns, self._mapping.fields_for(self.schema), "", self.schema.open)
+
+    def text_in(self, change: Change, column: str) -> str | None:
+        if column in self.schema.key:
+            return key_parts(change.key, self._key_kinds)[self.schema.key.index(column)]
+        values: dict[str, Raw] = decode_row(change.row or b"{}") | decode_row(change.unstored or b"{}")
+        return text_of(values[column], self._kinds.get(column, "text")) if column in values else None
+
+
+def _document_id(key_text: str) -> str:
     """Hashed where Elasticsearch would refuse it, and where it could be taken for a hashed one."""
     encoded = key_text.encode()
-    if 0 < len(encoded) <= MAX_ID_BYTES and not key_text.startswith(_HASHED):
+    if 0 < len(encoded) <= _MAX_ID_BYTES and not key_text.startswith(_HASHED):
         return key_text
     return _HASHED + hashlib.sha256(encoded).hexdigest()
 
@@ -46,51 +129,198 @@ def possible_ids(key: bytes) -> set[str]:
     """For a key whose schema is not at hand. A JSON column's strings keep their quotes in an id."""
     kinds: tuple[Kind, ...] = ("text", "json")
     spellings = (key_parts(key, [kind] * len(decode_row(key))) for kind in kinds)
-    return {document_id(joined_key(parts)) for parts in spellings}
+    return {_document_id(joined_key(parts)) for parts in spellings}
 
 
-class _SchemaFacts:
-    """Worked out once, and not for each row."""
+class _Conversion(NamedTuple):
+    """How to rewrite the JSON of one field's values."""
 
-    def __init__(self, schema: Schema, routing: str | None) -> None:
-        self.schema = schema
-        self.key_text = KeyText(schema)
-        self.key_kinds = [kind for _, kind in schema.key_kinds]
-        self.renamed = renamed_fields(column.name for column in schema.columns)
-        kinds = {column.name: column.type.kind for column in schema.usable_columns}
-        self.routing_kind = kinds.get(routing or "", "text")
+    convert: Callable[[bytes], bytes]  # of one value: never an array, nor null
+    triggers: frozenset[bytes] = frozenset({b""})  # JSON that holds none of these needs no converting
 
 
-class DocumentBuilder:
-    def __init__(self, routing: str | None) -> None:
-        self._routing = routing
-        self.are_routed = routing is not None
-        self._facts: dict[int, _SchemaFacts] = {}
+def _object_conversion(columns: Sequence[Column], fields: Fields, path: str, is_open: bool) -> _Conversion | None:
+    """Of a record, whose members it also renames, or with no path of a whole row."""
+    names = renamed_fields((column.name for column in columns), inner=bool(path))
+    renamed = names if path else {}
+    types: dict[str, Type | None] = dict.fromkeys(fields) | {column.name: column.type for column in columns}
+    inner = {
+        name: conversion
+        for name, of in types.items()
+        if (field := _field_at(fields, names.get(name, name).split(".")))
+        and (conversion := _conversion_of(of, field, path + name, is_open))
+    }
 
-    def can_move(self, schema: Schema) -> bool:
-        """Whether a row's shard depends on more than its key."""
-        return self._routing is not None and self._routing not in schema.key
+    def convert(value: bytes) -> bytes:
+        members = decode_row(value)
+        made = {name: Raw(_apply(each, bytes(members[name]))) for name, each in inner.items() if name in members}
+        if not renamed and all(each == members[name] for name, each in made.items()):
+            return value
+        return _encode({renamed.get(name, name): each for name, each in (members | made).items()})
 
-    def place(self, change: Change) -> DocumentAddress:
-        """A row with NULL or "" to route by is routed by its id, as if the view had no `routing`."""
-        facts = self._facts_of(change.schema)
-        routing = self._routing and self._routing_text(change, facts, self._routing)
-        return DocumentAddress(document_id(facts.key_text(change.key)), document_id(routing) if routing else None)
+    if renamed:
+        return _Conversion(convert)
+    triggers = frozenset(trigger for each in inner.values() for trigger in each.triggers)
+    return _Conversion(convert, triggers) if inner else None
 
-    def source(self, schema: Schema, row: bytes) -> bytes:
-        renamed = _renamed_in_row(tuple(decode_row(row))) if schema.open else self._facts_of(schema).renamed
-        if not renamed:
-            return row
-        return msgspec.json.encode({renamed.get(name, name): value for name, value in decode_row(row).items()})
 
-    def _routing_text(self, change: Change, facts: _SchemaFacts, column: str) -> str | None:
-        if column in change.schema.key:
-            return key_parts(change.key, facts.key_kinds)[change.schema.key.index(column)]
-        values: dict[str, Raw] = decode_row(change.row or b"{}") | decode_row(change.unstored or b"{}")
-        return text_of(values[column], facts.routing_kind) if column in values else None
+def _field_at(fields: Fields, path: Sequence[str]) -> Field | None:
+    field = fields.get(path[0])
+    return _field_at(field.get("properties", {}), path[1:]) if field and path[1:] else field
 
-    def _facts_of(self, schema: Schema) -> _SchemaFacts:
-        facts = self._facts.get(schema.id)
-        if facts is None or facts.schema is not schema:
-            facts = self._facts[schema.id] = _SchemaFacts(schema, self._routing)
-        return facts
+
+def _conversion_of(of: Type | None, field: Field, path: str, is_open: bool) -> _Conversion | None:
+    while of and of.element:
+        of = of.element
+    kind, field_type = of and of.kind, field.get("type", "object")
+    if is_object(field) and field.get("enabled") is not False:
+        return _object_conversion(of.fields if of else (), field.get("properties", {}), f"{path}.", is_open)
+    if field_type in FLAT_TYPES:
+        skips = field.get("ignore_above", MAX_KEYWORD + 1) <= MAX_KEYWORD
+        return _Conversion(partial(_flattened, skips_long_strings=skips))
+    if field_type in _ON_EARTH + _ON_A_PLANE:
+        return _Conversion(partial(_geojson, on_earth=field_type in _ON_EARTH))
+    if field_type.endswith("_range"):
+        return _Conversion(_range)
+    if field_type == "date" and "format" not in field:
+        return _Conversion(lambda value: _LAST_AND_FIRST.get(value, value), frozenset({b'infinity"'}))
+    if kind == "interval" and field_type in _NUMBERS:
+        return _Conversion(_seconds)
+    if is_open and field_type == "long" and field.get("ignore_malformed"):  # our own choice, from a mere hint
+        return _Conversion(partial(_whole, path=path))
+    return None
+
+
+def _apply(conversion: _Conversion, value: bytes) -> bytes:
+    if value == NULL or not any(trigger in value for trigger in conversion.triggers):
+        return value
+    try:
+        if not value.startswith(b"["):
+            return conversion.convert(value)
+        elements = _decode_array(value)
+        made = [Raw(_apply(conversion, bytes(each))) for each in elements]
+        return value if made == elements else _encode(made)
+    except _UNREADABLE:
+        return value
+
+
+def _seconds(value: bytes) -> bytes:
+    if not (duration := _DURATION.fullmatch(value.decode())):
+        return value
+    seconds = sum(Decimal(part or 0) * unit for part, unit in zip(duration.groups(), _SECONDS, strict=True))
+    return f"{seconds:f}".encode()
+
+
+def _range(value: bytes) -> bytes:
+    parts = {name: bytes(part) for name, part in decode_row(value).items()}
+    if parts.keys() != _RANGE_FIELDS:
+        return value
+    if parts["empty"] == b"true":
+        return NULL
+    return _encode(
+        {
+            operator + ("e" if parts[f"{edge}_inc"] == b"true" else ""): Raw(parts[edge])
+            for edge, operator in (("lower", "gt"), ("upper", "lt"))
+            if parts[edge] not in _NO_BOUND
+        }
+    )
+
+
+def _geojson(value: bytes, on_earth: bool) -> bytes:
+    if point := _PLAIN_POINT.fullmatch(value):
+        return b'{"type":"Point","coordinates":[%b]}' % point[1]
+    if not (text := _WKB.fullmatch(value)):
+        return value
+    reader = _WkbReader(bytes.fromhex(text[1].decode()))
+    shape = reader.shape()
+    if on_earth and not (reader.in_degrees and reader.srid in DEGREE_SRIDS):
+        # PostGIS reads this too. The server refuses it, while it could take bare hex for a geohash.
+        return b'"SRID=%d;%b"' % (reader.srid, text[1])
+    return _encode(shape)
+
+
+def _whole(value: bytes, path: str) -> bytes:
+    if not value.isdigit() and (number := Decimal(value.strip(b'"').decode())).is_finite() and number % 1:
+        raise WouldBeTruncated(
+            f"{path} has a fraction, which its field of type long would drop. "
+            f"Give it {{type: double}} in the view's `mappings`."
+        )
+    return value
+
+
+def _flattened(value: bytes, skips_long_strings: bool) -> bytes:
+    """Fits JSON into a flattened field, which takes only objects. The same bytes come back if they fit."""
+    return _fitted(value if value.startswith(b"{") else b'{"_value":%b}' % value, 0, skips_long_strings)
+
+
+def _fitted(value: bytes, path_bytes: int, skips_long_strings: bool) -> bytes:
+    if path_bytes + len(value) <= _MAX_TERM_BYTES and _NUL not in value:
+        return value
+    if value.startswith(b"["):
+        elements = _decode_array(value)
+        made = [Raw(_fitted(bytes(each), path_bytes, skips_long_strings)) for each in elements]
+        return value if made == elements else _encode(made)
+    if not value.startswith(b"{"):
+        return value if skips_long_strings or len(value) <= _MAX_TERM_BYTES else _in_pieces(value)
+    members = decode_row(value)
+    paths = {key: path_bytes + len(key.encode()) + 1 for key in members}
+    if any("\0" in key or size > _MAX_PATH_BYTES for key, size in paths.items()):
+        return _in_pieces(value)
+    fields = {key: Raw(_fitted(bytes(each), paths[key], skips_long_strings)) for key, each in members.items()}
+    return value if fields == members else _encode(fields)
+
+
+def _in_pieces(value: bytes) -> bytes:
+    return _encode({"_json": list(sliced(value.decode(), _PIECE_CHARACTERS))})
+
+
+class _WkbReader:
+    """Reads PostGIS's extended WKB as GeoJSON. Raises for damaged input, and for curves and surfaces."""
+
+    def __init__(self, wkb: bytes) -> None:
+        self.srid = 0
+        self.in_degrees = True  # whether all coordinates so far could be a longitude and a latitude
+        self._wkb = wkb
+        self._at = 0
+        self._order = "<"
+
+    def shape(self) -> dict[str, Any] | None:
+        """None if it is empty."""
+        self._order = "<" if self._take("B")[0] else ">"
+        [flags] = self._take("I")
+        if flags & _HAS_SRID:
+            [self.srid] = self._take("I")
+        if not 1 <= (number := flags & (_HAS_SRID - 1)) <= len(_SHAPES):
+            raise ValueError("GeoJSON has no such shape")
+        name = _SHAPES[number - 1]
+        if name == "Point":
+            parts = self._position(flags)
+        elif name == "LineString":
+            parts = self._line(flags)
+        elif name == "Polygon":
+            parts = [self._line(flags) for _ in self._count()]
+        else:
+            members = [member for _ in self._count() if (member := self.shape())]
+            if name == "GeometryCollection":
+                return {"type": name, "geometries": members} if members else None
+            parts = [member.get("coordinates") for member in members]
+        return {"type": name, "coordinates": parts} if parts else None
+
+    def _line(self, flags: int) -> list[Any]:
+        return [self._position(flags) for _ in self._count()]
+
+    def _position(self, flags: int) -> list[Any]:
+        kept = 3 if flags & _HAS_Z else 2
+        position = self._take("d" * (kept + bool(flags & _HAS_M)))[:kept]
+        if math.isnan(position[0]):
+            return []
+        self.in_degrees &= abs(position[0]) <= 180 and abs(position[1]) <= 90
+        return list(position)
+
+    def _count(self) -> range:
+        return range(self._take("I")[0])
+
+    def _take(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from(self._order + layout, self._wkb, self._at)
+        self._at += struct.calcsize(self._order + layout)
+        return values

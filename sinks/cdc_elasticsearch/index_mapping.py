@@ -1,76 +1,76 @@
-"""One index's mapping on the server: what it lacks for a schema, what it has otherwise, and the forms that follow."""
+"""Compares the mapping that an index has with the one that a schema calls for, and adds to it."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from cdc import Change, Schema
-from cdc_elasticsearch import forms, large_integers, mappings, overrides
-from cdc_elasticsearch.bulk import IndexGone
-from cdc_elasticsearch.client import HttpRefusal, SearchClient
-from cdc_elasticsearch.field_types import Fields
-from cdc_elasticsearch.index_settings import EXCLUDE_VECTORS
-from cdc_elasticsearch.indexes import META_KEY
+import msgspec
+
+from cdc import Schema
+from cdc_elasticsearch import mappings
+from cdc_elasticsearch.client import HttpRefusal, IndexGone, SearchClient
+from cdc_elasticsearch.mappings import Field, Fields
+from cdc_elasticsearch.settings import EXCLUDE_VECTORS
+
+_may_hold_large_integer = re.compile(rb"[:,\[\s-](?:\d{17}|9\d{15})").search
+
+FieldPath = tuple[str, ...]
 
 
 class IndexMapping:
+    """The mapping of one index, as it was last read from the server."""
+
     def __init__(self, client: SearchClient, index: str) -> None:
         self._client = client
         self._index = index
-        self._defaults = mappings.Defaults(client.dialect)
-        self._root: dict[str, Any] = {}  # as last read
-        self._forms: dict[int, tuple[Schema, forms.Convert]] = {}
+        self._root: dict[str, Any] = {}
+        self._fields: Fields = {}
+        self._given: Mapping[str, Any] = {}  # the view's `mappings` when the index was made. The file may have others.
 
     def missing(self, schema: Schema) -> Fields:
         self._read()
-        return mappings.missing(self._wanted(schema), self._mapped)
+        return _missing(self._wanted(schema), self._fields)
 
-    def misfit(self, schema: Schema) -> str | None:
-        """What only a new index can mend."""
+    def fields_for(self, schema: Schema) -> Fields:
+        """The fields that the index has, once it has been given those that are `missing`."""
         self._read()
-        for field, was, wanted in mappings.conflicts(self._wanted(schema), self._mapped):
+        return _completed(self._fields, self._wanted(schema))
+
+    def rebuild_reason(self, schema: Schema) -> str | None:
+        self._read()
+        for field, was, wanted in _conflicts(self._wanted(schema), self._fields):
             return f"it maps {field} as {was}, and that is now {wanted}"
-        if self._is_dynamic and mappings.maps_new_integers_as_long(self._root):
-            return "it maps a new field as long by its first value, and would drop the fractions of later ones"
-        if mappings.has_vectors(self._mapped) and self._excludes_vectors():
+        for template in self._root.get("dynamic_templates", []) if self._root.get("dynamic") == "true" else ():
+            if "cdc_long" in template and template["cdc_long"]["mapping"]["type"] == "long":
+                return "it maps a new field as long by its first value, and would drop the fractions of later ones"
+        if mappings.has_vectors(self._fields) and self._excludes_vectors():
             return "it keeps no vectors in _source, so they cannot be verified"
         return None
 
-    def form(self, schema: Schema) -> forms.Convert:
-        """Also for a schema that the index has yet to follow."""
-        known = self._forms.get(schema.id)
-        if known is None or (known[0] is not schema and known[0] != schema):
-            self._read()
-            fields = mappings.completed(self._mapped, self._wanted(schema))
-            known = self._forms[schema.id] = schema, forms.row_form(schema, fields)
-        return known[1]
+    def uses_our_dynamic_templates(self) -> bool:
+        self._read()
+        return self._root.get("dynamic") == "true" and "dynamic_templates" not in self._given
 
-    def add_large_integers(self, changes: Sequence[Change]) -> None:
-        if not self._root:
-            self._read()
-        if not self._is_dynamic or "dynamic_templates" in self._theirs:
-            return
-        if fields := large_integers.new_fields([change.row for change in changes if change.row], self._mapped):
+    def map_large_integers(self, rows: Sequence[bytes]) -> bool:
+        """Maps as long each new field that begins with an integer that a double would round. True if there was one.
+
+        Our dynamic templates map any other new number as a double, since 10 may be followed by 10.75.
+        """
+        numbers = _numbers(filter(_may_hold_large_integer, rows))
+        large = {path for path, number in numbers if 2**53 <= abs(number) < 2**63}
+        if unmapped := {path for path in large if _is_left_to_the_server(path, self._fields)}:
+            unmapped -= {path for path, number in _numbers(rows) if isinstance(number, float)}
+        if unmapped:
+            fields = _within(mappings.expand({".".join(path): mappings.LONG for path in unmapped}), self._fields)
             with suppress(HttpRefusal):  # another worker was first, or the row itself will be refused
                 self._client.request("PUT", f"/{self._index}/_mapping", {"properties": fields}, expect=(400,))
             self._read()
-            self._forms.clear()
-
-    @property
-    def _mapped(self) -> Fields:
-        return mappings.expand(self._root.get("properties", {}))
-
-    @property
-    def _is_dynamic(self) -> bool:
-        return self._root.get("dynamic") == "true"
-
-    @property
-    def _theirs(self) -> Mapping[str, Any]:
-        """By the definition that the index was made from, which may no longer be the file's."""
-        return dict(self._root.get("_meta", {}).get(META_KEY, {}).get("definition", {}).get("mappings", {}))
+        return bool(unmapped)
 
     def _wanted(self, schema: Schema) -> Fields:
-        return overrides.merge_fields(self._defaults.properties(schema.columns), self._theirs.get("properties", {}))
+        defaults = mappings.default_fields(schema.columns, self._client.product)
+        return mappings.merge_fields(defaults, self._given.get("properties", {}))
 
     def _excludes_vectors(self) -> bool:
         path = f"/{self._index}/_settings"  # all of them: asked for by its name, this one has the wrong default
@@ -82,3 +82,80 @@ class IndexMapping:
             self._root = self._client.request("GET", f"/{self._index}/_mapping", expect=(404,))[self._index]["mappings"]
         except HttpRefusal:
             raise IndexGone(f"The index {self._index} is gone.") from None
+        self._fields = mappings.expand(self._root.get("properties", {}))
+        self._given = self._root.get("_meta", {}).get(mappings.META_KEY, {}).get("definition", {}).get("mappings", {})
+
+
+def _conflicts(wanted: Fields, existing: Fields) -> Iterator[tuple[str, str, str]]:
+    """Each field that an index has already mapped otherwise, with what it is and what it should be."""
+    for name, field in wanted.items():
+        if (held := existing.get(name)) is None:
+            continue
+        if _type_name(held) != _type_name(field):
+            yield name, _type_name(held), _type_name(field)
+        else:
+            for _, was, should_be in _conflicts(field.get("properties", {}), held.get("properties", {})):
+                yield name, f"an object with {was}", f"one with {should_be}"
+
+
+def _missing(wanted: Fields, existing: Fields) -> Fields:
+    """The fields that can be added to an index, and have not been."""
+    clashing = {name for name, _, _ in _conflicts(wanted, existing)}
+    return {
+        name: field
+        for name, field in wanted.items()
+        if name not in clashing
+        and ((held := existing.get(name)) is None or _missing(field.get("properties", {}), held.get("properties", {})))
+    }
+
+
+def _completed(existing: Fields, wanted: Fields) -> Fields:
+    fields = dict(existing)
+    for name, field in _missing(wanted, existing).items():
+        if held := existing.get(name):
+            field = held | {"properties": _completed(held.get("properties", {}), field["properties"])}
+        fields[name] = field
+    return fields
+
+
+def _type_name(field: Field) -> str:
+    if field.get("enabled") is False:
+        return "unindexed JSON"
+    normalizer = field.get("fields", {}).get("keyword", {}).get("normalizer")
+    return f"{field.get('type', 'object')}{f' with the normalizer {normalizer}' if normalizer else ''}"
+
+
+def _numbers(rows: Iterable[bytes]) -> Iterator[tuple[FieldPath, float]]:
+    for row in rows:
+        with suppress(msgspec.DecodeError, RecursionError):
+            fields = msgspec.json.decode(row)
+            renamed = mappings.renamed_fields(fields)
+            yield from _numbers_in({renamed.get(name, name): value for name, value in fields.items()}, ())
+
+
+def _numbers_in(value: Any, path: FieldPath) -> Iterator[tuple[FieldPath, float]]:
+    if isinstance(value, dict):
+        for name, each in value.items():
+            yield from _numbers_in(each, (*path, *name.split(".")))
+    elif isinstance(value, list):
+        for each in value:
+            yield from _numbers_in(each, path)
+    elif isinstance(value, int | float):
+        yield path, value
+
+
+def _is_left_to_the_server(path: FieldPath, mapped: Fields) -> bool:
+    if (field := mapped.get(path[0])) is None:
+        return True
+    is_open = mappings.is_object(field) and field.get("enabled") is not False and field.get("dynamic", "true") == "true"
+    return is_open and len(path) > 1 and _is_left_to_the_server(path[1:], field.get("properties", {}))
+
+
+def _within(added: Fields, mapped: Fields) -> Fields:
+    """An update must repeat that an object is nested."""
+    return {
+        name: held | {"properties": _within(field["properties"], held.get("properties", {}))}
+        if (held := mapped.get(name))
+        else field
+        for name, field in added.items()
+    }

@@ -1,4 +1,4 @@
-"""The indexes of one view, and the aliases that give each its role.
+"""Creates, lists and deletes the indexes of one view, and moves the aliases that give each its role.
 
 An index that is being written has a write alias of its own. So no write can reach another generation, and none
 can take the view's name if the index is deleted.
@@ -6,7 +6,7 @@ can take the view's name if the index is deleted.
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,34 +15,47 @@ import msgspec
 from msgspec import Struct
 
 from cdc import FatalError, Origin, TransientError
-from cdc.stored import FORMAT, open_stored
-from cdc_elasticsearch.client import HttpRefusal, SearchClient
+from cdc.stored import open_stored
+from cdc_elasticsearch.client import HttpRefusal, SearchClient, write_alias
+from cdc_elasticsearch.mappings import MAX_DEPTH, MAX_FIELDS, META_KEY, Fields, has_vectors
+from cdc_elasticsearch.settings import EXCLUDE_VECTORS, GC_DELETES, IndexSettings
 
-META_KEY = "headrace"
-
-_LISTED = "*.aliases,*.mappings._meta," + ",".join(
-    f"*.settings.index.{name}" for name in ("uuid", "history", "gc_deletes")
-)
+_META_FORMAT = 1
+_DROP_AT_ONCE = "-1"  # a `gc_deletes` that no user can set, so a worker that finds it knows to restore it
+_REPLICAS, _AUTO_EXPAND = "index.number_of_replicas", "index.auto_expand_replicas"
+_DEFAULT_SETTINGS = {
+    GC_DELETES: "10m",  # well past the lifetime of a batch, and no longer, since tombstones take heap
+    "index.mapping.total_fields.limit": MAX_FIELDS,
+    "index.mapping.depth.limit": MAX_DEPTH,
+}
+_LISTED = "*.aliases,*.mappings._meta,*.settings.index.uuid,*.settings.index.history,*.settings.index.gc_deletes"
+_ZONES = re.compile(r"multiple of total awareness attributes \[(\d+)\]")  # as on Amazon's Multi-AZ with Standby
+_FOR_DATA_STREAMS = re.compile(r"name \[(.*)\], because it matches with template \[(.*)\] that creates data streams")
 
 
 class IndexMeta(Struct, frozen=True):
+    """What Headrace stores in the `_meta` of an index's mapping."""
+
     owner: str
     origin: Origin
     definition: dict[str, Any]
     created_ms: int
-    uuid: str | None = None  # of the index that we made, noted before its first write. A copy has another.
-    format: int = FORMAT
+    uuid: str | None = None  # of the index that we made, recorded before its first write. A copy has another.
+    format: int = _META_FORMAT
 
 
 @dataclass(frozen=True)
 class ViewIndex:
+    """One index of a view, as the server lists it."""
+
     name: str
     number: int | None  # None for a copy that someone else has named
     uuid: str
     history: str | None  # only on an index that a snapshot was restored over
-    gc_deletes: str | None
     aliases: Collection[str]
     meta: IndexMeta
+    searched: bool  # it has the view's alias
+    drops_tombstones: bool
 
     @property
     def identity(self) -> str:
@@ -53,76 +66,85 @@ class ViewIndex:
         return self.number is None or self.history is not None or self.meta.uuid not in (None, self.uuid)
 
     @property
-    def written(self) -> bool:
+    def writable(self) -> bool:
         return write_alias(self.name) in self.aliases
 
 
-def write_alias(index: str) -> str:
-    return f"{index}-write"
-
-
-def refresh(client: SearchClient, index: str) -> None:
-    if client.request("POST", f"/{index}/_refresh")["_shards"]["failed"]:
-        raise TransientError(f"Some shards of {index} failed to refresh.")
-
-
-def views_of(client: SearchClient, owner_prefix: str) -> dict[tuple[str, str], list[str]]:
-    """By owner and alias, the ids of the topics that filled the indexes of each owner whose name starts so."""
-    wanted = ",".join(f"*.mappings._meta.{META_KEY}.{field}" for field in ("owner", "origin.topic_id"))
-    listed = client.request("GET", "/*-cdc-*/_mapping", expand_wildcards="all", filter_path=wanted)
-    found = defaultdict(list)
-    for name, description in sorted(listed.items()):
-        meta, numbered = description["mappings"]["_meta"][META_KEY], re.fullmatch(r"(.+)-cdc-\d+", name)
-        if numbered and meta["owner"].startswith(owner_prefix):
-            found[meta["owner"], numbered[1]].append(meta["origin"]["topic_id"])
-    return found
-
-
 class ViewIndexes:
+    """The indexes `<alias>-cdc-<number>` of one view."""
+
     def __init__(self, client: SearchClient, alias: str, owner: str) -> None:
         self.alias = alias
         self.previous_alias = f"{alias}-cdc-previous"
+        self.owner = owner
         self._client = client
-        self._owner = owner
         self._numbered = rf"{re.escape(alias)}-cdc-(\d+)"
 
     def all(self) -> list[ViewIndex]:
         """Oldest first. Anything that has one of our names and is not ours stops the view."""
-        path = f"/{self.alias},{self.alias}-cdc-*"
-        listed = self._client.request(
-            "GET", path, ignore_unavailable="true", expand_wildcards="all", filter_path=_LISTED
-        )
+        path, query = f"/{self.alias},{self.alias}-cdc-*", {"ignore_unavailable": "true", "expand_wildcards": "all"}
         indexes = []
-        for name, description in listed.items():
+        for name, description in self._client.request("GET", path, None, (), **query, filter_path=_LISTED).items():
             aliases = description.get("aliases", {})
-            numbered = re.fullmatch(self._numbered, name)
-            if not (numbered or name == self.alias or self.alias in aliases):
+            numbered, searched = re.fullmatch(self._numbered, name), self.alias in aliases
+            if not (numbered or searched or name == self.alias):
                 continue
             stored = description.get("mappings", {}).get("_meta", {}).get(META_KEY)
-            meta = open_stored(msgspec.json.encode(stored), IndexMeta, f"The _meta of {name}") if stored else None
-            if name == self.alias or meta is None or meta.owner != self._owner:
+            meta = stored and open_stored(msgspec.json.encode(stored), IndexMeta, f"The _meta of {name}")
+            if name == self.alias or not meta or meta.owner != self.owner:
                 raise self._taken_by(name)
             settings = description["settings"]["index"]
             number, history = int(numbered[1]) if numbered else None, settings.get("history", {}).get("uuid")
+            drops_tombstones = settings.get("gc_deletes") == _DROP_AT_ONCE
             indexes.append(
-                ViewIndex(name, number, settings["uuid"], history, settings.get("gc_deletes"), aliases, meta)
+                ViewIndex(name, number, settings["uuid"], history, aliases, meta, searched, drops_tombstones)
             )
         return sorted(indexes, key=lambda index: index.number or 0)
 
-    def next_name(self, indexes: Iterable[ViewIndex]) -> str:
-        return f"{self.alias}-cdc-{max((index.number or 0 for index in indexes), default=0) + 1}"
+    def get(self, name: str) -> ViewIndex:
+        for index in self.all():
+            if index.name == name:
+                return index
+        raise TransientError(f"The index {name} is gone.")
 
-    def note_uuid(self, index: ViewIndex) -> None:
-        if index.meta.uuid is None:
-            meta = self._client.request("GET", f"/{index.name}/_mapping")[index.name]["mappings"]["_meta"]
+    def create(self, indexes: Collection[ViewIndex], mappings: Mapping[str, Any], view: IndexSettings) -> None:
+        """Adds the next index. Two workers that get here together choose the same name, and one of them wins."""
+        name = f"{self.alias}-cdc-{max((index.number or 0 for index in indexes), default=0) + 1}"
+        aliases: dict[str, Any] = {write_alias(name): {}}
+        if not any(index.searched for index in indexes):
+            aliases[self.alias] = {}  # the first is live at once
+        # The server would let `_AUTO_EXPAND` override a number of replicas that the user chose.
+        settings = _DEFAULT_SETTINGS | ({} if _REPLICAS in view.settings else {_AUTO_EXPAND: "0-1"}) | view.settings
+        if has_vectors(view.mappings.get("properties", {})) or "dynamic_templates" in view.mappings:
+            settings[EXCLUDE_VECTORS] = False
+        self.delete_strays()
+        while refused := self._put(f"/{name}", {"aliases": aliases, "mappings": mappings, "settings": settings}):
+            # A setting that we chose, and not the view, gives way to what the server wants.
+            if f"unknown setting [{EXCLUDE_VECTORS}]" in refused.reason and EXCLUDE_VECTORS in settings:
+                del settings[EXCLUDE_VECTORS]
+            elif (zones := _ZONES.search(refused.reason)) and _AUTO_EXPAND in settings.keys() - view.settings.keys():
+                del settings[_AUTO_EXPAND]
+                settings[_REPLICAS] = int(zones[1]) - 1
+            else:
+                raise self._explained(refused)
+        self.fill_only(name, indexes)
+        self.record_uuid(name)
+
+    def add_fields(self, name: str, fields: Fields) -> None:
+        if refused := self._put(f"/{name}/_mapping", {"properties": fields}):
+            raise self._explained(refused)
+
+    def record_uuid(self, name: str) -> None:
+        if (index := self.get(name)).meta.uuid is None:
+            meta = self._client.request("GET", f"/{name}/_mapping")[name]["mappings"]["_meta"]
             meta[META_KEY]["uuid"] = index.uuid
-            self._client.request("PUT", f"/{index.name}/_mapping", {"_meta": meta})
+            self._client.request("PUT", f"/{name}/_mapping", {"_meta": meta})
 
     def switch_to(self, target: ViewIndex, indexes: Collection[ViewIndex]) -> None:
-        """In one step. The index that was live becomes the previous one, and any other of ours goes."""
+        """Atomic. The index that was live becomes the previous one, and any other of ours goes."""
         others = [index for index in indexes if index is not target]
         # If the target is live already, the others were restored beside it, and the previous one stays what it is.
-        role = self.previous_alias if self.alias in target.aliases else self.alias
+        role = self.previous_alias if target.searched else self.alias
         candidates = [index for index in others if role in index.aliases and index.number is not None]
         kept = min(candidates, key=lambda index: index.restored, default=None)
         actions = self._assign(target, self.alias, write_alias(target.name))
@@ -134,10 +156,10 @@ class ViewIndexes:
         self._client.request("POST", "/_aliases", {"actions": actions})
 
     def fill_only(self, target: str, indexes: Iterable[ViewIndex]) -> None:
-        """Give it its write alias, and give up any other that is being filled."""
+        """Gives the target its write alias, and abandons any other index that is being filled."""
         actions: list[dict[str, Any]] = [{"add": {"index": target, "alias": write_alias(target)}}]
         for index in indexes:
-            if index.name == target or not index.written or self.alias in index.aliases:
+            if index.name == target or not index.writable or index.searched:
                 continue
             if self.previous_alias in index.aliases:
                 actions += self._assign(index, self.previous_alias)
@@ -146,8 +168,8 @@ class ViewIndexes:
         self._client.request("POST", "/_aliases", {"actions": actions})
 
     def discard(self, index: ViewIndex) -> None:
-        """One that a rollback had reopened becomes the previous one again."""
-        if index.written and self.previous_alias in index.aliases:
+        """Deletes it, unless a rollback had reopened it. It then becomes the previous one again."""
+        if index.writable and self.previous_alias in index.aliases:
             self._client.request("POST", "/_aliases", {"actions": self._assign(index, self.previous_alias)})
         elif index.number is not None:
             self._client.request("DELETE", f"/{index.name}", ignore_unavailable="true")
@@ -161,7 +183,7 @@ class ViewIndexes:
                 self._client.request("DELETE", f"/{index.name}", ignore_unavailable="true")
 
     def delete_strays(self) -> None:
-        """The indexes that late deletes make under a write alias's name. They hold no document."""
+        """Deletes the indexes that late deletes create under a write alias's name. They hold no document."""
         path = f"/{write_alias(f'{self.alias}-cdc-*')}"
         for name in self._client.request("GET", path, expand_wildcards="all", filter_path="*.settings.index.uuid"):
             if not re.fullmatch(write_alias(self._numbered), name):
@@ -183,8 +205,75 @@ class ViewIndexes:
                 actions.append({"remove": {"index": index.name, "alias": alias, "must_exist": True}})
         return actions
 
+    def _put(self, path: str, body: dict[str, Any]) -> HttpRefusal | None:
+        try:
+            self._client.request("PUT", path, body, expect=(400,))
+        except HttpRefusal as refused:
+            if refused.kind == "index_closed_exception":
+                raise self._client.failure(refused) from None
+            if refused.kind != "resource_already_exists_exception":
+                return refused
+        return None
+
+    def _explained(self, refused: HttpRefusal) -> FatalError:
+        if "in serverless mode" in refused.reason:
+            return serverless_error(self._client)
+        if names := _FOR_DATA_STREAMS.search(refused.reason):
+            return data_stream_error(self._client, names[1], names[2])
+        remedy = "Correct the view's `mappings` or `settings`, or the limit that the server names."
+        return FatalError(f"{self._client.server} refused the index of {self.owner}: {refused.reason}", remedy)
+
     def _taken_by(self, index: str) -> FatalError:
-        return FatalError(
-            f"The name {self.alias} is taken by the index {index}, which {self._owner} did not make.",
-            "Choose another with `index:`, or remove that index or its alias.",
-        )
+        problem = f"The name {self.alias} is taken by the index {index}, which {self.owner} did not make."
+        return FatalError(problem, "Choose another with `index:`, or remove that index or its alias.")
+
+
+def views_of(client: SearchClient, owner_prefix: str) -> dict[tuple[str, str], list[str]]:
+    """By owner and alias, the ids of the topics that filled the indexes of each owner with this prefix."""
+    wanted = ",".join(f"*.mappings._meta.{META_KEY}.{field}" for field in ("owner", "origin.topic_id"))
+    listed = client.request("GET", "/*-cdc-*/_mapping", expand_wildcards="all", filter_path=wanted)
+    found = defaultdict(list)
+    for name, description in sorted(listed.items()):
+        meta, numbered = description["mappings"]["_meta"][META_KEY], re.fullmatch(r"(.+)-cdc-\d+", name)
+        if numbered and meta["owner"].startswith(owner_prefix):
+            found[meta["owner"], numbered[1]].append(meta["origin"]["topic_id"])
+    return found
+
+
+def refresh(client: SearchClient, index: str) -> None:
+    if client.request("POST", f"/{index}/_refresh")["_shards"]["failed"]:
+        raise TransientError(f"Some shards of {index} failed to refresh.")
+
+
+def shards_of(client: SearchClient, index: str) -> set[int]:
+    answer = client.request("GET", f"/{index}/_settings/index.number_of_shards")
+    return set(range(int(answer[index]["settings"]["index"]["number_of_shards"])))
+
+
+def drop_tombstones(client: SearchClient, index: ViewIndex) -> None:
+    """Makes the index forget the versions of all its deletes, since no request can lower one."""
+    try:
+        client.request("PUT", f"/{index.name}/_settings", {GC_DELETES: _DROP_AT_ONCE})
+        refresh(client, index.name)  # which is when they are dropped
+    finally:
+        restore_gc_deletes(client, index)
+
+
+def restore_gc_deletes(client: SearchClient, index: ViewIndex) -> None:
+    settings = _DEFAULT_SETTINGS | index.meta.definition.get("settings", {})
+    client.request("PUT", f"/{index.name}/_settings", {GC_DELETES: settings[GC_DELETES]})
+
+
+def serverless_error(client: SearchClient) -> FatalError:
+    return FatalError(
+        f"{client.server} is an Elastic Cloud Serverless project, where index.gc_deletes cannot be set. "
+        "Without it, a late write could bring a deleted row back.",
+        "Use an Elastic Cloud Hosted deployment, or a cluster of your own.",
+    )
+
+
+def data_stream_error(client: SearchClient, index: str, template: str) -> FatalError:
+    return FatalError(
+        f"{client.server} will not make the index {index}: its template '{template}' keeps that name for data streams.",
+        "Give the view an `index:` that the template does not match, such as one with a prefix of your own.",
+    )

@@ -1,20 +1,52 @@
-"""Mappings from column types. They refuse no value: one that cannot be indexed is still kept in `_source`."""
+"""The default mapping for each column's type, and the view's `mappings` merged over it.
+
+A default field is the one whose term, range and sort queries come closest to the source's. It refuses no value: one
+that cannot be indexed is still kept in `_source`.
+"""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from cdc import Column, Kind, Type
-from cdc_elasticsearch.field_types import KEPT_ONLY, Field, Fields, field_of
-from cdc_elasticsearch.transport import Transport
 
+Product = Literal["Elasticsearch", "OpenSearch"]
+Field = dict[str, Any]
+Fields = dict[str, Field]
+
+META_KEY = "headrace"  # our entry in a mapping's `_meta`
 MAX_FIELDS = 10_000  # an index's `mapping.total_fields.limit`
 MAX_DEPTH = 50  # its `mapping.depth.limit`
+MAX_KEYWORD = 8191  # characters. Lucene takes terms of up to 32766 bytes, and a character is at most four.
+LONG: Field = {"type": "long", "ignore_malformed": True}
+FLAT_TYPES = ("flattened", "flat_object")
+DEGREE_SRIDS = (0, 4326, 4258, 4269)  # none, WGS 84, and ETRS89 and NAD83, which are within metres of it
+
 _MAX_NAME_STEPS = 10  # of a column with dots in its name
 _MAX_INNER_FIELDS = MAX_FIELDS // 2  # of records. The rest is for the columns themselves, and for dropped ones.
-
+_DOUBLE_DIGITS = 15
+_LONG_DIGITS = 18  # and most numbers of one more
+_UNINDEXED: Field = {"type": "object", "enabled": False}
+_KEYWORD: Field = {"type": "keyword", "ignore_above": MAX_KEYWORD}
+_AND_KEYWORD: Field = {"fields": {"keyword": _KEYWORD}}
+_DOUBLE: Field = {"type": "double", "ignore_malformed": True}
+_DATE: Field = {"type": "date", "ignore_malformed": True}
+_BY_KIND: dict[Kind, Field] = {
+    "integer": LONG,
+    "float": _DOUBLE,
+    "text": {"type": "text"} | _AND_KEYWORD,
+    "label": _KEYWORD,
+    "binary": {"type": "binary"},
+    "date": _DATE,
+    "timestamp": _DATE,
+    "timestamptz": _DATE,
+    "time": _KEYWORD,
+    "interval": _DOUBLE | {"meta": {"unit": "s"}},
+}
+_SIZED_DECIMAL = re.compile(r"(?:numeric|decimal)\((\d+), ?(-?\d+)\)", re.IGNORECASE)
+_POINT = re.compile(r"geo(?:metry|graphy)\(PointZ?(?:,(\d+))?\)")
 # By the server's names for JSON's types. 10 may be followed by 10.75, which a long would index as 10.
 _UNDECLARED: dict[str, Kind] = {"string": "text", "long": "float", "double": "float", "boolean": "boolean"}
 _RESERVED = re.compile(
@@ -24,10 +56,87 @@ _RESERVED = re.compile(
 )
 
 
-def renamed_fields(columns: Iterable[str], inner: bool = False) -> dict[str, str]:
-    """New names for the columns whose own Elasticsearch would refuse, or would read as a path through another.
+def default_root(columns: Sequence[Column], product: Product, dynamic: bool) -> dict[str, Any]:
+    """`dynamic` if documents may have fields that are no columns. Those are then mapped as a column would be."""
+    return {
+        "dynamic": dynamic,
+        "date_detection": False,  # or the first text that looks like a date would have later ones refused
+        "dynamic_templates": [
+            {f"cdc_{name}": {"match_mapping_type": name, "mapping": _scalar_field(Type(kind, kind), product)}}
+            for name, kind in _UNDECLARED.items()
+        ],
+        "properties": default_fields(columns, product),
+    }
 
-    The `inner` ones of a record may have the names that the server keeps for itself.
+
+def default_fields(columns: Sequence[Column], product: Product) -> Fields:
+    renamed = renamed_fields(column.name for column in columns)
+    fields, room = {}, _MAX_INNER_FIELDS
+    for column in columns:
+        field = _field(column.type, product, depth=1)
+        inner = sum(map(_size, field.get("properties", {}).values()))
+        if inner > room:
+            field, inner = _UNINDEXED, 0
+        room -= inner
+        fields[renamed.get(column.name, column.name)] = field
+    return expand(fields)
+
+
+def _field(of: Type, product: Product, depth: int) -> Field:
+    if of.element:  # any field takes an array, nested too
+        declared = (of.underlying or of.name).removesuffix("[]")  # only this shows a size, as in numeric(19,0)[]
+        return _field(replace(of.element, name=declared) if declared.endswith(")") else of.element, product, depth)
+    if of.kind != "record":
+        return _scalar_field(of, product)
+    renamed = renamed_fields((each.name for each in of.fields), inner=True)
+    types = {renamed.get(each.name, each.name): each.type for each in of.fields}
+    if not types or depth + max(name.count(".") for name in types) >= MAX_DEPTH - _MAX_NAME_STEPS:
+        return _UNINDEXED
+    fields = {name: _field(each, product, depth + 1 + name.count(".")) for name, each in types.items()}
+    return {"properties": expand(fields)}
+
+
+def _scalar_field(of: Type, product: Product) -> Field:
+    name = (of.underlying or of.name).rpartition(".")[2]  # an extension's type comes with its schema
+    match of.kind:
+        case "boolean":
+            return {"type": "boolean"} | ({"ignore_malformed": True} if product == "Elasticsearch" else {})
+        case "json" if product == "OpenSearch":
+            return {"type": "flat_object"}
+        case "json":
+            return {"type": "flattened", "ignore_above": MAX_KEYWORD, "depth_limit": 1000}
+        case "decimal":
+            return _decimal(name)
+        case "text" if name == "citext":
+            return {"type": "text", "fields": {"keyword": _KEYWORD | {"normalizer": "lowercase"}}}
+        case "label" if name == "inet":
+            return {"type": "ip", "ignore_malformed": True} | _AND_KEYWORD
+        case "label" if (point := _POINT.fullmatch(name)) and int(point[1] or 0) in DEGREE_SRIDS:
+            return {"type": "geo_point", "ignore_malformed": True}
+    return _BY_KIND[of.kind]
+
+
+def _decimal(name: str) -> Field:
+    """No numeric field has more than 64 bits. Where a value may need more, a subfield has its exact text."""
+    if sized := _SIZED_DECIMAL.match(name):
+        precision, scale = int(sized[1]), int(sized[2])
+        if precision <= _DOUBLE_DIGITS:
+            return _DOUBLE
+        if scale <= 0 and precision - scale <= _LONG_DIGITS:
+            return LONG
+        if scale <= 0 and precision - scale == _LONG_DIGITS + 1:
+            return LONG | _AND_KEYWORD
+    return _DOUBLE | _AND_KEYWORD
+
+
+def _size(field: Field) -> int:
+    return 1 + sum(map(_size, (field.get("properties") or field.get("fields", {})).values()))
+
+
+def renamed_fields(columns: Iterable[str], inner: bool = False) -> dict[str, str]:
+    """New names for the columns whose names the server would refuse, or read as a path through another field.
+
+    The `inner` columns of a record may have the names that the server reserves.
     """
     names = set(columns)
     renamed: dict[str, str] = {}
@@ -43,57 +152,43 @@ def renamed_fields(columns: Iterable[str], inner: bool = False) -> dict[str, str
     return renamed
 
 
-class Defaults:
-    def __init__(self, dialect: type[Transport]) -> None:
-        self._dialect = dialect
+def merge_root(default: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    root = _merge(default, given)
+    if "dynamic_templates" in given:  # the first that matches counts
+        root["dynamic_templates"] = [*given["dynamic_templates"], *default["dynamic_templates"]]
+    return root
 
-    def root(self, columns: Sequence[Column], dynamic: bool) -> dict[str, Any]:
-        """`dynamic` if documents may have fields that are no columns. Those are then mapped as a column would be."""
-        return {
-            "dynamic": dynamic,
-            "date_detection": False,  # or the first text that looks like a date would have later ones refused
-            "dynamic_templates": [
-                {f"cdc_{name}": {"match_mapping_type": name, "mapping": field_of(Type(kind, kind), self._dialect)}}
-                for name, kind in _UNDECLARED.items()
-            ],
-            "properties": self.properties(columns),
-        }
 
-    def properties(self, columns: Sequence[Column]) -> Fields:
-        renamed = renamed_fields(column.name for column in columns)
-        fields, room = {}, _MAX_INNER_FIELDS
-        for column in columns:
-            field = self._field(column.type, 1)
-            inner = sum(map(_size, field.get("properties", {}).values()))
-            if inner > room:
-                field, inner = KEPT_ONLY, 0
-            room -= inner
-            fields[renamed.get(column.name, column.name)] = field
-        return expand(fields)
+def merge_fields(default: Fields, given: Fields) -> Fields:
+    return default | {name: _merge_field(default.get(name), field) for name, field in given.items()}
 
-    def _field(self, of: Type, depth: int) -> Field:
-        if of.element:  # any field takes an array, nested too
-            declared = (of.underlying or of.name).removesuffix(
-                "[]"
-            )  # only here does a size show, as in numeric(19,0)[]
-            return self._field(replace(of.element, name=declared) if declared.endswith(")") else of.element, depth)
-        if of.kind != "record":
-            return field_of(of, self._dialect)
-        renamed = renamed_fields((each.name for each in of.fields), inner=True)
-        types = {renamed.get(each.name, each.name): each.type for each in of.fields}
-        if not types or depth + max(name.count(".") for name in types) >= MAX_DEPTH - _MAX_NAME_STEPS:
-            return KEPT_ONLY
-        fields = {name: self._field(each, depth + 1 + name.count(".")) for name, each in types.items()}
-        return {"properties": expand(fields)}
+
+def _merge_field(default: Field | None, given: Field) -> Field:
+    if default is None:
+        return given
+    if "type" not in given and not given.keys() & {"properties", "enabled", "dynamic"}:
+        return _merge(default, given)
+    if not is_object(given):
+        return _merge(default, given) if given["type"] == default.get("type") else given
+    if given.get("enabled") is False:
+        return given
+    if default.get("type") in FLAT_TYPES or default.get("enabled") is False:
+        return {"dynamic": False} | given  # JSON of any shape: by default only the named fields are mapped
+    return _merge(default, given) if is_object(default) else given
+
+
+def _merge(default: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**default, **given}
+    for key in default.keys() & given.keys():
+        if key in ("properties", "fields"):
+            merged[key] = merge_fields(default[key], given[key])
+        elif key == "_meta":
+            merged[key] = default[key] | given[key]
+    return merged
 
 
 def is_object(field: Field) -> bool:
     return field.get("type", "object") in ("object", "nested")
-
-
-def field_at(fields: Mapping[str, Field], path: Sequence[str]) -> Field | None:
-    field = fields.get(path[0])
-    return field_at(field.get("properties", {}), path[1:]) if field and path[1:] else field
 
 
 def has_vectors(fields: Mapping[str, Field]) -> bool:
@@ -102,11 +197,6 @@ def has_vectors(fields: Mapping[str, Field]) -> bool:
         or has_vectors(field.get("properties", {}))
         for field in fields.values()
     )
-
-
-def maps_new_integers_as_long(root: Mapping[str, Any]) -> bool:
-    ours = (template["cdc_long"] for template in root.get("dynamic_templates", []) if "cdc_long" in template)
-    return any(template["mapping"]["type"] == "long" for template in ours)
 
 
 def expand(fields: Mapping[str, Field]) -> Fields:
@@ -122,48 +212,3 @@ def expand(fields: Mapping[str, Field]) -> Fields:
         name: field | {"properties": expand(field["properties"])} if "properties" in field else field
         for name, field in expanded.items()
     }
-
-
-def conflicts(wanted: Mapping[str, Field], existing: Mapping[str, Field]) -> Iterator[tuple[str, str, str]]:
-    """Each field that an index has already mapped otherwise, with what it is and what it should be."""
-    for name, field in wanted.items():
-        if (held := existing.get(name)) is None:
-            continue
-        if _form(held) != _form(field):
-            yield name, _form(held), _form(field)
-        else:
-            for _, was, should_be in conflicts(field.get("properties", {}), held.get("properties", {})):
-                yield name, f"an object with {was}", f"one with {should_be}"
-
-
-def missing(wanted: Mapping[str, Field], existing: Mapping[str, Field]) -> dict[str, Field]:
-    """The fields that can be added to an index, and have not been."""
-    clashing = {name for name, _, _ in conflicts(wanted, existing)}
-    return {
-        name: field
-        for name, field in wanted.items()
-        if name not in clashing
-        and ((held := existing.get(name)) is None or missing(field.get("properties", {}), held.get("properties", {})))
-    }
-
-
-def completed(existing: Mapping[str, Field], wanted: Mapping[str, Field]) -> Fields:
-    """What an index will have once it has been given the fields that are `missing`."""
-    fields = dict(existing)
-    for name, field in missing(wanted, existing).items():
-        held = existing.get(name)
-        fields[name] = (
-            held | {"properties": completed(held.get("properties", {}), field["properties"])} if held else field
-        )
-    return fields
-
-
-def _size(field: Field) -> int:
-    return 1 + sum(map(_size, (field.get("properties") or field.get("fields", {})).values()))
-
-
-def _form(field: Field) -> str:
-    if field.get("enabled") is False:
-        return "unindexed JSON"
-    normalizer = field.get("fields", {}).get("keyword", {}).get("normalizer")
-    return f"{field.get('type', 'object')}{f' with the normalizer {normalizer}' if normalizer else ''}"

@@ -2,9 +2,10 @@
 
 import base64
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Self
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 import msgspec
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_validator, model_validator
@@ -12,10 +13,94 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_va
 from cdc import SinkSettings, ViewSettings
 from cdc.settings import AwsIam, AwsIamSettings, Name, invalid, is_host
 from cdc.tls import TlsSettings
-from cdc_elasticsearch import index_settings, overrides
+from cdc_elasticsearch.mappings import META_KEY, expand
 
-OWN_KEYS = ("mappings", "settings", "routing", "pipeline")  # of an index's definition, beside its shaping
+INDEX_KEYS = ("mappings", "settings", "routing", "pipeline")  # of an index's definition, beside its shaping
+GC_DELETES = "index.gc_deletes"
+EXCLUDE_VECTORS = "index.mapping.exclude_source_vectors"  # which Elasticsearch does by default, from 9.2
+
 _REGION_IN_HOST = re.compile(r"\.([a-z]{2,4}(?:-[a-z]+)+-\d+)\.(?:es\.amazonaws\.com|on\.aws)")
+_MIN_GC_SECONDS = 300  # a batch lives for a minute, and its last request may then wait in the server's queues
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_USE_PIPELINE = "name the pipeline in the view's `pipeline`, so that `cdc verify` knows of it."
+_KEEP_SOURCE = "`cdc verify` needs each _source as it was written."
+# Why each index setting is refused, and the values with which it is harmless.
+_REFUSED: dict[str, tuple[str, tuple[str, ...]]] = {
+    "index.default_pipeline": (_USE_PIPELINE, ("_none",)),
+    "index.final_pipeline": (_USE_PIPELINE, ("_none",)),
+    "index.routing_partition_size": ("a routing value must lead to one shard.", ("1",)),
+    "index.mapping.source.mode": (_KEEP_SOURCE, ("stored",)),
+    "index.derived_source.enabled": (_KEEP_SOURCE, ("false",)),
+    EXCLUDE_VECTORS: (_KEEP_SOURCE, ("false",)),
+    "index.append_only.enabled": ("rows are updated and deleted.", ("false",)),
+    "index.mode": ("only a standard index keeps ids and sources as they were written.", ("standard", "lookup")),
+}
+_ROOT_KEYS = {  # any other key of `mappings` is a field's name
+    *("properties", "runtime", "derived", "composite", "subobjects"),
+    *("dynamic", "dynamic_templates", "dynamic_date_formats", "date_detection", "numeric_detection"),
+}
+_HARMLESS_SOURCE = {"enabled": "true", "mode": "stored", "includes": "[]", "excludes": "[]"}
+
+
+def _normalized_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """One spelling for each setting, dotted and with `index.`, so that a mere respelling needs no rebuild."""
+    settings: dict[str, Any] = {}
+    for path, value in _flattened(given):
+        name = f"index.{path.removeprefix('index.')}"
+        if name in settings:
+            raise invalid(f"{name} is given twice.")
+        if name in _REFUSED and str(value).lower() not in _REFUSED[name][1]:
+            raise invalid(f"{name} cannot be set: {_REFUSED[name][0]}")
+        settings[name] = value
+    if GC_DELETES in settings and _seconds(str(settings[GC_DELETES])) < _MIN_GC_SECONDS:
+        raise invalid("gc_deletes must be 5m or more. With less, a late write could bring a deleted row back.")
+    return settings
+
+
+def _flattened(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from ((f"{name}.{rest}", inner) for rest, inner in _flattened(value))
+        else:
+            yield name, value
+
+
+def _seconds(duration: str) -> float:
+    match = re.fullmatch(r"(\d+) *(ms|s|m|h|d)", duration.strip())
+    return int(match[1]) * _SECONDS[match[2]] if match else 0
+
+
+def _normalized_mappings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """With every field under `properties`. Refuses what the sink could not work with."""
+    bare = {name: value for name, value in given.items() if name not in _ROOT_KEYS and not name.startswith("_")}
+    root = {name: value for name, value in given.items() if name not in bare}
+    for name in ("properties", "_source", "_meta", "_routing"):
+        if not isinstance(root.get(name, {}), Mapping):
+            raise invalid("expected keys and values.", name)
+    if any(str(value).lower() != _HARMLESS_SOURCE.get(key) for key, value in root.get("_source", {}).items()):
+        raise invalid("`cdc verify` needs the whole _source. Leave columns out with `columns`.", "_source")
+    if META_KEY in root.get("_meta", {}):
+        raise invalid("Headrace keeps its own records under this key. Choose another.", "_meta", META_KEY)
+    if str(root.get("_routing", {}).get("required")).lower() == "true":
+        raise invalid("a row with nothing to route by is routed by its id. Use the view's `routing` alone.", "_routing")
+    if "_doc" in root:
+        raise invalid("mappings have no types. Move what is under this key up a level.", "_doc")
+    if not isinstance(root.get("dynamic_templates", []), list):
+        raise invalid("expected a list.", "dynamic_templates")
+    if fields := {**root.pop("properties", {}), **bare}:
+        _require_fields(fields)
+        root["properties"] = expand(fields)
+    return root
+
+
+def _require_fields(fields: object) -> None:
+    if not isinstance(fields, Mapping):
+        raise invalid("expected fields by their names under `properties` and `fields`.")
+    for name, field in fields.items():
+        if not isinstance(field, Mapping):
+            raise invalid(f"expected the mapping of the field {name}, such as {{type: keyword}}.")
+        _require_fields(field.get("properties", {}))
+        _require_fields(field.get("fields", {}))
 
 
 def _as_json(value: object) -> object:
@@ -30,15 +115,17 @@ JsonObject = Annotated[dict[str, Any], BeforeValidator(_as_json)]
 
 
 class IndexSettings(ViewSettings):
+    """One view in Elasticsearch or OpenSearch."""
+
     index: str | None = Field(
         None,
         description="The alias to search: up to 200 lower-case letters, digits, `.`, `_` or `-`, starting with a "
         "letter or digit. If left out, the view's name.",
     )
-    mappings: Annotated[JsonObject, AfterValidator(overrides.normalized)] = Field(
+    mappings: Annotated[JsonObject, AfterValidator(_normalized_mappings)] = Field(
         default_factory=dict, description="[Merged over the default mappings](../guides/elasticsearch.md#mappings)."
     )
-    settings: Annotated[JsonObject, AfterValidator(index_settings.normalized)] = Field(
+    settings: Annotated[JsonObject, AfterValidator(_normalized_settings)] = Field(
         default_factory=dict, description="[The index's settings](../guides/elasticsearch.md#settings)."
     )
     routing: str | None = Field(
@@ -60,10 +147,12 @@ class IndexSettings(ViewSettings):
     @property
     def definition(self) -> dict[str, Any]:
         """All that an index is made from. Only a rebuild applies a change to it."""
-        return self.shaping | {name: value for name in OWN_KEYS if (value := getattr(self, name))}
+        return self.shaping | {name: value for name in INDEX_KEYS if (value := getattr(self, name))}
 
 
 class ElasticsearchSettings(SinkSettings):
+    """An Elasticsearch or OpenSearch cluster, and the views in it."""
+
     url: SecretStr = Field(
         description="`http://host:9200` or `https://user:password@host:9200`, with a path prefix if there is one. "
         "With no port, 80 or 443."
@@ -88,36 +177,51 @@ class ElasticsearchSettings(SinkSettings):
         return self.views[view].index or view
 
     @property
+    def address(self) -> str:
+        host, port = self._parts.hostname or "", self._parts.port or (443 if self._parts.scheme == "https" else 80)
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    @property
+    def base_url(self) -> str:
+        """`url` without its user and password."""
+        return f"{self._parts.scheme}://{self.address}{self._parts.path.rstrip('/')}"
+
+    @property
+    def login_headers(self) -> dict[str, str]:
+        if self.api_key:
+            return {"authorization": f"ApiKey {self.api_key.get_secret_value()}"}
+        if not self._parts.username:
+            return {}
+        password = self.password.get_secret_value() if self.password else unquote(self._parts.password or "")
+        # In UTF-8, as the servers read it. The libraries take only ASCII or Latin-1.
+        login = f"{unquote(self._parts.username)}:{password}".encode(errors="surrogateescape")
+        return {"authorization": f"Basic {base64.b64encode(login).decode()}"}
+
+    @property
     def aws_region(self) -> str | None:
         if isinstance(self.aws_iam, AwsIamSettings):
             return self.aws_iam.region
-        named = _REGION_IN_HOST.search(urlsplit(self.url.get_secret_value()).hostname or "")
+        named = _REGION_IN_HOST.search(self._parts.hostname or "")
         return named[1] if named and self.aws_iam else None
 
-    @field_validator("url")
-    @classmethod
-    def _readable(cls, url: SecretStr) -> SecretStr:
-        try:
-            parts = urlsplit(url.get_secret_value())
-            rest = parts.path + parts.query + parts.fragment
-            if (
-                parts.scheme in ("http", "https")
-                and is_host(parts.hostname or "")
-                and parts.port != 0
-                and "@" not in rest
-            ):
-                return url
-        except ValueError:
-            pass
-        raise invalid(
-            "expected http://host:9200 or https://user:password@host:9200. "
-            "Percent-encode any @ : / or #, or use `password`."
-        )
+    @property
+    def _parts(self) -> SplitResult:
+        return urlsplit(self.url.get_secret_value())
 
     @field_validator("url")
     @classmethod
-    def _no_collection(cls, url: SecretStr) -> SecretStr:
-        if re.search(r"\.aoss(-fips)?\.", urlsplit(url.get_secret_value()).hostname or ""):
+    def _usable(cls, url: SecretStr) -> SecretStr:
+        readable = False
+        with suppress(ValueError):
+            parts = urlsplit(url.get_secret_value())
+            has_server = parts.scheme in ("http", "https") and is_host(parts.hostname or "") and parts.port != 0
+            readable = has_server and "@" not in parts.path + parts.query + parts.fragment
+        if not readable:
+            raise invalid(
+                "expected http://host:9200 or https://user:password@host:9200. "
+                "Percent-encode any @ : / or #, or use `password`."
+            )
+        if re.search(r"\.aoss(-fips)?\.", parts.hostname or ""):
             raise invalid(
                 "this is a collection of Amazon OpenSearch Serverless, which cannot refresh an index on request, "
                 "so nothing could tell when a view is current. Use a domain of Amazon OpenSearch Service."
@@ -136,7 +240,7 @@ class ElasticsearchSettings(SinkSettings):
 
     @model_validator(mode="after")
     def _fits_the_url(self) -> Self:
-        parts = urlsplit(self.url.get_secret_value())
+        parts = self._parts
         if self.api_key and (self.password or parts.username):
             raise invalid("give either this or a user and password, not both.", "api_key")
         if self.password and parts.password:
@@ -159,10 +263,8 @@ class ElasticsearchSettings(SinkSettings):
         for view in self.views:
             alias = self.alias(view)
             if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,199}", alias):
-                message = (
-                    f"'{alias}' cannot name an index: use lower-case letters, digits, '.', '_' or '-' in `index:`."
-                )
-                raise invalid(message, "views", view, "index")
+                remedy = "use lower-case letters, digits, '.', '_' or '-' in `index:`."
+                raise invalid(f"'{alias}' cannot name an index: {remedy}", "views", view, "index")
             if taken.setdefault(alias, view) != view:
                 raise invalid(f"the view {taken[alias]} has the index '{alias}' too.", "views", view, "index")
         return self

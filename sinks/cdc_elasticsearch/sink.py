@@ -1,68 +1,39 @@
-"""The sink for Elasticsearch, and the checks of its server."""
+"""The sink for Elasticsearch, and what `cdc check` asks of its server."""
 
-from typing import ClassVar
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 from cdc import CdcError, Finding, Orphan, Sink, View
-from cdc_elasticsearch import refusals
-from cdc_elasticsearch.client import HttpRefusal, SearchClient
-from cdc_elasticsearch.elastic import ElasticTransport
-from cdc_elasticsearch.indexes import ViewIndexes, views_of
+from cdc_elasticsearch.client import ElasticTransport, HttpRefusal, SearchClient, Transport
+from cdc_elasticsearch.indexes import ViewIndexes, data_stream_error, serverless_error, views_of
 from cdc_elasticsearch.settings import ElasticsearchSettings
-from cdc_elasticsearch.transport import SearchEndpoint, Transport
 from cdc_elasticsearch.view import ElasticsearchView
 
-# JOINED: Asks Elasticsearch which privileges we lack. Its listings would only leave out what we may not see.
-
-_ON_INDEXES = ["manage", "read", "write"]
-_FOR_PIPELINES = "read_pipeline"
-_CANNOT_TELL = (400, 403, 404, 405, 500)  # security is off, or a proxy stands in for it
-
-
-def missing_privileges(client: SearchClient, settings: ElasticsearchSettings) -> list[Finding]:
-    names = {view: [settings.alias(view), f"{settings.alias(view)}-cdc-*"] for view in settings.views}
-    question = {
-        "cluster": [_FOR_PIPELINES],
-        "index": [{"names": each, "privileges": _ON_INDEXES} for each in names.values()],
-    }
-    try:
-        held = client.request("POST", "/_security/user/_has_privileges", question, expect=_CANNOT_TELL)
-    except HttpRefusal:
-        return []
-    findings = []
-    for view, own in names.items():
-        lacking = {name: [each for each in _ON_INDEXES if not held["index"][name][each]] for name in own}
-        if settings.views[view].pipeline and not held["cluster"][_FOR_PIPELINES]:
-            lacking["the cluster"] = [_FOR_PIPELINES]
-        if listed := "; ".join(f"{', '.join(each)} on {name}" for name, each in lacking.items() if each):
-            problem = f"{client.server} does not grant us {listed}."
-            findings.append(Finding(problem, "Grant what docs/operations/security.md lists.", ("views", view)))
-    return findings
-
-
-# JOINED: The `Sink` for Elasticsearch.
+_INDEX_PRIVILEGES = ["manage", "read", "write"]
+_PIPELINE_PRIVILEGE = "read_pipeline"
+_BUILT_IN_TEMPLATES = {
+    name: {"index_patterns": [f"{name}-*-*"], "data_stream": {}} for name in ("logs", "metrics", "synthetics")
+}
 
 
 class ElasticsearchSink(Sink):
+    """A sink of `type: elasticsearch`."""
+
     Settings = ElasticsearchSettings
     transport: ClassVar[type[Transport]] = ElasticTransport
 
     def __init__(self, pipeline: str, name: str, settings: ElasticsearchSettings) -> None:
         super().__init__(pipeline, name, settings)
         self._settings = settings
-        self._address = SearchEndpoint.of(settings)
-        self._client = SearchClient(self._address, self.transport)
+        self._client = SearchClient(settings, self.transport)
 
     def check(self) -> list[Finding]:
         try:
-            # Asks about a name of ours, which needs no right on the cluster as a whole.
-            alias = self._settings.alias(next(iter(self._settings.views)))
-            self._client.request("GET", f"/{alias}/_alias", ignore_unavailable="true")
-            findings = refusals.foreseen(self._client, self._settings)
-            if self._address.headers and self.transport is ElasticTransport:
-                findings += missing_privileges(self._client, self._settings)
+            self._has_alias(next(iter(self._settings.views)))  # tests the connection, with no privilege on the cluster
+            return [*self._refused_indexes(), *self._missing_privileges()]
         except CdcError as error:
             return [Finding.of(error, ("url",))]
-        return findings
 
     def view(self, name: str) -> View:
         settings = self._settings
@@ -81,3 +52,58 @@ class ElasticsearchSink(Sink):
 
     def _owner(self, view: str) -> str:
         return f"{self.pipeline}.{self.name}.{view}"
+
+    def _has_alias(self, view: str) -> bool:
+        return bool(self._client.request("GET", f"/{self._settings.alias(view)}/_alias", ignore_unavailable="true"))
+
+    def _refused_indexes(self) -> Iterator[Finding]:
+        """The reasons for which the server would not create a view's index."""
+        if (self._ask_cluster("/") or {}).get("version", {}).get("build_flavor") == "serverless":
+            yield Finding.of(serverless_error(self._client), ("url",))
+            return
+        templates = self._index_templates()
+        for view in self._settings.views:
+            alias = self._settings.alias(view)
+            matching = [name for name, template in templates.items() if _matches(template, f"{alias}-cdc-1")]
+            chosen = max(matching, key=lambda name: templates[name].get("priority", 0), default=None)
+            if chosen and "data_stream" in templates[chosen]:
+                error = data_stream_error(self._client, f"{alias}-cdc-*", chosen)
+                serves = self._has_alias(view)  # until its next rebuild
+                yield Finding(error.problem, error.remedy, ("views", view), "warning" if serves else "error")
+
+    def _index_templates(self) -> Mapping[str, Mapping[str, Any]]:
+        wanted = ",".join(f"*.index_template.{key}" for key in ("index_patterns", "priority", "data_stream"))
+        if (listed := self._ask_cluster("/_index_template", filter_path=f"*.name,{wanted}")) is None:
+            return _BUILT_IN_TEMPLATES if self._client.product == "Elasticsearch" else {}
+        return {each["name"]: each["index_template"] for each in listed.get("index_templates", [])}
+
+    def _ask_cluster(self, path: str, **query: str) -> Any:
+        """None if it is refused. Such a request needs privileges on the whole cluster, which we do not require."""
+        try:
+            return self._client.request("GET", path, None, (400, 401, 403, 404, 405), **query)
+        except HttpRefusal:
+            return None
+
+    def _missing_privileges(self) -> Iterator[Finding]:
+        """Asks outright, since Elasticsearch's listings only leave out what we may not see."""
+        settings = self._settings
+        if not settings.login_headers or self._client.product != "Elasticsearch":
+            return
+        names = {view: [settings.alias(view), f"{settings.alias(view)}-cdc-*"] for view in settings.views}
+        indexes = [{"names": each, "privileges": _INDEX_PRIVILEGES} for each in names.values()]
+        question = {"cluster": [_PIPELINE_PRIVILEGE], "index": indexes}
+        try:
+            held = self._client.request("POST", "/_security/user/_has_privileges", question, (400, 403, 404, 405, 500))
+        except HttpRefusal:  # security is off, or a proxy stands in for it
+            return
+        for view, own in names.items():
+            lacking = {name: [each for each in _INDEX_PRIVILEGES if not held["index"][name][each]] for name in own}
+            if settings.views[view].pipeline and not held["cluster"][_PIPELINE_PRIVILEGE]:
+                lacking["the cluster"] = [_PIPELINE_PRIVILEGE]
+            if listed := "; ".join(f"{', '.join(each)} on {name}" for name, each in lacking.items() if each):
+                problem = f"{self._client.server} does not grant us {listed}."
+                yield Finding(problem, "Grant what docs/operations/security.md lists.", ("views", view))
+
+
+def _matches(template: Mapping[str, Any], index: str) -> bool:
+    return any(re.fullmatch(re.escape(pattern).replace(r"\*", ".*"), index) for pattern in template["index_patterns"])

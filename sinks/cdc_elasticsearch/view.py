@@ -1,134 +1,128 @@
-"""A view in Elasticsearch: an alias over one index for each generation."""
+"""A view in Elasticsearch is an alias over one index for each generation. This applies batches, and switches it."""
 
 import time
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, count
 from typing import Any
 
 import msgspec
 from more_itertools import chunked
-from msgspec.structs import replace
 
-from cdc import Batch, FatalError, Finding, Generation, Inspector, Origin, Rejection, Schema, TransientError, View
+from cdc import FatalError, Finding, Schema, TransientError
 from cdc.settings import did_you_mean
-from cdc_elasticsearch import bulk, index_settings, mappings, overrides, refusals, tombstones
-from cdc_elasticsearch.bulk import BulkAction, BulkOutcome, BulkResult
-from cdc_elasticsearch.client import HttpRefusal, SearchClient, describe
-from cdc_elasticsearch.documents import DocumentAddress, DocumentBuilder, possible_ids
-from cdc_elasticsearch.forms import WouldBeTruncated
+from cdc.sink import Batch, Change, Generation, Inspector, Origin, Rejection, View
+from cdc_elasticsearch.client import BulkAction, BulkOutcome, DocumentAddress, IndexGone, SearchClient, describe
+from cdc_elasticsearch.documents import DocumentBuilder, WouldBeTruncated, possible_ids
 from cdc_elasticsearch.index_mapping import IndexMapping
-from cdc_elasticsearch.indexes import META_KEY, IndexMeta, ViewIndex, ViewIndexes, refresh, write_alias
+from cdc_elasticsearch.indexes import IndexMeta, ViewIndex, ViewIndexes, refresh, restore_gc_deletes, shards_of
 from cdc_elasticsearch.ingest import IngestPipeline
 from cdc_elasticsearch.inspector import IndexInspector
-from cdc_elasticsearch.settings import OWN_KEYS, IndexSettings
-from cdc_elasticsearch.shards import shards_of
+from cdc_elasticsearch.mappings import META_KEY, default_root, merge_root
+from cdc_elasticsearch.settings import INDEX_KEYS, IndexSettings
 
-# JOINED: Applies a batch to an index, and leaves each row in one place at most.
-
-CHANGES_A_REQUEST = 1000
-REQUESTS_IN_FLIGHT = 4
-_DELETES_A_REQUEST = 10_000
+_CHANGES_PER_REQUEST = 1000
+_REQUESTS_IN_FLIGHT = 4
+_DELETES_PER_REQUEST = 10_000
+_IDS_PER_COUNT = 5000
 
 
 class IndexWriter:
-    def __init__(self, client: SearchClient, documents: DocumentBuilder, pipeline: str | None) -> None:
+    """Applies batches to one index, and leaves each row in one shard at most.
+
+    Writes are idempotent, and their order does not matter, because each carries its change's version. The index
+    refuses one that is not newer than the document, or than its delete for as long as `index.gc_deletes`.
+    """
+
+    def __init__(self, client: SearchClient, index: str, settings: IndexSettings) -> None:
         self._client = client
-        self._documents = documents
-        self._pipeline = pipeline
-        self._routings: dict[str, list[str]] = {}
-        self._mappings: dict[str, IndexMapping] = {}
+        self._index = index
+        self._documents = DocumentBuilder(IndexMapping(client, index), settings.routing)
+        self._pipeline = IngestPipeline(client, settings.pipeline, index) if settings.pipeline else None
 
-    def write(self, generation: Generation, batch: Batch) -> list[Rejection]:
-        """Versions make the order of the requests irrelevant. None is in flight once this has ended."""
-        self._mappings.setdefault(generation.id, IndexMapping(self._client, generation.name))
-        self._mappings[generation.id].add_large_integers(batch.changes)
-        parts = [replace(batch, changes=changes) for changes in chunked(batch.changes, CHANGES_A_REQUEST)]
-        if len(parts) == 1:
-            return self._write_part(generation, batch)
-        with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as threads:
-            return [each for part in threads.map(partial(self._write_part, generation), parts) for each in part]
+    def write(self, batch: Batch) -> list[Rejection]:
+        """No request is in flight once this has ended."""
+        self._documents.prepare_mapping(batch.changes)
+        if len(batch.changes) <= _CHANGES_PER_REQUEST:
+            return self._write(batch, batch.changes)
+        with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as threads:
+            parts = chunked(batch.changes, _CHANGES_PER_REQUEST)
+            return list(chain.from_iterable(threads.map(partial(self._write, batch), parts)))
 
-    def _write_part(self, generation: Generation, batch: Batch) -> list[Rejection]:
-        mapping = self._mappings[generation.id]
-        changes, writes, rejections = [], [], []
-        for change in batch.changes:
+    def _write(self, batch: Batch, changes: Sequence[Change]) -> list[Rejection]:
+        client, index, documents = self._client, self._index, self._documents
+        sent, actions, rejections = [], [], []
+        for change in changes:
             try:
-                source = change.row and self._documents.source(change.schema, mapping.form(change.schema)(change.row))
-            except WouldBeTruncated as why:
-                rejections.append(Rejection(change, str(why)))
+                source = change.row and documents.source(change.schema, change.row)
+            except WouldBeTruncated as reason:
+                rejections.append(Rejection(change, str(reason)))
             else:
-                changes.append(change)
-                writes.append(BulkAction(self._documents.place(change), change.version, source))
-        return rejections + self._send(generation, replace(batch, changes=changes), writes)
+                sent.append(change)
+                actions.append(BulkAction(documents.address(change), change.version, source))
 
-    def _send(self, generation: Generation, batch: Batch, writes: Sequence[BulkAction]) -> list[Rejection]:
-        index = generation.name
-        if self._pipeline:
-            results = IngestPipeline(self._client, self._pipeline, index).write(writes, batch.require_fresh)
-        else:
-            results = bulk.send(self._client, index, writes, batch.require_fresh)
-        # Only for speed: nearly every part is like this, and `_settle` would find nothing to do in it.
-        if not self._documents.are_routed and len(results) == len(writes) and bulk.all_applied(index, results):
-            return []
-        return self._settle(generation, batch, writes, results)
+        send = self._pipeline.write if self._pipeline else partial(client.bulk, index)
+        results = send(actions, batch.require_fresh)
+        # Only for speed: nearly every request is like this, and the rest would find nothing to do.
+        applied = sum(each.error is None and each.index == index and each.result != "noop" for each in results)
+        if applied == len(results) == len(actions) and documents.routing is None:
+            return rejections
 
-    def _settle(
-        self, generation: Generation, batch: Batch, writes: Sequence[BulkAction], results: Sequence[BulkResult]
-    ) -> list[Rejection]:
-        """Raises if the batch needs a second try. Deletes what rows that moved or were dropped have left behind."""
-        client, index = self._client, generation.name
-        rejections, deletes = [], []
-        for change, write, result in zip(batch.changes, writes, results, strict=True):
-            outcome = bulk.settle(client, index, result)
+        deletes = []  # of the documents that rows left behind when they moved to another shard, or were dropped
+        for change, action, result in zip(sent, actions, results, strict=True):
+            outcome = client.final_outcome(index, result)
             if outcome is BulkOutcome.REJECTED:
                 rejections.append(Rejection(change, describe(result.error)))
-            elif self._documents.can_move(change.schema) and len(routings := self._one_routing_a_shard(generation)) > 1:
+            elif documents.can_move(change.schema) and len(self._routing_per_shard) > 1:
                 # Each shard gets each version, as the row or as a delete, and so converges by itself. The row's
                 # own shard has this version by now, and refuses the delete.
-                deletes += [BulkAction(DocumentAddress(write.place.id, routing), write.version) for routing in routings]
+                everywhere = (DocumentAddress(action.address.id, routing) for routing in self._routing_per_shard)
+                deletes += [BulkAction(address, action.version) for address in everywhere]
             elif outcome is BulkOutcome.DROPPED:
-                deletes.append(BulkAction(write.place, write.version))
-        for some in chunked(deletes, _DELETES_A_REQUEST):
-            bulk.delete(client, index, some, batch.require_fresh)
+                deletes.append(BulkAction(action.address, action.version))
+        for some in chunked(deletes, _DELETES_PER_REQUEST):
+            client.bulk_delete(index, some, batch.require_fresh)
         return rejections
 
-    def _one_routing_a_shard(self, generation: Generation) -> list[str]:
-        if generation.id not in self._routings:
-            unmet, routings = shards_of(self._client, generation.name), []
-            for routing in map(str, count()):
-                if met := unmet & shards_of(self._client, generation.name, routing=routing):
-                    routings.append(routing)
-                    unmet -= met
-                if not unmet:
-                    break
-            self._routings[generation.id] = routings
-        return self._routings[generation.id]
-
-
-# JOINED: A view in Elasticsearch: an alias over one index a generation.
-
-IDS_A_COUNT = 5000
-
-
-def _whole_count(answer: dict[str, Any]) -> int:
-    if answer["_shards"]["successful"] < answer["_shards"]["total"]:
-        raise TransientError("Some shards of the live index could not be counted.")
-    return int(answer["count"])
+    @cached_property
+    def _routing_per_shard(self) -> list[str]:
+        """Found by asking, since how a routing value chooses its shard is the server's own affair."""
+        unreached, routings, candidates = shards_of(self._client, self._index), [], map(str, count())
+        while unreached:
+            answer = self._client.request(
+                "GET", f"/{self._index}/_search_shards", routing=(routing := next(candidates))
+            )
+            if reached := unreached & {copy["shard"] for copies in answer["shards"] for copy in copies}:
+                routings.append(routing)
+                unreached -= reached
+        return routings
 
 
 class ElasticsearchView(View):
+    """One view: the alias that applications search, and the indexes behind it."""
+
     def __init__(self, client: SearchClient, alias: str, owner: str, settings: IndexSettings) -> None:
         self._client = client
-        self._owner = owner
         self._settings = settings
         self._definition = settings.definition
         self._indexes = ViewIndexes(client, alias, owner)
-        self._defaults = mappings.Defaults(client.dialect)
-        self._documents = DocumentBuilder(settings.routing)
-        self._writer = IndexWriter(client, self._documents, settings.pipeline)
-        self._forgetful: dict[str, ViewIndex] = {}  # left so by a repair that was killed
+        self._writers: dict[str, IndexWriter] = {}  # by generation
+        self._dropping_tombstones: dict[str, ViewIndex] = {}  # left so by a repair that was killed
+
+    def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
+        if not batch.changes:
+            return []
+        if generation.name in self._dropping_tombstones:
+            restore_gc_deletes(self._client, self._dropping_tombstones[generation.name])
+            del self._dropping_tombstones[generation.name]
+        if generation.id not in self._writers:
+            self._writers[generation.id] = IndexWriter(self._client, generation.name, self._settings)
+        try:
+            return self._writers[generation.id].write(batch)
+        except IndexGone:
+            self._indexes.delete_strays()
+            raise
 
     def check(self, schema: Schema) -> list[Finding]:
         names = [column.name for column in schema.usable_columns]
@@ -138,8 +132,8 @@ class ElasticsearchView(View):
 
     def generations(self) -> list[Generation]:
         indexes = self._indexes.all()
-        self._forgetful = {index.name: index for index in indexes if index.gc_deletes == tombstones.FORGET_AT_ONCE}
-        current = [index for index in indexes if index.written or (index.restored and self._is_read(index))]
+        self._dropping_tombstones = {index.name: index for index in indexes if index.drops_tombstones}
+        current = [index for index in indexes if index.writable or (index.restored and index.searched)]
         current = current or [index for index in indexes if index.restored]  # without their aliases
         return sorted((self._generation(index, indexes) for index in current), key=lambda each: not each.live)
 
@@ -151,24 +145,12 @@ class ElasticsearchView(View):
 
     def create(self, origin: Origin, schema: Schema, known: Collection[Generation]) -> None:
         indexes = self._indexes.all()
-        if {index.identity for index in indexes if index.written} - {generation.id for generation in known}:
+        if {index.identity for index in indexes if index.writable} - {generation.id for generation in known}:
             return
-        # Two workers that get here together choose the same name, and one of them wins.
-        name = self._indexes.next_name(indexes)
-        meta = IndexMeta(self._owner, origin, self._definition, time.time_ns() // 1_000_000)
-        root = self._defaults.root(schema.columns, dynamic=schema.open or self._settings.pipeline is not None)
+        meta = IndexMeta(self._indexes.owner, origin, self._definition, time.time_ns() // 1_000_000)
+        root = default_root(schema.columns, self._client.product, schema.open or self._settings.pipeline is not None)
         root["_meta"] = {META_KEY: msgspec.to_builtins(meta)}
-        aliases = [write_alias(name)]
-        if not any(map(self._is_read, indexes)):
-            aliases.append(self._indexes.alias)  # the first is live at once
-        body = {
-            "aliases": {alias: {} for alias in aliases},
-            "mappings": overrides.merge_root(root, self._settings.mappings),
-        }
-        self._indexes.delete_strays()
-        self._make_index(name, body)
-        self._indexes.fill_only(name, indexes)
-        self._indexes.note_uuid(self._index(name))
+        self._indexes.create(indexes, merge_root(root, self._settings.mappings), self._settings)
 
     def reopen(self, generation: Generation) -> None:
         indexes = self._indexes.all()
@@ -181,31 +163,18 @@ class ElasticsearchView(View):
         self._indexes.fill_only(generation.name, indexes)
 
     def follow(self, generation: Generation, schema: Schema) -> None:
-        self._indexes.note_uuid(self._index(generation.name))
-        fields = IndexMapping(self._client, generation.name).missing(schema)
-        if fields and (refused := self._put(f"/{generation.name}/_mapping", {"properties": fields})):
-            raise refusals.explained(self._client, self._owner, refused)
+        self._indexes.record_uuid(generation.name)
+        if fields := IndexMapping(self._client, generation.name).missing(schema):
+            self._indexes.add_fields(generation.name, fields)
 
     def needs_rebuild(self, generation: Generation, schema: Schema) -> str | None:
-        misfit = IndexMapping(self._client, generation.name).misfit(schema)
-        return misfit and f"The index {generation.name} needs a rebuild: {misfit}."
-
-    def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
-        if not batch.changes:
-            return []
-        if generation.name in self._forgetful:
-            tombstones.remember(self._client, self._forgetful[generation.name])
-            del self._forgetful[generation.name]
-        try:
-            return self._writer.write(generation, batch)
-        except bulk.IndexGone:
-            self._indexes.delete_strays()
-            raise
+        reason = IndexMapping(self._client, generation.name).rebuild_reason(schema)
+        return reason and f"The index {generation.name} needs a rebuild: {reason}."
 
     def activate(self, generation: Generation) -> None:
         indexes = self._indexes.all()
         for index in indexes:
-            if index.identity == generation.id and index.written and not self._generation(index, indexes).live:
+            if index.identity == generation.id and index.writable and not self._generation(index, indexes).live:
                 self.make_readable(generation)
                 self._indexes.switch_to(index, indexes)
 
@@ -213,69 +182,44 @@ class ElasticsearchView(View):
         refresh(self._client, generation.name)
 
     def served(self, keys: Sequence[bytes] | None = None) -> int:
-        if not any(map(self._is_read, self._indexes.all())):
+        if not any(index.searched for index in self._indexes.all()):
             return 0
-        ids = chunked(chain.from_iterable(map(possible_ids, keys or ())), IDS_A_COUNT)
-        queries = [{"match_all": {}}] if keys is None else ({"ids": {"values": some}} for some in ids)
-        answers = (self._client.request("POST", f"/{self._indexes.alias}/_count", {"query": each}) for each in queries)
-        return sum(map(_whole_count, answers))
+        if keys is None:
+            return self._count({"match_all": {}})
+        ids = chain.from_iterable(map(possible_ids, keys))
+        return sum(self._count({"ids": {"values": some}}) for some in chunked(ids, _IDS_PER_COUNT))
 
     def as_built(self, generation: Generation) -> tuple[View, Mapping[str, Any]]:
-        definition = self._index(generation.name).meta.definition
-        own = {name: definition[name] for name in OWN_KEYS if name in definition}
-        settings = IndexSettings.model_construct(**own)
-        shaping = {name: value for name, value in definition.items() if name not in own}
-        return ElasticsearchView(self._client, self._indexes.alias, self._owner, settings), shaping
+        shaping = dict(self._indexes.get(generation.name).meta.definition)
+        settings = IndexSettings.model_construct(**{name: shaping.pop(name) for name in INDEX_KEYS if name in shaping})
+        return ElasticsearchView(self._client, self._indexes.alias, self._indexes.owner, settings), shaping
 
     def discard(self, generation: Generation) -> None:
         for index in self._indexes.all():
-            if index.identity == generation.id and not self._is_read(index):
+            if index.identity == generation.id and not index.searched:
                 self._indexes.discard(index)
 
     def inspect(self, generation: Generation, schema: Schema) -> Inspector:
-        return IndexInspector(self._client, self._index(generation.name), self._documents, self._settings.pipeline)
+        return IndexInspector(self._client, self._indexes.get(generation.name), self._settings)
 
     def destroy(self) -> None:
         self._indexes.destroy()
 
-    def _is_read(self, index: ViewIndex) -> bool:
-        return self._indexes.alias in index.aliases
+    def _count(self, query: Mapping[str, Any]) -> int:
+        answer = self._client.request("POST", f"/{self._indexes.alias}/_count", {"query": query})
+        if answer["_shards"]["successful"] < answer["_shards"]["total"]:
+            raise TransientError("Some shards of the live index could not be counted.")
+        return int(answer["count"])
 
     def _generation(self, index: ViewIndex, indexes: Collection[ViewIndex]) -> Generation:
         # A restore can bring the view's alias back on a second index. Ours must then be activated again.
-        shares_alias = any(other.restored and self._is_read(other) for other in indexes)
+        shares_alias = any(other.restored and other.searched for other in indexes)
         return Generation(
             index.identity,
             index.name,
             index.meta.origin,
             index.meta.created_ms,
-            live=self._is_read(index) and (index.restored or not shares_alias),
+            live=index.searched and (index.restored or not shares_alias),
             as_configured=index.meta.definition == self._definition,
             restored=index.restored,
         )
-
-    def _index(self, name: str) -> ViewIndex:
-        for index in self._indexes.all():
-            if index.name == name:
-                return index
-        raise TransientError(f"The index {name} is gone.")
-
-    def _make_index(self, name: str, body: dict[str, Any]) -> None:
-        given, theirs = self._settings.settings, self._settings.mappings
-        settings = index_settings.with_defaults(given)
-        if mappings.has_vectors(theirs.get("properties", {})) or "dynamic_templates" in theirs:
-            settings[index_settings.EXCLUDE_VECTORS] = False
-        while refused := self._put(f"/{name}", body | {"settings": settings}):
-            if (instead := index_settings.adapted(settings, given, refused.reason)) is None:
-                raise refusals.explained(self._client, self._owner, refused)
-            settings = instead
-
-    def _put(self, path: str, body: dict[str, Any]) -> HttpRefusal | None:
-        try:
-            self._client.request("PUT", path, body, expect=(400,))
-        except HttpRefusal as refused:
-            if refused.kind == "index_closed_exception":
-                raise self._client.failure(refused) from None
-            if refused.kind != "resource_already_exists_exception":
-                return refused
-        return None

@@ -1,32 +1,45 @@
-"""The keys in which a view records what it has written."""
+"""The keys in which a view records what it has written, and the Lua scripts that work on them."""
 
 import math
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
-from itertools import islice
-from typing import Any, Self, cast
+from functools import cache, cached_property
+from importlib.resources import files
+from typing import Any, Self
 
 import msgspec
 import redis
-from msgspec import Struct
-from redis.commands.core import Script
+from more_itertools import chunked
 
 from cdc import Generation, Origin, Schema, TransientError
-from cdc.stored import FORMAT, require_format
-from cdc_redis import scripts
+from cdc.stored import require_format
 from cdc_redis.client import answers_of, keys_like, redis_errors
-from cdc_redis.numbers import NUMBER
-from cdc_redis.settings import BOOKKEEPING_PREFIX, Form, RedisViewSettings
-from cdc_redis.template import KeyTemplate
+from cdc_redis.contributions import BOOKKEEPING_PREFIX, NUMBER, Argument, Form, KeyTemplate, RowEntry
+from cdc_redis.settings import RedisViewSettings
 
-# JOINED: Which keys a view can make, given its template and the types of its columns.
+BOOKKEEPING_FORMAT = 1
+PARTS = ("meta", "rows", "deleted", "totals", "recounted", "deferred", "former")
+ITEMS_PER_CALL = 500  # Redis serves nobody else during a script
 
+# A generation is replayed over the one before it. Then it is filling, and at last live. A destroyed view is clearing.
+REPLAYING, FILLING, LIVE, CLEARING = b"replaying", b"filling", b"live", b"clearing"
+
+# A script's first argument is a generation. If Redis holds another, the script does nothing and answers `REPLACED`.
+ANY_GENERATION, REPLACED = "*", b"replaced"
+
+_DESTROYED = "destroyed"
+_LAYOUT_FIELDS = (b"layout", b"definition", b"former_layouts", b"claim", b"claimed_us")
+# With a `#!lua` line, a Redis that is out of memory refuses the whole script, and not a write within it.
+# Those that free memory must run when there is none.
+_FLAGS = {
+    **dict.fromkeys(["read", "served"], " flags=no-writes"),
+    **dict.fromkeys(["sweep", "sweep_former", "unlink_adopted", "expire_tombstones", "retire"], " flags=allow-oom"),
+}
 _DATE = r"[+-]?\d{4,}-\d\d-\d\d"
 _TIME = r"\d\d:\d\d:\d\d[\d.:+Z-]*"
-_SPELLINGS = {
+_PATTERNS = {
     name: re.compile(pattern, re.ASCII)
     for name, pattern in {
         "boolean": "true|false",
@@ -41,37 +54,37 @@ _SPELLINGS = {
     }.items()
 }
 
+_decode_entry = msgspec.json.Decoder(RowEntry).decode
 
-class KeyLayout(Struct, frozen=True, dict=True):
-    """All that must be known to tell a view's keys from others. It is kept in the view's meta."""
+
+class KeyLayout(msgspec.Struct, frozen=True, dict=True):
+    """Which keys a view can make, by its template and its columns' types. It is stored in the view's meta."""
 
     key: str
     row_key: tuple[str, ...] = ()
-    spellings: dict[str, str] = {}  # of the templated columns that cannot hold just any text
+    spellings: dict[str, str] = {}  # the types of the templated columns that cannot hold just any text
     form: Form | None = msgspec.field(default=None, name="as")
 
     @classmethod
     def of(cls, settings: RedisViewSettings, schema: Schema) -> Self:
         templated = KeyTemplate(settings.key).columns
-        spellings = {
+        types = {
             column.name: "uuid" if column.type.name == "uuid" else column.type.kind
             for column in schema.usable_columns
             if column.name in templated and (column.name in schema.key or not schema.open)
         }
-        known = {name: each for name, each in spellings.items() if each in _SPELLINGS}
+        known = {name: each for name, each in types.items() if each in _PATTERNS}
         return cls(settings.key, schema.key, known, settings.form)
 
     @classmethod
     def stored(cls, data: bytes | None) -> Self | None:
         """None for one that is absent or garbled."""
-        try:
+        with suppress(ValueError, msgspec.DecodeError):
             layout = msgspec.json.decode(data or b"", type=cls)
-            known = all(
-                name in layout.template.columns and each in _SPELLINGS for name, each in layout.spellings.items()
-            )
-            return layout if layout.template.literals and known else None
-        except (ValueError, msgspec.DecodeError):
-            return None
+            columns = layout.template.columns
+            if all(name in columns and each in _PATTERNS for name, each in layout.spellings.items()):
+                return layout
+        return None
 
     @cached_property
     def template(self) -> KeyTemplate:
@@ -95,236 +108,155 @@ class KeyLayout(Struct, frozen=True, dict=True):
         """None if no row could make this key."""
         if key.startswith(BOOKKEEPING_PREFIX) or (values := self.template.parse(key)) is None:
             return None
-        well_spelled = all(_SPELLINGS[each].fullmatch(values[name]) for name, each in self.spellings.items())
-        return values if well_spelled else None
+        return values if all(_PATTERNS[each].fullmatch(values[name]) for name, each in self.spellings.items()) else None
 
 
-# JOINED: A view's `meta` hash, any field of which may be absent or garbled.
+class ViewMeta:
+    """A view's `meta` hash, any field of which may be absent or garbled."""
 
-# A generation is replayed over the one before it. Then it is filling, and at last live. A destroyed view is clearing.
-REPLAYING, FILLING, LIVE, CLEARING = b"replaying", b"filling", b"live", b"clearing"
-
-TEMPLATE_FIELDS = (b"layout", b"definition", b"former_layouts", b"claim", b"claimed_us")
-
-
-class ViewMeta(msgspec.Struct, frozen=True):
-    fields: Mapping[bytes, bytes]
-
-    @property
-    def generation_id(self) -> bytes:
-        return self.fields.get(b"generation", b"")
+    def __init__(self, fields: Mapping[bytes, bytes]) -> None:
+        self._fields = fields
+        self.generation_id = fields.get(b"generation", b"")
+        self.origin: Origin | None = self._decoded(b"origin", Origin)
+        self.is_redefining = b"next_definition" in fields  # readers still see what an earlier definition wrote
+        self.is_unlisted = b"unlisted" in fields  # some of that has yet to be listed in `former`
+        self.is_rekeyed = b"rekeyed" in fields  # it was written for rows with other ids
+        self.layout = KeyLayout.stored(fields.get(b"layout"))
+        self.untyped_layout = KeyLayout.stored(fields.get(b"definition"))
+        former = self._decoded(b"former_layouts", list[msgspec.Raw]) or []
+        self.former_layouts = [layout for each in former if (layout := KeyLayout.stored(bytes(each)))]
+        # Of all the keys that the view may have, the newest first.
+        self.layouts = [layout for layout in (self.layout or self.untyped_layout, *self.former_layouts) if layout]
 
     def generation(self, definition: bytes) -> Generation | None:
         """None also if it is garbled or half destroyed, so that a new generation replaces it."""
-        fields = self.fields
-        try:
-            name, origin = fields[b"generation"].decode(), msgspec.json.decode(fields[b"origin"], type=Origin)
-            state, as_configured = fields[b"state"], fields.get(b"next_definition", fields[b"definition"]) == definition
-            if int(fields[b"format"]) != FORMAT or state not in (REPLAYING, FILLING, LIVE):
-                return None
-            return Generation(name, name, origin, int(fields[b"created_ms"]), state == LIVE, as_configured)
-        except (KeyError, ValueError, msgspec.DecodeError):
-            return None
-
-    @property
-    def origin(self) -> Origin | None:
-        with suppress(ValueError, msgspec.DecodeError):
-            return msgspec.json.decode(self.fields.get(b"origin", b""), type=Origin)
+        fields = self._fields
+        with suppress(KeyError, ValueError):
+            name, state, created_ms = fields[b"generation"].decode(), fields[b"state"], int(fields[b"created_ms"])
+            as_configured = fields.get(b"next_definition", fields[b"definition"]) == definition
+            if self.origin and int(fields[b"format"]) == BOOKKEEPING_FORMAT and state in (REPLAYING, FILLING, LIVE):
+                return Generation(name, name, self.origin, created_ms, state == LIVE, as_configured)
         return None
 
-    @property
     def offsets(self) -> dict[int, int]:
-        pairs = ((field.removeprefix(b"offset:"), value) for field, value in self.fields.items())
+        pairs = ((field.removeprefix(b"offset:"), value) for field, value in self._fields.items())
         return {int(partition): int(offset) for partition, offset in pairs if partition.isdigit() and offset.isdigit()}
 
-    @property
-    def is_redefining(self) -> bool:
-        """Whether readers still see what another definition wrote."""
-        return b"next_definition" in self.fields
-
-    @property
-    def is_unlisted(self) -> bool:
-        """Whether some of that is yet to be listed in `former`."""
-        return b"unlisted" in self.fields
-
-    @property
-    def is_rekeyed(self) -> bool:
-        """Whether it was written for rows with other ids."""
-        return b"rekeyed" in self.fields
-
-    @property
-    def layout(self) -> KeyLayout | None:
-        return KeyLayout.stored(self.fields.get(b"layout"))
-
-    @property
-    def untyped_layout(self) -> KeyLayout | None:
-        return KeyLayout.stored(self.fields.get(b"definition"))
-
-    @property
-    def former_layouts(self) -> list[KeyLayout]:
-        with suppress(ValueError, msgspec.DecodeError):
-            stored = msgspec.json.decode(self.fields.get(b"former_layouts", b""), type=list[msgspec.Raw])
-            return [layout for each in stored if (layout := KeyLayout.stored(bytes(each)))]
-        return []
-
-    @property
-    def layouts(self) -> list[KeyLayout]:
-        """Of all the keys that the view may have, the newest first."""
-        return [layout for layout in (self.layout or self.untyped_layout, *self.former_layouts) if layout]
-
-    def holds(self, layout: KeyLayout) -> bool:
+    def has_template_of(self, layout: KeyLayout) -> bool:
         return any(map(layout.has_template_of, self.layouts))
 
     def claimed_at(self, layout: KeyLayout) -> float:
-        """When it asked for this template, if it did."""
-        claim, at = KeyLayout.stored(self.fields.get(b"claim")), self.fields.get(b"claimed_us", b"")
+        """When the view asked for this template, or infinity if it has not."""
+        claim, at = KeyLayout.stored(self._fields.get(b"claim")), self._fields.get(b"claimed_us", b"")
         return int(at) if claim and claim.has_template_of(layout) and at.isdigit() else math.inf
 
-
-# JOINED: The keys in which a view notes what it has written, and the scripts that work on them.
-
-Argument = bytes | str | int
-
-PARTS = ("meta", "rows", "deleted", "totals", "recounted", "deferred", "former")
-
-
-class RowEntry(msgspec.Struct, omit_defaults=True, gc=False):
-    """Enough to take a row's contribution back, with no need for the old row. A deleted row has no `form`."""
-
-    version: str = msgspec.field(name="v")
-    generation: str = msgspec.field(name="g")
-    form: str | None = msgspec.field(default=None, name="as")
-    key: str | None = None
-    member: str | None = None
-    score: str | None = None
-    amounts: dict[str, str] | None = None
-    expires: str | None = None  # set by the script, on the server's clock
-
-
-_decode_entry = msgspec.json.Decoder(RowEntry).decode
-
-
-def require_present(answer: object) -> None:
-    if answer == b"replaced":
-        raise TransientError("Redis no longer holds this generation: it was flushed, or rebuilt.")
-
-
-def prefix_of(owner: str) -> str:
-    """An owner is `pipeline:sink:view`."""
-    return f"{BOOKKEEPING_PREFIX}{owner}:"
+    def _decoded(self, field: bytes, shape: Any) -> Any:
+        with suppress(ValueError, msgspec.DecodeError):
+            return msgspec.json.decode(self._fields.get(field, b""), type=shape)
 
 
 class Bookkeeping:
+    """The keys `_cdc:<owner>:*` of one view, where the owner is `pipeline:sink:view`."""
+
     def __init__(self, client: redis.Redis, owner: str) -> None:
         self.client = client
         self.owner = owner
         self.keys = [prefix_of(owner) + part for part in PARTS]
-        self.meta_key, self._rows, _, self._totals, *_, self._former = self.keys
-        self._scripts: dict[str, Script] = {}
+        self.meta_key, self.rows_key, _, self.totals_key, *_, self._former_key = self.keys
 
     def run(self, script: str, arguments: Sequence[Argument]) -> Any:
-        if script not in self._scripts:
-            self._scripts[script] = self.client.register_script(scripts.source(script))
         with redis_errors(self.client):
-            return self._scripts[script](self.keys, arguments)
+            return self.client.register_script(script_source(script))(self.keys, arguments)
 
-    def run_each(self, script: str, calls: Iterator[Sequence[Argument]]) -> list[Any]:
-        """In order. Each is sent as soon as it is made, so Redis works on one while the next is built."""
-        answers = [self.run(script, first) for first in islice(calls, 1)]  # which loads the script, if need be
-        pool, sent = self.client.connection_pool, 0
-        with redis_errors(self.client):
-            connection: Any = pool.get_connection()
-            try:
-                for arguments in calls:
-                    connection.send_command(
-                        "EVALSHA", self._scripts[script].sha, len(self.keys), *self.keys, *arguments
-                    )
-                    sent += 1
-                return answers + [connection.read_response() for _ in range(sent)]
-            except BaseException:
-                connection.disconnect()  # it may hold answers
-                raise
-            finally:
-                pool.release(connection)
+    def run_or_raise(self, script: str, arguments: Sequence[Argument]) -> Any:
+        if (answer := self.run(script, arguments)) == REPLACED:
+            raise generation_gone()
+        return answer
 
-    def run_pages(self, script: str, *arguments: Argument) -> bytes | None:
-        """For a script that takes a cursor first, and returns the next. If it gives up, this returns why."""
+    def run_pages(self, script: str, generation: str, *arguments: Argument) -> bytes | None:
+        """For a script that takes a cursor, and returns the next. If it gives up, this returns why."""
         cursor = b"0"
-        while (cursor := self.run(script, [cursor, *arguments])) != b"0":
+        while (cursor := self.run(script, [generation, cursor, *arguments])) not in (b"0", REPLACED):
             if not cursor.isdigit():
                 return bytes(cursor)
         return None
 
     def recount(self, generation: str) -> None:
-        """Work out every group's totals anew from the rows' entries, while workers go on writing."""
+        """Works out every group's totals anew from the rows' entries, while workers go on writing."""
         self.run_pages("recount", generation, secrets.token_hex(4))
 
     def sweep_former(self, generation: str, state: bytes) -> None:
-        """Members first: a key's own record is what lets a worker write to it while it has another type."""
+        """Members go first: a key's own record is what lets a worker write to it while it has another type."""
         for part in ("members", "keys"):
             self.run_pages("sweep_former", generation, state, part)
 
+    def remove_view(self, adopted: Iterable[bytes] = ()) -> None:
+        """Removes all that the view wrote. The meta goes last, so that a removal which was cut short can run again."""
+        sharers = self.sharers_of(self.meta().layouts)
+        self.run("retire", [ANY_GENERATION, _DESTROYED])
+        self.run_pages("sweep", _DESTROYED, CLEARING, *sharers)
+        self.sweep_former(_DESTROYED, CLEARING)
+        for keys in chunked(adopted, ITEMS_PER_CALL):
+            self.run("unlink_adopted", [_DESTROYED, *keys])
+        with redis_errors(self.client):
+            self.client.unlink(*self.keys)
+
     def meta(self) -> ViewMeta:
-        meta = {field: value for page in self._pages(self.meta_key) for field, value in page.items()}
-        if meta.get(b"format", b"").isdigit():
-            require_format(int(meta[b"format"]), f"The key {self.meta_key}")
-        return ViewMeta(meta)
+        fields = dict(self.scan(self.meta_key))
+        if fields.get(b"format", b"").isdigit():
+            require_format(int(fields[b"format"]), f"The key {self.meta_key}")
+        return ViewMeta(fields)
 
     def has_rows(self) -> bool:
         with redis_errors(self.client):
-            return bool(self.client.exists(self._rows, self._totals, self._former))
+            return bool(self.client.exists(self.rows_key, self.totals_key, self._former_key))
 
     def entries(self) -> Iterator[tuple[bytes, RowEntry]]:
         """By row. One that is garbled counts as none, as it does for the scripts."""
-        for page in self._pages(self._rows):
-            for row, text in page.items():
-                with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-                    if (entry := _decode_entry(text)).version.isdecimal():
-                        yield row, entry
+        for row, text in self.scan(self.rows_key):
+            with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+                if (entry := _decode_entry(text)).version.isdecimal():
+                    yield row, entry
 
-    def rows(self) -> Iterator[bytes]:
-        for page in self._pages(self._rows):
-            yield from page
-
-    def groups(self) -> Iterator[bytes]:
-        for page in self._pages(self._totals):
-            yield from page
-
-    def _pages(self, key: str) -> Iterator[dict[bytes, bytes]]:
-        cursor = 0
+    def scan(self, key: str) -> Iterator[tuple[bytes, bytes]]:
         with redis_errors(self.client):
-            while True:
-                try:
-                    cursor, page = cast(tuple[int, dict[bytes, bytes]], self.client.hscan(key, cursor, count=1000))
-                except redis.ResponseError as error:
-                    if "WRONGTYPE" in str(error):  # the next script that writes removes it
-                        return
+            try:
+                yield from self.client.hscan_iter(key, count=1000)
+            except redis.ResponseError as error:
+                if "WRONGTYPE" not in str(error):  # if it is no hash, the next script that writes removes it
                     raise
-                yield page
-                if not cursor:
-                    return
+
+    def other_views(self) -> dict[str, ViewMeta]:
+        """By owner, the layouts of the other views in this Redis, of any pipeline, as far as we may read them."""
+        keys = sorted(set(keys_like(self.client, f"{BOOKKEEPING_PREFIX}*:meta")) - {self.meta_key.encode()})
+        with redis_errors(self.client), self.client.pipeline(transaction=False) as calls:
+            for key in keys:
+                calls.hmget(key, _LAYOUT_FIELDS)
+            answers = answers_of(calls, despite="WRONGTYPE|permission")
+        owners = (key.decode(errors="replace").removeprefix(BOOKKEEPING_PREFIX).removesuffix(":meta") for key in keys)
+        return {
+            owner: ViewMeta({field: value for field, value in zip(_LAYOUT_FIELDS, values, strict=True) if value})
+            for owner, values in zip(owners, answers, strict=True)
+            if values
+        }
+
+    def sharers_of(self, layouts: Sequence[KeyLayout]) -> list[str]:
+        """The bookkeeping prefixes of the views that have one of these templates too, as release 0.1.0 allowed."""
+        others = self.other_views() if layouts else {}
+        return [prefix_of(owner) for owner, meta in others.items() if any(map(meta.has_template_of, layouts))]
 
 
-# JOINED: The other views in one Redis, of any pipeline, as far as our user may read their meta.
+def prefix_of(owner: str) -> str:
+    return f"{BOOKKEEPING_PREFIX}{owner}:"
 
 
-def neighbours_of(books: Bookkeeping) -> dict[str, ViewMeta]:
-    """By owner, with only the fields that tell of templates."""
-    client = books.client
-    keys = sorted(set(keys_like(client, f"{BOOKKEEPING_PREFIX}*:meta")) - {books.meta_key.encode()})
-    with redis_errors(client), client.pipeline(transaction=False) as calls:
-        for key in keys:
-            calls.hmget(key, TEMPLATE_FIELDS)
-        answers = answers_of(calls, despite="WRONGTYPE|permission")
-    owners = (key.decode(errors="replace").removeprefix(BOOKKEEPING_PREFIX).removesuffix(":meta") for key in keys)
-    return {
-        owner: ViewMeta({field: value for field, value in zip(TEMPLATE_FIELDS, values, strict=True) if value})
-        for owner, values in zip(owners, answers, strict=True)
-        if values
-    }
+def generation_gone() -> TransientError:
+    return TransientError("Redis no longer holds this generation: it was flushed, or rebuilt.")
 
 
-def sharers_of(books: Bookkeeping, layouts: Sequence[KeyLayout]) -> list[str]:
-    """The bookkeeping prefixes of those that have one of these templates too, as release 0.1.0 allowed."""
-    neighbours = neighbours_of(books) if layouts else {}
-    return [prefix_of(owner) for owner, meta in neighbours.items() if any(map(meta.holds, layouts))]
+@cache
+def script_source(name: str) -> str:
+    """All the Lua files, and then a call of one function in their table `scripts`."""
+    folder = files("cdc_redis") / "scripts"
+    library = "".join((folder / f"{part}.lua").read_text() for part in ("apply", "totals", "generations", "verify"))
+    return f"#!lua{_FLAGS.get(name, '')}\n{library}return scripts.{name}(unpack(ARGV, 2))"

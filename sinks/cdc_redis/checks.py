@@ -1,4 +1,4 @@
-"""Checks a view's settings against its rows, and its key template against what Redis holds."""
+"""Checks a view's settings against its rows, and its key template against what else is in Redis."""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,18 +7,16 @@ import msgspec
 from cdc import Finding, Kind, Schema
 from cdc.errors import KeyPath
 from cdc.settings import did_you_mean
-from cdc_redis.bookkeeping import Bookkeeping, KeyLayout, ViewMeta, neighbours_of
-from cdc_redis.keyspace import Keyspace
+from cdc_redis.bookkeeping import KeyLayout, ViewMeta
+from cdc_redis.contributions import KeyTemplate
+from cdc_redis.keyspace import Keyspace, key_text
 from cdc_redis.settings import RedisViewSettings
-from cdc_redis.template import KeyTemplate
-
-# JOINED: Whether a view's settings fit its rows, and the views beside it.
 
 _AMOUNTS: tuple[Kind, ...] = ("integer", "decimal", "float")
 _SCORES: tuple[Kind, ...] = (*_AMOUNTS, "date", "timestamp", "timestamptz")
 
 
-def check_view(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str, KeyLayout]) -> list[Finding]:
+def check_settings(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str, KeyLayout]) -> list[Finding]:
     return list(_columns(settings, schema)) or [*_row_key(settings, schema), *_overlaps(settings, schema, siblings)]
 
 
@@ -36,7 +34,7 @@ def _columns(settings: RedisViewSettings, schema: Schema) -> Iterator[Finding]:
             remedy = "Use a top-level column, or have a `transform` copy the value into one."
             yield Finding(f"'{name}' is inside a column, where a Redis view cannot reach.", remedy, at)
         elif schema.open:
-            continue  # each row is judged as it comes
+            continue  # each row is checked as it comes
         elif name not in names:
             yield Finding(f"The rows have no column '{name}'.", did_you_mean(name, names), at)
         elif kinds and (found := schema.type_of(name)).kind not in kinds:
@@ -71,64 +69,55 @@ def _overlaps(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str
             yield Finding(problem, remedy, ("key",), "warning")
 
 
-# JOINED: Whether a view may start to write under a template: no other view has it, and no one else's keys are there.
-
-
-class TemplateGuard:
-    def __init__(self, books: Bookkeeping, settings: RedisViewSettings, siblings: Mapping[str, KeyLayout]) -> None:
-        self._books = books
-        self._settings = settings
-        self._siblings = siblings
-
-    def obstacle(self, layout: KeyLayout) -> Finding | None:
-        """Changes nothing."""
-        meta = self._books.meta()
-        if meta.holds(layout):
-            return None
-        found = self._other_view(meta, layout) or self._other_keys(meta, layout)
-        # Another worker of this view may have started it meanwhile, and the keys be its own.
-        return None if found and self._books.meta().holds(layout) else found
-
-    def claim(self, meta: ViewMeta, layout: KeyLayout) -> Finding | None:
-        """Claims first and looks afterwards, so that of two views that start together, the later sees the earlier."""
-        if meta.holds(layout):
-            return None
-        self._books.run("claim", [meta.generation_id, msgspec.json.encode(layout)])
-        if found := self.obstacle(layout):
-            self._books.run("claim", [meta.generation_id, ""])
-        return found
-
-    def _other_view(self, meta: ViewMeta, layout: KeyLayout) -> Finding | None:
-        for owner, theirs in neighbours_of(self._books).items():
-            if theirs.holds(layout) or theirs.claimed_at(layout) < meta.claimed_at(layout):
-                return self._taken_by(owner, layout)
+def template_conflict(keyspace: Keyspace) -> Finding | None:
+    """Why the view may not start to write under its template: another view has it, or someone else's keys are there."""
+    meta = keyspace.books.meta()
+    if meta.has_template_of(keyspace.layout):
         return None
+    found = _other_view(keyspace, meta) or _other_keys(keyspace, meta)
+    # Another worker of this view may have started it meanwhile, and the keys be its own.
+    return None if found and keyspace.books.meta().has_template_of(keyspace.layout) else found
 
-    def _taken_by(self, owner: str, layout: KeyLayout) -> Finding:
-        scope, _, view = owner.rpartition(":")
-        pipeline, _, sink = scope.partition(":")
-        problem = f"The view {sink}.{view} of the pipeline {pipeline} has the keys {layout.key} in this Redis."
-        if scope != self._books.owner.rpartition(":")[0]:
-            remedy = "Give this view another prefix or another Redis database, or destroy that one first."
-        elif view in self._siblings:
-            remedy = "This view starts once that one has been rebuilt under its new template."
-            return Finding(problem, remedy, ("key",), "warning")
-        else:
-            remedy = f"Name this view {view} to keep them, or remove them with `cdc destroy --orphans`."
-        return Finding(problem, remedy, ("key",))
 
-    def _other_keys(self, meta: ViewMeta, layout: KeyLayout) -> Finding | None:
-        """Keys that may be the view's own are no obstacle: `apply` tells them apart, one by one."""
-        own = meta.layouts
-        if self._settings.adopt or not layout.is_distinctive or (not own and self._books.has_rows()):
-            return None
-        keys = Keyspace(self._books, self._settings, layout, self._siblings.values()).keys_of_no_other_view()
-        texts = (key.decode(errors="surrogateescape") for key in keys)
-        if all(any(each.values_in(text) is not None for each in own) for text in texts):
-            return None
-        return Finding(
-            f"Redis already holds keys under the template {layout.key}, which this view did not write.",
-            "Give the view another prefix, or delete those keys.\n"
-            "To let the view overwrite them, and remove those that no row makes, set `adopt: true`.",
-            ("key",),
-        )
+def claim_template(keyspace: Keyspace, meta: ViewMeta) -> Finding | None:
+    """Claims first and looks afterwards, so that of two views that start together, the later sees the earlier."""
+    if meta.has_template_of(keyspace.layout):
+        return None
+    keyspace.books.run("claim", [meta.generation_id, msgspec.json.encode(keyspace.layout)])
+    if conflict := template_conflict(keyspace):
+        keyspace.books.run("claim", [meta.generation_id, ""])
+    return conflict
+
+
+def _other_view(keyspace: Keyspace, meta: ViewMeta) -> Finding | None:
+    layout = keyspace.layout
+    for owner, theirs in keyspace.books.other_views().items():
+        if theirs.has_template_of(layout) or theirs.claimed_at(layout) < meta.claimed_at(layout):
+            scope, _, view = owner.rpartition(":")
+            pipeline, _, sink = scope.partition(":")
+            problem = f"The view {sink}.{view} of the pipeline {pipeline} has the keys {layout.key} in this Redis."
+            if scope != keyspace.books.owner.rpartition(":")[0]:
+                remedy = "Give this view another prefix or another Redis database, or destroy that one first."
+            elif view in keyspace.siblings:
+                remedy = "This view starts once that one has been rebuilt under its new template."
+                return Finding(problem, remedy, ("key",), "warning")
+            else:
+                remedy = f"Name this view {view} to keep them, or remove them with `cdc destroy --orphans`."
+            return Finding(problem, remedy, ("key",))
+    return None
+
+
+def _other_keys(keyspace: Keyspace, meta: ViewMeta) -> Finding | None:
+    """Keys that may be the view's own are no conflict: `apply` tells them apart, one by one."""
+    own = meta.layouts
+    if keyspace.settings.adopt or not keyspace.layout.is_distinctive or (not own and keyspace.books.has_rows()):
+        return None
+    keys = map(key_text, keyspace.keys_of_no_other_view())
+    if all(any(layout.values_in(key) is not None for layout in own) for key in keys):
+        return None
+    return Finding(
+        f"Redis already holds keys under the template {keyspace.layout.key}, which this view did not write.",
+        "Give the view another prefix, or delete those keys.\n"
+        "To let the view overwrite them, and remove those that no row makes, set `adopt: true`.",
+        ("key",),
+    )

@@ -1,4 +1,4 @@
-"""Connects to Redis, directly or through Sentinel, and classifies its errors."""
+"""Connects to Redis, directly or through Sentinel, and classifies its errors as transient or fatal."""
 
 import re
 import threading
@@ -18,9 +18,67 @@ from cdc.retry import Interval
 from cdc.tls import tls_refusal
 from cdc_redis.settings import RedisSettings, SentinelSettings
 
-# JOINED: Classes the errors of Redis and of its Sentinels.
-
+ASK_AGAIN_SECONDS = 5
+_SENTINEL_ANSWER_SECONDS = 2
 _QUOTED_ARGUMENTS = re.compile(r" '.*'(?= key)|, with args beginning with: .*", re.DOTALL)  # which hold rows' values
+
+
+def connect(settings: RedisSettings) -> redis.Redis:
+    options: dict[str, Any] = {
+        "socket_timeout": 30,
+        "socket_connect_timeout": 10,
+        "socket_keepalive": True,
+        # One retry, for a connection that went stale while idle. The worker does all other retrying.
+        "retry": Retry(NoBackoff(), 1),
+        **parse_url(settings.url.get_secret_value()),  # type: ignore[no-untyped-call]
+    }
+    if "path" in options:  # of a Unix socket
+        del options["socket_keepalive"]
+    if settings.password:
+        options["password"] = settings.password.get_secret_value()
+    if tls := settings.tls:
+        files = {"ssl_ca_certs": tls.ca, "ssl_certfile": tls.certificate, "ssl_keyfile": tls.key}
+        options |= {name: str(path) for name, path in files.items() if path}
+    if not settings.sentinel:
+        return redis.Redis.from_pool(redis.ConnectionPool(**options))
+    del options["host"]
+    options["ssl"] = options.pop("connection_class", None) is SSLConnection
+    tls_options = {name: value for name, value in options.items() if name.startswith("ssl")}
+    sentinels = _Sentinels(settings.sentinel, tls_options)
+    return redis.Redis.from_pool(_PrimaryPool(settings.primary_name, sentinels, **options))
+
+
+def keys_like(client: redis.Redis, glob: str) -> Iterator[bytes]:
+    with redis_errors(client):
+        yield from client.scan_iter(glob, count=2000)
+
+
+def answers_of(calls: redis.client.Pipeline, despite: str) -> list[Any]:
+    """With None for each error that matches `despite`."""
+    answers = calls.execute(raise_on_error=False)
+    for answer in answers:
+        if isinstance(answer, redis.RedisError) and not re.search(despite, str(answer)):
+            raise answer
+    return [None if isinstance(answer, redis.RedisError) else answer for answer in answers]
+
+
+@contextmanager
+def redis_errors(client: redis.Redis) -> Iterator[None]:
+    try:
+        yield
+    except exceptions.RedisError as error:
+        raise failure_of(client, error) from None
+
+
+def failure_of(client: redis.Redis, error: exceptions.RedisError) -> CdcError:
+    pool, options = client.connection_pool, client.connection_pool.connection_kwargs
+    if isinstance(error, exceptions.ReadOnlyError):
+        # After a failover behind one address, only a new connection leads to the primary.
+        pool.disconnect(inuse_connections=False)
+    if isinstance(pool, _PrimaryPool):
+        return classify(error, "Redis at {}:{}".format(*pool.master_address or (pool.service_name, "?")))
+    address = options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
+    return classify(error, f"Redis at {address}")
 
 
 def classify(error: exceptions.RedisError, server: str, is_sentinel: bool = False) -> CdcError:
@@ -42,21 +100,15 @@ def classify(error: exceptions.RedisError, server: str, is_sentinel: bool = Fals
     return TransientError(f"{server} takes no writes: {cause}.")
 
 
-# JOINED: Follows the primary that Sentinel names.
-
-ANSWER_SECONDS = 2
-ASK_AGAIN_SECONDS = 5
-
-
-class Sentinels:
-    """In place of the library's class, which tells a wrong password or certificate as a missing primary."""
+class _Sentinels:
+    """Finds the primary. The library's own class reports a wrong password or certificate as a missing primary."""
 
     def __init__(self, settings: SentinelSettings, tls_options: Mapping[str, Any]) -> None:
         options: dict[str, Any] = {
             "username": settings.user,
             "password": settings.password.get_secret_value() if settings.password else None,
-            "socket_timeout": ANSWER_SECONDS,
-            "socket_connect_timeout": ANSWER_SECONDS,
+            "socket_timeout": _SENTINEL_ANSWER_SECONDS,
+            "socket_connect_timeout": _SENTINEL_ANSWER_SECONDS,
             "retry": Retry(NoBackoff(), 0),
             **tls_options,
         }
@@ -81,8 +133,10 @@ class Sentinels:
         raise next((each for each in failures if isinstance(each, FatalError)), failures[0])
 
 
-class PrimaryPool(SentinelConnectionPool):
-    def __init__(self, name: str, sentinels: Sentinels, **options: Any) -> None:
+class _PrimaryPool(SentinelConnectionPool):
+    """Connections to the primary that Sentinel names, which fail once when it moves."""
+
+    def __init__(self, name: str, sentinels: _Sentinels, **options: Any) -> None:
         # No retry, which could take a command to another server unnoticed.
         super().__init__(name, sentinels, **options | {"retry": Retry(NoBackoff(), 0)})  # type: ignore[no-untyped-call]
         self._ask_again = Interval(ASK_AGAIN_SECONDS)
@@ -103,66 +157,3 @@ class PrimaryPool(SentinelConnectionPool):
             self.release(connection)
             raise TransientError(f"Sentinel has moved the primary {self.service_name} to another server.")
         return connection
-
-
-# JOINED: Connects to Redis, directly or through Sentinel.
-
-
-def connect(settings: RedisSettings) -> redis.Redis:
-    return redis.Redis.from_pool(_pool(settings))
-
-
-@contextmanager
-def redis_errors(client: redis.Redis) -> Iterator[None]:
-    try:
-        yield
-    except exceptions.RedisError as error:
-        if isinstance(error, exceptions.ReadOnlyError):
-            # After a failover behind one address, only a new connection leads to the primary.
-            client.connection_pool.disconnect(inuse_connections=False)
-        raise classify(error, f"Redis at {_address(client.connection_pool)}") from None
-
-
-def keys_like(client: redis.Redis, glob: str) -> Iterator[bytes]:
-    with redis_errors(client):
-        yield from client.scan_iter(glob, count=2000)
-
-
-def answers_of(calls: redis.client.Pipeline, despite: str) -> list[Any]:
-    """With None for each error that matches `despite`."""
-    answers = calls.execute(raise_on_error=False)
-    for answer in answers:
-        if isinstance(answer, redis.RedisError) and not re.search(despite, str(answer)):
-            raise answer
-    return [None if isinstance(answer, redis.RedisError) else answer for answer in answers]
-
-
-def _address(pool: redis.ConnectionPool) -> str:
-    if isinstance(pool, PrimaryPool):
-        return "{}:{}".format(*pool.master_address or (pool.service_name, "?"))
-    options = pool.connection_kwargs
-    return options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
-
-
-def _pool(settings: RedisSettings) -> redis.ConnectionPool:
-    options: dict[str, Any] = {
-        "socket_timeout": 30,
-        "socket_connect_timeout": 10,
-        "socket_keepalive": True,
-        # One retry, for a connection that went stale while idle. The worker does all other retrying.
-        "retry": Retry(NoBackoff(), 1),
-        **parse_url(settings.url.get_secret_value()),  # type: ignore[no-untyped-call]
-    }
-    if "path" in options:  # of a Unix socket
-        del options["socket_keepalive"]
-    if settings.password:
-        options["password"] = settings.password.get_secret_value()
-    if tls := settings.tls:
-        files = {"ssl_ca_certs": tls.ca, "ssl_certfile": tls.certificate, "ssl_keyfile": tls.key}
-        options |= {name: str(path) for name, path in files.items() if path}
-    if not settings.sentinel:
-        return redis.ConnectionPool(**options)
-    del options["host"]
-    options["ssl"] = options.pop("connection_class", None) is SSLConnection
-    tls_options = {name: value for name, value in options.items() if name.startswith("ssl")}
-    return PrimaryPool(settings.primary_name, Sentinels(settings.sentinel, tls_options), **options)

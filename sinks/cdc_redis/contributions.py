@@ -1,33 +1,52 @@
-"""What a row puts into Redis: its bookkeeping entry, and the values that go with it."""
+"""What a row contributes to a view: its key, member, score, amounts or fields, and the bookkeeping entry for them."""
 
-from collections.abc import Callable, Mapping, Sequence
+import decimal
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from datetime import date
+from decimal import Decimal
+from functools import cached_property, reduce
 from itertools import chain, product
-from typing import TypeVar, cast
+from typing import Literal, TypeVar, cast
 
 import msgspec
 
 from cdc import Change, Schema
-from cdc.rows import RowTexts, decode_row, escape, key_parts, text_of
-from cdc_redis.bookkeeping import Argument, RowEntry
-from cdc_redis.numbers import amount_of, score_of
-from cdc_redis.settings import BOOKKEEPING_PREFIX, RedisViewSettings
-from cdc_redis.template import KeyTemplate
+from cdc.rows import RowTexts, decode_row, escape, joined_key, key_parts, text_of
 
 T = TypeVar("T")
+Argument = bytes | str | int  # of a script
+Form = Literal["hash", "json", "set", "sorted_set", "aggregate"]
 Texts = Mapping[str, str | None]
+
+BOOKKEEPING_PREFIX = "_cdc:"
+NUMBER = r"-?(?:\d+(?:\.\d+)?(?:[eE][+-]?\d{1,9})?|Infinity)|NaN"
+
+_NUMBER = re.compile(NUMBER, re.ASCII)
+_MOMENT = re.compile(
+    r"([+-]?\d{4,9})-(\d\d)-(\d\d)(?:[T ](\d\d):(\d\d):(\d\d(?:\.\d+)?)(?:Z|([+-])(\d\d)(?::?(\d\d))?)?)?", re.ASCII
+)
+_EXACT = decimal.Context(decimal.MAX_PREC, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX, traps=[])
+_MOST_DIGITS, _MOST_DECIMALS = 131_072, 16_383  # as in Postgres's numeric
+_DAYS_IN_400_YEARS = 146_097
+_PIECE = re.compile(r"""(?P<literal>[^{}]+|\{\{|\}\})|\{(?:"(?P<quoted>(?:[^"]|"")+)"|(?P<bare>[^{}]*))\}|[{}]""")
+_ESCAPED = re.compile(r"\\(.)", re.DOTALL)
 
 _to_json, _to_msgpack = msgspec.json.Encoder().encode, msgspec.msgpack.Encoder().encode
 
 
-class _Unusable(Exception):
+class _UnusableRow(Exception):
     """Why a row cannot be stored."""
 
 
-UNUSABLE = (_Unusable, UnicodeError, msgspec.DecodeError, RecursionError)
+UNUSABLE = (_UnusableRow, UnicodeError, msgspec.DecodeError, RecursionError)
 
 
 class Contribution(msgspec.Struct, gc=False):
+    """What one row puts into the users' keys."""
+
     key: str
     member: str | None = None
     score: float | None = None
@@ -36,33 +55,32 @@ class Contribution(msgspec.Struct, gc=False):
     document: bytes | None = None
 
 
-def row_id(key_texts: Sequence[str]) -> str:
-    """A row's field in the bookkeeping."""
-    return key_texts[0] if len(key_texts) == 1 else ":".join(escape(text, ":") for text in key_texts)
+class RowEntry(msgspec.Struct, omit_defaults=True, gc=False):
+    """A row's version, and enough to take its contribution back without the old row. A tombstone has no `form`."""
+
+    version: str = msgspec.field(name="v")
+    generation: str = msgspec.field(name="g")
+    form: str | None = msgspec.field(default=None, name="as")
+    key: str | None = None
+    member: str | None = None
+    score: str | None = None
+    amounts: dict[str, str] | None = None
+    expires: str | None = None  # set by the script, on the server's clock
 
 
-def row_ids(key: bytes) -> set[str]:
-    """Those that this key may have, where its columns' types are unknown. Only a JSON column's text differs."""
-    with suppress(*UNUSABLE):
-        count = len(decode_row(key))
-        spellings = zip(key_parts(key, ["text"] * count), key_parts(key, ["json"] * count), strict=True)
-        return set(map(row_id, product(*map(set, spellings))))
-    return set()
+class ContributionBuilder:
+    """Works out the contributions of a view's rows. Raises one of `UNUSABLE` for a row that cannot be stored."""
 
-
-class Contributions:
-    """Of a view's rows, whatever their schema. Raises one of `UNUSABLE` for a row that cannot be stored."""
-
-    def __init__(self, settings: RedisViewSettings) -> None:
-        self._settings = settings
-        self._form = settings.form
-        self._key = KeyTemplate(settings.key)
-        self._member = KeyTemplate(settings.member or "")
-        self._used = {*self._key.columns, *self._member.columns, settings.score, *settings.sum.values()}
-        self._adopt(Schema("", (), ()))
+    def __init__(
+        self, form: Form, key: str, member: str | None, score: str | None, counts: bool, sums: Mapping[str, str]
+    ) -> None:
+        self._form, self._score, self._counts, self._sums = form, score, counts, sums
+        self._key, self._member = KeyTemplate(key), KeyTemplate(member or "")
+        self._used = {*self._key.columns, *self._member.columns, score, *sums.values()}
+        self._prepare(Schema("", (), ()))
 
     def arguments(self, change: Change, generation: str) -> list[Argument]:
-        """The script's arguments for one change."""
+        """The arguments of `scripts.apply` for one change."""
         key_texts = self._key_texts(change)
         values: list[str] = []
         if made := self._of(change, key_texts):
@@ -74,13 +92,13 @@ class Contributions:
                 values = [made.document.decode()]
         else:
             entry = RowEntry(str(change.version), generation)
-        return [row_id(key_texts), entry.version, _to_json(entry), _to_msgpack(values)]
+        return [joined_key(key_texts), entry.version, _to_json(entry), _to_msgpack(values)]
 
     def of(self, change: Change) -> Contribution | None:
         return self._of(change, self._key_texts(change))
 
-    def _adopt(self, schema: Schema) -> None:
-        """What is worked out once for a run of rows with one schema."""
+    def _prepare(self, schema: Schema) -> None:
+        """Works out once what a run of rows with one schema needs."""
         self._schema = schema
         self._kinds = {column.name: column.type.kind for column in schema.usable_columns}
         self._key_kinds = [kind for _, kind in schema.key_kinds]
@@ -89,7 +107,7 @@ class Contributions:
 
     def _key_texts(self, change: Change) -> list[str]:
         if change.schema is not self._schema:
-            self._adopt(change.schema)
+            self._prepare(change.schema)
         return key_parts(change.key, self._key_kinds)
 
     def _of(self, change: Change, key_texts: list[str]) -> Contribution | None:
@@ -103,7 +121,7 @@ class Contributions:
         if (key := self._key.fill(texts)) is None:
             return None
         if key.startswith(BOOKKEEPING_PREFIX):
-            raise _Unusable(f"Its key would start with {BOOKKEEPING_PREFIX}, which is kept for bookkeeping.")
+            raise _UnusableRow(f"Its key would start with {BOOKKEEPING_PREFIX}, which is kept for bookkeeping.")
         if form == "json":
             return Contribution(key, document=change.row)
         if form == "hash":
@@ -128,15 +146,15 @@ class Contributions:
     def _membership(self, key: str, texts: Texts) -> Contribution | None:
         if (member := self._member.fill(texts)) is None:
             return None
-        if (column := self._settings.score) is None:
+        if (column := self._score) is None:
             return Contribution(key, member)
-        score = _number(score_of, texts, column)
+        score = _number(_score_of, texts, column)
         return None if score is None else Contribution(key, member, score)
 
     def _aggregate(self, key: str, texts: Texts) -> Contribution | None:
-        numbers = ((field, _number(amount_of, texts, column)) for field, column in self._settings.sum.items())
+        numbers = ((field, _number(_amount_of, texts, column)) for field, column in self._sums.items())
         amounts = {field: amount for field, amount in numbers if amount is not None}
-        return Contribution(key, amounts=amounts or None) if amounts or self._settings.count is not None else None
+        return Contribution(key, amounts=amounts or None) if amounts or self._counts else None
 
 
 def _number(read: Callable[[str], T], texts: Texts, column: str) -> T | None:
@@ -145,4 +163,109 @@ def _number(read: Callable[[str], T], texts: Texts, column: str) -> T | None:
     try:
         return read(text)
     except ValueError as reason:
-        raise _Unusable(f"Its {column} {reason}.") from None
+        raise _UnusableRow(f"Its {column} {reason}.") from None
+
+
+def possible_row_ids(key: bytes) -> set[str]:
+    """The ids that this key may have in `rows`, with its columns' types unknown. Only a JSON column's text differs."""
+    with suppress(*UNUSABLE):
+        count = len(decode_row(key))
+        spellings = zip(key_parts(key, ["text"] * count), key_parts(key, ["json"] * count), strict=True)
+        return set(map(joined_key, product(*map(set, spellings))))
+    return set()
+
+
+def _score_of(text: str) -> float | None:
+    """A number as the nearest double, or a moment as seconds since 1970 in UTC. None for NaN, which has no rank."""
+    if _NUMBER.fullmatch(text) or text in ("infinity", "-infinity"):
+        return None if math.isnan(score := float(text)) else score + 0.0  # which makes -0 into 0
+    if not (moment := _MOMENT.fullmatch(text)):
+        raise ValueError("is not a number, a date or a timestamp")
+    year, month, day, hour, minute, second, sign, zone_hour, zone_minute = moment.groups("0")
+    # The calendar repeats every 400 years, and `date` knows only the years 1 to 9999.
+    cycles, year_in_cycle = divmod(int(year) - 2000, 400)
+    try:
+        days = (date(2000 + year_in_cycle, int(month), int(day)) - date(1970, 1, 1)).days + cycles * _DAYS_IN_400_YEARS
+    except ValueError:
+        raise ValueError("is not a day of the calendar") from None
+    zone = (int(zone_hour) * 60 + int(zone_minute)) * (-1 if sign == "-" else 1)
+    return float(_EXACT.add(((days * 24 + int(hour)) * 60 + int(minute) - zone) * 60, Decimal(second)))
+
+
+def _amount_of(text: str) -> str:
+    """A number with no exponent and with all its decimals, or NaN, Infinity or -Infinity."""
+    if not _NUMBER.fullmatch(text):
+        raise ValueError("is not a number")
+    amount = Decimal(text)
+    exponent = amount.as_tuple().exponent
+    if isinstance(exponent, int) and (amount.adjusted() >= _MOST_DIGITS or exponent < -_MOST_DECIMALS):
+        raise ValueError(f"has more than {_MOST_DIGITS} digits before the point, or {_MOST_DECIMALS} after it")
+    return _printed(amount)
+
+
+def total(amounts: Iterable[str]) -> str:
+    """What scripts/totals.lua makes of the same amounts."""
+    return _printed(reduce(_EXACT.add, map(Decimal, amounts)))
+
+
+def _printed(amount: Decimal) -> str:
+    return format(amount.copy_abs() if amount.is_zero() else amount, "f")
+
+
+class KeyTemplate:
+    """A template such as `product:{id}`, in which different values never give the same text. Raises `ValueError`."""
+
+    def __init__(self, text: str) -> None:
+        self.literals = [""]
+        self.columns: list[str] = []
+        for piece in _PIECE.finditer(text):
+            literal, quoted, bare = piece.groups()
+            if literal:
+                self.literals[-1] += literal[0] if literal in ("{{", "}}") else literal
+                continue
+            if quoted is None and bare is None:
+                raise ValueError("a brace has no partner. Write {column}, or {{ and }} for literal braces.")
+            if not quoted and not re.fullmatch(r"[^:!]+", bare):
+                raise ValueError('braces must hold a column\'s name, and nothing else. Quote an odd one: {"a:b"}.')
+            if self.columns and self.literals[-1][:1] in ("", "\\"):
+                raise ValueError("put a separator such as ':' between two columns, or two rows could share a key.")
+            self.columns.append(quoted.replace('""', '"') if quoted else bare)
+            self.literals.append("")
+
+    def fill(self, values: Mapping[str, str | None]) -> str | None:
+        """None if a column is NULL. In each value but the last, the separator that follows it is escaped."""
+        text = self.literals[0]
+        if len(self.columns) == 1:
+            value = values.get(self.columns[0])
+            return None if value is None else text + value + self.literals[1]
+        for number, column in enumerate(self.columns, 1):
+            if (value := values.get(column)) is None:
+                return None
+            following = self.literals[number]
+            text += (value if number == len(self.columns) else escape(value, following[0])) + following
+        return text
+
+    def parse(self, text: str) -> dict[str, str] | None:
+        """The values that `fill` makes this text from, if there are any."""
+        if not (match := self._pattern.fullmatch(text)):
+            return None
+        values: dict[str, str] = {}
+        for number, (column, value) in enumerate(zip(self.columns, match.groups(), strict=True), 1):
+            plain = _ESCAPED.sub(r"\1", value) if "\\" in value and number < len(self.columns) else value
+            if values.setdefault(column, plain) != plain:
+                return None
+        return values
+
+    @property
+    def glob(self) -> str:
+        """For SCAN: matches all that the template makes, and more."""
+        return "*".join(re.sub(r"[][*?\\]", r"\\\g<0>", literal) for literal in self.literals)
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        pattern = re.escape(self.literals[0])
+        for number, following in enumerate(self.literals[1:], 1):
+            special = re.escape("\\" + following[:1])
+            pattern += "(.*)" if number == len(self.columns) else rf"((?:[^{special}]|\\[{special}])*+)"
+            pattern += re.escape(following)
+        return re.compile(pattern, re.DOTALL)

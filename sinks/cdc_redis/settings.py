@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 from urllib.parse import parse_qs, urlsplit
 
 import msgspec
@@ -12,13 +12,9 @@ from redis import ConnectionPool, RedisError
 from cdc import Settings, SinkSettings, ViewSettings
 from cdc.settings import TEXT, AlsoWritten, AnyCase, Duration, Name, invalid, is_host
 from cdc.tls import TlsSettings
-from cdc_redis.template import KeyTemplate
+from cdc_redis.contributions import BOOKKEEPING_PREFIX, ContributionBuilder, Form, KeyTemplate
 
-BOOKKEEPING_PREFIX = "_cdc:"
-SENTINEL_PORT = 26379
-
-Form = Literal["hash", "json", "set", "sorted_set", "aggregate"]
-
+_SENTINEL_PORT = 26379
 _FORMS_OF: dict[str, tuple[Form, ...]] = {
     "member": ("set", "sorted_set"),
     "score": ("sorted_set",),
@@ -41,6 +37,8 @@ TemplateText = Annotated[str, AfterValidator(_template)]
 
 
 class RedisViewSettings(ViewSettings):
+    """One view in Redis."""
+
     form: Annotated[Form, AnyCase] = Field(
         "hash", alias="as", description="[What a key holds](../guides/redis.md#settings)."
     )
@@ -78,6 +76,9 @@ class RedisViewSettings(ViewSettings):
             raise invalid(f"keys that start with {BOOKKEEPING_PREFIX} are kept for bookkeeping.", "key")
         return self
 
+    def contribution_builder(self) -> ContributionBuilder:
+        return ContributionBuilder(self.form, self.key, self.member, self.score, self.count is not None, self.sum)
+
     @property
     def used_fields(self) -> tuple[str, ...]:
         templated = KeyTemplate(self.key).columns + KeyTemplate(self.member or "").columns
@@ -103,11 +104,13 @@ def _sentinel_address(text: str) -> tuple[str, int]:
     with suppress(ValueError):
         parts = urlsplit(f"//{text.strip()}")
         if parts.netloc == text.strip() and "@" not in text and is_host(parts.hostname or "") and parts.port != 0:
-            return parts.hostname or "", parts.port or SENTINEL_PORT
+            return parts.hostname or "", parts.port or _SENTINEL_PORT
     raise invalid("expected host:port for each Sentinel, with no user or password.", "hosts")
 
 
 class SentinelSettings(Settings):
+    """The Sentinels that know the primary."""
+
     hosts: Annotated[
         tuple[str, ...],
         BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),
@@ -133,6 +136,8 @@ class SentinelSettings(Settings):
 
 
 class RedisSettings(SinkSettings):
+    """A Redis server, and the views in it."""
+
     url: SecretStr = Field(
         description="`redis://user:password@host:6379/0`, `rediss://` for TLS, or `unix:///path`, with redis-py's "
         "`?options`. Redis 7 or later, not a Cluster, with no `allkeys-*` eviction policy."
@@ -156,7 +161,7 @@ class RedisSettings(SinkSettings):
     @field_validator("url")
     @classmethod
     def _readable(cls, url: SecretStr) -> SecretStr:
-        try:
+        with suppress(ValueError, TypeError, RedisError):
             parts = urlsplit(url.get_secret_value())
             # The client would take any other path for database 0, and no host for localhost.
             complete = (parts.path.strip("/") or "0").isdigit() and is_host(parts.hostname or "")
@@ -164,8 +169,6 @@ class RedisSettings(SinkSettings):
                 # Opens no socket, and refuses an unknown ?option.
                 ConnectionPool.from_url(url.get_secret_value()).make_connection()
                 return url
-        except (ValueError, TypeError, RedisError):
-            pass
         raise invalid(
             "expected redis://host:6379/0, or with user:password@. Percent-encode any @ : / or #, or use `password`."
         )
@@ -188,8 +191,7 @@ class RedisSettings(SinkSettings):
     def _views_keep_apart(self) -> Self:
         taken: dict[tuple[str, ...], str] = {}
         for name, view in self.views.items():
-            if (other := taken.setdefault(KeyTemplate(view.key).literals, name)) != name:
-                raise invalid(
-                    f"the view {other} would write the same keys. Give each its own prefix.", "views", name, "key"
-                )
+            if (other := taken.setdefault(tuple(KeyTemplate(view.key).literals), name)) != name:
+                message = f"the view {other} would write the same keys. Give each its own prefix."
+                raise invalid(message, "views", name, "key")
         return self

@@ -1,26 +1,27 @@
-"""The `Sink` for Redis."""
+"""The sink for Redis, and what `cdc check` asks of its server."""
 
+from collections.abc import Iterator, Mapping
 from functools import cached_property
+from typing import Any
 
 import redis
 
 from cdc import CdcError, FatalError, Finding, Orphan, Sink, View
 from cdc_redis.bookkeeping import PARTS, Bookkeeping, KeyLayout, prefix_of
 from cdc_redis.client import connect, keys_like, redis_errors
-from cdc_redis.removal import remove_view
 from cdc_redis.settings import RedisSettings
 from cdc_redis.view import RedisView
 
-OLDEST_VERSION = 7
-
 
 class RedisSink(Sink):
+    """A sink of `type: redis`."""
+
     Settings = RedisSettings
 
     def __init__(self, pipeline: str, name: str, settings: RedisSettings) -> None:
         super().__init__(pipeline, name, settings)
         self._settings = settings
-        self._answers = True  # if it failed our own check, its views' checks do not wait for it again
+        self._reachable = True  # if Redis failed our own check, the views' checks do not wait for it again
 
     def check(self) -> list[Finding]:
         try:
@@ -28,51 +29,49 @@ class RedisSink(Sink):
                 info = self._client.info()
                 self._client.eval("return 1", 0)
         except CdcError as error:
-            self._answers = False
+            self._reachable = False
             return [Finding.of(error, ("url",))]
-        self._answers = True
-        findings = []
-        if int(str(info["redis_version"]).partition(".")[0]) < OLDEST_VERSION:
-            findings.append(Finding(f"This is Redis {info['redis_version']}.", "Use version 7 or later.", ("url",)))
-        if info.get("cluster_enabled"):
-            problem = "This is a Redis Cluster, where one script cannot write a row's key and its bookkeeping."
-            findings.append(Finding(problem, "Use a Redis that is not clustered.", ("url",)))
-        if info.get("role") == "slave":
-            findings.append(
-                Finding("This Redis is a replica.", "Name its primary in `url`, or use `sentinel`.", ("url",))
-            )
-        policy = info.get("maxmemory_policy", "")
-        if policy.startswith("allkeys-"):
-            problem = f"With maxmemory-policy {policy}, Redis may drop rows of a view unnoticed."
-            findings.append(Finding(problem, "CONFIG SET maxmemory-policy noeviction (or a volatile-* one)", ("url",)))
-        if policy.startswith("volatile-"):
-            problem = f"With maxmemory-policy {policy}, Redis may drop this view's keys early."
-            remedy = "Let readers fall back to the database, or CONFIG SET maxmemory-policy noeviction"
-            expiring = [name for name, view in self._settings.views.items() if view.ttl]
-            findings += [Finding(problem, remedy, ("views", name, "ttl"), "warning") for name in expiring]
-        return findings
+        self._reachable = True
+        return list(self._server_findings(info))
 
     def view(self, name: str) -> View:
         views = self._settings.views
         siblings = {other: KeyLayout(view.key, form=view.form) for other, view in views.items() if other != name}
-        return RedisView(self._books(name), views[name], siblings, self._answers)
+        return RedisView(self._books(name), views[name], siblings, self._reachable)
 
     def orphans(self) -> list[Orphan]:
         prefix = prefix_of(f"{self.pipeline}:{self.name}")
         keys = (key.decode(errors="replace").removeprefix(prefix) for key in keys_like(self._client, f"{prefix}*"))
         views = {view for view, _, part in (key.partition(":") for key in keys) if part in PARTS}
-        return [self._orphan(view) for view in sorted(views - self._settings.views.keys())]
+        orphans = []
+        for view in sorted(views - self._settings.views.keys()):
+            meta = self._books(view).meta()
+            name = meta.layouts[0].key if meta.layouts else f"{prefix}{view}:*"
+            orphans.append(Orphan(view, name, (meta.origin.topic_id,) if meta.origin else ()))
+        return orphans
 
     def remove(self, orphan: Orphan) -> None:
         if orphan.view in self._settings.views:
             raise FatalError(f"The view {self.name}.{orphan.view} is in the pipeline file, so it is no orphan.")
-        remove_view(self._books(orphan.view))
+        self._books(orphan.view).remove_view()
 
-    def _orphan(self, view: str) -> Orphan:
-        books = self._books(view)
-        meta = books.meta()
-        name = meta.layouts[0].key if meta.layouts else f"{prefix_of(books.owner)}*"
-        return Orphan(view, name, (meta.origin.topic_id,) if meta.origin else ())
+    def _server_findings(self, info: Mapping[str, Any]) -> Iterator[Finding]:
+        if int(str(info["redis_version"]).partition(".")[0]) < 7:
+            yield Finding(f"This is Redis {info['redis_version']}.", "Use version 7 or later.", ("url",))
+        if info.get("cluster_enabled"):
+            problem = "This is a Redis Cluster, where one script cannot write a row's key and its bookkeeping."
+            yield Finding(problem, "Use a Redis that is not clustered.", ("url",))
+        if info.get("role") == "slave":
+            yield Finding("This Redis is a replica.", "Name its primary in `url`, or use `sentinel`.", ("url",))
+        policy = info.get("maxmemory_policy", "")
+        if policy.startswith("allkeys-"):
+            problem = f"With maxmemory-policy {policy}, Redis may drop rows of a view unnoticed."
+            yield Finding(problem, "CONFIG SET maxmemory-policy noeviction (or a volatile-* one)", ("url",))
+        for name, view in self._settings.views.items():
+            if view.ttl and policy.startswith("volatile-"):
+                problem = f"With maxmemory-policy {policy}, Redis may drop this view's keys early."
+                remedy = "Let readers fall back to the database, or CONFIG SET maxmemory-policy noeviction"
+                yield Finding(problem, remedy, ("views", name, "ttl"), "warning")
 
     def _books(self, view: str) -> Bookkeeping:
         return Bookkeeping(self._client, f"{self.pipeline}:{self.name}:{view}")

@@ -1,151 +1,70 @@
-"""A view in Redis: the users' keys, and bookkeeping beside them. Generations take over in place."""
+"""A view in Redis is the users' keys, with bookkeeping beside them. This applies batches, and rebuilds it in place."""
 
 import secrets
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
+from typing import Any
 
 import msgspec
+import redis
+from more_itertools import chunked
 
-from cdc import (
-    Batch,
-    CdcError,
-    Change,
-    FatalError,
-    Finding,
-    Generation,
-    Inspector,
-    Origin,
-    Rejection,
-    Schema,
-    TransientError,
-    View,
-)
+from cdc import CdcError, FatalError, Finding, Schema, TransientError
 from cdc.errors import has_errors
 from cdc.retry import Interval
-from cdc.stored import FORMAT
-from cdc_redis.bookkeeping import (
-    FILLING,
-    LIVE,
-    REPLAYING,
-    Argument,
-    Bookkeeping,
-    KeyLayout,
-    ViewMeta,
-    require_present,
-    sharers_of,
-)
-from cdc_redis.checks import TemplateGuard, check_view
-from cdc_redis.client import redis_errors
-from cdc_redis.contributions import UNUSABLE, Contributions, row_ids
+from cdc.sink import Batch, Change, Generation, Inspector, Origin, Rejection, View
+from cdc_redis import bookkeeping
+from cdc_redis.bookkeeping import ANY_GENERATION, FILLING, LIVE, REPLAYING, Bookkeeping, KeyLayout, ViewMeta
+from cdc_redis.checks import check_settings, claim_template, template_conflict
+from cdc_redis.client import failure_of, redis_errors
+from cdc_redis.contributions import UNUSABLE, Argument, possible_row_ids
 from cdc_redis.inspector import AggregateInspector, RedisInspector
-from cdc_redis.keyspace import ItemAddress, Keyspace, pages
-from cdc_redis.removal import remove_view
+from cdc_redis.keyspace import ItemAddress, Keyspace
 from cdc_redis.settings import RedisViewSettings
 
-NOTE_SECONDS = 600
-CHANGES_A_CALL = 250  # Redis serves nobody else during a script
-ADMITTED_SECONDS = 10  # views are checked all the time, and a look for obstacles may scan every key
-
+_CHANGES_PER_CALL = 250  # Redis serves nobody else during a script
+_CONFLICT_CHECK_SECONDS = 10  # views are checked all the time, and a look for conflicts may scan every key
+_BLOCKED_NOTE_SECONDS = 600
 _OCCUPIED = "Redis holds a key or member in its place that this view did not write. Delete that, or set `adopt: true`."
 
 
 class RedisView(View):
+    """One view: the keys under one template."""
+
     def __init__(
-        self, books: Bookkeeping, settings: RedisViewSettings, siblings: Mapping[str, KeyLayout], reachable: bool = True
+        self, books: Bookkeeping, settings: RedisViewSettings, siblings: Mapping[str, KeyLayout], reachable: bool
     ) -> None:
         self._books = books
         self._settings = settings
         self._siblings = siblings
         self._reachable = reachable
-        self._contributions = Contributions(settings)
-        self._admission = TemplateGuard(books, settings, siblings)
-        self._next_look = Interval(ADMITTED_SECONDS)
-
-    def check(self, schema: Schema) -> list[Finding]:
-        findings = check_view(self._settings, schema, self._siblings)
-        if self._reachable and self._next_look.due() and not has_errors(findings):
-            with suppress(CdcError):  # the sink's check tells of it, and `create` looks again
-                if obstacle := self._admission.obstacle(KeyLayout.of(self._settings, schema)):
-                    self._next_look.expire()
-                    findings.append(obstacle)
-        return findings
-
-    def generations(self) -> list[Generation]:
-        generation = self._books.meta().generation(self._settings.definition)
-        return [generation] if generation else []
-
-    def create(self, origin: Origin, schema: Schema, known: Collection[Generation]) -> None:
-        meta, layout = self._books.meta(), KeyLayout.of(self._settings, schema)
-        last = meta.generation(self._settings.definition)
-        if last and last.id not in {each.id for each in known}:
-            return
-        if obstacle := self._admission.claim(meta, layout):
-            self._next_look.expire()
-            raise FatalError(obstacle.problem, obstacle.remedy)
-        fields: dict[str, Argument] = {
-            "format": FORMAT,
-            "generation": secrets.token_hex(4),
-            "origin": msgspec.json.encode(origin),
-            "definition": self._settings.definition,
-            "layout": msgspec.json.encode(layout),
-            "created_ms": time.time_ns() // 1_000_000,
-            "state": REPLAYING if meta.generation_id or self._books.has_rows() else LIVE,
-        }
-        if fields["state"] == REPLAYING:
-            fields |= _redefinition(meta, last, origin, layout, self._settings.definition)
-        self._books.run("create", [meta.generation_id, *(part for pair in fields.items() for part in pair)])
+        self._contributions = settings.contribution_builder()
+        self._apply_script = books.client.register_script(bookkeeping.script_source("apply"))
+        self._conflict_check = Interval(_CONFLICT_CHECK_SECONDS)
 
     def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
+        """Idempotent: `scripts.apply` in scripts/apply.lua skips a change unless it is newer than the row's entry."""
         rejections: list[Rejection] = []
         sent: list[list[Change]] = []
-        answers = self._books.run_each("apply", self._calls(generation, batch, sent, rejections))
-        for answer in answers:
-            require_present(answer)
+        try:
+            answers = self._send(self._calls(generation, batch, sent, rejections))
+        except redis.RedisError as error:
+            raise failure_of(self._books.client, error) from None
+        if bookkeeping.REPLACED in answers:
+            raise bookkeeping.generation_gone()
         if b"unlisted" in answers:
             self._list_former(generation.id)
             return self.apply(generation, batch)
         if b"behind" in answers:
             raise TransientError("Redis has lost writes.", "They are applied again, from the offsets that it holds.")
-        while not batch.changes and self._books.run("forget", []):  # or a quiet view would keep deleted rows' keys
+        # Or a quiet view would keep the keys of its deleted rows.
+        while not batch.changes and self._books.run("expire_tombstones", [ANY_GENERATION]):
             batch.require_fresh()
         refused = (changes[number] for changes, numbers in zip(sent, answers, strict=True) for number in numbers)
         return rejections + [Rejection(change, _OCCUPIED) for change in refused]
-
-    def offsets(self, generation: Generation) -> Mapping[int, int]:
-        meta = self._books.meta()
-        return meta.offsets if meta.generation_id == generation.id.encode() else {}
-
-    def served(self, keys: Sequence[bytes] | None = None) -> int | None:
-        if keys is not None and self._books.meta().is_rekeyed:
-            return None
-        rows: Iterable[Argument] = self._books.rows() if keys is None else chain.from_iterable(map(row_ids, keys))
-        return sum(self._books.run("served", page) for page in pages(rows))
-
-    def activate(self, generation: Generation) -> None:
-        self._list_former(generation.id)
-        self._release(generation.id)  # so that new totals are whole before any is shown
-        if self._books.run("advance", [generation.id, REPLAYING, FILLING]) == FILLING:
-            self._release(generation.id)
-            self._books.run_pages("sweep", generation.id, FILLING)
-            if self._settings.form == "aggregate":
-                self._publish_totals(generation.id)
-            self._books.sweep_former(generation.id, FILLING)
-            self._remove_strays(generation.id)
-            self._books.run("advance", [generation.id, FILLING, LIVE])
-
-    def destroy(self) -> None:
-        layout = self._books.meta().layout
-        if layout and self._settings.adopt and layout.key == self._settings.key:
-            remove_view(self._books, adopted=self._places(layout).keys_of_no_other_view())
-        else:
-            remove_view(self._books)
-
-    def inspect(self, generation: Generation, schema: Schema) -> Inspector:
-        kind = AggregateInspector if self._settings.form == "aggregate" else RedisInspector
-        return kind(self._books, self._settings, self._places(KeyLayout.of(self._settings, schema)), generation.id)
 
     def _calls(
         self, generation: Generation, batch: Batch, sent: list[list[Change]], rejections: list[Rejection]
@@ -156,8 +75,8 @@ class RedisView(View):
             by_partition[change.partition].append(change)
         for partition, span in batch.spans.items():
             changes, start = by_partition[partition], span.start
-            for first in range(0, len(changes) or 1, CHANGES_A_CALL):
-                rest = first + CHANGES_A_CALL
+            for first in range(0, len(changes) or 1, _CHANGES_PER_CALL):
+                rest = first + _CHANGES_PER_CALL
                 stop = changes[rest - 1].offset + 1 if rest < len(changes) else span.stop
                 arguments: list[Argument] = [generation.id, partition, start, stop, int(self._settings.adopt)]
                 sent.append(usable := [])
@@ -171,48 +90,126 @@ class RedisView(View):
                 yield arguments
                 start = stop
 
-    def _list_former(self, generation: str) -> None:
-        meta = self._books.meta()
-        if meta.is_unlisted:
-            left = [each for each in meta.former_layouts if not (meta.layout and meta.layout.has_template_of(each))]
-            self._books.run_pages("list", generation, *sharers_of(self._books, left))
+    def _send(self, calls: Iterator[Sequence[Argument]]) -> list[Any]:
+        """Sends each call as soon as it is built, so that Redis works on one while the next is built."""
+        script, keys, pool, sent = self._apply_script, self._books.keys, self._books.client.connection_pool, 0
+        answers = [script(keys, first) for first in islice(calls, 1)]  # which loads the script, if need be
+        connection: Any = pool.get_connection()
+        try:
+            for arguments in calls:
+                connection.send_command("EVALSHA", script.sha, len(keys), *keys, *arguments)
+                sent += 1
+            return answers + [connection.read_response() for _ in range(sent)]
+        except BaseException:
+            connection.disconnect()  # it may hold answers
+            raise
+        finally:
+            pool.release(connection)
 
-    def _release(self, generation: str) -> None:
-        if answer := self._books.run_pages("release", generation, int(self._settings.adopt)):
-            note = f"{self._books.meta_key}:blocked"  # and not in the log, since a row's key is data
+    def offsets(self, generation: Generation) -> Mapping[int, int]:
+        meta = self._books.meta()
+        return meta.offsets() if meta.generation_id == generation.id.encode() else {}
+
+    def check(self, schema: Schema) -> list[Finding]:
+        findings = check_settings(self._settings, schema, self._siblings)
+        if self._reachable and self._conflict_check.due() and not has_errors(findings):
+            with suppress(CdcError):  # the sink's check reports it, and `create` looks again
+                if conflict := template_conflict(self._keyspace(KeyLayout.of(self._settings, schema))):
+                    self._conflict_check.expire()
+                    findings.append(conflict)
+        return findings
+
+    def generations(self) -> list[Generation]:
+        generation = self._books.meta().generation(self._settings.definition)
+        return [generation] if generation else []
+
+    def create(self, origin: Origin, schema: Schema, known: Collection[Generation]) -> None:
+        meta, layout = self._books.meta(), KeyLayout.of(self._settings, schema)
+        last = meta.generation(self._settings.definition)
+        if last and last.id not in {each.id for each in known}:
+            return
+        if conflict := claim_template(self._keyspace(layout), meta):
+            self._conflict_check.expire()
+            raise FatalError(conflict.problem, conflict.remedy)
+        fields: dict[str, Argument] = {
+            "format": bookkeeping.BOOKKEEPING_FORMAT,
+            "generation": secrets.token_hex(4),
+            "origin": msgspec.json.encode(origin),
+            "definition": self._settings.definition,
+            "layout": msgspec.json.encode(layout),
+            "created_ms": time.time_ns() // 1_000_000,
+            "state": REPLAYING if meta.generation_id or self._books.has_rows() else LIVE,
+        }
+        if fields["state"] == REPLAYING:
+            fields |= _redefinition(meta, last, origin, layout, self._settings.definition)
+        self._books.run("create", [meta.generation_id, *chain.from_iterable(fields.items())])
+
+    def served(self, keys: Sequence[bytes] | None = None) -> int | None:
+        if keys is None:
+            rows: Iterable[Argument] = (row for row, _ in self._books.scan(self._books.rows_key))
+        elif self._books.meta().is_rekeyed:
+            return None
+        else:
+            rows = chain.from_iterable(map(possible_row_ids, keys))
+        pages = chunked(rows, bookkeeping.ITEMS_PER_CALL)
+        return sum(self._books.run("served", [ANY_GENERATION, *page]) for page in pages)
+
+    def activate(self, generation: Generation) -> None:
+        books = self._books
+        self._list_former(generation.id)
+        self._apply_deferred(generation.id)  # so that new totals are whole before any is shown
+        if books.run("advance", [generation.id, REPLAYING, FILLING]) != FILLING:
+            return
+        self._apply_deferred(generation.id)
+        books.run_pages("sweep", generation.id, FILLING)
+        if self._settings.form == "aggregate":
+            books.recount(generation.id)
+            groups = (ItemAddress(key) for key, _ in books.scan(books.totals_key))
+            self._keyspace(KeyLayout(self._settings.key)).repair(generation.id, groups)  # which publishes their totals
+        books.sweep_former(generation.id, FILLING)
+        # Every row has been written by now, so whatever the bookkeeping does not list is a stray. But without the
+        # columns' types, a key outside the template could be taken for one.
+        if self._settings.adopt and (layout := books.meta().layout):
+            keyspace = self._keyspace(layout)
+            keyspace.repair(generation.id, keyspace.scan())
+        books.run("advance", [generation.id, FILLING, LIVE])
+
+    def destroy(self) -> None:
+        layout = self._books.meta().layout
+        if layout and self._settings.adopt and layout.key == self._settings.key:
+            self._books.remove_view(adopted=self._keyspace(layout).keys_of_no_other_view())
+        else:
+            self._books.remove_view()
+
+    def inspect(self, generation: Generation, schema: Schema) -> Inspector:
+        kind = AggregateInspector if self._settings.form == "aggregate" else RedisInspector
+        return kind(self._keyspace(KeyLayout.of(self._settings, schema)), generation.id)
+
+    def _list_former(self, generation: str) -> None:
+        if (meta := self._books.meta()).is_unlisted:
+            left = [each for each in meta.former_layouts if not (meta.layout and meta.layout.has_template_of(each))]
+            self._books.run_pages("list_former", generation, *self._books.sharers_of(left))
+
+    def _apply_deferred(self, generation: str) -> None:
+        if answer := self._books.run_pages("apply_deferred", generation, int(self._settings.adopt)):
+            note = f"{self._books.meta_key}:blocked"  # and not in our logs, since a row's key is data
             with redis_errors(self._books.client):
-                self._books.client.set(note, answer.partition(b" ")[2], ex=NOTE_SECONDS)
+                self._books.client.set(note, answer.partition(b" ")[2], ex=_BLOCKED_NOTE_SECONDS)
             raise FatalError(
                 f"During the rebuild, someone else wrote a key under {self._settings.key} that a row needs.",
                 f"`GET {note}` names the row. Delete that key, or set `adopt: true`.",
             )
 
-    def _publish_totals(self, generation: str) -> None:
-        self._books.recount(generation)
-        places = self._places(KeyLayout(self._settings.key))
-        places.mend(generation, (places.arguments(ItemAddress(key)) for key in self._books.groups()))
-
-    def _remove_strays(self, generation: str) -> None:
-        """Every row has been written by now, so whatever the bookkeeping does not list is someone else's."""
-        # Without the columns' types, a key outside the template could be taken for a stray.
-        if self._settings.adopt and (layout := self._books.meta().layout):
-            places = self._places(layout)
-            places.mend(generation, map(places.arguments, places.scan()))
-
-    def _places(self, layout: KeyLayout) -> Keyspace:
-        return Keyspace(self._books, self._settings, layout, self._siblings.values())
+    def _keyspace(self, layout: KeyLayout) -> Keyspace:
+        return Keyspace(self._books, self._settings, layout, self._siblings)
 
 
 def _redefinition(
     meta: ViewMeta, last: Generation | None, origin: Origin, layout: KeyLayout, definition: bytes
 ) -> dict[str, Argument]:
     """The fields of a generation that replaces what another definition wrote. Empty if nothing has changed."""
-    same_rows = (
-        last is not None
-        and _keying(last.origin) == _keying(origin)
-        and (meta.layout or layout).row_key == layout.row_key
-        and not meta.is_rekeyed
-    )
+    same_key = not meta.is_rekeyed and (meta.layout or layout).row_key == layout.row_key
+    same_rows = last is not None and same_key and _keying(last.origin) == _keying(origin)
     if last and last.as_configured and same_rows and not meta.is_redefining:
         return {}
     fields: dict[str, Argument] = {

@@ -24,7 +24,7 @@ def processes(stack):
     return leaders, [member for leader in leaders for member in (leader, *leader.children(recursive=True))]
 
 
-def test_demo_shows_dual_writes_wrong_and_the_log_right_and_leaves_the_servers_running(stack):
+def test_demo_shows_dual_writes_wrong_and_the_pipeline_right_and_leaves_the_servers_running(stack):
     done = cdc("demo", "--dir", stack.directory)
     assert done.returncode == 0, done.stdout + done.stderr
     assert [line.strip() for line in done.stdout.splitlines() if "Wrong:" in line or "Right:" in line] == [

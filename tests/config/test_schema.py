@@ -15,7 +15,7 @@ from tests.config.conftest import FILE
 
 ROOT = Path(__file__).parents[2]
 SCHEMA = json.loads((ROOT / "config" / "schema.json").read_text())
-EXAMPLES = [*sorted(ROOT.glob("config/*.yaml")), ROOT / "cdc/demo/pipeline.yaml"]
+EXAMPLES = [*sorted(ROOT.glob("config/*.yaml")), ROOT / "cdc/dev/demo.yaml"]
 
 KAFKA, CONNECTOR, TABLE, VIEW, CACHE = (
     "kafka:\n",

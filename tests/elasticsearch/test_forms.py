@@ -85,9 +85,9 @@ def test_fraction_that_a_transform_puts_into_an_integer_column_is_refused(rig):
 def test_index_with_a_former_default_keeps_its_form_until_the_rebuild_that_it_needs(
     rig, monkeypatch, of, former, value
 ):
-    schema, field_of = Schema("items", (ID, Column("value", of)), ("id",)), mappings.field_of
+    schema, field_of = Schema("items", (ID, Column("value", of)), ("id",)), mappings._scalar_field
     with monkeypatch.context() as patch:
-        patch.setattr(mappings, "field_of", lambda each, dialect: former if each == of else field_of(each, dialect))
+        patch.setattr(mappings, "_scalar_field", lambda each, server: former if each == of else field_of(each, server))
         items = Direct(rig, "search", schema)
     change = items.put(1, id=1, value=value)
     assert items.apply(change) == []

@@ -6,8 +6,6 @@ import pytest
 from msgspec.structs import replace
 
 from cdc import TransientError
-from cdc_elasticsearch import inspector as reading
-from cdc_elasticsearch import tombstones
 from tests.elasticsearch.looking import index_settings, inspector_of, scanned
 from tests.sinks.direct import Direct
 from tests.sinks.proxy import search_proxy
@@ -42,7 +40,7 @@ def test_scan_and_fetch_give_the_bytes_that_were_written_from_every_shard(rig):
 
 
 def test_pages_stay_small_when_documents_suddenly_grow(rig, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_PAGE_BYTES", 100_000)
+    monkeypatch.setattr("cdc_elasticsearch.inspector.MAX_PAGE_BYTES", 100_000)
     items = Direct(rig, "search")
     sizes = [1] * 300 + [20_000] * 40 + [300_000] + [1] * 50
     items.apply(*(items.put(1, id=n, other="x" * size) for n, size in enumerate(sizes)))
@@ -119,7 +117,7 @@ def test_worker_has_deletes_remembered_again_after_a_repair_was_killed(rig, monk
     items = Direct(rig, "search")
     rig.search.index(index=items.generation.name, id="1", document={}, version=10**17, version_type="external")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(tombstones, "remember", lambda *_: exit())
+        patch.setattr("cdc_elasticsearch.indexes.restore_gc_deletes", lambda *_: exit())
         mend(inspector_of(items), ["1"])
     assert index_settings(items)["index.gc_deletes"] == "-1"
     items.view.generations()

@@ -6,7 +6,6 @@ import pytest
 
 from cdc import Column, ConfigError, FatalError, Schema, Type
 from cdc.dev.servers import Elasticsearch
-from cdc_elasticsearch import mappings
 from tests.elasticsearch.looking import contents, inspector_of, scanned
 from tests.sinks.direct import Direct
 from tests.sinks.proxy import search_proxy
@@ -78,7 +77,7 @@ def test_vectors_stay_in_the_source_and_an_index_without_them_needs_a_rebuild(ma
     vector = Type("array", "vector(2)", Type("float", "real"))
     schema = Schema("items", (Column("id", Type("integer", "integer")), Column("meaning", vector)), ("id",))
     with monkeypatch.context() as patch:
-        patch.setattr(mappings, "has_vectors", lambda _: False)
+        patch.setattr("cdc_elasticsearch.indexes.has_vectors", lambda _: False)
         own = {"meaning": {"type": "dense_vector", "dims": 2}}
         items = Direct(make_rig(search="elasticsearch"), "search", schema, mappings=own)
     assert bool(items.view.needs_rebuild(items.generation, schema)) == (not Elasticsearch.version.startswith("8."))

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from cdc import Column, TransientError, Type
 from cdc.schema import ViewSchema
-from cdc_elasticsearch import bulk
+from cdc_elasticsearch.client import SearchClient
 from tests.elasticsearch.looking import contents, found, hits, inspector_of, scanned
 from tests.sinks.direct import Direct, compact, schema_of
 
@@ -57,7 +57,7 @@ def test_move_that_was_cut_short_is_finished_by_the_retry_and_a_rejected_one_kee
         raise TransientError("The server went away.")
 
     with monkeypatch.context() as patch, pytest.raises(TransientError):
-        patch.setattr(bulk, "delete", fail)
+        patch.setattr(SearchClient, "bulk_delete", fail)
         items.apply(*moves)
     assert len(places(items)) > 6
     items.apply(*moves)

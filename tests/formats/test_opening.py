@@ -22,14 +22,16 @@ from cdc.pipeline import LoadedPipeline
 from cdc.stored import open_stored
 from cdc.topic_names import group_name
 from cdc.worker.feed import newest_changes
-from cdc_elasticsearch.indexes import META_KEY, IndexMeta
+from cdc_elasticsearch.indexes import IndexMeta
+from cdc_elasticsearch.mappings import META_KEY
 from cdc_flink.build import StreamBuild, StreamPosition
 from cdc_flink.requests import StreamRequest
 from cdc_postgres.catalog.documents import definition_of
 from cdc_postgres.reader.tables import TableState
 from cdc_postgres.replication.slot import WalPosition
 from cdc_postgres.settings import PostgresSettings
-from cdc_redis.bookkeeping import Bookkeeping, KeyLayout, RowEntry
+from cdc_redis.bookkeeping import Bookkeeping, KeyLayout
+from cdc_redis.contributions import RowEntry
 from tests.formats.stored import FIXTURES
 
 NOWHERE = {

@@ -4,6 +4,7 @@ import random
 
 import pytest
 from msgspec.structs import replace
+from redis.commands.core import Script
 
 from cdc import Origin, TransientError
 from cdc.schema import ViewSchema
@@ -19,14 +20,14 @@ OTHER_TOPIC = Origin("others", "second", 0)
 @pytest.fixture
 def seen(rig, monkeypatch):
     """The keys after each script. Clear it to start looking."""
-    run, states = Bookkeeping.run, []
+    run, states = Script.__call__, []
 
-    def run_and_look(books, script, arguments):
-        answer = run(books, script, arguments)
+    def run_and_look(script, keys, arguments):
+        answer = run(script, keys, arguments)
         states.append(contents(rig))
         return answer
 
-    monkeypatch.setattr(Bookkeeping, "run", run_and_look)
+    monkeypatch.setattr(Script, "__call__", run_and_look)
     return states
 
 
@@ -189,7 +190,7 @@ def test_any_run_of_unfinished_rebuilds_ends_right_or_is_destroyed_whole(rig, mo
     items.apply(*history(items, chance, 30))
 
     def run_or_crash(books, script, arguments):
-        if script != "apply" and chance.random() < 0.2:
+        if chance.random() < 0.2:
             raise InterruptedError
         return run(books, script, arguments)
 

@@ -149,7 +149,7 @@ def test_unix_socket_takes_a_password(own_server, authority):
 
 
 def test_manual_grants_every_command_of_the_scripts():
-    scripts = "".join(each.read_text() for each in files("cdc_redis.scripts").iterdir() if each.name.endswith(".lua"))
+    scripts = "".join(each.read_text() for each in (files("cdc_redis") / "scripts").iterdir())
     commands = {name.lower() for name in re.findall(r"redis\.p?call\('(\w+)'", scripts)}
     assert "hset" in commands
     assert commands <= manual.redis_commands()

@@ -9,7 +9,7 @@ import pytest
 from cdc.health.figures import DeadLetterSummary
 from cdc.health.probes import InstanceHealth, LoopHealth, ProcessHealth
 from cdc.web.server import WITHHELD, HttpRoutes, ListenAddress, serve
-from cdc_elasticsearch.bulk import BulkResult
+from cdc_elasticsearch.client import BulkResult
 from cdc_postgres.connection import reason
 from cdc_redis.client import classify
 from tests.support.waiting import eventually

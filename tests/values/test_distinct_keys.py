@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 
-from cdc_redis.template import KeyTemplate
+from cdc_redis.contributions import KeyTemplate
 from tests.values.cases import literal
 
 # Every string of up to two of the characters that separate or escape.

@@ -1,28 +1,280 @@
--- ARGV: generation, partition, first offset, next offset, whether the view adopts keys (1 or 0), then for each change:
--- the row's id, its version, its entry, and its values as a MessagePack array.
--- Returns the numbers, from 0, of the changes that were refused because their place is someone else's.
-local offset_field, adopts = 'offset:' .. ARGV[2], ARGV[5] == '1'
-if generation ~= ARGV[1] then
+-- Applies changes to a view. `scripts.apply`, at the end, holds the version check that makes a write idempotent.
+--
+-- The other files follow this one in every script. docs/guides/redis.md describes the bookkeeping, any of which may
+-- have been damaged by hand. A script that fails keeps its earlier writes, so each checks before it writes.
+-- Versions and offsets stay strings: Lua compares them exactly below 2^53, but would round them when printing.
+local meta, rows, deleted, totals, recounted, deferred, former = unpack(KEYS)
+local scripts = {}
+local regroup, are_amounts -- for aggregates, in totals.lua
+
+local function type_of(key)
+  return redis.call('TYPE', key).ok
+end
+
+local function drop_unless(wanted, key)
+  local found = type_of(key)
+  if found ~= wanted and found ~= 'none' then
+    redis.call('UNLINK', key)
+  end
+end
+
+local function drop_mistyped_bookkeeping()
+  for _, key in ipairs(KEYS) do
+    drop_unless(key == deleted and 'zset' or 'hash', key)
+  end
+end
+
+local function page_of(hash, cursor, count)
+  drop_mistyped_bookkeeping()
+  return unpack(redis.call('HSCAN', hash, cursor, 'COUNT', count))
+end
+
+-- Nil where the field is absent, or the key is no hash.
+local function field_of(key, field)
+  local value = redis.pcall('HGET', key, field)
+  if type(value) == 'string' then
+    return value
+  elseif value and not value.err:find('WRONGTYPE') then
+    error(value)
+  end
+end
+
+local function decoded(text, decode)
+  local readable, value = pcall(decode or cjson.decode, text)
+  return readable and type(value) == 'table' and value or nil
+end
+
+local function is_text(value)
+  return type(value) == 'string'
+end
+
+local function is_whole_number(value)
+  return is_text(value) and value:find('^%d+$') ~= nil
+end
+
+local generation, state = field_of(meta, 'generation'), field_of(meta, 'state')
+-- Fencing: no script runs for a generation that has been replaced.
+if ARGV[1] ~= '*' and ARGV[1] ~= (generation or '') then
   return 'replaced'
-elseif field_of(meta, 'unlisted') then
-  return 'unlisted'
 end
-local stored = field_of(meta, offset_field)
-stored = is_whole_number(stored) and tonumber(stored) or 0
-if stored < tonumber(ARGV[3]) then
-  return 'behind'
+local redefining = field_of(meta, 'next_definition')
+local definition = decoded(redefining or field_of(meta, 'definition')) or {}
+local rekeyed = field_of(meta, 'rekeyed') -- so the entries of earlier generations are about other rows
+-- New totals are partial until every row is in them, so readers keep the old ones.
+local withholds_totals = redefining and definition.as == 'aggregate' and state == 'replaying'
+local recount = field_of(meta, 'recount')
+local clock = redis.call('TIME')
+local now_ms = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+-- `former` lists what earlier definitions wrote and this generation has not written over, which readers keep until it
+-- is live. It goes by item, a key or a member of one, since one row's old item can be another row's new one.
+local function item_of(key, member)
+  return cjson.encode({ key, member })
 end
-drop_mistyped_bookkeeping()
+
+-- The name of the form that wrote the item, or nil.
+local function former_form(key, member)
+  return redefining and field_of(former, item_of(key, member)) or nil
+end
+
+local function written_over(key, member)
+  if redefining then
+    redis.call('HDEL', former, item_of(key, member))
+  end
+end
+
+-- Where a set is built while its key still has another type. It then takes the key in one step.
+local function staged(key)
+  return former .. ':' .. key
+end
+
+-- How each form of view adds a row's contribution to the users' keys, and takes it back.
+local function read_hash(key) return redis.call('HGETALL', key) end
+local function read_string(key) return redis.call('GET', key) end
+local function read_member(key, member) return redis.call('SISMEMBER', key, member) == 1 and '' end
+local function read_score(key, member) return redis.call('ZSCORE', key, member) end
+local forms = {
+  hash = { type = 'hash', read = read_hash },
+  json = { type = 'string', read = read_string },
+  set = { type = 'set', read = read_member, has_members = true, remove = 'SREM' },
+  sorted_set = { type = 'zset', read = read_score, has_members = true, remove = 'ZREM' },
+  aggregate = { type = 'hash', read = read_hash },
+}
+
+-- The key that takes this form's members.
+local function target_of(form, key)
+  local earlier = forms[former_form(key)]
+  return earlier and earlier.type ~= form.type and staged(key) or key
+end
+
+local function remove_member(form, key, member)
+  if type_of(key) == form.type then
+    redis.call(form.remove, key, member)
+  end
+end
+
+-- For an aggregate, only when all its rows go. Otherwise see `regroup`.
+local function take_back(form, entry)
+  if form.has_members then
+    remove_member(form, target_of(form, entry.key), entry.member)
+  else
+    redis.call('UNLINK', entry.key)
+  end
+end
+
+-- A key whose members are listed one by one goes with the last of them.
+local function remove_former(item)
+  local form, key, member = forms[field_of(former, item)], unpack(decoded(item) or {})
+  if form and is_text(key) then
+    if form.has_members and is_text(member) then
+      remove_member(form, key, member)
+    elseif not form.has_members and type_of(key) == form.type then
+      redis.call('UNLINK', key)
+    end
+  end
+  redis.call('HDEL', former, item)
+end
+
+function forms.hash.add(entry, values)
+  redis.call('UNLINK', entry.key)
+  for first = 1, #values, 1000 do -- `unpack` fails at about 8,000
+    redis.call('HSET', entry.key, unpack(values, first, math.min(first + 999, #values)))
+  end
+end
+
+function forms.json.add(entry, values)
+  redis.call('SET', entry.key, values[1])
+end
+
+function forms.set.add(entry)
+  local key = target_of(forms.set, entry.key)
+  drop_unless('set', key)
+  redis.call('SADD', key, entry.member)
+end
+
+function forms.sorted_set.add(entry)
+  local key = target_of(forms.sorted_set, entry.key)
+  drop_unless('zset', key)
+  redis.call('ZADD', key, entry.score, entry.member)
+end
+
+-- A row's entry in `rows`, as RowEntry in contributions.py describes it. Nil for one that is absent or garbled.
+local function entry_from(text)
+  local entry = decoded(text)
+  if not entry or not is_whole_number(entry.v) then
+    return nil
+  end
+  entry.former = is_text(entry.former) and entry.former or nil
+  if entry.as == nil then
+    return { v = entry.v, g = entry.g, former = entry.former }
+  end
+  local form = forms[entry.as]
+  local sound = form
+    and is_text(entry.key)
+    and entry.key:sub(1, 5) ~= '_cdc:'
+    and (is_text(entry.member) or not form.has_members)
+    and (entry.amounts == nil or are_amounts(entry.amounts))
+    and (entry.expires == nil or is_whole_number(entry.expires) and #entry.expires < 17)
+  return sound and entry or nil
+end
+
+local function entry_of(row)
+  return entry_from(field_of(rows, row))
+end
+
+-- Whether the bookkeeping says that this is there. An aggregate's key belongs to no one row.
+local function is_claimed(key, member, held)
+  if definition.as == 'aggregate' then
+    return field_of(totals, key) ~= nil
+  end
+  return held ~= nil and held.as == definition.as and held.key == key and (held.member or '') == member
+end
+
+-- Whether writing this entry would replace something that the view did not write.
+local function is_occupied(held, new)
+  if not new.as or is_claimed(new.key, new.member or '', held) then
+    return false
+  end
+  local form, found = forms[new.as], type_of(new.key)
+  if found == 'none' then
+    return false
+  elseif not form.has_members or found ~= form.type then
+    return not former_form(new.key)
+  end
+  return form.read(new.key, new.member) and not former_form(new.key, new.member)
+end
+
+local function expire(held, new)
+  -- A rebuild writes the same version again, which must not lengthen its life.
+  local kept = held and held.v == new.v and held.expires
+  local latest = now_ms + definition.ttl_ms
+  new.expires = string.format('%.0f', math.min(tonumber(kept) or latest, latest))
+  redis.call('PEXPIREAT', new.key, new.expires)
+end
+
+-- Replaces the held contribution by the new one. Either may be nil, or a delete.
+local function replace(held, new, values)
+  held, new = held and held.as and held, new and new.as and new
+  if definition.as == 'aggregate' and state ~= 'clearing' then
+    return regroup(held, new)
+  end
+  if held and not (new and is_claimed(new.key, new.member or '', held)) then
+    take_back(forms[held.as], held)
+  end
+  if new then
+    forms[new.as].add(new, values)
+    -- A member of another form was not written over: ours was staged.
+    if not new.member or former_form(new.key, new.member) == new.as then
+      written_over(new.key, new.member)
+    end
+    if definition.ttl_ms then
+      expire(held, new)
+    end
+  end
+end
+
+-- The row's item under an earlier definition stays, unless the row has been deleted since.
+local function carry_former(held, new)
+  local form = held and held.former and state == 'replaying' and not rekeyed and field_of(former, held.former)
+  if form and form ~= 'aggregate' and not new.as and tonumber(new.v) > tonumber(held.v) then
+    remove_former(held.former)
+  elseif form then
+    new.former = held.former
+  end
+end
+
+-- Returns false, and changes nothing, if it would replace what the view neither wrote nor `adopts`.
+local function write(row, held, change, adopts)
+  local new = cjson.decode(change.entry)
+  if not adopts and is_occupied(held, new) then
+    return false
+  end
+  replace(held, new, change.values)
+  carry_former(held, new)
+  if not new.as then
+    redis.call('ZADD', deleted, clock[1], row)
+  elseif not (held and held.as) then
+    redis.call('ZREM', deleted, row)
+  end
+  -- Last: if an ACL refuses a write above, the change must not count as applied when it comes again.
+  redis.call('HSET', rows, row, (new.expires or new.recount or new.former) and cjson.encode(new) or change.entry)
+  return true
+end
+
+local function deferred_change(packed)
+  local change = packed and decoded(packed, cmsgpack.unpack)
+  return change and is_whole_number(change.version) and entry_from(change.entry) and change or nil
+end
 
 -- Whether it would replace what readers still see of another row.
 local function displaces(held, new)
   local form = new.as and not withholds_totals and former_form(new.key, new.member)
-  return form and (form == 'aggregate' or held.former ~= place_of(new.key, new.member))
+  return form and (form == 'aggregate' or held.former ~= item_of(new.key, new.member))
 end
 
 -- For a row that this generation has yet to write. While history is replayed, a change that is older than what readers
--- see, or whose row they do not see, is put aside: a later one will nearly always overtake it.
-local function take_over(row, held, change)
+-- see, or whose row they do not see, is deferred: a later one will nearly always overtake it.
+local function write_or_defer(row, held, change, adopts)
   local version, waiting = tonumber(change.version), deferred_change(field_of(deferred, row))
   if waiting and tonumber(waiting.version) >= version then
     return true
@@ -41,27 +293,56 @@ local function take_over(row, held, change)
   return true
 end
 
-local refused = {}
-for at = 6, #ARGV, 4 do
-  local row, change = ARGV[at], { version = ARGV[at + 1], entry = ARGV[at + 2], values = cmsgpack.unpack(ARGV[at + 3]) }
-  local held, taken = entry_of(row), true
-  if held and held.g == generation then
-    if tonumber(held.v) < tonumber(change.version) then
-      taken = write(row, held, change, adopts)
+-- Removes one page of the entries of rows that were deleted over an hour ago, and returns how many.
+-- An hour is far past the lifetime of any batch that could still bring an older write.
+local function expire_tombstones()
+  local old = redis.call('ZRANGEBYSCORE', deleted, '-inf', clock[1] - 3600, 'LIMIT', 0, 1000)
+  for _, row in ipairs(old) do
+    if not (entry_of(row) or {}).as then
+      redis.call('HDEL', rows, row)
     end
-  elseif state == 'live' then
-    taken = write(row, held, change, adopts)
-  else
-    taken = take_over(row, held, change)
+    redis.call('ZREM', deleted, row)
   end
-  if not taken then
-    refused[#refused + 1] = (at - 6) / 4
-  end
+  return #old
 end
 
-if stored < tonumber(ARGV[4]) then
-  redis.call('HSET', meta, offset_field, ARGV[4])
+function scripts.expire_tombstones()
+  drop_mistyped_bookkeeping()
+  return expire_tombstones()
 end
 
-forget_old_deletes()
-return refused
+-- Applies a range of one partition, and stores its end as the offset. For each change, ARGV goes on with the row's id,
+-- its version, its entry, and its values as a MessagePack array.
+-- Returns the numbers, from 0, of the changes that were refused because their key or member is someone else's.
+function scripts.apply(partition, first_offset, next_offset, adopt)
+  local offset_field, adopts, refused = 'offset:' .. partition, adopt == '1', {}
+  local stored = field_of(meta, offset_field)
+  stored = is_whole_number(stored) and tonumber(stored) or 0
+  if field_of(meta, 'unlisted') then
+    return 'unlisted'
+  elseif stored < tonumber(first_offset) then
+    return 'behind'
+  end
+  drop_mistyped_bookkeeping()
+  for at = 6, #ARGV, 4 do
+    local change = { version = ARGV[at + 1], entry = ARGV[at + 2], values = cmsgpack.unpack(ARGV[at + 3]) }
+    local row, held, taken = ARGV[at], entry_of(ARGV[at]), true
+    if held and held.g == generation then
+      if tonumber(held.v) < tonumber(change.version) then -- idempotent: a repeated or older change is skipped
+        taken = write(row, held, change, adopts)
+      end
+    elseif state == 'live' then
+      taken = write(row, held, change, adopts)
+    else
+      taken = write_or_defer(row, held, change, adopts)
+    end
+    if not taken then
+      refused[#refused + 1] = (at - 6) / 4
+    end
+  end
+  if stored < tonumber(next_offset) then
+    redis.call('HSET', meta, offset_field, next_offset)
+  end
+  expire_tombstones()
+  return refused
+end

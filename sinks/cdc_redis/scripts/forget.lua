@@ -1,2 +1,0 @@
-drop_mistyped_bookkeeping()
-return forget_old_deletes()

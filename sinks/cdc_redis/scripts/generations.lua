@@ -1,0 +1,151 @@
+-- The scripts that start, rebuild and remove a generation. Those that take a cursor do one page, and return the next.
+
+-- Says that the view is about to use a template, or with an empty layout that it no longer is.
+function scripts.claim(layout)
+  drop_unless('hash', meta)
+  if layout == '' then
+    redis.call('HDEL', meta, 'claim', 'claimed_us')
+  elseif field_of(meta, 'claim') ~= layout then
+    redis.call('HSET', meta, 'claim', layout, 'claimed_us', string.format('%s%06d', clock[1], clock[2]))
+  end
+end
+
+-- Takes the new meta's fields and values.
+function scripts.create(...)
+  redis.call('UNLINK', meta, recounted, deferred)
+  redis.call('HSET', meta, ...)
+  if field_of(meta, 'next_definition') then
+    redis.call('UNLINK', totals)
+  end
+end
+
+-- Returns the state that the generation is then in.
+function scripts.advance(from, to)
+  if state ~= from then
+    return state
+  end
+  redis.call('HSET', meta, 'state', to)
+  if to == 'live' and redefining then
+    redis.call('HSET', meta, 'definition', redefining)
+    redis.call('HDEL', meta, 'next_definition', 'former_layouts', 'rekeyed')
+  end
+  return to
+end
+
+-- Whether one of the views with these bookkeeping prefixes has written the same item, or may have for all we can read.
+local function is_shared(row, held, prefixes)
+  for _, prefix in ipairs(prefixes) do
+    if not redis.acl_check_cmd('HGET', prefix .. 'rows', row) then
+      return true
+    end
+    local theirs = entry_from(field_of(prefix .. 'rows', row)) or {}
+    local listed = field_of(prefix .. 'totals', held.key) or field_of(prefix .. 'former', item_of(held.key, held.member))
+    if listed or theirs.key == held.key and theirs.member == held.member then
+      return true
+    end
+  end
+end
+
+-- Lists in `former` what the rows wrote under earlier definitions, but for what the views with the given prefixes share.
+-- Each entry keeps its version, so that the replay of older changes takes no reader back in time.
+function scripts.list_former(cursor, ...)
+  if not field_of(meta, 'unlisted') then
+    return '0'
+  end
+  local next_cursor, page = page_of(rows, cursor, 250)
+  for at = 1, #page, 2 do
+    local row, held = page[at], entry_from(page[at + 1])
+    if held and held.as then
+      local item = held.former and field_of(former, held.former) and held.former or nil
+      if type_of(held.key) == forms[held.as].type and not is_shared(row, held, { ... }) then
+        redis.call('HSET', former, item_of(held.key), held.as, item_of(held.key, held.member), held.as)
+        item = item or item_of(held.key, held.member)
+      end
+      redis.call('UNLINK', staged(held.key)) -- of a rebuild that was given up
+      redis.call('HSET', rows, row, cjson.encode({ v = held.v, g = held.g, former = item }))
+    end
+  end
+  if next_cursor == '0' then
+    redis.call('HDEL', meta, 'unlisted')
+  end
+  return next_cursor
+end
+
+-- Applies the deferred changes that no later one overtook. Stops at a row whose item someone else has written since.
+function scripts.apply_deferred(cursor, adopts)
+  local next_cursor, page = page_of(deferred, cursor, 250)
+  for at = 1, #page, 2 do
+    local row, change = page[at], deferred_change(page[at + 1])
+    if change and not write(row, entry_of(row), change, adopts == '1') then
+      return 'occupied ' .. row
+    end
+    redis.call('HDEL', deferred, row)
+  end
+  return next_cursor
+end
+
+-- Takes back what other generations wrote, but for what the views with the given prefixes share.
+function scripts.sweep(cursor, required_state, ...)
+  if state ~= required_state then
+    return '0'
+  end
+  local next_cursor, page = page_of(rows, cursor, 500)
+  for at = 1, #page, 2 do
+    local row, held = page[at], entry_from(page[at + 1])
+    if not held or held.g ~= generation then
+      if not (held and held.as and is_shared(row, held, { ... })) then
+        replace(held, nil)
+      end
+      redis.call('HDEL', rows, row)
+      redis.call('ZREM', deleted, row)
+    elseif held.former then
+      held.former = nil
+      redis.call('HSET', rows, row, cjson.encode(held))
+    end
+  end
+  return next_cursor
+end
+
+-- Removes the 'members' or 'keys' that earlier definitions wrote and no row has written over.
+function scripts.sweep_former(cursor, required_state, part)
+  if state ~= required_state then
+    return '0'
+  end
+  local next_cursor, page = page_of(former, cursor, 500)
+  for at = 1, #page, 2 do
+    local key, member = unpack(decoded(page[at]) or {})
+    if is_text(key) and type_of(staged(key)) ~= 'none' then
+      redis.call('RENAME', staged(key), key)
+      written_over(key)
+    end
+    if member or part == 'keys' then
+      remove_former(page[at])
+    end
+  end
+  return next_cursor
+end
+
+-- How many of the given rows readers see.
+function scripts.served(...)
+  local count = 0
+  for _, row in ipairs({ ... }) do
+    local held = entry_of(row) or {}
+    local written = held.as and not withholds_totals and (tonumber(held.expires) or math.huge) > now_ms
+    if written or held.former and field_of(former, held.former) then
+      count = count + 1
+    end
+  end
+  return count
+end
+
+-- Puts in a generation that wrote nothing, so that a sweep takes back all the rest.
+function scripts.retire(id)
+  drop_mistyped_bookkeeping()
+  redis.call('HSET', meta, 'generation', id, 'state', 'clearing')
+end
+
+function scripts.unlink_adopted(...)
+  if state == 'clearing' then
+    redis.call('UNLINK', ...)
+  end
+end
