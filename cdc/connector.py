@@ -1,7 +1,9 @@
-"""The interface between a source of changes and the log. Register one under the entry point `cdc.connectors`.
+"""The interface between a source of changes and Kafka. Register a connector under the entry point `cdc.connectors`.
 
-A plugin subclasses `Connector` and `Session`, which come last, and may offer `Rows`. It is given a `Log`, with its
-`Emitter`s and `KeyScan`s. The structs are what passes between them.
+A plugin subclasses `Connector` and `Session`, which come last, and may offer `Rows`. It writes to Kafka through a
+`Log`, with its `Emitter`s and `KeyScan`s. The structs are what passes between them.
+
+A refresh is an incremental snapshot: the source is read again while its changes go on being sent.
 """
 
 from abc import ABC, abstractmethod
@@ -32,13 +34,11 @@ class Survey(Struct, frozen=True):
 
     findings: list[Finding]
     schemas: dict[str, Schema] = {}
-    unique: dict[
-        str, list[list[str]]
-    ] = {}  # by topic, the sets of columns that may tell its rows apart as its key does
+    unique: dict[str, list[list[str]]] = {}  # by topic, its other unique keys
 
 
 class StreamStatus(Struct, frozen=True):
-    """Of a source that is computed from other topics. Times are milliseconds since 1970."""
+    """What `cdc status` shows of a stream. Times are milliseconds since 1970."""
 
     inputs: list[str]  # the topics that it reads
     lag: int | None = None  # offsets of those that it has yet to read
@@ -62,6 +62,8 @@ class FailingWrites(Struct, frozen=True):
 
 
 class SourceStatus(Struct, frozen=True):
+    """What `cdc status` shows of a source."""
+
     reading: bool  # whether some reader, anywhere, holds the source
     behind_bytes: int | None  # of the source's log, not yet confirmed
     held_bytes: int | None  # of the source's log, kept on its disk for us
@@ -74,13 +76,13 @@ class SourceStatus(Struct, frozen=True):
 class SourceIdentity(Struct, frozen=True):
     """Where a connector's settings lead now. It is stored and shown, so it holds no secret."""
 
-    database: str  # in words. A physical copy has the same.
+    database: str  # in words. A physical clone has the same.
     server: str  # differs between any two servers that run at once
     has_reader: bool  # whether a reader holds the source on this server
 
 
 class PlannedSnapshot(Struct, frozen=True):
-    """A reading of a whole source that a reader would begin. Its size is an estimate."""
+    """A snapshot that a reader would begin. Its size is an estimate."""
 
     name: str
     topic: str
@@ -151,10 +153,10 @@ class UnsentRows(Protocol):
     """Keeps, in the open batch, the rows of an outbox whose messages could not be sent."""
 
     def keep(self, key: bytes, row: bytes, reason: str, lsn: int, xid: int, commit_us: int) -> None:
-        """Keep a row of any size, and dead-letter it. Only `dlq retry` or `dlq dismiss` ends that letter."""
+        """Keep a row of any size, and dead-letter it. Only `dlq retry` or `dlq dismiss` resolves that."""
 
     def note_reuse(self, key: bytes, lsn: int, xid: int, commit_us: int) -> None:
-        """A later row has taken a letter's key, so a retry must not send the table's row in its place."""
+        """A later row has taken a dead letter's key, so a retry must not send the table's row in its place."""
 
 
 class KeyScan(Protocol):
@@ -169,11 +171,11 @@ class KeyScan(Protocol):
 
 
 class Log(Protocol):
-    """A session's side of Kafka. All that it writes between two commits becomes visible together, or not at all."""
+    """How a session writes to Kafka. All that it writes between two commits is one Kafka transaction."""
 
     @property
     def version(self) -> int:
-        """Of the newest event."""
+        """The version of the newest event."""
 
     @property
     def room(self) -> int:
@@ -199,13 +201,13 @@ class Log(Protocol):
         """Whether nothing was written to a topic before this batch."""
 
     def schema(self, topic: str) -> Schema | None:
-        """The shape last declared on a topic."""
+        """The schema last declared on a topic."""
 
     def declare(self, schema: Schema, source: Mapping[str, str]) -> Emitter:
-        """Announce a shape of rows, if it is new. `source` is added to each event's `source`."""
+        """Record a schema, if it is new. `source` is added to each event's `source`."""
 
     def emitter(self, topic: str, source: Mapping[str, str]) -> Emitter:
-        """For the shape last declared on this topic."""
+        """An emitter for the schema last declared on this topic."""
 
     def send(self, message: Message) -> str | None:
         """Add it to the batch, making its topic if need be. Returns the reason if Kafka would not take it."""
@@ -223,7 +225,7 @@ class Log(Protocol):
         """Keys whose last event is a row no newer than this version. Ask before the batch's first event."""
 
     def pass_barrier(self, token: str) -> None:
-        """Tell the `wait` that sent this token that the log holds all it asked for."""
+        """Tell the `wait` that sent this token that the topics hold all that it asked for."""
 
 
 class Rows(Protocol):
@@ -254,24 +256,24 @@ class Outbox(Protocol):
         """What must be settled before it has ever run."""
 
     def message_of(self, key: bytes, row: bytes, schema: Schema, topic: str | None) -> Message | str:
-        """Or why the row can be none. `topic` replaces the row's own."""
+        """The row's message, or the reason why it makes none. `topic` replaces the row's own."""
 
     def rows(self) -> Rows | None:
-        """Those that its table holds now, if it can be read."""
+        """The rows that the outbox's table holds now, if it can be read."""
 
     def holds_unsent(self, position: bytes | None) -> bool:
         """Whether `destroy` would lose a message that a reader at this position has yet to send."""
 
 
 class Session(ABC):
-    """The one reader's hold on a source. The framework calls `start`, then `read`, `position`, `confirm` in a loop.
+    """The reader's connection to a source. It calls `start`, and then `read`, `position` and `confirm` in a loop.
 
-    Promised: what `position` returns is committed in one transaction with the events before it, and is what the
-    next `start` is given, whatever crashes. Events get growing versions, and deletes their tombstones.
+    What `position` returns is committed in one transaction with the events before it, and is what the next `start`
+    is given, whatever crashes. The framework gives events their versions, and deletes their tombstones.
 
-    Owed: each change once and in commit order, with its whole row; nothing that the source could still take back;
-    and a refresh wherever the stream cannot be resumed. Any method may raise `TransientError`, after which the
-    session is closed and a new one starts from the last position, or `FatalError`, which stops the reader.
+    A session must emit each change once, in commit order, with its whole row. It must emit nothing that the source
+    could still roll back, and must refresh wherever it cannot resume. After a `TransientError` it is closed, and a
+    new session starts from the last position. A `FatalError` stops the reader.
     """
 
     @abstractmethod
@@ -283,7 +285,7 @@ class Session(ABC):
 
     @abstractmethod
     def read(self) -> None:
-        """Emit until no more is ready or the log has no room. With nothing to do, block for under a second."""
+        """Emit until no more is ready or the batch has no room. With nothing to do, block for under a second."""
 
     @abstractmethod
     def position(self) -> bytes:
@@ -305,7 +307,7 @@ class Connector(ABC):
     """One entry under `connectors:`. Making one must not touch the network."""
 
     Settings: ClassVar[type[ConnectorSettings]]
-    # Only a reader with the pipeline's current one may read. Keys of the type `SecretStr` are no part of it.
+    # A digest of the settings, less their secrets. Only a reader of the pipeline's current definition may read.
     definition: str | None = None
     needed: Collection[str] = ()  # the topics that the pipeline's views and streams read. It is set before `open`.
 
@@ -336,7 +338,7 @@ class Connector(ABC):
 
     @abstractmethod
     def send_barrier(self, token: str) -> None:
-        """Have the reader call `Log.pass_barrier` once all changes so far, and pending refreshes, are logged.
+        """Have the reader call `Log.pass_barrier` once all changes so far, and pending refreshes, are in Kafka.
 
         It may be lost while no reader runs: the caller repeats it.
         """
@@ -366,11 +368,11 @@ class Connector(ABC):
         return None
 
     def can_resume(self, position: bytes, elsewhere_ms: int | None) -> bool:
-        """Whether this server can go on from it with no refresh. Another was being read at `elsewhere_ms`, if known."""
+        """Whether this server can resume from a position with no refresh. Another was read at `elsewhere_ms`."""
         return False
 
     def plan(self, saved: Mapping[str, bytes], lost: Collection[str]) -> SourcePlan:
-        """Changes nothing. `saved` is each topic's state, and `lost` those of the topics that are gone."""
+        """For `cdc plan`. `saved` is each topic's state, and `lost` lists the topics that are gone."""
         return SourcePlan()
 
     def writes(self, topic: str, state: bytes) -> bool:
@@ -382,7 +384,7 @@ class Connector(ABC):
         return frozenset()
 
     def reveals(self, hidden: Collection[str]) -> list[str]:
-        """Those of another version's `hidden` that these settings might let through. By the settings alone."""
+        """Which of another definition's `hidden` strings these settings might let into Kafka."""
         return sorted(set(hidden) - self.hidden())
 
     def notes(self) -> list[str]:
@@ -390,7 +392,7 @@ class Connector(ABC):
         return []
 
     def outbox(self) -> Outbox | None:
-        """If it sends messages."""
+        """None unless the connector has an outbox."""
         return None
 
     def notes_on(self, saved: Mapping[str, bytes]) -> list[str]:
@@ -419,7 +421,7 @@ class Connector(ABC):
 
 
 def _without_access(settings: BaseModel) -> dict[str, object]:
-    """Less its address, credentials and certificates, in which instances may differ."""
+    """The settings less their address, credentials and certificates, in which instances may differ."""
     given = non_defaults(settings).items()
     return {
         name: value for name, value in given if not isinstance(value, SecretStr | TlsSettings) and name != "aws_iam"

@@ -5,8 +5,6 @@ from typing import Literal, Self
 
 from msgspec import Struct
 
-# JOINED: The kinds of failure. Each message says what went wrong and, where the user can act, what to do.
-
 
 class CdcError(Exception):
     """A failure that is shown as a message, never as a traceback."""
@@ -32,13 +30,11 @@ class FatalError(CdcError):
     """Will not pass until someone applies the remedy."""
 
 
-# JOINED: What a check reports.
-
 KeyPath = tuple[str | int, ...]
 
 
 class Finding(Struct, frozen=True):
-    """An error keeps `run` from starting; a warning does not.
+    """One result of a check. An error keeps `cdc run` from starting, and a warning does not.
 
     `at` is the path of YAML keys that it is about, from the reporter's own settings. `sql` is the remedy as a
     script, where there is one.

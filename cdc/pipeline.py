@@ -34,11 +34,15 @@ class ViewSource:
 
 @dataclass(frozen=True)
 class CapturedSource(ViewSource):
+    """A topic that one of the pipeline's own connectors or streams writes."""
+
     connector: str
 
 
 @dataclass(frozen=True)
 class ViewPlan:
+    """One view as the file gives it: its sink, its topic and its shaping."""
+
     sink: str
     name: str
     source: ViewSource
@@ -58,6 +62,8 @@ class ViewPlan:
 
 
 class LoadedPipeline:
+    """All that a pipeline file describes. Making one touches no server."""
+
     def __init__(self, file: PipelineFile) -> None:
         self.file = file
         settings = validated(file, PipelineSettings, file.data, ())

@@ -3,14 +3,14 @@
 import random
 import time
 
-# JOINED: The one retry policy: wait twice as long after each failure in a row, up to a limit.
-
 FIRST_SECONDS = 0.1
 LONGEST_SECONDS = 5.0
 HEALTHY_SECONDS = 10.0
 
 
 class Backoff:
+    """Exponential back-off with jitter: it waits twice as long after each failure in a row, up to a limit."""
+
     def __init__(self, longest: float = LONGEST_SECONDS) -> None:
         self._longest = longest
         self._delay = 0.0
@@ -27,10 +27,9 @@ class Backoff:
         return delay
 
 
-# JOINED: Paces periodic work inside a loop.
-
-
 class Interval:
+    """Paces periodic work inside a loop."""
+
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self._last = float("-inf")

@@ -9,8 +9,6 @@ from msgspec import Raw, Struct
 
 from cdc.schema import Kind, Schema
 
-# JOINED: The event format: Debezium's envelope without schemas, plus a version.
-
 Op = Literal[b"c", b"u", b"d", b"r"]
 
 NULL = b"null"
@@ -29,6 +27,8 @@ def envelope_template(source: Mapping[str, str], schema_id: int) -> bytes:
 
 
 class EventSource(Struct, gc=False):
+    """The part of an event's `source` that a worker needs."""
+
     schema_id: int
 
 
@@ -43,8 +43,6 @@ class Event(Struct, gc=False):
 
 decode_event = msgspec.json.Decoder(Event).decode
 
-
-# JOINED: Reads rows and keys for sinks, without ever rounding a number or letting two keys meet.
 
 decode_row = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_string = msgspec.json.Decoder(str).decode

@@ -24,6 +24,8 @@ Kind = Literal[
 
 
 class Type(Struct, frozen=True, omit_defaults=True):
+    """The type of a column, of an array's elements, or of a record's field."""
+
     kind: Kind
     name: str  # as the source calls it
     element: "Type | None" = None
@@ -50,6 +52,8 @@ class ValueComparison(Struct, frozen=True, omit_defaults=True):
 
 
 class Column(Struct, frozen=True, omit_defaults=True):
+    """A column of a topic's rows, or a field of a record."""
+
     name: str
     type: Type
     comparison: ValueComparison | None = None
@@ -94,7 +98,7 @@ class Schema(Struct, frozen=True):
 
 
 class ViewSchema(Schema, frozen=True):
-    """Of rows as a view is given them, where that is not as a connector declared them. It is never stored.
+    """The schema of rows as a view is given them, after shaping or from a foreign topic. It is never stored.
 
     `key` holds the names after any renaming, in the order of the key's fields.
     """

@@ -23,8 +23,6 @@ from pydantic import (
 from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema, PydanticCustomError
 
-# JOINED: How a setting tells the JSON Schema of the spellings that only its validator knows.
-
 TEXT: JsonSchemaValue = {"type": "string"}
 SCALAR: JsonSchemaValue = {"title": "value", "type": ["string", "number", "boolean"]}
 
@@ -43,8 +41,6 @@ def any_case(words: str) -> str:
     """A pattern for these letters in either case. The patterns of JSON Schema have no flags."""
     return "".join(f"[{each.lower()}{each.upper()}]" if each.isalpha() else each for each in words)
 
-
-# JOINED: The models that the YAML is checked against. Connectors and sinks extend them.
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _UNITS = any_case("s|sec|second|m|min|minute|h|hr|hour|d|day|w|week")
@@ -102,7 +98,7 @@ AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) 
 
 
 class Settings(BaseModel):
-    """Refuses an unknown key, and suggests the one that was meant."""
+    """The base of all settings. It refuses an unknown key, and suggests the one that was meant."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, hide_input_in_errors=True)
 
@@ -119,10 +115,14 @@ class Settings(BaseModel):
 
 
 class ConnectorSettings(Settings):
+    """The keys of one entry under `connectors:`. Each type of connector extends them."""
+
     type: Annotated[str, AnyCase] = Field(description="The kind of source.")
 
 
 class AwsIamSettings(Settings):
+    """The long form of `aws_iam`."""
+
     model_config = ConfigDict(title="AWS IAM")
 
     region: str = Field(pattern=r"^[a-z0-9-]+$", description="The service's region, such as `eu-west-1`.")
@@ -140,16 +140,14 @@ def _aws_iam(value: object) -> object:
 AwsIam = Annotated[bool | AwsIamSettings, BeforeValidator(_aws_iam)]
 
 
-# JOINED: Digests of settings, by which instances tell whether their files ask for the same.
-
-
 def digest(*values: object) -> str:
+    """A hash of settings, by which instances tell whether their files ask for the same."""
     plain = msgspec.to_builtins(values, enc_hook=_plain, str_keys=True, order="sorted")
     return hashlib.sha256(msgspec.json.encode(plain)).hexdigest()[:16]
 
 
 def non_defaults(settings: BaseModel) -> dict[str, object]:
-    """Defaults are left out, so that a release which adds a key changes no digest."""
+    """The keys that differ from their defaults, so that a release which adds a key changes no digest."""
     defaults = {name: each.get_default(call_default_factory=True) for name, each in type(settings).model_fields.items()}
     return {name: value for name, default in defaults.items() if (value := getattr(settings, name)) != default}
 

@@ -1,9 +1,12 @@
-"""The interface between a topic and a store. Register a sink under the entry point `cdc.sinks`."""
+"""The interface between a topic and a store. Register a sink under the entry point `cdc.sinks`.
+
+A plugin subclasses `Sink` and `View`, which come last, and `Inspector` if its views can be verified.
+"""
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,78 +14,6 @@ from msgspec.structs import replace
 from cdc.errors import FatalError, Finding, TransientError
 from cdc.schema import Column, Schema
 from cdc.view_settings import SinkSettings, TopicFormat
-
-# JOINED: How `cdc verify` looks into a view. A sink that wants to be verified returns an `Inspector` from `View.inspec
-
-if TYPE_CHECKING:
-    pass  # JOINED: an import of this module
-
-
-class Item(Struct, frozen=True, gc=False):
-    """One thing in a view: a document, a key, a member of a set.
-
-    `id` is unique in the view, and names it to users. `content` is a JSON object, whose fields are compared by
-    value. Equal items should have equal bytes all the same, or each of them is read a second time.
-    """
-
-    id: str
-    content: bytes
-    version: int | None = None  # that a change must pass to replace it, if the store can tell
-    expired: bool = False  # the store has dropped it on purpose, so its absence is no drift
-
-
-class Inspector(ABC):
-    """For one generation. Workers go on writing meanwhile, and only `mend` and `withdraw` change anything."""
-
-    shared: ClassVar[bool] = False  # whether several rows make one item, as in a sum
-
-    @abstractmethod
-    def expect(self, changes: "Sequence[Change]") -> list[Item | None]:
-        """What each of these upserts puts into the view, or None where that is nothing.
-
-        They are shaped already. A row that was read from the source has version 0, which must make no difference.
-        """
-
-    def why_rejected(self, change: "Change") -> str | None:
-        """Asked where `expect` gave None: the reason, if `apply` would reject this upsert rather than leave it out."""
-        return None
-
-    def combine(self, contents: Iterable[bytes]) -> bytes:
-        """Where items are `shared`: the content that these rows, one at least, make together."""
-        raise NotImplementedError
-
-    @abstractmethod
-    def scan(self) -> Iterator[Sequence[Item]]:
-        """All that readers of the view can find, whoever wrote it, in pages of bounded size.
-
-        An item that stands still must come at least once. One that is being written may be missed or out of date.
-        """
-
-    @abstractmethod
-    def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
-        """Those of the items that exist, with every write that has been acknowledged."""
-
-    @abstractmethod
-    def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
-        """Do for these ids, each with what `fetch` has just found, all that a refresh of their rows would not.
-
-        That refresh follows, with versions above `newest_version`. So remove what no row has written, and lower any
-        version above that one, a delete's too. Deleting the item is always allowed.
-
-        It is called a page at a time, with the items that are missing, extra, or ahead in version. One that is merely
-        wrong comes only once a first repair has failed to overwrite it, or if items are `shared`.
-        """
-
-    def withdraw(self, ids: Iterable[str], version: int) -> None:
-        """Remove what rows at or below `version` still put into these items, if `mend` leaves such rows.
-
-        Called with every drifted id, after the refresh of a second or third repair. Each true row of theirs has since
-        been written with a higher version, so these are rows whose delete was missed.
-        """
-        return
-
-
-# JOINED: The interface between the log and a store. Register one under the entry point `cdc.sinks`.
 
 
 class Change(Struct, frozen=True, gc=False):
@@ -98,7 +29,7 @@ class Change(Struct, frozen=True, gc=False):
 
 
 class Batch(Struct, frozen=True):
-    """The newest change of each key in a stretch of the topic, in each partition's order."""
+    """The newest change of each key in a range of offsets, in each partition's order."""
 
     changes: Sequence[Change]
     spans: Mapping[int, range]  # the offsets that it covers in each partition
@@ -106,7 +37,7 @@ class Batch(Struct, frozen=True):
 
     @classmethod
     def out_of_turn(cls, changes: Sequence[Change], deadline: float) -> "Batch":
-        """Some changes that have come before. It covers no offset, so it cannot move a store's own past a gap."""
+        """A batch that repeats earlier changes. It covers no offset, so it cannot advance those that a store keeps."""
         unplaced = [replace(change, offset=-1) for change in changes]
         return cls(unplaced, {change.partition: range(0) for change in changes}, deadline)
 
@@ -142,7 +73,10 @@ class Origin(Struct, frozen=True, omit_defaults=True):
 
 
 class Generation(Struct, frozen=True):
-    """One filling of a view. Positions belong to its `id`, which must change if the store loses its contents."""
+    """One build of a view from its topic, such as one index.
+
+    Offsets belong to its `id`, which must change if the store loses its contents.
+    """
 
     id: str  # letters, digits, - and _
     name: str  # as the store's users know it
@@ -161,14 +95,83 @@ class Orphan(Struct, frozen=True):
     topic_ids: tuple[str, ...]  # of its generations' origins. Another deployment may have this pipeline's name.
 
 
+class Item(Struct, frozen=True, gc=False):
+    """One thing in a view: a document, a key, a member of a set.
+
+    `id` is unique in the view, and names it to users. `content` is a JSON object, whose fields are compared by
+    value. Equal items should have equal bytes all the same, or each of them is read a second time.
+    """
+
+    id: str
+    content: bytes
+    version: int | None = None  # that a change must pass to replace it, if the store can tell
+    expired: bool = False  # the store has dropped it on purpose, so its absence is no drift
+
+
+class Inspector(ABC):
+    """How `cdc verify` reads and repairs one generation, while workers go on writing to it.
+
+    Only `mend` and `withdraw` change anything.
+    """
+
+    shared: ClassVar[bool] = False  # whether several rows make one item, as in a sum
+
+    @abstractmethod
+    def expect(self, changes: Sequence[Change]) -> list[Item | None]:
+        """What each of these upserts puts into the view, or None where that is nothing.
+
+        They are shaped already. A row that was read from the source has version 0, which must make no difference.
+        """
+
+    def why_rejected(self, change: Change) -> str | None:
+        """Asked where `expect` gave None: the reason, if `apply` would reject this upsert rather than leave it out."""
+        return None
+
+    def combine(self, contents: Iterable[bytes]) -> bytes:
+        """Where items are `shared`: the content that these rows, one at least, make together."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def scan(self) -> Iterator[Sequence[Item]]:
+        """All that readers of the view can find, whoever wrote it, in pages of bounded size.
+
+        An item that does not change must come at least once. One that is being written may be missed or out of date.
+        """
+
+    @abstractmethod
+    def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
+        """Those of the items that exist, with every write that has been acknowledged."""
+
+    @abstractmethod
+    def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
+        """Do for these ids, each with what `fetch` has just found, all that a refresh of their rows would not.
+
+        That refresh follows, with versions above `newest_version`. So remove what no row has written, and lower any
+        version above that one, a delete's too. Deleting the item is always allowed.
+
+        It is called a page at a time, with the items that are missing, extra, or ahead in version. One that is merely
+        wrong comes only once a first repair has failed to overwrite it, or if items are `shared`.
+        """
+
+    def withdraw(self, ids: Iterable[str], version: int) -> None:
+        """Remove what rows at or below `version` still put into these items, if `mend` leaves such rows.
+
+        Called with every drifted id, after the refresh of a second or third repair. Each true row of theirs has since
+        been written with a higher version, so these are rows whose delete was missed.
+        """
+        return
+
+
 class View(ABC):
     """One view in a store.
 
-    Promised: each change arrives at least once. It may arrive again, late, or from another worker at the same time.
+    Delivery is at least once: a change may arrive again, late, or from another worker at the same time.
 
-    Owed: a change takes effect only if its version is above the one held for its key, and a delete's version is
-    remembered for some minutes. Raise `TransientError` for what may pass: the batch is read again, for ever. Raise
-    `FatalError` for what needs a person: this view alone stops. One thread at a time uses a view.
+    So `apply` must be idempotent: a change takes effect only if its version is above the one held for its key, and a
+    delete's version is remembered for some minutes.
+
+    Raise `TransientError` for what may pass: the batch is read again, for ever. Raise `FatalError` for what needs a
+    person: this view alone stops. One thread at a time uses a view.
     """
 
     def check(self, schema: Schema) -> list[Finding]:
@@ -177,7 +180,7 @@ class View(ABC):
 
     @abstractmethod
     def generations(self) -> list[Generation]:
-        """The live one and any being filled, as the store has them now."""
+        """The live generation and any being filled, as the store has them now."""
 
     @abstractmethod
     def create(self, origin: Origin, schema: Schema, known: Collection[Generation]) -> None:
@@ -216,19 +219,19 @@ class View(ABC):
         return None
 
     def as_built(self, generation: Generation) -> "tuple[View, Mapping[str, Any]] | None":
-        """For a live one of other settings: this view with those, and their `shaping`. It is then kept up to date."""
+        """This view with the older settings that made a live generation, and their `shaping`, to keep it current."""
         return None
 
     def previous(self) -> Generation | None:
-        """The one that was live before the last switch, if the store keeps it. It takes no writes."""
+        """The generation that was live before the last switch, if the store keeps it. It takes no writes."""
         return None
 
     def reopen(self, generation: Generation) -> None:
-        """Have the `previous` one take writes, and be among `generations` in place of any that is being filled."""
+        """Let the `previous` generation take writes again, and list it in place of any that is being filled."""
         raise FatalError("This store keeps no previous generation.")
 
     def discard(self, generation: Generation) -> None:
-        """Remove one that is not live: the `previous` one when its time is up, or one that nobody will finish."""
+        """Remove a generation that is not live: the `previous` one when it expires, or an abandoned one."""
         return
 
     def inspect(self, generation: Generation, schema: Schema) -> Inspector:
@@ -252,7 +255,7 @@ class Sink(ABC):
     def view(self, name: str) -> View: ...
 
     def orphans(self) -> list[Orphan]:
-        """Found in the store itself, under this pipeline's and this sink's name. Changes nothing."""
+        """What the store holds under this pipeline's and sink's name that no view accounts for. Changes nothing."""
         return []
 
     def remove(self, orphan: Orphan) -> None:

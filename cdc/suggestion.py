@@ -23,6 +23,8 @@ class YamlEntry:
 
 @dataclass(frozen=True)
 class SuggestedView:
+    """A view that `cdc init` writes for a table or a document."""
+
     name: str  # from `UniqueNames`, so that it can name an index too
     source: str
     off: bool = False
@@ -30,6 +32,8 @@ class SuggestedView:
 
 @dataclass(frozen=True)
 class Suggestion:
+    """All that a connector proposes for a first pipeline file."""
+
     pipeline: str
     url_is_secret: bool
     settings: Sequence[YamlEntry]  # all but `type` and `url`

@@ -43,7 +43,7 @@ def _refuse_passphrase() -> NoReturn:
 
 
 class TlsSettings(Settings):
-    """The server's certificate and name are always verified."""
+    """The `tls:` key. The server's certificate and name are always verified."""
 
     model_config = ConfigDict(title="TLS")
 

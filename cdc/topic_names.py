@@ -1,4 +1,4 @@
-"""The names of topics and groups."""
+"""The names of Kafka topics and consumer groups."""
 
 import hashlib
 import re

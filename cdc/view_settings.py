@@ -17,8 +17,6 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Pri
 from cdc.settings import SCALAR, AnyCase, ColumnNames, Name, Settings, any_case, did_you_mean, invalid
 from cdc.topic_names import is_topic_name
 
-# JOINED: `where:` as it is written. Values stay text until the column's type is known.
-
 Operator = Literal["in", "not_in", "gt", "gte", "lt", "lte"]
 
 _OPERATORS = {"eq": "in", "ne": "not_in", **{name: name for name in get_args(Operator)}}
@@ -26,8 +24,9 @@ _OPERATORS = {"eq": "in", "ne": "not_in", **{name: name for name in get_args(Ope
 
 @dataclass(frozen=True)
 class Condition:
-    """`in` and `not_in` take any number of values, where None is NULL. The others take one, and no NULL passes them.
+    """One test of a `where:`. Its values stay text until the column's type is known.
 
+    `in` and `not_in` take any number of values, where None is NULL. The others take one, and no NULL passes them.
     So `not_in` is the exact opposite of `in`: unlike in SQL, NULL passes it unless it is listed.
     """
 
@@ -73,12 +72,9 @@ _WRITTEN = {"title": "conditions", "type": "object", "additionalProperties": {"a
 Where = Annotated[tuple[Condition, ...], PlainValidator(_conditions), WithJsonSchema(_WRITTEN)]
 
 
-# JOINED: Finds the source of a transform without running it, so that an edit of the code counts as an edit of its view
-
-
 @dataclass(frozen=True)
 class TransformCode:
-    """The transform's module, and the user's modules that it imports."""
+    """The transform's module and the user's modules that it imports. An edit of them counts as an edit of the view."""
 
     digest: str  # less comments and layout
     written: frozenset[str]  # the names that it gives to fields, as in {"name": ...} and row["name"] = ...
@@ -95,7 +91,7 @@ def search_folders(folder: Path | None) -> list[str]:
 
 
 def code_of(reference: str, folder: Path | None) -> TransformCode | None:
-    """None if it has no source."""
+    """Finds a transform's source without running it. None if it has no source."""
     importlib.invalidate_caches()
     module, folders = reference.partition(":")[0], search_folders(folder)
     waiting, seen, sources = [module], set(), {}
@@ -158,13 +154,11 @@ def _imports(tree: ast.Module, package: str) -> Iterator[str]:
                 yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
 
 
-# JOINED: What a pipeline file says of any sink and any view. Each type of sink extends these.
-
 TopicFormat = Literal["debezium", "json"]
 
 
 class ShapeSettings(Settings):
-    """Applied in this order."""
+    """The keys that shape a view's rows, which are applied in this order."""
 
     where: Where = Field(default=(), description="[Conditions](../guides/shaping.md#where) that a row must pass.")
     columns: ColumnNames = Field(default=(), description="The columns to store. All, if left out.")
@@ -187,19 +181,19 @@ class ShapeSettings(Settings):
 
     @property
     def used_fields(self) -> tuple[str, ...]:
-        """Those of a shaped row that a sink's own keys name. A row that a transform returns must have them."""
+        """The fields that a sink's own keys name, such as a routing column. A transform must return them."""
         return ()
 
     @property
     def shaping(self) -> dict[str, Any]:
-        """Those that are set, and a digest of the transform's code. A generation is made from these JSON values."""
+        """The shaping keys that are set, and a digest of the transform's code, as JSON. A generation stores them."""
         given = {name: value for name in ShapeSettings.model_fields if (value := getattr(self, name))}
         given |= {"code": self._code.digest} if self._code else {}
         return msgspec.json.decode(msgspec.json.encode(given), type=dict[str, Any])
 
     @classmethod
     def from_shaping(cls, shaping: Mapping[str, Any], folder: Path | None = None) -> Self:
-        """Its transform is the code of today, so its own `shaping` may differ."""
+        """The settings that a stored `shaping` describes. The transform's code may have changed since."""
         given = {name: value for name, value in shaping.items() if name in cls.model_fields}
         where = msgspec.convert(given.pop("where", ()), tuple[Condition, ...])
         return cls.model_validate(given, context={"folder": folder}).model_copy(update={"where": where})
@@ -245,6 +239,8 @@ def _source(value: object) -> object:
 
 
 class ViewSettings(ShapeSettings):
+    """The keys of one view. Each type of sink extends them."""
+
     source: Annotated[str | ForeignTopic, BeforeValidator(_source)] = Field(
         alias="from",
         description="[A table, a document or a stream](configuration.md#views), or a topic that someone else writes.",
@@ -252,5 +248,7 @@ class ViewSettings(ShapeSettings):
 
 
 class SinkSettings(Settings):
+    """The keys of one entry under `sinks:`. Each type of sink extends them."""
+
     type: Annotated[str, AnyCase] = Field(description="The kind of store.")
     views: Mapping[Name, ViewSettings] = Field(min_length=1, description="What the store holds.")

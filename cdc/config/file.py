@@ -15,8 +15,6 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from cdc.errors import ConfigError, KeyPath
 
-# JOINED: Reads the file that a `${file:PATH}` names.
-
 MAX_SECRET_BYTES = 64 << 10
 
 
@@ -49,8 +47,6 @@ def read_secret(path: Path) -> str:
     return text
 
 
-# JOINED: Reads YAML into plain values, remembers the line of each, and fills in variables and files.
-
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 64
@@ -71,6 +67,8 @@ _ALIAS_OR_TAG = re.compile(r"(?<=undefined alias).*|(?<=tag handle).*")
 
 
 class PipelineFile:
+    """The YAML as plain values, with the line of each key."""
+
     def __init__(self, filename: str, content: bytes, environment: Mapping[str, str]) -> None:
         self.filename = filename
         self.folder = Path(filename).absolute().parent
@@ -117,7 +115,7 @@ class PipelineFile:
         return root
 
     def _value(self, node: Node, at: KeyPath) -> Any:
-        self._spend(at, len(at))
+        self._count_value(at, len(at))
         if isinstance(node, MappingNode):
             result = {}
             for key, (line, value) in self._entries(node, at, len(at)).items():
@@ -127,7 +125,7 @@ class PipelineFile:
         if isinstance(node, SequenceNode):
             self._lines |= {(*at, index): item.start_mark.line + 1 for index, item in enumerate(node.value)}
             return [self._value(item, (*at, index)) for index, item in enumerate(node.value)]
-        self._spend_text(at, node.value)
+        self._count_text(at, node.value)
         if isinstance(node, ScalarNode) and node.style == "|":  # so that a mistake in SQL is found on its own line
             self._lines |= {
                 (*at, n): node.start_mark.line + 2 + n for n in range(min(node.value.count("\n") + 1, 1000))
@@ -146,7 +144,7 @@ class PipelineFile:
 
     def _entries(self, node: Node, at: KeyPath, depth: int) -> dict[str, tuple[int, Node]]:
         """A mapping's own keys, over those that `<<` merges in."""
-        self._spend(at, depth)
+        self._count_value(at, depth)
         if not isinstance(node, MappingNode):
             raise self.error(at, "'<<' can only merge mappings.")
         merged: dict[str, tuple[int, Node]] = {}
@@ -166,12 +164,12 @@ class PipelineFile:
                 own[key.value] = (line, value)
         return merged | own
 
-    def _spend(self, at: KeyPath, depth: int) -> None:
+    def _count_value(self, at: KeyPath, depth: int) -> None:
         self._count += 1
         if self._count > MAX_VALUES or depth > MAX_DEPTH:
             raise self.error(at[:1], f"the file expands to over {MAX_VALUES} values or {MAX_DEPTH} levels.")
 
-    def _spend_text(self, at: KeyPath, text: str) -> None:
+    def _count_text(self, at: KeyPath, text: str) -> None:
         self._characters += len(text)
         if self._characters > MAX_CHARACTERS:
             raise self.error(at[:1], f"the file expands to over {MAX_CHARACTERS >> 20} MB of text.")
@@ -187,7 +185,7 @@ class PipelineFile:
             text = read_secret(found)
         except ConfigError as error:
             raise self.error(at, error.problem, error.remedy) from None
-        self._spend_text(at, text)
+        self._count_text(at, text)
         return text
 
     def _variable(self, match: re.Match[str], at: KeyPath) -> str:
@@ -203,8 +201,6 @@ class PipelineFile:
             raise self.error(at, f"the environment variable {name} {state}.", f"Set it, or write ${{{name}:-default}}.")
         return value
 
-
-# JOINED: Checks a part of the file against its model, and tells each mistake in plain words, with its line.
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -14,8 +14,6 @@ from cdc.config.settings import PipelineSettings
 from cdc.settings import TEXT, any_case
 from cdc_flink.settings import FlinkSettings, StreamSettings
 
-# JOINED: The JSON Schema of a pipeline file, made from the models of Headrace and of each installed plugin.
-
 DEFINITIONS = "#/definitions/"
 
 _VARIABLE = {**TEXT, "pattern": r"\$\{"}
@@ -29,6 +27,8 @@ _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 class _Generator(GenerateJsonSchema):
+    """Writes defaults as users would, and gives fields no titles."""
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False  # a title then names a kind of value, such as a duration
 
@@ -141,8 +141,6 @@ def _any_of(choices: list[JsonSchemaValue]) -> JsonSchemaValue:
     return notes | (flat[0] if len(flat) == 1 else {"anyOf": flat})
 
 
-# JOINED: Writes the reference of every key, in Markdown, from the JSON Schema.
-
 _OPENING = """\
 # Reference
 
@@ -158,7 +156,7 @@ def reference() -> str:
 
 
 class _Sections:
-    """One for each model, in the order in which a file comes to them. A key that models share is explained once."""
+    """The reference's sections, one for each model. A key that models share is explained once."""
 
     def __init__(self, definitions: JsonSchemaValue) -> None:
         self._definitions = definitions

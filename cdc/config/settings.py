@@ -26,6 +26,8 @@ def _property(value: object) -> object:
 
 
 class KafkaSettings(Settings):
+    """The `kafka:` section."""
+
     brokers: Annotated[
         str, BeforeValidator(_broker_list), Field(min_length=1), AlsoWritten({"type": "array", "items": TEXT})
     ] = Field(description="`host:port`, or several as a list or joined by commas.")
@@ -72,7 +74,7 @@ class KafkaSettings(Settings):
     @field_validator("properties")
     @classmethod
     def _find_files(cls, properties: Mapping[str, SecretStr], info: ValidationInfo) -> Mapping[str, SecretStr]:
-        """Beside the pipeline file. Failing that, librdkafka looks in the working directory."""
+        """Looks for certificates beside the pipeline file. Failing that, librdkafka looks in the working directory."""
         folder, found = (info.context or {}).get("folder", Path.cwd()), dict(properties)
         for name, value in properties.items():
             if "-----BEGIN" in value.get_secret_value() and name.endswith(".location"):
@@ -84,10 +86,10 @@ class KafkaSettings(Settings):
 
 
 class PipelineSettings(Settings):
-    """Connectors, streams and sinks are checked later, each by its own model."""
+    """The top level of the file. Connectors, streams and sinks are checked later, each by its own model."""
 
     name: Name = Field(description="Scopes the pipeline's topics, consumer groups, slots and publications.")
-    kafka: KafkaSettings = Field(description="The cluster that holds the log.")
+    kafka: KafkaSettings = Field(description="The cluster that holds the topics.")
     connectors: dict[Name, dict[str, Any]] = Field(
         {},
         description="Sources. With none, views can read only [topics that others write](../guides/foreign-topics.md).",
