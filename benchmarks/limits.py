@@ -40,7 +40,7 @@ def peak_mb(process: psutil.Process) -> float:
 def written(rig: Rig) -> int:
     kafka, name = rig.pipeline().kafka, rig.topic("items")
     topic = topics.find(kafka, name)
-    return sum(topics.end_offsets(kafka, topic, settled=True).values()) if topic else 0
+    return sum(topics.end_offsets(kafka, topic, stable=True).values()) if topic else 0
 
 
 def times_seen(rig: Rig, rows: int) -> bytearray:

@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections.abc import Iterator
 
 FIRST_SECONDS = 0.1
 LONGEST_SECONDS = 5.0
@@ -25,6 +26,15 @@ class Backoff:
         delay = self._delay * random.uniform(0.8, 1.0)
         self._retried_at = now + delay
         return delay
+
+
+def attempts(seconds: float, longest: float = FIRST_SECONDS) -> Iterator[None]:
+    """Yields at once, and again after each back-off, until an attempt ends after this many seconds."""
+    backoff, deadline = Backoff(longest), time.monotonic() + seconds
+    yield
+    while time.monotonic() < deadline:
+        time.sleep(backoff.after_failure())
+        yield
 
 
 class Interval:

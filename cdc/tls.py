@@ -1,13 +1,15 @@
-"""The `tls:` of a connector or sink, and what to tell of a handshake that failed."""
+"""The `tls:` of a connector or sink, and what to tell of a failed handshake or of missing AWS credentials."""
 
 import re
 import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, NoReturn, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
-from cdc.errors import FatalError
+from cdc.errors import FatalError, TransientError
 from cdc.settings import Settings, invalid
 
 # Every client here is built on OpenSSL, and passes on its words. Python and libpq compare the name themselves.
@@ -15,6 +17,7 @@ _WRONG_NAME = re.compile(r"(?:hostname|IP address) mismatch|does not match host 
 _UNVERIFIED = re.compile(r"certificate verify failed(?:: ([\w -]+))?")
 CLIENT_REFUSED = re.compile(r"alert (?:unknown ca|bad certificate|certificate (?:required|unknown|expired|revoked))")
 _NO_TLS = re.compile(r"wrong version number|packet length too long|does not support SSL")
+AWS_REMEDY = "Give this machine or container an IAM role, or set AWS_PROFILE or AWS_ACCESS_KEY_ID."
 
 
 def _path_text(value: object) -> object:
@@ -109,3 +112,18 @@ def tls_refusal(server: str, cause: str) -> FatalError | None:
     if _NO_TLS.search(cause):
         return FatalError(f"{server} does not speak TLS.", "Check the port in `url`, or turn TLS on in the server.")
     return None
+
+
+@contextmanager
+def aws_errors() -> Iterator[None]:
+    """Wrap the import and the use of AWS's libraries in this. They are an optional extra."""
+    try:
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        try:
+            yield
+        except (BotoCoreError, ClientError) as error:  # a machine's own credentials can be away for a moment
+            raise TransientError(f"Cannot get AWS credentials: {error}", AWS_REMEDY) from None
+    except ModuleNotFoundError as error:
+        remedy = "Install Headrace with its `aws` extra: pip install '.[aws]' in a clone."
+        raise FatalError(f"`aws_iam` needs the package {error.name}.", remedy) from None

@@ -94,7 +94,7 @@ def test_views_equal_postgres_and_no_change_is_doubled_after_kills_under_pgbench
         def reader_at_work(pid):
             if not logged_since_start("store", pid, "Streaming"):
                 return False
-            record = checkpoint.catch_up(settled=True).source(rig.topic("pgbench_accounts"))
+            record = checkpoint.catch_up(stable=True).source(rig.topic("pgbench_accounts"))
             if record is None or (record.refresh and record.refresh.rows <= max(snapshot_at_kill, default=0)):
                 return False
             snapshot_at_kill.extend([record.refresh.rows] if record.refresh else [])

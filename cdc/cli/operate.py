@@ -173,7 +173,7 @@ def refresh(
     source = pipeline.source(table)
     with Observer(pipeline) as observer, progress_bar(f"Refreshing {table}") as show:
         checkpoint = observer.checkpoints[source.connector]
-        if not checkpoint.catch_up(settled=True).source(source.topic):
+        if not checkpoint.catch_up(stable=True).source(source.topic):
             raise FatalError(f"{table} has not been captured yet.", "`cdc run` reads it, or `cdc check` says why not.")
         connector = pipeline.connectors[source.connector]
         connector.request_refresh(source.topic)

@@ -30,7 +30,6 @@ from cdc.kafka.topics import Topic
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.reader.loop import other_reader_problem
 from cdc.sink import Generation
-from cdc.stored import open_stored
 from cdc.topic_names import InternalTopics
 from cdc.worker.context import ViewContext
 from cdc.worker.feed import FeedDescription
@@ -56,7 +55,7 @@ class _CachedTopic(Generic[Value]):
 
     def current(self) -> Value:
         topic = topics.find(self._kafka, self._topic)
-        extent = topic and (topic, topics.end_offsets(self._kafka, topic, settled=True))
+        extent = topic and (topic, topics.end_offsets(self._kafka, topic, stable=True))
         if self._known is None or self._known[0] != extent:
             self._known = extent, self._read()
         return self._known[1]
@@ -74,7 +73,7 @@ def letters_digest(kafka: Kafka, names: InternalTopics) -> _CachedTopic[_DeadLet
     def read() -> _DeadLetterTally:
         letters = _DeadLetterTally(Counter(), defaultdict(lambda: deque(maxlen=SHOWN_LETTERS)))
         with DeadLetterTopic(kafka, names) as topic:
-            for letter in topic.catch_up(settled=True).standing():
+            for letter in topic.catch_up(stable=True).unresolved():
                 owner = letter.topic if letter.view is None else (letter.view, letter.generation)
                 letters.counts[owner] += 1
                 letters.newest[owner].append(letter)
@@ -156,8 +155,8 @@ class _TimedCheckpoint(Checkpoint):
         super().__init__(kafka, names)
         self._heads: deque[bytes] = deque(maxlen=2)
 
-    def note(self, record: Record) -> None:
-        super().note(record)
+    def apply(self, record: Record) -> None:
+        super().apply(record)
         if record.key == HEAD_KEY and record.value:
             self._heads.append(record.value)
 
@@ -167,7 +166,7 @@ class _TimedCheckpoint(Checkpoint):
 
     def delay_seconds(self) -> float:
         """A version is its change's commit time, in microseconds."""
-        heads = [open_stored(data, CheckpointHead, f"The checkpoint in {self.name}") for data in self._heads]
+        heads = [self.decode(data, CheckpointHead) for data in self._heads]
         if not heads or heads[0].version == heads[-1].version:
             return 0
         return max(0, heads[-1].ts_ms / 1e3 - heads[-1].version / 1e6)
@@ -184,7 +183,7 @@ class ConnectorGauge:
 
     def sources(self) -> dict[str, TopicCheckpoint]:
         with self._turn:
-            return self._checkpoint.catch_up(settled=True).sources()
+            return self._checkpoint.catch_up(stable=True).sources()
 
     def read(self) -> ConnectorFigures:
         with self._turn:

@@ -119,7 +119,7 @@ class Observer:
 
     def awaits_own_reader(self, name: str) -> FatalError | None:
         """Why the topics are not yet as this file wants them. Raises that, unless the file is the current one."""
-        connector, head = self.pipeline.connectors[name], self.checkpoints[name].catch_up(settled=True).head()
+        connector, head = self.pipeline.connectors[name], self.checkpoints[name].catch_up(stable=True).head()
         if problem := head and other_reader_problem(connector, head.definition):
             self._require_current(name, problem)
         return problem or None
@@ -141,7 +141,7 @@ class Observer:
     def read_checkpoint(self, plan: ViewPlan) -> TopicCheckpoint | None:
         if plan.source.connector is None:
             return None
-        return self.checkpoints[plan.source.connector].catch_up(settled=True).source(plan.source.topic)
+        return self.checkpoints[plan.source.connector].catch_up(stable=True).source(plan.source.topic)
 
     def source_problem(self, record: TopicCheckpoint, topic: Topic | None) -> str | None:
         stream = next((each for each in self.pipeline.streams.values() if each.topic == record.topic.name), None)
@@ -149,7 +149,7 @@ class Observer:
 
     def dead_letters(self, component: str, settled: bool = False) -> list[DeadLetter]:
         with DeadLetterTopic(self.pipeline.kafka, self.pipeline.internal_topics(component)) as topic:
-            return topic.catch_up(settled).standing()
+            return topic.catch_up(settled).unresolved()
 
     def _require_current(self, part: str, otherwise: FatalError) -> None:
         current = DefinitionTopic(self.pipeline.kafka, self.pipeline.name).read().current()

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,101 +12,12 @@ from confluent_kafka.admin import AdminClient
 
 from cdc.config.settings import KafkaSettings
 from cdc.errors import CdcError, ConfigError, FatalError, TransientError
-from cdc.tls import CLIENT_REFUSED
-
-# JOINED: Kafka's errors that no retry can cure, each with its remedy.
-
-ACL_REMEDY = "Give the client's principal the rights that docs/operations/security.md lists."
-_BY_HAND = "Create the topic yourself, with cleanup.policy=compact. Give one with `._` in its name one partition."
-_REMEDIES = {
-    KafkaError.TOPIC_AUTHORIZATION_FAILED: ACL_REMEDY,
-    KafkaError.GROUP_AUTHORIZATION_FAILED: ACL_REMEDY,
-    KafkaError.CLUSTER_AUTHORIZATION_FAILED: ACL_REMEDY,
-    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED: ACL_REMEDY,
-    KafkaError.INVALID_SESSION_TIMEOUT: "Set session.timeout.ms under kafka.properties to a value the brokers allow.",
-    KafkaError.POLICY_VIOLATION: _BY_HAND,
-    KafkaError.INVALID_CONFIG: _BY_HAND,
-    KafkaError.TOPIC_EXCEPTION: "Choose another name with `topic:`.",
-}
-# Failed logins that the next try can cure: librdkafka's own, such as a lost connection, and MSK's.
-_PASSING = (
-    "Local: ",
-    "Failed to acquire SASL",
-    "OAuth token not set",
-    "Too many connects",
-    "Session too short",
-    "Cannot change principals",
-)
-
-
-def fatal_error(error: KafkaError, settings: KafkaSettings) -> FatalError | None:
-    server, text = f"Kafka at {settings.brokers}", error.str()
-    if remedy := _REMEDIES.get(error.code()):
-        return FatalError(f"Kafka refused us: {text}", remedy)
-    is_login = error.code() in (KafkaError._AUTHENTICATION, KafkaError.SASL_AUTHENTICATION_FAILED)
-    if is_login and not any(words in text for words in _PASSING):
-        if settings.aws_iam:
-            remedy = "Check that kafka.brokers names the port for IAM, and that our role may kafka-cluster:Connect."
-            return FatalError(f"{server} refused the login by IAM: {text}", remedy)
-        what = "the user or password" if "invalid credentials" in text else f"the login: {text}"
-        return FatalError(f"{server} refused {what}.", "Check the sasl.* settings under kafka.properties.")
-    if "certificate verify failed" in text:
-        return FatalError(
-            f"{server} has a certificate that cannot be verified, or has a certificate for another host name.",
-            "Name the authority that signed it in ssl.ca.location, under kafka.properties.\n"
-            "It must not have expired, and must list the names in kafka.brokers and those that the brokers advertise.",
-        )
-    if alert := CLIENT_REFUSED.search(text):
-        return FatalError(
-            f"{server} wants a client certificate that it trusts: {alert[0]}.",
-            "Give one in ssl.certificate.location and ssl.key.location, under kafka.properties.",
-        )
-    return None
-
-
-# JOINED: Tokens by which clients log in to Amazon MSK, signed with the process's AWS credentials.
-
-PROPERTIES = {"security.protocol": "SASL_SSL", "sasl.mechanism": "OAUTHBEARER"}
-MSK_TOKEN_REUSE_SECONDS = 30  # of a token's 15 minutes. Each signing may ask AWS for credentials.
-
-
-class MskTokens:
-    def __init__(self, region: str) -> None:
-        self._region = region
-        self._lock = threading.Lock()
-        self._last: tuple[str, float] | None = None
-        self._signed_at = 0.0
-
-    def token(self, _config: str | None = None) -> tuple[str, float]:
-        """And when it expires. Each client calls this from a thread of its own, before its token runs out."""
-        with self._lock:
-            if self._last is None or time.monotonic() - self._signed_at > MSK_TOKEN_REUSE_SECONDS:
-                self._last, self._signed_at = self._sign(), time.monotonic()
-            return self._last
-
-    def _sign(self) -> tuple[str, float]:
-        try:
-            from aws_msk_iam_sasl_signer.MSKAuthTokenProvider import generate_auth_token
-            from botocore.exceptions import BotoCoreError, ClientError
-        except ModuleNotFoundError as error:
-            remedy = "Install Headrace with its `aws` extra: pip install '.[aws]' in a clone."
-            raise FatalError(f"`aws_iam` needs the package {error.name}.", remedy) from None
-        # Not fatal: a machine's own credentials can be away for a moment.
-        remedy = "Give this machine or container an IAM role, or set AWS_PROFILE or AWS_ACCESS_KEY_ID."
-        try:
-            token, expires_ms = generate_auth_token(self._region)
-        except (AttributeError, ValueError):  # how the signer fails with none, and with empty ones
-            raise TransientError("`aws_iam` is set, and no AWS credentials were found.", remedy) from None
-        except (BotoCoreError, ClientError) as error:
-            raise TransientError(f"Cannot get AWS credentials: {error}", remedy) from None
-        return token, expires_ms / 1000
-
-
-# JOINED: Makes Kafka clients with the settings that our guarantees rest on, and classes their errors.
+from cdc.tls import AWS_REMEDY, CLIENT_REFUSED, aws_errors
 
 REQUEST_SECONDS = 10
-DEFAULT_MAX_MESSAGE_BYTES = 8 << 20
-DEFAULT_BATCH_BYTES = 1_000_000  # librdkafka's
+MSK_TOKEN_REUSE_SECONDS = 30  # of a token's 15 minutes. Each signing may ask AWS for credentials.
+_DEFAULT_MAX_MESSAGE_BYTES = 8 << 20
+_DEFAULT_BATCH_BYTES = 1_000_000  # librdkafka's
 
 _COMMON = {
     "allow.auto.create.topics": False,  # a topic that the broker made would not be compacted
@@ -139,6 +51,7 @@ _FIXED_FOR_CONSUMER = {
     "partition.assignment.strategy": "range",
 }
 _FIXED = {*_FIXED_FOR_PRODUCER, *_FIXED_FOR_CONSUMER, "request.required.acks", "transactional.id", "group.id"}
+_FOR_MSK = {"security.protocol": "SASL_SSL", "sasl.mechanism": "OAUTHBEARER"}
 
 NO_ANSWER_CODES = {
     KafkaError._TIMED_OUT,
@@ -146,45 +59,55 @@ NO_ANSWER_CODES = {
     KafkaError._TRANSPORT,
     KafkaError._ALL_BROKERS_DOWN,
 }
+ACL_REMEDY = "Give the client's principal the rights that docs/operations/security.md lists."
+_BY_HAND = "Create the topic yourself, with cleanup.policy=compact. Give one with `._` in its name one partition."
+_REMEDIES = {
+    KafkaError.TOPIC_AUTHORIZATION_FAILED: ACL_REMEDY,
+    KafkaError.GROUP_AUTHORIZATION_FAILED: ACL_REMEDY,
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED: ACL_REMEDY,
+    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED: ACL_REMEDY,
+    KafkaError.INVALID_SESSION_TIMEOUT: "Set session.timeout.ms under kafka.properties to a value the brokers allow.",
+    KafkaError.POLICY_VIOLATION: _BY_HAND,
+    KafkaError.INVALID_CONFIG: _BY_HAND,
+    KafkaError.TOPIC_EXCEPTION: "Choose another name with `topic:`.",
+}
+# Failed logins that the next try can cure: librdkafka's own, such as a lost connection, and MSK's.
+_TRANSIENT_LOGIN_FAILURES = (
+    "Local: ",
+    "Failed to acquire SASL",
+    "OAuth token not set",
+    "Too many connects",
+    "Session too short",
+    "Cannot change principals",
+)
 
 
 class Kafka:
+    """Makes the clients of one pipeline's Kafka cluster, and turns their exceptions into our errors."""
+
     def __init__(self, settings: KafkaSettings, pipeline: str) -> None:
         self.settings = settings
         self.pipeline = pipeline
         self._properties = {name: value.get_secret_value() for name, value in settings.properties.items()}
         self._tokens = MskTokens(region) if (region := settings.aws_region) else None
         if self._tokens:
-            self._properties |= PROPERTIES
+            self._properties |= _FOR_MSK
         self._connection_error: KafkaError | None = None
         self._connection_error_at = 0.0
         self._admin: AdminClient | None = None
         # A client that meets a broker in the middle of its start can stay silent for good. So none outlives an outage.
         self.outages = 0
-        if fixed := _FIXED & self._properties.keys():
-            raise ConfigError(f"'{min(fixed)}' cannot be set: the delivery guarantees depend on it.", "Remove it.")
-        if brokers := {"bootstrap.servers", "metadata.broker.list"} & self._properties.keys():
-            raise ConfigError(f"'{min(brokers)}' cannot be set here.", "Name the brokers in kafka.brokers.")
-        secured = [name for name in self._properties if name.startswith(("sasl.", "ssl."))]
-        if secured and "security.protocol" not in self._properties:
-            raise ConfigError(
-                f"'{min(secured)}' would not be used, and the connection would be plain.",
-                "Set security.protocol too: SASL_SSL, SSL or SASL_PLAINTEXT.",
-            )
-        for name in ("message.max.bytes", "batch.size"):
-            if not self._properties.get(name, "0").isdecimal():
-                raise ConfigError(f"'{name}' is a number of bytes, with no unit.")
         if settings.properties:
-            self._try_properties()
+            self._check_properties()
 
     @property
     def max_message_bytes(self) -> int:
-        return int(self._properties.get("message.max.bytes", DEFAULT_MAX_MESSAGE_BYTES))
+        return int(self._properties.get("message.max.bytes", _DEFAULT_MAX_MESSAGE_BYTES))
 
     @property
     def max_batch_bytes(self) -> int:
-        """Of the records that a producer sends to one partition together."""
-        return int(self._properties.get("batch.size", DEFAULT_BATCH_BYTES))
+        """The size of the records that a producer sends to one partition together."""
+        return int(self._properties.get("batch.size", _DEFAULT_BATCH_BYTES))
 
     @contextmanager
     def admin(self) -> Iterator[AdminClient]:
@@ -196,20 +119,17 @@ class Kafka:
             client.poll(0)  # or its reports of failed connections would pile up
 
     def producer(self, transactional_id: str | None = None, overrides: Mapping[str, Any] | None = None) -> Producer:
-        own = {"transactional.id": transactional_id} if transactional_id else {}
+        fixed = _FIXED_FOR_PRODUCER | ({"transactional.id": transactional_id} if transactional_id else {})
         defaults = {**_PRODUCER, "message.max.bytes": self.max_message_bytes}
         with self.errors():
-            return Producer(
-                self._config(defaults, {**_FIXED_FOR_PRODUCER, **self._login(), **own, **(overrides or {})})
-            )
+            return Producer(self._config(defaults, {**fixed, **self._login(), **(overrides or {})}))
 
     def consumer(self, group: str | None = None, overrides: Mapping[str, Any] | None = None) -> Consumer:
         """With no group, a consumer that is assigned its partitions and commits nothing."""
-        defaults, own = _CONSUMER if group else _CONSUMER | _SHORT_QUEUE, {"group.id": group or f"{self.pipeline}._"}
+        fixed = {**_FIXED_FOR_CONSUMER, "group.id": group or f"{self.pipeline}._"}
+        defaults = _CONSUMER if group else _CONSUMER | _SHORT_QUEUE
         with self.errors():
-            return Consumer(
-                self._config(defaults, {**_FIXED_FOR_CONSUMER, **self._login(), **own, **(overrides or {})})
-            )
+            return Consumer(self._config(defaults, {**fixed, **self._login(), **(overrides or {})}))
 
     @contextmanager
     def errors(self) -> Iterator[None]:
@@ -243,7 +163,7 @@ class Kafka:
             "It may want another security.protocol or a client certificate, under kafka.properties.",
         )
 
-    def _note(self, error: KafkaError) -> None:
+    def _on_error(self, error: KafkaError) -> None:
         if error.code() == KafkaError._ALL_BROKERS_DOWN:
             self.outages += 1
         else:
@@ -256,11 +176,24 @@ class Kafka:
         return {"oauth_cb": self._tokens.token}
 
     def _config(self, defaults: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
-        ours = {"bootstrap.servers": self.settings.brokers, "client.id": self.pipeline, "error_cb": self._note}
+        ours = {"bootstrap.servers": self.settings.brokers, "client.id": self.pipeline, "error_cb": self._on_error}
         return {**_COMMON, **defaults, **ours, **self._properties, **fixed}
 
-    def _try_properties(self) -> None:
-        """With no broker to reach. Some settings clash only in one kind of client."""
+    def _check_properties(self) -> None:
+        if fixed := _FIXED & self._properties.keys():
+            raise ConfigError(f"'{min(fixed)}' cannot be set: the delivery guarantees depend on it.", "Remove it.")
+        if brokers := {"bootstrap.servers", "metadata.broker.list"} & self._properties.keys():
+            raise ConfigError(f"'{min(brokers)}' cannot be set here.", "Name the brokers in kafka.brokers.")
+        secured = [name for name in self._properties if name.startswith(("sasl.", "ssl."))]
+        if secured and "security.protocol" not in self._properties:
+            raise ConfigError(
+                f"'{min(secured)}' would not be used, and the connection would be plain.",
+                "Set security.protocol too: SASL_SSL, SSL or SASL_PLAINTEXT.",
+            )
+        for name in ("message.max.bytes", "batch.size"):
+            if not self._properties.get(name, "0").isdecimal():
+                raise ConfigError(f"'{name}' is a number of bytes, with no unit.")
+        # Some settings clash only in one kind of client, so each kind is made, with no broker to reach.
         offline = {"bootstrap.servers": ""}
         try:
             Producer(self._config(_PRODUCER, {**_FIXED_FOR_PRODUCER, **offline, "transactional.id": "trial"}))
@@ -269,3 +202,66 @@ class Kafka:
             raise ConfigError(exception.args[0].str(), "The keys here are librdkafka's settings.") from None
         except (TypeError, ValueError, AttributeError) as error:  # a key that takes a Python object
             raise ConfigError(str(error), "The keys here are librdkafka's settings.") from None
+
+
+def result_unless(answer: Future[Any], *harmless: int) -> Any:
+    """The result of an admin request, or None if it failed with one of these codes."""
+    try:
+        return answer.result()
+    except KafkaException as exception:
+        if exception.args[0].code() not in harmless:
+            raise
+        return None
+
+
+def fatal_error(error: KafkaError, settings: KafkaSettings) -> FatalError | None:
+    """With its remedy, if no retry can cure this error."""
+    server, text = f"Kafka at {settings.brokers}", error.str()
+    if remedy := _REMEDIES.get(error.code()):
+        return FatalError(f"Kafka refused us: {text}", remedy)
+    is_login = error.code() in (KafkaError._AUTHENTICATION, KafkaError.SASL_AUTHENTICATION_FAILED)
+    if is_login and not any(words in text for words in _TRANSIENT_LOGIN_FAILURES):
+        if settings.aws_iam:
+            remedy = "Check that kafka.brokers names the port for IAM, and that our role may kafka-cluster:Connect."
+            return FatalError(f"{server} refused the login by IAM: {text}", remedy)
+        what = "the user or password" if "invalid credentials" in text else f"the login: {text}"
+        return FatalError(f"{server} refused {what}.", "Check the sasl.* settings under kafka.properties.")
+    if "certificate verify failed" in text:
+        return FatalError(
+            f"{server} has a certificate that cannot be verified, or has a certificate for another host name.",
+            "Name the authority that signed it in ssl.ca.location, under kafka.properties.\n"
+            "It must not have expired, and must list the names in kafka.brokers and those that the brokers advertise.",
+        )
+    if alert := CLIENT_REFUSED.search(text):
+        return FatalError(
+            f"{server} wants a client certificate that it trusts: {alert[0]}.",
+            "Give one in ssl.certificate.location and ssl.key.location, under kafka.properties.",
+        )
+    return None
+
+
+class MskTokens:
+    """Signs the tokens by which clients log in to Amazon MSK, with the process's AWS credentials."""
+
+    def __init__(self, region: str) -> None:
+        self._region = region
+        self._lock = threading.Lock()
+        self._last: tuple[str, float] | None = None
+        self._signed_at = 0.0
+
+    def token(self, _config: str | None = None) -> tuple[str, float]:
+        """A token, and when it expires. Each client calls this from a thread of its own, before its last runs out."""
+        with self._lock:
+            if self._last is None or time.monotonic() - self._signed_at > MSK_TOKEN_REUSE_SECONDS:
+                self._last, self._signed_at = self._sign(), time.monotonic()
+            return self._last
+
+    def _sign(self) -> tuple[str, float]:
+        with aws_errors():
+            from aws_msk_iam_sasl_signer.MSKAuthTokenProvider import generate_auth_token
+
+            try:
+                token, expires_ms = generate_auth_token(self._region)
+            except (AttributeError, ValueError):  # how the signer fails with no credentials, and with empty ones
+                raise TransientError("`aws_iam` is set, and no AWS credentials were found.", AWS_REMEDY) from None
+        return token, expires_ms / 1000

@@ -2,70 +2,69 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
-from confluent_kafka import Consumer, KafkaException, TopicPartition
+from confluent_kafka import Consumer, KafkaException
 from msgspec import Struct
 
 from cdc.kafka import topics
 from cdc.kafka.clients import Kafka
 from cdc.kafka.groups import groups_with_members
-from cdc.kafka.records import CompactedTopic, CompactedTopicWriter, poll_records
+from cdc.kafka.records import CompactedTopic, poll_records
+from cdc.kafka.topic_config import TopicKind
 from cdc.settings import digest
-from cdc.stored import FORMAT, open_stored
 from cdc.topic_names import definitions_topic
 
-# JOINED: The definitions that a pipeline has been started with. The one that was written last is the current one.
-
-REMEMBERED = 100
+_REMEMBERED = 100
 
 Age = Literal["current", "earlier", "unknown"]
 
 
 class Definition(Struct, frozen=True):
-    """All that a file asks of topics and views, as digests."""
+    """One version of the pipeline file, as digests of all that it asks of topics and views."""
 
     parts: Mapping[str, str]  # by a connector's or stream's name, or a view's label
     hidden: Mapping[str, list[str]] = {}  # what each connector excludes or masks
     number: int = 0  # in the order of their first start
     has_run: bool = True  # False while only a `cdc rebuild` has made it current
     carried: Mapping[str, str] = {}  # former parts that stay in force, since no instance of this one runs them yet
-    format: int = FORMAT
-
-    def in_force(self, part: str) -> str | None:
-        return self.carried.get(part) or self.parts.get(part)
+    format: int = 1
 
     @property
     def id(self) -> str:
         return digest(self.parts)
 
-    def is_later_than(self, other: "Definition") -> bool:
-        """Two that first start at the same moment can get one number."""
+    def in_force(self, part: str) -> str | None:
+        return self.carried.get(part) or self.parts.get(part)
+
+    def is_later_than(self, other: Self) -> bool:
+        """Two definitions that first start at the same moment can get one number."""
         return (self.number, self.id) > (other.number, other.id)
 
 
 class DefinitionTopic(CompactedTopic):
+    """A pipeline's definitions. The one that was written last is the current one."""
+
     def __init__(self, kafka: Kafka, pipeline: str) -> None:
         super().__init__(kafka, definitions_topic(pipeline))
 
-    def read(self) -> "DefinitionTopic":
-        """Keeps no consumer, since the topic seldom changes."""
+    def read(self) -> Self:
+        """Catches up and keeps no consumer, since the topic seldom changes."""
         self.catch_up().disconnect()
         return self
 
     def current(self) -> Definition | None:
-        return self._open(next(reversed(self.latest.values()))) if self.latest else None
+        return self.decode(next(reversed(self.latest.values())), Definition) if self.latest else None
 
     def get(self, definition_id: str) -> Definition | None:
-        data = self.latest.get(definition_id.encode())
-        return self._open(data) if data else None
+        return self.value_of(definition_id.encode(), Definition)
 
     def all(self) -> list[Definition]:
-        return [self._open(data) for data in self.latest.values()]
+        return [self.decode(value, Definition) for value in self.latest.values()]
 
     def age_of(self, part: str, part_digest: str) -> Age:
-        """A part that two definitions share is current in both. Until one is recorded, any is."""
+        """A part that two definitions share is current in both. Until a definition is recorded, any part is."""
         if (current := self.current()) is None or current.in_force(part) == part_digest:
             return "current"
         return "earlier" if self.knows(part, part_digest) else "unknown"
@@ -77,15 +76,8 @@ class DefinitionTopic(CompactedTopic):
         return max((each.number for each in self.all()), default=0) + 1
 
     def make_current(self, definition: Definition) -> None:
-        records: dict[bytes, bytes | None] = dict.fromkeys(list(self.latest)[:-REMEMBERED])
-        records[definition.id.encode()] = msgspec.json.encode(definition)
-        CompactedTopicWriter(self._kafka, self.name, once=True).send(records)
-
-    def _open(self, data: bytes) -> Definition:
-        return open_stored(data, Definition, f"A record in {self.name}")
-
-
-# JOINED: Tells which definitions have an instance running. Each is a member of its definition's consumer group.
+        tombstones = dict.fromkeys(list(self.latest)[:-_REMEMBERED])
+        self.send(tombstones | {definition.id.encode(): msgspec.json.encode(definition)}, once=True)
 
 
 def instance_group_prefix(pipeline: str) -> str:
@@ -93,13 +85,13 @@ def instance_group_prefix(pipeline: str) -> str:
 
 
 def running_definitions(kafka: Kafka, pipeline: str) -> set[str]:
-    """Their ids. An instance that was killed counts until its session times out."""
+    """The ids of those that have an instance. An instance that was killed counts until its session times out."""
     prefix = instance_group_prefix(pipeline)
     return {group.removeprefix(prefix) for group in groups_with_members(kafka) if group.startswith(prefix)}
 
 
 class InstanceMembership:
-    """Lasts while it is polled. It reads nothing."""
+    """Keeps an instance in its definition's consumer group for as long as it is polled. It reads nothing."""
 
     def __init__(self, kafka: Kafka, pipeline: str, definition_id: str) -> None:
         self._kafka = kafka
@@ -110,10 +102,10 @@ class InstanceMembership:
 
     def poll(self) -> None:
         if self._consumer is None or self._outages != self._kafka.outages:
-            topics.ensure_internal_topics(self._kafka, [self._topic])
+            topics.ensure(self._kafka, [self._topic], TopicKind.INTERNAL)
             self.close()
             self._consumer, self._outages = self._kafka.consumer(self._group), self._kafka.outages
-            self._consumer.subscribe([self._topic], on_assign=self._on_assign)
+            self._consumer.subscribe([self._topic], on_assign=lambda consumer, _: consumer.assign([]))
         with self._kafka.errors():
             poll_records(self._consumer, 0)
 
@@ -123,6 +115,3 @@ class InstanceMembership:
                 self._consumer.poll(0)  # an assignment that is taken while the group closes can wait for good
             self._consumer.close()
         self._consumer = None
-
-    def _on_assign(self, consumer: Consumer, _: list[TopicPartition]) -> None:
-        consumer.assign([])

@@ -262,7 +262,7 @@ class _SampledField(NamedTuple):
 def sample_records(kafka: Kafka, topic: Topic) -> list[Record]:
     """Some of the newest records that have a value, oldest first."""
     found: list[Record] = []
-    ends, reach = topics.end_offsets(kafka, topic, settled=True), max(4, SAMPLE // topic.partitions)
+    ends, reach = topics.end_offsets(kafka, topic, stable=True), max(4, SAMPLE // topic.partitions)
     if not any(ends.values()):  # the first transaction may have committed without showing yet
         ends = topics.end_offsets(kafka, topic)
     while not found and any(ends.values()):  # it may end in any number of tombstones

@@ -1,16 +1,15 @@
-"""Lists and deletes consumer groups, and reads their offsets."""
+"""Lists and deletes consumer groups, and reads their committed offsets."""
 
-import time
 from collections.abc import Collection
 
 from confluent_kafka import Consumer, ConsumerGroupState, KafkaError, KafkaException, TopicPartition
 
 from cdc.errors import TransientError
-from cdc.kafka.clients import REQUEST_SECONDS, Kafka
-from cdc.kafka.topics import Topic, result_unless
+from cdc.kafka.clients import REQUEST_SECONDS, Kafka, result_unless
+from cdc.kafka.topics import Topic
+from cdc.retry import attempts
 
-# JOINED: Lists and deletes consumer groups.
-
+_KEPT_CLIENTS = 2  # each serves one group, and a switch compares two
 _WITH_MEMBERS = frozenset(
     {ConsumerGroupState.STABLE, ConsumerGroupState.PREPARING_REBALANCING, ConsumerGroupState.COMPLETING_REBALANCING}
 )
@@ -19,13 +18,11 @@ _LOADING = frozenset({KafkaError.COORDINATOR_LOAD_IN_PROGRESS, KafkaError.COORDI
 
 
 def all_groups(kafka: Kafka, states: Collection[ConsumerGroupState] = ()) -> set[str]:
-    deadline = time.monotonic() + REQUEST_SECONDS
-    while True:
+    for _ in attempts(REQUEST_SECONDS):
         with kafka.admin() as admin:
             listed = admin.list_consumer_groups(states=set(states), request_timeout=REQUEST_SECONDS).result()
-        if _LOADING.isdisjoint(error.code() for error in listed.errors) or time.monotonic() > deadline:
+        if _LOADING.isdisjoint(error.code() for error in listed.errors):
             break
-        time.sleep(0.1)
     if listed.errors:  # a group on that broker would pass for empty
         raise TransientError(f"A broker did not list its consumer groups: {listed.errors[0].str()}")
     return {group.group_id for group in listed.valid}
@@ -39,38 +36,36 @@ def delete_groups(kafka: Kafka, groups: Collection[str]) -> None:
     if groups:
         with kafka.admin() as admin:
             for answer in admin.delete_consumer_groups(list(groups), request_timeout=REQUEST_SECONDS).values():
-                # One that still has a member has no offsets left, and expires by itself.
+                # A group that still has a member has no offsets left, and expires by itself.
                 result_unless(answer, KafkaError.NON_EMPTY_GROUP, KafkaError.GROUP_ID_NOT_FOUND)
 
 
-# JOINED: Reads the offsets of consumer groups, without joining them.
-# JOINED:
-# JOINED: Not with the admin client. There librdkafka crashes the process if the group's coordinator has moved, or if K
-# JOINED: comes back after the request has timed out.
-
-KEPT_CLIENTS = 2  # each serves one group, and a switch compares two
-
-
 class GroupOffsets:
+    """Reads the committed offsets of consumer groups, without joining them.
+
+    It does not use the admin client. There librdkafka crashes the process if the group's coordinator has moved, or if
+    Kafka comes back after the request has timed out.
+    """
+
     def __init__(self, kafka: Kafka) -> None:
         self._kafka = kafka
         self._clients: dict[str, Consumer] = {}  # the last used comes last
         self._outages = kafka.outages
 
     def committed(self, group: str, topic: Topic) -> dict[int, int]:
-        """0 where the group has none."""
+        """By partition, and 0 where the group has no offset."""
         if self._outages != self._kafka.outages:
             self.close()
             self._outages = self._kafka.outages
         client = self._clients.pop(group) if group in self._clients else self._kafka.consumer(group)
         try:
             with self._kafka.errors():
-                offsets = _ask(client, topic)
+                offsets = _committed(client, topic)
         except BaseException:
             client.close()
             raise
         self._clients[group] = client
-        if len(self._clients) > KEPT_CLIENTS:
+        if len(self._clients) > _KEPT_CLIENTS:
             self._clients.pop(next(iter(self._clients))).close()
         return offsets
 
@@ -79,10 +74,9 @@ class GroupOffsets:
             self._clients.popitem()[1].close()
 
 
-def _ask(client: Consumer, topic: Topic) -> dict[int, int]:
-    partitions = [TopicPartition(topic.name, number) for number in range(topic.partitions)]
+def _committed(client: Consumer, topic: Topic) -> dict[int, int]:
     try:
-        answers = client.committed(partitions, REQUEST_SECONDS)
+        answers = client.committed([TopicPartition(topic.name, n) for n in range(topic.partitions)], REQUEST_SECONDS)
     except KafkaException:
         # A refusal, such as of the group's name, comes as a message, while the request only times out.
         if (message := client.poll(0)) is not None and (refusal := message.error()):

@@ -1,9 +1,9 @@
-"""Keeps topics' settings right and rolls idle segments, so that old values are compacted away."""
+"""Keeps topics' settings right and rolls their idle segments, so that old values are compacted away in time."""
 
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing, suppress
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from contextvars import copy_context
 from datetime import timedelta
 
@@ -19,49 +19,130 @@ from cdc.kafka.topic_config import TopicKind
 from cdc.kafka.topics import Topic
 from cdc.topic_names import definitions_topic
 
-# JOINED: Closes the segments of quiet partitions, so that Kafka compacts them.
-# JOINED:
-# JOINED: Kafka closes a segment only when something is appended, never compacts the open one, and removes a tombstone
-# JOINED: while it compacts a later one. So a quiet partition gets the marker of an empty transaction, which no consume
+log = structlog.get_logger()
 
-JOIN_SECONDS = 0.2  # for the producer to add the partitions to its transaction, of which it gives no sign
+_FIRST_SECONDS = 10  # by when a reader has opened its topics
+_JOIN_SECONDS = 0.2  # for the producer to add the partitions to its transaction, of which it gives no sign
 _HELD_MS = 30_000
 _PARTITIONS_AT_ONCE = 1000
 
-_End = tuple[Topic, int, int]  # a partition, and its end offset
+_PartitionEnd = tuple[Topic, int, int]  # a partition's topic, number and end offset
 
 
-class SegmentRoller:
+def maintenance_seconds(history: timedelta) -> float:
+    """The time between two rounds, well within the quarter of a history that the bound has to spare."""
+    return min(max(history.total_seconds() / 16, 0.5), 3600)
+
+
+class TopicMaintenance:
+    """Looks after one process's topics, from a thread of its own. `name` starts its transactional id."""
+
+    def __init__(self, kafka: Kafka, name: str, kinds: Mapping[str, TopicKind] | None = None) -> None:
+        self.kinds = kinds or {}  # the topics by name. Any thread may replace it.
+        self._kafka = kafka
+        self._roller = _SegmentRoller(kafka, f"{name}._upkeep")
+        self._warned: set[str] = set()
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=copy_context().run, args=[self._run], daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        seconds = maintenance_seconds(self._kafka.settings.history)
+        wait = min(seconds, _FIRST_SECONDS)
+        while not self._stop.wait(wait):
+            wait = seconds
+            try:
+                self._maintain(self.kinds)
+            except CdcError as error:
+                log.warning(error.problem, remedy=error.remedy or None, action="old values stay until the next try")
+            except Exception:  # or they would stay for good, while the pipeline runs on
+                log.exception("Could not look after the topics")
+
+    def _maintain(self, kinds: Mapping[str, TopicKind]) -> None:
+        found = topics.describe(self._kafka, [*kinds, definitions_topic(self._kafka.pipeline)] if kinds else [])
+        replicas, compacted = topics.replication_factors(self._kafka, found), {}
+        for name, config, own in topics.each_config(self._kafka, found):
+            self._set_replication(name, topic_config.unsafe_settings(replicas.get(name, 1), config), own)
+            if name not in kinds:  # the definitions hold no row's values
+                continue
+            config |= self._set_retention(name, kinds[name], config, own)
+            if "compact" in config["cleanup.policy"]:
+                compacted[found[name]] = {key: value for key, value in config.items() if key.endswith(".ms")}
+        self._roller.roll(compacted)
+
+    def _set_replication(self, name: str, safe: Mapping[str, str], own: Mapping[str, str]) -> None:
+        """Leaves alone what a user has set on the topic."""
+        if changes := {key: value for key, value in safe.items() if key not in own}:
+            with suppress(FatalError):  # the check at each start warns of it
+                topics.configure(self._kafka, name, changes)
+                log.info("Changed a topic's settings to outlast a broker", topic=name, settings=_listed(changes))
+
+    def _set_retention(self, name: str, kind: TopicKind, config: dict[str, str], own: dict[str, str]) -> dict[str, str]:
+        """Returns the settings that it has changed."""
+        history = self._kafka.settings.history
+        changes = {key: str(ms) for key, ms in topic_config.retention_changes(kind, history, config, own).items()}
+        try:
+            if changes:
+                topics.configure(self._kafka, name, changes)
+                log.info("Changed a topic's settings to follow kafka.history", topic=name, settings=_listed(changes))
+        except FatalError as error:
+            self._warn(
+                name, error.problem, f"Grant AlterConfigs on the topic, or set {_listed(changes)} on it yourself."
+            )
+            return {}
+        if longer := topic_config.overlong_retention(kind, history, config | changes):
+            remedy = f"Unless you want that, set {_listed(longer)} on it while no view lags."
+            self._warn(name, "It has settings of its own.", remedy)
+        return changes
+
+    def _warn(self, name: str, cause: str, remedy: str) -> None:
+        if name not in self._warned:
+            self._warned.add(name)
+            log.warning(f"The topic {name} may keep old values past three times kafka.history. {cause}", remedy=remedy)
+
+
+def _listed(settings: Mapping[str, object]) -> str:
+    return ",".join(f"{key}={value}" for key, value in settings.items())
+
+
+class _SegmentRoller:
+    """Rolls the segments of idle partitions, so that Kafka compacts them.
+
+    Kafka rolls a segment only when something is appended, never compacts the active one, and removes a tombstone only
+    while it compacts a later one. So an idle partition gets the marker of an empty transaction, which no consumer sees.
+    """
+
     def __init__(self, kafka: Kafka, transactional_id: str) -> None:
         self._kafka = kafka
         self._transactional_id = transactional_id
-        self._finished: set[_End] = set()
-        self._tried: set[_End] = set()
+        self._finished: set[_PartitionEnd] = set()
+        self._tried: set[_PartitionEnd] = set()
 
     def roll(self, configs: Mapping[Topic, Mapping[str, str]]) -> None:
-        """Keeps nothing that matters: a partition's offsets tell how many markers it has had."""
+        """A restart loses nothing, since a partition's offsets tell how many markers it has had."""
         kafka, history, now = self._kafka, self._kafka.settings.history, now_ms()
         since = {topic: now - topic_config.roll_period_ms(history, config) for topic, config in configs.items()}
-        quiet = topics.idle_ends(kafka, since)
-        due: set[_End] = set()
-        for topic, ends in quiet.items():
-            unknown = {number: end for number, end in ends.items() if (topic, number, end) not in self._finished}
-            due.update(self._unfinished(topic, unknown, topic_config.rolls_needed(history, configs[topic])))
-        self._finished = {(topic, *each) for topic, ends in quiet.items() for each in ends.items()} - due
+        idle = topics.idle_ends(kafka, since)
+        due: set[_PartitionEnd] = set()
+        for topic, ends in idle.items():  # a partition is due while there is a record among its last offsets
+            rolls = topic_config.rolls_needed(history, configs[topic])
+            spans = {
+                n: range(max(0, end - rolls), end) for n, end in ends.items() if (topic, n, end) not in self._finished
+            }
+            for records, _ in read_spans(kafka, topic.name, spans):
+                due.update((topic, record.partition, ends[record.partition]) for record in records)
+        self._finished = {(topic, *each) for topic, ends in idle.items() for each in ends.items()} - due
         for some in chunked(due - self._tried, _PARTITIONS_AT_ONCE):
             self._append_markers(some, with_records=False)
         for some in chunked(due & self._tried, _PARTITIONS_AT_ONCE):  # the last try did not move them
             self._append_markers(some, with_records=True)
         self._tried = due
 
-    def _unfinished(self, topic: Topic, ends: Mapping[int, int], rolls: int) -> Iterator[_End]:
-        """Those with a record among their last offsets."""
-        spans = {number: range(max(0, end - rolls), end) for number, end in ends.items()}
-        with closing(read_spans(self._kafka, topic.name, spans)) as batches:
-            numbers = {record.partition for records, _ in batches for record in records}
-        return ((topic, number, ends[number]) for number in numbers)
-
-    def _append_markers(self, partitions: Collection[_End], with_records: bool) -> None:
+    def _append_markers(self, partitions: Collection[_PartitionEnd], with_records: bool) -> None:
         """A partition joins a transaction when a record is queued for it, and the abort drops what is still queued."""
         with self._kafka.errors():
             producer = self._kafka.producer(self._transactional_id, {"linger.ms": _HELD_MS})
@@ -74,92 +155,5 @@ class SegmentRoller:
             if with_records:
                 producer.flush(REQUEST_SECONDS)
             else:
-                time.sleep(JOIN_SECONDS)
+                time.sleep(_JOIN_SECONDS)
             producer.abort_transaction(REQUEST_SECONDS)
-
-
-# JOINED: Sees to it that old values leave a process's topics and new ones are safe there, from a thread of its own.
-
-log = structlog.get_logger()
-
-FIRST_SECONDS = 10  # by when a reader has opened its topics
-
-
-def maintenance_seconds(history: timedelta) -> float:
-    """Well within the quarter of a history that the bound has to spare."""
-    return min(max(history.total_seconds() / 16, 0.5), 3600)
-
-
-class TopicMaintenance:
-    """`name` starts its transactional id."""
-
-    def __init__(self, kafka: Kafka, name: str, kinds: Mapping[str, TopicKind] | None = None) -> None:
-        self.kinds = kinds or {}  # the topics by name. Any thread may replace it.
-        self._kafka = kafka
-        self._roller = SegmentRoller(kafka, f"{name}._upkeep")
-        self._told: set[str] = set()
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=copy_context().run, args=[self._run], daemon=True)
-        self._thread.start()
-
-    def close(self) -> None:
-        self._stop.set()
-        self._thread.join()
-
-    def _run(self) -> None:
-        seconds = maintenance_seconds(self._kafka.settings.history)
-        wait = min(seconds, FIRST_SECONDS)
-        while not self._stop.wait(wait):
-            wait = seconds
-            try:
-                self._step()
-            except CdcError as error:
-                log.warning(error.problem, remedy=error.remedy or None, action="old values stay until the next try")
-            except Exception:  # or they would stay for good, while the pipeline runs on
-                log.exception("Could not look after the topics")
-
-    def _step(self) -> None:
-        kinds = self.kinds
-        found = topics.describe(self._kafka, [*kinds, definitions_topic(self._kafka.pipeline)] if kinds else [])
-        copies, compacted = topics.replication_factors(self._kafka, found), {}
-        for name, config, own in topics.each_config(self._kafka, found):
-            self._make_safe(name, topic_config.unsafe_settings(copies.get(name, 1), config), own)
-            if name not in kinds:  # the definitions hold no row's values
-                continue
-            config |= self._configure(name, kinds[name], config, own)
-            if "compact" in config["cleanup.policy"]:
-                compacted[found[name]] = {key: value for key, value in config.items() if key.endswith(".ms")}
-        self._roller.roll(compacted)
-
-    def _make_safe(self, name: str, safe: Mapping[str, str], own: Mapping[str, str]) -> None:
-        """Leaves alone what a user has set on the topic."""
-        if changes := {key: value for key, value in safe.items() if key not in own}:
-            with suppress(FatalError):  # the check at each start warns of it
-                topics.configure(self._kafka, name, changes)
-                log.info("Changed a topic's settings to outlast a broker", topic=name, settings=_listed(changes))
-
-    def _configure(self, name: str, kind: TopicKind, config: dict[str, str], own: dict[str, str]) -> dict[str, str]:
-        """Returns what it has changed."""
-        history = self._kafka.settings.history
-        changes = {key: str(value) for key, value in topic_config.retention_changes(kind, history, config, own).items()}
-        try:
-            if changes:
-                topics.configure(self._kafka, name, changes)
-                log.info("Changed a topic's settings to follow kafka.history", topic=name, settings=_listed(changes))
-        except FatalError as refusal:
-            remedy = f"Grant AlterConfigs on the topic, or set {_listed(changes)} on it yourself."
-            self._warn(name, refusal.problem, remedy)
-            return {}
-        if longer := topic_config.overlong_retention(kind, history, config | changes):
-            remedy = f"Unless you want that, set {_listed(longer)} on it while no view lags."
-            self._warn(name, "It has settings of its own.", remedy)
-        return changes
-
-    def _warn(self, name: str, cause: str, remedy: str) -> None:
-        if name not in self._told:
-            self._told.add(name)
-            log.warning(f"The topic {name} may keep old values past three times kafka.history. {cause}", remedy=remedy)
-
-
-def _listed(settings: Mapping[str, object]) -> str:
-    return ",".join(f"{key}={value}" for key, value in settings.items())

@@ -1,4 +1,7 @@
-"""Tests that the brokers answer and that their ACLs allow what a pipeline does."""
+"""Tests that the brokers answer and that their ACLs allow what a pipeline does. It changes nothing.
+
+A broker checks the ACL before it looks at the request. So each request here is one that it would refuse anyway.
+"""
 
 import logging
 import time
@@ -9,18 +12,30 @@ from confluent_kafka import ConsumerGroupState, KafkaError, KafkaException, Topi
 from confluent_kafka.admin import AclOperation, ClusterMetadata
 
 from cdc.errors import FatalError, TransientError
-from cdc.kafka.clients import ACL_REMEDY, NO_ANSWER_CODES, REQUEST_SECONDS, Kafka
-from cdc.kafka.topics import result_unless
+from cdc.kafka.clients import ACL_REMEDY, NO_ANSWER_CODES, REQUEST_SECONDS, Kafka, result_unless
+from cdc.retry import attempts
 from cdc.topic_names import definitions_topic
 
-# JOINED: Tries a pipeline's rights in Kafka, and changes nothing.
-# JOINED:
-# JOINED: A broker looks at the right before it looks at the request. So each request here is one that it would refuse
-
+_FAILOVER_SECONDS = 30  # a broker's session lasts 9 s, or 18 s with ZooKeeper, and it may have been the controller too
+_ROUND_SECONDS = REQUEST_SECONDS / 2
 _PRODUCERS_TRIED = 3
 _NO_PARTITION = 1 << 30
 _TOO_LONG_MS = (1 << 31) - 1
 _TOPIC_OPERATIONS = {AclOperation.READ: "Read", AclOperation.WRITE: "Write"}
+
+
+def await_failover(kafka: Kafka) -> ClusterMetadata:
+    """Waits until Kafka lists no failed broker, since requests are sent there until then. Raises if none answers."""
+    for _ in attempts(_FAILOVER_SECONDS):
+        with kafka.admin() as admin:
+            cluster = admin.list_topics(timeout=_ROUND_SECONDS)
+            # This request goes to every broker, and needs no ACL.
+            asked = admin.list_consumer_groups(states={ConsumerGroupState.DEAD}, request_timeout=_ROUND_SECONDS)
+            if not (unanswered := [error for error in asked.result().errors if error.code() in NO_ANSWER_CODES]):
+                break
+            if len(unanswered) >= len(cluster.brokers):
+                raise KafkaException(unanswered[0])
+    return cluster
 
 
 def require_groups(kafka: Kafka) -> None:
@@ -59,7 +74,7 @@ def _coordinator_answers(kafka: Kafka) -> bool:
         producer = kafka.producer(f"{kafka.pipeline}._check", overrides=trial)
         producer.list_topics(definitions_topic(kafka.pipeline), REQUEST_SECONDS)
     try:
-        producer.init_transactions(REQUEST_SECONDS / 2)
+        producer.init_transactions(_ROUND_SECONDS)
     except KafkaException as exception:
         if exception.args[0].code() == KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED:
             raise _lacking(f"Write on the transactional ids that start with `{kafka.pipeline}.`") from None
@@ -68,7 +83,7 @@ def _coordinator_answers(kafka: Kafka) -> bool:
 
 
 def require_topics(kafka: Kafka, names: Collection[str]) -> None:
-    """Of those that exist, Kafka tells what we may do."""
+    """Kafka tells what we may do with each topic that exists."""
     with kafka.admin() as admin:
         answers = admin.describe_topics(
             TopicCollection(sorted(names)), include_authorized_operations=True, request_timeout=REQUEST_SECONDS
@@ -95,25 +110,3 @@ def _no_coordinator(what: str, setting: str) -> TransientError:
         f"No broker coordinates {what} now.",
         f"If that lasts, check that the brokers' {setting}.replication.factor is no more than their number.",
     )
-
-
-# JOINED: Waits until the brokers that Kafka lists are those that answer.
-
-FAILOVER_SECONDS = 30  # a broker's session lasts 9 s, or 18 s with ZooKeeper, and it may have been the controller too
-_ROUND_SECONDS = REQUEST_SECONDS / 2
-
-
-def await_failover(kafka: Kafka) -> ClusterMetadata:
-    """Until Kafka notices that a broker has failed, requests are still sent there. Raises if no broker answers."""
-    deadline = time.monotonic() + FAILOVER_SECONDS
-    while True:
-        with kafka.admin() as admin:
-            cluster = admin.list_topics(timeout=_ROUND_SECONDS)
-            # This request goes to every broker, and needs no right.
-            asked = admin.list_consumer_groups(states={ConsumerGroupState.DEAD}, request_timeout=_ROUND_SECONDS)
-            silent = [error for error in asked.result().errors if error.code() in NO_ANSWER_CODES]
-            if silent and len(silent) >= len(cluster.brokers):
-                raise KafkaException(silent[0])
-        if not silent or time.monotonic() > deadline:
-            return cluster
-        time.sleep(0.1)

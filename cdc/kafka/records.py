@@ -1,9 +1,9 @@
-"""Reads records from topics: in batches, as a dictionary, or as the set of live keys."""
+"""Reads records from topics: in batches, as a dictionary of each key's latest value, or as the set of live keys."""
 
-import sqlite3
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
+from functools import partial
 from typing import Self
 
 import msgspec
@@ -13,18 +13,28 @@ from msgspec import Struct
 from cdc.errors import TransientError
 from cdc.kafka import topics
 from cdc.kafka.clients import REQUEST_SECONDS, Kafka
+from cdc.kafka.topic_config import TopicKind
 from cdc.rows import VERSION_HEADER, VERSION_LIMIT, decode_event
-
-# JOINED: Takes records from a consumer, and tracks how far they reach.
+from cdc.spill import open_spill
+from cdc.stored import StoredStruct, open_stored
 
 MAX_RECORDS = 10_000
-SCAN_RECORDS = 2000  # where no request is saved by taking more
-MAX_BYTES = 4 << 20
+_SCAN_RECORDS = 2000  # where no request is saved by taking more
+_MAX_BYTES = 4 << 20
 _WAKE_SECONDS = 0.1
 _STEP = 50  # records taken between two looks at the batch's size
+# librdkafka asks for an idempotent producer's id only half a second after it is made.
+_NOT_IDEMPOTENT = {"enable.idempotence": False, "max.in.flight.requests.per.connection": 1}
+# By version and not by offset, because a key may be in two partitions if their number was changed.
+_KEEP_NEWEST = """
+    INSERT INTO keys VALUES (?, ?, ?)
+    ON CONFLICT (key) DO UPDATE SET version = excluded.version, live = excluded.live WHERE excluded.version >= version
+"""
 
 
 class Record(Struct, frozen=True, gc=False):
+    """One record of a topic. A tombstone has no value, and so carries its version in a header."""
+
     key: bytes
     value: bytes | None
     partition: int
@@ -60,7 +70,7 @@ def poll_records(
             records.append(Record(message.key() or b"", value, partition, offset, version, message.timestamp()[1]))
             reached[partition] = offset + 1
             size += len(message)
-        messages = consumer.consume(_STEP, 0) if len(records) < most and size < MAX_BYTES else []
+        messages = consumer.consume(_STEP, 0) if len(records) < most and size < _MAX_BYTES else []
     # Past the marker that follows the records. The partition's end would say so only after a fetch that waits in vain.
     # Not after an end, which some releases of librdkafka count as a record.
     if first is not None and (moved := reached.keys() - ended):
@@ -69,8 +79,19 @@ def poll_records(
     return records, reached
 
 
+def _header_version(message: Message) -> int | None:
+    text = dict(message.headers() or ()).get(VERSION_HEADER)
+    return int(text) if text and text.isdigit() and len(text) < 20 else None
+
+
+def wake_fetchers(consumer: Consumer, topic: str, partitions: Iterable[int]) -> None:
+    """librdkafka notices a resumed partition only within a second, unless some request goes to its leader."""
+    with suppress(KafkaException):  # the answer does not matter
+        consumer.offsets_for_times([TopicPartition(topic, number, OFFSET_END) for number in partitions], _WAKE_SECONDS)
+
+
 def read_until(
-    kafka: Kafka, consumer: Consumer, at: dict[int, int], ends: Mapping[int, int], most: int = SCAN_RECORDS
+    kafka: Kafka, consumer: Consumer, at: dict[int, int], ends: Mapping[int, int], most: int = _SCAN_RECORDS
 ) -> Iterator[list[Record]]:
     """Reads until each partition has reached its end, moving `at` along."""
     moved = time.monotonic()
@@ -86,7 +107,7 @@ def read_until(
 
 
 def read_spans(
-    kafka: Kafka, topic: str, spans: Mapping[int, range], most: int = SCAN_RECORDS
+    kafka: Kafka, topic: str, spans: Mapping[int, range], most: int = _SCAN_RECORDS
 ) -> Generator[tuple[list[Record], dict[int, range]], None, None]:
     """The records within these offsets, in batches, each with the offsets that it covers. Joins no group."""
     at = {partition: span.start for partition, span in spans.items() if span}
@@ -101,34 +122,21 @@ def read_spans(
             yield [record for record in records if record.offset < ends[record.partition]], covered
 
 
-def assign_from_start(consumer: Consumer, topic: str, partitions: int) -> dict[int, int]:
-    consumer.assign([TopicPartition(topic, number, 0) for number in range(partitions)])
-    return dict.fromkeys(range(partitions), 0)
-
-
-def wake_fetchers(consumer: Consumer, topic: str, partitions: Iterable[int]) -> None:
-    """librdkafka notices a resumed partition only within a second, unless some request goes to its leader."""
-    with suppress(KafkaException):  # the answer does not matter
-        consumer.offsets_for_times([TopicPartition(topic, number, OFFSET_END) for number in partitions], _WAKE_SECONDS)
-
-
-def _header_version(message: Message) -> int | None:
-    text = dict(message.headers() or ()).get(VERSION_HEADER)
-    return int(text) if text and text.isdigit() and len(text) < 20 else None
-
-
-# JOINED: Follows one of our small compacted topics as a dictionary.
+def whole_topic(kafka: Kafka, topic: topics.Topic) -> dict[int, range]:
+    """The spans of all that it holds now."""
+    return {partition: range(end) for partition, end in topics.end_offsets(kafka, topic).items()}
 
 
 class CompactedTopic:
-    """`latest` holds each key's newest value, oldest first. A topic that does not exist is empty."""
+    """One of our small compacted topics as a dictionary. A topic that does not exist is empty."""
 
     def __init__(self, kafka: Kafka, name: str) -> None:
         self.name = name
-        self.latest: dict[bytes, bytes] = {}
+        self.latest: dict[bytes, bytes] = {}  # each key's newest value, oldest first
         self._kafka = kafka
         self._topic: topics.Topic | None = None
         self._consumer: Consumer | None = None
+        self._producer: Producer | None = None
         self._at: dict[int, int] = {}
         self._outages = kafka.outages
 
@@ -136,10 +144,10 @@ class CompactedTopic:
     def exists(self) -> bool:
         return self._topic is not None
 
-    def catch_up(self, settled: bool = False) -> Self:
-        """Read all that is committed. If `settled`, never wait for an open transaction, and maybe miss the last."""
+    def catch_up(self, stable: bool = False) -> Self:
+        """Reads all that is committed. With `stable` it never waits for an open transaction, and may miss the last."""
         topic = topics.find(self._kafka, self.name)
-        ends = topics.end_offsets(self._kafka, topic, settled) if topic else {}
+        ends = topics.end_offsets(self._kafka, topic, stable) if topic else {}
         if topic != self._topic or any(end < self._at[partition] for partition, end in ends.items()):
             self.close()
             self.clear()
@@ -157,19 +165,40 @@ class CompactedTopic:
         try:
             for records in read_until(self._kafka, self._consumer, self._at, ends):
                 for record in records:
-                    self.note(record)
+                    self.apply(record)
         except BaseException:
-            self.close()  # records may have been taken and not noted
+            self.close()  # records may have been polled and not applied
             raise
         return self
 
-    def note(self, record: Record) -> None:
+    def apply(self, record: Record) -> None:
         self.latest.pop(record.key, None)
         if record.value is not None:
             self.latest[record.key] = record.value
 
     def clear(self) -> None:
         self.latest.clear()
+
+    def decode(self, value: bytes, shape: type[StoredStruct]) -> StoredStruct:
+        return open_stored(value, shape, f"A record in {self.name}")
+
+    def value_of(self, key: bytes, shape: type[StoredStruct]) -> StoredStruct | None:
+        return self.decode(value, shape) if (value := self.latest.get(key)) else None
+
+    def send(self, records: Mapping[bytes, bytes | None], once: bool = False) -> None:
+        """Writes outside any transaction, creating the topic if need be, and returns when Kafka has all the records.
+
+        A caller that sends only `once` needs no idempotence, since it has no later record that a retry could overtake.
+        """
+        if not records:
+            return
+        topics.ensure(self._kafka, [self.name], TopicKind.INTERNAL)
+        producer, self._producer = self._producer, None  # kept only after a success, since it may have failed for good
+        if producer is None:
+            producer = self._kafka.producer(overrides=_NOT_IDEMPOTENT if once else None)
+        with self._kafka.errors():
+            _deliver(producer, self.name, records)
+        self._producer = None if once else producer
 
     def disconnect(self) -> None:
         """Keeps what it has read. A consumer that nobody polls goes on fetching, and queues records and errors."""
@@ -188,91 +217,67 @@ class CompactedTopic:
         self.close()
 
 
-# JOINED: Writes to one of our small compacted topics, outside any transaction. The topic is made on first use.
+def _deliver(producer: Producer, topic: str, records: Mapping[bytes, bytes | None]) -> None:
+    reports: list[KafkaError | None] = []
 
-# librdkafka asks for an idempotent producer's id only half a second after it is made.
-_NOT_IDEMPOTENT = {"enable.idempotence": False, "max.in.flight.requests.per.connection": 1}
+    def flush() -> None:
+        if producer.flush(REQUEST_SECONDS):
+            producer.purge()
+            raise TransientError(f"Kafka takes no records for {topic}.")
+        if failure := next(filter(None, reports), None):
+            raise KafkaException(failure)
 
-
-class CompactedTopicWriter:
-    """One that sends only `once` has no later record that a retry could overtake."""
-
-    def __init__(self, kafka: Kafka, topic: str, once: bool = False) -> None:
-        self._overrides = _NOT_IDEMPOTENT if once else None
-        self._kafka = kafka
-        self._topic = topic
-        self._producer: Producer | None = None
-
-    def send(self, records: Mapping[bytes, bytes | None]) -> None:
-        """Returns once Kafka has them all."""
-        if not records:
-            return
-        topics.ensure_internal_topics(self._kafka, [self._topic])
-        # Kept only after a success, since it may have failed for good.
-        producer = self._kafka.producer(overrides=self._overrides) if self._producer is None else self._producer
-        self._producer = None
-        failures: list[KafkaError] = []
-
-        def note(error: KafkaError | None, _: Message) -> None:
-            if error:
-                failures.append(error)
-
-        def flush() -> None:
-            if producer.flush(REQUEST_SECONDS):
-                producer.purge()
-                raise TransientError(f"Kafka takes no records for {self._topic}.")
-            if failures:
-                raise KafkaException(failures[0])
-
-        with self._kafka.errors():
-            for key, value in records.items():
-                try:
-                    producer.produce(self._topic, value, key, on_delivery=note)
-                except BufferError:
-                    flush()
-                    producer.produce(self._topic, value, key, on_delivery=note)
+    produce = partial(producer.produce, topic, on_delivery=lambda error, _: reports.append(error))
+    for key, value in records.items():
+        try:
+            produce(value, key)
+        except BufferError:
             flush()
-        self._producer = producer
-
-
-# JOINED: Finds the keys that a topic holds a row for, in bounded memory.
-
-# By version and not by offset, because a key may stand in two partitions if their number was changed.
-_KEEP_NEWEST = """
-    INSERT INTO keys VALUES (?, ?, ?)
-    ON CONFLICT (key) DO UPDATE SET version = excluded.version, live = excluded.live WHERE excluded.version >= version
-"""
+            produce(value, key)
+    flush()
 
 
 class LiveKeys:
+    """Finds the keys that a topic holds a row for, in bounded memory. It implements `cdc.KeyScan`."""
+
     def __init__(self, kafka: Kafka, topic: topics.Topic, up_to_version: int, also: Iterable[bytes]) -> None:
         self._up_to_version = up_to_version
         self._also = [(key, 0, True) for key in also]
-        ends = topics.end_offsets(kafka, topic)
-        self._consumer = kafka.consumer()
-        at = assign_from_start(self._consumer, topic.name, topic.partitions)
-        self._batches = read_until(kafka, self._consumer, at, ends)
-        self._spill = sqlite3.connect("")  # a temporary file, gone however the process ends
+        self._batches = read_spans(kafka, topic.name, whole_topic(kafka, topic))
+        self._spill = open_spill()
         self._spill.execute("CREATE TABLE keys (key BLOB PRIMARY KEY, version INTEGER, live INTEGER) WITHOUT ROWID")
 
     def advance(self) -> bool:
-        records = next(self._batches, None)
-        if records is None:
-            self._spill.executemany("REPLACE INTO keys VALUES (?, ?, ?)", self._also)
-            return True
-        self._spill.executemany(_KEEP_NEWEST, key_states(records))
-        return False
+        for records, _ in self._batches:
+            self._spill.executemany(_KEEP_NEWEST, _key_states(records))
+            return False
+        self._spill.executemany("REPLACE INTO keys VALUES (?, ?, ?)", self._also)
+        return True
 
     def keys(self) -> Iterator[bytes]:
         rows = self._spill.execute("SELECT key FROM keys WHERE live AND version <= ?", (self._up_to_version,))
         return (key for (key,) in rows)
 
     def close(self) -> None:
-        self._consumer.close()
+        self._batches.close()
         self._spill.close()
 
 
-def key_states(records: Iterable[Record]) -> Iterator[tuple[bytes, int, bool]]:
+def newest_version(kafka: Kafka, topic: topics.Topic) -> int:
+    """Reads only the tail of each partition. It is 0 if the topic has no event."""
+    newest = 0
+    for partition, end in topics.end_offsets(kafka, topic).items():
+        found, reach = 0, 16
+        while end and not found:  # it may end in any number of markers and aborted records
+            span = range(max(0, end - reach), end)
+            for records, _ in read_spans(kafka, topic.name, {partition: span}):
+                found = max([found, *(version for _, version, _ in _key_states(records))])
+            end, reach = span.start, reach * 16
+        newest = max(newest, found)
+    return newest
+
+
+def _key_states(records: Iterable[Record]) -> Iterator[tuple[bytes, int, bool]]:
     """Each record's key and version, and whether it leaves a row."""
     for record in records:
         try:
@@ -282,22 +287,3 @@ def key_states(records: Iterable[Record]) -> Iterator[tuple[bytes, int, bool]]:
         version = event.version if event else record.tombstone_version or 0
         if 0 <= version < VERSION_LIMIT:
             yield record.key, version, event is not None and event.op != "d"
-
-
-# JOINED: Finds a topic's newest version without reading all of it.
-
-
-def newest_version(kafka: Kafka, topic: topics.Topic) -> int:
-    """0 if it has no event."""
-    newest = 0
-    for partition, end in topics.end_offsets(kafka, topic).items():
-        found, span = 0, 16
-        while end and not found:  # it may end in any number of markers and aborted records
-            start = max(0, end - span)
-            with closing(kafka.consumer()) as consumer:
-                consumer.assign([TopicPartition(topic.name, partition, start)])
-                for records in read_until(kafka, consumer, {partition: start}, {partition: end}):
-                    found = max([found, *(version for _, version, _ in key_states(records))])
-            end, span = start, span * 16
-        newest = max(newest, found)
-    return newest

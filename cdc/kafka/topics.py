@@ -1,19 +1,14 @@
 """Creates, describes, configures and deletes topics, and finds their end offsets."""
 
-import ctypes
-import math
-import re
-import sys
-import time
+import functools
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, Self
 
 import confluent_kafka
-from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
+from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition, Uuid
 from confluent_kafka.admin import (
-    AdminClient,
     AlterConfigOpType,
     ConfigEntry,
     ConfigResource,
@@ -26,79 +21,141 @@ from more_itertools import chunked
 from msgspec import Struct
 
 from cdc.errors import FatalError, TransientError
-from cdc.kafka import topic_config
-from cdc.kafka.clients import REQUEST_SECONDS, Kafka
-from cdc.kafka.topic_config import TopicKind
-
-# JOINED: Takes a topic's id from its description, and frees what confluent-kafka would leak.
-# JOINED:
-# JOINED: Its C code keeps one reference too many to each id. That is about 100 bytes a topic each time that we look, w
-# JOINED: several times a second.
-
-# In a later release, one more reference could have an owner.
-_KNOWN_TO_LEAK = [int(number) for number in re.findall(r"\d+", str(confluent_kafka.__version__))[:2]] <= [2, 16]
-
-
-def take_id(description: TopicDescription) -> str:
-    # The description is the only rightful owner of both.
-    if _KNOWN_TO_LEAK and sys.getrefcount(description.topic_id) == sys.getrefcount(description.partitions) + 1:
-        ctypes.pythonapi.Py_DecRef(ctypes.py_object(description.topic_id))
-    return str(description.topic_id)
-
-
-# JOINED: Creates, describes, configures and deletes topics, and finds where they end.
+from cdc.kafka.clients import REQUEST_SECONDS, Kafka, result_unless
+from cdc.kafka.topic_config import DEFAULT_REPLICATION, TopicKind, known_brokers, new_topic_config
+from cdc.retry import attempts
 
 _CONFIGS_AT_ONCE = 25  # an answer takes tens of kilobytes a topic
 _NO_ID = "A" * 22  # all zeros
-
-
-class TooFewBrokers(TransientError):
-    """For the copies of a new topic."""
+_POLL_SECONDS = 0.02
+_EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
 
 
 class Topic(Struct, frozen=True):
+    """A topic that exists. One that is deleted and created again has another id."""
+
     name: str
     id: str
     partitions: int
 
 
+class TooFewBrokers(TransientError):
+    """Fewer brokers are up than a new topic needs replicas."""
+
+
 def describe(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
     """Those of the topics that exist."""
-    return {topic.name: topic for topic in _descriptions(kafka, names)}
+    return {each.name: Topic(each.name, str(each.topic_id), len(each.partitions)) for each in _describe(kafka, names)}
 
 
 def find(kafka: Kafka, name: str) -> Topic | None:
     return describe(kafka, [name]).get(name)
 
 
-def ensure_event_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
-    return _ensure(kafka, names, kafka.settings.partitions, _retention(kafka, TopicKind.EVENTS))
-
-
-def ensure_message_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
-    return _ensure(kafka, names, kafka.settings.partitions, {"cleanup.policy": "delete"})
-
-
-def ensure_expiring_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
-    """For records that are read once, and in one order."""
-    return _ensure(kafka, names, 1, {"cleanup.policy": "delete", **_retention(kafka, TopicKind.PASSING)})
-
-
-def ensure_internal_topics(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
-    return _ensure(kafka, names, 1, _retention(kafka, TopicKind.INTERNAL))
-
-
-def try_creating(kafka: Kafka, names: Collection[str], kind: TopicKind) -> None:
-    """Raises what creating them would, and changes nothing."""
-    if names:
-        partitions = kafka.settings.partitions if kind is TopicKind.EVENTS else 1
-        _create(kafka, names, partitions, _retention(kafka, kind), validate_only=True)
-
-
 def replication_factors(kafka: Kafka, names: Collection[str]) -> dict[str, int]:
-    """Of those that exist, in the partition that has the fewest."""
-    found = _descriptions(kafka, names)
-    return {topic.name: min(len(each.replicas) for each in found[topic].partitions) for topic in found}
+    """For each topic that exists, the fewest replicas that any of its partitions has."""
+    return {topic.name: min(len(each.replicas) for each in topic.partitions) for topic in _describe(kafka, names)}
+
+
+def require_id(kafka: Kafka, topic: Topic) -> None:
+    if topic.id == _NO_ID:
+        raise FatalError(
+            f"Kafka at {kafka.settings.brokers} gives its topics no ids. A topic that was made anew would pass for "
+            "the former one, and views would skip its rows.",
+            "Use Kafka 2.8 or later, with an inter.broker.protocol.version of at least 2.8, or a server that has "
+            "topic ids as it does.",
+        )
+
+
+def _describe(kafka: Kafka, names: Collection[str]) -> list[TopicDescription]:
+    if not names:
+        return []
+    with kafka.admin() as admin:
+        answers = admin.describe_topics(TopicCollection(list(names)), request_timeout=REQUEST_SECONDS).values()
+        return [found for each in answers if (found := result_unless(each, KafkaError.UNKNOWN_TOPIC_OR_PART))]
+
+
+class _InternedUuid(Uuid):
+    """One object for each topic id, since confluent-kafka never frees the ids that `describe_topics` makes."""
+
+    @functools.cache  # type: ignore[misc]
+    def __new__(cls, *bits: int, **named_bits: int) -> Self:
+        Uuid.__init__(uuid := Uuid.__new__(cls), *bits, **named_bits)
+        return uuid
+
+    def __init__(self, *bits: int, **named_bits: int) -> None:
+        """Initializing it again would leak its C struct."""
+
+
+confluent_kafka.Uuid = _InternedUuid  # type: ignore[misc]  # the library's C code looks the class up by this name
+
+
+def ensure(kafka: Kafka, names: Collection[str], kind: TopicKind) -> dict[str, Topic]:
+    """Creates those of the topics that are missing, and returns all of them."""
+    found = describe(kafka, names)
+    if missing := [name for name in names if name not in found]:
+        create(kafka, missing, kind)
+        found |= _await_leaders(kafka, missing)
+    for topic in found.values():
+        require_id(kafka, topic)
+    return found
+
+
+def create(kafka: Kafka, names: Collection[str], kind: TopicKind, validate_only: bool = False) -> None:
+    """Asks for the most replicas first, since only the controller knows of a broker that is down and holds none."""
+    if not names:
+        return
+    partitions = kafka.settings.partitions if kind in (TopicKind.EVENTS, TopicKind.MESSAGES) else 1
+    replicas = kafka.settings.replication or DEFAULT_REPLICATION
+    while True:
+        config = new_topic_config(kind, kafka.settings.history, replicas, kafka.max_message_bytes)
+        wanted = [NewTopic(name, partitions, replicas, config=config) for name in names]
+        with kafka.admin() as admin:
+            answers = admin.create_topics(wanted, validate_only=validate_only, request_timeout=3 * REQUEST_SECONDS)
+            try:
+                for answer in answers.values():
+                    result_unless(answer, KafkaError.TOPIC_ALREADY_EXISTS)
+                return
+            except KafkaException as exception:
+                if exception.args[0].code() != KafkaError.INVALID_REPLICATION_FACTOR:
+                    raise
+            known = known_brokers(admin.list_topics(timeout=REQUEST_SECONDS))
+        if kafka.settings.replication or replicas <= max(known, 1):
+            raise TooFewBrokers(
+                f"Kafka has too few brokers up for {replicas} copies of the new topic {min(names)}.",
+                "It is made when they are back. If they are gone for good, lower kafka.replication.",
+            )
+        replicas -= 1
+
+
+def _await_leaders(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
+    """A new topic is first not listed, and then for a moment has no leader."""
+    served: dict[str, Topic] = {}
+    waiting = list(names)
+    for _ in attempts(REQUEST_SECONDS, _POLL_SECONDS):
+        with suppress(TransientError):
+            for name, topic in describe(kafka, waiting).items():
+                end_offsets(kafka, topic)
+                served[name] = topic
+        if not (waiting := [name for name in names if name not in served]):
+            return served
+    raise TransientError(f"Kafka does not serve the new topic {waiting[0]} yet.")
+
+
+def delete(kafka: Kafka, names: Collection[str]) -> list[str]:
+    """Returns those of the topics that existed."""
+    if existing := sorted(describe(kafka, names)):
+        with kafka.admin() as admin:
+            for answer in admin.delete_topics(existing, request_timeout=REQUEST_SECONDS).values():
+                answer.result()
+    return existing
+
+
+def delete_and_wait(kafka: Kafka, name: str) -> None:
+    """A deleted topic is still listed for a moment."""
+    delete(kafka, [name])
+    if all(find(kafka, name) for _ in attempts(REQUEST_SECONDS, _POLL_SECONDS)):
+        raise TransientError(f"Kafka has yet to delete the topic {name}.")
 
 
 def configs(kafka: Kafka, names: Collection[str]) -> dict[str, dict[str, str]]:
@@ -117,193 +174,66 @@ def each_config(kafka: Kafka, names: Collection[str]) -> Iterator[tuple[str, dic
 
 
 def configure(kafka: Kafka, name: str, settings: Mapping[str, str]) -> None:
-    """Leaves its other settings as they are."""
+    """Leaves the topic's other settings as they are."""
     entries = [ConfigEntry(*each, incremental_operation=AlterConfigOpType.SET) for each in settings.items()]
     resource = ConfigResource("topic", name, incremental_configs=entries)
     with kafka.admin() as admin:
         admin.incremental_alter_configs([resource], request_timeout=REQUEST_SECONDS)[resource].result()
 
 
-def require_id(kafka: Kafka, topic: Topic) -> None:
-    if topic.id == _NO_ID:
-        raise FatalError(
-            f"Kafka at {kafka.settings.brokers} gives its topics no ids. A topic that was made anew would pass for "
-            "the former one, and views would skip its rows.",
-            "Use Kafka 2.8 or later, with an inter.broker.protocol.version of at least 2.8, or a server that has "
-            "topic ids as it does.",
-        )
+def end_offsets(kafka: Kafka, topic: Topic, stable: bool = False) -> dict[int, int]:
+    """Each partition's high watermark, or with `stable` its last stable offset.
 
-
-def require_compacted(name: str, config: Mapping[str, str]) -> None:
-    if config["cleanup.policy"] != "compact":
-        raise FatalError(
-            f"The topic {name} has cleanup.policy={config['cleanup.policy']}, so it would lose rows as they age.",
-            "Set cleanup.policy=compact on it, or delete it so that it is made anew.",
-        )
-
-
-def tombstone_retention_ms(config: Mapping[str, str]) -> float:
-    """For how long a reader can still find a delete, at the least."""
-    lasts = {"compact": int(config["delete.retention.ms"]), "delete": int(config["retention.ms"])}
-    return min((ms for policy, ms in lasts.items() if policy in config["cleanup.policy"] and ms >= 0), default=math.inf)
-
-
-def end_offsets(kafka: Kafka, topic: Topic, settled: bool = False) -> dict[int, int]:
-    """Where each partition ends.
-
-    The settled end stops before open transactions, and can lag one whose commit has already returned. So only
-    the other one is sure to lie past all that was committed.
+    The last stable offset stops before open transactions, and can lag one whose commit has already returned. So only
+    the high watermark is sure to lie past all that was committed.
     """
-    with kafka.admin() as admin:
-        ends = _ask_for_ends(admin, [topic], settled)
-        return {number: _end(topic, answer) for number, answer in ends[topic].items()}
-
-
-def has_expired_records(kafka: Kafka, topic: Topic) -> bool:
-    """By their age or size, and so whether or not later ones stand in for them."""
-    if "delete" not in configs(kafka, [topic.name])[topic.name]["cleanup.policy"]:
-        return False
-    earliest = OffsetSpec.earliest()  # type: ignore[no-untyped-call]
-    with kafka.admin() as admin:
-        starts = _ask_for_offsets(admin, {topic: earliest}, settled=False)[topic]
-        return any(_end(topic, answer) for answer in starts.values())
+    with _list_offsets(kafka, {topic: _LATEST}, stable) as answers:
+        return _offsets(topic, answers[topic])
 
 
 def total_ends(kafka: Kafka, wanted: Collection[Topic]) -> dict[str, int]:
-    """In one request. A topic with a partition that does not answer is left out, and spoils no other's figure."""
+    """The sum of each topic's end offsets. Leaves out a topic with a partition that does not answer."""
     totals: dict[str, int] = {}
-    if wanted:
-        with kafka.admin() as admin:
-            for topic, answers in _ask_for_ends(admin, wanted, settled=False).items():
-                with suppress(KafkaException):
-                    totals[topic.name] = sum(_end(topic, answer) for answer in answers.values())
+    with _list_offsets(kafka, dict.fromkeys(wanted, _LATEST)) as answers:
+        for topic in wanted:
+            with suppress(KafkaException):
+                totals[topic.name] = sum(_offsets(topic, answers[topic]).values())
     return totals
 
 
 def idle_ends(kafka: Kafka, since_ms: Mapping[Topic, int]) -> dict[Topic, dict[int, int]]:
-    """Where those partitions end that have had nothing appended since their topic's time, not even a marker."""
-    if not since_ms:
-        return {}
+    """The end offsets of the partitions that have had nothing appended since their topic's time, not even a marker."""
     after = {topic: OffsetSpec.for_timestamp(ms) for topic, ms in since_ms.items()}
-    with kafka.admin() as admin:
-        ends, later = _ask_for_ends(admin, since_ms, settled=False), _ask_for_offsets(admin, after, settled=False)
+    with _list_offsets(kafka, dict.fromkeys(after, _LATEST)) as ends, _list_offsets(kafka, after) as later:
         return {
-            topic: {n: _end(topic, end) for n, end in ends[topic].items() if later[topic][n].result().offset < 0}
+            topic: _offsets(topic, {n: end for n, end in ends[topic].items() if later[topic][n].result().offset < 0})
             for topic in since_ms
         }
 
 
-def delete(kafka: Kafka, names: Collection[str]) -> list[str]:
-    existing = sorted(describe(kafka, names))
-    if existing:
-        with kafka.admin() as admin:
-            for answer in admin.delete_topics(existing, request_timeout=REQUEST_SECONDS).values():
-                answer.result()
-    return existing
+def has_expired_records(kafka: Kafka, topic: Topic) -> bool:
+    """Whether retention has deleted records by their age or size, and so whether or not later ones replaced them."""
+    if "delete" not in configs(kafka, [topic.name])[topic.name]["cleanup.policy"]:
+        return False
+    with _list_offsets(kafka, {topic: _EARLIEST}) as answers:
+        return any(_offsets(topic, answers[topic]).values())
 
 
-def delete_and_wait(kafka: Kafka, name: str) -> None:
-    """A deleted topic is still listed for a moment."""
-    deadline = time.monotonic() + REQUEST_SECONDS
-    delete(kafka, [name])
-    while find(kafka, name):
-        if time.monotonic() > deadline:
-            raise TransientError(f"Kafka has yet to delete the topic {name}.")
-        time.sleep(0.02)
-
-
-def result_unless(answer: Future[Any], *harmless: int) -> Any:
-    try:
-        return answer.result()
-    except KafkaException as exception:
-        if exception.args[0].code() not in harmless:
-            raise
-        return None
-
-
-def _descriptions(kafka: Kafka, names: Collection[str]) -> dict[Topic, TopicDescription]:
-    if not names:
-        return {}
-    with kafka.admin() as admin:
-        answers = admin.describe_topics(TopicCollection(list(names)), request_timeout=REQUEST_SECONDS)
-        found = {name: result_unless(answer, KafkaError.UNKNOWN_TOPIC_OR_PART) for name, answer in answers.items()}
-    return {Topic(name, take_id(each), len(each.partitions)): each for name, each in found.items() if each}
-
-
-def _ask_for_ends(admin: AdminClient, wanted: Collection[Topic], settled: bool) -> dict[Topic, dict[int, Future[Any]]]:
-    latest = OffsetSpec.latest()  # type: ignore[no-untyped-call]
-    return _ask_for_offsets(admin, dict.fromkeys(wanted, latest), settled)
-
-
-def _ask_for_offsets(
-    admin: AdminClient, wanted: Mapping[Topic, OffsetSpec], settled: bool
-) -> dict[Topic, dict[int, Future[Any]]]:
-    level = IsolationLevel.READ_COMMITTED if settled else IsolationLevel.READ_UNCOMMITTED
+@contextmanager
+def _list_offsets(
+    kafka: Kafka, wanted: Mapping[Topic, OffsetSpec], stable: bool = False
+) -> Iterator[dict[Topic, dict[int, Future[Any]]]]:
+    """Asks for all partitions in one request."""
+    level = IsolationLevel.READ_COMMITTED if stable else IsolationLevel.READ_UNCOMMITTED
     request = {TopicPartition(topic.name, n): spec for topic, spec in wanted.items() for n in range(topic.partitions)}
-    answers = admin.list_offsets(request, isolation_level=level, request_timeout=REQUEST_SECONDS)
-    return {topic: {n: answers[TopicPartition(topic.name, n)] for n in range(topic.partitions)} for topic in wanted}
-
-
-def _end(topic: Topic, answer: Future[Any]) -> int:
-    # librdkafka gives a negative end, and no error, when a leader does not reply. It would pass for an empty topic.
-    if (end := int(answer.result().offset)) < 0:
-        raise KafkaException(KafkaError(KafkaError._TRANSPORT, f"no end of {topic.name} was given"))
-    return end
-
-
-def _retention(kafka: Kafka, kind: TopicKind) -> dict[str, str]:
-    return {key: str(value) for key, value in topic_config.retention_settings(kind, kafka.settings.history).items()}
-
-
-def _ensure(kafka: Kafka, names: Collection[str], partitions: int, config: Mapping[str, str]) -> dict[str, Topic]:
-    found = describe(kafka, names)
-    if missing := [name for name in names if name not in found]:
-        _create(kafka, missing, partitions, config)
-        found |= _once_served(kafka, missing)
-    for topic in found.values():
-        require_id(kafka, topic)
-    return found
-
-
-def _create(
-    kafka: Kafka, names: Collection[str], partitions: int, config: Mapping[str, str], validate_only: bool = False
-) -> None:
-    """Only the controller knows of a broker that is down and holds no replica, so it is asked for the most first."""
-    config = {"cleanup.policy": "compact", **config, "max.message.bytes": str(kafka.max_message_bytes)}
-    count = kafka.settings.replication or topic_config.DEFAULT_REPLICATION
     with kafka.admin() as admin:
-        while True:
-            wanted = [
-                NewTopic(name, partitions, count, config=config | topic_config.replication_settings(count))
-                for name in names
-            ]
-            answers = admin.create_topics(wanted, validate_only=validate_only, request_timeout=3 * REQUEST_SECONDS)
-            try:
-                for answer in answers.values():
-                    result_unless(answer, KafkaError.TOPIC_ALREADY_EXISTS)
-                return
-            except KafkaException as exception:
-                if exception.args[0].code() != KafkaError.INVALID_REPLICATION_FACTOR:
-                    raise
-            known = topic_config.known_brokers(admin.list_topics(timeout=REQUEST_SECONDS))
-            if kafka.settings.replication or count <= max(known, 1):
-                raise TooFewBrokers(
-                    f"Kafka has too few brokers up for {count} copies of the new topic {min(names)}.",
-                    "It is made when they are back. If they are gone for good, lower kafka.replication.",
-                )
-            count -= 1
+        answers = admin.list_offsets(request, isolation_level=level, request_timeout=REQUEST_SECONDS) if request else {}
+        yield {topic: {n: answers[TopicPartition(topic.name, n)] for n in range(topic.partitions)} for topic in wanted}
 
 
-def _once_served(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
-    """A new topic is first not listed, and then for a moment has no leader."""
-    deadline = time.monotonic() + REQUEST_SECONDS
-    served: dict[str, Topic] = {}
-    while waiting := [name for name in names if name not in served]:
-        if time.monotonic() > deadline:
-            raise TransientError(f"Kafka does not serve the new topic {waiting[0]} yet.")
-        time.sleep(0.02)
-        with suppress(TransientError):
-            for name, topic in describe(kafka, waiting).items():
-                end_offsets(kafka, topic)
-                served[name] = topic
-    return served
+def _offsets(topic: Topic, answers: Mapping[int, Future[Any]]) -> dict[int, int]:
+    offsets = {partition: int(answer.result().offset) for partition, answer in answers.items()}
+    # librdkafka gives a negative offset, and no error, when a leader does not reply. It would pass for an empty topic.
+    if any(offset < 0 for offset in offsets.values()):
+        raise KafkaException(KafkaError(KafkaError._TRANSPORT, f"no end of {topic.name} was given"))
+    return offsets

@@ -15,7 +15,7 @@ from cdc.kafka.checkpoint import Checkpoint
 from cdc.kafka.clients import ACL_REMEDY, Kafka
 from cdc.kafka.definitions import DefinitionTopic
 from cdc.kafka.preflight import await_failover
-from cdc.kafka.topic_config import TopicKind
+from cdc.kafka.topic_config import TopicKind, require_compacted
 from cdc.operations.deployment import needs_rollback
 from cdc.operations.destroy import first_start_findings
 from cdc.operations.orphans import find_orphans, out_of_reach
@@ -58,7 +58,7 @@ def pipeline_findings(
         copies = topics.replication_factors(kafka, existing)
         configs = topics.configs(kafka, copies)
         for name in filter(configs.__contains__, needed):
-            topics.require_compacted(name, configs[name])
+            require_compacted(name, configs[name])
         findings = [
             _split(name) for name in existing if internal.get(name) and len(cluster.topics[name].partitions) > 1
         ]
@@ -96,8 +96,8 @@ def _creation_findings(
         return []
     kafka, known = pipeline.kafka, topic_config.known_brokers(cluster)
     try:
-        topics.try_creating(kafka, [name for name in missing if name in internal], TopicKind.INTERNAL)
-        topics.try_creating(kafka, [name for name in missing if name not in internal], TopicKind.EVENTS)
+        topics.create(kafka, [name for name in missing if name in internal], TopicKind.INTERNAL, validate_only=True)
+        topics.create(kafka, [name for name in missing if name not in internal], TopicKind.EVENTS, validate_only=True)
     except topics.TooFewBrokers as error:
         if (kafka.settings.replication or 0) <= known:
             return [Finding(error.problem, error.remedy, ("kafka",), "warning")]
@@ -250,7 +250,7 @@ def _definition_findings(pipeline: LoadedPipeline) -> list[Finding]:
 def _saved_states(pipeline: LoadedPipeline, connector: str) -> dict[str, bytes]:
     try:
         with Checkpoint(pipeline.kafka, pipeline.internal_topics(connector)) as checkpoint:
-            return {topic: bytes(each.state) for topic, each in checkpoint.catch_up(settled=True).sources().items()}
+            return {topic: bytes(each.state) for topic, each in checkpoint.catch_up(stable=True).sources().items()}
     except CdcError:
         return {}  # `refusals` reads it too, and reports why it cannot
 

@@ -33,7 +33,7 @@ def first_start_findings(
         if (outbox := pipeline.connectors[name].outbox()) and outbox_topic(names) in capturable:
             try:
                 with Checkpoint(pipeline.kafka, names) as checkpoint:
-                    started = checkpoint.catch_up(settled=True).source(outbox_topic(names))
+                    started = checkpoint.catch_up(stable=True).source(outbox_topic(names))
             except CdcError:
                 continue  # `refusals` reads it too, and reports why it cannot
             if not started:
@@ -66,7 +66,7 @@ def _require_sent(pipeline: LoadedPipeline, name: str, outbox: Outbox) -> None:
         with Checkpoint(pipeline.kafka, pipeline.internal_topics(name)) as checkpoint:
             try:
                 require_own_checkpoint(pipeline.connectors[name], checkpoint)
-                head, letters = checkpoint.catch_up(settled=True).head(), _letters(pipeline, name)
+                head, letters = checkpoint.catch_up(stable=True).head(), _letters(pipeline, name)
             except OtherSourceError:  # so its checkpoint and letters say nothing of this slot
                 head, letters = None, 0
         unread = outbox.holds_unsent(bytes(head.position) if head else None)
@@ -84,7 +84,7 @@ def _require_sent(pipeline: LoadedPipeline, name: str, outbox: Outbox) -> None:
 def _letters(pipeline: LoadedPipeline, name: str) -> int:
     names = pipeline.internal_topics(name)
     with DeadLetterTopic(pipeline.kafka, names) as topic:
-        return sum(letter.topic == outbox_topic(names) for letter in topic.catch_up(settled=True).standing())
+        return sum(letter.topic == outbox_topic(names) for letter in topic.catch_up(stable=True).unresolved())
 
 
 def _require_no_letters(count: int, name: str) -> None:
@@ -128,7 +128,7 @@ def destroy(
             yield from (f"Deleted the topic {topic}." for topic in stream.remove_builds())
         for name in pipeline.connectors:
             with Checkpoint(pipeline.kafka, pipeline.internal_topics(name)) as checkpoint:
-                written = checkpoint.catch_up(settled=True).sources()
+                written = checkpoint.catch_up(stable=True).sources()
             yield from (f"Deleted the topic {topic}." for topic in topics.delete(pipeline.kafka, written))
         # After the others, since the checkpoint is what lists them.
         own = [

@@ -10,7 +10,7 @@ import msgspec
 
 from cdc.errors import CdcError, ConfigError
 from cdc.health.observer import Observer
-from cdc.kafka.dead_letters import DeadLetter, DeadLetterWriter, UnsentRowReader, outbox_topic
+from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic, UnsentRowReader, outbox_topic
 from cdc.operations.redelivery import discard_messages, reapply_foreign_records, resend_messages
 from cdc.operations.wait import Deadline, wait_for_reader
 from cdc.pipeline import LoadedPipeline
@@ -131,7 +131,7 @@ def dismiss(pipeline: LoadedPipeline, choice: DeadLetterFilter = EVERY) -> list[
         discard_messages(pipeline.kafka, pipeline.internal_topics(name), [entry.letter for entry in messages])
     for name in [*pipeline.connectors, *pipeline.sinks]:
         own = (each for each in entries if (each.sink or each.connector) == name and not each.of_outbox)
-        DeadLetterWriter(pipeline.kafka, pipeline.internal_topics(name)).send({e.letter.record_key: None for e in own})
+        DeadLetterTopic(pipeline.kafka, pipeline.internal_topics(name)).send({e.letter.record_key: None for e in own})
     return entries
 
 
@@ -202,7 +202,7 @@ def _apply_again(observer: Observer, entries: list[DeadLetterEntry]) -> list[Dea
 def _unresolved(observer: Observer) -> list[DeadLetterEntry]:
     entries = []
     for name, checkpoint in observer.checkpoints.items():
-        captured = checkpoint.catch_up(settled=True).sources()
+        captured = checkpoint.catch_up(stable=True).sources()
         outbox = outbox_topic(observer.pipeline.internal_topics(name))
         entries += [
             DeadLetterEntry(letter, name, None, of_outbox=letter.topic == outbox)

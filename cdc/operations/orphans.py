@@ -84,7 +84,7 @@ def orphan_topics(pipeline: LoadedPipeline) -> tuple[list[str], list[str]]:
     named |= {each.topic for stream in pipeline.streams.values() for each in stream.context.upstreams.values()}
     for component in (*pipeline.connectors, *gone):
         with Checkpoint(pipeline.kafka, pipeline.internal_topics(component)) as checkpoint:
-            written |= _written_by(pipeline, component, checkpoint.catch_up(settled=True))
+            written |= _written_by(pipeline, component, checkpoint.catch_up(stable=True))
             if connector := pipeline.connectors.get(component):
                 states = {topic: bytes(record.state) for topic, record in checkpoint.sources().items()}
                 named |= {topic for topic, state in states.items() if connector.writes(topic, state)}
@@ -122,7 +122,7 @@ def _topic_ids(pipeline: LoadedPipeline) -> set[str]:
     known = set(topics.describe(pipeline.kafka, existing).values())
     for name in pipeline.connectors:
         with Checkpoint(pipeline.kafka, pipeline.internal_topics(name)) as checkpoint:
-            known |= _recorded(checkpoint.catch_up(settled=True))
+            known |= _recorded(checkpoint.catch_up(stable=True))
     return {topic.id for topic in known}
 
 
@@ -134,7 +134,7 @@ def _written_by(pipeline: LoadedPipeline, component: str, checkpoint: Checkpoint
     """A topic with a name of the user's choosing counts only while it has the id that the reader recorded."""
     recorded = _recorded(checkpoint)
     with SchemaTopic(pipeline.kafka, pipeline.internal_topics(component)) as schemas:
-        declared = schemas.catch_up(settled=True).topics()
+        declared = schemas.catch_up(stable=True).topics()
     prefix, ids = f"{pipeline.name}.{component}.", {topic.id for topic in recorded}
     found = topics.describe(pipeline.kafka, declared | {topic.name for topic in recorded})
     return {name for name, topic in found.items() if topic.id in ids or name.startswith(prefix)}
@@ -169,6 +169,6 @@ def _require_unused(pipeline: LoadedPipeline, orphans: Orphans) -> None:
         raise FatalError(f"The group {used[0]} is in use by a worker.", remedy)
     for name, connector in pipeline.connectors.items():
         with Checkpoint(pipeline.kafka, pipeline.internal_topics(name)) as checkpoint:
-            still_read = sorted(checkpoint.catch_up(settled=True).sources().keys() & set(orphans.topics))
+            still_read = sorted(checkpoint.catch_up(stable=True).sources().keys() & set(orphans.topics))
         if still_read and connector.status().reading:
             raise FatalError(f"A reader still writes {still_read[0]}.", remedy)

@@ -64,7 +64,7 @@ def _obstacles(pipeline: LoadedPipeline) -> Iterator[str]:
 
 
 def _source_plan(observer: Observer, name: str) -> SourcePlan:
-    checkpoint = observer.checkpoints[name].catch_up(settled=True)
+    checkpoint = observer.checkpoints[name].catch_up(stable=True)
     records = checkpoint.sources()
     found = topics.describe(observer.pipeline.kafka, records)
     kept = {topic for topic, record in records.items() if topic in found and found[topic].id == record.topic.id}
@@ -74,7 +74,7 @@ def _source_plan(observer: Observer, name: str) -> SourcePlan:
 
 def _shortened(observer: Observer) -> list[str]:
     kafka, shortened = observer.pipeline.kafka, []
-    written = {topic for each in observer.checkpoints.values() for topic in each.catch_up(settled=True).sources()}
+    written = {topic for each in observer.checkpoints.values() for topic in each.catch_up(stable=True).sources()}
     for name, config, own in topics.each_config(kafka, topics.describe(kafka, written)):
         kept_ms = int(config[topic_config.MIN_LAG])
         changes = topic_config.retention_changes(topic_config.TopicKind.EVENTS, kafka.settings.history, config, own)
@@ -86,7 +86,7 @@ def _shortened(observer: Observer) -> list[str]:
 def _stream_builds(observer: Observer) -> Iterator[PlannedBuild]:
     replaced: dict[str, str] = {}  # streams, by topic
     for name, stream in observer.pipeline.streams.items():
-        record = observer.checkpoints[name].catch_up(settled=True).source(stream.topic)
+        record = observer.checkpoints[name].catch_up(stable=True).source(stream.topic)
         inputs = [replaced[each.topic] for each in stream.context.upstreams.values() if each.topic in replaced]
         if record is None:
             yield PlannedBuild(name, "stream", None)

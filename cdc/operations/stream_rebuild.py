@@ -83,7 +83,7 @@ def _compile(pipeline: LoadedPipeline, stream: FlinkStream, say: Say) -> Compile
 
 def _request(stream: FlinkStream, checkpoint: Checkpoint, blueprint: CompiledStream) -> str:
     """A rebuild that was interrupted is taken up again."""
-    record = checkpoint.catch_up(settled=True).source(stream.topic)
+    record = checkpoint.catch_up(stable=True).source(stream.topic)
     if record and record.refresh and not record.problem:
         build = open_build(record.state)
         if (build.blueprint.definition, build.blueprint.inputs) == (blueprint.definition, blueprint.inputs):

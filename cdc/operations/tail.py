@@ -25,7 +25,7 @@ def tail(kafka: Kafka, name: str, from_beginning: bool) -> Iterator[Record]:
     """Tombstones are left out: each follows a delete that says more."""
     if not (topic := topics.find(kafka, name)):
         raise FatalError(f"There is no topic {name} yet.", "`cdc run` makes it.")
-    starts = {p: 0 if from_beginning else end for p, end in topics.end_offsets(kafka, topic, settled=True).items()}
+    starts = {p: 0 if from_beginning else end for p, end in topics.end_offsets(kafka, topic, stable=True).items()}
     with closing(kafka.consumer()) as consumer, kafka.errors():
         consumer.assign([TopicPartition(name, partition, offset) for partition, offset in starts.items()])
         log.info("Following", topic=name)

@@ -99,7 +99,7 @@ class _ReaderBarrier:
     def require_passed(self) -> None:
         if self._has_passed():
             return
-        head = self._checkpoint.catch_up(settled=True).head()
+        head = self._checkpoint.catch_up(stable=True).head()
         if self._has_passed():
             return
         if time.monotonic() - self._made_at >= RESEND_SECONDS:  # one that passes has proved that already

@@ -14,70 +14,20 @@ from cdc.kafka.clients import Kafka
 from cdc.kafka.definitions import DefinitionTopic
 from cdc.kafka.maintenance import TopicMaintenance
 from cdc.kafka.topic_config import TopicKind
-from cdc.reader.ownership import HEARTBEAT_SECONDS, AcceptedDatabase, OtherSourceError, require_own_head
+from cdc.reader.ownership import AcceptedDatabase, OtherSourceError, require_own_head
 from cdc.reader.writer import BatchWriter
 from cdc.retry import Backoff, Interval
 from cdc.runtime.heartbeats import LoopHeartbeat
 from cdc.topic_names import InternalTopics
 
-# JOINED: Lets only a reader of the current definition read, and tells a standby whether the one that reads is such.
-
 log = structlog.get_logger()
 
-HOLDER_SECONDS = 10
-OTHER_HOLDER_SECONDS = 1
-
-
-def other_reader_problem(connector: Connector, read_with: str | None) -> FatalError | None:
-    """`read_with` is the definition that its checkpoint was last written with."""
-    if connector.definition in (None, read_with):
-        return None
-    if read_with is None:
-        return FatalError(
-            f"The topics of {connector.name} were last written by Headrace 0.1.0, which may have other settings.",
-            "Stop every `cdc run` of that release, and start this one.",
-        )
-    return FatalError(
-        f"The topics of {connector.name} were last written with other settings than the pipeline file now has.",
-        "Start `cdc run` with this file. `cdc plan` says what that would do.",
-    )
-
-
-class DefinitionGuard:
-    def __init__(self, kafka: Kafka, connector: Connector) -> None:
-        self._kafka = kafka
-        self._connector = connector
-        self._definitions = DefinitionTopic(kafka, connector.pipeline)
-        self._was_current = True
-        self._holder_check = Interval(HOLDER_SECONDS)
-        self._holder_problem: FatalError | None = None
-
-    def is_current(self) -> bool:
-        if (definition := self._connector.definition) is None:
-            return True
-        is_current = self._definitions.read().age_of(self._connector.name, definition) == "current"
-        if self._was_current and not is_current:
-            log.info("The current definition has other settings for this connector. Stepping back")
-        self._was_current = is_current
-        return is_current
-
-    def holder_problem(self) -> FatalError | None:
-        """While another reader holds the source."""
-        names = InternalTopics(self._connector.pipeline, self._connector.name)
-        if self._connector.definition and self._holder_check.due() and (head := last_head(self._kafka, names)):
-            known, self._holder_problem = self._holder_problem, other_reader_problem(self._connector, head.definition)
-            self._holder_check.seconds = OTHER_HOLDER_SECONDS if self._holder_problem else HOLDER_SECONDS
-            if self._holder_problem and not known:
-                log.info(f"{self._holder_problem.problem} Waiting for that reader to end")
-        return self._holder_problem
-
-
-# JOINED: The reader's life: take the source, commit batch after batch, and start over on any doubt.
-
-QUIET_COMMIT_SECONDS = 2
+HEARTBEAT_SECONDS = 2
+IDLE_COMMIT_SECONDS = 2
 TOPIC_CHECK_SECONDS = 3
 DEFINITION_CHECK_SECONDS = 1
 STANDBY_SECONDS = 0.5
+HOLDER_CHECK_SECONDS = 10
 # Kafka closes a transaction after it has answered. If the next one comes sooner, librdkafka waits 20 ms to try again.
 CLOSING_SECONDS = 0.005
 
@@ -92,33 +42,31 @@ def run_reader(
     """Returns when told to stop, and raises `FatalError` when only a person can help."""
     backoff, pulse = Backoff(), pulse or LoopHeartbeat()
     announcement = Interval(600)
-    precedence = DefinitionGuard(kafka, connector)
-    names = InternalTopics(connector.pipeline, connector.name)
-    internal = dict.fromkeys(names.all, TopicKind.INTERNAL)
+    guard = DefinitionGuard(kafka, connector)
     reader_id = secrets.token_hex(8)
     while not stop.is_set():
         try:
             pulse.enter("opening")
             # The source first and Kafka second, so that a standby never fences a healthy reader.
-            if not (is_current := precedence.is_current()) or (session := connector.open()) is None:
+            if not (is_current := guard.is_current()) or (session := connector.open()) is None:
                 if is_current and announcement.due():
                     log.info("Another reader holds the source. Standing by")
-                if is_current and (problem := precedence.holder_problem()):
+                if is_current and (problem := guard.holder_problem()):
                     pulse.failed("waiting", problem)
                 else:
                     pulse.went_well("standby")
                 stop.wait(STANDBY_SECONDS)
                 continue
-            with _holding(session, pulse), kafka.errors(), _take_over(kafka, connector, reader_id, accepted) as taken:
-                writer, accept_new_source = taken
-                if not precedence.is_current():  # a later definition's reader may have come and gone meanwhile
-                    continue
-                session.start(writer, writer.position, accept_new_source)
-                commit(session, writer, session.position())
-                with closing(TopicMaintenance(kafka, names.checkpoint, internal)) as upkeep:
-                    _stream(session, writer, precedence, upkeep, stop, pulse)
-                session.finish()
-                writer.heartbeat(stopped=True)
+            try:
+                with kafka.errors(), _fence(kafka, connector, reader_id, accepted) as (writer, accept_new_source):
+                    if guard.is_current():  # a later definition's reader may have come and gone meanwhile
+                        session.start(writer, writer.position, accept_new_source)
+                        _stream(kafka, session, writer, guard, stop, pulse)
+                        session.finish()
+                        writer.heartbeat(stopped=True)
+            finally:
+                pulse.enter("closing")
+                session.close()
         except TransientError as error:
             log.warning(error.problem, remedy=error.remedy or None, action="retrying from the checkpoint")
             pulse.failed("retrying", error)
@@ -126,73 +74,110 @@ def run_reader(
 
 
 def commit(session: Session, writer: BatchWriter, position: bytes) -> None:
-    """Publish the batch and its checkpoint together, and only then let the source drop what they cover."""
+    """Publishes the batch and its checkpoint together, and only then lets the source drop what they cover."""
     writer.commit(position)
     session.confirm()
 
 
-@contextmanager
-def _holding(session: Session, pulse: LoopHeartbeat) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        pulse.enter("closing")
-        session.close()
+def _stream(
+    kafka: Kafka,
+    session: Session,
+    writer: BatchWriter,
+    guard: "DefinitionGuard",
+    stop: threading.Event,
+    pulse: LoopHeartbeat,
+) -> None:
+    """Commits batch after batch, until told to stop or another definition becomes current."""
+    commit(session, writer, session.position())
+    idle_commit, topic_check = Interval(IDLE_COMMIT_SECONDS), Interval(TOPIC_CHECK_SECONDS)
+    definition_check, heartbeat = Interval(DEFINITION_CHECK_SECONDS), Interval(HEARTBEAT_SECONDS)
+    definition_check.restart()
+    heartbeat.restart()
+    internal = dict.fromkeys(writer.names.all, TopicKind.INTERNAL)
+    with closing(TopicMaintenance(kafka, writer.names.checkpoint, internal)) as maintenance:
+        while not stop.is_set():
+            pulse.went_well()
+            session.read()
+            position = session.position()
+            # A position moves without events when only other tables are written. Committing it frees their WAL.
+            if writer.has_news or (position != writer.position and idle_commit.due()):
+                full = not writer.room
+                commit(session, writer, position)
+                heartbeat.restart()
+                stop.wait(0 if full else CLOSING_SECONDS)
+            elif heartbeat.due():
+                writer.heartbeat()
+            if topic_check.due():
+                writer.require_same_topics()
+                maintenance.kinds = internal | dict.fromkeys(writer.saved(), TopicKind.EVENTS)
+            if definition_check.due() and not guard.is_current():
+                return
 
 
 @contextmanager
-def _take_over(
+def _fence(
     kafka: Kafka, connector: Connector, reader_id: str, accepted: AcceptedDatabase | None
 ) -> Iterator[tuple[BatchWriter, bool]]:
-    """Fences former readers, unless they read another source. Also gives whether a new one is to be accepted."""
+    """Fences former readers, unless they read another source. Also gives whether a new source is to be accepted."""
     names, found = InternalTopics(connector.pipeline, connector.name), connector.identify()
     with Checkpoint(kafka, names) as checkpoint:
         try:
             if found:
-                require_own_head(connector, found, checkpoint.catch_up(settled=True), accepted, reader_id)
+                require_own_head(connector, found, checkpoint.catch_up(stable=True), accepted, reader_id)
         except OtherSourceError as error:
             if error.same_database:  # in a failover, the old primary's reader may have yet to notice
                 raise TransientError(error.problem, error.remedy) from None
             raise
-        judged = checkpoint.head()
-    reader = ReaderIdentity(
-        reader_id, found.server if found else None, connector.addresses(), definition=connector.definition
-    )
+        checked = checkpoint.head()
+    server = found.server if found else None
+    reader = ReaderIdentity(reader_id, server, connector.addresses(), definition=connector.definition)
     with closing(BatchWriter(kafka, names, reader)) as writer:
-        if found and writer.head and writer.head.reader_id != (judged.reader_id if judged else None):
+        if found and writer.head and writer.head.reader_id != (checked.reader_id if checked else None):
             raise TransientError("Another reader wrote the checkpoint while this one was starting.")
         yield writer, accepted is not None and accepted.covers(found, writer.head)
 
 
-def _stream(
-    session: Session,
-    writer: BatchWriter,
-    precedence: DefinitionGuard,
-    upkeep: TopicMaintenance,
-    stop: threading.Event,
-    pulse: LoopHeartbeat,
-) -> None:
-    quiet_commit = Interval(QUIET_COMMIT_SECONDS)
-    topic_check = Interval(TOPIC_CHECK_SECONDS)
-    definition_check = Interval(DEFINITION_CHECK_SECONDS)
-    definition_check.restart()
-    heartbeat = Interval(HEARTBEAT_SECONDS)
-    heartbeat.restart()
-    internal = upkeep.kinds
-    while not stop.is_set():
-        pulse.went_well()
-        session.read()
-        position = session.position()
-        # A position moves without events when only other tables are written. Committing it frees their WAL.
-        if writer.has_news or (position != writer.position and quiet_commit.due()):
-            full = not writer.room
-            commit(session, writer, position)
-            heartbeat.restart()
-            stop.wait(0 if full else CLOSING_SECONDS)
-        elif heartbeat.due():
-            writer.heartbeat()
-        if topic_check.due():
-            writer.require_same_topics()
-            upkeep.kinds = {**internal, **dict.fromkeys(writer.saved(), TopicKind.EVENTS)}
-        if definition_check.due() and not precedence.is_current():
-            return
+class DefinitionGuard:
+    """Lets only a reader of the current definition read, and tells a standby whether the active reader is one."""
+
+    def __init__(self, kafka: Kafka, connector: Connector) -> None:
+        self._kafka = kafka
+        self._connector = connector
+        self._definitions = DefinitionTopic(kafka, connector.pipeline)
+        self._was_current = True
+        self._holder_check = Interval(HOLDER_CHECK_SECONDS)
+        self._holder_problem: FatalError | None = None
+
+    def is_current(self) -> bool:
+        if (definition := self._connector.definition) is None:
+            return True
+        is_current = self._definitions.read().age_of(self._connector.name, definition) == "current"
+        if self._was_current and not is_current:
+            log.info("The current definition has other settings for this connector. Stepping back")
+        self._was_current = is_current
+        return is_current
+
+    def holder_problem(self) -> FatalError | None:
+        """What is wrong with the other reader that holds the source."""
+        names = InternalTopics(self._connector.pipeline, self._connector.name)
+        if self._connector.definition and self._holder_check.due() and (head := last_head(self._kafka, names)):
+            known, self._holder_problem = self._holder_problem, other_reader_problem(self._connector, head.definition)
+            self._holder_check.seconds = DEFINITION_CHECK_SECONDS if self._holder_problem else HOLDER_CHECK_SECONDS
+            if self._holder_problem and not known:
+                log.info(f"{self._holder_problem.problem} Waiting for that reader to end")
+        return self._holder_problem
+
+
+def other_reader_problem(connector: Connector, read_with: str | None) -> FatalError | None:
+    """`read_with` is the definition that the connector's checkpoint was last written with."""
+    if connector.definition in (None, read_with):
+        return None
+    if read_with is None:
+        return FatalError(
+            f"The topics of {connector.name} were last written by Headrace 0.1.0, which may have other settings.",
+            "Stop every `cdc run` of that release, and start this one.",
+        )
+    return FatalError(
+        f"The topics of {connector.name} were last written with other settings than the pipeline file now has.",
+        "Start `cdc run` with this file. `cdc plan` says what that would do.",
+    )

@@ -16,7 +16,6 @@ from cdc.kafka.checkpoint import Checkpoint, CheckpointHead
 from cdc.kafka.clients import REQUEST_SECONDS
 from cdc.pipeline import LoadedPipeline
 
-HEARTBEAT_SECONDS = 2
 SILENCE_SECONDS = 6  # without a heartbeat, after which a reader counts as gone
 SILENCE_BEFORE_ACCEPTING_SECONDS = 15
 CLOCK_SKEW_SECONDS = 60  # an older heartbeat is not watched at all
@@ -50,7 +49,7 @@ def accept_present_sources(pipeline: LoadedPipeline, only: Collection[str] = ())
     for name, connector in pipeline.connectors.items():
         if not only or name in only:
             with Checkpoint(pipeline.kafka, pipeline.internal_topics(name)) as checkpoint:
-                accepted[name] = _acceptance(connector.identify(), checkpoint.catch_up(settled=True).head())
+                accepted[name] = _acceptance(connector.identify(), checkpoint.catch_up(stable=True).head())
     return accepted
 
 
@@ -81,7 +80,7 @@ def require_own_checkpoint(
     connector: Connector, checkpoint: Checkpoint, accepted: AcceptedDatabase | None = None
 ) -> None:
     """While the source is down, the recorded address stands in for it, so that workers and rebuilds go on."""
-    if not connector.addresses() or (head := checkpoint.catch_up(settled=True).head()) is None:
+    if not connector.addresses() or (head := checkpoint.catch_up(stable=True).head()) is None:
         return
     try:
         found = connector.identify()
@@ -149,7 +148,7 @@ def _may_be_alive(head: CheckpointHead, reader_id: str | None) -> bool:
 def _next_head(checkpoint: Checkpoint, head: CheckpointHead, seconds: float) -> CheckpointHead | None:
     """The same one, if no other comes in time."""
     deadline = time.monotonic() + seconds
-    while (newest := checkpoint.catch_up(settled=True).head()) == head and time.monotonic() < deadline:
+    while (newest := checkpoint.catch_up(stable=True).head()) == head and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
     return newest
 
@@ -165,7 +164,7 @@ def _require_own_under_other_names(
     errors: list[CdcError] = []
     for name in sorted(others):
         with Checkpoint(pipeline.kafka, pipeline.internal_topics(name)) as checkpoint:
-            head = checkpoint.catch_up(settled=True).head()
+            head = checkpoint.catch_up(stable=True).head()
             for connector in connectors if head and head.reader and head.reader.addresses else ():
                 try:
                     acceptance = _acceptance(connector.identify(), head) if connector.name in accepted else None

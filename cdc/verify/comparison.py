@@ -15,7 +15,6 @@ from cdc.errors import FatalError
 from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic
 from cdc.kafka.records import Record
 from cdc.schema import Schema
-from cdc.stored import open_stored
 from cdc.verify.recheck import DriftChecker, EventScanner
 from cdc.verify.report import Drift, StreamReport
 from cdc.verify.scan import ExpectedItems, FullScan, Mismatches, spill
@@ -42,11 +41,11 @@ class _SpilledLetters(DeadLetterTopic):
         self._topic_name = topic
         self._addressees = ((None, None), (subject.plan.name, subject.generation.id))
 
-    def note(self, record: Record) -> None:
+    def apply(self, record: Record) -> None:
         if record.value is None:
             self._database.execute(f"DELETE FROM {self._table} WHERE name = ?", [record.key])
             return
-        letter = open_stored(record.value, DeadLetter, f"A record in {self.name}")
+        letter = self.decode(record.value, DeadLetter)
         if letter.topic == self._topic_name and (letter.view, letter.generation) in self._addressees:
             values = record.key, letter.key.encode(), letter.reason
             self._database.execute(f"REPLACE INTO {self._table} VALUES (?, ?, ?)", values)
@@ -59,7 +58,7 @@ def spill_letters(
     database.execute(f"CREATE TABLE {table} (name BLOB PRIMARY KEY, key BLOB, reason TEXT)")
     for component, topic in origins:
         with _SpilledLetters(database, subject, table, component, topic) as letters:
-            letters.catch_up(settled=True)
+            letters.catch_up(stable=True)
 
 
 def give_reasons(database: sqlite3.Connection, suspects: Mismatches, reasons: Iterable[tuple[bytes, str]]) -> None:

@@ -58,7 +58,7 @@ class EventScanner:
         """As a worker chooses it: the present one stands in for any that is lost."""
         if schema_id is not None and schema_id not in self._known:
             present = self._subject.schema
-            schema = self._schemas.catch_up(settled=True).get(present.topic, schema_id)
+            schema = self._schemas.catch_up(stable=True).get(present.topic, schema_id)
             self._known[schema_id] = schema if schema and schema.key_since == present.key_since else present
         return self._known[schema_id]
 

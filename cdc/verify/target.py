@@ -173,7 +173,7 @@ class VerifyTarget:
             raise refusal
 
     def _standing(self) -> ViewProgress | None:
-        record = self._checkpoint.catch_up(settled=True).source(self.plan.source.topic)
+        record = self._checkpoint.catch_up(stable=True).source(self.plan.source.topic)
         standing = self._observer.standing(self.plan)
         if record and (problem := self._observer.source_problem(record, standing.topic if standing else None)):
             raise FatalError(problem)

@@ -14,6 +14,7 @@ from cdc.errors import TransientError
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import PartitionProgress, now_ms
 from cdc.kafka.records import MAX_RECORDS, Record, poll_records, read_spans, wake_fetchers
+from cdc.kafka.topic_config import tombstone_retention_ms
 from cdc.kafka.topics import Topic
 from cdc.pipeline import ViewPlan
 from cdc.retry import Interval
@@ -80,7 +81,7 @@ class MissedDeleteDetector:
         stored, created = view.offsets(generation), generation.created_ms
         known, self._stamps, self._lasts_ms = self._stamps, {}, None
         for partition, position in positions.items():
-            stamps = [each for each in (known.get(partition), notes.stamp(generation.id, partition)) if each]
+            stamps = [each for each in (known.get(partition), notes.progress(generation.id, partition)) if each]
             # A group's offsets can expire while the store has it all. A store can lose what a stamp vouched for.
             held = max([position, *(each.offset for each in stamps)]) if stored is None else stored.get(partition, 0)
             valid = [PartitionProgress(0, created, created, created), *(each for each in stamps if each.offset <= held)]
@@ -100,7 +101,7 @@ class MissedDeleteDetector:
         """Reads ahead, from where the generation stands to where it is recent enough to be safe."""
         kafka, positions = self._context.kafka, self._context.positions(self._topic, self._generation)
         self.load(positions)
-        for partition, end in topics.end_offsets(kafka, self._topic, settled=True).items():
+        for partition, end in topics.end_offsets(kafka, self._topic, stable=True).items():
             ahead = {partition: range(self._stamps[partition].offset, end)}
             for records, spans in read_spans(kafka, self._topic.name, ahead):
                 if self.misses_deletes(records, spans):
@@ -125,16 +126,16 @@ class MissedDeleteDetector:
         every_ms, now = STAMP_MS if self._deletes_last_ms() >= SHORT_MS else PAUSE_MS // 10, now_ms()
         if 0 <= now - self._posted_ms < every_ms:
             return
-        for partition, end in topics.end_offsets(self._context.kafka, self._topic, settled=True).items():
+        for partition, end in topics.end_offsets(self._context.kafka, self._topic, stable=True).items():
             if (stamp := self._stamps.get(partition)) and stamp.offset >= end:
                 self._stamps[partition] = replace(attended(stamp, now), level_ms=now)
-        self._context.notes.post_stamps(self._generation.id, self._stamps)
+        self._context.notes.write_progress(self._generation.id, self._stamps)
         self._posted_ms = now
 
     def _deletes_last_ms(self) -> float:
         if self._lasts_ms is None:
             name = self._topic.name
-            self._lasts_ms = topics.tombstone_retention_ms(topics.configs(self._context.kafka, [name])[name])
+            self._lasts_ms = tombstone_retention_ms(topics.configs(self._context.kafka, [name])[name])
             self._config.restart()
         return self._lasts_ms
 
@@ -304,7 +305,7 @@ class ViewConsumer:
         stops = {partition: span.stop for partition, span in spans.items()}
         # First, since a store's own offsets pass the gap with the write.
         if not self._told_of_missed_deletes and self._attendance.misses_deletes(records, spans):
-            self._context.notes.post_missed_deletes(self.generation.id)
+            self._context.notes.write_missed_deletes(self.generation.id)
             self._tell_of_missed_deletes()
         with ThreadPoolExecutor(1) as thread:
             self._ahead = thread.submit(self._read, 0, stops) if len(records) >= READ_AHEAD_RECORDS else None

@@ -9,7 +9,7 @@ import structlog
 
 from cdc.kafka.checkpoint import Checkpoint, SchemaTopic, SinkCheckpoint, last_head
 from cdc.kafka.clients import Kafka
-from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic, DeadLetterWriter
+from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic
 from cdc.kafka.definitions import Age, DefinitionTopic
 from cdc.kafka.groups import GroupOffsets
 from cdc.kafka.maintenance import maintenance_seconds
@@ -37,7 +37,7 @@ class DeadLetterQueue:
         self._names = names
         self._view = view
         self._generation = generation
-        self._writer = DeadLetterWriter(kafka, names)
+        self._writer = DeadLetterTopic(kafka, names)
         self._standing: dict[bytes, int] = {}  # the version that each key's letter is about
         self._review = Interval(maintenance_seconds(kafka.settings.history))
 
@@ -80,7 +80,7 @@ class DeadLetterQueue:
     def _read(self) -> list[DeadLetter]:
         self._review.restart()
         with DeadLetterTopic(self._kafka, self._names) as topic:
-            return [letter for letter in topic.catch_up().standing() if letter.view == self._view]
+            return [letter for letter in topic.catch_up().unresolved() if letter.view == self._view]
 
     def _clear_gone(self, letters: list[DeadLetter], view: View) -> None:
         if others := [letter for letter in letters if letter.generation != self._generation.id]:

@@ -161,14 +161,14 @@ class EventFeed(Feed):
         self._require_fit = require_fit
 
     def supply(self, topic: Topic, generations: Sequence[Generation]) -> FeedDescription | None:
-        schema = self._schemas.catch_up(settled=True).newest(topic.name)
+        schema = self._schemas.catch_up(stable=True).newest(topic.name)
         return FeedDescription(origin_of(topic, schema), schema) if schema else None
 
     def decoder(self, view: View, generation: Generation) -> RecordDecoder:
         return _EventDecoder(self._schemas, view, generation, self._require_fit, self._guard)
 
     def is_whole(self, origin: Origin) -> bool:
-        record = self._checkpoint.catch_up(settled=True).source(origin.topic)
+        record = self._checkpoint.catch_up(stable=True).source(origin.topic)
         if record is None or record.schema is None or record.refresh or record.problem:
             return False
         if whole := origin_of(record.topic, record.schema) == origin:

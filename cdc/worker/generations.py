@@ -129,6 +129,6 @@ class TransformGuard:
         """From the newest back."""
         if self._last is None or self._last[0] != newest:
             with SchemaTopic(self._pipeline.kafka, self._pipeline.internal_topics(connector)) as schemas:
-                known = schemas.catch_up(settled=True).all(newest.topic)
+                known = schemas.catch_up(stable=True).all(newest.topic)
             self._last = newest, [each for each in reversed(known) if each.id <= newest.id or not newest.id]
         return self._last[1]

@@ -60,7 +60,7 @@ class GenerationLifecycle:
         except FatalError as error:  # not raised, so that the live generation is still kept up to date
             self.failure = error
             self._retry.restart()
-        self._context.notes.post_failed_edit(generations[0].id, self._plan.definition, str(self.failure))
+        self._context.notes.write_failed_edit(generations[0].id, self._plan.definition, str(self.failure))
         return False
 
     def _awaits_turn(self, generations: Sequence[Generation], supply: FeedDescription) -> bool:

@@ -63,7 +63,7 @@ class OwnershipGuard:
     def _try(self) -> None:
         try:
             # Until there is a schema there is nothing to apply, and any database could yet take the name.
-            while self._unproven and not self._schemas.catch_up(settled=True).is_empty():
+            while self._unproven and not self._schemas.catch_up(stable=True).is_empty():
                 self._require_own(self._unproven[-1])
                 self._unproven.pop()
             self._refusal, self._attempt.seconds = None, POLL_SECONDS
@@ -75,7 +75,7 @@ class OwnershipGuard:
 
     def _require_own(self, name: str) -> None:
         with Checkpoint(self._pipeline.kafka, self._pipeline.internal_topics(name)) as checkpoint:
-            if checkpoint.catch_up(settled=True).head() is None:
+            if checkpoint.catch_up(stable=True).head() is None:
                 checkpoint.catch_up()  # the first commit may show here a moment later than among the schemas
             require_own_checkpoint(self._pipeline.connectors[name], checkpoint)
 

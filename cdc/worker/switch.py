@@ -55,7 +55,7 @@ def _for_expired_records(context: ViewContext, topic: Topic, generation: Generat
 def _for_rejected_rows(context: ViewContext, topic: Topic, generation: Generation) -> SwitchRefused | None:
     plan, view = context.plan, context.view
     with DeadLetterTopic(context.kafka, context.pipeline.internal_topics(plan.sink)) as letters:
-        own = (each for each in letters.catch_up().standing() if each.view == plan.name and each.version is not None)
+        own = (each for each in letters.catch_up().unresolved() if each.view == plan.name and each.version is not None)
         rejected = [each.key.encode() for each in own if each.generation == generation.id]
     if not rejected:
         return None
@@ -157,7 +157,7 @@ class GenerationSwitch:
             if not self._passes_guard():
                 return False
             context.view.make_readable(generation)  # the bulk of that work, before anything waits for it
-            context.notes.post_hold(generation.id)
+            context.notes.write_hold(generation.id)
             if live_at is None:
                 return True
             self._held_at = time.monotonic()

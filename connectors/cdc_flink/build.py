@@ -7,7 +7,7 @@ from msgspec import Raw, Struct, field
 
 from cdc.kafka.topics import Topic
 from cdc.schema import Column, Schema
-from cdc.stored import FORMAT, open_stored
+from cdc.stored import open_stored
 from cdc.topic_names import topic_name
 from cdc_flink.event_time import WindowCalendar
 
@@ -101,7 +101,7 @@ class StreamBuild(Struct, frozen=True):
     id: str
     blueprint: CompiledStream
     request: str = ""  # the token of the rebuild that asked for it
-    format: int = FORMAT
+    format: int = 1
 
 
 def open_build(state: bytes | Raw) -> StreamBuild:
@@ -163,7 +163,7 @@ class StreamPosition(Struct):
     restore_point: tuple[int, int] = (0, 0)  # the rank of Flink's newest, as far as we know
     checkpoint_ms: int | None = None
     declined: DeclinedRebuild | None = None
-    format: int = FORMAT
+    format: int = 1
 
 
 def open_position(data: bytes | Raw) -> StreamPosition:

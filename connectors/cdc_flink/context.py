@@ -13,6 +13,7 @@ from cdc.kafka.checkpoint import Checkpoint, TopicCheckpoint
 from cdc.kafka.clients import REQUEST_SECONDS, Kafka
 from cdc.kafka.dead_letters import DeadLetter
 from cdc.kafka.records import read_spans
+from cdc.kafka.topic_config import TopicKind
 from cdc.stored import open_stored
 from cdc.topic_names import InternalTopics
 from cdc_flink.build import BuildNames, CompiledStream, StreamBuild, StreamNames, open_build
@@ -131,7 +132,7 @@ class StreamContext:
 
     def record(self, connector: str, topic: str) -> TopicCheckpoint | None:
         with self.checkpoint(connector) as checkpoint:
-            return checkpoint.catch_up(settled=True).source(topic)
+            return checkpoint.catch_up(stable=True).source(topic)
 
 
 # JOINED: Makes a build's own topics, and removes all that builds leave behind.
@@ -140,7 +141,7 @@ class StreamContext:
 def make_topics(context: StreamContext, build: StreamBuild) -> list[topics.Topic]:
     names = BuildNames(context.names, build.id)
     wanted = [names.output, names.late, *(names.staged(each.name) for each in build.blueprint.inputs)]
-    return list(topics.ensure_expiring_topics(context.kafka, wanted).values())
+    return list(topics.ensure(context.kafka, wanted, TopicKind.EXPIRING).values())
 
 
 def remove_builds(context: StreamContext, but: str | None = None) -> list[str]:
@@ -163,6 +164,6 @@ def late_letters(context: StreamContext) -> Iterator[DeadLetter]:
         return
     name = BuildNames(context.names, open_build(record.state).id).late
     if topic := topics.find(context.kafka, name):
-        end = topics.end_offsets(context.kafka, topic, settled=True)[0]
+        end = topics.end_offsets(context.kafka, topic, stable=True)[0]
         for records, _ in read_spans(context.kafka, name, {0: range(end)}):
             yield from (open_stored(each.value or b"", DeadLetter, f"A record in {name}") for each in records)

@@ -60,7 +60,7 @@ def has_lost_records(kafka: Kafka, topic: topics.Topic) -> bool:
     config = topics.configs(kafka, [topic.name])[topic.name]
     untouched_ms = time.time() * 1000 - int(config[topic_config.MIN_LAG])
     rolls = partial(topic_config.most_rolls, kafka.settings.history, config)
-    ends = topics.end_offsets(kafka, topic, settled=True)
+    ends = topics.end_offsets(kafka, topic, stable=True)
     return any(_has_lost_records(kafka, topic, number, end, untouched_ms, rolls) for number, end in ends.items())
 
 
@@ -135,7 +135,7 @@ class AutomaticRebuild:
             return None
         for connector in {each.connector for each in context.upstreams.values() if each.connector.definition}:
             with context.checkpoint(connector.name) as checkpoint:
-                head = checkpoint.catch_up(settled=True).head()
+                head = checkpoint.catch_up(stable=True).head()
             if head is None or self._definitions.age_of(connector.name, head.definition or "") != "current":
                 return None
         return settled_schemas(input_records(context))

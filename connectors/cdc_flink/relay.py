@@ -220,7 +220,7 @@ class Relay:
             if (at := reached.get(0, 0)) <= self._lap.start:
                 return finalized
             # Where the first open transaction starts, and so never within a checkpoint's results.
-            self._lap.end = topics.end_offsets(self._kafka, self._topic, settled=True)[0]
+            self._lap.end = topics.end_offsets(self._kafka, self._topic, stable=True)[0]
             self._work = self._run_lap(records, at)
         if next(self._work, True):
             self._work = None

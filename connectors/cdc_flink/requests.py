@@ -14,8 +14,8 @@ from cdc.errors import TransientError
 from cdc.kafka import topics
 from cdc.kafka.clients import REQUEST_SECONDS, Kafka
 from cdc.kafka.groups import groups_with_members
-from cdc.kafka.records import CompactedTopic, CompactedTopicWriter, poll_records
-from cdc.stored import FORMAT, open_stored
+from cdc.kafka.records import CompactedTopic, poll_records
+from cdc.kafka.topic_config import TopicKind
 from cdc_flink.build import CompiledStream, StreamNames
 
 # JOINED: How commands reach whichever copy runs a stream: through a compacted topic, where each stands until it is ser
@@ -28,7 +28,7 @@ class StreamRequest(Struct, frozen=True):
     resend: bool = False
     keys: list[bytes] | None = None  # of the results to resend, if not all
     rebuild: CompiledStream | None = None
-    format: int = FORMAT
+    format: int = 1
 
     @property
     def record_key(self) -> bytes:
@@ -39,7 +39,7 @@ class RequestWriter:
     def __init__(self, kafka: Kafka, names: StreamNames) -> None:
         self._kafka = kafka
         self._topic = names.requests
-        self._writer = CompactedTopicWriter(kafka, names.requests)
+        self._writer = CompactedTopic(kafka, names.requests)
 
     def barrier(self, token: str) -> None:
         self._post(StreamRequest(token))
@@ -66,7 +66,7 @@ class RequestReader(CompactedTopic):
 
     def standing(self) -> Iterator[StreamRequest]:
         """Oldest first."""
-        return (open_stored(data, StreamRequest, f"A record in {self.name}") for data in list(self.latest.values()))
+        return (self.decode(data, StreamRequest) for data in list(self.latest.values()))
 
     def served(self, request: StreamRequest) -> None:
         """Takes effect with the batch."""
@@ -85,7 +85,7 @@ class StreamLock:
     """The group's one partition is that of the requests, so its holder also hears at once of each new one."""
 
     def __init__(self, kafka: Kafka, names: StreamNames) -> None:
-        topics.ensure_internal_topics(kafka, [names.requests])
+        topics.ensure(kafka, [names.requests], TopicKind.INTERNAL)
         self._kafka = kafka
         self._held: bool | None = None
         self._consumer = kafka.consumer(names.lock)

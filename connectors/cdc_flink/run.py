@@ -86,7 +86,7 @@ def _await_flink(kafka: Kafka, log: Log, job: FlinkJob, ends: dict[Topic, int]) 
 def unread_seconds(kafka: Kafka, job: FlinkJob, topic: Topic) -> float:
     """The age of the oldest staged record that no checkpoint of Flink's covers."""
     with closing(GroupOffsets(kafka)) as offsets:
-        unread = range(offsets.committed(job.name, topic)[0], topics.end_offsets(kafka, topic, settled=True)[0])
+        unread = range(offsets.committed(job.name, topic)[0], topics.end_offsets(kafka, topic, stable=True)[0])
     with closing(read_spans(kafka, topic.name, {0: unread})) as batches:
         times = (each.ts_ms for records, _ in batches for each in records if each.key or each.value)
         return next((time.time() - ms / 1000 for ms in times), 0)
@@ -132,7 +132,7 @@ def advance_quiet_time(
             sending = [thread.submit(copy_context().run, _send, context.connectors[name], token) for name in sources]
             while not all(each.done() for each in sending):
                 yield
-            while not (passed := all(token in each.catch_up(settled=True).barriers for each in checkpoints)):
+            while not (passed := all(token in each.catch_up(stable=True).barriers for each in checkpoints)):
                 if time.time() - sent > PATIENCE_SECONDS:
                     break
                 yield
@@ -220,7 +220,7 @@ class RunningBuild:
             self._quiet_time = stack.enter_context(
                 closing(advance_quiet_time(context, blueprint, position, self._gate))
             )
-            kinds = dict.fromkeys(own, TopicKind.PASSING) | {context.names.requests: TopicKind.INTERNAL}
+            kinds = dict.fromkeys(own, TopicKind.EXPIRING) | {context.names.requests: TopicKind.INTERNAL}
             stack.enter_context(closing(TopicMaintenance(kafka, context.names.requests, kinds)))
             self._job = FlinkJob(context, build, position.checkpoint_ms)
             self._open = stack.pop_all()

@@ -90,12 +90,12 @@ class FlinkStream(Connector):
         return PostgresAudit(self.context, open_build(state), database, pulse)
 
     def late_events(self) -> int:
-        head = self._checkpoint.catch_up(settled=True).head()
+        head = self._checkpoint.catch_up(stable=True).head()
         return open_position(head.position).counts.late if head else 0
 
     def status(self) -> SourceStatus:
         context = self.context
-        reading, checkpoint = is_locked(context.kafka, context.names), self._checkpoint.catch_up(settled=True)
+        reading, checkpoint = is_locked(context.kafka, context.names), self._checkpoint.catch_up(stable=True)
         head, record = checkpoint.head(), checkpoint.source(self.topic)
         if head is None or record is None:
             inputs = [each.topic for each in context.upstreams.values()]
@@ -111,7 +111,7 @@ class FlinkStream(Connector):
         if not self.context.difference(build):
             return None
         with self.context.checkpoint(self.name) as checkpoint:
-            head = checkpoint.catch_up(settled=True).head()
+            head = checkpoint.catch_up(stable=True).head()
         declined = why_declined(self.context, open_position(head.position)) if head else None
         return self.context.difference(build, declined)
 

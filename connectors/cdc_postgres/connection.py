@@ -16,7 +16,7 @@ from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 
 from cdc import CdcError, FatalError, Finding, TransientError
-from cdc.tls import tls_refusal
+from cdc.tls import aws_errors, tls_refusal
 from cdc_postgres.identifiers import quote
 from cdc_postgres.scope import Scope
 from cdc_postgres.settings import PostgresSettings
@@ -82,24 +82,12 @@ _lock = threading.Lock()
 
 
 def iam_token(host: str, port: int, user: str, region: str) -> str:
-    try:
+    with _lock, aws_errors():
         import boto3
-        from botocore.exceptions import BotoCoreError, ClientError
-    except ModuleNotFoundError:
-        raise FatalError(
-            "`aws_iam` needs the package boto3.",
-            "Install Headrace with its `aws` extra: pip install '.[aws]' in a clone.",
-        ) from None
-    with _lock:
-        try:
-            # One that fails is not put back, since a client never looks again for credentials that it did not find.
-            client = _clients.pop(region, None) or boto3.Session().client("rds", region_name=region)
-            token = str(client.generate_db_auth_token(host, port, user))
-        except (BotoCoreError, ClientError) as error:
-            raise TransientError(
-                f"Cannot get AWS credentials: {error}",
-                "Give this machine or container an IAM role, or set AWS_PROFILE or AWS_ACCESS_KEY_ID.",
-            ) from None
+
+        # One that fails is not put back, since a client never looks again for credentials that it did not find.
+        client = _clients.pop(region, None) or boto3.Session().client("rds", region_name=region)
+        token = str(client.generate_db_auth_token(host, port, user))
         _clients[region] = client
         return token
 

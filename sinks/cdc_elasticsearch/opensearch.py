@@ -3,7 +3,8 @@
 from typing import Any
 from urllib.parse import urlsplit
 
-from cdc import FatalError, TransientError
+from cdc import FatalError
+from cdc.tls import AWS_REMEDY, aws_errors
 from cdc_elasticsearch.client import REQUEST_SECONDS, LimitedPool, NoResponse, OtherProduct, Transport
 from cdc_elasticsearch.settings import ElasticsearchSettings
 from cdc_elasticsearch.sink import ElasticsearchSink
@@ -18,7 +19,8 @@ class OpenSearchTransport(Transport):
         try:
             from opensearchpy import Urllib3HttpConnection
         except ModuleNotFoundError:
-            raise _missing_extra("A sink of `type: opensearch`", "opensearch-py", "opensearch") from None
+            remedy = "Install Headrace with its `opensearch` extra: pip install '.[opensearch]' in a clone."
+            raise FatalError("A sink of `type: opensearch` needs the package opensearch-py.", remedy) from None
         self._signer = _SigV4Signer(settings.aws_region) if settings.aws_region else None
         self._url = settings.base_url
         parts = urlsplit(self._url)
@@ -60,30 +62,19 @@ class _SigV4Signer:
     """Signs requests to Amazon OpenSearch Service, with the credentials that AWS's own library finds and renews."""
 
     def __init__(self, region: str) -> None:
-        try:
+        with aws_errors():
             from botocore.session import Session
-        except ModuleNotFoundError:
-            raise _missing_extra("`aws_iam`", "botocore", "aws") from None
         self._session = Session()
         self._region = region
 
     def headers(self, method: str, url: str, body: bytes | None) -> dict[str, str]:
         from botocore.auth import SigV4Auth
         from botocore.awsrequest import AWSRequest
-        from botocore.exceptions import BotoCoreError, ClientError
 
-        try:
+        with aws_errors():
             if (credentials := self._session.get_credentials()) is None:
-                remedy = "Give this machine or container an IAM role, or set AWS_PROFILE or AWS_ACCESS_KEY_ID."
-                raise FatalError("`aws_iam` is set, and no AWS credentials were found.", remedy)
+                raise FatalError("`aws_iam` is set, and no AWS credentials were found.", AWS_REMEDY)
             frozen = credentials.get_frozen_credentials()
-        except (BotoCoreError, ClientError) as error:
-            raise TransientError(f"Cannot get AWS credentials: {error}") from None
         request = AWSRequest(method, url, data=body)
         SigV4Auth(frozen, "es", self._region).add_auth(request)
         return {name.lower(): value for name, value in request.headers.items()}
-
-
-def _missing_extra(feature: str, package: str, extra: str) -> FatalError:
-    remedy = f"Install Headrace with its `{extra}` extra: pip install '.[{extra}]' in a clone."
-    return FatalError(f"{feature} needs the package {package}.", remedy)

@@ -204,7 +204,7 @@ class Bookkeeping:
     def meta(self) -> ViewMeta:
         fields = dict(self.scan(self.meta_key))
         if fields.get(b"format", b"").isdigit():
-            require_format(int(fields[b"format"]), f"The key {self.meta_key}")
+            require_format(int(fields[b"format"]), BOOKKEEPING_FORMAT, f"The key {self.meta_key}")
         return ViewMeta(fields)
 
     def has_rows(self) -> bool:

@@ -14,7 +14,8 @@ from cdc.errors import TransientError
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import SinkCheckpoint
 from cdc.kafka.clients import Kafka
-from cdc.kafka.records import CompactedTopic, CompactedTopicWriter
+from cdc.kafka.records import CompactedTopic
+from cdc.kafka.topic_config import TopicKind
 from cdc.reader.transaction import KafkaTransaction
 from tests.manual.pages import ROOT
 from tests.support.waiting import eventually
@@ -63,7 +64,7 @@ def test_settled_view_keeps_no_consumer_of_its_notes(rig, monkeypatch):
     readers, catch_up = set(), SinkCheckpoint.catch_up
     monkeypatch.setattr(SinkCheckpoint, "catch_up", lambda notes: readers.add(notes) or catch_up(notes))
     prepare(rig, search=None)
-    CompactedTopicWriter(rig.pipeline().kafka, f"{rig.name}.cache._checkpoint").send({b"something to read": None})
+    CompactedTopic(rig.pipeline().kafka, f"{rig.name}.cache._checkpoint").send({b"something to read": None})
     rig.start()
     eventually(lambda: rig.keys() and readers)
     eventually(lambda: all(each.exists and each._consumer is None for each in readers))
@@ -82,7 +83,7 @@ def test_client_that_is_only_asked_questions_has_its_errors_taken(rig):
 def test_compacted_topic_reads_on_with_a_new_client_after_an_outage(rig):
     prepare(rig)
     kafka, name = rig.pipeline().kafka, f"{rig.name}.notes"
-    writer = CompactedTopicWriter(kafka, name)
+    writer = CompactedTopic(kafka, name)
     writer.send({b"first": b"1"})
     with CompactedTopic(kafka, name) as topic:
         former = topic.catch_up()._consumer
@@ -96,7 +97,7 @@ def test_compacted_topic_reads_on_with_a_new_client_after_an_outage(rig):
 def test_looking_at_topics_leaves_no_objects_behind(rig):
     prepare(rig)
     kafka, names = rig.pipeline().kafka, [f"{rig.name}.{number}" for number in range(10)]
-    created = topics.ensure_internal_topics(kafka, names)
+    created = topics.ensure(kafka, names, TopicKind.INTERNAL)
 
     def objects_after(looks):
         assert all(topics.describe(kafka, names) == created for _ in range(looks))
@@ -112,7 +113,7 @@ def test_reader_that_failed_twice_over_leaves_no_producer_behind(rig):
     """Its commit fails, and then, while that is being handled, its abort."""
     prepare(rig)
     kafka, topic = rig.pipeline().kafka, f"{rig.name}.events"
-    topics.ensure_internal_topics(kafka, [topic])
+    topics.ensure(kafka, [topic], TopicKind.INTERNAL)
 
     def be_fenced():
         with (

@@ -292,7 +292,7 @@ def check_steady_writes_disturb_nothing(dashboard):
     def flush(staged):
         """Kafka has the rows at once, as it may have, though their transaction is open."""
         staging(staged)
-        staged._log._transaction._flush()
+        staged._log.transaction._flush()
 
     with ThreadPoolExecutor(1) as thread, dashboard.monkeypatch.context() as patch, capture_logs() as entries:
         patch.setattr(StagedTopic, "flush", flush)

@@ -84,7 +84,7 @@ def run_shop(rig):
     with SinkCheckpoint(
         pipeline.kafka, pipeline.internal_topics("search"), "products"
     ) as notes:  # a real absence takes days
-        notes.post_missed_deletes(pipeline.sinks["search"].view("products").previous().id)
+        notes.write_missed_deletes(pipeline.sinks["search"].view("products").previous().id)
     return [SHOP, *CHANGES, REFUSED]
 
 
@@ -109,7 +109,7 @@ def dump_topics(rig, kafka):
     names = sorted(name for name in rig.kafka.list_topics(timeout=20).topics if name.startswith(rig.name))
     dumped = {}
     for name, topic in topics.describe(kafka, names).items():
-        ends = topics.end_offsets(kafka, topic, settled=True)
+        ends = topics.end_offsets(kafka, topic, stable=True)
         spans = read_spans(kafka, name, {partition: range(end) for partition, end in ends.items()})
         places = sorted((each.partition, each.offset) for records, _ in spans for each in records)
         records = sorted(rig.records(name, settled=True), key=lambda each: each.partition)

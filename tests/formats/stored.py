@@ -8,6 +8,7 @@ from pathlib import Path
 from confluent_kafka import Consumer, Producer, TopicPartition
 
 from cdc.kafka import topics
+from cdc.kafka.topic_config import TopicKind
 
 FIXTURES = Path(__file__).with_name("fixtures")
 _INTERNAL = ("._checkpoint", "._schemas", "._dead-letters")
@@ -34,7 +35,9 @@ def restore(rig, path):
 
 def _create_topics(rig, stored):
     kafka, internal = rig.pipeline().kafka, [name for name in stored if name.endswith(_INTERNAL)]
-    made = topics.ensure_internal_topics(kafka, internal) | topics.ensure_event_topics(kafka, stored.keys() - internal)
+    made = topics.ensure(kafka, internal, TopicKind.INTERNAL) | topics.ensure(
+        kafka, stored.keys() - internal, TopicKind.EVENTS
+    )
     return {topic["id"]: made[name].id for name, topic in stored.items()}
 
 

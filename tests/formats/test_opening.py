@@ -130,9 +130,9 @@ def test_notes_of_a_sink(stored):
     for key, value in stored.records(names.checkpoint):
         note, (view, generation, subject) = opened(value, GenerationRecord), json.loads(key)
         notes = SinkCheckpoint(stored.pipeline.kafka, names, view)
-        notes.note(Record(key, value.encode(), 0, 0, None))
-        subjects.add("stamp" if note.stamp else subject)
-        assert note.stamp is None or notes.stamp(generation, subject) == note.stamp
+        notes.apply(Record(key, value.encode(), 0, 0, None))
+        subjects.add("stamp" if note.progress else subject)
+        assert note.progress is None or notes.progress(generation, subject) == note.progress
         assert subject != "hold" or notes.hold_ms(generation) == note.ts_ms
         assert subject != "missed-deletes" or notes.missed_deletes(generation)
     assert subjects == {"stamp", "hold", "missed-deletes"}

@@ -9,6 +9,7 @@ from confluent_kafka.admin import NewTopic
 
 from cdc.errors import FatalError
 from cdc.kafka import topics
+from cdc.kafka.topic_config import TopicKind
 from cdc.operations import dlq
 from cdc.operations.check import check
 from cdc.reader import transaction
@@ -182,13 +183,13 @@ def test_kafka_is_not_asked_by_the_row_about_a_topic_that_it_refuses(rig, monkey
     topic = prepare(rig, topic_prefix=f"{rig.name}.")
     rig.sql(INSERT, [topic, "k", "1"])
     rig.sql("INSERT INTO outbox (topic) SELECT %s FROM generate_series(1, 50)", [topic.replace("out.", "out_")])
-    asked, ensure = [], topics.ensure_message_topics
-    monkeypatch.setattr(topics, "ensure_message_topics", lambda *given: asked.append(1) or ensure(*given))
+    asked, ensure = [], topics.ensure
+    monkeypatch.setattr(topics, "ensure", lambda *given: asked.append(given[-1]) or ensure(*given))
     monkeypatch.setattr(transaction, "REFUSAL_SECONDS", 600)
     rig.start()
     with pytest.raises(FatalError, match="50 dead letter"):
         rig.wait()
-    assert len(asked) == 2
+    assert asked.count(TopicKind.MESSAGES) == 2
 
 
 def test_snapshot_of_a_backlog_hides_no_message_after_a_gap(rig, monkeypatch):

@@ -11,6 +11,7 @@ from cdc import packages
 from cdc.dev.servers import KAFKA_JVM_OPTIONS, LOOPBACK, KafkaBroker
 from cdc.errors import FatalError
 from cdc.kafka import topics
+from cdc.kafka.topic_config import TopicKind
 from cdc.operations.check import check
 from chaos.brokers import Broker
 from tests.support.waiting import eventually
@@ -122,4 +123,4 @@ def test_broker_without_topic_ids_is_refused(make_rig, own_server):
     assert not copies(rig)
     assert not rig.sql("SELECT FROM pg_replication_slots WHERE database = current_database()")
     with pytest.raises(FatalError, match="no ids"):  # where the check may see no topic
-        topics.ensure_event_topics(rig.pipeline().kafka, [rig.topic("items")])
+        topics.ensure(rig.pipeline().kafka, [rig.topic("items")], TopicKind.EVENTS)

@@ -68,9 +68,9 @@ def _read(path, crash, meddle):
 
         def crashing_commit(self, position):
             nonlocal countdown
-            countdown -= bool(self._transaction.records)
+            countdown -= bool(self.transaction.records)
             if countdown == 0 and step == "before":
-                self._transaction._flush()  # so that Kafka holds events that never commit
+                self.transaction._flush()  # so that Kafka holds events that never commit
                 os.kill(os.getpid(), signal.SIGKILL)
             commit(self, position)
             if countdown == 0:

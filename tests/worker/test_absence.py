@@ -35,7 +35,7 @@ def wait_until_stamped(pipeline, label):
         [generation] = context.view.generations()
 
         def has_reached(partition):
-            stamp = context.notes.catch_up().stamp(generation.id, partition)
+            stamp = context.notes.catch_up().progress(generation.id, partition)
             return stamp and stamp.offset >= ends[partition]
 
         eventually(lambda: all(map(has_reached, ends)))

@@ -116,7 +116,7 @@ class Letters:
 
     def standing(self):
         with DeadLetterTopic(*self.place) as topic:
-            return [(letter.generation, letter.version) for letter in topic.catch_up().standing()]
+            return [(letter.generation, letter.version) for letter in topic.catch_up().unresolved()]
 
 
 def test_replay_of_an_older_change_does_not_clear_a_letter(rig):

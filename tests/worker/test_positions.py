@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from cdc.errors import FatalError, TransientError
-from cdc.kafka.dead_letters import DeadLetterWriter
+from cdc.kafka.dead_letters import DeadLetterTopic
 from cdc.worker import consumer as follower
 from cdc_elasticsearch.view import ElasticsearchView
 from cdc_redis.view import RedisView
@@ -61,7 +61,7 @@ def test_crash_between_the_store_write_and_the_dead_letter_loses_no_letter(rig, 
     worker = rig.start("cache")
     rig.wait()
     with monkeypatch.context() as patch:
-        patch.setattr(DeadLetterWriter, "send", crash)
+        patch.setattr(DeadLetterTopic, "send", crash)
         outsider = producer(rig)
         outsider.produce(rig.topic("items"), b"no event", b"key")
         assert outsider.flush(20) == 0

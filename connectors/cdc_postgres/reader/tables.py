@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from cdc import Emitter, Log, Progress
 from cdc.rows import NULL, VERSION_LIMIT, Op
-from cdc.stored import FORMAT, open_stored
+from cdc.stored import open_stored
 from cdc_postgres.catalog.tables import SourceTable
 from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.connection import Connection
@@ -85,7 +85,7 @@ class TableState(Struct):
     fan_outs: list[FanOut] = []
     backlog_due: bool = False
     backlog: OutboxBacklog | None = None
-    format: int = FORMAT
+    format: int = 1
 
     @property
     def streams(self) -> bool:

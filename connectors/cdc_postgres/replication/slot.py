@@ -15,7 +15,6 @@ from psycopg import pq
 from psycopg.errors import error_from_result
 
 from cdc import FatalError
-from cdc.stored import FORMAT
 from cdc_postgres.connection import PINNED, Connection, one_row, results, set_statements
 from cdc_postgres.identifiers import quote
 from cdc_postgres.replication.pgoutput import POSTGRES_EPOCH_US, Begin
@@ -260,7 +259,7 @@ class WalPosition(Struct):
     changes_done: int | None = None  # of that transaction; None once it is finished
     witness: DurableRead | None = None
     outbox: OutboxPosition | None = None
-    format: int = FORMAT
+    format: int = 1
 
 
 def require_no_gap(
