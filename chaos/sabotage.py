@@ -47,9 +47,9 @@ SABOTAGES = {
         ("doubled", "out of order", "version went back"),
     ),
     "changes-after-ddl": Sabotage(
-        "cdc_postgres/reading/changes.py",
-        "if outlet is None:",
-        "if outlet is None or not layout.current:",  # the refresh, or the row's next change, then heals each view
+        "cdc_postgres/reader/changes.py",
+        "if emitter is None:",
+        "if emitter is None or not self.current:",  # the refresh, or the row's next change, then heals each view
         partial(_campaign, "alter_table"),
         ("missing",),
     ),

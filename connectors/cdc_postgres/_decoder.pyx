@@ -251,7 +251,7 @@ cdef class ObjectWriter:
 
 
 cdef class ChangeDecoder:
-    """From a frame of the stream, or a line of COPY, to the parts of an event. Both writers take the sent columns."""
+    """From a frame of pgoutput, or a line of COPY, to the parts of an event. Both writers take the sent columns."""
 
     cdef ObjectWriter row, key
 

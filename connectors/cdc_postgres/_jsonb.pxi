@@ -4,7 +4,7 @@
 from libc.string cimport memcmp, memcpy
 
 cdef enum:
-    JSON_DEPTH = 200  # at and under these two, no jsonb is past the limits of json_text.py
+    JSON_DEPTH = 200  # at and under these two, no jsonb is past the limits of values.py
     JSON_DIGITS = 300
 
 cdef struct Copying:

@@ -9,7 +9,7 @@ _NAME = re.compile(rf"\s*(?:({PART})\s*\.\s*)?({PART})\s*", re.ASCII)  # to SQL,
 
 @dataclass(frozen=True)
 class TablePattern:
-    """`exact` is the schema and table, unless there is a wildcard."""
+    """A table's name, which may have wildcards. `exact` is its schema and table if it has none."""
 
     exact: tuple[str, str] | None
     _schema: re.Pattern[str]

@@ -1,57 +1,40 @@
-"""What the settings alone decide."""
+"""What the settings alone decide: the tables, the names of topics, slot and publication, and the hidden columns.
+
+The columns that a version of the settings hides are stored as strings, so these forms must stay readable:
+
+    public.*.ssn                                               `exclude` or `mask`
+    public.users.* except ["id"]                               `columns`
+    public.*.* except ["id"] outside ["public.users"]          the same, where other entries come first
+    public.users.* except ["id"] in the document orders        a document's own `columns`
+"""
 
 import hashlib
 import hmac
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
-from cdc import FatalError, Kind, Type
-from cdc.rows import text_of
 from cdc.topic_names import InternalTopics, topic_name
 from cdc_postgres import identifiers
 from cdc_postgres.identifiers import PART, TablePattern, display
 from cdc_postgres.settings import MaskSettings, PartSettings, PostgresSettings
-from cdc_postgres.values import Decoder
 
-# JOINED: Replaces a column's values before they reach Kafka.
+MAX_NAME_BYTES = 63
 
-MaskKeys = Mapping[str, bytes]  # by their fingerprints
+_COLUMN = re.compile(rf"((?:{PART})\.(?:{PART}))\.({PART})(?: except (.*))?", re.ASCII | re.DOTALL)
+_IN_DOCUMENT = " in the document "
 
 
 class ColumnMask(Struct, frozen=True, omit_defaults=True):
-    """One of the two is set. This is kept in the checkpoint, so it holds a key's fingerprint and never the key."""
+    """A constant or a hash key for a masked column. It is stored, so it holds the key's fingerprint, never the key."""
 
     constant: str | None = None
     key: str | None = None
-
-
-def fingerprint(key: bytes) -> str:
-    return hmac.digest(key, b"\0", "sha256")[:8].hex()  # no value's text holds a NUL
-
-
-def masked(mask: ColumnMask, keys: MaskKeys, kind: Kind, decode: Decoder) -> tuple[Type, Decoder]:
-    """The codec that takes the place of a column's own."""
-    constant = msgspec.json.encode(mask.constant)
-
-    def hashed(text: bytes) -> bytes:
-        if (key := keys.get(mask.key or "")) is None:
-            raise FatalError("A `mask` has another key than the reader's.", "Give both the same, or restart `cdc run`.")
-        value = text_of(Raw(decode(text)), kind)
-        return constant if value is None else b'"%b"' % hmac.digest(key, value.encode(), "sha256").hex().encode()
-
-    return Type("label", "text"), hashed if mask.key else lambda _: constant
-
-
-# JOINED: What the settings alone decide: which tables are meant, and the names of topics, slot and publication.
-
-MAX_NAME_BYTES = 63
 
 
 class TableRules(Struct, frozen=True, omit_defaults=True):
@@ -75,6 +58,8 @@ class TableRules(Struct, frozen=True, omit_defaults=True):
 
 
 class Scope:
+    """One connector's settings, with the names and rules that follow from them."""
+
     def __init__(self, pipeline: str, connector: str, settings: PostgresSettings) -> None:
         self.settings = settings
         self.owner = f"Headrace pipeline {pipeline}, connector {connector}"
@@ -91,10 +76,13 @@ class Scope:
         self.documents = {
             name: document.topic or topic_name(*self._prefix, name) for name, document in settings.documents.items()
         }
+        # The tables that documents join, and the outbox, none of which `tables` need list.
+        self.other_tables = {name for document in settings.documents.values() for name in document.table_names()}
+        self.other_tables |= {settings.outbox.table} if settings.outbox else set()
         self.topic_prefix = topic_name(*self._prefix, "")
         self.outbox_topic = topic_name(*self._prefix, "_outbox")  # holds the rows that could not be sent
         secrets = (mask.hash for table in settings.tables for mask in table.mask.values() if mask.hash)
-        self.mask_keys = {fingerprint(key := secret.get_secret_value().encode()): key for secret in secrets}
+        self.mask_keys = {_fingerprint(key := secret.get_secret_value().encode()): key for secret in secrets}
 
     def entries(self, schema: str, table: str) -> list[int]:
         """The indexes in `tables` that match, one that names the table first."""
@@ -124,21 +112,12 @@ class Scope:
 
 def _mask(settings: MaskSettings) -> ColumnMask:
     return ColumnMask(
-        settings.constant, fingerprint(settings.hash.get_secret_value().encode()) if settings.hash else None
+        settings.constant, _fingerprint(settings.hash.get_secret_value().encode()) if settings.hash else None
     )
 
 
-# JOINED: Compares two versions of the settings: whether one would let through in clear what the other hides.
-# JOINED:
-# JOINED: What a version hides is stored as strings, so these forms must stay readable:
-# JOINED:
-# JOINED:     public.*.ssn                                               `exclude` or `mask`
-# JOINED:     public.users.* except ["id"]                               `columns`
-# JOINED:     public.*.* except ["id"] outside ["public.users"]          the same, where other entries come first
-# JOINED:     public.users.* except ["id"] in the document orders        a document's own `columns`
-
-_COLUMN = re.compile(rf"((?:{PART})\.(?:{PART}))\.({PART})(?: except (.*))?", re.ASCII | re.DOTALL)
-_IN_DOCUMENT = " in the document "
+def _fingerprint(key: bytes) -> str:
+    return hmac.digest(key, b"\0", "sha256")[:8].hex()  # no value's text holds a NUL
 
 
 @dataclass(frozen=True)
@@ -156,7 +135,8 @@ class _CapturedColumns:
         return self.listed is None or any(self.shows(name) for name in self.listed if name not in columns)
 
 
-def hidden(scope: Scope) -> frozenset[str]:
+def hidden_columns(scope: Scope) -> frozenset[str]:
+    """All that the settings keep out of Kafka, in the stored forms."""
     found, entries = set(), scope.settings.tables
     for index, entry in enumerate(entries):
         found |= {f"{entry.pattern}.{display(column)}" for column in entry.hidden}
@@ -175,8 +155,9 @@ def hidden(scope: Scope) -> frozenset[str]:
     return frozenset(found)
 
 
-def reveals(scope: Scope, others: Collection[str]) -> list[str]:
-    return sorted(each for each in set(others) - hidden(scope) if _is_revealed(scope, each))
+def revealed_columns(scope: Scope, others: Collection[str]) -> list[str]:
+    """Those of another version's `hidden_columns` that these settings might let through in clear."""
+    return sorted(each for each in set(others) - hidden_columns(scope) if _is_revealed(scope, each))
 
 
 def _is_revealed(scope: Scope, text: str) -> bool:
@@ -196,7 +177,7 @@ def _is_revealed(scope: Scope, text: str) -> bool:
 
 
 def _captures(scope: Scope, tables: TablePattern) -> Iterator[_CapturedColumns]:
-    """Of any table that the pattern matches."""
+    """Each way in which the settings capture any table that the pattern matches."""
     entries = scope.settings.tables
     for entry in (each for each in entries if each.pattern.overlaps(tables)):
         if name := entry.pattern.exact or tables.exact:

@@ -1,4 +1,4 @@
-"""Reads a table's rows by range and by key."""
+"""Reads a table's rows by range and by key: briefly, in bounded memory, and never in a migration's way."""
 
 import re
 import selectors
@@ -8,29 +8,33 @@ from functools import partial
 from typing import Any, TypeVar
 
 import psycopg
-from psycopg import errors, pq, sql
+from psycopg import errors, sql
 
 from cdc_postgres.catalog.hidden_columns import select_could_leak
 from cdc_postgres.catalog.tables import SourceTable
-from cdc_postgres.catalog.types import BUILT_IN_OPERATORS, PgType
-from cdc_postgres.connection import Connection, await_input, one_row, reason, results, transfer_encoding
+from cdc_postgres.connection import PgConnection, reason
 from cdc_postgres.identifiers import quote
 from cdc_postgres.replication.pgoutput import RelationColumn
 from cdc_postgres.rows import AmbiguousRow, Chunk, RowEncoder, Values, split_line
-
-# JOINED: How any SELECT of ours is run: briefly, in bounded memory, and never in a migration's way.
+from cdc_postgres.values import BUILT_IN_OPERATORS, PgType
 
 T = TypeVar("T")
+Cursor = list[bytes] | None  # Postgres's text for the last key read. None before the first row, and after the last.
 
+MAX_ROWS = 5000
+MAX_KEYS = 1000
+MAX_BYTES = 4 << 20
 _VALUE_OVERHEAD_BYTES = 40  # what Python keeps beside each value's text
+
 _COLUMNS = """
     SELECT attrelid, attnum, attname, atttypid, atttypmod
       FROM unnest(%s::text[]) WITH ORDINALITY t (name, place) JOIN pg_attribute ON attrelid = name::regclass
      WHERE attnum > 0 AND NOT attisdropped ORDER BY place, attnum
 """
+_ESTIMATE = "SELECT coalesce(sum(greatest(reltuples, 0)), 0)::int8 FROM pg_class WHERE oid = ANY(%s::oid[])"
 
 # How an input function says that no value has this text: an enum label since renamed, the regclass of a dropped table.
-NO_SUCH_VALUE = (
+_NO_SUCH_VALUE = (
     psycopg.DataError,
     errors.SyntaxError,
     errors.InvalidName,
@@ -43,188 +47,73 @@ NO_SUCH_VALUE = (
 )
 # These are about one table, and must not stop the reading of the others.
 TABLE_ERRORS = (
-    *NO_SUCH_VALUE,
+    *_NO_SUCH_VALUE,
     errors.QueryCanceled,
     psycopg.ProgrammingError,
     psycopg.IntegrityError,
     psycopg.NotSupportedError,
 )
 
+_needs_no_escape = re.compile(rb"[\w .:+-]*").fullmatch
 
-class TableLocked(Exception):
+
+class TableUnreadable(Exception):
+    """A table cannot be read just now."""
+
+
+class TableLocked(TableUnreadable):
     """A migration holds the table."""
 
 
-class TableAltered(Exception):
+class TableAltered(TableUnreadable):
     """The table is no longer as we know it, or no longer ours to read."""
 
 
 class _ByteLimitReached(Exception):
-    pass
-
-
-@contextmanager
-def locked(
-    connection: Connection, tables: Sequence[SourceTable], only: Sequence[RelationColumn] = ()
-) -> Iterator[None]:
-    """One snapshot of these tables. Locks first and never waits: behind a migration, we could cost it a deadlock.
-
-    Their columns must be as we know them: all of them, or `only` these of a single table.
-    """
-    tables = list({table.oid: table for table in tables}.values())
-    known = [(t.oid, a.number, a.name, a.type_oid, a.type_modifier) for t in tables for a in t.attributes]
-    lock = f"LOCK TABLE {', '.join(table.sql_name for table in tables)} IN ACCESS SHARE MODE NOWAIT"
-    try:
-        connection.execute(f"BEGIN ISOLATION LEVEL REPEATABLE READ; {lock}; SAVEPOINT locked".encode())
-        found = connection.execute(_COLUMNS, [[quote(table.schema, table.name) for table in tables]]).fetchall()
-        if not (all(_is_among(found, tables[0], column) for column in only) if only else found == known):
-            raise TableAltered("its columns have changed")
-        if any(select_could_leak(connection, table) for table in tables):
-            raise TableAltered("a generated column may now use a hidden one")
-        yield
-    except errors.LockNotAvailable:
-        raise TableLocked("a migration has it locked") from None
-    except TABLE_ERRORS as error:
-        raise TableAltered(reason(error)) from None
-    finally:
-        if not connection.broken:
-            connection.rollback()
-
-
-def is_locked(connection: Connection, table: SourceTable) -> bool:
-    try:
-        with suppress(TableAltered), locked(connection, [table]):
-            pass
-    except TableLocked:
-        return True
-    return False
-
-
-def _is_among(found: list[tuple[Any, ...]], table: SourceTable, column: RelationColumn) -> bool:
-    """By its number too, if we know that: a hidden column may have taken its name."""
-    attribute, wanted = table.attribute(column.name), [column.name, column.type_oid, column.type_modifier]
-    return any(
-        oid == table.oid and described == wanted and (attribute is None or attribute.number == number)
-        for oid, number, *described in found
-    )
-
-
-def copy_rows(connection: Connection, query: str, max_bytes: int) -> tuple[list[Values], bool]:
-    """Within `locked`: rows up to a limit, one at least, and whether those were all."""
-    return copy_as(split_line, connection, query, max_bytes)
-
-
-def copy_as(
-    parse: Callable[[memoryview], T], connection: Connection, query: str, max_bytes: int
-) -> tuple[list[T], bool]:
-    rows: list[T] = []
-    size = 0
-    command = f"COPY ({query}) TO STDOUT (ENCODING '{transfer_encoding(connection)}')"
-    try:
-        with connection.cursor() as cursor, cursor.copy(command.encode()):
-            overhead = _VALUE_OVERHEAD_BYTES * (cursor.pgresult.nfields if cursor.pgresult else 0)
-            for line in _lines(connection.pgconn):
-                if size >= max_bytes:
-                    raise _ByteLimitReached  # which cancels the query
-                rows.append(parse(line))
-                size += len(line) + overhead
-    except _ByteLimitReached:
-        connection.execute("ROLLBACK TO locked")
-        return rows, False
-    return rows, True
-
-
-def _lines(connection: pq.abc.PGconn) -> Iterator[memoryview]:
-    """Of the COPY that is under way. psycopg's own loop costs as much as decoding a row."""
-    with selectors.DefaultSelector() as readable:
-        readable.register(connection.socket, selectors.EVENT_READ)
-        while (copied := connection.get_copy_data(1))[0] >= 0:
-            if copied[0]:
-                yield copied[1]
-            else:
-                await_input(connection, readable)
-        ended = results(connection, readable)
-    for result in ended:
-        if result.status == pq.ExecStatus.FATAL_ERROR:
-            raise errors.error_from_result(result)
-
-
-# JOINED: Columns and values as our SELECTs spell them.
-
-_needs_no_escape = re.compile(rb"[\w .:+-]*").fullmatch
-
-
-def comparable(column: str, pg_type: PgType) -> str:
-    """A domain over an enum has no operators without the cast."""
-    return f"{column}::{pg_type.name}" if pg_type.output == "enum_out" else column
-
-
-def typed(value: str, table: SourceTable, column: str) -> str:
-    """As a column's type. A cast would break when that is renamed, and need a grant on its schema."""
-    return f"coalesce({value}, (NULL::{quote(table.schema, table.name)}).{quote(column)})"
-
-
-def literal(text: bytes) -> str:
-    if _needs_no_escape(text):
-        return f"'{text.decode()}'"
-    if b"\0" not in text:  # which is for Postgres to refuse
-        with suppress(UnicodeDecodeError):  # in a SQL_ASCII database
-            return sql.quote(text.decode())
-    return "E'" + "".join(f"\\x{byte:02x}" for byte in text) + "'"
-
-
-# JOINED: Reads a topic's rows beside the stream: by range, and by key.
-
-Cursor = list[bytes] | None  # Postgres's text for the last key read. None before the first row, and after the last.
-
-MAX_ROWS = 5000
-MAX_KEYS = 1000
-MAX_BYTES = 4 << 20
-
-_ESTIMATE = "SELECT coalesce(sum(greatest(reltuples, 0)), 0)::int8 FROM pg_class WHERE oid = ANY(%s::oid[])"
+    """Leaves a COPY early, which cancels its query."""
 
 
 class TableSelects:
-    """With `only`, the columns of `row_format`, it reads by key even where the table's other columns have changed."""
+    """The SELECTs of one table. With `only`, it reads those columns by key even if the others have changed."""
 
     def __init__(
-        self, connection: Connection, table: SourceTable, row_format: RowEncoder, only: Sequence[RelationColumn] = ()
+        self, connection: PgConnection, table: SourceTable, encoder: RowEncoder, only: Sequence[RelationColumn] = ()
     ) -> None:
         self.only = only
         self._connection = connection
         self._table = table
-        self._format = row_format
-        self._columns = ", ".join(f"t.{quote(name)}" for name in row_format.names)
-        self._order = ", ".join(f"t.{quote(name)}" for name in row_format.key_names)
+        self.encoder = encoder
+        self._columns = ", ".join(f"t.{quote(name)}" for name in encoder.names)
+        self._order = ", ".join(f"t.{quote(name)}" for name in encoder.key_names)
         self._filter = "true"
         self._key = [
             comparable(f"t.{quote(name)}", pg_type)
-            for name, pg_type in zip(row_format.key_names, row_format.key_types, strict=True)
+            for name, pg_type in zip(encoder.key_names, encoder.key_types, strict=True)
         ]
-        self._operators = [pg_type.operators for pg_type in row_format.key_types]
+        self._operators = [pg_type.operators for pg_type in encoder.key_types]
         self._limit = self._max_rows = MAX_ROWS
 
     def estimate(self, leaves: Sequence[int] | None) -> int:
         whole = self._table.leaves or [self._table.oid, *self._table.children]
-        return int(one_row(self._connection, _ESTIMATE, list(leaves or whole))[0])
+        return int(self._connection.one_row(_ESTIMATE, list(leaves or whole))[0])
 
     def after(self, cursor: Cursor, leaf: int | None, among: str = "true") -> tuple[list[Values], Cursor]:
         """The next rows in key order, of one partition or child if given, and the cursor past them."""
         return self._range(self._read_marked, lambda row: row, cursor, leaf, among)
 
     def chunk_after(self, cursor: Cursor, leaf: int | None) -> tuple[Chunk, Cursor]:
-        """The same for a refresh. The compiled decoder takes most lines straight to JSON."""
+        """The same for a snapshot. The compiled decoder takes most lines straight to JSON."""
         if self._table.children or self._table.document:  # a line is then not all that makes an event
             found, cursor = self.after(cursor, leaf)
-            return {self._format.key(row): row for row in found}, cursor
-        read = partial(copy_as, self._format.from_line, self._connection, max_bytes=MAX_BYTES)
+            return {self.encoder.key(row): row for row in found}, cursor
+        read = partial(copy_as, self.encoder.from_line, self._connection, max_bytes=MAX_BYTES)
         rows, cursor = self._range(read, lambda row: split_line(row[2]), cursor, leaf, "true")
         return {key: row for key, row, _ in rows}, cursor
 
     def by_keys(self, keys: Sequence[bytes]) -> dict[bytes, Values | None]:
         """The row of each key, or None where there is none. If they are many or large, only of the first ones."""
         keys = keys[:MAX_KEYS]
-        parsed = {number: texts for number, key in enumerate(keys) if (texts := self._format.parse_key(key))}
+        parsed = {number: texts for number, key in enumerate(keys) if (texts := self.encoder.parse_key(key))}
         try:
             return self._look_up(keys, parsed)
         except TableAltered:
@@ -251,7 +140,7 @@ class TableSelects:
             )
         last = whole and len(rows) < self._limit
         self._limit = min(self._max_rows, self._limit + self._limit // 4 + 1) if whole else max(1, len(rows) // 2)
-        return rows, None if last else self._format.key_values(values_of(rows[-1]))
+        return rows, None if last else self.encoder.key_values(values_of(rows[-1]))
 
     def _look_up(self, keys: Sequence[bytes], parsed: Mapping[int, list[bytes]]) -> dict[bytes, Values | None]:
         found: dict[bytes, Values] = {}
@@ -265,7 +154,7 @@ class TableSelects:
                 )
                 marked = self._mark_ambiguous([row[1:] for row in rows])
             # By the row's own bytes: Postgres takes 1.0 for 1.00, but in a topic those are two keys.
-            found = {self._format.key(row): row for row in marked}
+            found = {self.encoder.key(row): row for row in marked}
             keys = keys if whole else keys[: int(rows[-1][0] or 0) + 1]
         return {key: found.get(key) for key in keys}
 
@@ -280,17 +169,17 @@ class TableSelects:
         return self._mark_ambiguous(rows), whole
 
     def _mark_ambiguous(self, rows: list[Values]) -> list[Values]:
-        """In the snapshot that they were read in."""
+        """Marks the rows whose key a child table has too, in the transaction that read them."""
         if not (rows and self._table.children):
             return rows
-        listed, equal = self._listed(dict(enumerate(map(self._format.key_values, rows))))
+        listed, equal = self._listed(dict(enumerate(map(self.encoder.key_values, rows))))
         holders = f"SELECT count(*) FROM {self._table.sql_rows} t WHERE {equal} AND {self._filter}"
         shared, _ = copy_rows(self._connection, f"SELECT k.column1 FROM {listed} WHERE ({holders}) > 1", MAX_BYTES)
         numbers = {int(number or 0) for (number,) in shared}
         return [AmbiguousRow(row) if number in numbers else row for number, row in enumerate(rows)]
 
     def _readable(self, parsed: dict[int, list[bytes]]) -> dict[int, list[bytes]]:
-        """Without the keys that Postgres cannot read, and that no row can therefore have."""
+        """Leaves out the keys that Postgres cannot read, and that no row can therefore have."""
         for index in range(len(self._key)):
             texts = {key[index] for key in parsed.values()}
             if not texts or not self._refuses(index, map(literal, texts)):
@@ -305,7 +194,7 @@ class TableSelects:
         try:
             self._connection.execute(f"SELECT FROM (VALUES {listed}) k LIMIT 0".encode(), prepare=False)
         except TABLE_ERRORS as error:
-            return isinstance(error, NO_SUCH_VALUE)  # a row can outlast a grant, or a constraint added NOT VALID
+            return isinstance(error, _NO_SUCH_VALUE)  # a row can outlast a grant, or a constraint added NOT VALID
         return False
 
     def _read(self, query: str, extra: int = 0) -> tuple[list[Values], bool]:
@@ -325,11 +214,117 @@ class TableSelects:
 
     def _within(self, leaf: int) -> str:
         # A partition is read through its root, since a grant on that does not reach it. A child has no bounds.
-        bounds = one_row(self._connection, "SELECT pg_get_partition_constraintdef(%s::oid)", leaf)[0]
+        bounds = self._connection.one_row("SELECT pg_get_partition_constraintdef(%s::oid)", leaf)[0]
         return f"t.tableoid = {leaf} AND ({bounds or 'true'})"
 
     def _literals(self, texts: Sequence[bytes]) -> list[str]:
         return [self._typed(index, literal(text)) for index, text in enumerate(texts)]
 
     def _typed(self, index: int, value: str) -> str:
-        return typed(value, self._table, self._format.key_names[index])
+        return typed(value, self._table, self.encoder.key_names[index])
+
+
+@contextmanager
+def locked(
+    connection: PgConnection, tables: Sequence[SourceTable], only: Sequence[RelationColumn] = ()
+) -> Iterator[None]:
+    """A transaction that reads these tables. It locks first and never waits, or it could deadlock a migration.
+
+    Their columns must be as we know them: all of them, or `only` these of a single table.
+    """
+    tables = list({table.oid: table for table in tables}.values())
+    known = [(t.oid, a.number, a.name, a.type_oid, a.type_modifier) for t in tables for a in t.attributes]
+    lock = f"LOCK TABLE {', '.join(table.sql_name for table in tables)} IN ACCESS SHARE MODE NOWAIT"
+    try:
+        connection.execute(f"BEGIN ISOLATION LEVEL REPEATABLE READ; {lock}; SAVEPOINT locked".encode())
+        found = connection.execute(_COLUMNS, [[quote(table.schema, table.name) for table in tables]]).fetchall()
+        if not (all(_is_among(found, tables[0], column) for column in only) if only else found == known):
+            raise TableAltered("its columns have changed")
+        if any(select_could_leak(connection, table) for table in tables):
+            raise TableAltered("a generated column may now use a hidden one")
+        yield
+    except errors.LockNotAvailable:
+        raise TableLocked("a migration has it locked") from None
+    except TABLE_ERRORS as error:
+        raise TableAltered(reason(error)) from None
+    finally:
+        if not connection.broken:
+            connection.rollback()
+
+
+def is_locked(connection: PgConnection, table: SourceTable) -> bool:
+    try:
+        with suppress(TableAltered), locked(connection, [table]):
+            pass
+    except TableLocked:
+        return True
+    return False
+
+
+def _is_among(found: list[tuple[Any, ...]], table: SourceTable, column: RelationColumn) -> bool:
+    """Goes by the column's number too, if we know that: a hidden column may have taken its name."""
+    attribute, wanted = table.attribute(column.name), [column.name, column.type_oid, column.type_modifier]
+    return any(
+        oid == table.oid and described == wanted and (attribute is None or attribute.number == number)
+        for oid, number, *described in found
+    )
+
+
+def copy_rows(connection: PgConnection, query: str, max_bytes: int) -> tuple[list[Values], bool]:
+    """Within `locked`: rows up to a limit, one at least, and whether those were all."""
+    return copy_as(split_line, connection, query, max_bytes)
+
+
+def copy_as(
+    parse: Callable[[memoryview], T], connection: PgConnection, query: str, max_bytes: int
+) -> tuple[list[T], bool]:
+    rows: list[T] = []
+    size = 0
+    try:
+        with connection.cursor() as cursor, cursor.copy(copy_command(connection, query)):
+            overhead = _VALUE_OVERHEAD_BYTES * (cursor.pgresult.nfields if cursor.pgresult else 0)
+            for line in _lines(connection):
+                if size >= max_bytes:
+                    raise _ByteLimitReached
+                rows.append(parse(line))
+                size += len(line) + overhead
+    except _ByteLimitReached:
+        connection.execute("ROLLBACK TO locked")
+        return rows, False
+    return rows, True
+
+
+def copy_command(connection: PgConnection, query: str) -> bytes:
+    return f"COPY ({query}) TO STDOUT (ENCODING '{connection.transfer_encoding}')".encode()
+
+
+def _lines(connection: PgConnection) -> Iterator[memoryview]:
+    """The lines of the COPY that is under way. psycopg's own loop costs as much as decoding a row."""
+    with selectors.DefaultSelector() as readable:
+        pgconn = connection.pgconn
+        readable.register(pgconn.socket, selectors.EVENT_READ)
+        while (copied := pgconn.get_copy_data(1))[0] >= 0:
+            if copied[0]:
+                yield copied[1]
+            else:
+                connection.await_input(readable)
+        connection.await_results(readable)
+
+
+def comparable(column: str, pg_type: PgType) -> str:
+    """A column as SQL can compare it. A domain over an enum has no operators without the cast."""
+    return f"{column}::{pg_type.name}" if pg_type.output == "enum_out" else column
+
+
+def typed(value: str, table: SourceTable, column: str) -> str:
+    """Gives a value a column's type. A cast would break when the type is renamed, and need a grant on its schema."""
+    return f"coalesce({value}, (NULL::{quote(table.schema, table.name)}).{quote(column)})"
+
+
+def literal(text: bytes) -> str:
+    if _needs_no_escape(text):
+        return f"'{text.decode()}'"
+    if b"\0" not in text:  # which is for Postgres to refuse
+        with suppress(UnicodeDecodeError):  # in a SQL_ASCII database
+            return sql.quote(text.decode())
+    return "E'" + "".join(f"\\x{byte:02x}" for byte in text) + "'"

@@ -1,4 +1,4 @@
-"""What a pipeline file says under a connector of `type: postgres`."""
+"""What a pipeline file says under a connector of `type: postgres`, and the forms of URL that it may give."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -25,89 +25,10 @@ from cdc.topic_names import is_topic_name
 from cdc.view_settings import Where
 from cdc_postgres import identifiers
 
-# JOINED: Reads a database URL as applications keep it: libpq's own, or JDBC's, SQLAlchemy's or Prisma's spelling of on
+SHORTEST_MASK_KEY = 16
+MAX_TABLES = 200
 
-_SCHEME = re.compile(r"(jdbc:)?postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
-_QUERY = re.compile(r"(postgresql://(?:[^@/]*@)?[^?]*)\?(.*)", re.DOTALL)
-_SCHEMAS = ("schema", "currentSchema")
-# These tune the application's own pool or driver, and say nothing of which database or how safely.
-_IGNORED = re.compile(
-    r"connection_limit|(pool|socket)_timeout|(prepared_)?statement_cache_size|replication"
-    r"|(cancelSignal|connect|gssResponse|login|query|socket|sslResponse)Timeout|tcp(KeepAlive|NoDelay)"
-    r"|ApplicationName|assumeMinServerVersion|autosave|cleanupSavepoints|stringtype|readOnly(Mode)?"
-    r"|(adaptiveFetch|binaryTransfer|databaseMetadataCache|preparedStatementCache|reWriteBatchedInserts)[A-Za-z]*"
-    r"|defaultRowFetchSize|maxResultBuffer|preferQueryMode|prepareThreshold|escapeSyntaxCallMode"
-    r"|(receive|send|maxSend)BufferSize|logger(File|Level)|log(ServerErrorDetail|UnclosedConnections)"
-    r"|targetServerType|loadBalanceHosts|hostRecheckSeconds"  # the primary is used in any case
-)
-_JDBC_NAMES = {
-    "channelBinding": "channel_binding",
-    "gssEncMode": "gssencmode",
-    "requireAuth": "require_auth",
-    "sslNegotiation": "sslnegotiation",
-}
-_JAVA_CLASSES = ("sslfactory", "sslhostnameverifier", "socketFactory", "authenticationPluginClassName")
-
-
-def for_libpq(text: str) -> str:
-    url = re.sub(r"^jdbc:postgresql:(?!/)", "jdbc:postgresql://localhost/", text.strip())
-    if scheme := _SCHEME.match(url):
-        url = "postgresql://" + url[scheme.end() :]
-        if parts := _QUERY.fullmatch(url):
-            kept = "&".join(_parameters(parts[2], is_jdbc=bool(scheme[1])))
-            url = f"{parts[1]}?{kept}" if kept else parts[1]
-    if not _is_whole(_parsed(url)):
-        raise invalid(
-            "expected postgresql://user:password@host:port/database. Percent-encode any @ : / or %, or use `password`."
-        )
-    return url
-
-
-def _parameters(query: str, is_jdbc: bool) -> list[str]:
-    given = (query.replace("+", "%20") if is_jdbc else query).split("&")
-    kept: list[str] = []
-    for parameter in filter(None, given):
-        name, _, value = parameter.partition("=")
-        if name == "pgbouncer" and value != "false":
-            raise invalid("pgbouncer=true says that this is a pooler's address. Give that of Postgres itself.")
-        if name in _JAVA_CLASSES:
-            raise invalid(f"`{name}` names a Java class. Remove it, and use `sslmode`, `tls` or `aws_iam` instead.")
-        if name in _SCHEMAS and value != "public":
-            raise invalid(f"`{name}` in a URL is not followed. Remove it, and write each table as schema.table.")
-        if is_jdbc and name == "ssl" and value.lower() in ("", "true", "false"):
-            if value.lower() != "false":  # libpq would take it, and not verify the server as JDBC does
-                kept.insert(0, "sslmode=verify-full")
-        elif not (_IGNORED.fullmatch(name) or name in (*_SCHEMAS, "pgbouncer") or parameter == "gssEncMode=allow"):
-            kept.append(_JDBC_NAMES.get(name, name) + parameter.removeprefix(name))
-            if not _parsed(f"postgresql://?{kept[-1]}") and "@" not in query:  # or it may be part of a password
-                raise _unknown(name, after_password=any("pass" in each for each in kept[:-1]))
-    return kept
-
-
-def _unknown(name: str, after_password: bool) -> Exception:
-    if name == "password":
-        return invalid("the password cannot be read. Percent-encode any = or %, or use `password`.")
-    if after_password:
-        return invalid("Postgres's client lacks a parameter after the password. Remove it, or percent-encode any &.")
-    return invalid(f"Postgres's client has no parameter `{name}`, or cannot read its value. Remove it.")
-
-
-def _parsed(url: str) -> dict[str, Any]:
-    try:
-        return conninfo_to_dict(url)
-    except psycopg.ProgrammingError:  # its text may quote the password
-        return {}
-
-
-def _is_whole(parts: dict[str, Any]) -> bool:
-    # A stray @ or / leaves part of the password in the host, port or database, which messages show.
-    misplaced = "@" in f"{parts.get('host')}{parts.get('dbname')}"
-    hosts = [host for host in str(parts.get("host", "")).split(",") if host and not host.startswith("/")]
-    has_ports = re.fullmatch(r"[\d,]*", str(parts.get("port", "")))
-    return bool(parts and not misplaced and all(map(is_host, hosts)) and has_ports)
-
-
-# JOINED: Names of tables and topics, as settings hold them.
+_REGION_IN_HOST = re.compile(r"\.([a-z]{2,4}(?:-[a-z]+)+-\d+)\.(?:rds\.)?amazonaws\.com")
 
 
 def _table(name: object) -> tuple[str, str]:
@@ -123,138 +44,21 @@ def _topic(name: str) -> str:
     return name
 
 
-TableName = Annotated[tuple[str, str], PlainValidator(_table), WithJsonSchema(TEXT)]
-TopicName = Annotated[str, AfterValidator(_topic)]
-
-
-# JOINED: What a pipeline file says under `documents:`.
-
-MAX_TABLES = 200
-
-
 def _join(value: object) -> object:
     if not isinstance(value, dict | str) or not value:
         raise invalid("expected pairs of columns, such as {customer_id: id}, or a foreign key's column or name.")
     return value
 
 
+TableName = Annotated[tuple[str, str], PlainValidator(_table), WithJsonSchema(TEXT)]
+TopicName = Annotated[str, AfterValidator(_topic)]
 # The outer table's columns with the inner one's, or the column or name of a foreign key.
 Join = Annotated[Mapping[str, str] | str, BeforeValidator(_join)]
 
 
-class ThroughSettings(Settings):
-    table: TableName = Field(description="The link table. It needs no key.")
-    join: Join | None = Field(None, description="The join into it, written as an embed's is.")
-
-
-class PartSettings(Settings):
-    table: TableName = Field(description="One table, spelt as in `tables`. It needs a key.")
-    columns: ColumnNames = Field(
-        (), description="The columns to hold. All, if left out. A document always holds its key."
-    )
-    where: Where = Field(
-        (),
-        description="[Conditions](../guides/shaping.md#where) on the table's rows, which Postgres evaluates. A "
-        "document that stops matching is deleted.",
-    )
-    embed: Mapping[str, "EmbedSettings"] = Field(
-        {}, description="Embeds by field name, nested to any depth, with up to 200 tables in all."
-    )
-
-    def table_names(self) -> Iterator[tuple[str, str]]:
-        yield self.table
-        for embed in self.embed.values():
-            yield from [embed.through.table] if embed.through else []
-            yield from embed.table_names()
-
-
-_Through = Annotated[
-    ThroughSettings,
-    BeforeValidator(lambda value: value if isinstance(value, dict) else {"table": value}),
-    AlsoWritten(TEXT),
-]
-
-
-class EmbedSettings(PartSettings):
-    join: Join | None = Field(
-        None,
-        description="`{outer column: embedded column, ...}`, which needs no foreign key. Or a foreign key's column or"
-        " name. If left out, the one foreign key.",
-    )
-    through: _Through | None = Field(
-        None,
-        description="A link table. The embed's own `join` then leads out of it, and `where` and `order_by` may name "
-        "its columns. If left out, the one table that refers to both.",
-    )
-    order_by: ColumnNames = Field(
-        (),
-        description="Columns, each with `desc` if wanted. The table's key breaks ties, so an array's order is fixed.",
-    )
-
-    @property
-    def order(self) -> list[tuple[str, bool]]:
-        """Each column, and whether it descends."""
-        terms = (term.strip() for listed in self.order_by for term in listed.split(","))
-        matches = (re.fullmatch(r"(-?)(.*?)(?:\s+(asc|desc))?", term, re.IGNORECASE | re.DOTALL) for term in terms)
-        return [(match[2], bool(match[1]) or (match[3] or "").lower() == "desc") for match in matches if match]
-
-
-class DocumentSettings(PartSettings):
-    topic: TopicName | None = Field(None, description="If left out, `<pipeline>.<connector>.<name>`.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _has_no_order(cls, data: object) -> object:
-        if isinstance(data, dict) and "order_by" in data:
-            raise invalid("documents have no order among themselves. It belongs on an embed.", "order_by")
-        return data
-
-    @model_validator(mode="after")
-    def _within_limit(self) -> Self:
-        if sum(1 for _ in self.table_names()) > MAX_TABLES:
-            raise invalid(f"a document can join at most {MAX_TABLES} tables.", "embed")
-        return self
-
-
-# JOINED: What a pipeline file says under `outbox:`.
-
-
-class OutboxSettings(Settings):
-    """All but `table`, `topic_prefix` and `existing_rows` name a column."""
-
-    table: TableName = Field(description="The outbox. It needs a primary key.")
-    topic_prefix: TopicName = Field(
-        description="Each row's topic must start with this. It cannot lie within `<pipeline>.<connector>.`."
-    )
-    existing_rows: Literal["send", "skip"] | None = Field(
-        None,
-        description="What [the first start](../guides/outbox.md#the-start) does with the rows that the table already "
-        "holds. Required if it holds any then.",
-    )
-    topic: str = Field("topic", description="The column with the topic's whole name.")
-    key: str = Field("key", description="The column with the message's key. Messages with a NULL key have no order.")
-    payload: str = Field(
-        "payload",
-        description="The column with its value: JSON as JSON, `bytea` as its bytes, anything else as text. NULL is a "
-        "tombstone.",
-    )
-    headers: str | None = Field(None, description="A column with a JSON object of headers.")
-
-    @property
-    def columns(self) -> dict[str, str]:
-        """By the key that names each."""
-        named = {"topic": self.topic, "key": self.key, "payload": self.payload, "headers": self.headers}
-        return {role: column for role, column in named.items() if column is not None}
-
-
-# JOINED: What a pipeline file says under a connector of `type: postgres`.
-
-SHORTEST_MASK_KEY = 16
-
-_REGION_IN_HOST = re.compile(r"\.([a-z]{2,4}(?:-[a-z]+)+-\d+)\.(?:rds\.)?amazonaws\.com")
-
-
 class MaskSettings(Settings):
+    """How a column's values are replaced before they reach Kafka."""
+
     hash: SecretStr | None = Field(
         None, description="A secret of 16 characters or more, with which each value is hashed."
     )
@@ -262,7 +66,7 @@ class MaskSettings(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _one_way(cls, data: object) -> object:
+    def _hash_or_constant(cls, data: object) -> object:
         if not isinstance(data, dict) or len(data) != 1 or None in data.values():
             raise invalid('expected either {hash: "${MASK_KEY}"} or {constant: "***"}.')
         return data
@@ -276,6 +80,8 @@ class MaskSettings(Settings):
 
 
 class TableSettings(Settings):
+    """One entry of `tables`: a table or a wildcard, and what to capture of it."""
+
     name: str = Field(description="[A name or a wildcard](configuration.md#table-names).")
     exclude: ColumnNames = Field(
         (),
@@ -326,7 +132,117 @@ class TableSettings(Settings):
         return self
 
 
-_Table = Annotated[
+class ThroughSettings(Settings):
+    """The link table of a many-to-many embed."""
+
+    table: TableName = Field(description="The link table. It needs no key.")
+    join: Join | None = Field(None, description="The join into it, written as an embed's is.")
+
+
+class PartSettings(Settings):
+    """What a document and an embed both have: a table, its columns, a filter and embeds."""
+
+    table: TableName = Field(description="One table, spelt as in `tables`. It needs a key.")
+    columns: ColumnNames = Field(
+        (), description="The columns to hold. All, if left out. A document always holds its key."
+    )
+    where: Where = Field(
+        (),
+        description="[Conditions](../guides/shaping.md#where) on the table's rows, which Postgres evaluates. A "
+        "document that stops matching is deleted.",
+    )
+    embed: Mapping[str, "EmbedSettings"] = Field(
+        {}, description="Embeds by field name, nested to any depth, with up to 200 tables in all."
+    )
+
+    def table_names(self) -> Iterator[tuple[str, str]]:
+        yield self.table
+        for embed in self.embed.values():
+            yield from [embed.through.table] if embed.through else []
+            yield from embed.table_names()
+
+
+_Through = Annotated[
+    ThroughSettings,
+    BeforeValidator(lambda value: value if isinstance(value, dict) else {"table": value}),
+    AlsoWritten(TEXT),
+]
+
+
+class EmbedSettings(PartSettings):
+    """Related rows that are nested in a document."""
+
+    join: Join | None = Field(
+        None,
+        description="`{outer column: embedded column, ...}`, which needs no foreign key. Or a foreign key's column or"
+        " name. If left out, the one foreign key.",
+    )
+    through: _Through | None = Field(
+        None,
+        description="A link table. The embed's own `join` then leads out of it, and `where` and `order_by` may name "
+        "its columns. If left out, the one table that refers to both.",
+    )
+    order_by: ColumnNames = Field(
+        (),
+        description="Columns, each with `desc` if wanted. The table's key breaks ties, so an array's order is fixed.",
+    )
+
+    @property
+    def order(self) -> list[tuple[str, bool]]:
+        """Each column, and whether it descends."""
+        terms = (term.strip() for listed in self.order_by for term in listed.split(","))
+        matches = (re.fullmatch(r"(-?)(.*?)(?:\s+(asc|desc))?", term, re.IGNORECASE | re.DOTALL) for term in terms)
+        return [(match[2], bool(match[1]) or (match[3] or "").lower() == "desc") for match in matches if match]
+
+
+class DocumentSettings(PartSettings):
+    """A table's rows, each with its related rows nested in it."""
+
+    topic: TopicName | None = Field(None, description="If left out, `<pipeline>.<connector>.<name>`.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_order(cls, data: object) -> object:
+        if isinstance(data, dict) and "order_by" in data:
+            raise invalid("documents have no order among themselves. It belongs on an embed.", "order_by")
+        return data
+
+    @model_validator(mode="after")
+    def _within_limit(self) -> Self:
+        if sum(1 for _ in self.table_names()) > MAX_TABLES:
+            raise invalid(f"a document can join at most {MAX_TABLES} tables.", "embed")
+        return self
+
+
+class OutboxSettings(Settings):
+    """A table whose inserts become messages. All but `table`, `topic_prefix` and `existing_rows` name a column."""
+
+    table: TableName = Field(description="The outbox. It needs a primary key.")
+    topic_prefix: TopicName = Field(
+        description="Each row's topic must start with this. It cannot lie within `<pipeline>.<connector>.`."
+    )
+    existing_rows: Literal["send", "skip"] | None = Field(
+        None,
+        description="What [the first start](../guides/outbox.md#the-start) does with the rows that the table already "
+        "holds. Required if it holds any then.",
+    )
+    topic: str = Field("topic", description="The column with the topic's whole name.")
+    key: str = Field("key", description="The column with the message's key. Messages with a NULL key have no order.")
+    payload: str = Field(
+        "payload",
+        description="The column with its value: JSON as JSON, `bytea` as its bytes, anything else as text. NULL is a "
+        "tombstone.",
+    )
+    headers: str | None = Field(None, description="A column with a JSON object of headers.")
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """By the key that names each."""
+        named = {"topic": self.topic, "key": self.key, "payload": self.payload, "headers": self.headers}
+        return {role: column for role, column in named.items() if column is not None}
+
+
+_TableEntry = Annotated[
     TableSettings,
     BeforeValidator(lambda value: value if isinstance(value, dict) else {"name": value}),
     AlsoWritten(TEXT),
@@ -334,6 +250,8 @@ _Table = Annotated[
 
 
 class PostgresSettings(ConnectorSettings):
+    """A Postgres database, and what to capture from it."""
+
     url: SecretStr = Field(
         description="A libpq URL or `key=value` string, or [an application's URL](../guides/postgres.md#the-url). It "
         "may list several hosts, of which the primary is used. It must lead to Postgres itself, not to a pooler."
@@ -348,7 +266,7 @@ class PostgresSettings(ConnectorSettings):
         description="Logs in to [Amazon RDS or Aurora](../guides/postgres.md#amazon-rds-and-aurora) with IAM tokens.",
     )
     tls: TlsSettings | None = Field(None, description="Turns [TLS](../operations/security.md#tls) on, even as `{}`.")
-    tables: list[_Table] = Field(
+    tables: list[_TableEntry] = Field(
         [],
         min_length=1,
         description="The tables to capture: names, wildcards or entries. A connector needs this, `documents` or "
@@ -387,8 +305,8 @@ class PostgresSettings(ConnectorSettings):
 
     @field_validator("url")
     @classmethod
-    def _readable(cls, url: SecretStr) -> SecretStr:
-        return SecretStr(for_libpq(url.get_secret_value()))
+    def _url_for_libpq(cls, url: SecretStr) -> SecretStr:
+        return SecretStr(_libpq_url(url.get_secret_value()))
 
     @field_validator("slot")
     @classmethod
@@ -414,7 +332,7 @@ class PostgresSettings(ConnectorSettings):
         return self
 
     @model_validator(mode="after")
-    def _can_take_a_token(self) -> Self:
+    def _url_fits_iam(self) -> Self:
         if not self.aws_iam:
             return self
         parts = conninfo_to_dict(self.url.get_secret_value())
@@ -438,3 +356,84 @@ class PostgresSettings(ConnectorSettings):
                 raise invalid(f"{table.name} is listed twice.", "tables", index)
             seen.add(table.pattern.exact)
         return self
+
+
+_SCHEME = re.compile(r"(jdbc:)?postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
+_QUERY = re.compile(r"(postgresql://(?:[^@/]*@)?[^?]*)\?(.*)", re.DOTALL)
+_SCHEMAS = ("schema", "currentSchema")
+# These tune the application's own pool or driver, and say nothing of which database or how safely.
+_IGNORED = re.compile(
+    r"connection_limit|(pool|socket)_timeout|(prepared_)?statement_cache_size|replication"
+    r"|(cancelSignal|connect|gssResponse|login|query|socket|sslResponse)Timeout|tcp(KeepAlive|NoDelay)"
+    r"|ApplicationName|assumeMinServerVersion|autosave|cleanupSavepoints|stringtype|readOnly(Mode)?"
+    r"|(adaptiveFetch|binaryTransfer|databaseMetadataCache|preparedStatementCache|reWriteBatchedInserts)[A-Za-z]*"
+    r"|defaultRowFetchSize|maxResultBuffer|preferQueryMode|prepareThreshold|escapeSyntaxCallMode"
+    r"|(receive|send|maxSend)BufferSize|logger(File|Level)|log(ServerErrorDetail|UnclosedConnections)"
+    r"|targetServerType|loadBalanceHosts|hostRecheckSeconds"  # the primary is used in any case
+)
+_JDBC_NAMES = {
+    "channelBinding": "channel_binding",
+    "gssEncMode": "gssencmode",
+    "requireAuth": "require_auth",
+    "sslNegotiation": "sslnegotiation",
+}
+_JAVA_CLASSES = ("sslfactory", "sslhostnameverifier", "socketFactory", "authenticationPluginClassName")
+
+
+def _libpq_url(text: str) -> str:
+    """Reads a URL as applications keep it: libpq's own, or JDBC's, SQLAlchemy's or Prisma's spelling of one."""
+    url = re.sub(r"^jdbc:postgresql:(?!/)", "jdbc:postgresql://localhost/", text.strip())
+    if scheme := _SCHEME.match(url):
+        url = "postgresql://" + url[scheme.end() :]
+        if parts := _QUERY.fullmatch(url):
+            kept = "&".join(_parameters(parts[2], is_jdbc=bool(scheme[1])))
+            url = f"{parts[1]}?{kept}" if kept else parts[1]
+    if not _is_well_formed(_parsed(url)):
+        raise invalid(
+            "expected postgresql://user:password@host:port/database. Percent-encode any @ : / or %, or use `password`."
+        )
+    return url
+
+
+def _parameters(query: str, is_jdbc: bool) -> list[str]:
+    given = (query.replace("+", "%20") if is_jdbc else query).split("&")
+    kept: list[str] = []
+    for parameter in filter(None, given):
+        name, _, value = parameter.partition("=")
+        if name == "pgbouncer" and value != "false":
+            raise invalid("pgbouncer=true says that this is a pooler's address. Give that of Postgres itself.")
+        if name in _JAVA_CLASSES:
+            raise invalid(f"`{name}` names a Java class. Remove it, and use `sslmode`, `tls` or `aws_iam` instead.")
+        if name in _SCHEMAS and value != "public":
+            raise invalid(f"`{name}` in a URL is not followed. Remove it, and write each table as schema.table.")
+        if is_jdbc and name == "ssl" and value.lower() in ("", "true", "false"):
+            if value.lower() != "false":  # libpq would take it, and not verify the server as JDBC does
+                kept.insert(0, "sslmode=verify-full")
+        elif not (_IGNORED.fullmatch(name) or name in (*_SCHEMAS, "pgbouncer") or parameter == "gssEncMode=allow"):
+            kept.append(_JDBC_NAMES.get(name, name) + parameter.removeprefix(name))
+            if not _parsed(f"postgresql://?{kept[-1]}") and "@" not in query:  # or it may be part of a password
+                raise _unknown(name, after_password=any("pass" in each for each in kept[:-1]))
+    return kept
+
+
+def _unknown(name: str, after_password: bool) -> Exception:
+    if name == "password":
+        return invalid("the password cannot be read. Percent-encode any = or %, or use `password`.")
+    if after_password:
+        return invalid("Postgres's client lacks a parameter after the password. Remove it, or percent-encode any &.")
+    return invalid(f"Postgres's client has no parameter `{name}`, or cannot read its value. Remove it.")
+
+
+def _parsed(url: str) -> dict[str, Any]:
+    try:
+        return conninfo_to_dict(url)
+    except psycopg.ProgrammingError:  # its text may quote the password
+        return {}
+
+
+def _is_well_formed(parts: dict[str, Any]) -> bool:
+    # A stray @ or / leaves part of the password in the host, port or database, which messages show.
+    misplaced = "@" in f"{parts.get('host')}{parts.get('dbname')}"
+    hosts = [host for host in str(parts.get("host", "")).split(",") if host and not host.startswith("/")]
+    has_ports = re.fullmatch(r"[\d,]*", str(parts.get("port", "")))
+    return bool(parts and not misplaced and all(map(is_host, hosts)) and has_ports)

@@ -1,26 +1,37 @@
-"""Chooses the tables and columns that `cdc init` lists."""
+"""Chooses the tables and columns that `cdc init` lists, and leaves out those whose names sound like secrets.
+
+A name is read as lower-case words joined by `_`, so `apiKey`, `API-KEY` and `api_key` are alike. In the patterns, a
+space stands for a `_` that may be missing, as in `apikey`.
+"""
 
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from cdc import ConfigError, FatalError, Finding
+from cdc import ConfigError
 from cdc.topic_names import collision_key
-from cdc_postgres.catalog.admission import CatalogScan
-from cdc_postgres.catalog.documents import JoinPath, JoinStep
-from cdc_postgres.catalog.eligibility import TableNeeds
+from cdc_postgres.catalog.eligibility import CatalogScan, TableNeeds
 from cdc_postgres.catalog.tables import Ineligible, PgRelation, SourceTable
-from cdc_postgres.check import check
-from cdc_postgres.connection import Connection
+from cdc_postgres.connection import PgConnection
 from cdc_postgres.identifiers import display
 from cdc_postgres.scope import Scope, TableRules
 
-# JOINED: Tells by their names which columns and tables hold credentials, or numbers that identify a person or an accou
-# JOINED:
-# JOINED: A name is read as lower-case words joined by `_`, so `apiKey`, `API-KEY` and `api_key` are alike. In the patt
-# JOINED: space stands for a `_` that may be missing, as in `apikey`.
+_ORIGINS = """
+    SELECT c.oid, relispartition, relrowsecurity, (
+               SELECT min(extname::text) FROM pg_depend JOIN pg_extension e ON e.oid = refobjid
+                WHERE deptype = 'e' AND (classid, objid) IN (('pg_class'::regclass, c.oid),
+                                                             ('pg_namespace'::regclass, relnamespace)))
+      FROM pg_class c WHERE c.oid = ANY(%s::oid[])
+"""
+_REFERENCES = """
+    SELECT conrelid, own, relname, attname, format_type(atttypid, atttypmod)
+      FROM pg_constraint CROSS JOIN unnest(conkey, confkey) pair (own, other)
+      JOIN pg_class c ON c.oid = confrelid JOIN pg_attribute ON (attrelid, attnum) = (confrelid, other)
+     WHERE contype = 'f' AND conrelid = ANY(%s::oid[])
+"""
+_HOW_TO_CAPTURE = "To capture it all the same, name it: cdc init --force --table '*.*' --table NAME"
 
 
 def _words(*patterns: str) -> re.Pattern[str]:
@@ -84,52 +95,10 @@ _NUMBER = re.compile(r"(smallint|integer|bigint|numeric)\b")
 _NEVER_SECRET = re.compile(r"(boolean|date|time|timestamp|interval|real|double|money)\b")
 
 
-def is_secret_column(table: str, column: str, declared: str) -> bool:
-    """`declared` is its type, as SQL spells that."""
-    if _NEVER_SECRET.match(declared):
-        return False
-    name = _as_words(column)
-    if name.endswith(("session_id", "sessionid")) and declared == "uuid":
-        return False  # a cookie's value is text, and this refers to a row
-    patterns = [_SECRET_TEXT_OR_NUMBER] if _NUMBER.match(declared) else [_SECRET_TEXT_OR_NUMBER, _SECRET_TEXT]
-    if _GENERIC.search(name):
-        owner = _as_words(table).removesuffix("s").removesuffix("_key" if name == "key" else "")
-        name = f"{owner}_{name}"
-        return any(match.end() >= len(owner) for each in patterns for match in each.finditer(name))
-    ends = (match.end() for each in patterns for match in each.finditer(name))
-    return any(not _ABOUT.search(name, end) for end in ends)
-
-
-def is_secret_table(table: str) -> bool:
-    return bool(_SECRET_TABLE.search(_as_words(table)))
-
-
-def _as_words(name: str) -> str:
-    letters = "".join(each for each in unicodedata.normalize("NFKD", name) if not unicodedata.combining(each))
-    parted = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?<=\d)(?=\D)|(?<=\D)(?=\d)", "_", letters)
-    return "_".join(re.findall(r"[^\W_]+", parted.lower()))
-
-
-# JOINED: Chooses each table's entry in `tables`, or says why it can have none.
-
-_ORIGINS = """
-    SELECT c.oid, relispartition, relrowsecurity, (
-               SELECT min(extname::text) FROM pg_depend JOIN pg_extension e ON e.oid = refobjid
-                WHERE deptype = 'e' AND (classid, objid) IN (('pg_class'::regclass, c.oid),
-                                                             ('pg_namespace'::regclass, relnamespace)))
-      FROM pg_class c WHERE c.oid = ANY(%s::oid[])
-"""
-_REFERENCES = """
-    SELECT conrelid, own, relname, attname, format_type(atttypid, atttypmod)
-      FROM pg_constraint CROSS JOIN unnest(conkey, confkey) pair (own, other)
-      JOIN pg_class c ON c.oid = confrelid JOIN pg_attribute ON (attrelid, attnum) = (confrelid, other)
-     WHERE contype = 'f' AND conrelid = ANY(%s::oid[])
-"""
-_HOW_TO_CAPTURE = "To capture it all the same, name it: cdc init --force --table '*.*' --table NAME"
-
-
 @dataclass
 class CandidateTable:
+    """A table with the entry that `cdc init` would write for it, or with the reason why it is left out."""
+
     relation: PgRelation
     table: SourceTable | None = None  # None if no entry could capture it
     options: dict[str, object] = field(default_factory=dict)
@@ -170,19 +139,19 @@ class TopicChooser:
         return {} if topic == default else {"topic": topic}
 
 
-def find_candidates(admission: CatalogScan, topics: TopicChooser) -> list[CandidateTable]:
+def find_candidates(scan: CatalogScan, topics: TopicChooser) -> list[CandidateTable]:
     """All that the settings' names and wildcards mean. A partition is its parent's, unless it is named."""
-    scope = admission.scope
-    meant = {oid: (schema, name) for oid, schema, name, _ in admission.names if scope.entries(schema, name)}
-    _require_matches(admission)
+    scope = scan.scope
+    meant = {oid: (schema, name) for oid, schema, name, _ in scan.names if scope.entries(schema, name)}
+    _require_matches(scan)
     origins = {
         oid: (row_security, extension)
-        for oid, partition, row_security, extension in admission.connection.execute(_ORIGINS, [list(meant)])
+        for oid, partition, row_security, extension in scan.connection.execute(_ORIGINS, [list(meant)])
         if not partition or meant[oid] in scope.named
     }
-    referring = _referring_to_secrets(admission.connection, origins)
+    referring = _referring_to_secrets(scan.connection, origins)
     candidates = []
-    for relation in admission.load(origins):
+    for relation in scan.load(origins):
         row_security, extension = origins[relation.oid]
         named = meant[relation.oid] in scope.named
         if extension and not named:
@@ -194,11 +163,46 @@ def find_candidates(admission: CatalogScan, topics: TopicChooser) -> list[Candid
             candidates.append(CandidateTable(relation, problem=problem, notes=[_HOW_TO_CAPTURE], sensitive=True))
         elif rules := scope.rules(*meant[relation.oid]):
             secrets = _secret_columns(relation, referring[relation.oid])
-            candidates.append(_candidate(admission, relation, rules, topics, secrets))
+            candidates.append(_candidate(scan, relation, rules, topics, secrets))
     return candidates
 
 
-def _referring_to_secrets(connection: Connection, oids: Collection[int]) -> dict[int, set[int]]:
+def _require_matches(scan: CatalogScan) -> None:
+    for index, entry in enumerate(scan.scope.settings.tables):
+        if entry.name != "*.*" and not any(entry.pattern.matches(*name) for name in scan.oids):
+            if entry.pattern.exact:
+                finding = scan.no_table(entry.pattern.exact, ("tables", index))
+                raise ConfigError(finding.problem, finding.remedy)
+            raise ConfigError(f"No table matches {entry.name}.", "With no schema, a wildcard means only `public`.")
+
+
+def _candidate(
+    scan: CatalogScan, relation: PgRelation, rules: TableRules, topics: TopicChooser, secrets: list[str]
+) -> CandidateTable:
+    names = {each.number: each.name for each in relation.attributes}
+    admitted, refusals = [], []
+    for key in [(), *(tuple(names[number] for number in index.columns) for index in relation.unique)]:
+        try:
+            table, fixes = scan.admit(relation, TableRules(rules.topic, key=key), TableNeeds())
+        except Ineligible as error:
+            refusals.append(error)
+            continue
+        if hidden := [name for name in table.key if name in secrets]:
+            remedy = "A key is in every event. If it is none, list the table yourself."
+            refusals.append(Ineligible(f"has the key {hidden[0]}, which sounds like a secret.", remedy))
+        else:
+            admitted.append((key, table, fixes))
+    if not admitted:
+        advice = refusals[0].remedy.split("\n") if relation.is_table else []
+        return CandidateTable(relation, problem=f"{relation.label} {refusals[0].problem}", notes=advice)
+    key, table, fixes = min(admitted, key=lambda each: len(each[2]))
+    options: dict[str, object] = {"key": key} if key else {}
+    notes = ["What is excluded sounds like a secret, and never reaches Kafka."] if secrets else []
+    only_rights = not any(fix.sql.startswith("ALTER TABLE") for fix in fixes)
+    return CandidateTable(relation, table, options | topics.option(rules.topic), "", notes, only_rights, secrets)
+
+
+def _referring_to_secrets(connection: PgConnection, oids: Collection[int]) -> dict[int, set[int]]:
     """The numbers of each table's columns that hold another table's secret, by a foreign key."""
     found = defaultdict(set)
     for oid, number, *referred in connection.execute(_REFERENCES, [list(oids)]):
@@ -215,100 +219,27 @@ def _secret_columns(relation: PgRelation, referring: set[int]) -> list[str]:
     return [each.name for each in relation.attributes if each.number in numbers]
 
 
-def _require_matches(admission: CatalogScan) -> None:
-    for index, entry in enumerate(admission.scope.settings.tables):
-        if entry.name != "*.*" and not any(entry.pattern.matches(*name) for name in admission.oids):
-            if entry.pattern.exact:
-                finding = admission.no_table(entry.pattern.exact, ("tables", index))
-                raise ConfigError(finding.problem, finding.remedy)
-            raise ConfigError(f"No table matches {entry.name}.", "With no schema, a wildcard means only `public`.")
+def is_secret_column(table: str, column: str, declared: str) -> bool:
+    """Whether a column sounds like a credential, or a number that identifies someone. `declared` is its SQL type."""
+    if _NEVER_SECRET.match(declared):
+        return False
+    name = _as_words(column)
+    if name.endswith(("session_id", "sessionid")) and declared == "uuid":
+        return False  # a cookie's value is text, and this refers to a row
+    patterns = [_SECRET_TEXT_OR_NUMBER] if _NUMBER.match(declared) else [_SECRET_TEXT_OR_NUMBER, _SECRET_TEXT]
+    if _GENERIC.search(name):
+        owner = _as_words(table).removesuffix("s").removesuffix("_key" if name == "key" else "")
+        name = f"{owner}_{name}"
+        return any(match.end() >= len(owner) for each in patterns for match in each.finditer(name))
+    ends = (match.end() for each in patterns for match in each.finditer(name))
+    return any(not _ABOUT.search(name, end) for end in ends)
 
 
-def _candidate(
-    admission: CatalogScan, relation: PgRelation, rules: TableRules, topics: TopicChooser, secrets: list[str]
-) -> CandidateTable:
-    names = {each.number: each.name for each in relation.attributes}
-    admitted, refusals = [], []
-    for key in [(), *(tuple(names[number] for number in index.columns) for index in relation.unique)]:
-        try:
-            table, needs = admission.admit(relation, TableRules(rules.topic, key=key), TableNeeds())
-        except Ineligible as refusal:
-            refusals.append(refusal)
-            continue
-        if hidden := [name for name in table.key if name in secrets]:
-            remedy = "A key is in every event. If it is none, list the table yourself."
-            refusals.append(Ineligible(f"has the key {hidden[0]}, which sounds like a secret.", remedy))
-        else:
-            admitted.append((key, table, needs))
-    if not admitted:
-        return CandidateTable(
-            relation, problem=f"{relation.label} {refusals[0].problem}", notes=_advice(relation, refusals)
-        )
-    key, table, needs = min(admitted, key=lambda each: len(each[2]))
-    options: dict[str, object] = {"key": key} if key else {}
-    notes = ["What is excluded sounds like a secret, and never reaches Kafka."] if secrets else []
-    only_rights = not any(need.sql.startswith("ALTER TABLE") for need in needs)
-    return CandidateTable(relation, table, options | topics.option(rules.topic), "", notes, only_rights, secrets)
+def is_secret_table(table: str) -> bool:
+    return bool(_SECRET_TABLE.search(_as_words(table)))
 
 
-def _advice(relation: PgRelation, refusals: list[Ineligible]) -> list[str]:
-    return refusals[0].remedy.split("\n") if relation.is_table else []
-
-
-# JOINED: Puts tables and embeds through `check` itself, so that what is suggested and what is accepted cannot differ.
-
-ScopeWith = Callable[[Mapping[str, object]], Scope]  # the pipeline's, with these settings
-
-
-@dataclass(frozen=True)
-class TrialFindings:
-    server: list[Finding]
-    tables: Mapping[int, list[Finding]]  # by oid
-    embeds: Mapping[JoinPath, list[Finding]]
-
-
-def try_out(
-    scope_with: ScopeWith,
-    tables: Sequence[CandidateTable],
-    routes: Sequence[JoinPath],
-    known: Mapping[int, CandidateTable],
-) -> TrialFindings:
-    """Each route is tried as a document of its own."""
-    documents = {
-        str(number): {
-            "table": known[route[0].start].spelling,
-            "embed": {"x" * 64: embed_settings(route, known)},  # longer than any column's name
-        }
-        for number, route in enumerate(routes)
-    }
-    survey = check(scope_with({"tables": [each.entry for each in tables], "documents": documents}), (), ())
-    verdicts = TrialFindings([], by_table := defaultdict(list), by_route := defaultdict(list))
-    for finding in survey.findings:
-        match finding.at:
-            case ("tables", int(index), *_):
-                by_table[tables[index].relation.oid].append(finding)
-            case ("documents", number, *_):
-                by_route[routes[int(number)]].append(finding)
-            case _ if finding.level == "error":
-                verdicts.server.append(finding)
-    if not (survey.schemas or by_table):  # it got to no table
-        raise FatalError(survey.findings[0].problem, survey.findings[0].remedy)
-    return verdicts
-
-
-def embed_settings(route: JoinPath, known: Mapping[int, CandidateTable]) -> dict[str, object]:
-    """With the join spelt out, so that a later foreign key cannot make it ambiguous."""
-
-    def step(link: JoinStep) -> dict[str, object]:
-        return {"table": known[link.end].spelling, "join": dict(zip(link.outer, link.inner, strict=True))}
-
-    through = {"through": step(route[0])} if len(route) > 1 else {}
-    return step(route[-1]) | through | {"columns": known[route[-1].end].columns}
-
-
-def as_notes(findings: Iterable[Finding]) -> list[str]:
-    """Each problem, and then its SQL, or else its remedy."""
-    notes = []
-    for finding in findings:
-        notes += [finding.problem, *re.split(r"(?<=[;.])\n", finding.sql or finding.remedy)]
-    return [note for note in dict.fromkeys(notes) if note]
+def _as_words(name: str) -> str:
+    letters = "".join(each for each in unicodedata.normalize("NFKD", name) if not unicodedata.combining(each))
+    parted = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?<=\d)(?=\D)|(?<=\D)(?=\d)", "_", letters)
+    return "_".join(re.findall(r"[^\W_]+", parted.lower()))

@@ -1,4 +1,4 @@
-"""What `cdc verify` reads from Postgres."""
+"""What `cdc verify` reads from Postgres, outside any reader: a topic's rows, and a stream's windows as a GROUP BY."""
 
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -8,7 +8,6 @@ from functools import partial
 from tempfile import TemporaryFile
 from typing import IO, TypeVar
 
-import psycopg
 from psycopg import errors, sql
 
 from cdc import Aggregation, FatalError, TransientError, Uncomputable
@@ -16,44 +15,53 @@ from cdc.retry import Backoff
 from cdc.rows import NULL
 from cdc_postgres.catalog.tables import SourceTable
 from cdc_postgres.catalog.types import TypeCatalog
-from cdc_postgres.connection import Connection, connect, one_row, postgres_errors, reason, transfer_encoding
+from cdc_postgres.connection import PgConnection, connect, connected, postgres_errors, reason
 from cdc_postgres.document_selects import selects_of
 from cdc_postgres.identifiers import quote
-from cdc_postgres.rows import RowEncoders, UnsendableRow, Values, codec, split_line
+from cdc_postgres.rows import RowEncoders, Values, split_line
 from cdc_postgres.scope import Scope
-from cdc_postgres.selects import MAX_KEYS, TABLE_ERRORS, TableAltered, TableLocked, is_locked, locked
-from cdc_postgres.values import Decoder
-
-# JOINED: Reads a topic's rows for `cdc verify`, with the reader's own SELECTs and outside any reader.
+from cdc_postgres.selects import MAX_KEYS, TABLE_ERRORS, TableAltered, TableLocked, copy_command, is_locked, locked
+from cdc_postgres.values import Decoder, codec
 
 T = TypeVar("T")
 
 LOCKED_SECONDS = 60
+PART_ROWS = 200_000
+STATEMENT_SECONDS = 60  # a longer snapshot would hold up vacuum
+WATCH_SECONDS = 0.1
+
+_HOUR_MS = 3_600_000
+_LONGEST_MONTH = timedelta(days=31)
+_LARGEST_CLOCK_CHANGE = timedelta(days=1)
+
+_IS_INDEXED = """
+    SELECT EXISTS (SELECT FROM pg_index JOIN pg_class ON oid = indexrelid
+                    WHERE indrelid = %s::oid AND indkey[0] = %s AND indisvalid AND indpred IS NULL
+                      AND relam = (SELECT oid FROM pg_am WHERE amname = 'btree'))
+"""
 
 
 class TableRows:
-    """Implements `cdc.Rows`."""
+    """Implements `cdc.Rows`, with the reader's own SELECTs."""
 
     def __init__(self, scope: Scope, table: SourceTable) -> None:
         self._label = table.label
         self._connection = connect(scope)
         try:
             with postgres_errors():
-                formats = RowEncoders(TypeCatalog(self._connection), scope.mask_keys)
-                self._format = formats.of(table)
-                self._selects = selects_of(self._connection, table, formats)
+                self._selects = selects_of(table, RowEncoders(TypeCatalog(self._connection), scope.mask_keys))
         except BaseException:
             self.close()
             raise
-        self.schema = self._format.schema
+        self.schema = self._selects.encoder.schema
 
     def estimate(self) -> int:
-        return patiently(self._label, partial(self._selects.estimate, None))
+        return _retry_while_locked(self._label, partial(self._selects.estimate, None))
 
     def scan(self) -> Iterator[Mapping[bytes, bytes | None]]:
         cursor = None
         while True:
-            rows, cursor = patiently(self._label, partial(self._selects.after, cursor, None))
+            rows, cursor = _retry_while_locked(self._label, partial(self._selects.after, cursor, None))
             if rows:
                 yield self._page(rows)
             if cursor is None:
@@ -62,7 +70,7 @@ class TableRows:
     def fetch(self, keys: Sequence[bytes]) -> Iterator[Mapping[bytes, bytes | None]]:
         waiting, done = list(dict.fromkeys(keys)), 0
         while done < len(waiting):
-            found = patiently(self._label, partial(self._selects.by_keys, waiting[done : done + MAX_KEYS]))
+            found = _retry_while_locked(self._label, partial(self._selects.by_keys, waiting[done : done + MAX_KEYS]))
             done += len(found)
             yield self._page(row for row in found.values() if row is not None)
 
@@ -70,44 +78,109 @@ class TableRows:
         self._connection.close()
 
     def _page(self, rows: Iterable[Values]) -> dict[bytes, bytes | None]:
-        page: dict[bytes, bytes | None] = {}
-        for values in rows:
+        encoder = self._selects.encoder
+        return {encoder.key(values): encoder.row_or_none(values) for values in rows}
+
+
+def groups(
+    scope: Scope, table: SourceTable, aggregation: Aggregation, heartbeat: Callable[[], None]
+) -> Generator[Sequence[bytes], None, None]:
+    """Computes an aggregation: read-only, in parts where an index allows, and never in a migration's way."""
+    if table.document:
+        raise Uncomputable("its input is a document")
+    used = [aggregation.time, *(aggregation.correction or ()), *aggregation.by, *aggregation.columns]
+    if hidden := [name for name in used if name not in table.shown]:
+        raise Uncomputable(f"it uses the column {hidden[0]}, which is masked or excluded")
+    since, until = (each.isoformat() if each else None for each in (aggregation.since, aggregation.until))
+    try:
+        with connected(scope) as connection, connect(scope) as watcher, TemporaryFile() as file:
+            reader = _GroupReader(connection, watcher, table, aggregation, heartbeat)
+            while True:
+                decoders, since = _retry_while_locked(table.label, partial(reader.part, since, until, file))
+                file.seek(0)
+                for line in file:  # only now, so that the snapshot does not last while the caller works
+                    pairs = zip(decoders, split_line(memoryview(line)), strict=True)
+                    yield [NULL if value is None else decode(value) for decode, value in pairs]
+                if since is None:
+                    return
+    except UnicodeDecodeError:
+        raise Uncomputable("a result holds text that is not UTF-8") from None
+    except OSError as error:
+        raise FatalError(f"Cannot use a temporary file: {error}.", "Point TMPDIR at a disk with room.") from None
+
+
+class _GroupReader:
+    """Runs an aggregation's query, while a second connection watches for a migration that waits behind it."""
+
+    def __init__(
+        self,
+        connection: PgConnection,
+        watcher: PgConnection,
+        table: SourceTable,
+        aggregation: Aggregation,
+        heartbeat: Callable[[], None],
+    ) -> None:
+        self._connection = connection
+        self._watcher = watcher
+        self._table = table
+        self._heartbeat = heartbeat
+        self._types = TypeCatalog(connection)
+        connection.execute("SET default_transaction_read_only = on")
+        connection.execute(f"SET statement_timeout = '{STATEMENT_SECONDS}s'".encode())
+        time = table.attribute(aggregation.time)
+        assert time
+        self._query = _GroupQuery(table, aggregation, self._types.get(time.type_oid).output == "timestamptz_out")
+        # With no index, each part would cost a scan of the whole table.
+        can_split = not (aggregation.correction or table.children)
+        self._in_parts = can_split and connection.one_row(_IS_INDEXED, table.oid, time.number)[0]
+        self._advice = f" (an index on {time.name} lets it work in parts)" if can_split and not self._in_parts else ""
+
+    def part(self, since: str | None, until: str | None, file: IO[bytes]) -> tuple[list[Decoder], str | None]:
+        """Writes the first groups as lines of COPY. Returns their decoders, and where the rest start, if any do.
+
+        It gives way as soon as a migration waits for the table, since the application's queries queue behind that.
+        """
+        self._heartbeat()
+        with ThreadPoolExecutor(1) as thread:
+            copying = thread.submit(self._copy, since, until, file)
             try:
-                row = self._format.row(values)
-            except UnsendableRow:
-                row = None
-            page[self._format.key(values)] = row
-        return page
+                while wait([copying], WATCH_SECONDS).not_done:
+                    self._heartbeat()
+                    if is_locked(self._watcher, self._table):
+                        raise TableLocked("a migration waits for it")
+            finally:
+                while not copying.done():  # a cancellation between two statements is lost
+                    self._connection.cancel_safe()
+                    wait([copying], WATCH_SECONDS)
+                self._connection.rollback()  # and one may have hit the rollback
+        return copying.result()
+
+    def _copy(self, since: str | None, until: str | None, file: IO[bytes]) -> tuple[list[Decoder], str | None]:
+        connection, rest = self._connection, None
+        file.seek(0)
+        file.truncate()
+        with locked(connection, [self._table]), connection.cursor() as cursor:
+            try:
+                if self._in_parts:
+                    boundary = self._query.boundary(since, until, PART_ROWS)
+                    (rest,) = cursor.execute(boundary.encode()).fetchone() or [None]
+                query = self._query.groups(since, rest or until)
+                # `binary` takes the extended protocol, in which Postgres refuses a second statement.
+                described = cursor.execute(f"{query} LIMIT 0".encode(), binary=True).description or ()
+                with cursor.copy(copy_command(connection, query)) as copy:
+                    file.writelines(copy)
+            except errors.QueryCanceled:
+                raise Uncomputable(f"Postgres did not finish it in {STATEMENT_SECONDS:g} s{self._advice}") from None
+            except TABLE_ERRORS as error:
+                raise Uncomputable(f"Postgres cannot run it: {reason(error)}") from None
+        return [codec(self._types.get(column.type_code))[1] for column in described], rest
 
 
-def patiently(label: str, read: Callable[[], T]) -> T:
-    """Waits for a migration of this table to end."""
-    backoff, deadline = Backoff(1), time.monotonic() + LOCKED_SECONDS
-    while True:
-        try:
-            with postgres_errors():
-                return read()
-        except (TableLocked, TableAltered) as obstacle:
-            if isinstance(obstacle, TableAltered) or time.monotonic() > deadline:
-                raise TransientError(f"Cannot read {label}: {obstacle}.") from None
-            time.sleep(backoff.after_failure())
+class _GroupQuery:
+    """An aggregation as SQL, whose windows come from Postgres's own functions and so test the stream's.
 
-
-# JOINED: Writes an aggregation as SQL. Its windows come from Postgres's own functions, so they test the stream's.
-
-_HOUR_MS = 3_600_000
-_LONGEST_MONTH = timedelta(days=31)
-_LARGEST_CLOCK_CHANGE = timedelta(days=1)
-
-
-def columns_of(aggregation: Aggregation) -> list[str]:
-    return list(
-        dict.fromkeys([aggregation.time, *(aggregation.correction or ()), *aggregation.by, *aggregation.columns])
-    )
-
-
-class GroupQuery:
-    """For a session in UTC, where a `timestamp` is that moment. Bounds are the text of a `timestamptz`."""
+    It is for a session in UTC, where a `timestamp` is that moment. Bounds are the text of a `timestamptz`.
+    """
 
     def __init__(self, table: SourceTable, aggregation: Aggregation, with_zone: bool) -> None:
         """`with_zone` tells that the time's column is a `timestamptz`."""
@@ -122,7 +195,7 @@ class GroupQuery:
         self._after = unit * aggregation.step * aggregation.hops + self._before
 
     def groups(self, since: str | None, until: str | None) -> str:
-        """Those whose window starts between these. The aggregates can reach no column but the listed ones."""
+        """The groups whose window starts between these. The aggregates can reach no column but the listed ones."""
         aggregation, time = self._aggregation, self._time()
         rows, windows = [f"isfinite({time})"], ["true"]
         if since:
@@ -191,119 +264,22 @@ class GroupQuery:
         return f"{count} * {one}"
 
 
+def _retry_while_locked(label: str, read: Callable[[], T]) -> T:
+    """Waits for a migration of this table to end."""
+    backoff, deadline = Backoff(1), time.monotonic() + LOCKED_SECONDS
+    while True:
+        try:
+            with postgres_errors():
+                return read()
+        except (TableLocked, TableAltered) as obstacle:
+            if isinstance(obstacle, TableAltered) or time.monotonic() > deadline:
+                raise TransientError(f"Cannot read {label}: {obstacle}.") from None
+            time.sleep(backoff.after_failure())
+
+
 def _moment(text: str) -> str:
     return f"timestamptz {sql.quote(text)}"
 
 
 def _interval(length: timedelta) -> str:
     return f"interval '{length.days} days {length.seconds}.{length.microseconds:06} seconds'"
-
-
-# JOINED: Runs an aggregation: read-only, in parts where an index allows, and never in a migration's way.
-
-PART_ROWS = 200_000
-STATEMENT_SECONDS = 60  # a longer snapshot would hold up vacuum
-WATCH_SECONDS = 0.1
-
-_IS_INDEXED = """
-    SELECT EXISTS (SELECT FROM pg_index JOIN pg_class ON oid = indexrelid
-                    WHERE indrelid = %s::oid AND indkey[0] = %s AND indisvalid AND indpred IS NULL
-                      AND relam = (SELECT oid FROM pg_am WHERE amname = 'btree'))
-"""
-
-
-def groups(
-    scope: Scope, table: SourceTable, aggregation: Aggregation, pulse: Callable[[], None]
-) -> Generator[Sequence[bytes], None, None]:
-    if table.document:
-        raise Uncomputable("its input is a document")
-    if hidden := [name for name in columns_of(aggregation) if name not in table.shown]:
-        raise Uncomputable(f"it uses the column {hidden[0]}, which is masked or excluded")
-    since, until = (each.isoformat() if each else None for each in (aggregation.since, aggregation.until))
-    try:
-        with postgres_errors(), connect(scope) as connection, connect(scope) as watcher, TemporaryFile() as file:
-            reading = _GroupReader(connection, watcher, table, aggregation, pulse)
-            while True:
-                decoders, since = patiently(table.label, partial(reading.part, since, until, file))
-                file.seek(0)
-                for line in file:  # only now, so that the snapshot does not last while the caller works
-                    pairs = zip(decoders, split_line(memoryview(line)), strict=True)
-                    yield [NULL if value is None else decode(value) for decode, value in pairs]
-                if since is None:
-                    return
-    except UnicodeDecodeError:
-        raise Uncomputable("a result holds text that is not UTF-8") from None
-    except OSError as error:
-        raise FatalError(f"Cannot use a temporary file: {error}.", "Point TMPDIR at a disk with room.") from None
-
-
-class _GroupReader:
-    def __init__(
-        self,
-        connection: Connection,
-        watcher: Connection,
-        table: SourceTable,
-        aggregation: Aggregation,
-        pulse: Callable[[], None],
-    ) -> None:
-        self._connection = connection
-        self._watcher = watcher
-        self._table = table
-        self._pulse = pulse
-        self._types = TypeCatalog(connection)
-        connection.execute(
-            f"SET default_transaction_read_only = on; SET statement_timeout = '{STATEMENT_SECONDS}s'".encode()
-        )
-        time = table.attribute(aggregation.time)
-        assert time
-        self._query = GroupQuery(table, aggregation, self._types.get(time.type_oid).output == "timestamptz_out")
-        # With no index, each part would cost a scan of the whole table.
-        can_split = not (aggregation.correction or table.children)
-        self._in_parts = can_split and one_row(connection, _IS_INDEXED, table.oid, time.number)[0]
-        self._advice = f" (an index on {time.name} lets it work in parts)" if can_split and not self._in_parts else ""
-
-    def part(self, since: str | None, until: str | None, file: IO[bytes]) -> tuple[list[Decoder], str | None]:
-        """Writes the first groups as lines of COPY. Returns their decoders, and where the rest start, if any do.
-
-        It gives way as soon as a migration waits for the table, since the application's queries queue behind that.
-        """
-        self._pulse()
-        with ThreadPoolExecutor(1) as thread:
-            copying = thread.submit(self._copy, since, until, file)
-            try:
-                while wait([copying], WATCH_SECONDS).not_done:
-                    self._pulse()
-                    if is_locked(self._watcher, self._table):
-                        raise TableLocked("a migration waits for it")
-            finally:
-                while not copying.done():  # a cancellation between two statements is lost
-                    self._connection.cancel_safe()
-                    wait([copying], WATCH_SECONDS)
-                self._connection.rollback()  # and one may have hit the rollback
-        return copying.result()
-
-    def _copy(self, since: str | None, until: str | None, file: IO[bytes]) -> tuple[list[Decoder], str | None]:
-        connection, rest = self._connection, None
-        file.seek(0)
-        file.truncate()
-        with locked(connection, [self._table]), connection.cursor() as cursor:
-            try:
-                if self._in_parts:
-                    (rest,) = cursor.execute(self._query.boundary(since, until, PART_ROWS).encode()).fetchone() or [
-                        None
-                    ]
-                query = self._query.groups(since, rest or until)
-                # `binary` takes the extended protocol, in which Postgres refuses a second statement.
-                described = cursor.execute(f"{query} LIMIT 0".encode(), binary=True).description or ()
-                with cursor.copy(
-                    f"COPY ({query}) TO STDOUT (ENCODING '{transfer_encoding(connection)}')".encode()
-                ) as copy:
-                    file.writelines(copy)
-            except TABLE_ERRORS as error:
-                raise self._refusal(error) from None
-        return [codec(self._types.get(column.type_code))[1] for column in described], rest
-
-    def _refusal(self, error: psycopg.Error) -> Uncomputable:
-        if isinstance(error, errors.QueryCanceled):
-            return Uncomputable(f"Postgres did not finish it in {STATEMENT_SECONDS:g} s{self._advice}")
-        return Uncomputable(f"Postgres cannot run it: {reason(error)}")

@@ -4,7 +4,6 @@ import psycopg
 import pytest
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from cdc_postgres import connection as silence
 from cdc_postgres.connection import connect, connect_for_replication
 from cdc_postgres.reader import session
 from cdc_postgres.replication.slot import ReplicationConnection
@@ -18,7 +17,7 @@ ITEMS = "CREATE TABLE items (id int PRIMARY KEY, n int); INSERT INTO items VALUE
 
 @pytest.fixture
 def proxied(rig, link, monkeypatch):
-    monkeypatch.setattr(silence, "SILENCE_SECONDS", 5)
+    monkeypatch.setattr("cdc_postgres.connection.SILENCE_SECONDS", 5)
     monkeypatch.setattr(session, "SENDER_CHECK_SECONDS", 0.5)
     rig.environment["DATABASE_URL"] = make_conninfo(rig.url, port=link.route(int(conninfo_to_dict(rig.url)["port"])))
     return rig

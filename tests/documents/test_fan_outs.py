@@ -2,8 +2,7 @@
 
 import threading
 
-from cdc_postgres import document_selects
-from cdc_postgres import selects as table_selects
+from cdc_postgres import document_selects, selects
 from cdc_postgres.reader import documents
 from tests.documents.shop import TABLES, assert_documents_are_right, events, streaming, topic
 from tests.support.forked import ForkedReader
@@ -26,13 +25,13 @@ def test_queries_grow_with_batches_and_other_changes_pass_meanwhile(rig, monkeyp
     def counting(copy_rows):
         return lambda *given: queries.append(1) or copy_rows(*given)
 
-    def advance_after_other_changes(*given, advance=documents._advance):
+    def advance_after_other_changes(*given, advance=documents._advance_fan_out):
         rig.sql("INSERT INTO other VALUES (1) ON CONFLICT DO NOTHING")
         advance(*given)
 
-    for module in (document_selects, table_selects):
+    for module in (document_selects, selects):
         monkeypatch.setattr(module, "copy_rows", counting(module.copy_rows))
-    monkeypatch.setattr(documents, "_advance", advance_after_other_changes)
+    monkeypatch.setattr(documents, "_advance_fan_out", advance_after_other_changes)
     rig.sql("UPDATE categories SET name = 'new' WHERE id = 1")
     renamed = [each["version"] for each in events(rig) if each["op"] == "u"]
     assert len(renamed) == 5000
@@ -59,18 +58,18 @@ def test_fan_out_resumes_after_a_kill_and_sends_each_document_once(rig):
 
 def test_wait_returns_while_a_hot_row_keeps_fan_outs_going_and_they_stay_few(rig, monkeypatch):
     monkeypatch.setattr(documents, "MAX_AT_ONCE", 5)
-    monkeypatch.setattr(table_selects, "MAX_ROWS", 20)
+    monkeypatch.setattr(selects, "MAX_ROWS", 20)
     monkeypatch.setattr(documents, "MAX_VALUES_BYTES", 100)
     streaming(rig, many_products(100))
     queued, busy = [], threading.Event()
 
-    def advance_after_a_rename(captured, stamp, advance=documents._advance):
+    def advance_after_a_rename(captured, origin, advance=documents._advance_fan_out):
         if busy.is_set():
             rig.sql("UPDATE categories SET name = name || '!' WHERE id = 1")
         queued.append(len(captured.state.fan_outs))
-        advance(captured, stamp)
+        advance(captured, origin)
 
-    monkeypatch.setattr(documents, "_advance", advance_after_a_rename)
+    monkeypatch.setattr(documents, "_advance_fan_out", advance_after_a_rename)
     busy.set()
     rig.sql("UPDATE categories SET name = 'new' WHERE id = 1")
     rig.wait(30)

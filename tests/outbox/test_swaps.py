@@ -7,7 +7,6 @@ import pytest
 
 from cdc.errors import FatalError
 from cdc.operations import dlq
-from cdc_postgres import connection as silence
 from cdc_postgres.connection import _SESSION
 from cdc_postgres.reader import outbox_catch_up
 from tests.outbox.sending import INSERT, insert_and_delete, payloads, prepare
@@ -101,7 +100,7 @@ def test_rows_copied_under_the_outboxs_own_name_wait_for_a_decision(rig):
 
 def test_reading_the_copy_outlasts_time_limits_and_goes_on_after_a_cancel(rig, monkeypatch):
     monkeypatch.setitem(_SESSION, "statement_timeout", "2s")
-    monkeypatch.setattr(silence, "SILENCE_SECONDS", 2)
+    monkeypatch.setattr("cdc_postgres.connection.SILENCE_SECONDS", 2)
     held = "WHERE (SELECT set_config('lock_timeout', '0', true) || pg_advisory_xact_lock(7)::text) = '0' ORDER BY"
     monkeypatch.setattr(outbox_catch_up, "_INSERTS", outbox_catch_up._INSERTS.replace("ORDER BY", held))
     waiting = """SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'

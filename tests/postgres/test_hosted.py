@@ -52,7 +52,7 @@ def aws(monkeypatch):
     keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_EC2_METADATA_DISABLED": "true"}
     for name, value in (files | keys).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(connection, "_clients", {})
+    monkeypatch.setattr(connection, "_rds_clients", {})
 
 
 def test_each_connection_to_rds_gets_a_token_of_its_own(rig, aws, monkeypatch):

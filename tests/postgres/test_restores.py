@@ -4,7 +4,7 @@ import subprocess
 
 from structlog.testing import capture_logs
 
-from cdc_postgres.reader import resume
+from cdc_postgres.reader import catalog_watch
 from tests.postgres.streaming import streaming
 from tests.support.waiting import eventually
 
@@ -30,7 +30,7 @@ def test_slow_restore_succeeds_and_a_forgotten_psql_holds_nothing_up(rig, stack,
             with capture_logs() as logged:
                 eventually(lambda: "may be restoring a dump" in str(logged), timeout=30)
             if statement == "CREATE PUBLICATION":
-                monkeypatch.setattr(resume, "DROPPING_SECONDS", 0)
+                monkeypatch.setattr(catalog_watch, "DROPPING_SECONDS", 0)
         run_up_to(None)
         rig.assert_topic_equals_table("items")
         assert rig.topic_rows("items") == [{"id": 1}, {"id": 2}]

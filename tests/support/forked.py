@@ -47,7 +47,7 @@ def _meddle(url):
     def after(self, *arguments):
         chunk = read(self, *arguments)
         if chunk[0] and chance.random() < 0.5:
-            [key] = self._format.parse_key(chance.choice(list(chunk[0])))
+            [key] = self.encoder.parse_key(chance.choice(list(chunk[0])))
             with suppress(psycopg.Error):
                 application.execute(
                     f"UPDATE {self._table.sql_name} SET n = n + 1 WHERE {self._table.key[0]} = '{int(key)}'"

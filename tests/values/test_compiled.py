@@ -4,6 +4,7 @@ import os
 import random
 import struct
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,12 +12,12 @@ import msgspec
 import pytest
 
 from cdc_postgres import compiled
-from cdc_postgres.catalog.types import PgType
 from cdc_postgres.reader.changes import ColumnLayout
-from cdc_postgres.reader.tables import RowEmitter
+from cdc_postgres.reader.tables import CapturedTable, RowEmitter
 from cdc_postgres.reader.toast import ToastResolver
 from cdc_postgres.replication import pgoutput
 from cdc_postgres.rows import RowEncoder, UnsendableRow, split_line
+from cdc_postgres.values import PgType
 
 ROUNDS = int(os.environ.get("CDC_TEST_FUZZ", 8000))
 ERRORS = (pgoutput.PgoutputError, UnsendableRow, ValueError, msgspec.DecodeError)
@@ -140,12 +141,13 @@ def plain_events(frame, row_format, picks):
     emitter = SimpleNamespace(emit=lambda *event: events.append(event[:5]))
     table = SimpleNamespace(children={}, rows_can_share_keys=False)
     captured = SimpleNamespace(table=table, chunk=None, state=SimpleNamespace(postponed=[]))
+    captured.needs_lookup = partial(CapturedTable.needs_lookup, captured)
     layout = ColumnLayout(captured, RowEmitter(row_format, emitter), picks=picks, current=True)
-    ToastResolver(tables=None).apply(layout, pgoutput.parse(frame, 25), (int.from_bytes(frame[1:9]), 0, 0))
+    layout.emit(pgoutput.parse(frame, 25), (int.from_bytes(frame[1:9]), 0, 0), ToastResolver(tables=None))
     return events
 
 
-def test_frames_parse_the_same_and_each_shortcut_gives_the_long_ways_event():
+def test_frames_parse_the_same_and_the_fast_path_gives_the_same_event():
     chance, outputs, picks = random.Random(1), list(SAMPLES), [0, 1, 2, 4, 6, 7, 8]
     plain, fast = formats([outputs[at] for at in picks], [0])
     decoder = compiled.decoder.ChangeDecoder(*fast.writers(picks, len(outputs)))

@@ -148,7 +148,7 @@ def reading(rig):
     scope = connector(rig).scope
     with connect(scope) as connection:
         types = TypeCatalog(connection)
-        [table] = take_inventory(connection, scope, types).tables.values()
+        [table] = take_inventory(scope, types).tables.values()
         yield selects.TableSelects(connection, table, RowEncoders(types, {}).of(table))
 
 

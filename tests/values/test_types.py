@@ -6,7 +6,7 @@ import re
 import struct
 
 from cdc_postgres.catalog.types import TypeCatalog
-from cdc_postgres.rows import to_text
+from cdc_postgres.values import to_text
 from tests.values.carrying import carry
 from tests.values.cases import CASES, TEXTS, TYPES, literal, string
 

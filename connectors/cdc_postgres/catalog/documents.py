@@ -1,11 +1,11 @@
-"""From a document's settings and the catalog to its tables and joins."""
+"""Turns a document's settings into its tables and joins, by the foreign keys in the catalog."""
 
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -14,22 +14,11 @@ from cdc import Finding
 from cdc.errors import KeyPath
 from cdc.settings import did_you_mean
 from cdc.view_settings import Condition
-from cdc_postgres.catalog.admission import CatalogScan
-from cdc_postgres.catalog.eligibility import TableNeeds
-from cdc_postgres.catalog.tables import (
-    DocumentPart,
-    Ineligible,
-    JoinHop,
-    PgRelation,
-    SourceTable,
-    require_met,
-    unknown_column,
-)
-from cdc_postgres.connection import Connection
+from cdc_postgres.catalog.eligibility import CatalogScan, InvalidSettings, TableNeeds
+from cdc_postgres.catalog.tables import DocumentPart, Ineligible, JoinHop, PgRelation, SourceTable, unknown_column
+from cdc_postgres.connection import PgConnection
 from cdc_postgres.identifiers import display, quote
 from cdc_postgres.settings import DocumentSettings, EmbedSettings, PartSettings
-
-# JOINED: Finds the joins that foreign keys allow between two tables.
 
 _FOREIGN_KEYS = """
     SELECT conname, conrelid, confrelid, convalidated,
@@ -45,7 +34,7 @@ _FOREIGN_KEYS = """
 
 @dataclass(frozen=True)
 class JoinStep:
-    """A foreign key, followed one way or the other."""
+    """A join from one table to another: a foreign key followed either way, or columns that the settings pair."""
 
     start: int
     end: int
@@ -73,94 +62,74 @@ class JoinStep:
         return f"join: {{{', '.join(pairs)}}}"
 
 
-JoinPath = tuple[JoinStep, ...]
+JoinPath = tuple[JoinStep, ...]  # one step, or two across a link table
 
 
 class ForeignKeys:
-    def __init__(self, connection: Connection, oids: Collection[int]) -> None:
-        self._links: list[JoinStep] = []
-        for name, child, parent, valid, columns, referred in connection.execute(_FOREIGN_KEYS, {"oids": list(oids)}):
-            self._links.append(JoinStep(child, parent, tuple(columns), tuple(referred), name, True, valid))
-            self._links.append(JoinStep(parent, child, tuple(referred), tuple(columns), name))
+    """The foreign keys from and to some tables, each as a step in both directions."""
 
-    def __iter__(self) -> Iterator[JoinStep]:
-        return iter(self._links)
+    def __init__(self, connection: PgConnection, oids: Collection[int]) -> None:
+        self.steps: list[JoinStep] = []
+        for name, child, parent, valid, columns, referred in connection.execute(_FOREIGN_KEYS, {"oids": list(oids)}):
+            self.steps.append(JoinStep(child, parent, tuple(columns), tuple(referred), name, True, valid))
+            self.steps.append(JoinStep(parent, child, tuple(referred), tuple(columns), name))
 
     def between(self, start: int, end: int, join: Mapping[str, str] | str | None) -> list[JoinStep]:
         """Columns that the settings pair are joined whether or not a foreign key does."""
-        found = [link for link in self._links if (link.start, link.end) == (start, end) and link.is_meant_by(join)]
+        found = [step for step in self.steps if (step.start, step.end) == (start, end) and step.is_meant_by(join)]
         if not found and isinstance(join, Mapping):
             return [JoinStep(start, end, tuple(join), tuple(join.values()))]
         distinct: dict[frozenset[tuple[str, str]], JoinStep] = {}
-        for link in sorted(found, key=lambda link: not link.enforced):
-            distinct.setdefault(link.pairs, link)
+        for step in sorted(found, key=lambda step: not step.enforced):
+            distinct.setdefault(step.pairs, step)
         return list(distinct.values())
 
     def through_any(self, start: int, end: int) -> list[JoinPath]:
-        """By way of a table that refers to both."""
-        middles = dict.fromkeys(link.end for link in self._links if link.start == start and not link.forward)
-        routes = (two_hops(self.between(start, each, None), self.between(each, end, None)) for each in middles)
-        return [(first, second) for each in routes for first, second in each if second.forward and not first.forward]
+        """The paths by way of a table that refers to both."""
+        middles = dict.fromkeys(step.end for step in self.steps if step.start == start and not step.forward)
+        paths = (two_hops(self.between(start, each, None), self.between(each, end, None)) for each in middles)
+        return [(first, second) for each in paths for first, second in each if second.forward and not first.forward]
 
 
 def two_hops(firsts: Sequence[JoinStep], seconds: Sequence[JoinStep]) -> list[JoinPath]:
     return [(first, second) for first in firsts for second in seconds if not second.reverses(first)]
 
 
-def _as_yaml(name: str) -> str:
-    return name if re.fullmatch(r"[^\W\d]\w*", name) else json.dumps(name, ensure_ascii=False)
-
-
-# JOINED: From a document's settings and the catalog to its tables and joins.
-
-
-class InvalidDocument(Exception):
-    def __init__(self, finding: Finding) -> None:
-        self.finding = finding
-
-
 def definition_of(settings: DocumentSettings) -> str:
+    """A digest of a document's settings. It is stored."""
     return hashlib.sha256(msgspec.json.encode(settings, enc_hook=dict)).hexdigest()[:16]
 
 
 class DocumentPlanner:
-    def __init__(self, admission: CatalogScan) -> None:
-        self._admission = admission
-        self._topic = ""
-        self._needs: list[tuple[KeyPath, Ineligible]] = []
-        self._before: dict[int, SourceTable] = {}
+    """Plans one document. `before` is its last plan, so that no migration changes what an embed means."""
 
-    def plan(self, name: str, settings: DocumentSettings, before: SourceTable | None) -> SourceTable:
-        """The root table, with its `document`. `before` is the last plan."""
-        self._topic, self._needs = self._admission.scope.documents[name], []
-        self._before = {each.oid: each for each in before.members} if before else {}
-        at, definition = ("documents", name), definition_of(settings)
+    def __init__(self, scan: CatalogScan, keys: ForeignKeys, name: str, before: SourceTable | None) -> None:
+        self._scan = scan
+        self._keys = keys
+        self._name = name
+        self._before = before
+        self._members_before = {each.oid: each for each in before.members} if before else {}
+        self._fixes: list[tuple[KeyPath, Ineligible]] = []
+
+    def plan(self) -> SourceTable:
+        """The root table, with its `document`. Raises `InvalidSettings`."""
+        settings = self._scan.scope.settings.documents[self._name]
+        at, definition = ("documents", self._name), definition_of(settings)
         root = self._admit(self._relation(settings.table, (*at, "table")), TableNeeds(), at)
-        earlier = before.document if before and before.definition == definition else None
-        part = self._part(name, settings, [root], earlier, at)
-        try:
-            require_met([need for _, need in self._needs])
-        except Ineligible as refusal:
-            raise InvalidDocument(
-                Finding(refusal.problem, refusal.remedy, self._needs[0][0], sql=refusal.sql)
-            ) from None
+        earlier = self._before.document if self._before and self._before.definition == definition else None
+        part = self._part(self._name, settings, [root], earlier, at)
+        if self._fixes:
+            fix = Ineligible.first_of([fix for _, fix in self._fixes])
+            raise InvalidSettings(Finding(fix.problem, fix.remedy, self._fixes[0][0], sql=fix.sql))
         columns = (*(name for name in root.key if name not in part.columns), *part.columns)
         if clash := next((embed.name for embed in part.embeds if embed.name in root.key), None):
-            raise InvalidDocument(Finding(f"'{clash}' is a key column.", "Rename the embed.", (*at, "embed", clash)))
+            raise InvalidSettings(Finding(f"'{clash}' is a key column.", "Rename the embed.", (*at, "embed", clash)))
         return replace(root, document=replace(part, columns=columns), definition=definition)
-
-    @cached_property
-    def _links(self) -> ForeignKeys:
-        documents = self._admission.scope.settings.documents.values()
-        names = {name for document in documents for name in document.table_names()}
-        return ForeignKeys(
-            self._admission.connection, [oid for name, oid in self._admission.oids.items() if name in names]
-        )
 
     def _part(
         self, name: str, settings: PartSettings, tables: list[SourceTable], earlier: DocumentPart | None, at: KeyPath
     ) -> DocumentPart:
-        """`tables` ends with its own."""
+        """Plans a document or an embed, whose own table is the last of `tables`."""
         table = tables[-1]
         listed = self._still_listed(settings.columns, table, planned_before=earlier is not None)
         self._require_columns([table], listed, (*at, "columns"))
@@ -169,12 +138,12 @@ class DocumentPlanner:
             self._require_labels(tables, condition, (*at, "where", condition.column))
         if hidden := [column for column in listed if column not in table.selected]:
             problem = f"`tables` leaves out the column {quote(hidden[0])} of {table.label}, so no document may hold it."
-            raise InvalidDocument(Finding(problem, "Take it out of one of the two.", (*at, "columns")))
+            raise InvalidSettings(Finding(problem, "Take it out of one of the two.", (*at, "columns")))
         columns = tuple(dict.fromkeys(listed)) or table.selected
         if clash := next((column for column in columns if column in settings.embed), None):
             problem = f"{table.label} has a column '{clash}' too."
             remedy = "Rename the embed, or list the other columns in `columns`."
-            raise InvalidDocument(Finding(problem, remedy, (*at, "embed", clash)))
+            raise InvalidSettings(Finding(problem, remedy, (*at, "embed", clash)))
         known = {embed.name: embed for embed in earlier.embeds} if earlier else {}
         embeds = (
             self._embed(field, embed, table, known.get(field), (*at, "embed", field))
@@ -183,7 +152,7 @@ class DocumentPlanner:
         return DocumentPart(name, columns, settings.where, tuple(embeds))
 
     def _still_listed(self, columns: tuple[str, ...], table: SourceTable, planned_before: bool) -> tuple[str, ...]:
-        """Without those that are withheld or were dropped, as in the table's own events. One must be left."""
+        """The columns but those that are withheld or were dropped, as in the table's own events. One must be left."""
         left_out = {*table.held_back, *table.derived}
         if planned_before:
             pairs = zip(columns, self._names_now(table.oid, columns), strict=True)
@@ -194,106 +163,109 @@ class DocumentPlanner:
         self, name: str, settings: EmbedSettings, outer: SourceTable, earlier: DocumentPart | None, at: KeyPath
     ) -> DocumentPart:
         target = self._relation(settings.table, (*at, "table"))
-        route = self._route(settings, outer, target, earlier, at)
+        path = self._path(settings, outer, target, earlier, at)
         hops: list[JoinHop] = []
-        for link in route:
-            relation = self._admission.relations[link.end]
-            self._require_columns([hops[-1].table if hops else outer], link.outer, (*at, "join"))
+        for step in path:
+            relation = self._scan.relations[step.end]
+            self._require_columns([hops[-1].table if hops else outer], step.outer, (*at, "join"))
             # A foreign key holds for neither table's children.
             inherited = (hops[-1].table if hops else outer).children or (relation.leaves and not relation.partitioned)
-            enforced = link.enforced and not inherited
-            demands = TableNeeds(link.inner, old_values=not enforced, keyed=link is route[-1])
-            hops.append(JoinHop(self._admit(relation, demands, at), link.outer, link.inner, enforced))
-            self._require_columns([hops[-1].table], link.inner, (*at, "join"))
+            enforced = step.enforced and not inherited
+            needs = TableNeeds(step.inner, old_values=not enforced, keyed=step is path[-1])
+            hops.append(JoinHop(self._admit(relation, needs, at), step.outer, step.inner, enforced))
+            self._require_columns([hops[-1].table], step.inner, (*at, "join"))
         tables = [hop.table for hop in hops]
         self._require_columns(tables, [column for column, _ in settings.order], (*at, "order_by"))
-        many = len(route) > 1 or not target.is_unique_by(route[-1].inner)
+        many = len(path) > 1 or not target.is_unique_by(path[-1].inner)
         part = self._part(name, settings, tables, earlier, at)
         return replace(part, hops=tuple(hops), many=many, order=tuple(settings.order))
 
-    def _route(
+    def _path(
         self, settings: EmbedSettings, outer: SourceTable, target: PgRelation, earlier: DocumentPart | None, at: KeyPath
     ) -> JoinPath:
-        links = self._links
         if through := settings.through:
             middle = self._relation(through.table, (*at, "through")).oid
-            firsts = links.between(outer.oid, middle, through.join)
-            routes = two_hops(firsts, links.between(middle, target.oid, settings.join))
+            firsts = self._keys.between(outer.oid, middle, through.join)
+            paths = two_hops(firsts, self._keys.between(middle, target.oid, settings.join))
         else:
-            routes = [(link,) for link in links.between(outer.oid, target.oid, settings.join)]
-            if settings.join is None and (not routes or (earlier and len(earlier.hops) > 1)):
-                routes += links.through_any(outer.oid, target.oid)
+            paths = [(step,) for step in self._keys.between(outer.oid, target.oid, settings.join)]
+            if settings.join is None and (not paths or (earlier and len(earlier.hops) > 1)):
+                paths += self._keys.through_any(outer.oid, target.oid)
         # No migration changes what an embed means, whichever foreign keys it adds or drops.
-        if earlier and (in_use := self._in_use(routes, earlier.hops)):
-            routes = [in_use]
-        elif len(routes) > 1 or (earlier and routes):
-            problem = f"{outer.label} can be joined to {target.label} in {len(routes)} ways."
+        if earlier and (in_use := self._in_use(paths, earlier.hops)):
+            paths = [in_use]
+        elif len(paths) > 1 or (earlier and paths):
+            problem = f"{outer.label} can be joined to {target.label} in {len(paths)} ways."
             if earlier:
                 problem = f"The foreign key that was followed no longer joins {outer.label} to {target.label}."
-            choices = "\n".join(f"  {self._spell(route)}" for route in routes)
-            raise InvalidDocument(Finding(problem, f"Add one of these:\n{choices}", at))
-        if routes:
-            self._admission.load(link.end for link in routes[0])
-        if not routes or any(link.end not in self._admission.relations for link in routes[0]):
+            choices = "\n".join(f"  {self._spell(path)}" for path in paths)
+            raise InvalidSettings(Finding(problem, f"Add one of these:\n{choices}", at))
+        if paths:
+            self._scan.load(step.end for step in paths[0])
+        if not paths or any(step.end not in self._scan.relations for step in paths[0]):
             named = f" '{settings.join}'" if isinstance(settings.join, str) else ""
             remedy = f"Pair the columns, as in join: {{column of {outer.name}: column of {target.name}}}."
-            raise InvalidDocument(Finding(f"No foreign key{named} joins {outer.label} to {target.label}.", remedy, at))
-        return routes[0]
+            raise InvalidSettings(Finding(f"No foreign key{named} joins {outer.label} to {target.label}.", remedy, at))
+        return paths[0]
 
-    def _in_use(self, routes: Sequence[JoinPath], hops: Sequence[JoinHop]) -> JoinPath | None:
-        """The one with the names that these hops have, or else with their columns under new names."""
+    def _in_use(self, paths: Sequence[JoinPath], hops: Sequence[JoinHop]) -> JoinPath | None:
+        """The path with the names that these hops have, or else with their columns under new names."""
         for renamed in (False, True):
-            for route in routes:
-                if len(route) == len(hops) and all(map(partial(self._is_hop, renamed=renamed), route, hops)):
-                    return route
+            for path in paths:
+                if len(path) == len(hops) and all(map(partial(self._is_hop, renamed=renamed), path, hops)):
+                    return path
         return None
 
-    def _is_hop(self, link: JoinStep, hop: JoinHop, renamed: bool) -> bool:
-        outer = self._names_now(link.start, hop.outer) if renamed else hop.outer
-        inner = self._names_now(link.end, hop.inner) if renamed else hop.inner
-        ends = (hop.table.oid, self._admission.oids.get((hop.table.schema, hop.table.name)))
-        return link.end in ends and link.pairs == frozenset(zip(outer, inner, strict=True))
+    def _is_hop(self, step: JoinStep, hop: JoinHop, renamed: bool) -> bool:
+        outer = self._names_now(step.start, hop.outer) if renamed else hop.outer
+        inner = self._names_now(step.end, hop.inner) if renamed else hop.inner
+        ends = (hop.table.oid, self._scan.oids.get((hop.table.schema, hop.table.name)))
+        return step.end in ends and step.pairs == frozenset(zip(outer, inner, strict=True))
 
     def _names_now(self, oid: int, names: tuple[str, ...]) -> tuple[str, ...]:
-        if oid not in self._before:
+        if oid not in self._members_before:
             return names
-        self._admission.load([oid])
-        relation = self._admission.relations.get(oid)
+        self._scan.load([oid])
+        relation = self._scan.relations.get(oid)
         now = {each.number: each.name for each in relation.attributes} if relation else {}
-        renames = {each.name: now.get(each.number, "") for each in self._before[oid].attributes}
+        renames = {each.name: now.get(each.number, "") for each in self._members_before[oid].attributes}
         return tuple(renames.get(name, "") for name in names)
 
-    def _spell(self, route: Sequence[JoinStep]) -> str:
-        if len(route) == 1:
-            return str(route[0])
-        middle = next(display(*name) for name, oid in self._admission.oids.items() if oid == route[0].end)
-        return f"through: {{table: {middle}, {route[0]}}}, {route[1]}"
+    def _spell(self, path: Sequence[JoinStep]) -> str:
+        if len(path) == 1:
+            return str(path[0])
+        middle = next(display(*name) for name, oid in self._scan.oids.items() if oid == path[0].end)
+        return f"through: {{table: {middle}, {path[0]}}}, {path[1]}"
 
     def _relation(self, name: tuple[str, str], at: KeyPath) -> PgRelation:
-        if relation := self._admission.named(name):
+        if relation := self._scan.named(name):
             return relation
-        raise InvalidDocument(self._admission.no_table(name, at))
+        raise InvalidSettings(self._scan.no_table(name, at))
 
-    def _admit(self, relation: PgRelation, demands: TableNeeds, at: KeyPath) -> SourceTable:
-        rules = self._admission.scope.member_rules(relation.schema, relation.name, self._topic)
+    def _admit(self, relation: PgRelation, needs: TableNeeds, at: KeyPath) -> SourceTable:
+        rules = self._scan.scope.member_rules(relation.schema, relation.name, self._scan.scope.documents[self._name])
         try:
-            table, needs = self._admission.admit(relation, rules, demands)
-        except Ineligible as refusal:
-            raise InvalidDocument(refusal.finding(relation.label, at)) from None
-        self._needs += [(at, Ineligible(f"{relation.label} {need.problem}", need.remedy, need.sql)) for need in needs]
+            table, fixes = self._scan.admit(relation, rules, needs)
+        except Ineligible as ineligible:
+            raise InvalidSettings(ineligible.finding(relation.label, at)) from None
+        self._fixes += [(at, Ineligible(f"{relation.label} {fix.problem}", fix.remedy, fix.sql)) for fix in fixes]
         return table
 
     def _require_columns(self, tables: Sequence[SourceTable], names: Sequence[str], at: KeyPath) -> None:
         for name in names:
             if not any(table.attribute(name) for table in tables):
-                relation = self._admission.relations[tables[-1].oid]
-                raise InvalidDocument(unknown_column(name, relation).finding(relation.label, at))
+                relation = self._scan.relations[tables[-1].oid]
+                raise InvalidSettings(unknown_column(name, relation).finding(relation.label, at))
 
     def _require_labels(self, tables: Sequence[SourceTable], condition: Condition, at: KeyPath) -> None:
         """After a label is renamed, Postgres would refuse each of the document's queries."""
         column = next(filter(None, (table.attribute(condition.column) for table in reversed(tables))))
-        labels = self._admission.type_of(column.type_oid).labels
+        labels = self._scan.types.get(column.type_oid).labels
         for value in condition.values:
             if labels and value is not None and value not in labels:
                 problem = f"{column.name} is of type {column.declared}, which has no label '{value}'."
-                raise InvalidDocument(Finding(problem, did_you_mean(value, labels), at))
+                raise InvalidSettings(Finding(problem, did_you_mean(value, labels), at))
+
+
+def _as_yaml(name: str) -> str:
+    return name if re.fullmatch(r"[^\W\d]\w*", name) else json.dumps(name, ensure_ascii=False)

@@ -1,18 +1,24 @@
-"""Keeps excluded and masked columns out of Kafka."""
+"""Keeps excluded and masked columns out of Kafka, whatever DDL does to them or to their table.
+
+Columns are followed by number, so no rename uncovers one. A table that is renamed, detached, copied or restored
+keeps its columns hidden. A column that is computed from a hidden one, or added later, is withheld too.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from cdc.errors import Finding
-from cdc_postgres.catalog import tables as relations
-from cdc_postgres.catalog.tables import Ineligible, PgRelation, Pins, SourceTable, unknown_column
-from cdc_postgres.connection import Connection
+from cdc import Finding
+from cdc_postgres.catalog.tables import Ineligible, PgRelation, Pins, SourceTable, describe_relations, unknown_column
+from cdc_postgres.connection import PgConnection
 from cdc_postgres.identifiers import TablePattern, quote
 from cdc_postgres.scope import ColumnMask, TableRules
 
-# JOINED: Which columns the settings select and mask. Each is followed by its number, so that no rename uncovers it.
+_LIST_IT = (
+    "To capture it, list it in `columns`, with the others to capture. To hide it, list it in `exclude` or `mask`."
+)
+_KEEP_APART = "To capture it in clear, hide its source only by leaving that out of `columns`."
 
 
 def pin_columns(relation: PgRelation, rules: TableRules, previous: SourceTable | None) -> Pins:
@@ -50,11 +56,8 @@ def masked_columns(relation: PgRelation, rules: TableRules, pins: Pins, key: tup
     return masks
 
 
-# JOINED: Keeps columns hidden when their table comes under other settings: renamed, detached, copied or restored.
-
-
 class InheritedExclusions:
-    """Of the tables captured before. `existing` holds the oid of each table that the database has now."""
+    """What the tables captured before had hidden, for those that succeed them. `existing` holds today's oids."""
 
     def __init__(self, known: Iterable[SourceTable], existing: Collection[int]) -> None:
         self._existing = existing
@@ -70,17 +73,17 @@ class InheritedExclusions:
                 for leaf in (*(table.leaves or ()), *table.detached):
                     self._roots[leaf].append(table)
 
-    def previous(self, oid: int, schema: str, name: str) -> SourceTable | None:
+    def previous(self, now: PgRelation) -> SourceTable | None:
         """How this same table was captured before, under its present name if it was."""
 
         def fitness(table: SourceTable) -> tuple[bool, int]:
-            return (table.schema, table.name) == (schema, name), sum(map(len, table.pins.values()))
+            return (table.schema, table.name) == (now.schema, now.name), sum(map(len, table.pins.values()))
 
-        return max(self._by_oid.get(oid, ()), key=fitness, default=None)
+        return max(self._by_oid.get(now.oid, ()), key=fitness, default=None)
 
-    def predecessors(self, oid: int, schema: str, name: str) -> list[SourceTable]:
+    def predecessors(self, now: PgRelation | SourceTable) -> list[SourceTable]:
         """Each way in which this table was captured before, and any table whose name it has just taken."""
-        namesakes = self._by_name.get((schema, name), [])
+        oid, namesakes = now.oid, self._by_name.get((now.schema, now.name), [])
         return [*self._by_oid.get(oid, ()), *(() if any(each.oid == oid for each in namesakes) else namesakes)]
 
     def pinned(self, pattern: TablePattern) -> set[str]:
@@ -88,9 +91,9 @@ class InheritedExclusions:
         tables = (table for name, known in self._by_name.items() if pattern.matches(*name) for table in known)
         return {name for table in tables for name in table.pins}
 
-    def pass_on(self, table: SourceTable, by_wildcard: bool) -> SourceTable:
-        """Only listing a column in `columns` or `key` uncovers it again."""
-        predecessors = self.predecessors(table.oid, table.schema, table.name)
+    def apply(self, table: SourceTable, by_wildcard: bool) -> SourceTable:
+        """Hides in a table what its predecessors hid. Only listing a column in `columns` or `key` uncovers it again."""
+        predecessors = self.predecessors(table)
         numbers: set[int] = set()
         leaves: set[int] = set()
         for earlier in self._by_oid.get(table.oid, ()):
@@ -104,41 +107,31 @@ class InheritedExclusions:
             numbers.update(each.number for each in table.attributes if each.name not in shown)
         for earlier in predecessors:
             if earlier.oid != table.oid:  # a copy, or in another database: only names mean anything
-                renamed = hidden_under_other_names(earlier)
+                renamed = _hidden_under_other_names(earlier)
                 numbers.update(each.number for each in table.attributes if each.name in renamed)
         lost: Pins = {name: [] for each in predecessors for name in each.pins if name in table.rules.hidden}
 
         wanted = {*table.rules.columns, *table.key, *table.masks}
         hidden = {each.name for each in table.attributes if each.number in numbers} - wanted
-        table = replace(table, selected=tuple(name for name in table.selected if name not in hidden))
+        table = replace(_without(table, hidden), pins=lost | table.pins, inherited=tuple(sorted(numbers)))
         detached = [oid for oid in leaves - (table.leaves or {}).keys() if oid in self._existing and table.hidden]
-        return replace(
-            table, pins=lost | table.pins, inherited=tuple(sorted(numbers)), detached=tuple(sorted(detached))
-        )
+        return replace(table, detached=tuple(sorted(detached)))
 
     def _originals(self, table: SourceTable) -> list[SourceTable]:
-        """Those that it looks like a copy of, as a migration makes before a swap, and that hide what it would show."""
+        """The tables that it looks like a copy of, as a migration makes before a swap, and that hide what it shows."""
         names, shown = {each.name for each in table.attributes}, table.shown
         alike = (each for each in self._hiding if all(column.name in names for column in each.attributes))
         return [each for each in alike if any(column.name in shown for column in each.hidden)]
 
 
-def hidden_under_other_names(table: SourceTable) -> set[str]:
+def _hidden_under_other_names(table: SourceTable) -> set[str]:
     """The hidden columns that the settings do not name, since they or their table were renamed."""
     numbers = {*table.inherited, *(number for name in table.rules.hidden for number in table.pins.get(name, ()))}
     return {each.name for each in table.hidden if each.number in numbers} - table.rules.hidden
 
 
-# JOINED: Keeps a hidden column's values from leaving in another column: one that is computed from it, or one added lat
-
-_LIST_IT = (
-    "To capture it, list it in `columns`, with the others to capture. To hide it, list it in `exclude` or `mask`."
-)
-_KEEP_APART = "To capture it in clear, hide its source only by leaving that out of `columns`."
-
-
 def withhold(table: SourceTable, relation: PgRelation, predecessors: Sequence[SourceTable]) -> SourceTable:
-    """Leaves such columns out. With no predecessor the table is new to us, and none of its columns came later."""
+    """Leaves out each column that is computed from a hidden one, or that came after the table was first captured."""
     if not table.has_secrets:
         return table
     held = _came_later(table, predecessors) - _pinned(table, (*table.rules.hidden, *table.rules.columns))
@@ -157,7 +150,7 @@ def withhold(table: SourceTable, relation: PgRelation, predecessors: Sequence[So
 
 
 def derived_columns(table: SourceTable, relation: PgRelation) -> dict[str, tuple[str, ...]]:
-    """Those that it shows and that are generated from hidden ones, each with those."""
+    """The columns that a table shows and that are generated from hidden ones, each with those."""
     # Where `columns` lists a generated column and merely omits its source, that is a choice.
     hidden = _pinned(table, table.rules.hidden) if table.rules.columns else {each.name for each in table.hidden}
     names, shown = {each.number: each.name for each in table.attributes}, table.shown
@@ -169,7 +162,7 @@ def derived_columns(table: SourceTable, relation: PgRelation) -> dict[str, tuple
 
 
 def withheld_columns(table: SourceTable) -> Iterator[tuple[SourceTable, Finding]]:
-    """A warning for each such column of a topic, with the table that has it."""
+    """A warning for each column of a topic that is withheld, with the table that has it."""
     for member in table.members:
         for name, sources in member.derived.items():
             problem = f"{member.label} hides {quote(sources[0])}, so {quote(name)}, computed from it, is left out too."
@@ -180,6 +173,49 @@ def withheld_columns(table: SourceTable) -> Iterator[tuple[SourceTable, Finding]
         for name in _inherited(member):
             problem = f"{member.label} leaves out {quote(name)}, which the table that it came from did not show."
             yield member, Finding(problem, _LIST_IT, level="warning")
+
+
+def change_could_leak(connection: PgConnection, table: SourceTable, sent: Sequence[str]) -> bool:
+    """Whether DDL since the last scan could have put hidden values in a captured column. The WAL gives only names."""
+    if not (table.hidden or table.has_secrets):
+        return False
+    found = describe_relations(connection, [table.oid])
+    if not found:
+        return table.has_secrets
+    shown, hidden = table.shown, {each.number for each in table.hidden}
+    if any(each.name in shown and each.number in hidden for each in found[0].attributes):
+        return True
+    return table.has_secrets and (_replaced(table, found[0], sent) or _computes_anew(table, found[0]))
+
+
+def select_could_leak(connection: PgConnection, table: SourceTable) -> bool:
+    """The same for a table that is locked, and whose columns have the numbers and names that we know."""
+    shown = table.shown
+    if not (table.has_secrets and any(each.generated and each.name in shown for each in table.attributes)):
+        return False
+    return any(_computes_anew(table, now) for now in describe_relations(connection, [table.oid]))
+
+
+def _replaced(table: SourceTable, now: PgRelation, sent: Sequence[str]) -> bool:
+    """Whether a captured column's name may have meant a newer column when this was sent."""
+    shown, names = table.shown, {each.number: each.name for each in now.attributes}
+    numbers = {name: number for number, name in names.items()}
+    known = [each for each in table.attributes if each.name in sent or not each.generated]
+    return any(
+        # Columns are added at the end, so an old one never moves further back.
+        each.number not in names or numbers.get(each.name, each.number) != each.number or sent.index(each.name) > place
+        for place, each in enumerate(known)
+        if each.name in shown and each.name in sent
+    )
+
+
+def _computes_anew(table: SourceTable, now: PgRelation) -> bool:
+    """Whether a captured column has a new expression, or one that uses a hidden column, as release 0.1.0 allowed."""
+    stamps, shown = {each.number: each.stamp for each in now.attributes}, table.shown
+    redefined = (
+        not each.stamp.startswith(stamps.get(each.number, "")) for each in table.attributes if each.name in shown
+    )
+    return any(redefined) or bool(derived_columns(table, now))
 
 
 def _inherited(table: SourceTable) -> list[str]:
@@ -197,7 +233,7 @@ def _came_later(table: SourceTable, predecessors: Sequence[SourceTable]) -> set[
         if group:
             later |= {each.name for each in table.attributes}.difference(*(now.values() for _, now in group))
         for earlier, now in group:
-            unlisted = earlier.held_back if same else (*earlier.held_back, *hidden_under_other_names(earlier))
+            unlisted = earlier.held_back if same else (*earlier.held_back, *_hidden_under_other_names(earlier))
             later |= {now[name] for name in unlisted if name in now}
     return later
 
@@ -233,49 +269,3 @@ def _pinned(table: SourceTable, listed: Iterable[str]) -> set[str]:
 def _without(table: SourceTable, columns: Iterable[str]) -> SourceTable:
     left_out = set(columns)
     return replace(table, selected=tuple(name for name in table.selected if name not in left_out))
-
-
-# JOINED: Whether DDL since the last look at the catalog could have put hidden values into a column that is captured.
-
-
-def stream_could_leak(connection: Connection, table: SourceTable, sent: Sequence[str]) -> bool:
-    """The stream gives only the columns' names, and after some DDL those look just as they did."""
-    if not (table.hidden or table.has_secrets):
-        return False
-    found = relations.describe(connection, [table.oid])
-    if not found:
-        return table.has_secrets
-    shown, hidden = table.shown, {each.number for each in table.hidden}
-    if any(each.name in shown and each.number in hidden for each in found[0].attributes):
-        return True
-    return table.has_secrets and (_replaced(table, found[0], sent) or _computes_anew(table, found[0]))
-
-
-def select_could_leak(connection: Connection, table: SourceTable) -> bool:
-    """For a table that is locked, and whose columns have the numbers and names that we know."""
-    shown = table.shown
-    if not (table.has_secrets and any(each.generated and each.name in shown for each in table.attributes)):
-        return False
-    return any(_computes_anew(table, now) for now in relations.describe(connection, [table.oid]))
-
-
-def _replaced(table: SourceTable, now: PgRelation, sent: Sequence[str]) -> bool:
-    """Whether a captured column's name may have meant a newer column when this was sent."""
-    shown, names = table.shown, {each.number: each.name for each in now.attributes}
-    numbers = {name: number for number, name in names.items()}
-    known = [each for each in table.attributes if each.name in sent or not each.generated]
-    return any(
-        # Columns are added at the end, so an old one never moves further back.
-        each.number not in names or numbers.get(each.name, each.number) != each.number or sent.index(each.name) > place
-        for place, each in enumerate(known)
-        if each.name in shown and each.name in sent
-    )
-
-
-def _computes_anew(table: SourceTable, now: PgRelation) -> bool:
-    """Whether a captured column has a new expression, or one that uses a hidden column, as release 0.1.0 allowed."""
-    stamps, shown = {each.number: each.stamp for each in now.attributes}, table.shown
-    redefined = (
-        not each.stamp.startswith(stamps.get(each.number, "")) for each in table.attributes if each.name in shown
-    )
-    return any(redefined) or bool(derived_columns(table, now))

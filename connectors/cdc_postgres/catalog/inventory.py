@@ -1,4 +1,4 @@
-"""Goes through all that the settings mean, and sorts it into captured, still to publish, and refused."""
+"""Goes through all tables that the settings mean, and sorts them into captured, still to publish, and refused."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -7,19 +7,19 @@ from msgspec.structs import replace
 
 from cdc import Finding
 from cdc.topic_names import collision_key
-from cdc_postgres.catalog.admission import CatalogScan
-from cdc_postgres.catalog.documents import DocumentPlanner, InvalidDocument
-from cdc_postgres.catalog.eligibility import TableNeeds, partitions_without_old_rows
-from cdc_postgres.catalog.publication import Publication
-from cdc_postgres.catalog.tables import Ineligible, PgRelation, SourceTable, require_met, unknown_column
+from cdc_postgres.catalog.documents import DocumentPlanner, ForeignKeys, definition_of
+from cdc_postgres.catalog.eligibility import CatalogScan, InvalidSettings, TableNeeds, partitions_without_old_rows
+from cdc_postgres.catalog.publication import Publication, PublishedTable
+from cdc_postgres.catalog.tables import Ineligible, PgRelation, SourceTable, unknown_column
 from cdc_postgres.catalog.types import TypeCatalog
-from cdc_postgres.connection import Connection
 from cdc_postgres.scope import Scope, TableRules
 from cdc_postgres.settings import OutboxSettings
 
 
 @dataclass(frozen=True)
 class RefusedTable:
+    """A table or document that cannot be captured."""
+
     finding: Finding
     named: bool  # in the settings, and not merely matched by a wildcard
     exists: bool = True
@@ -27,7 +27,7 @@ class RefusedTable:
 
 @dataclass
 class TableInventory:
-    """All by topic."""
+    """What one scan of the catalog found. Each dictionary is by topic."""
 
     publication: Publication
     tables: dict[str, SourceTable] = field(default_factory=dict)
@@ -35,85 +35,98 @@ class TableInventory:
     refused: dict[str, RefusedTable] = field(default_factory=dict)
     unused_entries: list[int] = field(default_factory=list)  # wildcards that match no table
     misspellings: list[Finding] = field(default_factory=list)  # each is also why its entry's tables are refused
-    lacking_before: dict[str, Finding] = field(default_factory=dict)  # a table that is streaming goes on all the same
+    lacking_before: dict[str, Finding] = field(default_factory=dict)  # a table that is captured goes on all the same
 
     @property
-    def published(self) -> set[int]:
-        """The tables that the publication should have."""
-        return {oid for table in self.tables.values() for oid in table.memberships}
+    def surplus(self) -> list[PublishedTable]:
+        """What should leave the publication."""
+        return self.publication.surplus(oid for table in self.tables.values() for oid in table.memberships)
 
 
-def take_inventory(
-    connection: Connection, scope: Scope, types: TypeCatalog, known: Iterable[SourceTable] = ()
-) -> TableInventory:
+def take_inventory(scope: Scope, types: TypeCatalog, known: Iterable[SourceTable] = ()) -> TableInventory:
+    """`known` are the tables as the reader last saved them."""
     before = {table.topic: table for table in known}
-    admission = CatalogScan(connection, scope, types, before.values())
-    inventory = TableInventory(admission.publication)
-    settings = scope.settings
-    listed = admission.load(
+    scan = CatalogScan(scope, types, before.values())
+    inventory = TableInventory(scan.publication)
+    listed = scan.load(
         oid
-        for oid, schema, name, for_wildcards in admission.names
+        for oid, schema, name, for_wildcards in scan.names
         if (schema, name) in scope.named or (for_wildcards and scope.entries(schema, name))
     )
-    others = [name for document in settings.documents.values() for name in document.table_names()]
-    others += [settings.outbox.table] if settings.outbox else []
-    admission.load(admission.oids[name] for name in others if name in admission.oids)
+    scan.load(scan.oids[name] for name in scope.other_tables if name in scan.oids)
 
     taken = {collision_key(topic): "the checkpoint" for topic in (*scope.reserved_topics, scope.outbox_topic)}
-    _add_documents(inventory, admission, before, taken)
-    if settings.outbox:
-        _add_outbox(inventory, admission, settings.outbox, scope.outbox_topic in before)
-    _add_tables(inventory, admission, listed, taken)
+    if scope.documents:
+        _add_documents(inventory, scan, before, taken)
+    if scope.settings.outbox:
+        _add_outbox(inventory, scan, scope.settings.outbox, scope.outbox_topic in before)
+    _add_tables(inventory, scan, listed, taken)
     for topic, table in inventory.tables.items():
-        if absent := [admission.relations[oid] for oid, membership in table.memberships.items() if not membership]:
+        if absent := [scan.relations[oid] for oid, membership in table.memberships.items() if not membership]:
             inventory.unpublished[topic] = absent
-    _note_what_matched_nothing(inventory, admission, listed)
+    _note_what_matched_nothing(inventory, scan, listed)
     return inventory
 
 
-def _add_tables(
-    inventory: TableInventory, admission: CatalogScan, listed: list[PgRelation], taken: dict[str, str]
-) -> None:
-    scope, heritage = admission.scope, admission.heritage
+def is_listed(table: SourceTable, scope: Scope) -> bool:
+    """Whether the settings still name a saved table's topic."""
+    if table.document:
+        return scope.documents.get(table.document.name) == table.topic
+    if table.outbox:
+        return scope.settings.outbox is not None
+    rules = scope.rules(table.schema, table.name)
+    return rules is not None and rules.topic == table.topic
+
+
+def is_as_configured(table: SourceTable, scope: Scope) -> bool:
+    """Whether the settings still ask the same of a saved table."""
+    if table.document:
+        return table.definition == definition_of(scope.settings.documents[table.document.name]) and all(
+            each.rules == scope.member_rules(each.schema, each.name, table.topic) for each in table.members
+        )
+    return table.outbox or scope.rules(table.schema, table.name) == table.rules
+
+
+def _add_tables(inventory: TableInventory, scan: CatalogScan, listed: list[PgRelation], taken: dict[str, str]) -> None:
     # Tables that are already captured come first, so that a newcomer never takes one's topic.
-    for relation in sorted(listed, key=lambda each: heritage.previous(each.oid, each.schema, each.name) is None):
-        if not (rules := scope.rules(relation.schema, relation.name)):
+    for relation in sorted(listed, key=lambda each: scan.exclusions.previous(each) is None):
+        name, label = (relation.schema, relation.name), relation.label
+        if not (rules := scan.scope.rules(*name)):
             continue  # renamed between the two queries
-        place = ("tables", scope.entries(relation.schema, relation.name)[0])
+        at = ("tables", scan.scope.entries(*name)[0])
         try:
-            _require_own_topic(relation.label, rules.topic, taken)
-            table, needs = admission.admit(relation, rules, TableNeeds())
-            require_met(needs)
+            _require_own_topic(label, rules.topic, taken)
+            table, fixes = scan.admit(relation, rules, TableNeeds())
+            if fixes:
+                raise Ineligible.first_of(fixes)
             inventory.tables[rules.topic] = table
             if weak := partitions_without_old_rows(relation):
-                inventory.lacking_before[rules.topic] = weak.finding(relation.label, place)
-        except Ineligible as refusal:
-            topic = rules.topic if taken[collision_key(rules.topic)] == relation.label else relation.label
-            named = (relation.schema, relation.name) in scope.named
-            inventory.refused[topic] = RefusedTable(refusal.finding(relation.label, place), named)
+                inventory.lacking_before[rules.topic] = weak.finding(label, at)
+        except (Ineligible, InvalidSettings) as error:
+            finding = error.finding(label, at) if isinstance(error, Ineligible) else error.finding
+            topic = rules.topic if taken[collision_key(rules.topic)] == label else label
+            inventory.refused[topic] = RefusedTable(finding, name in scan.scope.named)
 
 
 def _add_documents(
-    inventory: TableInventory, admission: CatalogScan, before: dict[str, SourceTable], taken: dict[str, str]
+    inventory: TableInventory, scan: CatalogScan, before: dict[str, SourceTable], taken: dict[str, str]
 ) -> None:
-    planner = DocumentPlanner(admission)
-    for name, topic in admission.scope.documents.items():
-        title, settings = f"the document {name}", admission.scope.settings.documents[name]
+    keys = ForeignKeys(scan.connection, [scan.oids[name] for name in scan.scope.other_tables if name in scan.oids])
+    for name, topic in scan.scope.documents.items():
+        title, root = f"the document {name}", scan.scope.settings.documents[name].table
         try:
             _require_own_topic(title, topic, taken)
-            inventory.tables[topic] = planner.plan(name, settings, before.get(topic))
-        except Ineligible as refusal:
-            inventory.refused[title] = RefusedTable(refusal.finding(f"The document {name}", ("documents", name)), True)
-        except InvalidDocument as obstacle:
-            inventory.refused[topic] = RefusedTable(obstacle.finding, True, exists=settings.table in admission.oids)
+            inventory.tables[topic] = DocumentPlanner(scan, keys, name, before.get(topic)).plan()
+        except Ineligible as error:
+            inventory.refused[title] = RefusedTable(error.finding(f"The document {name}", ("documents", name)), True)
+        except InvalidSettings as error:
+            inventory.refused[topic] = RefusedTable(error.finding, True, exists=root in scan.oids)
 
 
-def _add_outbox(inventory: TableInventory, admission: CatalogScan, settings: OutboxSettings, running: bool) -> None:
-    topic = admission.scope.outbox_topic
-    if (relation := admission.named(settings.table)) is None:
-        inventory.refused[topic] = RefusedTable(
-            admission.no_table(settings.table, ("outbox", "table")), True, exists=False
-        )
+def _add_outbox(inventory: TableInventory, scan: CatalogScan, settings: OutboxSettings, running: bool) -> None:
+    topic = scan.scope.outbox_topic
+    if (relation := scan.named(settings.table)) is None:
+        inventory.refused[topic] = RefusedTable(scan.no_table(settings.table, ("outbox", "table")), True, exists=False)
         return
     # Refused for a lost column, a running outbox would be unpublished and its messages lost. So they are dead-lettered.
     required = {} if running else settings.columns
@@ -122,33 +135,32 @@ def _add_outbox(inventory: TableInventory, admission: CatalogScan, settings: Out
         if relation.leaves and not relation.partitioned:
             problem = f"has the child table {relation.leaves[0].name}, whose rows would not be sent."
             raise Ineligible(problem, "An outbox cannot have child tables. Partition it instead.")
-        table, needs = admission.admit_whole(relation, TableRules(topic), TableNeeds(tuple(required.values())))
-        require_met(needs)
+        table, fixes = scan.admit_whole(relation, TableRules(topic), TableNeeds(tuple(required.values())))
+        if fixes:
+            raise Ineligible.first_of(fixes)
         for role, column in required.items():
             if not table.attribute(column):
                 place = role
                 raise unknown_column(column, relation)
         inventory.tables[topic] = replace(table, outbox=True)
-    except Ineligible as refusal:
-        inventory.refused[topic] = RefusedTable(refusal.finding(relation.label, ("outbox", place)), True)
+    except Ineligible as error:
+        inventory.refused[topic] = RefusedTable(error.finding(relation.label, ("outbox", place)), True)
 
 
 def _require_own_topic(owner: str, topic: str, taken: dict[str, str]) -> None:
     if (holder := taken.setdefault(collision_key(topic), owner)) != owner:
-        raise Ineligible(
-            f"would have the topic {topic}, which Kafka cannot tell from that of {holder}.",
-            "Give it another with `topic:`.",
-        )
+        problem = f"would have the topic {topic}, which Kafka cannot tell from that of {holder}."
+        raise Ineligible(problem, "Give it another with `topic:`.")
 
 
-def _note_what_matched_nothing(inventory: TableInventory, admission: CatalogScan, found: list[PgRelation]) -> None:
-    scope = admission.scope
+def _note_what_matched_nothing(inventory: TableInventory, scan: CatalogScan, found: list[PgRelation]) -> None:
+    scope = scan.scope
     existing = {(relation.schema, relation.name) for relation in found}
     for name, index in scope.named.items():
         if name not in existing and (rules := scope.rules(*name)):
-            finding = admission.no_table(name, ("tables", index))
+            finding = scan.no_table(name, ("tables", index))
             inventory.refused.setdefault(rules.topic, RefusedTable(finding, named=True, exists=False))
     for index, entry in enumerate(scope.settings.tables):
         if not (entry.pattern.exact or any(entry.pattern.matches(*name) for name in existing)):
             inventory.unused_entries.append(index)
-    inventory.misspellings = list(admission.misspellings.values())
+    inventory.misspellings = list(scan.misspellings.values())

@@ -1,23 +1,27 @@
-"""Tables, as the catalog describes them and as they are captured."""
+"""A table as the catalog describes it now (`PgRelation`), and as it is captured and checkpointed (`SourceTable`).
+
+A stamp is a text, made of the catalog's oids and transaction ids, that changes whenever some DDL has happened.
+"""
 
 import hashlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from importlib.resources import files
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cdc.errors import Finding, KeyPath
+from cdc import Finding
+from cdc.errors import KeyPath
 from cdc.settings import did_you_mean
 from cdc.view_settings import Condition
-from cdc_postgres.connection import Connection
+from cdc_postgres.connection import PgConnection
 from cdc_postgres.identifiers import display, quote
 from cdc_postgres.replication.pgoutput import RelationColumn
 from cdc_postgres.scope import ColumnMask, TableRules
-from cdc_postgres.settings import TableSettings
 
-# JOINED: Tables as the catalog describes them now.
+PUBLISHES_GENERATED = 180000  # the first version of Postgres that can send stored generated columns
 
 _DESCRIBE = files(__package__).joinpath("describe.sql").read_bytes()
 _LIST = """
@@ -26,8 +30,14 @@ _LIST = """
      WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND nspname !~ '^pg_' AND nspname <> 'information_schema'
 """
 
+# For each column name in the settings, the numbers of the columns that it has meant, the present one last. So no
+# rename uncovers a hidden column. A hidden name that only an earlier table of this name had has no numbers.
+Pins = dict[str, list[int]]
+
 
 class TableColumn(Struct, frozen=True, array_like=True):
+    """A row of pg_attribute."""
+
     number: int
     name: str
     type_oid: int
@@ -41,6 +51,8 @@ class TableColumn(Struct, frozen=True, array_like=True):
 
 
 class UniqueIndex(Struct, frozen=True):
+    """A valid unique index on plain columns, with no condition."""
+
     primary: bool
     identity: bool
     immediate: bool
@@ -49,7 +61,7 @@ class UniqueIndex(Struct, frozen=True):
 
 
 class ReplicaIdentity(Struct, frozen=True):
-    """Which columns of the old row an update or delete writes to the log."""
+    """Which columns of the old row an update or delete writes to the WAL."""
 
     setting: str
     columns: list[str]
@@ -73,6 +85,8 @@ class LeafTable(Struct, frozen=True):
 
 
 class PgRelation(Struct, frozen=True):
+    """A table or view as describe.sql finds it."""
+
     oid: int
     schema: str
     schema_oid: int
@@ -104,7 +118,7 @@ class PgRelation(Struct, frozen=True):
 
     @property
     def is_table(self) -> bool:
-        """Rather than a view or a foreign table."""
+        """Whether it is neither a view nor a foreign table."""
         return self.kind in ("r", "p")
 
     @property
@@ -120,22 +134,15 @@ class PgRelation(Struct, frozen=True):
         return any(set(index.columns) <= numbers for index in self.unique)
 
 
-def list_names(connection: Connection) -> list[tuple[int, str, str, bool]]:
+def list_relations(connection: PgConnection) -> list[tuple[int, str, str, bool]]:
     """The oid, schema and name of all that a user could mean, and whether a wildcard means it."""
     return connection.execute(_LIST).fetchall()
 
 
-def describe(connection: Connection, oids: list[int]) -> list[PgRelation]:
-    # Planning takes ten times as long as running. With a parameter, Postgres would plan anew for each look.
+def describe_relations(connection: PgConnection, oids: list[int]) -> list[PgRelation]:
+    # Planning takes ten times as long as running. With a parameter, Postgres would plan anew for each scan.
     query = _DESCRIBE % {b"oids": b"'{%s}'" % b",".join(b"%d" % oid for oid in sorted(oids))}
     return [msgspec.json.decode(text, type=PgRelation) for (text,) in connection.execute(query, prepare=True)]
-
-
-# JOINED: A table as we capture it. It is kept in the checkpoint, so that changes made while we were down are found.
-
-# The numbers of the columns that each name in the rules has meant, the present one last. None at all for a hidden
-# column that only an earlier table of this name had.
-Pins = dict[str, list[int]]
 
 
 class JoinHop(Struct, frozen=True):
@@ -167,7 +174,7 @@ class DocumentPart(Struct, frozen=True):
 
     @property
     def outline(self) -> object:
-        """All but what its tables are like."""
+        """Its columns, filters and joins, without the descriptions of its tables."""
         joins = [(hop.outer, hop.inner) for hop in self.hops]
         return replace(self, hops=(), embeds=()), joins, [embed.outline for embed in self.embeds]
 
@@ -178,7 +185,7 @@ class ChildTable(Struct, frozen=True, array_like=True):
     sql_name: str
     stamp: str
     membership: str
-    columns: str  # a digest of those that the stream sends
+    columns: str  # a digest of those that pgoutput sends
 
 
 def columns_digest(columns: Iterable[TableColumn | RelationColumn]) -> str:
@@ -187,6 +194,8 @@ def columns_digest(columns: Iterable[TableColumn | RelationColumn]) -> str:
 
 
 class SourceTable(Struct, frozen=True):
+    """A table as it is captured. The checkpoint holds it, so DDL that ran while the reader was down is found."""
+
     oid: int
     schema: str
     name: str
@@ -195,10 +204,10 @@ class SourceTable(Struct, frozen=True):
     selected: tuple[str, ...]
     key: tuple[str, ...]
     pins: Pins
-    leaves: dict[int, str] | None  # None unless it is partitioned
+    leaves: dict[int, str] | None  # the stamp of each partition, or None unless it is partitioned
     logs_old_rows: bool
-    storage: int
-    edits: str
+    storage: int  # its relfilenode
+    edits: str  # changes with any DDL on its columns
     membership: str = ""  # changes if it left the publication, even for a moment
     hashed: bool = False  # it has hash partitions, whose bounds cannot narrow a scan to one of them
     inherited: tuple[int, ...] = ()  # columns that were hidden under an earlier name
@@ -210,7 +219,7 @@ class SourceTable(Struct, frozen=True):
     held_back: tuple[str, ...] = ()  # columns that came while it hid others, and that the settings have yet to list
     derived: dict[str, tuple[str, ...]] = {}  # columns that are hidden for being computed from these hidden ones
     children: dict[int, ChildTable] = {}
-    deferrable: bool = False  # its key
+    deferrable: bool = False  # its key is a deferrable constraint
 
     @property
     def topic(self) -> str:
@@ -221,7 +230,7 @@ class SourceTable(Struct, frozen=True):
         return display(self.schema, self.name)
 
     @property
-    def plain(self) -> bool:
+    def is_plain(self) -> bool:
         """Whether its changes are its topic's events."""
         return not (self.document or self.outbox)
 
@@ -258,12 +267,8 @@ class SourceTable(Struct, frozen=True):
             yield hops[-1].table, hops[-1].inner
 
     @property
-    def joins_by_hidden(self) -> bool:
-        return any(each.name in columns for table, columns in self.join_sides for each in table.hidden)
-
-    @property
     def oids(self) -> list[int]:
-        """Of all that a change to its rows can be made in."""
+        """The oid of each table, partition and child whose changes can reach its topic."""
         return [oid for member in self.members for oid in (member.oid, *member.parts)]
 
     @property
@@ -273,17 +278,17 @@ class SourceTable(Struct, frozen=True):
 
     @property
     def memberships(self) -> dict[int, str]:
-        """Of each table that the publication must have for this topic. A partition is published through its root."""
+        """The stamp of each table that the publication must have. A partition is published through its root."""
         found = {oid: child.membership for member in self.members for oid, child in member.children.items()}
         return found | {member.oid: member.membership for member in self.members}
 
     @property
     def rows_can_share_keys(self) -> bool:
-        """For a while, at least. A key may then still have a row after one has left it."""
+        """Whether they can for a while, at least. A key may then still have a row after one has left it."""
         return self.deferrable or bool(self.children)
 
     def without_oids(self) -> "SourceTable":
-        """For another database, where only names mean anything."""
+        """The same for another database, where only names mean anything."""
 
         def stripped(part: DocumentPart) -> DocumentPart:
             hops = tuple(replace(hop, table=hop.table.without_oids()) for hop in part.hops)
@@ -296,18 +301,18 @@ class SourceTable(Struct, frozen=True):
 
     @property
     def sql_name(self) -> str:
-        """For LOCK. ONLY leaves out tables that inherit from it, and would leave out partitions too."""
+        """Its name in a LOCK. ONLY leaves out tables that inherit from it, and would leave out partitions too."""
         return ("ONLY " if self.leaves is None and not self.children else "") + quote(self.schema, self.name)
 
     @property
     def sql_rows(self) -> str:
-        """For FROM. A child that we have yet to see could go again unseen, and leave its rows in the topic."""
+        """Its rows in a FROM, without those of an unknown child, which could go again unseen and leave them behind."""
         if not self.children:
             return self.sql_name
         return f"(SELECT * FROM {self.sql_name} WHERE tableoid IN ({', '.join(map(str, [self.oid, *self.children]))}))"
 
     def reads_differently_from(self, old: "SourceTable") -> bool:
-        """Whether rows that were emitted under `old` may now be wrong, with no change in the stream to say so."""
+        """Whether rows that were emitted under `old` may now be wrong, with no change in the WAL to say so."""
         if not (self.document and old.document):
             return self.document != old.document or self._has_other_values_than(old)
         # Joins and filters can use hidden columns, and any row of a partition can be in any document.
@@ -333,50 +338,26 @@ class SourceTable(Struct, frozen=True):
         return self.oid, self.membership, self.key, columns, self.masks
 
 
-# JOINED: Why a table cannot be captured, and what would mend that.
-
-
+@dataclass(eq=False)
 class Ineligible(Exception):
-    """`problem` follows the table's name."""
+    """Why a table cannot be captured, and what would mend that. `problem` follows the table's name."""
 
-    def __init__(self, problem: str, remedy: str, sql: str = "") -> None:
-        self.problem = problem
-        self.remedy = remedy
-        self.sql = sql
+    problem: str
+    remedy: str
+    sql: str = ""
 
     def finding(self, subject: str, at: KeyPath) -> Finding:
         return Finding(f"{subject} {self.problem}", self.remedy, at, sql=self.sql)
 
     def of_child(self, child: PgRelation) -> "Ineligible":
-        """As a refusal of the table that it inherits from."""
+        """The same, said of the table that the child inherits from."""
         return Ineligible(f"has the child table {child.label}, which {self.problem}", self.remedy, self.sql)
 
-
-class MisspeltColumn(Ineligible):
-    """Of an entry in `tables`, and so the same finding for each table and document that the entry applies to."""
-
-    def __init__(self, finding: Finding) -> None:
-        super().__init__(finding.problem, finding.remedy)
-        self._finding = finding
-
-    def finding(self, subject: str, at: KeyPath) -> Finding:
-        return self._finding
-
-
-def nothing_to_hide(entry: TableSettings, name: str, columns: Collection[str], at: KeyPath) -> Finding:
-    if entry.pattern.exact:
-        problem = f"{entry.pattern} has no column '{name}' to hide."
-    else:
-        problem = f"No table that matches {entry.name} has a column '{name}' to hide."
-    remedy = f"Check its spelling, or remove it if the column is gone. {did_you_mean(name, sorted(columns))}"
-    return Finding(problem, remedy.strip(), at)
+    @staticmethod
+    def first_of(found: "Sequence[Ineligible]") -> "Ineligible":
+        """The first, with the SQL of all."""
+        return Ineligible(found[0].problem, found[0].remedy, "\n".join(dict.fromkeys(each.sql for each in found)))
 
 
 def unknown_column(name: str, relation: PgRelation) -> Ineligible:
     return Ineligible(f"has no column '{name}'.", did_you_mean(name, [each.name for each in relation.attributes]))
-
-
-def require_met(needs: list[Ineligible]) -> None:
-    """Raises the first, with the SQL of all."""
-    if needs:
-        raise Ineligible(needs[0].problem, needs[0].remedy, "\n".join(dict.fromkeys(need.sql for need in needs)))

@@ -1,14 +1,14 @@
-"""What the catalog says of a type: enough to take its text apart."""
+"""Reads types and collations from the catalog."""
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from cdc_postgres.catalog.comparisons import text_comparison
-from cdc_postgres.connection import Connection, one_row
-from cdc_postgres.values import PINNED_SCALE
+from cdc.schema import Lowercasing, ValueComparison
+from cdc_postgres.connection import PgConnection
+from cdc_postgres.values import PINNED_SCALE, IndexOperators, PgType
 
 FIRST_USER_OID = 16384
 
@@ -38,49 +38,33 @@ _DESCRIBE = """
       FROM pg_type t JOIN pg_proc output ON output.oid = t.typoutput
      WHERE t.oid = ANY(%s::oid[])
 """
+# The database's own columns for this differ between versions.
+_COLLATION = """
+    SELECT collname, collisdeterministic,
+           CASE WHEN collprovider = 'd' THEN coalesce(d ->> 'datlocprovider', 'c') ELSE collprovider::text END,
+           CASE WHEN collprovider = 'd' THEN coalesce(d ->> 'datlocale', d ->> 'daticulocale', d ->> 'datcollate')
+                ELSE collcollate::text END
+      FROM pg_collation, (SELECT to_jsonb(pg_database) FROM pg_database WHERE datname = current_database()) own (d)
+     WHERE CASE %(name)s WHEN '' THEN collprovider = 'd' ELSE oid::regcollation::text = %(name)s END
+"""
+_BYTEWISE_LOCALES = ("c", "posix", "c.utf8", "c.utf-8")
+_BYTES_ARE_IN_CODE_POINT_ORDER = ("UTF8", "LATIN1", "SQL_ASCII")
 
+_CAPITALS = "IÉİ"
+_LOWERCASINGS: dict[Any, Lowercasing] = {"iÉİ": "ascii", "iéi": "simple", "iéi\u0307": "full"}
 
-class IndexOperators(NamedTuple):
-    """Those of a type's index, as SQL. An extension's are in its own schema, and hstore's have other names."""
-
-    equal: str = "="
-    at_least: str = ">="
-    greater: str = ">"
-
-
-BUILT_IN_OPERATORS = IndexOperators()
-
-
-@dataclass(frozen=True)
-class PgType:
-    """A domain is described as its base type."""
-
-    name: str  # as a cast spells it, with no length
-    output: str  # the function that prints it, which tells the form of its text
-    delimiter: bytes = b","  # between such values in an array
-    element: "PgType | None" = None  # of an array, range or multirange
-    fields: tuple[tuple[str, "PgType"], ...] = ()
-    underlying: str = ""  # with its size, for a domain or a record's field
-    stamp: str = ""  # changes with any label or field, at any depth, even if it was changed back
-    operators: IndexOperators = BUILT_IN_OPERATORS
-    money_scale: int = PINNED_SCALE  # the decimals of money, and of an array of it
-    labels: tuple[str, ...] = ()  # of an enum, in order
-
-    @property
-    def parts(self) -> list["PgType"]:
-        return [self.element] if self.element else [field for _, field in self.fields]
-
-
-# A type that was dropped after its values were written. They go as text until the refresh that follows.
+# A type that was dropped after its values were written. They go as text until the snapshot that follows.
 _DROPPED = PgType("text", "unknownout")
 
 
 class TypeCatalog:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    """A cache of the database's types by oid, and of how text compares in each collation."""
+
+    def __init__(self, connection: PgConnection) -> None:
+        self.connection = connection
         self._rows: dict[int, tuple[Any, ...] | None] = {}
         self._built: dict[int, PgType] = {}
-        self.text_comparison = cache(partial(text_comparison, connection))
+        self.text_comparison = cache(partial(_text_comparison, connection))
 
     def forget_user_types(self) -> None:
         self.text_comparison.cache_clear()
@@ -88,11 +72,11 @@ class TypeCatalog:
         self._built = {oid: built for oid, built in self._built.items() if oid < FIRST_USER_OID}
 
     def load(self, oids: Iterable[int]) -> None:
-        """Fetch many at once, which `get` would fetch one by one."""
+        """Fetches many at once, which `get` would fetch one by one."""
         while missing := set(oids) - self._rows.keys() - {0}:
             self._rows |= dict.fromkeys(missing)
             oids = []
-            for oid, *row in self._connection.execute(_DESCRIBE, [list(missing)]):
+            for oid, *row in self.connection.execute(_DESCRIBE, [list(missing)]):
                 self._rows[oid] = tuple(row)
                 _, _, _, base, element, fields, *_ = row
                 oids += [base, element, *(field_type for _, field_type, _ in fields)]
@@ -117,17 +101,33 @@ class TypeCatalog:
             scale = self._money_scale()
             return PgType(name, output, stamp="" if scale == PINNED_SCALE else f"scale {scale}", money_scale=scale)
         fields = tuple((field, self._declared_as(field_type, sized)) for field, field_type, sized in fields)
-        built = PgType(name, output, delimiter.encode(), self.get(element) if element else None, fields)
+        inner = self.get(element) if element else None
+        built = PgType(name, output, delimiter.encode(), inner, fields, operators=IndexOperators(*operators))
         stamp += "".join(part.stamp for part in built.parts)
         digest = hashlib.sha256(stamp.encode()).hexdigest()[:16] if stamp else ""
-        money_scale = built.element.money_scale if built.element else PINNED_SCALE
         labels = tuple(label.decode(errors="replace") for label in labels)
-        return replace(
-            built, stamp=digest, operators=IndexOperators(*operators), money_scale=money_scale, labels=labels
-        )
+        return replace(built, stamp=digest, money_scale=inner.money_scale if inner else PINNED_SCALE, labels=labels)
 
     def _money_scale(self) -> int:
-        """By the `lc_monetary` that this session started with."""
-        with self._connection.transaction(force_rollback=True):
-            self._connection.execute("SET LOCAL lc_monetary TO DEFAULT")
-            return int(one_row(self._connection, "SELECT scale(0::money::numeric)")[0])
+        """The decimals of money, by the `lc_monetary` that this session started with."""
+        with self.connection.transaction(force_rollback=True):
+            self.connection.execute("SET LOCAL lc_monetary TO DEFAULT")
+            return int(self.connection.one_row("SELECT scale(0::money::numeric)")[0])
+
+
+def _text_comparison(connection: PgConnection, collation: str, ignores_case: bool) -> ValueComparison:
+    """How text compares, which a view's `where` must follow. `collation` is SQL, or empty for the database's."""
+    found = connection.execute(_COLLATION, {"name": collation}).fetchone()
+    name, exact, provider, locale = found or (collation, True, "", "")  # it has been dropped since
+    encoding = connection.info.parameter_status("server_encoding")
+    name = name if collation else locale
+    if provider == "b" or (provider == "c" and locale.lower() in _BYTEWISE_LOCALES):
+        name = "" if encoding in _BYTES_ARE_IN_CODE_POINT_ORDER else f"{name} in {encoding}"
+    if not ignores_case:
+        return ValueComparison(collation=name, inexact=not exact)
+    # citext lowers both texts by the database's locale, whatever the column's, and equal ones have equal bytes.
+    if encoding == "UTF8":
+        lowercasing = _LOWERCASINGS.get(connection.one_row("SELECT lower(%s::text)", _CAPITALS)[0], "other")
+    else:
+        lowercasing = "ascii" if encoding == "SQL_ASCII" else "other"
+    return ValueComparison(collation=name, lowercasing=lowercasing)

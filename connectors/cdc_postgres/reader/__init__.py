@@ -1,1 +1,1 @@
-"""A running reader: changes from the stream, rows from refreshes, and the catalog kept in step with both."""
+"""A running reader: changes from the slot, rows from snapshots, and the catalog kept in step with both."""

@@ -1,4 +1,8 @@
-"""Watches the catalog."""
+"""Keeps the captured tables in step with the settings and the catalog, since some DDL sends nothing through the slot.
+
+What a scan of the catalog finds takes effect only at a watermark written after it. By then every change from before
+the DDL has passed, and none can win over the snapshot that the DDL calls for.
+"""
 
 import secrets
 import time
@@ -13,159 +17,120 @@ from psycopg import errors
 from cdc import TransientError
 from cdc.retry import Interval
 from cdc_postgres.catalog.hidden_columns import withheld_columns
-from cdc_postgres.catalog.inventory import TableInventory, take_inventory
+from cdc_postgres.catalog.inventory import TableInventory, is_as_configured, is_listed
 from cdc_postgres.catalog.publication import may_create_publications
-from cdc_postgres.catalog.tables import SourceTable
-from cdc_postgres.connection import reason, require_not_synchronous
+from cdc_postgres.catalog.tables import SourceTable, list_relations
+from cdc_postgres.connection import PgConnection, reason, require_not_synchronous
 from cdc_postgres.reader.outbox_catch_up import follow_outbox
-from cdc_postgres.reader.tables import CapturedTable, CapturedTables, SnapshotProgress, TableState, refresh_after
+from cdc_postgres.reader.snapshot import snapshot_after
+from cdc_postgres.reader.tables import CapturedTable, CapturedTables, SnapshotProgress, TableState
 from cdc_postgres.replication.slot import WalGap, WalPosition
-from cdc_postgres.replication.watermarks import ControlMessages
 from cdc_postgres.scope import Scope
-
-# JOINED: Postgres 14 remembers whether a table is published, and does not think again when it is attached or detached.
-# JOINED:
-# JOINED: The changes of a new partition would then never come, and those of a former one would go on coming as its roo
-
-MENDED_IN = 150000
-
-
-def forget_moved_partitions(tables: CapturedTables, found: Mapping[str, SourceTable], slot_is_new: bool) -> None:
-    """Call before the mark that `found` waits for, so that the refresh after it covers all that went astray."""
-    connection = tables.connection
-    if connection.info.server_version >= MENDED_IN:
-        return
-    moved = False
-    for captured in tables:
-        old, new = captured.table, found.get(captured.table.topic)
-        if new is None or (_leaves(new) == _leaves(old) and not captured.state.strays):
-            continue
-        moved = True
-        if {*(old.leaves or ()), *captured.state.strays} - (new.leaves or {}).keys():
-            captured.mark_stale()  # a former partition's writes may have overwritten any row
-    if not moved:
-        return
-    if may_create_publications(connection):
-        # Any change to any publication empties that memory, and does so again whenever the log is read again.
-        name = f"cdc_{secrets.token_hex(8)}"
-        connection.execute(f"CREATE PUBLICATION {name}; DROP PUBLICATION {name}".encode())
-    elif not slot_is_new:
-        raise WalGap("partitions changed, which Postgres 14 may not follow unless the role has CREATE on the database")
-
-
-def _leaves(table: SourceTable) -> list[dict[int, str]]:
-    return [member.leaves for member in table.members if member.leaves]
-
-
-# JOINED: Watches the catalog, since some changes send nothing down the stream.
-# JOINED:
-# JOINED: What it finds takes effect only once the stream has reached a mark written after the look. By then every chan
-# JOINED: from before the DDL has passed, and none can win over the refresh that the DDL calls for.
 
 log = structlog.get_logger()
 
-LOOK_SECONDS = 1.0
-LOOK_SHARE = 0.02  # of the reader's time, at most, where the catalog is large
-PATIENT_SECONDS = 15
+SCAN_SECONDS = 1.0
+SCAN_SHARE = 0.02  # of the reader's time, at most, where the catalog is large
+LONG_LOCK_WAIT_SECONDS = 15  # between two long waits for a table's lock
+DROPPING_SECONDS = 60  # that a restore may take from dropping the publication to dropping a table
+FOLLOWS_PARTITIONS = 150000
+
+# Of another role's session, no more than this can be seen.
+_RESTORERS = """
+    SELECT pid, application_name FROM pg_stat_activity
+     WHERE datname = current_database() AND application_name IN ('psql', 'pg_restore') ORDER BY pid
+"""
 
 
 @dataclass
 class _PendingInventory:
-    token: str
+    """What a scan found, while it waits for its watermark."""
+
+    watermark: str
     inventory: TableInventory
     strays: dict[str, list[int]]
     reached: bool = False
 
 
 class CatalogWatcher:
-    def __init__(
-        self,
-        scope: Scope,
-        needed: Collection[str],
-        tables: CapturedTables,
-        messages: ControlMessages,
-        position: WalPosition,
-    ) -> None:
-        self._scope = scope
-        self._needed = needed  # the topics that views and streams read
+    """Scans the catalog about once a second, alters the publication, and starts the snapshots that DDL calls for."""
+
+    def __init__(self, tables: CapturedTables, needed: Collection[str], position: WalPosition) -> None:
         self._tables = tables
-        self._messages = messages
+        self._needed = needed  # the topics that views and streams read
         self._publication_oid = position.publication
         self._slot_is_new = position.lsn is None
-        self._look = Interval(LOOK_SECONDS)
-        self._patience = Interval(PATIENT_SECONDS)
-        self._proposal: _PendingInventory | None = None
+        self._scan = Interval(SCAN_SECONDS)
+        self._long_lock_wait = Interval(LONG_LOCK_WAIT_SECONDS)
+        self._pending: _PendingInventory | None = None
         self._reported: set[str] = set()
-        self._announced = False
-        self.settled = False  # the last look found nothing that we have yet to act on
+        self._has_declared = False
+        self.settled = False  # the last scan found nothing that we have yet to act on
 
-    def look_again(self) -> None:
+    def scan_soon(self) -> None:
         self.settled = False
-        self._look.expire()
+        self._scan.expire()
 
-    def reach(self, token: str) -> bool:
-        """The stream has come to a mark. True if it was ours: the batch should end here."""
-        if self._proposal and self._proposal.token == token:
-            self._proposal.reached = True
+    def reach(self, watermark: str) -> bool:
+        """True if a scan waited for this watermark. The batch should then end here."""
+        if self._pending and self._pending.watermark == watermark:
+            self._pending.reached = True
             return True
         return False
 
     def step(self) -> None:
         """Between batches."""
-        if self._proposal and self._proposal.reached:
-            self._adopt(self._proposal)
-            self._proposal, self._slot_is_new = None, False
-            self.look_again()
-        urgent = not self._proposal and any(
-            each.state.stale or each.state.strays for each in self._tables.busy.values()
-        )
-        if not self._look.due() and not (urgent and self.settled):
+        tables = self._tables
+        if self._pending and self._pending.reached:
+            self._adopt(self._pending)
+            self._pending, self._slot_is_new = None, False
+            self.scan_soon()
+        urgent = not self._pending and any(each.state.stale or each.state.strays for each in tables.busy.values())
+        if not self._scan.due() and not (urgent and self.settled):
             return
         started = time.monotonic()
-        require_not_synchronous(self._tables.connection, self._scope)
+        require_not_synchronous(tables.connection, tables.scope)
         inventory = self._take_inventory()
-        self._look.seconds = max(LOOK_SECONDS, (time.monotonic() - started) / LOOK_SHARE)
+        self._scan.seconds = max(SCAN_SECONDS, (time.monotonic() - started) / SCAN_SHARE)
         if self._publish(inventory):
             inventory = self._take_inventory()
         self._report(inventory)
-        if not self._proposal and self._differs(inventory):
-            forget_moved_partitions(self._tables, inventory.tables, self._slot_is_new)
-            strays = {each.table.topic: list(each.state.strays) for each in self._tables}
-            self._proposal = _PendingInventory(self._messages.mark(), inventory, strays)
-        postponing = any(each.state.postponed for each in self._tables.busy.values())
-        self.settled = not (self._proposal or inventory.unpublished or postponing)
-        if self.settled and not self._announced:  # a release may say more of a quiet table than the last one did
-            for each in self._tables:
-                each.announce()
-            self._announced = True
+        if not self._pending and self._differs(inventory):
+            _forget_moved_partitions(tables, inventory.tables, self._slot_is_new)
+            strays = {each.table.topic: list(each.state.strays) for each in tables}
+            self._pending = _PendingInventory(tables.control.write_watermark(), inventory, strays)
+        postponing = any(each.state.postponed for each in tables.busy.values())
+        self.settled = not (self._pending or inventory.unpublished or postponing)
+        if self.settled and not self._has_declared:  # a release may say more of a quiet table than the last one did
+            for each in tables:
+                each.declare_schema()
+            self._has_declared = True
 
     def _take_inventory(self) -> TableInventory:
-        tables = self._tables
-        inventory = take_inventory(tables.connection, self._scope, tables.types, (each.table for each in tables))
+        inventory = self._tables.take_inventory()
         if inventory.publication.oid != self._publication_oid:
             raise TransientError("The publication was dropped.", "The reader starts again, and replaces it.")
         return inventory
 
     def _publish(self, inventory: TableInventory) -> bool:
-        """Tables that could now harm the application go first, and at once, however far behind the stream is."""
+        """Tables that could now harm the application go first, and at once, however far behind the reader is."""
         publication = inventory.publication
-        surplus = publication.surplus(inventory.published)
         absent = {each.oid: each for relations in inventory.unpublished.values() for each in relations}
-        statements = [*map(publication.drop_sql, surplus), *map(publication.add_sql, absent.values())]
+        statements = [*map(publication.drop_sql, inventory.surplus), *map(publication.add_sql, absent.values())]
         for statement in statements:
             self._alter(statement)
         return bool(statements)
 
     def _alter(self, statement: str) -> None:
         # The lock conflicts with no read or write. Autovacuum gives way after a second, so now and then wait so long.
-        timeout = "SET LOCAL lock_timeout = '1500ms';" if self._patience.due() else ""
+        timeout = "SET LOCAL lock_timeout = '1500ms';" if self._long_lock_wait.due() else ""
         try:
             self._tables.connection.execute((timeout + statement).encode())
         except (errors.LockNotAvailable, errors.DeadlockDetected, psycopg.ProgrammingError) as error:
             if timeout:
                 log.warning("Cannot change the publication yet", statement=statement, because=reason(error))
         else:
-            self._patience.expire()
+            self._long_lock_wait.expire()
 
     def _report(self, inventory: TableInventory) -> None:
         findings = {each.finding.problem: each.finding for each in inventory.refused.values()}
@@ -192,7 +157,7 @@ class CatalogWatcher:
         if state.postponed:
             return False  # until those are emitted, by the description of their time, which says what to mask
         if table := inventory.tables.get(topic):
-            return bool(table != state.table or state.stale or state.strays or not state.streams)
+            return bool(table != state.table or state.stale or state.strays or not state.is_live)
         return replace(state, refresh=None) != self._uncaptured(state.table, inventory)
 
     def _uncaptured(self, table: SourceTable, inventory: TableInventory) -> TableState:
@@ -204,21 +169,22 @@ class CatalogWatcher:
             return TableState(table, problem=_absence(table))
         return TableState(table, dropped=True)
 
-    def _adopt(self, proposal: _PendingInventory) -> None:
-        inventory, tables = proposal.inventory, self._tables
+    def _adopt(self, pending: _PendingInventory) -> None:
+        inventory, tables = pending.inventory, self._tables
         ready = {topic: table for topic, table in inventory.tables.items() if topic not in inventory.unpublished}
         new = {topic: table for topic, table in ready.items() if topic not in tables.by_topic}
         outdated = [each for each in tables if self._outdated(each, inventory)]
-        tables.log.open_topics({topic: table.title for topic, table in new.items()})
+        tables.kafka.open_topics({topic: table.title for topic, table in new.items()})
         for table in new.values():
             log.info("Capturing a table", table=table.title, topic=table.topic)
             self._follow(TableState(table, stale=True), table, [])
         for captured in outdated:
-            topic = captured.table.topic
-            if topic in ready and captured.follow_storage(ready[topic]):
-                continue
-            if topic in ready:
-                self._follow(captured.state, ready[topic], proposal.strays.get(topic, []))
+            topic, state = captured.table.topic, captured.state
+            if topic in ready and _has_only_a_new_file(state, ready[topic]):
+                captured.table = state.table = ready[topic]  # it is not replaced, so that its sweep goes on
+                captured.save()
+            elif topic in ready:
+                self._follow(state, ready[topic], pending.strays.get(topic, []))
             elif (state := self._uncaptured(captured.table, inventory)).problem:
                 log.error("A table is no longer captured, and its views stand still", problem=state.problem)
                 tables.replace(state)
@@ -230,19 +196,116 @@ class CatalogWatcher:
         if table.outbox:
             follow_outbox(self._tables, table)
             return
-        topic_log = self._tables.log
-        version = None if topic_log.is_empty(table.topic) else topic_log.version
-        declared = topic_log.schema(table.topic)
+        kafka = self._tables.kafka
+        version = None if kafka.is_empty(table.topic) else kafka.version
+        declared = kafka.schema(table.topic)
         # The new key is declared first. Live generations stop there, and never see the sweep delete the old keys.
-        state.stale |= bool(declared and declared.key_kinds != self._tables.formats.of(table).schema.key_kinds)
-        refresh = refresh_after(state, table, strays, version)
+        state.stale |= bool(declared and declared.key_kinds != self._tables.encoders.of(table).schema.key_kinds)
+        refresh = snapshot_after(state, table, strays, version)
         if refresh and refresh is not state.refresh:
             log.info("Refreshing", table=table.title)
         unseen = [oid for oid in state.strays if oid not in strays]
         keys = [] if state.stale else state.keys
         fan_outs = state.fan_outs if refresh is state.refresh else []  # else every document is read anyway
         followed = TableState(table, strays=unseen, refresh=refresh, keys=keys, fan_outs=fan_outs)
-        self._tables.replace(followed).announce()
+        self._tables.replace(followed).declare_schema()
+
+
+class RestoreGuard:
+    """Waits for `pg_dump --clean`, whose script drops the publication first and makes it again last.
+
+    The restore would fail if the reader had made the publication meanwhile. One guard outlasts the reader's sessions.
+    """
+
+    def __init__(self) -> None:
+        self._noticed: dict[int, float] = {}  # when each publication was first missed
+
+    def require_none_running(self, tables: CapturedTables, lost_publication: int) -> None:
+        noticed = self._noticed.setdefault(lost_publication, time.monotonic())
+        if not (sessions := tables.connection.execute(_RESTORERS).fetchall()):
+            return
+        inventory = tables.take_inventory()
+        if inventory.publication.oid and inventory.tables and not inventory.unpublished:
+            return
+        existing = {oid for oid, *_ in list_relations(tables.connection)}
+        captured = (each.table for each in tables if not (each.state.dropped or each.state.problem))
+        lost_a_table = any(member.oid not in existing for table in captured for member in table.members)
+        if lost_a_table or time.monotonic() - noticed < DROPPING_SECONDS:
+            listed = ", ".join(f"{name} (pid {pid})" for pid, name in sessions)
+            raise TransientError(
+                f"The publication {tables.scope.publication} was dropped, and {listed} may be restoring a dump.",
+                "The reader goes on once the publication is back, or no such session is left in this database.",
+            )
+
+
+def follow_settings(tables: CapturedTables) -> None:
+    """At the start of a session: forgets, moves or suspends the saved tables whose settings have changed."""
+    scope = tables.scope
+    unlisted = [each.table for each in tables if not is_listed(each.table, scope)]
+    carried = {topic: table for table in unlisted for topic in _topics_now(table, scope, tables.connection)}
+    for table in unlisted:
+        if table.topic not in carried:
+            log.info("A table is no longer listed. Its topic stays as it is", topic=table.topic)
+            tables.forget(table.topic)
+    for topic, table in carried.items():
+        if topic not in tables.by_topic:
+            tables.kafka.open_topics({topic: table.title})
+        elif is_listed(tables.by_topic[topic].table, scope):
+            continue
+        moved = replace(table, rules=replace(table.rules, topic=topic))
+        tables.replace(TableState(moved, stale=True, suspended=True))
+    lost = tables.kafka.open_topics({each.table.topic: each.table.title for each in tables})
+    for captured in tables:
+        if not is_as_configured(captured.table, scope):
+            tables.suspend(captured)  # a newly excluded column must not pass even once
+        elif captured.table.topic in lost:
+            captured.mark_stale()
+
+
+def _topics_now(table: SourceTable, scope: Scope, connection: PgConnection) -> list[str]:
+    """The topics that a table's state must move to, since only that says which of its columns are hidden."""
+    if not (table.is_plain and table.hidden):
+        return []
+    former = (table.schema, table.name)
+    existing = {(schema, name): oid for oid, schema, name, _ in list_relations(connection)}
+    names = [name for name, oid in existing.items() if oid == table.oid or name == former]
+    return [rules.topic for name in names or [former] if (rules := scope.rules(*name))]
+
+
+def _has_only_a_new_file(state: TableState, table: SourceTable) -> bool:
+    """As after a TRUNCATE."""
+    same = replace(state.table, storage=table.storage) == table
+    return same and state.is_live and not (state.stale or state.strays)
+
+
+def _forget_moved_partitions(tables: CapturedTables, found: Mapping[str, SourceTable], slot_is_new: bool) -> None:
+    """Postgres 14 caches whether a table is published, also after it is attached or detached. This empties that cache.
+
+    Call it before the watermark that `found` waits for, so that the snapshot after it covers all that went astray.
+    """
+    connection = tables.connection
+    if connection.info.server_version >= FOLLOWS_PARTITIONS:
+        return
+    moved = False
+    for captured in tables:
+        old, new = captured.table, found.get(captured.table.topic)
+        if new is None or (_leaves(new) == _leaves(old) and not captured.state.strays):
+            continue
+        moved = True
+        if {*(old.leaves or ()), *captured.state.strays} - (new.leaves or {}).keys():
+            captured.mark_stale()  # a former partition's writes may have overwritten any row
+    if not moved:
+        return
+    if may_create_publications(connection):
+        # Any change to any publication empties the cache, and does so again whenever the WAL is read again.
+        name = f"cdc_{secrets.token_hex(8)}"
+        connection.execute(f"CREATE PUBLICATION {name}; DROP PUBLICATION {name}".encode())
+    elif not slot_is_new:
+        raise WalGap("partitions changed, which Postgres 14 may not follow unless the role has CREATE on the database")
+
+
+def _leaves(table: SourceTable) -> list[dict[int, str]]:
+    return [member.leaves for member in table.members if member.leaves]
 
 
 def _absence(table: SourceTable) -> str:

@@ -1,4 +1,9 @@
-"""Turns row changes into events."""
+"""Turns pgoutput's row changes into events that carry the whole row.
+
+Changes come with the columns that their table had at the time, which a layout matches with the table as we know it.
+Once a change of a table has been emitted here with nothing amiss, the compiled decoder takes its ordinary changes
+straight from frame to event.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,16 +15,25 @@ import structlog
 from cdc import Emitter
 from cdc.rows import Op
 from cdc_postgres import compiled
-from cdc_postgres.catalog.hidden_columns import stream_could_leak
+from cdc_postgres.catalog.hidden_columns import change_could_leak
 from cdc_postgres.catalog.tables import SourceTable, columns_digest
-from cdc_postgres.reader.tables import CapturedTable, CapturedTables, RowEmitter
-from cdc_postgres.replication.pgoutput import UNCHANGED_TOAST, RelationColumn, RelationMessage, Tuple
+from cdc_postgres.reader.tables import CapturedTable, CapturedTables, ChangeOrigin, RowEmitter
+from cdc_postgres.reader.toast import HeldChange, ToastResolver
+from cdc_postgres.replication.pgoutput import (
+    UNCHANGED_TOAST,
+    Begin,
+    RelationColumn,
+    RelationMessage,
+    RowChange,
+    Tuple,
+    filled_from_old,
+)
 from cdc_postgres.replication.slot import PositionTracker
 from cdc_postgres.replication.watermarks import wait_until_visible
 
-# JOINED: Tells when a change was made to a table that had lost its name, and so belongs on that name's topic no longer
-# JOINED:
-# JOINED: The watch finds a rename within a second or so. By then a migration may have emptied the table that it replac
+log = structlog.get_logger()
+
+_TABLE_OID = slice(26, 30)  # of a frame that holds a change
 
 _NAMES = """
     SELECT c.oid, nspname, relname, (extract(epoch FROM statement_timestamp()) * 1e6)::int8
@@ -27,129 +41,185 @@ _NAMES = """
 """
 
 
-class RenameDetector:
-    """What it knows of a table lapses when the watch describes that anew."""
-
-    def __init__(self, tables: CapturedTables) -> None:
-        self._tables = tables
-        self._in_stream: dict[int, CapturedTable] = {}
-        self._in_catalog: dict[int, CapturedTable] = {}
-        self._partitioned: dict[int, CapturedTable] = {}
-        self._revision = -1
-        self._looked_us = 0
-
-    def has_left(self, captured: CapturedTable) -> bool:
-        oid = captured.table.oid
-        return captured is self._in_stream.get(oid) or captured is self._in_catalog.get(oid)
-
-    def describe(self, relation: RelationMessage, captured: CapturedTable | None) -> None:
-        self._in_stream.pop(relation.oid, None)
-        if captured and (captured.table.schema, captured.table.name) != (relation.schema, relation.name):
-            self._in_stream[relation.oid] = captured
-
-    def look(self, commit_us: int) -> list[int]:
-        """The changes of partitions and children do not show that their parent was renamed. Returns those that were."""
-        if self._revision != self._tables.revision:
-            self._revision, self._looked_us = self._tables.revision, 0
-            streamed = (each for each in self._tables if each.state.streams and each.table.plain)
-            self._partitioned = {
-                each.table.oid: each for each in streamed if each.table.leaves is not None or each.table.children
-            }
-        if not self._partitioned or commit_us < self._looked_us:  # so one look serves a whole backlog
-            return []
-        names = {}
-        for oid, schema, name, now_us in self._tables.connection.execute(_NAMES, [list(self._partitioned)]):
-            names[oid], self._looked_us = (schema, name), now_us
-        left = [
-            oid for oid, each in self._partitioned.items() if names.get(oid) != (each.table.schema, each.table.name)
-        ]
-        self._in_catalog |= {oid: self._partitioned.pop(oid) for oid in left}
-        return left
-
-
-# JOINED: Matches the columns that the stream sends, as they were at the time, with the table as we know it.
-
-log = structlog.get_logger()
-
-
 @dataclass(frozen=True)
 class ColumnLayout:
+    """How the columns that pgoutput sends for a table become those of one topic."""
+
     captured: CapturedTable
-    outlet: RowEmitter | None  # None if such rows cannot be emitted, and are left to the refresh
+    emitter: RowEmitter | None  # None if such rows cannot be emitted, and are left to a snapshot
     columns: tuple[RelationColumn, ...] = ()  # those that are emitted
     picks: Sequence[int | None] | None = None  # where each emitted column is in a tuple; None if they are the tuple
     current: bool = False  # the columns are those of the table as we know it
     # If a partition logs less than its root, the places in a tuple that such a partition leaves NULL.
     unlogged: Sequence[int] | None = None
 
-    def is_whole(self, old: Tuple) -> bool:
+    def emit(self, change: RowChange, origin: ChangeOrigin, toast: ToastResolver) -> None:
+        """Emits one event for a change, or a delete and an insert if it changed the key."""
+        emitter = self.emitter
+        if not self.current:
+            self.captured.mark_stale()
+        if emitter is None:
+            return
+        old = change.old and self._pick(change.old)
+        new = change.new and self._pick(change.new)
+        if old is None:
+            assert new is not None
+            self._put(b"c" if change.is_insert else b"u", emitter.encoder.key(new), None, new, origin, toast)
+            return
+        if any(old[index] is None for index in emitter.encoder.key_indexes):
+            self.captured.mark_stale()  # from a partition whose identity lacked the key at the time
+            return
+        old_key = emitter.encoder.key(old)
+        is_whole = change.old_is_whole and UNCHANGED_TOAST not in old and self._is_whole(change.old or [])
+        before = old if is_whole else None
+        if new and UNCHANGED_TOAST in new:
+            new = filled_from_old(old, new)
+        key = None if new is None else emitter.encoder.key(new)
+        if key == old_key:
+            self._put(b"u", old_key, before, new, origin, toast)
+            return
+        if self.captured.table.rows_can_share_keys:  # the old key is read, and deleted only if no other row has it
+            self._put(b"u", old_key, before, [UNCHANGED_TOAST for _ in self.columns], origin, toast)
+        else:
+            self._put(b"d", old_key, before, None, origin, toast)
+        if key is not None:
+            self._put(b"c", key, None, new, origin, toast)
+
+    def _put(
+        self, op: Op, key: bytes, old: Tuple | None, new: Tuple | None, origin: ChangeOrigin, toast: ToastResolver
+    ) -> None:
+        captured = self.captured
+        assert self.emitter
+        if captured.chunk:
+            captured.chunk.pop(key, None)  # this change is at least as new as what the snapshot read
+        if toast.held or captured.state.postponed or captured.needs_lookup(new):
+            toast.hold(HeldChange(captured, self.emitter, self.columns, op, key, old, new, origin))
+        else:
+            self.emitter.put(op, key, old, new, origin)
+
+    def _is_whole(self, old: Tuple) -> bool:
         """Postgres calls an old row whole by the root's identity, whatever its partition has logged."""
         return self.unlogged is None or any(old[at] is not None for at in self.unlogged)
 
-    def pick(self, values: Tuple) -> Tuple:
+    def _pick(self, values: Tuple) -> Tuple:
         return values if self.picks is None else [UNCHANGED_TOAST if at is None else values[at] for at in self.picks]
 
 
-class ColumnLayouts:
+class _CompiledTable(NamedTuple):
+    """The compiled decoder of a table's frames, and where their events go."""
+
+    decode: Callable[[bytes], tuple[Op, bytes, bytes, bytes, int] | None]
+    events: Emitter
+    captured: CapturedTable
+
+
+class ChangeEmitter:
+    """Emits the changes of the tables whose topics hold plain rows, by the layout that fits each."""
+
     def __init__(self, tables: CapturedTables) -> None:
+        self.toast = ToastResolver(tables)
+        self.sent: dict[int, list[RelationColumn]] = {}  # by oid. Each list stays until its table is described again.
         self._tables = tables
-        self._relations: dict[int, RelationMessage] = {}
-        self._layouts: dict[int, list[ColumnLayout]] = {}
-        self._by_oid: dict[int, CapturedTable] = {}
-        self._parents: dict[int, list[CapturedTable]] = {}  # by child table
         self._identities: dict[int, dict[int, set[str]]] = {}  # by root, of its partitions that log only some columns
-        self._renames = RenameDetector(tables)
-        self._revision = -1
+        self._index_tables()
 
-    def describe(self, relation: RelationMessage) -> None:
-        self._relations[relation.oid] = relation
-        self._layouts.pop(relation.oid, None)
-        self._renames.describe(relation, self.captured(relation.oid))
+    def _index_tables(self) -> None:
+        """Starts anew from the tables as they are now."""
+        self._revision, self._names_read_us = self._tables.revision, 0
+        self._layouts: dict[int, list[ColumnLayout]] = {}
+        self._compiled: dict[bytes, _CompiledTable] = {}
+        self._by_oid = {each.table.oid: each for each in self._tables if each.state.is_live and each.table.is_plain}
+        self._parents = {
+            oid: each for oid, each in self._by_oid.items() if each.table.leaves is not None or each.table.children
+        }
+        self._inherited_from: dict[int, list[CapturedTable]] = {}  # by child table
+        for each in self._by_oid.values():
+            for child in each.table.children:
+                self._inherited_from.setdefault(child, []).append(each)
 
-    def describe_partition(self, root: int, partition: RelationMessage) -> None:
-        identities = self._identities.setdefault(root, {})
-        identities[partition.oid] = {column.name for column in partition.columns if column.in_identity}
-        if len(identities[partition.oid]) == len(partition.columns):
-            del identities[partition.oid]
-
-    def begin(self, commit_us: int) -> list[int]:
-        """Before a transaction's changes. Returns the tables whose layouts no longer hold."""
-        renamed = self._renames.look(commit_us)
-        if renamed:
-            self._layouts.clear()
-        return renamed
-
-    def columns(self, oid: int) -> list[RelationColumn]:
-        """The same list, until the table is described again."""
-        return self._relations[oid].columns
-
-    def captured(self, oid: int) -> CapturedTable | None:
+    def _follow_tables(self) -> None:
         if self._revision != self._tables.revision:
-            self._revision = self._tables.revision
-            self._by_oid = {each.table.oid: each for each in self._tables if each.state.streams and each.table.plain}
-            self._parents = {}
-            for each in self._by_oid.values():
-                for child in each.table.children:
-                    self._parents.setdefault(child, []).append(each)
-            self._layouts.clear()
-        return self._by_oid.get(oid)
+            self._index_tables()
 
-    def holders(self, oid: int) -> list[CapturedTable]:
-        """Those whose topics hold this table's rows: itself, and the tables that it inherits from."""
-        return [*filter(None, [self.captured(oid)]), *self._parents.get(oid, ())]
-
-    def get(self, oid: int, xid: int) -> list[ColumnLayout]:
-        """One for each holder. None for a table that we do not capture yet: its first refresh will cover the change."""
-        if self._revision != self._tables.revision or oid not in self._layouts:
-            holders = self.holders(oid)
+    def emit(self, change: RowChange, origin: ChangeOrigin, may_compile: bool) -> None:
+        """A table that is not captured yet has no layout. Its first snapshot will cover the change."""
+        self._follow_tables()
+        if (layouts := self._layouts.get(change.oid)) is None:
+            holders = self._holders(change.oid)
             if holders:  # so that the catalog shows any DDL that came before this change
-                wait_until_visible(self._tables.connection, [xid])
-            self._layouts[oid] = [self._build(each, oid) for each in holders]
-        return self._layouts[oid]
+                wait_until_visible(self._tables.connection, [origin[1]])
+            layouts = self._layouts[change.oid] = [self._layout(each, change.oid) for each in holders]
+        for layout in layouts:
+            layout.emit(change, origin, self.toast)
+        if may_compile and len(layouts) == 1:
+            self._compile(change.oid, layouts[0])
 
-    def _build(self, captured: CapturedTable, oid: int) -> ColumnLayout:
-        table, sent = captured.table, self._relations[oid].columns
-        if self._renames.has_left(captured):
+    def emit_compiled(self, frames: deque[bytes], tracker: PositionTracker, transaction: Begin) -> bool:
+        """The fast path: emits the changes that `frames` starts with, while they are ordinary. True if any was."""
+        self._follow_tables()
+        tables, xid, time_us, emitted = self._compiled, transaction.xid, transaction.time_us, False
+        while frames and (table := tables.get(frames[0][_TABLE_OID])):
+            decode, events, captured = table
+            if captured.state.postponed or (event := decode(frames[0])) is None:
+                break
+            frames.popleft()
+            if tracker.is_new():
+                op, key, before, after, lsn = event
+                if captured.chunk:
+                    captured.chunk.pop(key, None)
+                events.emit(op, key, before, after, lsn, xid, time_us)
+                emitted = True
+        return emitted
+
+    def describe(self, relation: RelationMessage, root_oid: int | None) -> None:
+        """Takes a table's columns. `root_oid` is that of the table described just before, as a partition's root is."""
+        self._follow_tables()
+        self.sent[relation.oid] = relation.columns
+        self._layouts.pop(relation.oid, None)
+        self._compiled.pop(relation.oid.to_bytes(4), None)
+        if captured := self._by_oid.get(relation.oid):
+            captured.renamed_in_wal = (captured.table.schema, captured.table.name) != (relation.schema, relation.name)
+        if root_oid is None:
+            return
+        identities = self._identities.setdefault(root_oid, {})
+        identities[relation.oid] = {column.name for column in relation.columns if column.in_identity}
+        if len(identities[relation.oid]) == len(relation.columns):
+            del identities[relation.oid]
+        root = self._by_oid.get(root_oid)
+        if captured or root is None or root.table.leaves is None:
+            return
+        if not _is_keyed(root.table, relation.columns):
+            root.mark_stale()  # a change of key would pass for an update
+        # A partition that came and went between two scans of the catalog would leave its rows behind.
+        if relation.oid not in root.table.leaves and relation.oid not in root.state.strays:
+            root.state.strays.append(relation.oid)
+            root.save()
+
+    def find_renames(self, commit_us: int) -> None:
+        """Before a transaction. The changes of partitions and children do not show that their parent was renamed."""
+        self._follow_tables()
+        if not self._parents or commit_us < self._names_read_us:  # so one query serves a whole backlog
+            return
+        names = {}
+        for oid, schema, name, now_us in self._tables.connection.execute(_NAMES, [list(self._parents)]):
+            names[oid], self._names_read_us = (schema, name), now_us
+        for oid, captured in list(self._parents.items()):
+            if names.get(oid) != (captured.table.schema, captured.table.name):
+                self._parents.pop(oid).renamed_in_catalog = True
+                self._layouts, self._compiled = {}, {}
+
+    def note_truncate(self, oids: list[int]) -> None:
+        self._follow_tables()
+        for captured in {each for oid in oids for each in self._holders(oid)}:
+            captured.note_truncate()
+
+    def _holders(self, oid: int) -> list[CapturedTable]:
+        """The tables whose topics hold this table's rows: itself, and those that it inherits from."""
+        return [*filter(None, [self._by_oid.get(oid)]), *self._inherited_from.get(oid, ())]
+
+    def _layout(self, captured: CapturedTable, oid: int) -> ColumnLayout:
+        table, sent = captured.table, self.sent[oid]
+        if captured.renamed_in_wal or captured.renamed_in_catalog:
             return ColumnLayout(captured, None)
         at = {column.name: index for index, column in enumerate(sent)}
         if child := table.children.get(oid):
@@ -157,23 +227,21 @@ class ColumnLayouts:
                 log.info("A child table's columns changed. A refresh will bring these changes", table=table.label)
                 return ColumnLayout(captured, None)
             sent = [sent[at[each.name]] for each in table.attributes if each.name in at]
-        unlogged = self._unlogged(table, sent)
-        known = [(a.name, a.type_oid, a.type_modifier) for a in table.attributes if a.name in at or not a.generated]
-        usable = is_keyed(table, sent) and not stream_could_leak(
-            self._tables.connection, table, [each.name for each in sent]
-        )
-        if usable and known == [(column.name, column.type_oid, column.type_modifier) for column in sent]:
+        unlogged, names = self._unlogged(table, sent), [each.name for each in sent]
+        known = {a.name: (a.type_oid, a.type_modifier) for a in table.attributes}
+        expected = [(a.name, known[a.name]) for a in table.attributes if a.name in at or not a.generated]
+        usable = _is_keyed(table, sent) and not change_could_leak(self._tables.connection, table, names)
+        if usable and expected == [(column.name, (column.type_oid, column.type_modifier)) for column in sent]:
             picks = [at.get(name) for name in table.selected]
-            types = {each.name: (each.type_oid, each.type_modifier) for each in table.attributes}
-            selected = tuple(RelationColumn(name, *types[name], name in table.key) for name in table.selected)
+            selected = tuple(RelationColumn(name, *known[name], name in table.key) for name in table.selected)
             whole = picks == list(range(len(at)))
-            return ColumnLayout(captured, captured.outlet, selected, None if whole else picks, True, unlogged)
+            return ColumnLayout(captured, captured.emitter, selected, None if whole else picks, True, unlogged)
 
         if usable and (columns := _safe_columns(table, sent)):
-            row_format = captured.format_as_sent(columns)
-            if row_format.schema.key_kinds == captured.format.schema.key_kinds:
+            encoder = captured.encoder_as_sent(columns)
+            if encoder.schema.key_kinds == captured.encoder.schema.key_kinds:
                 picks = [at[column.name] for column in columns]
-                return ColumnLayout(captured, captured.outlet_for(row_format), tuple(columns), picks, False, unlogged)
+                return ColumnLayout(captured, captured.emitter_for(encoder), tuple(columns), picks, False, unlogged)
         log.info("A table's key or hidden columns changed. A refresh will bring these changes", table=table.label)
         return ColumnLayout(captured, None)
 
@@ -184,8 +252,19 @@ class ColumnLayouts:
         logged = set[str]().union(*weak)
         return [at for at, column in enumerate(sent) if column.name not in logged]
 
+    def _compile(self, oid: int, layout: ColumnLayout) -> None:
+        table, emitter, width = oid.to_bytes(4), layout.emitter, len(self.sent[oid])
+        if not (compiled.IN_USE and layout.current and emitter) or table in self._compiled:
+            return
+        if layout.captured.table.rows_can_share_keys or layout.unlogged is not None:
+            return
+        picks = range(width) if layout.picks is None else [at for at in layout.picks if at is not None]
+        if len(picks) == len(emitter.encoder.names):
+            decoder = compiled.decoder.ChangeDecoder(*emitter.encoder.writers(picks, width))
+            self._compiled[table] = _CompiledTable(decoder.decode, emitter.events, layout.captured)
 
-def is_keyed(table: SourceTable, sent: list[RelationColumn]) -> bool:
+
+def _is_keyed(table: SourceTable, sent: list[RelationColumn]) -> bool:
     """Whether updates and deletes of this layout say which row they were of."""
     return set(table.key) <= {column.name for column in sent if column.in_identity}
 
@@ -199,57 +278,3 @@ def _safe_columns(table: SourceTable, sent: list[RelationColumn]) -> list[Relati
     hidden = {each.name for each in table.hidden if not each.generated}
     same_order = [name for name in names if name in known] == [name for name in known if name in names]
     return [column for column in sent if column.name in table.selected] if hidden <= set(names) and same_order else None
-
-
-# JOINED: The way of most changes: from a frame straight to its event, by the compiled decoder.
-# JOINED:
-# JOINED: A table gets a lane once one of its changes has gone the long way, through `changes.py`, and found nothing am
-
-_TABLE = slice(26, 30)  # of a frame that holds a change
-
-
-class _CompiledTable(NamedTuple):
-    decode: Callable[[bytes], tuple[Op, bytes, bytes, bytes, int] | None]
-    emitter: Emitter
-    captured: CapturedTable
-
-
-class CompiledFastPath:
-    def __init__(self, tables: CapturedTables) -> None:
-        self._tables = tables
-        self._revision = tables.revision
-        self._lanes: dict[bytes, _CompiledTable] = {}
-
-    def open(self, oid: int, layout: ColumnLayout, width: int) -> None:
-        table, outlet = oid.to_bytes(4), layout.outlet
-        if not (compiled.IN_USE and layout.current and outlet) or table in self._lanes:
-            return
-        if layout.captured.table.rows_can_share_keys or layout.unlogged is not None:
-            return
-        picks = range(width) if layout.picks is None else [at for at in layout.picks if at is not None]
-        if len(picks) == len(outlet.format.names):
-            decoder = compiled.decoder.ChangeDecoder(*outlet.format.writers(picks, width))
-            self._lanes[table] = _CompiledTable(decoder.decode, outlet.emitter, layout.captured)
-
-    def close(self, oid: int) -> None:
-        self._lanes.pop(oid.to_bytes(4), None)
-
-    def take(self, frames: deque[bytes], history: PositionTracker) -> bool:
-        """Emit the changes that `frames` starts with, as far as they are ordinary. True if any was emitted."""
-        if self._revision != self._tables.revision:
-            self._revision, self._lanes = self._tables.revision, {}
-        if (transaction := history.transaction) is None:
-            return False
-        lanes, xid, time_us, emitted = self._lanes, transaction.xid, transaction.time_us, False
-        while frames and (lane := lanes.get(frames[0][_TABLE])):
-            decode, emitter, captured = lane
-            if captured.state.postponed or (event := decode(frames[0])) is None:
-                break
-            frames.popleft()
-            if history.is_new():
-                op, key, before, after, lsn = event
-                if captured.chunk:
-                    captured.chunk.pop(key, None)
-                emitter.emit(op, key, before, after, lsn, xid, time_us)
-                emitted = True
-        return emitted

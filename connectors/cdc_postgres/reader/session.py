@@ -1,80 +1,65 @@
-"""The reader's session with Postgres."""
+"""One reader's session with Postgres. It takes changes from the slot a batch at a time, and does all else in between.
+
+The framework calls `read`, `position` and `confirm` in a loop. It commits each position to Kafka in one transaction
+with the events before it, and only then has the slot confirmed. So after a crash Postgres sends again whatever did
+not commit, and the position says which changes to skip.
+"""
 
 import struct
 import time
 from collections import deque
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 
 import msgspec
 import structlog
+from msgspec.structs import replace
 from psycopg import errors
 
-from cdc import Log, Session, TransientError
+from cdc import FatalError, Log, Session, TransientError
 from cdc.retry import Interval
-from cdc.stored import open_stored
-from cdc_postgres.connection import Connection, one_row, postgres_errors, reason, require_wal_limit
-from cdc_postgres.reader.catalog_watch import CatalogWatcher
-from cdc_postgres.reader.changes import ColumnLayouts, CompiledFastPath, is_keyed
-from cdc_postgres.reader.documents import DocumentUpdater, FanOuts
+from cdc_postgres.catalog.publication import Publication
+from cdc_postgres.connection import PgConnection, postgres_errors, reason
+from cdc_postgres.reader.catalog_watch import CatalogWatcher, RestoreGuard, follow_settings
+from cdc_postgres.reader.changes import ChangeEmitter
+from cdc_postgres.reader.documents import DocumentUpdater
 from cdc_postgres.reader.outbox import OutboxSender
-from cdc_postgres.reader.resume import RestoreGuard, after_gap, resume
 from cdc_postgres.reader.snapshot import IncrementalSnapshots
 from cdc_postgres.reader.tables import CapturedTables, ChangeOrigin
-from cdc_postgres.reader.toast import ToastResolver
-from cdc_postgres.replication import pgoutput, watermarks
+from cdc_postgres.replication import pgoutput
+from cdc_postgres.replication.pgoutput import LogicalMessage
 from cdc_postgres.replication.slot import (
+    DatabaseIdentity,
     DurableRead,
     PositionTracker,
     ReplicationConnection,
     WalGap,
     WalPosition,
-    backend_exists,
-    parse_lsn,
+    flushed_lsn,
+    identify_database,
+    patroni_warning,
     read_slot,
+    require_no_gap,
+    unlimited_wal,
 )
-from cdc_postgres.replication.watermarks import BarrierMessage, ControlMessages, RefreshRequest, WatermarkMessage
+from cdc_postgres.replication.watermarks import BarrierMessage, RefreshRequest, WatermarkMessage, wait_until_visible
 from cdc_postgres.scope import Scope
 
-# JOINED: The barriers that the stream has brought, until the work that came before each is done.
-
-MAX_BARRIERS = 1000
-
-
-class PendingBarriers:
-    def __init__(self, tables: CapturedTables) -> None:
-        self._tables = tables
-        self._waiting: dict[str, int | None] = {}  # each token, with the log's version at the end of its batch
-
-    def add(self, token: str) -> bool:
-        """False if it is waiting already."""
-        if token in self._waiting:
-            return False
-        if len(self._waiting) >= MAX_BARRIERS:
-            del self._waiting[next(iter(self._waiting))]  # a `wait` that is pushed out asks again
-        self._waiting[token] = None
-        return True
-
-    def step(self, catalog_settled: bool) -> None:
-        """Between batches. Work that was queued after a barrier does not hold it, or it might never pass."""
-        log = self._tables.log
-        for token, known in list(self._waiting.items()):
-            version = self._waiting[token] = log.version if known is None else known
-            if catalog_settled and not any(each.state.has_work_from(version) for each in self._tables.busy.values()):
-                del self._waiting[token]
-                log.pass_barrier(token)
-
-
-# JOINED: Takes the stream's frames, and hands each message to the part of the reader that it is for.
+log = structlog.get_logger()
 
 IDLE_SECONDS = 0.25
 MORE_COMING_SECONDS = 0.01
 OVERTIME_SECONDS = 1.5  # for a batch that still has room, while we are behind
 BEHIND_US = 200_000
+SENDER_CHECK_SECONDS = 5
+MAX_BARRIERS = 1000
 
-# A character with no UTF-8, a value too large to print, a change from before the publication. It stays in the log
+# A character with no UTF-8, a value too large to print, a change from before the publication. It stays in the WAL
 # whatever becomes of the row, so only a new slot gets past it.
-_UNSTREAMABLE = (errors.DataError, errors.ProgramLimitExceeded, errors.InternalError_, errors.UndefinedObject)
+_UNDECODABLE = (errors.DataError, errors.ProgramLimitExceeded, errors.InternalError_, errors.UndefinedObject)
+
+_BACKEND_EXISTS = "SELECT EXISTS (SELECT FROM pg_stat_get_activity(%s::int))"
 
 _KEEPALIVE = ord("k")
 _HEADER_BYTES = 25
@@ -82,250 +67,229 @@ _lsn_of = struct.Struct("!xQ").unpack_from
 _sent_at = struct.Struct("!17xq").unpack_from
 
 
-class MessageDispatcher:
-    def __init__(
-        self,
-        replication: ReplicationConnection,
-        tables: CapturedTables,
-        messages: ControlMessages,
-        watch: CatalogWatcher,
-        refresher: IncrementalSnapshots,
-        barriers: PendingBarriers,
-        outbox: OutboxSender | None,
-    ) -> None:
-        self._replication = replication
-        self._tables = tables
-        self._log = tables.log
-        self._messages = messages
-        self._watch = watch
-        self._refresher = refresher
-        self._barriers = barriers
-        self._outbox = outbox
-        self._layouts = ColumnLayouts(tables)
-        self._shortcut = CompiledFastPath(tables)
-        self._changes = ToastResolver(tables)
-        self._updates = DocumentUpdater(tables)
-        self._frames: deque[bytes] = deque()
-        self.xids: set[int] = set()  # of the transactions that the batch took anything from
-        self._behind = False  # Postgres is working off a backlog, so large batches matter more than quick ones
-        self._last_relation: int | None = None
-
-    def fill_batch(self, history: PositionTracker, eager: bool) -> None:
-        """`eager` if other work is waiting, and a quiet stream should not be waited for. Raises `WalGap`."""
-        deadline = time.monotonic() + IDLE_SECONDS
-        frames = self._frames
-        while True:
-            while frames:
-                if history.transaction and not self._changes.holding and self._shortcut.take(frames, history):
-                    self.xids.add(history.transaction.xid)
-                elif not frames:
-                    break
-                elif not self._take(frames.popleft(), history) or self._changes.full or self._updates.full:
-                    return
-            left = deadline - time.monotonic()
-            if left <= (-OVERTIME_SECONDS if self._behind else 0) or not self._log.room:
-                return
-            if eager or self._log.has_news or self._changes.holding or self._updates.holding:
-                left = MORE_COMING_SECONDS if history.transaction or self._behind else 0
-            try:
-                frames += self._replication.receive(left, gather=self._behind)
-            except _UNSTREAMABLE as error:
-                raise WalGap(f"Postgres cannot send a change: {reason(error)}") from None
-            if not frames:
-                self._behind = False
-                return
-
-    def release(self) -> bool:
-        """Once a SELECT sees `xids`: emit the rows and documents that were held for one. True if any was read."""
-        return self._changes.release() | self._updates.release()
-
-    def _take(self, frame: bytes, history: PositionTracker) -> bool:
-        """False if the batch should end after this frame."""
-        (lsn,) = _lsn_of(frame)
-        if frame[0] == _KEEPALIVE:
-            history.reach(lsn)
-            return True
-        message = pgoutput.parse(frame, _HEADER_BYTES)
-        if isinstance(message, pgoutput.RelationMessage):
-            self._describe(message)
-        elif isinstance(message, pgoutput.Begin):
-            history.begin(message)
-            for oid in self._layouts.begin(message.time_us):
-                self._shortcut.close(oid)
-            self._behind = _sent_at(frame)[0] + pgoutput.POSTGRES_EPOCH_US - message.time_us > BEHIND_US
-        elif isinstance(message, pgoutput.Commit):
-            history.commit(message.end_lsn)
-        elif message and (transaction := history.transaction):
-            self._last_relation = None
-            if isinstance(message, pgoutput.LogicalMessage) and not self._messages.is_ours(message):
-                return True
-            if history.is_new():
-                self.xids.add(transaction.xid)
-                return self._apply(message, (lsn, transaction.xid, transaction.time_us), history)
-        return True
-
-    def _apply(
-        self,
-        message: pgoutput.RowChange | pgoutput.Truncate | pgoutput.LogicalMessage,
-        stamp: ChangeOrigin,
-        history: PositionTracker,
-    ) -> bool:
-        """False if the batch should end after this message."""
-        if isinstance(message, pgoutput.RowChange):
-            self._apply_change(message, stamp)
-            return True
-        if isinstance(message, pgoutput.Truncate):
-            for captured in {each for oid in message.oids for each in self._layouts.holders(oid)}:
-                captured.note_truncate()
-            self._updates.note_truncate(message.oids)
-            return False
-        match self._messages.open(message):
-            case WatermarkMessage(token):
-                history.saw_mark(token)
-                if self._outbox:
-                    self._outbox.reach(token)
-                return not (self._refresher.reach(token, stamp) or self._watch.reach(token))
-            case BarrierMessage(token) if self._barriers.add(token):
-                self._watch.look_again()
-                return False
-            case RefreshRequest(topic, keys) if topic in self._tables.by_topic:
-                if keys is None:
-                    self._tables.by_topic[topic].mark_stale()
-                else:
-                    self._tables.by_topic[topic].queue_keys([key.encode() for key in keys])
-        return True
-
-    def _apply_change(self, change: pgoutput.RowChange, stamp: ChangeOrigin) -> None:
-        sent = self._layouts.columns(change.oid)
-        in_document = self._updates.note(change, sent, stamp)
-        in_outbox = self._outbox and self._outbox.note(change, sent, stamp)
-        _, xid, _ = stamp
-        layouts = self._layouts.get(change.oid, xid)
-        for layout in layouts:
-            self._changes.apply(layout, change, stamp)
-        if len(layouts) == 1 and not (in_document or in_outbox):
-            self._shortcut.open(change.oid, layouts[0], len(sent))
-
-    def _describe(self, relation: pgoutput.RelationMessage) -> None:
-        """A partition is described right after its root. One that came and went unseen would leave its rows behind."""
-        self._layouts.describe(relation)
-        self._shortcut.close(relation.oid)
-        if self._last_relation:
-            self._layouts.describe_partition(self._last_relation, relation)
-            self._updates.note_partition(self._last_relation, relation.oid, relation.columns)
-        root = self._layouts.captured(self._last_relation) if self._last_relation else None
-        self._last_relation = relation.oid
-        if root is None or root.table.leaves is None or self._layouts.captured(relation.oid):
-            return
-        if not is_keyed(root.table, relation.columns):
-            root.mark_stale()  # a change of key would pass for an update
-        if relation.oid not in root.table.leaves and relation.oid not in root.state.strays:
-            root.state.strays.append(relation.oid)
-            root.save()
-
-
-# JOINED: One reader's hold on Postgres: it takes the stream a batch at a time, and does all other work in between.
-
-log = structlog.get_logger()
-
-SENDER_CHECK_SECONDS = 5
-
-
+@dataclass(eq=False)
 class PostgresSession(Session):
-    def __init__(
-        self,
-        scope: Scope,
-        needed: Collection[str],
-        connection: Connection,
-        replication: ReplicationConnection,
-        restores: RestoreGuard,
-        owned: ExitStack,
-    ) -> None:
-        self._scope = scope
-        self._needed = needed
-        self._connection = connection
-        self._replication = replication
-        self._restores = restores
-        self._owned = owned
-        self._messages = ControlMessages(connection, scope.slot)
-        self._history: PositionTracker | None = None
-        self._has_read = False  # the batch holds what a SELECT saw
-        self._making_slot: Interval | None = None
-        self._sender_check = Interval(SENDER_CHECK_SECONDS)
+    """Holds the slot's advisory lock, and reads the slot into Kafka."""
+
+    _scope: Scope
+    _needed: Collection[str]
+    _connection: PgConnection
+    _replication: ReplicationConnection
+    _restores: RestoreGuard
+    _owned: ExitStack
 
     @postgres_errors()
     def start(self, log: Log, position: bytes | None, accept_new_source: bool) -> None:
-        saved = open_stored(position, WalPosition, "The checkpoint") if position else None
-        self._tables = tables = CapturedTables(log, self._connection, self._scope.mask_keys)
-        self._position = resume(self._scope, self._replication, tables, saved, accept_new_source, self._restores)
-        self._watch = CatalogWatcher(self._scope, self._needed, tables, self._messages, self._position)
-        self._refresher = IncrementalSnapshots(tables, self._messages)
-        self._fan_outs = FanOuts(tables)
-        self._barriers = PendingBarriers(tables)
+        saved = WalPosition.decode(position) if position else None
+        self._tables = tables = CapturedTables(self._scope, self._connection, log)
+        self._position = self._resume(saved, accept_new_source)
+        self._tracker: PositionTracker | None = None  # until replication has started
+        self._making_slot: Interval | None = None
+        self._sender_check = Interval(SENDER_CHECK_SECONDS)
+
+        self._changes = ChangeEmitter(tables)
+        self._documents = DocumentUpdater(tables)
+        self._watcher = CatalogWatcher(tables, self._needed, self._position)
+        self._snapshots = self._owned.enter_context(closing(IncrementalSnapshots(tables)))
         outbox = self._scope.settings.outbox
-        self._outbox = OutboxSender(self._scope, outbox, tables, self._messages, self._position) if outbox else None
+        self._outbox = OutboxSender(tables, outbox, self._position) if outbox else None
         if self._outbox:
-            self._owned.callback(self._outbox.close)
-        self._intake = MessageDispatcher(
-            self._replication, tables, self._messages, self._watch, self._refresher, self._barriers, self._outbox
-        )
-        self._owned.callback(self._refresher.close)
+            self._owned.callback(self._outbox.catch_up.close)
+        self._barriers: dict[str, int | None] = {}  # each token, with the newest version at the end of its batch
+
+        self._frames: deque[bytes] = deque()
+        self._xids: set[int] = set()  # of the transactions that the batch took anything from
+        self._has_read = False  # the batch holds what a SELECT saw
+        self._behind = False  # Postgres is working off a backlog, so large batches matter more than quick ones
+        self._last_relation: int | None = None
 
     @postgres_errors()
     def read(self) -> None:
-        # A quiet stream and a dead one sound alike. But Postgres ends a sender that no longer hears from us.
-        if self._sender_check.due() and not backend_exists(self._connection, self._replication.sender_pid):
+        # A quiet slot and a dead one sound alike. But Postgres ends a sender that no longer hears from us.
+        if self._sender_check.due() and not self._connection.one_row(_BACKEND_EXISTS, self._replication.sender_pid)[0]:
             raise TransientError("Postgres has ended our replication connection.")
-        if self._history is None:
-            self._begin_streaming()
+        if self._tracker is None:
+            self._start_replication()
             return
         if self._position.lsn is None:
             raise TransientError("Starting again, with a new slot.")
+        commit = self._position.commit
+        origin = (commit.lsn, commit.xid, commit.time_us) if commit else (0, 0, time.time_ns() // 1000)
         try:
-            self._watch.step()
-            self._has_read = self._fan_outs.step(self._last_stamp())
+            self._watcher.step()
+            self._has_read = self._documents.step(origin)
             if self._outbox:
-                self._has_read |= self._outbox.step(self._last_stamp())
-            eager = self._refresher.step()
-            self._barriers.step(self._watch.settled and not (self._outbox and self._outbox.is_behind))
-            self._intake.fill_batch(self._history, eager)
+                self._has_read |= self._outbox.step(origin)
+            eager = self._snapshots.step()
+            self._pass_barriers()
+            self._fill_batch(self._tracker, eager)
         except WalGap as gap:
             self._finish_batch()
-            self._position = after_gap(gap, self._position, self._tables)
+            self._position = self._after_gap(gap, self._position)
 
     @postgres_errors()
     def position(self) -> bytes:
         self._finish_batch()
         if self._outbox:
-            self._outbox.finish_batch()
+            self._outbox.catch_up.require_same_table()
         return msgspec.json.encode(self._position)
 
     @postgres_errors()
     def confirm(self) -> None:
-        if self._history and (lsn := self._position.lsn):
-            self._replication.confirm(self._outbox.confirmable(lsn) if self._outbox else lsn)
+        if self._tracker and (lsn := self._position.lsn):
+            catch_up = self._outbox and self._outbox.catch_up.under_way
+            self._replication.confirm(min(lsn, catch_up.lsn) if catch_up else lsn)
 
     def close(self) -> None:
         self._owned.close()
 
-    def _finish_batch(self) -> None:
-        """The log takes only what a SELECT can see, and only what a crash of Postgres cannot undo."""
-        watermarks.wait_until_visible(self._connection, self._intake.xids)
-        self._intake.xids.clear()
-        has_read, self._has_read = self._has_read, False
-        if self._intake.release() or has_read:
-            token = self._messages.mark()
-            (flushed,) = one_row(self._connection, "SELECT pg_current_wal_flush_lsn()::text")
-            self._position.witness = DurableRead(token, parse_lsn(flushed))
+    def _fill_batch(self, tracker: PositionTracker, eager: bool) -> None:
+        """`eager` if other work is waiting, and a quiet slot should not be waited for."""
+        deadline = time.monotonic() + IDLE_SECONDS
+        frames, kafka, changes, toast = self._frames, self._tables.kafka, self._changes, self._changes.toast
+        while True:
+            while frames:
+                transaction = tracker.transaction
+                if transaction and not toast.held and changes.emit_compiled(frames, tracker, transaction):
+                    self._xids.add(transaction.xid)
+                elif not frames:
+                    break
+                elif not self._dispatch(frames.popleft(), tracker) or toast.full or self._documents.full:
+                    return
+            left = deadline - time.monotonic()
+            if left <= (-OVERTIME_SECONDS if self._behind else 0) or not kafka.room:
+                return
+            if eager or kafka.has_news or toast.held or self._documents.touched:
+                left = MORE_COMING_SECONDS if tracker.transaction or self._behind else 0
+            try:
+                frames += self._replication.receive(left, gather=self._behind)
+            except _UNDECODABLE as error:
+                raise WalGap(f"Postgres cannot send a change: {reason(error)}") from None
+            if not frames:
+                self._behind = False
+                return
 
-    def _begin_streaming(self) -> None:
-        slot = self._scope.slot
-        lsn = self._position.lsn
+    def _dispatch(self, frame: bytes, tracker: PositionTracker) -> bool:
+        """Hands a frame's message to the part of the reader that it is for. False if the batch should end here."""
+        (lsn,) = _lsn_of(frame)
+        if frame[0] == _KEEPALIVE:
+            tracker.reach(lsn)
+            return True
+        message = pgoutput.parse(frame, _HEADER_BYTES)
+        if isinstance(message, pgoutput.RelationMessage):
+            self._changes.describe(message, self._last_relation)
+            if self._last_relation:  # a partition is described right after its root
+                self._documents.note_partition(self._last_relation, message)
+            self._last_relation = message.oid
+        elif isinstance(message, pgoutput.Begin):
+            tracker.begin(message)
+            self._changes.find_renames(message.time_us)
+            self._behind = _sent_at(frame)[0] + pgoutput.POSTGRES_EPOCH_US - message.time_us > BEHIND_US
+        elif isinstance(message, pgoutput.Commit):
+            tracker.commit(message.end_lsn)
+        elif message and (transaction := tracker.transaction):
+            self._last_relation = None
+            is_foreign = isinstance(message, LogicalMessage) and not self._tables.control.is_ours(message)
+            if is_foreign or not tracker.is_new():
+                return True
+            self._xids.add(transaction.xid)
+            origin = (lsn, transaction.xid, transaction.time_us)
+            if isinstance(message, pgoutput.RowChange):
+                sent = self._changes.sent[message.oid]
+                in_document = self._documents.note(message, sent, origin)
+                in_outbox = self._outbox and self._outbox.note(message, sent, origin)
+                self._changes.emit(message, origin, may_compile=not (in_document or in_outbox))
+            elif isinstance(message, pgoutput.Truncate):
+                self._changes.note_truncate(message.oids)
+                self._documents.note_truncate(message.oids)
+                return False
+            else:
+                return self._dispatch_control(message, origin, tracker)
+        return True
+
+    def _dispatch_control(self, message: LogicalMessage, origin: ChangeOrigin, tracker: PositionTracker) -> bool:
+        match self._tables.control.parse(message):
+            case WatermarkMessage(token):
+                tracker.saw_watermark(token)
+                if self._outbox:
+                    self._outbox.reach(token)
+                return not (self._snapshots.reach(token, origin) or self._watcher.reach(token))
+            case BarrierMessage(token) if token not in self._barriers:
+                if len(self._barriers) >= MAX_BARRIERS:
+                    del self._barriers[next(iter(self._barriers))]  # a `wait` that is pushed out asks again
+                self._barriers[token] = None
+                self._watcher.scan_soon()
+                return False
+            case RefreshRequest(topic, keys) if captured := self._tables.by_topic.get(topic):
+                if keys is None:
+                    captured.mark_stale()
+                else:
+                    captured.queue_keys([key.encode() for key in keys])
+        return True
+
+    def _finish_batch(self) -> None:
+        """Kafka takes only what a SELECT can see, and only what a crash of Postgres cannot undo."""
+        wait_until_visible(self._connection, self._xids)
+        self._xids.clear()
+        has_read, self._has_read = self._has_read, False
+        if self._changes.toast.release() | self._documents.release() or has_read:
+            watermark = self._tables.control.write_watermark()  # which flushes the commits that those SELECTs saw
+            self._position.durable_read = DurableRead(watermark, flushed_lsn(self._connection))
+
+    def _pass_barriers(self) -> None:
+        """Answers each `cdc wait` whose work is done. Work queued after it does not hold it, or it might never pass."""
+        kafka, busy = self._tables.kafka, self._tables.busy.values()
+        settled = self._watcher.settled and not (self._outbox and self._outbox.catch_up.is_behind)
+        for token, known in list(self._barriers.items()):
+            version = self._barriers[token] = kafka.version if known is None else known
+            if settled and not any(each.state.has_work(version) for each in busy):
+                del self._barriers[token]
+                kafka.pass_barrier(token)
+
+    def _resume(self, saved: WalPosition | None, accept_new_database: bool) -> WalPosition:
+        """Compares the checkpoint with the server. A result with no `lsn` calls for a new slot once it is committed."""
+        scope, connection, tables = self._scope, self._connection, self._tables
+        timeline, flushed = self._replication.identify()
+        database, _ = identify_database(connection)
+        if saved and (saved.database.system_id, saved.database.oid) != (database.system_id, database.oid):
+            _leave_database(saved.database, database, tables, accept_new_database)
+            saved = None
+        if saved and saved.publication != Publication(connection, scope).oid:
+            self._restores.require_none_running(tables, saved.publication)
+        # Before the slot, which reads the catalog as it was and would not find a later publication.
+        now = WalPosition(database, timeline, _ensure_publication(connection, scope))
+        follow_settings(tables)
+        slot = read_slot(connection, scope.slot)
+        if saved is None:
+            for captured in tables:
+                tables.suspend(captured)
+            return replace(now, lsn=slot.confirmed) if slot and scope.settings.slot and not slot.lost else now
+        if saved.lsn is None:
+            return now
+        if slot is None and (warning := patroni_warning(connection, scope.slot)):
+            log.warning(warning.problem, remedy=warning.remedy)
+        try:
+            forks = self._replication.forks(timeline) if timeline != saved.timeline else {}
+            slot = require_no_gap(saved, now, slot, flushed, forks)
+        except WalGap as gap:
+            return self._after_gap(gap, now)
+        return replace(saved, database=database, timeline=timeline, lsn=slot.confirmed)
+
+    def _after_gap(self, gap: WalGap, position: WalPosition) -> WalPosition:
+        log.error(f"There is a gap in the WAL: {gap}", action="making a new slot and refreshing every table")
+        for captured in self._tables:
+            self._tables.suspend(captured)
+        return WalPosition(position.database, position.timeline, position.publication)
+
+    def _start_replication(self) -> None:
+        """Makes the slot first if need be, which may take several calls."""
+        slot, lsn = self._scope.slot, self._position.lsn
         if lsn is None:
             if self._making_slot is None:
                 if read_slot(self._connection, slot):
                     self._replication.drop_slot(slot)
-                require_wal_limit(self._connection, self._scope)
+                if cap := unlimited_wal(self._connection, self._scope):  # the reader goes on once there is a cap
+                    raise TransientError(f"No slot is made: {cap.problem}", f"{cap.remedy}\n{cap.sql}")
                 self._replication.begin_creating_slot(slot)
                 self._making_slot = Interval(10)
                 self._making_slot.restart()
@@ -334,9 +298,28 @@ class PostgresSession(Session):
                     log.info("Postgres makes the slot once the transactions that were open have ended", slot=slot)
                 return
         self._replication.start(slot, self._scope.publication)
-        self._history = PositionTracker(self._position, lsn)
+        self._tracker = PositionTracker(self._position, lsn)
         log.info("Streaming", slot=slot)
 
-    def _last_stamp(self) -> ChangeOrigin:
-        commit = self._position.commit
-        return (commit.lsn, commit.xid, commit.time_us) if commit else (0, 0, time.time_ns() // 1000)
+
+def _leave_database(old: DatabaseIdentity, new: DatabaseIdentity, tables: CapturedTables, accept: bool) -> None:
+    if not accept:
+        raise FatalError(
+            f"This is not the database that the checkpoint is from: it was {old.name} (oid {old.oid}) on system "
+            f"{old.system_id}, and is now {new.name} (oid {new.oid}) on system {new.system_id}.",
+            "If `url` is wrong, correct it. To make every view equal to this database instead, "
+            "run once with --accept-new-database.",
+        )
+    log.warning("Switching to another database, as asked", database=new.name, system_id=new.system_id)
+    for captured in tables:
+        tables.replace(replace(captured.state, table=captured.table.without_oids()))
+
+
+def _ensure_publication(connection: PgConnection, scope: Scope) -> int:
+    publication = Publication(connection, scope)
+    if publication.oid:
+        return int(publication.oid)
+    if not publication.can_create():
+        raise FatalError(f"There is no publication {scope.publication}.", "`cdc check --sql` prints how to make it.")
+    connection.execute(publication.create_ours_sql().encode())
+    return int(Publication(connection, scope).oid)

@@ -1,109 +1,113 @@
-"""Reads tables again beside the stream, a chunk at a time.
+"""Incremental snapshots, by the DBLog algorithm. The manual calls one a refresh.
 
-A chunk is read between two batches, and a mark is written after it. Each change that the stream brings until
-the mark takes its key out of the chunk. What is left is then still current, and is emitted.
+A chunk of rows is read between two batches, and a watermark is written after it. Each change that arrives before the
+watermark takes its key out of the chunk. What is left is then still current, and is emitted. DBLog's low watermark
+is not needed, since every change emitted so far is visible to the SELECT.
 
-A sweep ends it, and is all that a TRUNCATE needs: the keys that the topic holds are looked up, and those with no row
-are deleted. So a row that is still there never gets a delete.
+A sweep ends a snapshot, and is all that a TRUNCATE needs: the keys that the topic holds are looked up, and those with
+no row are deleted. So a row that is still there never gets a delete.
 """
 
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 import structlog
 
 from cdc import KeyScan
 from cdc.retry import Backoff, Interval
-from cdc_postgres.reader.tables import CapturedTable, CapturedTables, ChangeOrigin, SnapshotProgress
-from cdc_postgres.replication import watermarks
-from cdc_postgres.replication.watermarks import ControlMessages
+from cdc_postgres.catalog.tables import SourceTable
+from cdc_postgres.reader.tables import (
+    WHOLE_TABLE,
+    CapturedTable,
+    CapturedTables,
+    ChangeOrigin,
+    SnapshotProgress,
+    TableState,
+)
+from cdc_postgres.replication.watermarks import open_writers, unfinished
 from cdc_postgres.rows import Chunk
-from cdc_postgres.selects import MAX_KEYS, TableAltered, TableLocked
+from cdc_postgres.selects import MAX_KEYS, TableUnreadable
 
 log = structlog.get_logger()
 
 SCAN_SECONDS = 0.1
 
 
-class _OpenWriter(Exception):
-    """A transaction that wrote to the table before the refresh has yet to end."""
+class _PendingChunk(NamedTuple):
+    """A table whose `chunk` waits for its watermark."""
 
-
-@dataclass(frozen=True)
-class _PendingChunk:
     captured: CapturedTable
-    token: str
+    watermark: str
     advance: Callable[[], None]  # moves the table's state past this chunk
 
 
 @dataclass
 class _SnapshotJob:
-    """What a refresh needs beyond its saved state. It starts anew when the table is described anew."""
+    """What a snapshot needs beyond its saved progress. It starts anew when the table is described anew."""
 
     captured: CapturedTable
     backoff: Backoff = field(default_factory=lambda: Backoff(1))
-    complaint: Interval = field(default_factory=lambda: Interval(30))
+    log_pace: Interval = field(default_factory=lambda: Interval(30))
     not_before: float = 0.0
     writers: list[int] | None = None
     scan: KeyScan | None = None
-    swept: Iterator[bytes] | None = None
-    suspects: list[bytes] = field(default_factory=list)
+    topic_keys: Iterator[bytes] | None = None
+    unchecked: list[bytes] = field(default_factory=list)  # the topic's keys that the sweep looks up next
 
     def close(self) -> None:
         if self.scan:
             self.scan.close()
-        self.scan = self.swept = None
+        self.scan = self.topic_keys = None
 
 
 class IncrementalSnapshots:
-    def __init__(self, tables: CapturedTables, messages: ControlMessages) -> None:
+    """Works off the tables' snapshots and queued keys, with one chunk waiting at a time."""
+
+    def __init__(self, tables: CapturedTables) -> None:
         self._tables = tables
-        self._messages = messages
         self._jobs: dict[str, _SnapshotJob] = {}
-        self._window: _PendingChunk | None = None
+        self._pending: _PendingChunk | None = None
 
     def step(self) -> bool:
-        """Between batches: read one chunk, unless one is waiting. True if there is more to do without the stream."""
-        if self._window and self._window.captured.chunk is not None:
+        """Between batches: reads one chunk, unless one is waiting. True if there is more to do at once."""
+        if self._pending and self._pending.captured.chunk is not None:
             return False
-        self._window = None
+        self._pending = None
         for topic in [topic for topic, job in self._jobs.items() if self._tables.busy.get(topic) is not job.captured]:
             self._jobs.pop(topic).close()
         # Listed keys go first: a snapshot must not keep them waiting for hours.
         for captured in sorted(self._tables.busy.values(), key=lambda each: not each.state.keys):
             state = captured.state
-            due = (state.keys or state.refresh) if state.streams else state.dropped and state.refresh
+            due = (state.keys or state.refresh) if state.is_live else state.dropped and state.refresh
             if not due or state.stale or captured.table.outbox:
                 continue
             if state.postponed:  # what we read would be newer than those changes, and come before them
                 continue
-            job = self._jobs.get(captured.table.topic) or self._jobs.setdefault(
-                captured.table.topic, _SnapshotJob(captured)
-            )
+            job = self._jobs.setdefault(captured.table.topic, _SnapshotJob(captured))
             if time.monotonic() < job.not_before:
                 continue
             try:
                 self._work_on(job)
-            except (TableLocked, TableAltered, _OpenWriter) as obstacle:
+            except TableUnreadable as obstacle:
                 job.not_before = time.monotonic() + job.backoff.after_failure()
-                if job.complaint.due():
+                if job.log_pace.due():
                     log.info("A refresh is waiting", table=captured.table.title, because=str(obstacle))
                 continue
-            return self._window is None
+            return self._pending is None
         return False
 
-    def reach(self, token: str, stamp: ChangeOrigin) -> bool:
-        """The stream has come to a mark. True if it was our chunk's."""
-        window = self._window
-        if window is None or window.token != token or window.captured.chunk is None:
+    def reach(self, watermark: str, origin: ChangeOrigin) -> bool:
+        """Emits the chunk that waits for this watermark. False if none does."""
+        pending = self._pending
+        if pending is None or pending.watermark != watermark or pending.captured.chunk is None:
             return False
-        captured = window.captured
-        captured.put_chunk(window.captured.chunk, stamp)
-        captured.chunk = self._window = None
-        window.advance()
-        captured.save()
+        pending.captured.put_chunk(pending.captured.chunk, origin)
+        pending.captured.chunk = self._pending = None
+        pending.advance()
+        pending.captured.save()
         return True
 
     def close(self) -> None:
@@ -112,7 +116,7 @@ class IncrementalSnapshots:
 
     def _work_on(self, job: _SnapshotJob) -> None:
         state = job.captured.state
-        if state.keys and state.streams:
+        if state.keys and state.is_live:
             self._read_listed_keys(job.captured)
         elif state.refresh and state.refresh.parts:
             self._read_range(job, state.refresh)
@@ -128,62 +132,92 @@ class IncrementalSnapshots:
             del captured.state.keys[:covered]
 
         # Anyone can ask for any key, and what is not of this table's form must not reach its topic.
-        self._open(captured, {key: row for key, row in rows.items() if captured.format.is_well_spelt(key)}, advance)
+        valid: Chunk = {key: row for key, row in rows.items() if captured.encoder.is_canonical(key)}
+        self._await_watermark(captured, valid, advance)
 
-    def _read_range(self, job: _SnapshotJob, refresh: SnapshotProgress) -> None:
+    def _read_range(self, job: _SnapshotJob, progress: SnapshotProgress) -> None:
         captured = job.captured
-        if refresh.cursor is None:
+        if progress.cursor is None:
             self._outwait_writers(job)
-            refresh.total = refresh.total or captured.selects.estimate([part for part in refresh.parts if part])
-        rows, cursor = captured.selects.chunk_after(refresh.cursor, refresh.parts[0])
+            progress.total = progress.total or captured.selects.estimate([part for part in progress.parts if part])
+        rows, cursor = captured.selects.chunk_after(progress.cursor, progress.parts[0])
         count = len(rows)
 
         def advance() -> None:
-            refresh.rows += count
-            refresh.cursor = cursor
+            progress.rows += count
+            progress.cursor = cursor
             if cursor is None:
-                del refresh.parts[0]
+                del progress.parts[0]
 
-        self._open(captured, rows, advance)
+        self._await_watermark(captured, rows, advance)
 
     def _outwait_writers(self, job: _SnapshotJob) -> None:
-        """What a transaction wrote before its table was published is in no stream, and in no SELECT until it ends."""
+        """The slot lacks what a transaction wrote before its table was published, and so does SELECT until it ends."""
         connection = self._tables.connection
         if job.writers is None:
-            job.writers = watermarks.writers(connection, job.captured.table.oids)
-        if writers := watermarks.unfinished(connection, job.writers):
-            raise _OpenWriter(f"transaction {writers[0]} wrote to it earlier, and is still open")
+            job.writers = open_writers(connection, job.captured.table.oids)
+        if writers := unfinished(connection, job.writers):
+            raise TableUnreadable(f"transaction {writers[0]} wrote to it earlier, and is still open")
 
-    def _sweep(self, job: _SnapshotJob, refresh: SnapshotProgress) -> None:
+    def _sweep(self, job: _SnapshotJob, progress: SnapshotProgress) -> None:
         captured = job.captured
-        if refresh.sweep_up_to is not None:
-            if job.swept is None and not self._scan(job, refresh.sweep_up_to):
+        if progress.sweep_up_to is not None:
+            if job.topic_keys is None and not self._scan(job, progress.sweep_up_to):
                 return
-            job.suspects += islice(job.swept or (), MAX_KEYS - len(job.suspects))
-        if not job.suspects:
+            job.unchecked += islice(job.topic_keys or (), MAX_KEYS - len(job.unchecked))
+        if not job.unchecked:
             job.close()
-            captured.state.refresh = None if refresh.again is None else SnapshotProgress.sweep(refresh.again)
+            captured.state.refresh = None if progress.again is None else SnapshotProgress.sweep(progress.again)
             captured.save()
-            log.info("Refreshed", table=captured.table.title, rows=refresh.rows)
+            log.info("Refreshed", table=captured.table.title, rows=progress.rows)
             return
-        rows = dict.fromkeys(job.suspects) if captured.state.dropped else captured.selects.by_keys(job.suspects)
+        rows = dict.fromkeys(job.unchecked) if captured.state.dropped else captured.selects.by_keys(job.unchecked)
         covered = len(rows)
 
         def advance() -> None:
-            del job.suspects[:covered]
+            del job.unchecked[:covered]
 
-        # With a mark even if none has gone: a row that saves its key must be on disk before we rely on it.
-        self._open(captured, {key: None for key, row in rows.items() if row is None}, advance)
+        # With a watermark even if none has gone: a row that saves its key must be on disk before we rely on it.
+        self._await_watermark(captured, {key: None for key, row in rows.items() if row is None}, advance)
 
     def _scan(self, job: _SnapshotJob, up_to_version: int) -> bool:
-        job.scan = job.scan or self._tables.log.live_keys(job.captured.table.topic, up_to_version)
+        job.scan = job.scan or self._tables.kafka.live_keys(job.captured.table.topic, up_to_version)
         deadline = time.monotonic() + SCAN_SECONDS
         while not job.scan.advance():
             if time.monotonic() > deadline:
                 return False
-        job.swept = job.scan.keys()
+        job.topic_keys = job.scan.keys()
         return True
 
-    def _open(self, captured: CapturedTable, rows: Chunk, advance: Callable[[], None]) -> None:
+    def _await_watermark(self, captured: CapturedTable, rows: Chunk, advance: Callable[[], None]) -> None:
         captured.chunk = rows
-        self._window = _PendingChunk(captured, self._messages.mark(), advance)
+        self._pending = _PendingChunk(captured, self._tables.control.write_watermark(), advance)
+
+
+def snapshot_after(
+    state: TableState, new: SourceTable, strays: list[int], version: int | None
+) -> SnapshotProgress | None:
+    """The snapshot that a table needs once `new` describes it.
+
+    `strays` are those that pgoutput had described before the scan. `version` is None if the topic is empty.
+    """
+    old, running = state.table, state.refresh
+    changed = new.changed_parts(old)
+    if state.stale or not state.is_live or new.reads_differently_from(old) or (changed and new.hashed):
+        return SnapshotProgress([WHOLE_TABLE], version)
+    known = {*(old.leaves or ()), *strays}
+    lost_rows = bool(known - (new.leaves or {}).keys() or changed & (old.leaves or {}).keys())
+    if not changed and not lost_rows:
+        return running
+    progress = running or SnapshotProgress([], None)
+    progress.since = 0
+    remaining = [part for part in progress.parts if part == WHOLE_TABLE or part in new.parts]
+    progress.parts, progress.cursor = remaining, progress.cursor if remaining[:1] == progress.parts[:1] else None
+    # A part that is under way is read again from its start, after it ends.
+    waiting = progress.parts[1:] if progress.cursor else progress.parts
+    if WHOLE_TABLE not in waiting:
+        progress.parts += sorted(changed - set(waiting))
+    # A new partition that has sent rows may have been truncated since, even before the scan that found it.
+    if lost_rows or changed & set(state.strays):
+        progress.sweep_up_to = version
+    return progress

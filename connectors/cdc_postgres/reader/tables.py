@@ -1,4 +1,4 @@
-"""The tables that a reader is capturing."""
+"""The tables that a reader is capturing: what the checkpoint holds of each, and how its rows reach its topic."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,94 +12,99 @@ from msgspec.structs import replace
 from cdc import Emitter, Log, Progress
 from cdc.rows import NULL, VERSION_LIMIT, Op
 from cdc.stored import open_stored
+from cdc_postgres.catalog.inventory import TableInventory, take_inventory
 from cdc_postgres.catalog.tables import SourceTable
 from cdc_postgres.catalog.types import TypeCatalog
-from cdc_postgres.connection import Connection
-from cdc_postgres.document_selects import DocumentSelects, selects_of
-from cdc_postgres.replication.pgoutput import RelationColumn, Tuple
+from cdc_postgres.connection import PgConnection
+from cdc_postgres.document_selects import selects_of
+from cdc_postgres.replication.pgoutput import UNCHANGED_TOAST, RelationColumn, Tuple
+from cdc_postgres.replication.watermarks import ControlMessages
 from cdc_postgres.rows import UNREADABLE_KEY, Chunk, RowEncoder, RowEncoders, UnsendableRow, Values
-from cdc_postgres.scope import MaskKeys
+from cdc_postgres.scope import Scope
 from cdc_postgres.selects import TableSelects
 
-# JOINED: What the checkpoint holds for each table, and how that changes when the catalog does.
+log = structlog.get_logger()
+
+ChangeOrigin = tuple[int, int, int]  # the LSN, the transaction id, and the commit time in microseconds
 
 WHOLE_TABLE = 0
+# Both are part of one record of the checkpoint.
+MAX_QUEUED_KEY_BYTES = MAX_POSTPONED_BYTES = 256 << 10
 
 
 class SnapshotProgress(Struct):
-    """Reads each of `parts` in key order. Then sweeps: keys no newer than a version go, unless they have a row."""
+    """How far an incremental snapshot is. It reads each of `parts` in key order, and then sweeps the topic."""
 
     parts: list[int]  # WHOLE_TABLE, or partitions or child tables
-    sweep_up_to: int | None
+    sweep_up_to: int | None  # the sweep deletes each key that is no newer than this version, and has no row
     cursor: list[bytes] | None = None
     rows: int = 0
     total: int = 0
-    since: int = 0  # the log's version at the TRUNCATE that called for it. It holds up no earlier barrier.
+    since: int = 0  # the newest version at the TRUNCATE that called for it. It holds up no earlier barrier.
     again: int | None = None  # the same for a TRUNCATE during its sweep, which needs a sweep of its own
 
     @classmethod
     def sweep(cls, since: int = 0) -> "SnapshotProgress":
-        """Of every key, and with nothing to read first."""
+        """A sweep of every key, with nothing to read first."""
         return cls([], VERSION_LIMIT, since=since)
 
 
 class FanOut(Struct):
-    """Reads again, in key order, the documents that these join values of one of their tables lead to."""
+    """A queued job that reads again, in key order, the documents that some join values lead to."""
 
     path: int  # which of the document's paths leads to that table
     values: list[list[bytes]] | None  # None if they grew too many, and every document is read
-    since: int  # the log's version when it was queued
+    since: int  # the newest version when it was queued
     cursor: list[bytes] | None = None  # None until it has begun
     rows: int = 0
 
 
 class OutboxBacklog(Struct, frozen=True):
-    """The rows that an outbox held at first were sent from this snapshot. The stream is past it at the mark."""
+    """The Postgres snapshot from which an outbox's first rows were sent, and the watermark written after it."""
 
     snapshot: str
-    mark: str
+    watermark: str = msgspec.field(name="mark")
 
 
 class PostponedChange(Struct, frozen=True, array_like=True):
-    """Waits for a lock on its table to end: it lacks a TOAST value, or follows a change of its row that does."""
+    """A change that waits for a table's lock: it lacks a TOAST value, or follows a change of its row that does."""
 
     columns: tuple[RelationColumn, ...]  # empty if they are those of the change before
     op: bytes
     key: bytes
     old: Tuple | None
     new: Tuple | None
-    stamp: tuple[int, int, int]
+    origin: ChangeOrigin
 
 
 class TableState(Struct):
+    """What the checkpoint holds for one topic."""
+
     table: SourceTable
-    stale: bool = False  # needs a whole refresh, which starts once the stream has passed a new look at the catalog
-    suspended: bool = False  # until that look, its changes are left to the refresh
+    stale: bool = False  # needs a whole snapshot, which starts at the watermark after the next scan of the catalog
+    suspended: bool = False  # until then, its changes are left to that snapshot
     clearing: bool = False  # 0.1.0 was deleting every live key. It is only ever read.
     dropped: bool = False  # it is gone, and nothing names it, so its rows are deleted
     problem: str | None = None  # why it can no longer be captured
-    strays: list[int] = []  # partitions that the stream showed and the catalog had not
+    strays: list[int] = []  # partitions that pgoutput has described and the catalog had not shown
     refresh: SnapshotProgress | None = None
     keys: list[str] = []  # to be read again
     postponed: list[PostponedChange] = []
     fan_outs: list[FanOut] = []
-    backlog_due: bool = False
+    backlog_due: bool = False  # an outbox has yet to deal with the rows that it held at first
     backlog: OutboxBacklog | None = None
     format: int = 1
 
     @property
-    def streams(self) -> bool:
+    def is_live(self) -> bool:
+        """Whether its changes are being captured."""
         return not (self.suspended or self.dropped or self.problem)
 
-    @property
-    def has_work(self) -> bool:
-        return self.has_work_from(VERSION_LIMIT)
-
-    def has_work_from(self, version: int) -> bool:
+    def has_work(self, up_to_version: int = VERSION_LIMIT) -> bool:
         """Leaves out the fan-outs and sweeps that were queued later, of which a busy table may never run out."""
         queued: Sequence[FanOut | SnapshotProgress] = [*self.fan_outs, self.refresh] if self.refresh else self.fan_outs
         has_rows_to_read = self.keys or self.postponed or self.backlog_due
-        return bool(self.stale or self.strays or has_rows_to_read or any(job.since <= version for job in queued))
+        return bool(self.stale or self.strays or has_rows_to_read or any(job.since <= up_to_version for job in queued))
 
     @classmethod
     def decode(cls, topic: str, data: bytes) -> "TableState":
@@ -112,190 +117,124 @@ class TableState(Struct):
         if self.postponed:  # their keys too, for an instance of 0.1.0, which knows only those
             keys = dict.fromkeys([*self.keys, *(each.key.decode() for each in self.postponed)])
             stored = replace(stored, postponed=[] if self.table.masks else self.postponed, keys=list(keys))
-        if self.fan_outs and self.table.joins_by_hidden:
+        if self.fan_outs and any(a.name in columns for table, columns in self.table.join_sides for a in table.hidden):
             stored = replace(stored, fan_outs=[replace(each, values=None) for each in self.fan_outs])
         return msgspec.json.encode(stored)
 
 
-def refresh_after_truncate(running: SnapshotProgress | None, version: int) -> SnapshotProgress:
-    """The stream brings the rows that follow a TRUNCATE, and a sweep deletes the keys that did not come back."""
-    if running is None:
-        return SnapshotProgress.sweep(version)
-    running.sweep_up_to = VERSION_LIMIT
-    if not running.parts and running.again is None:
-        running.again = version  # starting over could keep a table that is reloaded often from ever being swept
-    return running
-
-
-def refresh_after(
-    state: TableState, new: SourceTable, strays: list[int], version: int | None
-) -> SnapshotProgress | None:
-    """The refresh that a table needs once it is described by `new`.
-
-    `strays` are those that the stream had shown before the look. `version` is None if the topic is empty.
-    """
-    old, running = state.table, state.refresh
-    changed = new.changed_parts(old)
-    if state.stale or not state.streams or new.reads_differently_from(old) or (changed and new.hashed):
-        return SnapshotProgress([WHOLE_TABLE], version)
-    known = {*(old.leaves or ()), *strays}
-    lost_rows = bool(known - (new.leaves or {}).keys() or changed & (old.leaves or {}).keys())
-    if not changed and not lost_rows:
-        return running
-    refresh = running or SnapshotProgress([], None)
-    refresh.since = 0
-    remaining = [part for part in refresh.parts if part == WHOLE_TABLE or part in new.parts]
-    refresh.parts, refresh.cursor = remaining, refresh.cursor if remaining[:1] == refresh.parts[:1] else None
-    # A part that is under way is read again from its start, after it ends.
-    waiting = refresh.parts[1:] if refresh.cursor else refresh.parts
-    if WHOLE_TABLE not in waiting:
-        refresh.parts += sorted(changed - set(waiting))
-    # A new partition that has streamed rows may have been truncated since, even before the look that found it.
-    if lost_rows or changed & set(state.strays):
-        refresh.sweep_up_to = version
-    return refresh
-
-
-# JOINED: The tables that a reader is capturing: their saved state, and the way of a row to their topics.
-
-log = structlog.get_logger()
-
-ChangeOrigin = tuple[int, int, int]  # the LSN, the transaction id, and the commit time in microseconds
-
-# Both are part of one record of the checkpoint.
-MAX_QUEUED_KEY_BYTES = MAX_POSTPONED_BYTES = 256 << 10
-
-
-def emit_delete(emitter: Emitter, key: bytes, stamp: ChangeOrigin, before: bytes | None = None) -> None:
-    if key.startswith(UNREADABLE_KEY):
-        emitter.clear(key)  # it never was more than a dead letter
-    else:
-        emitter.emit(b"d", key, before or key, NULL, *stamp)
-
-
 @dataclass(frozen=True, eq=False)
 class RowEmitter:
-    """Emits rows of one format."""
+    """Emits rows of one shape as events, and dead-letters those that cannot be encoded."""
 
-    format: RowEncoder
-    emitter: Emitter
+    encoder: RowEncoder
+    events: Emitter
 
-    def put(self, op: Op, key: bytes, old: Values | None, new: Values | None, stamp: ChangeOrigin) -> None:
-        """A delete if there is no `new`."""
-        try:
-            before = self.format.row(old) if old else None
-        except UnsendableRow:
-            before = None
+    def put(self, op: Op, key: bytes, old: Values | None, new: Values | None, origin: ChangeOrigin) -> None:
+        """Emits a delete if there is no `new`."""
+        before = self.encoder.row_or_none(old) if old else None
         if new is None:
-            emit_delete(self.emitter, key, stamp, before)
+            _emit_delete(self.events, key, origin, before)
             return
         try:
-            after = self.format.row(new)
+            after = self.encoder.row(new)
         except UnsendableRow as reason:
-            self.emitter.reject(key, str(reason))
+            self.events.reject(key, str(reason))
         else:
-            self.emitter.emit(op, key, before or NULL, after, *stamp)
-
-    def put_chunk(self, rows: Chunk, stamp: ChangeOrigin) -> None:
-        emit, (lsn, xid, commit_us) = self.emitter.emit, stamp
-        for key, row in rows.items():
-            if isinstance(row, bytes):
-                emit(b"r", key, NULL, row, lsn, xid, commit_us)
-            else:
-                self.put(b"r", key, None, row, stamp)
+            self.events.emit(op, key, before or NULL, after, *origin)
 
 
 class CapturedTable:
-    """One table. It is replaced whenever its description changes, and with it all that was derived from that."""
+    """One topic's table. It is replaced whenever its description changes, and so is all that derives from that."""
 
     def __init__(self, state: TableState, tables: "CapturedTables") -> None:
         self.state = state
         self.table = state.table
-        self.chunk: Chunk | None = None  # rows that were read, and wait for their mark
+        self.source = {"db": tables.connection.info.dbname, "schema": self.table.schema, "table": self.table.name}
+        self.chunk: Chunk | None = None  # rows that a snapshot has read, which wait for their watermark
+        # Changes made after a rename belong on this topic no longer: a migration may be emptying the old table.
+        self.renamed_in_wal = self.renamed_in_catalog = False
         self._tables = tables
         self._narrow_selects: TableSelects | None = None
 
     @cached_property
-    def format(self) -> RowEncoder:
-        return self._tables.formats.of(self.table)
+    def encoder(self) -> RowEncoder:
+        return self._tables.encoders.of(self.table)
 
     @cached_property
-    def outlet(self) -> RowEmitter:
-        return self.outlet_for(self.format)
+    def emitter(self) -> RowEmitter:
+        return self.emitter_for(self.encoder)
 
     @cached_property
     def selects(self) -> TableSelects:
-        return selects_of(self._tables.connection, self.table, self._tables.formats)
-
-    @property
-    def document_selects(self) -> DocumentSelects:
-        assert isinstance(self.selects, DocumentSelects)
-        return self.selects
+        return selects_of(self.table, self._tables.encoders)
 
     def selects_of(self, columns: tuple[RelationColumn, ...]) -> TableSelects:
         """Reads just these columns, whatever has become of the others."""
         if self._narrow_selects is None or self._narrow_selects.only != columns:
-            self._narrow_selects = TableSelects(
-                self._tables.connection, self.table, self.format_as_sent(columns), columns
-            )
+            encoder = self.encoder_as_sent(columns)
+            self._narrow_selects = TableSelects(self._tables.connection, self.table, encoder, columns)
         return self._narrow_selects
 
-    def format_as_sent(self, columns: Sequence[RelationColumn]) -> RowEncoder:
-        return self._tables.formats.as_sent(self._tables.connection, self.table, columns, self.table.key)
+    def encoder_as_sent(self, columns: Sequence[RelationColumn]) -> RowEncoder:
+        return self._tables.encoders.as_sent(self.table, columns, self.table.key)
 
-    def put_read(self, op: Op, key: bytes, values: Values | None, stamp: ChangeOrigin) -> None:
-        """Emit what was read just now, and so is newer than any chunk that waits."""
+    def emitter_for(self, encoder: RowEncoder) -> RowEmitter:
+        return RowEmitter(encoder, self._tables.kafka.declare(encoder.schema, self.source))
+
+    def declare_schema(self) -> None:
+        """Declares it now, so that views exist before the first row does."""
+        if self.state.is_live:
+            self.emitter = self.emitter_for(self.encoder)
+
+    def needs_lookup(self, new: Tuple | None) -> bool:
+        """Whether a row must be read by key: for unchanged TOAST values, or to see that no child table has its key."""
+        return new is not None and (UNCHANGED_TOAST in new or bool(self.table.children))
+
+    def put_read(self, op: Op, key: bytes, values: Values | None, origin: ChangeOrigin) -> None:
+        """Emits what was read just now, and so is newer than any chunk that waits."""
         if self.chunk:
             self.chunk.pop(key, None)
-        self.outlet.put(op, key, None, values, stamp)
+        self.emitter.put(op, key, None, values, origin)
 
-    def put_chunk(self, rows: Chunk, stamp: ChangeOrigin) -> None:
-        if not self.state.dropped:
-            self.outlet.put_chunk(rows, stamp)
+    def put_chunk(self, rows: Chunk, origin: ChangeOrigin) -> None:
+        if self.state.dropped:
+            events = self._tables.kafka.emitter(self.table.topic, self.source)  # its types may have gone with it
+            for key in rows:
+                _emit_delete(events, key, origin)
             return
-        emitter = self._tables.log.emitter(self.table.topic, self.source)  # its types may have gone with it
-        for key in rows:
-            emit_delete(emitter, key, stamp)
-
-    def announce(self) -> None:
-        """Declare the schema now, so that views exist before the first row does."""
-        if self.state.streams:
-            self.outlet = self.outlet_for(self.format)
-
-    def outlet_for(self, row_format: RowEncoder) -> RowEmitter:
-        return RowEmitter(row_format, self._tables.log.declare(row_format.schema, self.source))
-
-    @property
-    def source(self) -> dict[str, str]:
-        return {"db": self._tables.connection.info.dbname, "schema": self.table.schema, "table": self.table.name}
+        emit, (lsn, xid, commit_us) = self.emitter.events.emit, origin
+        for key, row in rows.items():
+            if isinstance(row, bytes):
+                emit(b"r", key, NULL, row, lsn, xid, commit_us)
+            else:
+                self.emitter.put(b"r", key, None, row, origin)
 
     def mark_stale(self) -> None:
+        """Asks for a whole snapshot."""
         self.chunk = None
         if not self.state.stale:
             self.state.stale = True
             self.save()
 
-    def follow_storage(self, table: SourceTable) -> bool:
-        """True if only its file is new, as after a TRUNCATE. It is then not replaced, so that its sweep goes on."""
-        state = self.state
-        only_storage = msgspec.structs.replace(self.table, storage=table.storage) == table
-        if not (only_storage and state.streams) or state.stale or state.strays:
-            return False
-        self.table = state.table = table
-        self.save()
-        return True
-
     def note_truncate(self) -> None:
+        """The rows that follow a TRUNCATE come as changes, and a sweep deletes the keys that did not come back."""
         if self.table.children:  # a row that is left may have shared its key with one that went
             self.mark_stale()
             return
-        if self.chunk:  # any of its rows that comes back is in the stream
+        if self.chunk:
             self.chunk = {key: None for key, row in self.chunk.items() if row is None}
-        self.state.refresh = refresh_after_truncate(self.state.refresh, self._tables.log.version)
+        version = self._tables.kafka.version
+        if running := self.state.refresh:
+            running.sweep_up_to = VERSION_LIMIT
+            # Starting over could keep a table that is reloaded often from ever being swept.
+            if not running.parts and running.again is None:
+                running.again = version
+        else:
+            self.state.refresh = SnapshotProgress.sweep(version)
         self.save()
 
     def queue_keys(self, keys: list[bytes]) -> None:
-        """Have these rows read again: by key, or with the whole table if there are too many to keep."""
+        """Has these rows read again: by key, or with the whole table if there are too many to keep."""
         queued = self.state.keys + [key.decode() for key in keys]
         if sum(map(len, queued)) > MAX_QUEUED_KEY_BYTES:
             self.mark_stale()
@@ -304,11 +243,11 @@ class CapturedTable:
             self.save()
 
     def postpone(self, changes: list[PostponedChange]) -> None:
-        """Keep these until the table is unlocked. If they are too many to keep, their rows are read by key instead."""
+        """Keeps changes until the table is unlocked. If they are too many, their rows are read by key instead."""
         postponed = list(self.state.postponed)
         last = next((each.columns for each in reversed(postponed) if each.columns), ())
         for change in changes:
-            postponed.append(msgspec.structs.replace(change, columns=()) if change.columns == last else change)
+            postponed.append(replace(change, columns=()) if change.columns == last else change)
             last = change.columns
         if len(msgspec.json.encode(postponed)) > MAX_POSTPONED_BYTES:
             log.warning("A locked table has too many changes waiting. Their rows will be read", table=self.table.label)
@@ -319,48 +258,58 @@ class CapturedTable:
         self.save()
 
     def save(self) -> None:
-        state = self.state
-        progress = Progress(state.refresh.rows, state.refresh.total) if state.refresh else None
-        progress = progress or Progress(sum(each.rows for each in state.fan_outs), 0)
-        self._tables.log.save(self.table.topic, state.encode(), progress if state.has_work else None, state.problem)
-        if state.has_work:
-            self._tables.busy[self.table.topic] = self
+        """Writes its state into the open Kafka transaction."""
+        state, topic, progress = self.state, self.table.topic, None
+        if state.has_work():
+            fanned_out = sum(each.rows for each in state.fan_outs)
+            progress = Progress(state.refresh.rows, state.refresh.total) if state.refresh else Progress(fanned_out, 0)
+            self._tables.busy[topic] = self
         else:
-            self._tables.busy.pop(self.table.topic, None)
+            self._tables.busy.pop(topic, None)
+        self._tables.kafka.save(topic, state.encode(), progress, state.problem)
 
 
 class CapturedTables:
-    def __init__(self, log: Log, connection: Connection, mask_keys: MaskKeys) -> None:
-        self.log = log
+    """All of a session's tables, with what each part of the reader needs to reach Postgres and Kafka."""
+
+    def __init__(self, scope: Scope, connection: PgConnection, kafka: Log) -> None:
+        self.scope = scope
         self.connection = connection
-        self.types = TypeCatalog(connection)
-        self.formats = RowEncoders(self.types, mask_keys)
-        self.by_topic: dict[str, CapturedTable] = {}
-        self.busy: dict[str, CapturedTable] = {}  # those with work to do
+        self.kafka = kafka
+        self.control = ControlMessages(connection, scope.slot)
+        self.encoders = RowEncoders(TypeCatalog(connection), scope.mask_keys)
+        states = (TableState.decode(*each) for each in kafka.saved().items())
+        self.by_topic = {state.table.topic: CapturedTable(state, self) for state in states}
+        self.busy = {topic: each for topic, each in self.by_topic.items() if each.state.has_work()}
         self.revision = 0  # grows whenever a table is replaced
-        for topic, data in log.saved().items():
-            self._add(TableState.decode(topic, data))
 
     def __iter__(self) -> Iterator[CapturedTable]:
         return iter(list(self.by_topic.values()))
 
+    def take_inventory(self) -> TableInventory:
+        return take_inventory(self.scope, self.encoders.types, (each.table for each in self))
+
     def replace(self, state: TableState) -> CapturedTable:
-        captured = self._add(state)
+        if former := self.by_topic.get(state.table.topic):
+            former.chunk = None
+        captured = self.by_topic[state.table.topic] = CapturedTable(state, self)
         captured.save()
+        self.revision += 1
         return captured
+
+    def suspend(self, captured: CapturedTable) -> None:
+        """Leaves a table's changes to a new snapshot."""
+        self.replace(replace(captured.state, stale=True, suspended=True, postponed=[]))
 
     def forget(self, topic: str) -> None:
         del self.by_topic[topic]
         self.busy.pop(topic, None)
-        self.log.forget(topic)
+        self.kafka.forget(topic)
         self.revision += 1
 
-    def _add(self, state: TableState) -> CapturedTable:
-        topic = state.table.topic
-        if former := self.by_topic.get(topic):
-            former.chunk = None
-        captured = self.by_topic[topic] = CapturedTable(state, self)
-        if state.has_work:
-            self.busy[topic] = captured
-        self.revision += 1
-        return captured
+
+def _emit_delete(emitter: Emitter, key: bytes, origin: ChangeOrigin, before: bytes | None = None) -> None:
+    if key.startswith(UNREADABLE_KEY):
+        emitter.clear(key)  # it never was more than a dead letter
+    else:
+        emitter.emit(b"d", key, before or key, NULL, *origin)

@@ -1,1 +1,1 @@
-"""The replication protocol, and where we are in the stream."""
+"""Postgres's logical replication protocol: the slot, pgoutput's messages, and the reader's watermarks."""

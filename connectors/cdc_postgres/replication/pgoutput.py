@@ -9,7 +9,8 @@ from cdc_postgres import compiled
 
 POSTGRES_EPOCH_US = 946_684_800_000_000
 
-# A large value that an update left alone, or a generated column: not sent, which is not the same as NULL.
+# Stands for a TOAST value that an update left alone, which Postgres does not send and which is not NULL. The reader
+# also puts it in the place of any other value that it must read by key, such as a generated column.
 UNCHANGED_TOAST: Final = b"\x00unsent"  # no text from Postgres holds a NUL
 
 Tuple = list[bytes | None]
@@ -23,20 +24,26 @@ _TEXT, _NULL, _UNCHANGED, _NEW, _OLD = b"tnuNO"
 
 
 class PgoutputError(Exception):
-    pass
+    """A message is damaged, or of an unknown type."""
 
 
 class Begin(Struct, frozen=True, array_like=True):
+    """Starts a transaction, which has committed already."""
+
     lsn: int  # of its commit
     time_us: int
     xid: int
 
 
 class Commit(Struct, frozen=True):
+    """Ends a transaction."""
+
     end_lsn: int
 
 
 class RelationColumn(Struct, frozen=True):
+    """A column of a `RelationMessage`."""
+
     name: str
     type_oid: int
     type_modifier: int
@@ -63,10 +70,14 @@ class RowChange(Struct, frozen=True, gc=False):
 
 
 class Truncate(Struct, frozen=True):
+    """A TRUNCATE of these tables."""
+
     oids: list[int]
 
 
 class LogicalMessage(Struct, frozen=True):
+    """What someone wrote with pg_logical_emit_message."""
+
     transactional: bool
     prefix: bytes
     content: bytes
@@ -76,7 +87,7 @@ PgoutputMessage = Begin | Commit | RelationMessage | RowChange | Truncate | Logi
 
 
 def parse(data: bytes, at: int = 0) -> PgoutputMessage | None:
-    """None for the messages that name a type or an origin, which tell us nothing that we use."""
+    """Returns None for the messages that name a type or an origin, which tell us nothing that we use."""
     try:
         kind = data[at : at + 1]
         at += 1
@@ -102,7 +113,7 @@ def parse(data: bytes, at: int = 0) -> PgoutputMessage | None:
 
 
 def filled_from_old(old: Tuple, new: Tuple) -> Tuple:
-    """What was not sent is never NULL, so a NULL in the old row only means that it was not logged."""
+    """Takes unchanged TOAST values from the old row. None of those is NULL, so a NULL there was only not logged."""
     return [was if now == UNCHANGED_TOAST and was is not None else now for was, now in zip(old, new, strict=True)]
 
 
@@ -151,8 +162,7 @@ def _relation(data: bytes, at: int) -> RelationMessage:
     for _ in range(count):
         end = data.index(0, at + 1)
         type_oid, modifier = _column(data, end + 1)
-        columns.append(
-            RelationColumn(data[at + 1 : end].decode(errors="replace"), type_oid, modifier, bool(data[at] & 1))
-        )
+        column = data[at + 1 : end].decode(errors="replace")
+        columns.append(RelationColumn(column, type_oid, modifier, bool(data[at] & 1)))
         at = end + 9
     return RelationMessage(oid, schema, name, columns)

@@ -1,4 +1,4 @@
-"""The replication slot, and the reader's position in it."""
+"""The replication slot: the connection that receives its changes, the reader's position in it, and its state."""
 
 import hashlib
 import selectors
@@ -6,25 +6,24 @@ import struct
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from typing import NamedTuple
 
 import psycopg
-from msgspec import Struct
-from psycopg import pq
-from psycopg.errors import error_from_result
+from msgspec import Struct, field
 
-from cdc import FatalError
-from cdc_postgres.connection import PINNED, Connection, one_row, results, set_statements
+from cdc import FatalError, Finding
+from cdc.stored import open_stored
+from cdc_postgres.connection import PINNED, PgConnection, connect_for_replication, set_statements
 from cdc_postgres.identifiers import quote
 from cdc_postgres.replication.pgoutput import POSTGRES_EPOCH_US, Begin
-
-# JOINED: The replication connection. psycopg has no API for it, so this speaks to libpq directly.
+from cdc_postgres.scope import Scope
 
 HEARTBEAT_SECONDS = 1
 GATHER_SECONDS = 0.003
 _LARGE_READ_BYTES = 128 << 10
 FAILOVER_SLOTS = 170000
+SUGGESTED_WAL_GB = 10
 
 _SESSION = {
     **PINNED,
@@ -34,21 +33,36 @@ _SESSION = {
     "wal_sender_timeout": "30s",
     "idle_session_timeout": "2min",
 }
+_READ = """
+    SELECT plugin, database = current_database(), confirmed_flush_lsn::text, active_pid,
+           wal_status = 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL,
+           (pg_current_wal_lsn() - confirmed_flush_lsn)::int8, (pg_current_wal_lsn() - restart_lsn)::int8
+      FROM pg_replication_slots s WHERE slot_name = %s
+"""
+_LOCKED = """
+    SELECT EXISTS (SELECT FROM pg_locks
+                    WHERE locktype = 'advisory' AND granted AND (classid::int8 << 32 | objid::int8) = %s
+                      AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))
+"""
+_MOST_HELD = "SELECT coalesce(max(pg_current_wal_lsn() - restart_lsn), 0)::int8 FROM pg_replication_slots"
+# Patroni's settings are not in Postgres. Any role can see the names of its sessions.
+_HAS_PATRONI = "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE application_name ~ '^Patroni( |$)')"
+_IDENTITY = """
+    SELECT system_identifier, oid, datname, (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::int8
+      FROM pg_control_system(), pg_database WHERE datname = current_database()
+"""
 _status = struct.Struct("!cQQQq?").pack
 
 
-def parse_lsn(text: str) -> int:
-    high, low = text.split("/")
-    return int(high, 16) << 32 | int(low, 16)
-
-
 class ReplicationConnection:
-    def __init__(self, connection: Connection) -> None:
+    """A second connection to the same server, to its WAL sender. psycopg has no API for one, so this uses libpq."""
+
+    def __init__(self, connection: PgConnection) -> None:
         self._connection = connection
         self._pq = connection.pgconn
         self._readable = selectors.DefaultSelector()
         self._readable.register(self._pq.socket, selectors.EVENT_READ)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._closed = threading.Event()
         self._confirmed = 0
         self._last_read_bytes = 0
@@ -56,14 +70,14 @@ class ReplicationConnection:
         self._rows(set_statements(_SESSION, connection))
         self.sender_pid = int(self._rows(b"SELECT pg_backend_pid()")[0][0])  # a proxy may have announced another
 
-    def try_lock(self, key: int) -> bool:
-        """A lock that lasts as long as this connection."""
-        return self._rows(b"SELECT pg_try_advisory_lock(%d)" % key)[0][0] == "t"
+    def try_lock(self, slot: str) -> bool:
+        """Takes the advisory lock of the slot's one reader, for as long as this connection lasts."""
+        return self._rows(b"SELECT pg_try_advisory_lock(%d)" % _lock_key(slot))[0][0] == "t"
 
-    def identify(self) -> tuple[str, int, int]:
-        """The system id, the timeline, and how far the log is flushed."""
-        system_id, timeline, lsn, *_ = self._rows(b"IDENTIFY_SYSTEM")[0]
-        return system_id, int(timeline), parse_lsn(lsn)
+    def identify(self) -> tuple[int, int]:
+        """The server's timeline, and how far the WAL is flushed."""
+        _, timeline, lsn, *_ = self._rows(b"IDENTIFY_SYSTEM")[0]
+        return int(timeline), parse_lsn(lsn)
 
     def forks(self, timeline: int) -> dict[int, int]:
         """Where each of this timeline's ancestors ends."""
@@ -87,11 +101,11 @@ class ReplicationConnection:
         return parse_lsn(self._answer()[0][1])
 
     def start(self, slot: str, publication: str) -> None:
-        """Stream from the slot's own position."""
+        """Starts replication from the slot's own position."""
         names = "'" + quote(publication).replace("'", "''") + "'"
         options = f"proto_version '1', publication_names {names}, messages 'true'"
         self._rows(f"START_REPLICATION SLOT {quote(slot)} LOGICAL 0/0 ({options})".encode())
-        threading.Thread(target=self._keep_answering, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def receive(self, wait_seconds: float, gather: bool = False) -> list[bytes]:
         """The frames that have arrived. Reads the socket once or twice, so they take bounded memory.
@@ -103,7 +117,7 @@ class ReplicationConnection:
         if gather := gather and self._last_read_bytes < _LARGE_READ_BYTES:
             time.sleep(GATHER_SECONDS)
         while self._readable.select(wait_seconds):
-            with self._turn:
+            with self._lock:
                 for _ in range(2 if gather else 1):  # libpq's small buffer grows only if a read finds it full
                     self._pq.consume_input()
             if frames := self._buffered():
@@ -113,35 +127,35 @@ class ReplicationConnection:
 
     def confirm(self, lsn: int) -> None:
         self._confirmed = lsn
-        self._report()
+        self._send_status()
 
     def close(self) -> None:
         self._closed.set()
-        with self._turn:
+        with self._lock:
             self._readable.close()
             self._connection.close()
 
     def _buffered(self) -> list[bytes]:
         frames = []
-        with self._turn:
+        with self._lock:
             while (copied := self._pq.get_copy_data(1))[0] > 0:
                 frames.append(bytes(copied[1]))
             if copied[0] < 0:
                 self._answer()
-                raise psycopg.OperationalError("the server ended the stream")
+                raise psycopg.OperationalError("the server ended replication")
         return frames
 
-    def _report(self, ask_for_position: bool = False) -> None:
+    def _send_status(self, ask_for_position: bool = False) -> None:
         now = time.time_ns() // 1000 - POSTGRES_EPOCH_US
-        with self._turn:
+        with self._lock:
             self._pq.put_copy_data(_status(b"r", *[self._confirmed] * 3, now, ask_for_position))
             self._pq.flush()
 
-    def _keep_answering(self) -> None:
-        """From a thread, so that a slow query does not cost us the connection."""
+    def _send_heartbeats(self) -> None:
+        """Runs in a thread, so that a slow query does not cost us the connection."""
         with suppress(psycopg.OperationalError):  # `receive` meets the same error
             while not self._closed.wait(HEARTBEAT_SECONDS):
-                self._report(ask_for_position=True)
+                self._send_status(ask_for_position=True)
 
     def _rows(self, command: bytes) -> list[list[str]]:
         self._pq.send_query(command)
@@ -149,142 +163,80 @@ class ReplicationConnection:
 
     def _answer(self) -> list[list[str]]:
         """The last statement's rows."""
-        if not (answers := [_checked_rows(result) for result in results(self._pq, self._readable)]):
+        if not (results := self._connection.await_results(self._readable)):
             raise psycopg.OperationalError("the server did not answer")
-        return answers[-1]
-
-
-def _checked_rows(result: pq.abc.PGresult) -> list[list[str]]:
-    if result.status == pq.ExecStatus.FATAL_ERROR:
-        raise error_from_result(result)
-    return [
-        [(result.get_value(row, column) or b"").decode(errors="replace") for column in range(result.nfields)]
-        for row in range(result.ntuples)
-    ]
-
-
-# JOINED: The replication slot as the catalog shows it, and the lock that marks its one reader.
-
-_READ = """
-    SELECT plugin, database = current_database(), confirmed_flush_lsn::text, active_pid,
-           wal_status = 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL,
-           (pg_current_wal_lsn() - confirmed_flush_lsn)::int8, (pg_current_wal_lsn() - restart_lsn)::int8
-      FROM pg_replication_slots s WHERE slot_name = %s
-"""
-_LOCKED = """
-    SELECT EXISTS (SELECT FROM pg_locks
-                    WHERE locktype = 'advisory' AND granted AND (classid::int8 << 32 | objid::int8) = %s
-                      AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))
-"""
-
-
-@dataclass(frozen=True)
-class ReplicationSlot:
-    confirmed: int
-    active_pid: int | None
-    lost: bool
-    behind_bytes: int | None
-    held_bytes: int | None
-
-
-def read_slot(connection: Connection, name: str) -> ReplicationSlot | None:
-    if not (row := connection.execute(_READ, [name]).fetchone()):
-        return None
-    plugin, here, confirmed, active_pid, lost, behind_bytes, held_bytes = row
-    if plugin != "pgoutput" or not here:
-        raise FatalError(
-            f"The slot {name} belongs to another database, or does not use pgoutput.",
-            "Check the database's name in `url`, or name another slot with `slot:`.",
-        )
-    return ReplicationSlot(parse_lsn(confirmed or "0/0"), active_pid, bool(lost), behind_bytes, held_bytes)
-
-
-def lock_key(slot: str) -> int:
-    """Of an advisory lock. The slot itself cannot serve, since it may be missing when two readers start."""
-    return int.from_bytes(hashlib.sha256(b"headrace reader " + slot.encode()).digest()[:8]) >> 1
-
-
-def has_reader(connection: Connection, slot: str) -> bool:
-    return bool(one_row(connection, _LOCKED, lock_key(slot))[0])
-
-
-def backend_exists(connection: Connection, pid: int) -> bool:
-    return bool(one_row(connection, "SELECT EXISTS (SELECT FROM pg_stat_get_activity(%s::int))", pid)[0])
-
-
-# JOINED: What the checkpoint's position says of the outbox.
-
-
-class OutboxCatchUp(Struct):
-    """Messages come from a copy of the slot, and not from the stream."""
-
-    lsn: int  # those that committed before it are sent, and the slot is not confirmed past it
-    names: list[tuple[str, str]]  # inserts into any table of these names are messages
-    streamed_xid: int | None  # a transaction that the stream had begun, and finishes
-    backlog: str | None  # the snapshot whose rows the first start has dealt with
-
-
-class OutboxPosition(Struct):
-    name: tuple[str, str]
-    stamp: str  # changes when another table takes the name, or the table's place in the publication changes
-    catch_up: OutboxCatchUp | None = None
-
-
-# JOINED: Where we are in Postgres's history, and whether that history is still the one that we were reading.
+        last = results[-1]
+        return [
+            [(last.get_value(row, column) or b"").decode(errors="replace") for column in range(last.nfields)]
+            for row in range(last.ntuples)
+        ]
 
 
 class WalGap(Exception):
-    """The stream cannot go on from the checkpoint. The message says why."""
+    """Postgres cannot send all changes since the checkpoint. The message says why."""
 
 
 class DatabaseIdentity(Struct, frozen=True):
+    """Tells one database from another, though not from a physical copy of itself."""
+
     system_id: str
     oid: int
     name: str
 
+    def __str__(self) -> str:
+        """Without its name, which can change. This is stored."""
+        return f"the database with oid {self.oid} on system {self.system_id}"
+
 
 class DurableRead(Struct, frozen=True):
-    """A mark written after a SELECT whose result is already in the log. Our history has it before `lsn`."""
+    """A watermark written after a SELECT whose result is in Kafka. Unless it comes before `lsn`, WAL was lost."""
 
     token: str
     lsn: int
 
 
+class OutboxCatchUp(Struct):
+    """How far the outbox's messages have been read from a copy of the slot, while the slot itself lacks them."""
+
+    lsn: int  # those that committed before it are sent, and the slot is not confirmed past it
+    names: list[tuple[str, str]]  # inserts into any table of these names are messages
+    streamed_xid: int | None  # a transaction that the slot had begun to send, and finishes
+    backlog: str | None  # the snapshot whose rows the first start has dealt with
+
+
+class OutboxPosition(Struct):
+    """Which table the outbox was when the checkpoint was written."""
+
+    name: tuple[str, str]
+    stamp: str  # changes when another table takes the name, or the table's place in the publication changes
+    catch_up: OutboxCatchUp | None = None
+
+
 class WalPosition(Struct):
+    """The reader's place in the WAL. It commits to Kafka in one transaction with the events before it."""
+
     database: DatabaseIdentity
     timeline: int
     publication: int
     lsn: int | None = None  # the slot may be confirmed up to here; None until there is a slot to follow
     commit: Begin | None = None  # the last transaction that we took anything from
     changes_done: int | None = None  # of that transaction; None once it is finished
-    witness: DurableRead | None = None
+    durable_read: DurableRead | None = field(default=None, name="witness")
     outbox: OutboxPosition | None = None
     format: int = 1
 
+    @classmethod
+    def decode(cls, data: bytes) -> "WalPosition":
+        return open_stored(data, cls, "The checkpoint")
 
-def require_no_gap(
-    saved: WalPosition, now: WalPosition, slot: ReplicationSlot | None, flushed: int, forks: Mapping[int, int]
-) -> ReplicationSlot:
-    """What can be told before streaming. `now` describes the server, and `forks` where earlier timelines end."""
-    assert saved.lsn is not None
-    read = max(saved.commit.lsn if saved.commit else 0, saved.witness.lsn if saved.witness else 0)
-    if slot is None:
-        raise WalGap("the slot is gone")
-    if slot.lost:
-        raise WalGap("Postgres invalidated the slot")
-    if slot.confirmed > saved.lsn:
-        raise WalGap("the slot has moved past the checkpoint")
-    if saved.publication != now.publication:
-        raise WalGap("the publication was dropped")
-    if saved.timeline != now.timeline and forks.get(saved.timeline, -1) < max(read, slot.confirmed):
-        raise WalGap("this server's timeline forked before the checkpoint")
-    if flushed < read:
-        raise WalGap("the server has gone back to before the checkpoint")
-    return slot
+    @property
+    def next_commit_lsn(self) -> int:
+        """The reader has at least begun every transaction that committed before this."""
+        return max(self.lsn or 0, self.commit.lsn + 1 if self.commit else 0)
 
 
 class PositionTracker:
-    """Follows the stream from the slot's position, which may lie before the checkpoint."""
+    """Moves the position as messages arrive, and skips those that the checkpoint has, since the slot may lag it."""
 
     def __init__(self, position: WalPosition, slot_lsn: int) -> None:
         self.position = position
@@ -306,16 +258,16 @@ class PositionTracker:
             self._require_nothing_overdue(begin.lsn + 1)
 
     def is_new(self) -> bool:
-        """Count the transaction's next change, and say whether the checkpoint lacks it."""
+        """Counts the transaction's next change, and says whether the checkpoint lacks it."""
         self._seen += 1
         if self._seen <= self._to_skip:
             return False
         self.position.commit, self.position.changes_done = self.transaction, self._seen
         return True
 
-    def saw_mark(self, token: str) -> None:
-        if self.position.witness and self.position.witness.token == token:
-            self.position.witness = None
+    def saw_watermark(self, token: str) -> None:
+        if self.position.durable_read and self.position.durable_read.token == token:
+            self.position.durable_read = None
 
     def commit(self, end_lsn: int) -> None:
         if self.position.commit == self.transaction:
@@ -330,6 +282,120 @@ class PositionTracker:
             self.position.lsn = self.lsn = lsn
 
     def _require_nothing_overdue(self, lsn: int) -> None:
-        witness = self.position.witness
-        if (self._awaited and self._awaited.lsn < lsn) or (witness and witness.lsn <= lsn):
+        read = self.position.durable_read
+        if (self._awaited and self._awaited.lsn < lsn) or (read and read.lsn <= lsn):
             raise WalGap("a transaction in the checkpoint is not in this server's history")
+
+
+class ReplicationSlot(NamedTuple):
+    """A row of pg_replication_slots."""
+
+    confirmed: int
+    active_pid: int | None
+    lost: bool
+    behind_bytes: int | None
+    held_bytes: int | None
+
+
+def read_slot(connection: PgConnection, name: str) -> ReplicationSlot | None:
+    if not (row := connection.execute(_READ, [name]).fetchone()):
+        return None
+    plugin, here, confirmed, active_pid, lost, behind_bytes, held_bytes = row
+    if plugin != "pgoutput" or not here:
+        raise FatalError(
+            f"The slot {name} belongs to another database, or does not use pgoutput.",
+            "Check the database's name in `url`, or name another slot with `slot:`.",
+        )
+    return ReplicationSlot(parse_lsn(confirmed or "0/0"), active_pid, bool(lost), behind_bytes, held_bytes)
+
+
+def require_no_gap(
+    saved: WalPosition, now: WalPosition, slot: ReplicationSlot | None, flushed: int, forks: Mapping[int, int]
+) -> ReplicationSlot:
+    """Finds the gaps that show before any change is read. `now` describes the server, and `forks` its timelines."""
+    assert saved.lsn is not None
+    newest = max(saved.commit.lsn if saved.commit else 0, saved.durable_read.lsn if saved.durable_read else 0)
+    if slot is None:
+        raise WalGap("the slot is gone")
+    if slot.lost:
+        raise WalGap("Postgres invalidated the slot")
+    if slot.confirmed > saved.lsn:
+        raise WalGap("the slot has moved past the checkpoint")
+    if saved.publication != now.publication:
+        raise WalGap("the publication was dropped")
+    if saved.timeline != now.timeline and forks.get(saved.timeline, -1) < max(newest, slot.confirmed):
+        raise WalGap("this server's timeline forked before the checkpoint")
+    if flushed < newest:
+        raise WalGap("the server has gone back to before the checkpoint")
+    return slot
+
+
+def can_resume(connection: PgConnection, scope: Scope, saved: WalPosition, elsewhere_ms: int | None) -> bool:
+    """Whether this server can go on from a position with no gap. Another was being read at `elsewhere_ms`."""
+    if saved.lsn is None:
+        return False
+    with closing(ReplicationConnection(connect_for_replication(scope, connection))) as replication:
+        timeline, flushed = replication.identify()
+        forks = replication.forks(timeline)
+    database, started_us = identify_database(connection)
+    if timeline == saved.timeline and elsewhere_ms and started_us < elsewhere_ms * 1000:
+        return False  # two primaries at once, and neither was promoted
+    now = WalPosition(database, timeline, saved.publication)
+    try:
+        require_no_gap(saved, now, read_slot(connection, scope.slot), flushed, forks)
+    except WalGap:
+        return False
+    return True
+
+
+def identify_database(connection: PgConnection) -> tuple[DatabaseIdentity, int]:
+    """The database, and the microsecond at which its server started, which no physical copy shares."""
+    system_id, oid, name, started_us = connection.one_row(_IDENTITY)
+    return DatabaseIdentity(str(system_id % 2**64), oid, name), started_us  # SQL shows the id as signed
+
+
+def has_reader(connection: PgConnection, slot: str) -> bool:
+    return bool(connection.one_row(_LOCKED, _lock_key(slot))[0])
+
+
+def _lock_key(slot: str) -> int:
+    """The slot itself cannot serve as the lock, since it may be missing when two readers start."""
+    return int.from_bytes(hashlib.sha256(b"headrace reader " + slot.encode()).digest()[:8]) >> 1
+
+
+def unlimited_wal(connection: PgConnection, scope: Scope) -> Finding | None:
+    """A finding unless the server caps the WAL that a slot may hold, or the file accepts that it does not."""
+    if scope.settings.wal_limit == "unlimited" or connection.setting("max_slot_wal_keep_size") != "-1":
+        return None
+    # The cap holds for every slot of the server, so it must not invalidate one that is behind now.
+    gigabytes = max(SUGGESTED_WAL_GB, (2 * connection.one_row(_MOST_HELD)[0] >> 30) + 1)
+    return Finding(
+        "max_slot_wal_keep_size is unlimited, so the slot of a stopped pipeline would fill Postgres's disk with WAL.",
+        "To accept that, write `wal_limit: unlimited` under the connector.\n"
+        "Or cap it, for every slot of this server, at what the disk can spare. That needs no restart:",
+        ("wal_limit",),
+        sql=f"ALTER SYSTEM SET max_slot_wal_keep_size = '{gigabytes}GB'; -- On Amazon RDS: in the parameter group\n"
+        "SELECT pg_reload_conf();",
+    )
+
+
+def patroni_warning(connection: PgConnection, slot: str) -> Finding | None:
+    """Patroni drops an idle slot that it was not told of, when it or Postgres restarts."""
+    if not connection.one_row(_HAS_PATRONI)[0]:
+        return None
+    return Finding(
+        f"Patroni manages this server, and drops slots that it does not know. Losing {slot} costs a whole refresh.",
+        f"With `patronictl edit-config`, add: ignore_slots: [{{name: {slot}, type: logical}}]\n"
+        "Patroni 4.1 or later needs none on Postgres 17 or later.",
+        ("url",),
+        "warning",
+    )
+
+
+def flushed_lsn(connection: PgConnection) -> int:
+    return parse_lsn(connection.one_row("SELECT pg_current_wal_flush_lsn()::text")[0])
+
+
+def parse_lsn(text: str) -> int:
+    high, low = text.split("/")
+    return int(high, 16) << 32 | int(low, 16)

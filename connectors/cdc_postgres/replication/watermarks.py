@@ -1,8 +1,14 @@
-"""Orders SELECTs against the WAL."""
+"""Orders the reader's SELECTs against the changes in the WAL: by watermarks, and by which transactions are visible.
+
+A watermark is a logical message with a random token. The reader writes one after a SELECT, and when it comes back
+through the slot, every change that the SELECT could have missed or seen has come too. Commands reach the reader by
+such messages as well. Any role can write one, so they can only ask for work that is always safe.
+"""
 
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -10,70 +16,13 @@ import structlog
 from msgspec import Meta, Struct
 
 from cdc import TransientError
-from cdc_postgres.connection import Connection, one_row
+from cdc_postgres.connection import PgConnection
 from cdc_postgres.replication.pgoutput import LogicalMessage
-
-# JOINED: Our logical messages: how commands reach the reader, and how it marks a place in the stream.
-# JOINED:
-# JOINED: Any role can write one. So they can only ask for work that is always safe, and marks carry random tokens.
 
 log = structlog.get_logger()
 
-MAX_BYTES = 256 << 10
-
-Token = Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,64}\Z")]
-
-
-class WatermarkMessage(Struct, frozen=True, tag="mark"):
-    token: Token = msgspec.field(default_factory=lambda: secrets.token_hex(16))
-
-
-class BarrierMessage(Struct, frozen=True, tag="barrier"):
-    token: Token
-
-
-class RefreshRequest(Struct, frozen=True, tag="refresh"):
-    topic: str
-    keys: list[str] | None = None
-
-
-ControlMessage = WatermarkMessage | BarrierMessage | RefreshRequest
-
-_decode = msgspec.json.Decoder(ControlMessage).decode
-
-
-class ControlMessages:
-    def __init__(self, connection: Connection, slot: str) -> None:
-        self._connection = connection
-        self._prefix = f"headrace.{slot}"
-
-    def send(self, message: ControlMessage) -> None:
-        """Returns once it is on disk, and with it all that any SELECT has seen so far."""
-        content = msgspec.json.encode(message)
-        self._connection.execute("SELECT pg_logical_emit_message(true, %s, %s::bytea)", [self._prefix, content])
-
-    def mark(self) -> str:
-        mark = WatermarkMessage()
-        self.send(mark)
-        return mark.token
-
-    def is_ours(self, message: LogicalMessage) -> bool:
-        return message.transactional and message.prefix == self._prefix.encode()
-
-    def open(self, message: LogicalMessage) -> ControlMessage | None:
-        try:
-            if len(message.content) <= MAX_BYTES:
-                request: ControlMessage = _decode(message.content)
-                return request
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            pass
-        log.warning("Ignored a logical message that has our prefix and is no request", size=len(message.content))
-        return None
-
-
-# JOINED: Which transactions a SELECT can see. The stream can be ahead of that, while a commit waits for a standby.
-
-PATIENCE_SECONDS = 20
+MAX_MESSAGE_BYTES = 256 << 10
+VISIBILITY_SECONDS = 20
 
 _WRITERS = """
     SELECT DISTINCT own.transactionid::text::int8
@@ -83,34 +32,88 @@ _WRITERS = """
        AND own.locktype = 'transactionid' AND own.mode = 'ExclusiveLock'
 """
 
+Token = Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,64}\Z")]
 
-def current_snapshot(connection: Connection) -> str:
-    return str(one_row(connection, "SELECT pg_current_snapshot()::text")[0])
+
+class WatermarkMessage(Struct, frozen=True, tag="mark"):
+    """Marks a place in the WAL."""
+
+    token: Token
+
+
+class BarrierMessage(Struct, frozen=True, tag="barrier"):
+    """From `cdc wait`: asks the reader to say when all that came before is in Kafka."""
+
+    token: Token
+
+
+class RefreshRequest(Struct, frozen=True, tag="refresh"):
+    """Asks the reader for an incremental snapshot of a topic's table, or of some of its keys."""
+
+    topic: str
+    keys: list[str] | None = None
+
+
+ControlMessage = WatermarkMessage | BarrierMessage | RefreshRequest
+
+_decode: Callable[[bytes], ControlMessage] = msgspec.json.Decoder(ControlMessage).decode
+
+
+class ControlMessages:
+    """Writes and reads the logical messages of one slot's reader."""
+
+    def __init__(self, connection: PgConnection, slot: str) -> None:
+        self._connection = connection
+        self._prefix = f"headrace.{slot}"
+
+    def send(self, message: ControlMessage) -> None:
+        """Returns once the message is on disk, and with it all that any SELECT has seen so far."""
+        content = msgspec.json.encode(message)
+        self._connection.execute("SELECT pg_logical_emit_message(true, %s, %s::bytea)", [self._prefix, content])
+
+    def write_watermark(self) -> str:
+        self.send(WatermarkMessage(token := secrets.token_hex(16)))
+        return token
+
+    def is_ours(self, message: LogicalMessage) -> bool:
+        return message.transactional and message.prefix == self._prefix.encode()
+
+    def parse(self, message: LogicalMessage) -> ControlMessage | None:
+        if len(message.content) <= MAX_MESSAGE_BYTES:
+            with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                return _decode(message.content)
+        log.warning("Ignored a logical message that has our prefix and is no request", size=len(message.content))
+        return None
+
+
+def wait_until_visible(connection: PgConnection, xids: Collection[int]) -> None:
+    """Waits until SELECT sees these transactions. The slot can be ahead of that while a commit waits for a standby."""
+    started = time.monotonic()
+    while xids := unfinished(connection, xids):
+        waited = time.monotonic() - started
+        if waited > VISIBILITY_SECONDS:
+            raise TransientError(
+                f"Transaction {xids[0]} is in the WAL, and after {VISIBILITY_SECONDS} s SELECT still does not see it.",
+                "It probably waits for a synchronous standby. The reader waits with it.",
+            )
+        time.sleep(min(0.1, 0.001 + waited / 4))  # finer than a back-off, since this delays every change
+
+
+def unfinished(connection: PgConnection, xids: Collection[int]) -> list[int]:
+    return still_running(current_snapshot(connection), xids) if xids else []
+
+
+def current_snapshot(connection: PgConnection) -> str:
+    return str(connection.one_row("SELECT pg_current_snapshot()::text")[0])
 
 
 def still_running(snapshot: str, xids: Collection[int]) -> list[int]:
-    """Those of the stream's 32-bit ids that a snapshot, `xmin:xmax:running` in 64 bits, does not see as ended."""
+    """Those of pgoutput's 32-bit ids that a snapshot, `xmin:xmax:running` in 64 bits, does not see as ended."""
     _, next_id, listed = snapshot.split(":")
     running = {int(xid) % 2**32 for xid in listed.split(",") if xid}
     return [xid for xid in xids if xid in running or (xid - int(next_id)) % 2**32 < 2**31]
 
 
-def unfinished(connection: Connection, xids: Collection[int]) -> list[int]:
-    return still_running(current_snapshot(connection), xids) if xids else []
-
-
-def wait_until_visible(connection: Connection, xids: Collection[int]) -> None:
-    started = time.monotonic()
-    while xids := unfinished(connection, xids):
-        waited = time.monotonic() - started
-        if waited > PATIENCE_SECONDS:
-            raise TransientError(
-                f"Transaction {xids[0]} is in the log, and after {PATIENCE_SECONDS} s SELECT still does not see it.",
-                "It probably waits for a synchronous standby. The reader waits with it.",
-            )
-        time.sleep(min(0.1, 0.001 + waited / 4))
-
-
-def writers(connection: Connection, oids: list[int]) -> list[int]:
+def open_writers(connection: PgConnection, oids: list[int]) -> list[int]:
     """The open transactions that have written to these tables."""
     return [xid for (xid,) in connection.execute(_WRITERS, [oids])]

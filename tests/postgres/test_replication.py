@@ -1,4 +1,4 @@
-"""The parts of the stream that need no server."""
+"""The parts of replication that need no server."""
 
 import struct
 

@@ -1,1 +1,0 @@
-"""Computes a stream's windows in Postgres, for `cdc verify`."""

@@ -1,1 +1,0 @@
-"""The outbox: rows that an application inserts, sent as messages."""
