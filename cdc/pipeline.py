@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from cdc.config.file import MAX_BYTES, PipelineFile, validated
-from cdc.config.plugins import plugin_for
+from cdc.config.plugins import plugin_for, stream_engine
 from cdc.config.settings import PipelineSettings
 from cdc.connector import Connector
 from cdc.errors import ConfigError, KeyPath
@@ -16,11 +15,9 @@ from cdc.kafka.clients import Kafka
 from cdc.kafka.definitions import Definition
 from cdc.settings import did_you_mean, digest
 from cdc.sink import Sink
+from cdc.stream import Stream, StreamEngine
 from cdc.topic_names import InternalTopics
 from cdc.view_settings import ForeignTopic, ShapeSettings, SinkSettings
-
-if TYPE_CHECKING:
-    from cdc_flink.stream import FlinkStream
 
 
 @dataclass(frozen=True)
@@ -77,11 +74,10 @@ class LoadedPipeline:
             connector: type[Connector] = plugin_for(file, "connectors", name, data)
             connector_settings = validated(file, connector.Settings, data, ("connectors", name))
             self.connectors[name] = connector(self.name, name, connector_settings)
-        self.streams: dict[str, FlinkStream] = {}  # each is among the connectors too, after all that it reads
+        self.streams: dict[str, Stream] = {}  # each is among the connectors too, after all that it reads
         if settings.streams or settings.flink:
-            from cdc_flink.stream import add_streams  # most pipelines have none
-
-            add_streams(self, settings.streams, settings.flink)
+            for stream in self.stream_engine.load(settings.streams, settings.flink):
+                self.streams[stream.name] = self.connectors[stream.name] = stream
         self.sinks: dict[str, Sink] = {}
         self.views: list[ViewPlan] = []
         for name, data in settings.sinks.items():
@@ -90,14 +86,18 @@ class LoadedPipeline:
             self.sinks[name] = sink(self.name, name, sink_settings)
             self._plan_views(name, sink_settings)
         needed = {plan.source.topic for plan in self.views}
-        needed |= {each.topic for stream in self.streams.values() for each in stream.context.upstreams.values()}
+        needed |= {each.topic for stream in self.streams.values() for each in stream.upstreams.values()}
         for each in self.connectors.values():
             each.needed = needed
 
     @cached_property
+    def stream_engine(self) -> StreamEngine:
+        return stream_engine()(self)
+
+    @cached_property
     def definition(self) -> Definition:
         parts = {name: connector.definition or "" for name, connector in self.connectors.items()}
-        parts |= {name: digest(stream.context.settings.definition) for name, stream in self.streams.items()}
+        parts |= {name: stream.digest for name, stream in self.streams.items()}
         parts |= {plan.label: plan.definition for plan in self.views}
         return Definition(parts, {name: sorted(connector.hidden()) for name, connector in self.connectors.items()})
 

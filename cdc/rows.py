@@ -112,3 +112,23 @@ class RowTexts:
         if self._plain and (plain := self._plain(row.decode())):
             return dict(zip(self._kinds, plain.groups(), strict=True))
         return {name: text_of(value, self._kinds.get(name, "text")) for name, value in decode_row(row).items()}
+
+
+def is_former_key(key: bytes, schema: Schema) -> bool:
+    """Whether only an earlier definition of the key can have given it. Its id in a store may be another row's now."""
+    if not schema.key_since:
+        return False
+    try:
+        fields = decode_row(key)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return False
+    if tuple(fields) != schema.key:
+        return True
+    return not all(_may_be(bytes(fields[name]), kind) for name, kind in schema.key_kinds)
+
+
+def _may_be(value: bytes, kind: Kind) -> bool:
+    quoted_float = kind == "float" and value in (b'"NaN"', b'"Infinity"', b'"-Infinity"')
+    if kind in ("json", "array", "record") or value == NULL or quoted_float:
+        return True
+    return value.startswith(b'"') != (kind in ("boolean", "integer", "float"))

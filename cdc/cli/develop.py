@@ -119,14 +119,12 @@ def sql(
     config: File = DEFAULT_FILE,
 ) -> None:
     """Print the Flink SQL that the file's streams become."""
-    from cdc_flink.stream import scripts  # most pipelines have none
-
     pipeline = load(config)
     if not pipeline.streams or (stream and stream not in pipeline.streams):
         raise ConfigError(
             f"{config} has no stream{f' {stream!r}' if stream else 's'}.", did_you_mean(stream or "", pipeline.streams)
         )
-    print("\n\n".join(scripts(pipeline, stream)))
+    print("\n\n".join(pipeline.stream_engine.scripts(stream)))
 
 
 # JOINED: The commands that run local servers: dev up, dev down and demo.

@@ -9,10 +9,9 @@ from typing import Any, get_args
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
-from cdc.config.plugins import Section, installed, load_plugin
+from cdc.config.plugins import Section, installed, load_plugin, stream_engine
 from cdc.config.settings import PipelineSettings
 from cdc.settings import TEXT, any_case
-from cdc_flink.settings import FlinkSettings, StreamSettings
 
 DEFINITIONS = "#/definitions/"
 
@@ -43,7 +42,8 @@ class _Generator(GenerateJsonSchema):
 def plain_schema() -> JsonSchemaValue:
     """Each value in its own type, with descriptions in Markdown. The reference is written from this one."""
     plugins = {section: _models(section) for section in get_args(Section)}
-    models: list[type[BaseModel]] = [PipelineSettings, StreamSettings, FlinkSettings]
+    engine = stream_engine()
+    models: list[type[BaseModel]] = [PipelineSettings, engine.StreamSettings, engine.Settings]
     models += [model for kinds in plugins.values() for model in kinds.values()]
     found, schema = models_json_schema(
         [(model, "validation") for model in dict.fromkeys(models)],
@@ -57,12 +57,12 @@ def plain_schema() -> JsonSchemaValue:
         section: _by_type({name: references[model] for name, model in kinds.items()})
         for section, kinds in plugins.items()
     }
-    for section, entry in (entries | {"streams": references[StreamSettings]}).items():
+    for section, entry in (entries | {"streams": references[engine.StreamSettings]}).items():
         named = root["properties"][section]
         named["patternProperties"] = dict.fromkeys(named["patternProperties"], entry)
     root["properties"]["flink"] = {
         "description": root["properties"]["flink"]["description"],
-        **references[FlinkSettings],
+        **references[engine.Settings],
     }
     text = json.dumps([root, definitions])  # a type with a schema of its own leaves its parts behind, unused
     return {

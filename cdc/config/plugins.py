@@ -10,6 +10,7 @@ from typing import Any, Literal
 from cdc.config.file import PipelineFile
 from cdc.errors import FatalError
 from cdc.settings import did_you_mean
+from cdc.stream import StreamEngine
 
 Section = Literal["connectors", "sinks"]
 
@@ -20,7 +21,7 @@ def installed(section: Section) -> dict[str, EntryPoint]:
 
 
 @cache
-def _entry_points(section: Section, _path: tuple[str, ...]) -> dict[str, EntryPoint]:
+def _entry_points(section: str, _path: tuple[str, ...]) -> dict[str, EntryPoint]:
     """Once for each search path, since it reads the metadata of every package there."""
     return {entry.name.lower(): entry for entry in entry_points(group=f"cdc.{section}")}
 
@@ -49,3 +50,11 @@ def plugin_for(file: PipelineFile, section: Section, name: str, data: Mapping[st
         return load_plugin(kinds[kind])
     except FatalError as error:
         raise file.error(at, error.problem, error.remedy) from None
+
+
+def stream_engine() -> type[StreamEngine]:
+    """Importing it is slow, so only a pipeline with streams asks for it."""
+    if not (entry := _entry_points("streams", tuple(sys.path)).get("flink")):
+        raise FatalError("The plugin for streams is not installed.", "Install Headrace again.")
+    engine: type[StreamEngine] = load_plugin(entry)
+    return engine

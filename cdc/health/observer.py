@@ -145,7 +145,7 @@ class Observer:
 
     def source_problem(self, record: TopicCheckpoint, topic: Topic | None) -> str | None:
         stream = next((each for each in self.pipeline.streams.values() if each.topic == record.topic.name), None)
-        return source_problem(record, topic) or (stream.difference(record) if stream else None)
+        return source_problem(record, topic) or (stream.difference(bytes(record.state)) if stream else None)
 
     def dead_letters(self, component: str, settled: bool = False) -> list[DeadLetter]:
         with DeadLetterTopic(self.pipeline.kafka, self.pipeline.internal_topics(component)) as topic:

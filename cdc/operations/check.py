@@ -51,7 +51,7 @@ def pipeline_findings(
     kafka, internal = pipeline.kafka, _internal_topics(pipeline, components)
     needed = [*internal, *event_topics]
     missing = [name for name in needed if name not in cluster.topics]
-    builds = tuple(stream.context.names.builds for name, stream in pipeline.streams.items() if name in components)
+    builds = tuple(stream.build_prefix for name, stream in pipeline.streams.items() if name in components)
     existing = [name for name in cluster.topics if name in internal or name in event_topics or name.startswith(builds)]
     try:
         preflight.require_topics(kafka, needed)
@@ -80,7 +80,7 @@ def _internal_topics(pipeline: LoadedPipeline, components: Collection[str]) -> d
         if is_connector:
             ordered[names.schemas] = False
         if stream := pipeline.streams.get(component):
-            ordered[stream.context.names.requests] = True
+            ordered[stream.requests_topic] = True
     return ordered
 
 
@@ -204,11 +204,9 @@ def check(
         running = {topic for states in saved.values() for topic in states} if restarting else set()
         sources = _survey_sources(pipeline, connectors, running, saved)
         findings, schemas = findings + sources.findings, sources.schemas
-        streams = [stream.context for name, stream in pipeline.streams.items() if name in connectors]
+        streams = [name for name in pipeline.streams if name in connectors]
         if streams and not has_errors(findings):
-            from cdc_flink.check import check_streams  # most pipelines have none
-
-            survey = check_streams(streams, schemas, restarting)
+            survey = pipeline.stream_engine.check(streams, schemas, restarting)
             findings, schemas = findings + survey.findings, schemas | survey.schemas
         if cluster is not None:
             findings += (about_kafka := pipeline_findings(pipeline, cluster, [*connectors, *sinks], schemas))
@@ -264,7 +262,7 @@ def _survey_sources(
     """Of the connectors that are no streams."""
     findings: list[Finding] = []
     schemas: dict[str, Schema] = {}
-    streamed = {each.topic for stream in pipeline.streams.values() for each in stream.context.upstreams.values()}
+    streamed = {each.topic for stream in pipeline.streams.values() for each in stream.upstreams.values()}
     for name in (each for each in connectors if each not in pipeline.streams):
         plans = [plan for plan in pipeline.views if plan.source.connector == name]
         needed = {plan.source.topic for plan in plans} | streamed

@@ -20,7 +20,6 @@ from cdc.runtime.logs import configure_logging
 from cdc.runtime.memory import release_periodically, use_one_heap
 from cdc.runtime.signals import stop_on_signals
 from cdc.worker.loop import run_sink
-from cdc_flink.jvm import tuned_for_jobs
 
 # JOINED: A supervised process: `python -m cdc.operations.child NAME`, with its orders on standard input.
 
@@ -118,5 +117,5 @@ def run_streams(pipeline: LoadedPipeline, stop: threading.Event, pulses: Mapping
         pulse.enter("turning")  # or it would seem to be closing still, and win a stream that hangs more time
         return True
 
-    with tuned_for_jobs(len(pulses)), ThreadPoolExecutor(len(pulses)) as threads:
+    with pipeline.stream_engine.running(len(pulses)), ThreadPoolExecutor(len(pulses)) as threads:
         return all(threads.map(run_stream, pulses))

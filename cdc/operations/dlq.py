@@ -10,11 +10,14 @@ import msgspec
 
 from cdc.errors import CdcError, ConfigError
 from cdc.health.observer import Observer
+from cdc.kafka import topics
 from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic, UnsentRowReader, outbox_topic
+from cdc.kafka.records import read_spans
 from cdc.operations.redelivery import discard_messages, reapply_foreign_records, resend_messages
 from cdc.operations.wait import Deadline, wait_for_reader
 from cdc.pipeline import LoadedPipeline
 from cdc.rows import decode_row, has_columns, text_of
+from cdc.stored import open_stored
 from cdc.worker.generations import is_as_configured
 
 OUTBOX = "outbox"  # as a place, it means that of any connector
@@ -95,7 +98,11 @@ def unresolved(pipeline: LoadedPipeline) -> list[DeadLetterEntry]:
 def late(pipeline: LoadedPipeline) -> Iterator[DeadLetterEntry]:
     """The events that streams have listed as late. They hold nothing up, and no retry can help them."""
     for name, stream in pipeline.streams.items():
-        yield from (DeadLetterEntry(letter, name, None, name) for letter in stream.late_letters())
+        if (listed := stream.late_topic()) and (topic := topics.find(pipeline.kafka, listed)):
+            end = topics.end_offsets(pipeline.kafka, topic, stable=True)[0]
+            for records, _ in read_spans(pipeline.kafka, listed, {0: range(end)}):
+                letters = (open_stored(each.value or b"", DeadLetter, f"A record in {listed}") for each in records)
+                yield from (DeadLetterEntry(letter, name, None, name) for letter in letters)
 
 
 def kept_rows(pipeline: LoadedPipeline, choice: DeadLetterFilter) -> Iterator[tuple[DeadLetterEntry, bytes | None]]:
@@ -206,7 +213,7 @@ def _unresolved(observer: Observer) -> list[DeadLetterEntry]:
         outbox = outbox_topic(observer.pipeline.internal_topics(name))
         entries += [
             DeadLetterEntry(letter, name, None, of_outbox=letter.topic == outbox)
-            for letter in observer.dead_letters(name, settled=True)
+            for letter in observer.dead_letters(name, stable=True)
             if letter.topic in captured or letter.topic == outbox
         ]
     by_sink = {sink: observer.dead_letters(sink) for sink in observer.pipeline.sinks}

@@ -81,7 +81,7 @@ def orphan_topics(pipeline: LoadedPipeline) -> tuple[list[str], list[str]]:
     gone = {*owners.values(), *sinks} - {*pipeline.connectors, *pipeline.sinks}
     written: set[str] = set()
     named = {plan.source.topic for plan in pipeline.views}
-    named |= {each.topic for stream in pipeline.streams.values() for each in stream.context.upstreams.values()}
+    named |= {each.topic for stream in pipeline.streams.values() for each in stream.upstreams.values()}
     for component in (*pipeline.connectors, *gone):
         with Checkpoint(pipeline.kafka, pipeline.internal_topics(component)) as checkpoint:
             written |= _written_by(pipeline, component, checkpoint.catch_up(stable=True))

@@ -87,10 +87,10 @@ def _stream_builds(observer: Observer) -> Iterator[PlannedBuild]:
     replaced: dict[str, str] = {}  # streams, by topic
     for name, stream in observer.pipeline.streams.items():
         record = observer.checkpoints[name].catch_up(stable=True).source(stream.topic)
-        inputs = [replaced[each.topic] for each in stream.context.upstreams.values() if each.topic in replaced]
+        inputs = [replaced[each.topic] for each in stream.upstreams.values() if each.topic in replaced]
         if record is None:
             yield PlannedBuild(name, "stream", None)
-        elif inputs or stream.difference(record):
+        elif inputs or stream.difference(bytes(record.state)):
             replaced[stream.topic] = name
             yield PlannedBuild(name, "stream", f"it reads {inputs[0]}" if inputs else "its settings have changed")
 

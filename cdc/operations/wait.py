@@ -169,7 +169,8 @@ class _PipelineWait:
         read = {plan.source.topic for plan in self._pipeline.views}
         found = topics.describe(kafka, read | records.keys())
         for stream in self._pipeline.streams.values():
-            if stream.awaits_rebuild(self._observer.checkpoints[stream.name]):
+            built, head = records.get(stream.topic), self._observer.checkpoints[stream.name].head()
+            if built and head and stream.awaits_rebuild(bytes(built.state), bytes(head.position)):
                 self._start()
                 raise Pending(f"The stream {stream.name} is yet to be rebuilt by a `cdc run` with this file.")
         for name, record in records.items():

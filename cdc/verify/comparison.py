@@ -4,7 +4,6 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import msgspec
 from more_itertools import chunked
@@ -15,6 +14,7 @@ from cdc.errors import FatalError
 from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic
 from cdc.kafka.records import Record
 from cdc.schema import Schema
+from cdc.stream import Stream
 from cdc.verify.recheck import DriftChecker, EventScanner
 from cdc.verify.report import Drift, StreamReport
 from cdc.verify.scan import ExpectedItems, FullScan, Mismatches, spill
@@ -82,20 +82,17 @@ def explain(database: sqlite3.Connection, subject: VerifyTarget, suspects: Misma
 
 # JOINED: For a view of a stream: whether the stream's own results are Postgres's, and what follows where they are not.
 
-if TYPE_CHECKING:
-    from cdc_flink.stream import FlinkStream
-
 LETTERS_AT_ONCE = 10_000
 
 _DIFFERS = "The stream's own result differs from Postgres."
 
 
 class StreamComparison:
-    def __init__(self, database: sqlite3.Connection, subject: VerifyTarget, stream: "FlinkStream") -> None:
+    def __init__(self, database: sqlite3.Connection, subject: VerifyTarget, stream: Stream) -> None:
         self._database = database
         self._subject = subject
         self._stream = stream
-        self._oracle = stream.oracle(subject.state, database, subject.patience.require_time)
+        self._oracle = stream.audit(subject.state, database, subject.patience.require_time)
         self.rows: Rows = self._oracle
         self.problem: FatalError | None = None
 

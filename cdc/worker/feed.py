@@ -11,8 +11,8 @@ from cdc.errors import FatalError, TransientError
 from cdc.kafka.checkpoint import Checkpoint, SchemaTopic
 from cdc.kafka.records import Record
 from cdc.kafka.topics import Topic
-from cdc.rows import NULL, VERSION_LIMIT, decode_event, decode_row, has_columns
-from cdc.schema import Column, Kind, Schema
+from cdc.rows import VERSION_LIMIT, decode_event, has_columns, is_former_key
+from cdc.schema import Column, Schema
 from cdc.sink import Change, Generation, Origin, Rejection, View
 from cdc.worker.generations import TransformGuard, origin_of
 
@@ -66,7 +66,6 @@ class Feed(ABC):
 # JOINED: From a topic's records to the changes that a sink applies.
 
 _UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
-_QUOTED_FLOATS = (b'"NaN"', b'"Infinity"', b'"-Infinity"')
 
 
 class _InvalidEvent(Exception):
@@ -107,25 +106,6 @@ def newest_changes(
         if unreadable:
             unreadable.pop(key, None)
     return list(newest.values()), unreadable
-
-
-def is_former_key(key: bytes, schema: Schema) -> bool:
-    """Whether only an earlier definition of the key can have given it. Its id in a store may be another row's now."""
-    if not schema.key_since:
-        return False
-    try:
-        fields = decode_row(key)
-    except _UNREADABLE:
-        return False
-    if tuple(fields) != schema.key:
-        return True
-    return not all(_may_be(bytes(fields[name]), kind) for name, kind in schema.key_kinds)
-
-
-def _may_be(value: bytes, kind: Kind) -> bool:
-    if kind in ("json", "array", "record") or value == NULL or (kind == "float" and value in _QUOTED_FLOATS):
-        return True
-    return value.startswith(b'"') != (kind in ("boolean", "integer", "float"))
 
 
 def _open(record: Record) -> tuple[int, bytes | None, int | None]:

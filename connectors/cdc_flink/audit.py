@@ -50,6 +50,7 @@ class PostgresAudit:
         self.schema = build.blueprint.schema(context.names.topic)
         self.upstream = next(iter(context.upstreams.values()))
         self.uncomputable: str | None = None  # why the topic alone was read
+        self.inexact: str | None = None
         self._context = context
         self._build = build
         self._database = database
@@ -63,6 +64,7 @@ class PostgresAudit:
             raise FatalError(difference)
         try:
             self._grouping = WindowGrouping(self._context.settings, self._build.blueprint)
+            self.inexact = self._grouping.inexact
             self._settle(pass_barrier)
         except Uncomputable as why:
             self.uncomputable = str(why)
@@ -71,11 +73,6 @@ class PostgresAudit:
     def settle_unguarded(self) -> None:
         """Where `settle` could pass no barrier: all that differs is taken for wrong."""
         self._condemn("true")
-
-    @property
-    def inexact(self) -> str | None:
-        """A column in which Postgres takes different texts for equal, if the stream uses one."""
-        return self._grouping.inexact
 
     def wrong_keys(self) -> Iterator[bytes]:
         return (key for (key,) in self._database.execute("SELECT key FROM wrong"))

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from cdc.errors import ConfigError
 from cdc.kafka.checkpoint import TopicCheckpoint
 from cdc.schema import Column, Schema
+from cdc.stream import Upstream
 from cdc_flink import sql_tables
 from cdc_flink.build import CompiledStream, StreamInput, StreamNames, open_build
-from cdc_flink.context import StreamContext, Upstream
+from cdc_flink.context import StreamContext
 from cdc_flink.event_time import WindowCalendar
 from cdc_flink.inputs import (
     StreamConfigError,

@@ -1,7 +1,7 @@
 """What the parts of one stream share."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,12 +11,10 @@ from cdc.errors import ConfigError
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import Checkpoint, TopicCheckpoint
 from cdc.kafka.clients import REQUEST_SECONDS, Kafka
-from cdc.kafka.dead_letters import DeadLetter
-from cdc.kafka.records import read_spans
 from cdc.kafka.topic_config import TopicKind
-from cdc.stored import open_stored
+from cdc.stream import Upstream
 from cdc.topic_names import InternalTopics
-from cdc_flink.build import BuildNames, CompiledStream, StreamBuild, StreamNames, open_build
+from cdc_flink.build import BuildNames, CompiledStream, StreamBuild, StreamNames
 from cdc_flink.cluster import SCRATCH
 from cdc_flink.inputs import is_built_from
 from cdc_flink.settings import FlinkSettings, StreamSettings
@@ -85,12 +83,6 @@ def _tls(given: dict[str, str]) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Upstream:
-    connector: Connector
-    topic: str
-
-
-@dataclass(frozen=True)
 class StreamContext:
     names: StreamNames
     settings: StreamSettings
@@ -154,16 +146,3 @@ def remove_builds(context: StreamContext, but: str | None = None) -> list[str]:
     kept = f"{BuildNames(context.names, but or '').job}."
     ours = [name for name in existing if name.startswith(context.names.builds) and not name.startswith(kept)]
     return topics.delete(context.kafka, ours)
-
-
-# JOINED: A stream's late events. They are listed until they expire, and counted for good.
-
-
-def late_letters(context: StreamContext) -> Iterator[DeadLetter]:
-    if not (record := context.record(context.names.stream, context.names.topic)):
-        return
-    name = BuildNames(context.names, open_build(record.state).id).late
-    if topic := topics.find(context.kafka, name):
-        end = topics.end_offsets(context.kafka, topic, stable=True)[0]
-        for records, _ in read_spans(context.kafka, name, {0: range(end)}):
-            yield from (open_stored(each.value or b"", DeadLetter, f"A record in {name}") for each in records)

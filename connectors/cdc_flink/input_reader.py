@@ -15,9 +15,8 @@ from cdc.kafka import topics
 from cdc.kafka.checkpoint import SchemaTopic
 from cdc.kafka.clients import Kafka
 from cdc.kafka.records import MAX_RECORDS, Record, poll_records, read_spans
-from cdc.rows import Event, EventSource, decode_event
+from cdc.rows import Event, EventSource, decode_event, is_former_key
 from cdc.topic_names import InternalTopics
-from cdc.worker.feed import is_former_key
 from cdc_flink.build import InputPosition, StreamInput
 from cdc_flink.inputs import schema_changes
 from cdc_flink.sql_tables import TIME_COUNT

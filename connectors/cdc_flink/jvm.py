@@ -20,7 +20,7 @@ from cdc.errors import FatalError, TransientError
 
 # JOINED: Finds Flink and a JDK in the cache, and fetches them on first use.
 
-_SOURCES = sorted(Path(__file__).parent.glob("*.java"))
+_SOURCES = sorted(Path(__file__).parent.glob("java/*.java"))
 _OPENED = ("io", "lang", "lang.reflect", "net", "nio", "text", "time", "util", "util.concurrent")
 # Flink reaches into these by reflection, and so does py4j for a file lock.
 JAVA_OPTIONS = [

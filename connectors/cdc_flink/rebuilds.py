@@ -8,6 +8,7 @@ from functools import partial
 
 import structlog
 
+from cdc.errors import FatalError
 from cdc.kafka import topic_config, topics
 from cdc.kafka.checkpoint import SchemaTopic
 from cdc.kafka.clients import Kafka
@@ -17,7 +18,7 @@ from cdc.retry import Interval
 from cdc.schema import Schema
 from cdc.settings import digest
 from cdc.topic_names import InternalTopics
-from cdc_flink.build import CompiledStream, DeclinedRebuild, StreamBuild, StreamPosition
+from cdc_flink.build import CompiledStream, DeclinedRebuild, StreamBuild, StreamPosition, open_build
 from cdc_flink.compiler import compile_stream, input_records, settled_schemas
 from cdc_flink.context import StreamContext
 from cdc_flink.input_reader import KeyedSpill, open_event
@@ -147,3 +148,33 @@ class AutomaticRebuild:
         except StreamConfigError as mistake:
             return f"{mistake.problem} {mistake.remedy}".strip()
         return next(iter(lost_history(self._context, blueprint)), blueprint)
+
+
+class RequestedRebuild:
+    """Implements `cdc.stream.StreamRebuild`, for `cdc rebuild`."""
+
+    def __init__(self, context: StreamContext, blueprint: CompiledStream) -> None:
+        self.schema = blueprint.schema(context.names.topic)
+        self.warnings = lost_history(context, blueprint)
+        self._context = context
+        self._blueprint = blueprint
+        self._requests = RequestWriter(context.kafka, context.names)
+
+    def request(self) -> None:
+        record = self._context.record(self._context.names.stream, self.schema.topic)
+        if record and record.refresh and not record.problem:
+            build, ours = open_build(record.state), self._blueprint
+            if (build.blueprint.definition, build.blueprint.inputs) == (ours.definition, ours.inputs):
+                self._token = build.request
+                return
+        self._token = self._requests.rebuild(self._blueprint)
+
+    def has_begun(self) -> bool:
+        if self._requests.is_standing(self._token):
+            return False
+        name = self._context.names.stream
+        with self._context.checkpoint(name) as checkpoint:
+            record = checkpoint.catch_up().source(self.schema.topic)
+        if record is None or open_build(record.state).blueprint.definition != self._blueprint.definition:
+            raise FatalError(f"Another rebuild of {name} has taken the place of this one.")
+        return True

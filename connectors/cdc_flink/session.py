@@ -11,10 +11,9 @@ from cdc.connector import Log, Progress, Session
 from cdc.errors import FatalError, TransientError
 from cdc.kafka import topics
 from cdc.retry import Interval
-from cdc_flink import context as housekeeping
 from cdc_flink.build import CompiledStream, InputPosition, StreamBuild, StreamPosition, open_build, open_position
 from cdc_flink.compiler import compile_stream, input_records, settled_schemas
-from cdc_flink.context import StreamContext
+from cdc_flink.context import StreamContext, make_topics, remove_builds
 from cdc_flink.input_reader import NeedsRebuild
 from cdc_flink.rebuilds import AutomaticRebuild
 from cdc_flink.requests import RequestReader, StreamLock, StreamRequest
@@ -125,13 +124,13 @@ class StreamSession(Session):
             for each in blueprint.inputs
         }
         self._log.replace_topic(blueprint.schema(self._topic), context.names.stream)
-        self._build, self._position = build, StreamPosition(housekeeping.make_topics(context, build), places)
+        self._build, self._position = build, StreamPosition(make_topics(context, build), places)
         self._save()
         log.info("A new build reads the inputs' history", build=build.id)
 
     def _work(self, build: StreamBuild) -> None:
         if self._run is None and not self._stopped_by:
-            housekeeping.remove_builds(self._context, but=build.id)  # only now that this one is committed
+            remove_builds(self._context, but=build.id)  # only now that this one is committed
             emitter = self._log.emitter(self._topic, {"table": self._context.names.stream})
             self._run = RunningBuild(self._context, build, self._log, emitter, self._position)
         self._busy = self._resending

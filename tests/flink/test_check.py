@@ -7,7 +7,6 @@ from cdc.errors import ConfigError
 from cdc.operations.check import check
 from cdc_flink.check import input_schemas
 from cdc_flink.compiler import compile_stream
-from cdc_flink.stream import scripts
 from tests.flink.streaming import IN_SHARED_JVM, PAYMENTS
 
 pytestmark = IN_SHARED_JVM
@@ -112,12 +111,12 @@ def test_generated_sql_is_printed_without_secrets(rig):
     rig.sql(PAYMENTS)
     login = "security.protocol: sasl_plaintext, sasl.mechanism: PLAIN, sasl.username: u, sasl.password: hunter2"
     write(rig, '"${KAFKA_BROKERS}"', f'"${{KAFKA_BROKERS}}", properties: {{{login}}}')
-    [script] = scripts(rig.pipeline(), "spend")
+    [script] = rig.pipeline().stream_engine.scripts("spend")
     assert "`amount` DECIMAL(12, 2)" in script and "SUM(`amount`) AS `total`" in script
     assert "sasl.jaas.config" in script and "hunter2" not in script
     write(rig, "sum(amount)", "sum(")
     with pytest.raises(ConfigError, match=r":13: streams.spend.compute.total"):
-        list(scripts(rig.pipeline(), None))
+        list(rig.pipeline().stream_engine.scripts(None))
 
 
 def test_state_ttl_is_in_the_plan_that_flink_runs(rig):

@@ -128,11 +128,11 @@ def test_edited_stream_is_rebuilt_by_a_restart_with_those_that_read_it_unless_hi
     configure(rig, ["payments"], {"spend": SPEND | {"window": {"tumbling": "30m"}}, "rows": count})
     assert [each.name for each in plan(rig.pipeline()).builds] == ["spend", "rows", "search.spend", "search.rows"]
     rows = rig.pipeline().streams["rows"]
-    with rows.context.checkpoint("rows") as earlier:
-        earlier.catch_up()
-        running = rig.start()
-        rig.wait(240)
-        assert rows.awaits_rebuild(earlier)  # or a wait would take what stopped the old build for the last word
+    with rows.context.checkpoint("rows") as checkpoint:
+        earlier = bytes(checkpoint.catch_up().source(rows.topic).state), bytes(checkpoint.head().position)
+    running = rig.start()
+    rig.wait(240)
+    assert rows.awaits_rebuild(*earlier)  # or a wait would take what stopped the old build for the last word
     assert (windows(rig, "spend"), rig.documents("rows")["0"]["n"]) == ({(1, "12:00", "12:30"): "150.00"}, 1)
 
     rig.sql("ALTER TABLE payments ADD tip numeric(8, 2) DEFAULT 1")

@@ -10,7 +10,6 @@ from cdc_flink.compiler import compile_stream
 from cdc_flink.inputs import is_built_from
 from cdc_flink.settings import StreamSettings
 from cdc_flink.sql_rewrites import with_nulls_as_in_postgres
-from cdc_flink.stream import scripts
 from tests.flink.streaming import IN_SHARED_JVM, PAYMENTS, configure
 
 pytestmark = IN_SHARED_JVM
@@ -55,7 +54,7 @@ def test_column_named_like_a_clock_is_followed_and_a_rank_whose_ties_cannot_be_b
                   FROM (SELECT id, user_id, paid_at FROM p)"""
     streams = {"s": stream("SELECT id, current_price, uuid, commit_time FROM p", time="commit")}
     configure(rig, ["payments"], streams | {"first": stream(f"SELECT * FROM ({ranked}) WHERE n = 1")})
-    assert "current_rows" in next(scripts(rig.pipeline(), "s"))
+    assert "current_rows" in next(rig.pipeline().stream_engine.scripts("s"))
     assert [(each.at[1], each.level, "same paid_at" in each.problem) for each in check(rig.pipeline())] == [
         ("first", "warning", True)
     ]

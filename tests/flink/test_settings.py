@@ -96,7 +96,7 @@ def test_stream_hides_a_table_of_its_name_only_from_what_follows_it(tmp_path):
 def test_pipeline_with_no_streams_loads_nothing_of_flink(tmp_path):
     (path := tmp_path / "shop.yaml").write_text(FILE.partition("streams:")[0])
     program = f"""
-import sys, pathlib, cdc.cli, cdc.supervisor.child
+import sys, pathlib, cdc.cli, cdc.operations.child
 cdc.pipeline.load(pathlib.Path({str(path)!r}))
 print([name for name in sys.modules if name.startswith(("cdc_flink", "py4j"))])"""
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"
