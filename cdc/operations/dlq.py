@@ -213,7 +213,7 @@ def _unresolved(observer: Observer) -> list[DeadLetterEntry]:
         outbox = outbox_topic(observer.pipeline.internal_topics(name))
         entries += [
             DeadLetterEntry(letter, name, None, of_outbox=letter.topic == outbox)
-            for letter in observer.dead_letters(name, stable=True)
+            for letter in observer.dead_letters(name, settled=True)
             if letter.topic in captured or letter.topic == outbox
         ]
     by_sink = {sink: observer.dead_letters(sink) for sink in observer.pipeline.sinks}
