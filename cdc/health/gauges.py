@@ -25,6 +25,7 @@ from cdc.kafka import topics
 from cdc.kafka.checkpoint import HEAD_KEY, Checkpoint, CheckpointHead, SinkCheckpoint, TopicCheckpoint, now_ms
 from cdc.kafka.clients import Kafka
 from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic
+from cdc.kafka.groups import lag
 from cdc.kafka.records import Record
 from cdc.kafka.topics import Topic
 from cdc.pipeline import LoadedPipeline, ViewPlan
@@ -33,7 +34,7 @@ from cdc.sink import Generation
 from cdc.topic_names import InternalTopics
 from cdc.worker.context import ViewContext
 from cdc.worker.feed import FeedDescription
-from cdc.worker.generations import edit_problem, is_edited, lag, restored_warning
+from cdc.worker.generations import edit_problem, is_edited, restored_warning
 from cdc.worker.switch import switch_refusal
 
 # JOINED: What a gauge needs of our quiet topics: dead letters and notes. It keeps a digest, and no consumer.
@@ -298,7 +299,7 @@ class SinkGauge:
 
         def supply(topic: Topic, generations: Sequence[Generation]) -> FeedDescription | None:
             if plan.source.foreign:
-                return context.feed.supply(topic, generations)
+                return context.feed.describe(topic, generations)
             return supply_of(records.get(topic.name), topic)
 
         if (standing := view_progress(context, topic, supply)) is None:

@@ -56,15 +56,15 @@ def view_progress(
     if not context.pipeline.rebuilds_itself:
         require_as_configured(generations, plan)
     elif is_edited(generations, plan):
-        failure = context.notes.catch_up().failed_edit(generations[0].id, plan.definition)
-        context.notes.disconnect()
+        failure = context.checkpoint.catch_up().failed_edit(generations[0].id, plan.definition)
+        context.checkpoint.disconnect()
         if failure:
             raise FatalError(failure)
         return None
     if topic is None or (supply := supply_for(topic, generations)) is None:
         return None
     require_compatible(view, supply.schema, plan)
-    context.transform_guard.require_fit(generations, supply.schema)
+    context.transform_guard.require_compatible(generations, supply.schema)
     if not (candidates := fillable(generations, supply.origin)):
         return None
     # During a rebuild the live one is no measure: the switch could take back what it alone had been given.
@@ -113,7 +113,7 @@ class Observer:
         """None while the view has no generation of its settings and topic. Raises `FatalError` if it is stopped."""
         context = self.contexts[plan]
         standing = view_progress(context, self.topic(plan), partial(self.supply, plan))
-        if standing and context.notes.catch_up().missed_deletes(standing.generation.id):
+        if standing and context.checkpoint.catch_up().missed_deletes(standing.generation.id):
             return with_missed_deletes(standing, context)
         return standing
 
@@ -135,7 +135,7 @@ class Observer:
     def supply(self, plan: ViewPlan, topic: Topic, generations: Sequence[Generation]) -> FeedDescription | None:
         """For a connector's topic, by its checkpoint as last read."""
         if plan.source.connector is None:
-            return self.contexts[plan].feed.supply(topic, generations)
+            return self.contexts[plan].feed.describe(topic, generations)
         return supply_of(self.checkpoints[plan.source.connector].source(topic.name), topic)
 
     def read_checkpoint(self, plan: ViewPlan) -> TopicCheckpoint | None:

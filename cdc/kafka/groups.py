@@ -74,6 +74,11 @@ class GroupOffsets:
             self._clients.popitem()[1].close()
 
 
+def lag(at: dict[int, int], ends: dict[int, int]) -> int:
+    """In offsets, which transaction markers and tombstones take up too."""
+    return sum(max(0, end - at.get(partition, 0)) for partition, end in ends.items())
+
+
 def _committed(client: Consumer, topic: Topic) -> dict[int, int]:
     try:
         answers = client.committed([TopicPartition(topic.name, n) for n in range(topic.partitions)], REQUEST_SECONDS)

@@ -164,7 +164,7 @@ def survey_topic(pipeline: LoadedPipeline, plan: ViewPlan, store_answers: bool) 
             generations = []
             with suppress(CdcError):  # the view's own check reports it
                 generations = context.view.generations() if store_answers else []
-            supply = context.feed.supply(topic, generations)
+            supply = context.feed.describe(topic, generations)
     except CdcError as error:
         return None, [*findings, Finding.of(error)]
     return supply.schema if supply else None, findings
@@ -302,7 +302,7 @@ def _view_findings(
             if not pipeline.rebuilds_itself:
                 require_as_configured(generations, plan)
             if schema:
-                TransformGuard(pipeline, plan).require_fit(generations, schema)
+                TransformGuard(pipeline, plan).require_compatible(generations, schema)
     except CdcError as error:
         findings.append(Finding.of(error))
     if generations and lenient:

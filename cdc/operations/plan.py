@@ -115,7 +115,7 @@ def _why_rebuilt(observer: Observer, plan: ViewPlan, schemas: Mapping[str, Schem
     schema, newest = schemas.get(plan.source.topic, supply.schema), min(candidates, key=lambda each: each.live)
     if schema.key_kinds != supply.schema.key_kinds:
         return "its rows have another key"
-    if context.notes.catch_up().missed_deletes(newest.id):
+    if context.checkpoint.catch_up().missed_deletes(newest.id):
         return "it has missed deletes"
     if context.view.needs_rebuild(newest, schema):
         return "a column's type has changed"

@@ -9,6 +9,7 @@ import structlog
 from cdc.errors import FatalError, TransientError
 from cdc.health.observer import Observer, no_topic_problem
 from cdc.kafka import topics
+from cdc.kafka.groups import lag
 from cdc.kafka.topics import Topic
 from cdc.operations.deployment import deployed_parts
 from cdc.operations.wait import Deadline, Pending
@@ -17,7 +18,7 @@ from cdc.retry import Backoff, Interval
 from cdc.sink import Generation
 from cdc.worker.consumer import MissedDeleteDetector, missed_deletes_problem
 from cdc.worker.feed import FeedDescription
-from cdc.worker.generations import fillable, is_as_configured, is_reopened, lag, require_compatible
+from cdc.worker.generations import fillable, is_as_configured, is_reopened, require_compatible
 from cdc.worker.loop import ViewWorker
 from cdc.worker.switch import SwitchRefused
 
@@ -180,7 +181,7 @@ def _require_usable(observer: Observer, plan: ViewPlan, previous: Generation) ->
     elif previous.restored:
         reason = "it was restored from a backup, so its position in the topic is unknown"
     elif (
-        context.notes.catch_up().missed_deletes(previous.id)
+        context.checkpoint.catch_up().missed_deletes(previous.id)
         or MissedDeleteDetector(context, topic, previous).would_miss_deletes()
     ):
         reason = f"it has been away for longer than {topic.name} keeps its deletes, so it may hold rows that are gone"

@@ -24,7 +24,7 @@ from cdc.rows import has_columns
 from cdc.schema import Schema
 from cdc.sink import Batch, Generation
 from cdc.topic_names import InternalTopics
-from cdc.worker.consumer import BATCH_LIFETIME_SECONDS
+from cdc.worker.consumer import BATCH_LIFETIME_SECONDS, DeadLetterQueue
 from cdc.worker.context import ViewContext
 
 _AWAITS_READER = "The table has another row under its key, which a retry tries once the reader has caught up."
@@ -164,8 +164,8 @@ def reapply_foreign_records(
     topic = topics.find(context.kafka, name)
     if topic is None or topic.id != generation.origin.topic_id:
         return list(letters)
-    context.feed.supply(topic, [generation])
-    decoder, postbox = context.feed.decoder(context.view, generation), context.postbox(generation)
+    context.feed.describe(topic, [generation])
+    decoder, queue = context.feed.decoder(context.view, generation), DeadLetterQueue(context, generation)
     deadline = 0.0
     missing = {(letter.partition, letter.version): letter for letter in letters}
     offsets = map_reduce(letters, lambda letter: letter.partition or 0, lambda letter: letter.version or 0)
@@ -174,10 +174,10 @@ def reapply_foreign_records(
         wanted = [record for record in records if missing.pop((record.partition, record.offset), None)]
         if time.monotonic() > deadline - BATCH_LIFETIME_SECONDS / 2:
             deadline = time.monotonic() + BATCH_LIFETIME_SECONDS
-            postbox.load(context.view)
+            queue.load()
         decoded = decoder.decode(wanted)
         # A row that has been deleted since has lost its letter, and must not come back.
-        changes = [change for change in decoded.changes if postbox.stands(change)]
+        changes = [change for change in decoded.changes if queue.is_unresolved(change)]
         rejections = context.view.apply(generation, Batch.out_of_turn(changes, deadline))
-        postbox.settle(changes, [*rejections, *decoded.rejections], decoded.unreadable)
+        queue.update(changes, [*rejections, *decoded.rejections], decoded.unreadable)
     return list(missing.values())

@@ -10,13 +10,14 @@ from cdc.health.observer import Observer, no_topic_problem, with_rebuild_remedy
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import Checkpoint
 from cdc.kafka.dead_letters import DeadLetter, outbox_topic
+from cdc.kafka.groups import lag
 from cdc.kafka.topics import Topic
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.reader.loop import other_reader_problem
 from cdc.reader.ownership import OtherSourceError, require_own_checkpoint
 from cdc.retry import Interval
 from cdc.sink import Generation
-from cdc.worker.generations import edit_problem, is_edited, lag
+from cdc.worker.generations import edit_problem, is_edited
 from cdc.worker.switch import switch_refusal
 
 POLL_SECONDS = 0.05

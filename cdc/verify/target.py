@@ -10,10 +10,10 @@ from cdc.errors import FatalError, TransientError
 from cdc.health.observer import Observer, ViewProgress
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import Checkpoint
+from cdc.kafka.groups import lag
 from cdc.operations.wait import Deadline, Pending, wait_for_reader
 from cdc.pipeline import ViewPlan
 from cdc.retry import Interval
-from cdc.worker.generations import lag
 from cdc.worker.switch import switch_refusal
 
 # JOINED: How long verify waits. It runs from cron, so it goes on only while the pipeline moves.

@@ -1,9 +1,13 @@
-"""Applies a topic to one generation of a view."""
+"""Applies a topic to one generation of a view: read a batch, write it to the store, and only then commit its offsets.
+
+`ViewConsumer` is the loop. The classes after it deal with what a plain replay cannot put right: rows that the store
+rejects, deletes that compaction removed unread, and writes that reach the store very late.
+"""
 
 import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 import structlog
@@ -13,26 +17,374 @@ from msgspec.structs import replace
 from cdc.errors import TransientError
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import PartitionProgress, now_ms
+from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic
+from cdc.kafka.maintenance import maintenance_seconds
 from cdc.kafka.records import MAX_RECORDS, Record, poll_records, read_spans, wake_fetchers
 from cdc.kafka.topic_config import tombstone_retention_ms
 from cdc.kafka.topics import Topic
 from cdc.pipeline import ViewPlan
 from cdc.retry import Interval
-from cdc.sink import Batch, Generation, Rejection
+from cdc.sink import Batch, Change, Generation, Rejection
 from cdc.worker.context import ViewContext
 from cdc.worker.feed import DecodedRecords
 from cdc.worker.generations import kept_generation_ids
 
-# JOINED: Notices that Kafka has removed deletes which a generation had yet to read.
-# JOINED:
-# JOINED: Age alone proves nothing: a quiet topic is old too. So the sign is a gap in the offsets, at a place that the
-# JOINED: generation reaches later than tombstones last.
+log = structlog.get_logger()
 
-# Tombstones that last less than this cannot cover even a rebuild. Then only a pause is held against a generation.
-SHORT_MS = 600_000
+BATCH_LIFETIME_SECONDS = 60  # stores forget deletes after some minutes, so an older batch is read again
+READ_AHEAD_RECORDS = 1000  # while the store works on a batch this large, the next one is read
+TRIAL_RECORDS = 50  # the size of a batch after an error, until the store has taken one
+_PAUSED_POLL_SECONDS = 0.02  # such a poll only keeps the consumer in its group
+_JOINING_POLL_SECONDS = 0.05  # a poll does not return early when partitions are assigned
+
+_MAX_UNREADABLE_KEY_BYTES = 4096
+
+# Tombstones that last less than this cannot cover even a rebuild. Then only a pause counts against a generation.
+_SHORT_RETENTION_MS = 600_000
 PAUSE_MS = 10_000
-STAMP_MS = 60_000
-CONFIG_SECONDS = 5
+_SAVE_PROGRESS_MS = 60_000
+_READ_RETENTION_SECONDS = 5
+
+STRAGGLER_SECONDS = 20 * 60  # Linux gives up resending a request after about 15 minutes
+_SHARED_REPLAY_SECONDS = 5 * 60  # failures this close together share a replay
+_REPLAY_RECORDS = 200  # Python keeps much of the memory of its largest batch, and a replay's are always full
+_REPLAY_BATCHES_PER_STEP = 10
+
+
+class _ConsumerState(Enum):
+    """Where a `ViewConsumer` is in its loop."""
+
+    JOINING = auto()  # it waits for its first assignment
+    UNASSIGNED = auto()  # other instances have all the partitions, or a rebalance is under way
+    ASSIGNED = auto()  # it has taken partitions over, and must seek to their committed offsets
+    REWINDING = auto()  # something failed, and it must seek back to the committed offsets
+    CONSUMING = auto()
+
+
+class _FetchedBatch(NamedTuple):
+    """Records that have been read and decoded, but not yet written."""
+
+    records: list[Record]
+    spans: dict[int, range]  # the offsets that it covers in each partition
+    decoded: DecodedRecords
+    deadline: float
+
+
+class ViewConsumer:
+    """Applies a topic to one generation of a view, in a consumer group that it shares with any other instances.
+
+    No crash loses a row. Offsets are committed last, when each change of the batch is in the store or has a dead
+    letter. After a crash, an error or a rebalance, reading resumes at the committed offsets, or at the store's own if
+    those are lower. So each change is applied at least once.
+
+    Applying is idempotent. A change carries its whole row and a version, and a store takes it only if that version is
+    above the one that it holds for the key. So a change that comes again, late or from two workers alters nothing.
+    """
+
+    def __init__(self, context: ViewContext, topic: Topic, generation: Generation, replayer: "DeleteReplayer") -> None:
+        self.generation = generation
+        self._context = context
+        self._topic = topic
+        self._decoder = context.feed.decoder(context.view, generation)
+        self._dead_letters = DeadLetterQueue(context, generation)
+        self._missed_deletes = MissedDeleteDetector(context, topic, generation)
+        self._replayer = replayer
+        self._state = _ConsumerState.JOINING
+        self._assigned: list[int] = []
+        self._offsets: dict[int, int] = {}  # while consuming, the next one to apply in each partition
+        self._fetch_deadline = 0.0  # when the records in the client's buffer become too old to apply
+        self._max_records = MAX_RECORDS
+        self._read_ahead: Future[_FetchedBatch | None] | None = None
+        self._consumer = context.kafka.consumer(context.group(generation))
+        self._consumer.subscribe([topic.name], on_assign=self._on_assign, on_revoke=self._on_revoke)
+
+    def step(self, wait_seconds: float) -> None:
+        """Applies one batch, if there is one. After an error, the next step reads from the last commit again."""
+        try:
+            with self._context.kafka.errors():
+                is_replaying = self._replayer.step()
+                batch = self._next_batch(0 if is_replaying else wait_seconds)
+                # After a long pause the records are old, and another instance may have gone far past them.
+                if batch is None or time.monotonic() > batch.deadline:
+                    self._seek_to_committed()
+                elif batch.spans:
+                    self._apply_and_commit(batch)
+        except BaseException:
+            self._rewind()
+            self._max_records = TRIAL_RECORDS
+            raise
+
+    def _apply_and_commit(self, batch: _FetchedBatch) -> None:
+        records, spans, decoded, deadline = batch
+        next_offsets = {partition: span.stop for partition, span in spans.items()}
+
+        # 1. Look for deletes that compaction has removed. This is first, since step 2 may move the store's offsets.
+        self._missed_deletes.check(records, spans)
+
+        # 2. Write the changes to the store. If there is a backlog, read the next batch meanwhile.
+        with ThreadPoolExecutor(1) as thread:
+            if len(records) >= READ_AHEAD_RECORDS:
+                self._read_ahead = thread.submit(self._fetch, 0, self._offsets | next_offsets)
+            rejections = self._write(Batch(decoded.changes, spans, deadline))
+        if self._state is not _ConsumerState.CONSUMING:
+            return  # the group has rebalanced, and a commit could move the next owner's offsets back
+
+        # 3. Write a dead letter for each row that was rejected.
+        self._dead_letters.update(decoded.changes, [*rejections, *decoded.rejections], decoded.unreadable)
+
+        # 4. Commit the offsets. A crash at any point before this only repeats the batch.
+        for answer in self._consumer.commit(offsets=self._partitions_at(next_offsets), asynchronous=False):
+            if answer.error:
+                raise TransientError(f"Kafka did not take our offsets: {answer.error.str()}")
+        self._missed_deletes.advance(records, spans)
+        self._offsets |= next_offsets
+        if records:
+            self._max_records = MAX_RECORDS
+
+    def review(self) -> None:
+        """The periodic work. Call it every few seconds."""
+        if self._state is not _ConsumerState.CONSUMING:
+            return
+        self._dead_letters.remove_obsolete_if_due()
+        stored = self._context.view.offsets(self.generation)
+        if stored is not None and any(stored.get(partition, 0) < at for partition, at in self._offsets.items()):
+            log.warning("The store has lost writes. Applying them again", view=self._context.plan.label)
+            self._rewind()
+        else:
+            self._missed_deletes.save_if_due()
+
+    def close(self) -> None:
+        self._consumer.close()
+
+    def _next_batch(self, wait_seconds: float) -> _FetchedBatch | None:
+        read_ahead, self._read_ahead = self._read_ahead, None
+        match self._state:
+            case _ConsumerState.CONSUMING if read_ahead:
+                return read_ahead.result()
+            case _ConsumerState.ASSIGNED | _ConsumerState.REWINDING:
+                # The seek needs the store, which may be away. Unpaused, we would fetch the backlog only to drop it.
+                self._consumer.pause([TopicPartition(self._topic.name, partition) for partition in self._assigned])
+                wait_seconds = _PAUSED_POLL_SECONDS
+            case _ConsumerState.JOINING:
+                wait_seconds = min(wait_seconds, _JOINING_POLL_SECONDS)
+        return self._fetch(wait_seconds, self._offsets)
+
+    def _fetch(self, wait_seconds: float, starts: Mapping[int, int]) -> _FetchedBatch | None:
+        """Polls for the records that follow `starts`. Returns None if the consumer must seek first."""
+        records, reached = poll_records(self._consumer, wait_seconds, self._max_records)
+        if self._state is not _ConsumerState.CONSUMING or (now := time.monotonic()) > self._fetch_deadline:
+            return None
+        self._fetch_deadline = now + BATCH_LIFETIME_SECONDS
+        spans = {partition: span for partition, end in reached.items() if (span := range(starts[partition], end))}
+        return _FetchedBatch(records, spans, self._decoder.decode(records), self._fetch_deadline)
+
+    def _write(self, batch: Batch) -> list[Rejection]:
+        starts = {partition: span.start for partition, span in batch.spans.items()}
+        try:
+            return self._context.view.apply(self.generation, batch)
+        except TransientError:
+            self._replayer.replay_later(starts)
+            raise
+        finally:
+            if time.monotonic() > batch.deadline:
+                self._replayer.replay_now(starts)
+
+    def _seek_to_committed(self) -> None:
+        if not self._assigned:
+            return
+        self._fetch_deadline = time.monotonic() + BATCH_LIFETIME_SECONDS
+        self._dead_letters.load()
+        positions = self._context.positions(self._topic, self.generation, once=True)
+        offsets = {partition: positions.get(partition, 0) for partition in self._assigned}
+        self._missed_deletes.resume(offsets)
+        # The previous owner may have a write in flight. Not at offset 0, or a first fill would read its topic twice.
+        if self._state is _ConsumerState.ASSIGNED and any(offsets.values()):
+            self._replayer.replay_later(offsets)
+        for partition in self._partitions_at(offsets):
+            self._consumer.resume([partition])
+            self._consumer.seek(partition)
+        wake_fetchers(self._consumer, self._topic.name, offsets)
+        self._state, self._offsets = _ConsumerState.CONSUMING, offsets
+
+    def _rewind(self) -> None:
+        if self._state is _ConsumerState.CONSUMING:
+            self._state = _ConsumerState.REWINDING
+
+    def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        self._assigned = [each.partition for each in partitions]
+        self._state = _ConsumerState.ASSIGNED if partitions else _ConsumerState.UNASSIGNED
+        # They stay paused until the seek, which can fail, as a callback must not. Never assign OFFSET_END: if a seek
+        # overtakes the lookup of that, librdkafka looks it up again, and jumps there past unread records.
+        at_start = self._partitions_at(dict.fromkeys(self._assigned, 0))
+        consumer.assign(at_start)
+        consumer.pause(at_start)
+        log.info("Partitions assigned", view=self._context.plan.label, partitions=self._assigned)
+
+    def _on_revoke(self, _consumer: Consumer, _partitions: list[TopicPartition]) -> None:
+        self._state, self._assigned = _ConsumerState.UNASSIGNED, []
+
+    def _partitions_at(self, offsets: Mapping[int, int]) -> list[TopicPartition]:
+        return [TopicPartition(self._topic.name, partition, offset) for partition, offset in offsets.items()]
+
+
+class DeadLetterQueue:
+    """Writes a dead letter for each row that one generation rejects, and resolves it once the row is applied."""
+
+    def __init__(self, context: ViewContext, generation: Generation) -> None:
+        self._context = context
+        self._view = context.plan.name
+        self._generation = generation
+        self._writer = DeadLetterTopic(context.kafka, context.sink_topics)
+        self._unresolved: dict[bytes, int] = {}  # the version that was rejected, by key
+        self._cleanup = Interval(maintenance_seconds(context.kafka.settings.history))
+
+    def load(self) -> None:
+        letters, ours = self._read(), self._generation.id
+        self._unresolved = {each.key.encode(): each.version or 0 for each in letters if each.generation == ours}
+        self._remove_obsolete(letters)
+
+    def is_unresolved(self, change: Change) -> bool:
+        return self._unresolved.get(change.key) == change.version
+
+    def update(
+        self, changes: Iterable[Change], rejections: Iterable[Rejection], unreadable: Mapping[bytes, str]
+    ) -> None:
+        """Records what became of a batch. Returns once Kafka has acknowledged it."""
+        letters = {key: self._letter(key[:_MAX_UNREADABLE_KEY_BYTES], reason) for key, reason in unreadable.items()}
+        letters |= {each.change.key: self._letter(each.change.key, each.reason, each.change) for each in rejections}
+        unresolved = self._unresolved
+        if not letters and not unresolved:
+            return
+        # A replay of an older change does not make up for the one that was rejected.
+        applied = {each.key for each in changes if each.key in unresolved and each.version >= unresolved[each.key]}
+        resolved = applied - letters.keys()
+        tombstones: dict[bytes, bytes | None] = {self._letter(key, "").record_key: None for key in resolved}
+        self._writer.send(tombstones | {letter.record_key: letter.record_value for letter in letters.values()})
+        unresolved |= {letter.key.encode(): letter.version or 0 for letter in letters.values()}
+        for key in resolved:
+            del unresolved[key]
+        if letters:  # keys and reasons hold rows' values, so they are not logged
+            remedy = "`cdc dlq list` shows which, and why."
+            log.warning("Rows were dead-lettered", view=self._view, rows=len(letters), remedy=remedy)
+
+    def remove_obsolete_if_due(self) -> None:
+        """Another generation can be removed at any time, and its dead letters quote rows."""
+        if self._cleanup.due():
+            self._remove_obsolete(self._read())
+
+    def _read(self) -> list[DeadLetter]:
+        self._cleanup.restart()
+        return self._context.dead_letters()
+
+    def _remove_obsolete(self, letters: list[DeadLetter]) -> None:
+        if others := [letter for letter in letters if letter.generation != self._generation.id]:
+            # Listed after the letters were read, or a generation that a rebuild has just made would seem to be gone.
+            kept = kept_generation_ids(self._context.view)
+            self._writer.send({letter.record_key: None for letter in others if letter.generation not in kept})
+
+    def _letter(self, key: bytes, reason: str, change: Change | None = None) -> DeadLetter:
+        text = key.decode(errors="backslashreplace")
+        version, partition = (change.version, change.partition) if change else (None, None)
+        generation = self._generation
+        return DeadLetter(generation.origin.topic, text, reason, self._view, generation.id, version, partition)
+
+
+class MissedDeleteDetector:
+    """Detects when compaction removed tombstones that a generation had not read yet.
+
+    Age alone proves nothing, since a quiet topic is old too. So the sign is a gap in the offsets, in a part of the
+    topic that is older than its `delete.retention.ms` when the generation reaches it.
+    """
+
+    def __init__(self, context: ViewContext, topic: Topic, generation: Generation) -> None:
+        self._context = context
+        self._topic = topic
+        self._generation = generation
+        self._progress: dict[int, PartitionProgress] = {}  # of the partitions that this worker has
+        self._saved_ms = generation.created_ms
+        self._reported = False
+        self._cached_retention_ms: float | None = None
+        self._retention_check = Interval(_READ_RETENTION_SECONDS)
+
+    def resume(self, offsets: Mapping[int, int]) -> None:
+        """Call before reading on from these offsets."""
+        self._load(offsets)
+        if not self._reported and self._context.checkpoint.missed_deletes(self._generation.id):
+            self._report()
+
+    def check(self, records: Sequence[Record], spans: Mapping[int, range]) -> None:
+        """Marks the generation for a rebuild if deletes may have been removed from this batch."""
+        if not self._reported and self._has_old_gap(records, spans):
+            self._context.checkpoint.write_missed_deletes(self._generation.id)
+            self._report()
+
+    def advance(self, records: Sequence[Record], spans: Mapping[int, range]) -> None:
+        written, now = {record.partition: record.ts_ms for record in records}, now_ms()
+        self._progress = {partition: seen_at(progress, now) for partition, progress in self._progress.items()}
+        for partition, span in spans.items():
+            progress = self._progress[partition]
+            level_ms = max(progress.level_ms, min(written.get(partition, 0), now))  # a writer's clock may be ahead
+            self._progress[partition] = replace(progress, offset=max(progress.offset, span.stop), level_ms=level_ms)
+
+    def save_if_due(self) -> None:
+        if self._retention_check.due():
+            self._cached_retention_ms = None
+        every_ms, now = _SAVE_PROGRESS_MS if self._retention_ms() >= _SHORT_RETENTION_MS else PAUSE_MS // 10, now_ms()
+        if 0 <= now - self._saved_ms < every_ms:
+            return
+        for partition, end in topics.end_offsets(self._context.kafka, self._topic, stable=True).items():
+            if (progress := self._progress.get(partition)) and progress.offset >= end:
+                self._progress[partition] = replace(seen_at(progress, now), level_ms=now)
+        self._context.checkpoint.write_progress(self._generation.id, self._progress)
+        self._saved_ms = now
+
+    def would_miss_deletes(self) -> bool:
+        """For a rollback: reads from the generation's offsets until the records are recent enough to be safe."""
+        kafka = self._context.kafka
+        self._load(self._context.positions(self._topic, self._generation))
+        for partition, end in topics.end_offsets(kafka, self._topic, stable=True).items():
+            unread = {partition: range(self._progress[partition].offset, end)}
+            for records, spans in read_spans(kafka, self._topic.name, unread):
+                if self._has_old_gap(records, spans):
+                    return True
+                self.advance(records, spans)
+                if self._progress[partition].level_ms > now_ms() - self._retention_ms():
+                    break
+        return False
+
+    def _load(self, offsets: Mapping[int, int]) -> None:
+        view, checkpoint, generation = self._context.view, self._context.checkpoint.catch_up(), self._generation
+        checkpoint.clear_all_but(lambda: kept_generation_ids(view))
+        stored, created = view.offsets(generation), generation.created_ms
+        earlier, self._progress, self._cached_retention_ms = self._progress, {}, None
+        for partition, offset in offsets.items():
+            known = [each for each in (earlier.get(partition), checkpoint.progress(generation.id, partition)) if each]
+            # A group's offsets can expire while the store has it all. A store can lose writes that were recorded.
+            held = max([offset, *(each.offset for each in known)]) if stored is None else stored.get(partition, 0)
+            valid = [PartitionProgress(0, created, created, created), *(each for each in known if each.offset <= held)]
+            self._progress[partition] = replace(max(valid, key=lambda each: each.seen_ms), offset=held)
+
+    def _has_old_gap(self, records: Sequence[Record], spans: Mapping[int, range]) -> bool:
+        retention_ms, width, now = self._retention_ms(), self._context.feed.offsets_of_a_delete, now_ms()
+        for partition, span in spans.items():
+            progress = seen_at(self._progress[partition], now)
+            own = (record for record in records if record.partition == partition)
+            if crosses_gap(progress, own, span.stop, width, expired_before(progress, retention_ms)):
+                return True
+        return False
+
+    def _retention_ms(self) -> float:
+        if self._cached_retention_ms is None:
+            [config] = topics.configs(self._context.kafka, [self._topic.name]).values()
+            self._cached_retention_ms = tombstone_retention_ms(config)
+            self._retention_check.restart()
+        return self._cached_retention_ms
+
+    def _report(self) -> None:
+        plan = self._context.plan
+        remedy = "It is rebuilt now." if self._context.pipeline.rebuilds_itself else f"Run `cdc rebuild {plan.label}`."
+        log.error(missed_deletes_problem(plan), remedy=remedy, view=plan.label, action="still applying changes")
+        self._reported = True
 
 
 def missed_deletes_problem(plan: ViewPlan) -> str:
@@ -42,18 +394,18 @@ def missed_deletes_problem(plan: ViewPlan) -> str:
     )
 
 
-def attended(stamp: PartitionProgress, now: int) -> PartitionProgress:
-    return replace(stamp, seen_ms=now, resumed_ms=now if now - stamp.seen_ms > PAUSE_MS else stamp.resumed_ms)
+def seen_at(progress: PartitionProgress, now: int) -> PartitionProgress:
+    return replace(progress, seen_ms=now, resumed_ms=now if now - progress.seen_ms > PAUSE_MS else progress.resumed_ms)
 
 
-def expired_before(stamp: PartitionProgress, lasts_ms: float) -> float:
-    """A delete older than this may have gone unseen."""
-    return max(stamp.resumed_ms - lasts_ms, stamp.seen_ms - max(lasts_ms, SHORT_MS))
+def expired_before(progress: PartitionProgress, retention_ms: float) -> float:
+    """The time before which a tombstone may have been removed unread."""
+    return max(progress.resumed_ms - retention_ms, progress.seen_ms - max(retention_ms, _SHORT_RETENTION_MS))
 
 
-def crosses_gap(stamp: PartitionProgress, records: Iterable[Record], stop: int, width: int, expired_ms: float) -> bool:
-    """Whether `width` offsets in a row are missing before `stop`, at a place that is older than `expired_ms`."""
-    offset, level_ms = stamp.offset, stamp.level_ms
+def crosses_gap(start: PartitionProgress, records: Iterable[Record], stop: int, width: int, expired_ms: float) -> bool:
+    """Whether `width` offsets in a row are missing before `stop`, among records that are older than `expired_ms`."""
+    offset, level_ms = start.offset, start.level_ms
     for record in records:
         if level_ms >= expired_ms or record.offset - offset >= width:
             return level_ms < expired_ms
@@ -62,309 +414,68 @@ def crosses_gap(stamp: PartitionProgress, records: Iterable[Record], stop: int, 
     return level_ms < expired_ms and stop - offset >= width
 
 
-class MissedDeleteDetector:
-    """Keeps one generation's stamps, for the partitions that this worker has."""
+class _ScheduledReplay(NamedTuple):
+    """When to apply the deletes again, and from which offsets."""
 
-    def __init__(self, context: ViewContext, topic: Topic, generation: Generation) -> None:
-        self._context = context
-        self._topic = topic
-        self._generation = generation
-        self._stamps: dict[int, PartitionProgress] = {}
-        self._posted_ms = generation.created_ms
-        self._lasts_ms: float | None = None
-        self._config = Interval(CONFIG_SECONDS)
-
-    def load(self, positions: Mapping[int, int]) -> None:
-        """Before reading on from these positions."""
-        view, notes, generation = self._context.view, self._context.notes.catch_up(), self._generation
-        notes.clear_all_but(lambda: kept_generation_ids(view))
-        stored, created = view.offsets(generation), generation.created_ms
-        known, self._stamps, self._lasts_ms = self._stamps, {}, None
-        for partition, position in positions.items():
-            stamps = [each for each in (known.get(partition), notes.progress(generation.id, partition)) if each]
-            # A group's offsets can expire while the store has it all. A store can lose what a stamp vouched for.
-            held = max([position, *(each.offset for each in stamps)]) if stored is None else stored.get(partition, 0)
-            valid = [PartitionProgress(0, created, created, created), *(each for each in stamps if each.offset <= held)]
-            self._stamps[partition] = replace(max(valid, key=lambda each: each.seen_ms), offset=held)
-
-    def misses_deletes(self, records: Sequence[Record], spans: Mapping[int, range]) -> bool:
-        """Whether deletes may have been removed from this batch, the next after those that were `passed`."""
-        lasts_ms, width, now = self._deletes_last_ms(), self._context.feed.offsets_of_a_delete, now_ms()
-        for partition, span in spans.items():
-            stamp = attended(self._stamps[partition], now)
-            own = (record for record in records if record.partition == partition)
-            if crosses_gap(stamp, own, span.stop, width, expired_before(stamp, lasts_ms)):
-                return True
-        return False
-
-    def would_miss_deletes(self) -> bool:
-        """Reads ahead, from where the generation stands to where it is recent enough to be safe."""
-        kafka, positions = self._context.kafka, self._context.positions(self._topic, self._generation)
-        self.load(positions)
-        for partition, end in topics.end_offsets(kafka, self._topic, stable=True).items():
-            ahead = {partition: range(self._stamps[partition].offset, end)}
-            for records, spans in read_spans(kafka, self._topic.name, ahead):
-                if self.misses_deletes(records, spans):
-                    return True
-                self.passed(records, spans)
-                if self._stamps[partition].level_ms > now_ms() - self._deletes_last_ms():
-                    break
-        return False
-
-    def passed(self, records: Sequence[Record], spans: Mapping[int, range]) -> None:
-        written, now = {record.partition: record.ts_ms for record in records}, now_ms()
-        self._stamps = {partition: attended(stamp, now) for partition, stamp in self._stamps.items()}
-        for partition, span in spans.items():
-            stamp = self._stamps[partition]
-            level_ms = max(stamp.level_ms, min(written.get(partition, 0), now))  # a writer's clock may err
-            self._stamps[partition] = replace(stamp, offset=max(stamp.offset, span.stop), level_ms=level_ms)
-
-    def post_if_due(self) -> None:
-        """Call every few seconds, while the worker knows its place."""
-        if self._config.due():
-            self._lasts_ms = None
-        every_ms, now = STAMP_MS if self._deletes_last_ms() >= SHORT_MS else PAUSE_MS // 10, now_ms()
-        if 0 <= now - self._posted_ms < every_ms:
-            return
-        for partition, end in topics.end_offsets(self._context.kafka, self._topic, stable=True).items():
-            if (stamp := self._stamps.get(partition)) and stamp.offset >= end:
-                self._stamps[partition] = replace(attended(stamp, now), level_ms=now)
-        self._context.notes.write_progress(self._generation.id, self._stamps)
-        self._posted_ms = now
-
-    def _deletes_last_ms(self) -> float:
-        if self._lasts_ms is None:
-            name = self._topic.name
-            self._lasts_ms = tombstone_retention_ms(topics.configs(self._context.kafka, [name])[name])
-            self._config.restart()
-        return self._lasts_ms
-
-
-# JOINED: Undoes a write that landed after the store had forgotten the row's delete, by applying the deletes again.
-
-log = structlog.get_logger()
-
-BATCH_LIFETIME_SECONDS = 60
-STRAGGLER_SECONDS = 20 * 60  # Linux gives up resending a request after about 15 minutes
-_TOGETHER_SECONDS = 5 * 60  # failures this close share a replay
-_REPLAY_RECORDS = 200  # Python keeps much of the memory of its largest batch, and a replay's are always full
-_BATCHES_A_STEP = 10
-
-
-@dataclass
-class _ScheduledReplay:
     due: float
     starts: dict[int, int]
 
 
 class DeleteReplayer:
-    """Of one generation. It joins no group: a worker that was frozen has lost its partitions, and still owes this."""
+    """Applies deletes again after a write that may have reached the store very late.
+
+    A store remembers a delete's version only for some minutes, so a write that arrives later brings the row back. The
+    replayer joins no group: a worker that was frozen has lost its partitions, and must still undo its own write.
+    """
 
     def __init__(self, context: ViewContext, topic: Topic, generation: Generation) -> None:
         self._context = context
         self._topic = topic
         self._generation = generation
-        self._doubts: list[_ScheduledReplay] = []
-        self._replay: Generator[None, None, None] | None = None
+        self._scheduled: list[_ScheduledReplay] = []
+        self._running: Generator[None, None, None] | None = None
 
-    def landed(self, starts: Mapping[int, int]) -> None:
-        """A write of the records from these offsets on ended past its deadline."""
+    def replay_now(self, starts: Mapping[int, int]) -> None:
+        """For a write of the records from these offsets on, which ended past its deadline."""
         log.warning("A write was held up for long. Applying later deletes again", view=self._context.plan.label)
         self.close()
-        self._doubts.insert(0, _ScheduledReplay(time.monotonic(), dict(starts)))
+        self._scheduled.insert(0, _ScheduledReplay(time.monotonic(), dict(starts)))
 
-    def may_land(self, starts: Mapping[int, int]) -> None:
-        """Such a write got no answer, or may have been sent by the worker that had these partitions before."""
+    def replay_later(self, starts: Mapping[int, int]) -> None:
+        """For such a write that may still be in flight. The replay waits until it can no longer arrive."""
         due = time.monotonic() + STRAGGLER_SECONDS
-        if not self._doubts or self._doubts[-1].due < due:
-            self._doubts.append(_ScheduledReplay(due + _TOGETHER_SECONDS, {}))
-        known = self._doubts[-1].starts
+        if not self._scheduled or self._scheduled[-1].due < due:
+            self._scheduled.append(_ScheduledReplay(due + _SHARED_REPLAY_SECONDS, {}))
+        known = self._scheduled[-1].starts
         known |= {partition: min(start, known.get(partition, start)) for partition, start in starts.items()}
 
     def step(self) -> bool:
-        """Replay a little, if a replay is due."""
-        if not self._doubts or time.monotonic() < self._doubts[0].due:
+        """Replays a few batches if a replay is due, and returns whether one was."""
+        if not self._scheduled or time.monotonic() < self._scheduled[0].due:
             return False
-        replay, self._replay = self._replay or self._replaying(self._doubts[0].starts), None  # an error ends it
+        replay, self._running = self._running or self._replay(self._scheduled[0].starts), None  # an error ends it
         try:
             next(replay)
-            self._replay = replay
+            self._running = replay
         except StopIteration:
-            del self._doubts[0]
+            del self._scheduled[0]
         return True
 
     def close(self) -> None:
-        """A replay that was under way goes on at the next step."""
-        if self._replay:
-            self._replay.close()
-        self._replay = None
+        """A replay that was under way resumes at the next step."""
+        if self._running:
+            self._running.close()
+        self._running = None
 
-    def _replaying(self, starts: dict[int, int]) -> Generator[None, None, None]:
-        """Up to the generation's position. Deletes past that are yet to be applied, and so come after the write."""
+    def _replay(self, starts: dict[int, int]) -> Generator[None, None, None]:
+        """Stops at the committed offsets. Deletes past those are yet to be applied, and so come after the write."""
         context, generation = self._context, self._generation
         ends = context.positions(self._topic, generation, once=True)
         decoder = context.feed.decoder(context.view, generation)
         wanted = {partition: range(start, ends.get(partition, 0)) for partition, start in starts.items()}
-        batches = read_spans(context.kafka, self._topic.name, wanted, _REPLAY_RECORDS)
-        for number, (records, spans) in enumerate(batches):
+        for number, (records, spans) in enumerate(read_spans(context.kafka, self._topic.name, wanted, _REPLAY_RECORDS)):
             batch = Batch.out_of_turn(decoder.decode(records).changes, time.monotonic() + BATCH_LIFETIME_SECONDS)
             context.view.apply_deletes(generation, batch)
             starts |= {partition: span.stop for partition, span in spans.items()}
-            if number % _BATCHES_A_STEP == 0:
+            if number % _REPLAY_BATCHES_PER_STEP == 0:
                 yield
-
-
-# JOINED: Applies a topic to one generation of a view, sharing its partitions with any other copies.
-
-READ_AHEAD_RECORDS = 1000  # while the store works on a batch this large, the next one is read
-TRIAL_RECORDS = 50  # after an error, until the store has taken a batch
-_PLACELESS_SECONDS = 0.02  # for a poll that only keeps us in the group, since our place is not known
-_JOINING_SECONDS = 0.05
-
-
-class _FetchedBatch(NamedTuple):
-    records: list[Record]
-    spans: dict[int, range]
-    decoded: DecodedRecords
-    deadline: float
-
-
-class ViewConsumer:
-    def __init__(self, context: ViewContext, topic: Topic, generation: Generation, late_writes: DeleteReplayer) -> None:
-        self.generation = generation
-        self._context = context
-        self._label = context.plan.label
-        self._topic = topic
-        self._decoder = context.feed.decoder(context.view, generation)
-        self._postbox = context.postbox(generation)
-        self._attendance = MissedDeleteDetector(context, topic, generation)
-        self._late_writes = late_writes
-        self._told_of_missed_deletes = False
-        self._assigned: list[int] = []
-        self._joined = self._taken_over = False
-        self._next: dict[int, int] | None = None  # None until we know where to read on
-        self._deadline = 0.0  # for what the consumer has fetched
-        self._most = MAX_RECORDS
-        self._ahead: Future[_FetchedBatch | None] | None = None
-        self._consumer = context.kafka.consumer(context.group(generation))
-        self._consumer.subscribe([topic.name], on_assign=self._on_assign, on_revoke=self._on_revoke)
-
-    def step(self, wait_seconds: float) -> bool:
-        """Apply one batch, if there is one. After an error, the next step reads from the last commit again."""
-        try:
-            with self._context.kafka.errors():
-                if self._late_writes.step():
-                    wait_seconds = 0
-                ahead, self._ahead = self._ahead, None
-                stretch = ahead.result() if ahead and self._next is not None else self._read(wait_seconds, {})
-                # After a long pause the records are old, and another copy may have gone far past them.
-                if stretch is None or time.monotonic() > stretch.deadline:
-                    self._deadline = time.monotonic() + BATCH_LIFETIME_SECONDS
-                    self._find_place()
-                    return False
-                if stretch.spans:
-                    self._commit(stretch)
-                return bool(stretch.spans)
-        except BaseException:
-            self._next, self._most = None, TRIAL_RECORDS
-            raise
-
-    def review(self) -> None:
-        """Call every few seconds."""
-        if not self._next:
-            return
-        self._postbox.review(self._context.view)
-        stored = self._context.view.offsets(self.generation)
-        if stored is not None and any(stored.get(p, 0) < at for p, at in self._next.items()):
-            log.warning("The store has lost writes. Applying them again", view=self._label)
-            self._next = None
-        else:
-            self._attendance.post_if_due()
-
-    def close(self) -> None:
-        self._consumer.close()
-
-    def _read(self, wait_seconds: float, taken: dict[int, int]) -> _FetchedBatch | None:
-        """What follows the offsets that are `taken` but not yet committed. None if we must find our place first."""
-        if self._next is None and self._assigned:
-            # Until `_find_place`, which needs the store. Or we would fetch the whole backlog, only to drop it.
-            self._consumer.pause([TopicPartition(self._topic.name, partition) for partition in self._assigned])
-            wait_seconds = _PLACELESS_SECONDS
-        elif not self._joined:  # a poll does not end when partitions are assigned
-            wait_seconds = min(wait_seconds, _JOINING_SECONDS)
-        records, reached = poll_records(self._consumer, wait_seconds, self._most)
-        if self._next is None or (now := time.monotonic()) > self._deadline:
-            return None
-        self._deadline, starts = now + BATCH_LIFETIME_SECONDS, self._next | taken
-        spans = {partition: span for partition, end in reached.items() if (span := range(starts[partition], end))}
-        return _FetchedBatch(records, spans, self._decoder.decode(records), self._deadline)
-
-    def _commit(self, stretch: _FetchedBatch) -> None:
-        """Write to the store, then post what it refused, and only then move the offsets."""
-        records, spans, decoded, deadline = stretch
-        stops = {partition: span.stop for partition, span in spans.items()}
-        # First, since a store's own offsets pass the gap with the write.
-        if not self._told_of_missed_deletes and self._attendance.misses_deletes(records, spans):
-            self._context.notes.write_missed_deletes(self.generation.id)
-            self._tell_of_missed_deletes()
-        with ThreadPoolExecutor(1) as thread:
-            self._ahead = thread.submit(self._read, 0, stops) if len(records) >= READ_AHEAD_RECORDS else None
-            rejections = self._apply(Batch(decoded.changes, spans, deadline))
-        if self._next is None:
-            return  # the partitions were dealt anew meanwhile, and we could move their next owner's offsets back
-        self._postbox.settle(decoded.changes, [*rejections, *decoded.rejections], decoded.unreadable)
-        offsets = [TopicPartition(self._topic.name, partition, stop) for partition, stop in stops.items()]
-        for answer in self._consumer.commit(offsets=offsets, asynchronous=False):
-            if answer.error:
-                raise TransientError(f"Kafka did not take our offsets: {answer.error.str()}")
-        self._attendance.passed(records, spans)
-        self._next |= stops
-        if records:
-            self._most = MAX_RECORDS
-
-    def _apply(self, batch: Batch) -> list[Rejection]:
-        starts = {partition: span.start for partition, span in batch.spans.items()}
-        try:
-            return self._context.view.apply(self.generation, batch)
-        except TransientError:
-            self._late_writes.may_land(starts)
-            raise
-        finally:
-            if time.monotonic() > batch.deadline:
-                self._late_writes.landed(starts)
-
-    def _find_place(self) -> None:
-        if not self._assigned:
-            return
-        self._postbox.load(self._context.view)
-        positions = self._context.positions(self._topic, self.generation, once=True)
-        at = {partition: positions.get(partition, 0) for partition in self._assigned}
-        self._attendance.load(at)
-        if self._context.notes.missed_deletes(self.generation.id) and not self._told_of_missed_deletes:
-            self._tell_of_missed_deletes()
-        if self._taken_over and any(at.values()):  # or a first filling would read its whole topic twice
-            self._late_writes.may_land(at)
-        for partition, offset in at.items():
-            place = TopicPartition(self._topic.name, partition, offset)
-            self._consumer.resume([place])
-            self._consumer.seek(place)
-        wake_fetchers(self._consumer, self._topic.name, at)
-        self._next, self._taken_over = at, False
-
-    def _tell_of_missed_deletes(self) -> None:
-        remedy = "It is rebuilt now." if self._context.pipeline.rebuilds_itself else f"Run `cdc rebuild {self._label}`."
-        log.error(missed_deletes_problem(self._context.plan), remedy=remedy, view=self._label, action="applying on")
-        self._told_of_missed_deletes = True
-
-    def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
-        # Parked until `_find_place`, which can fail, as a callback must not. Never at OFFSET_END: if a seek overtakes
-        # the lookup of that, librdkafka looks it up again, and jumps there past unread records.
-        parked = [TopicPartition(each.topic, each.partition, 0) for each in partitions]
-        consumer.assign(parked)
-        consumer.pause(parked)
-        self._assigned, self._next, self._taken_over = [each.partition for each in partitions], None, True
-        self._joined = True
-        log.info("Partitions assigned", view=self._label, partitions=self._assigned)
-
-    def _on_revoke(self, _consumer: Consumer, _partitions: list[TopicPartition]) -> None:
-        self._assigned, self._next = [], None

@@ -49,13 +49,13 @@ class Feed(ABC):
     offsets_of_a_delete: ClassVar[int]
 
     @abstractmethod
-    def supply(self, topic: Topic, generations: Sequence[Generation]) -> FeedDescription | None:
+    def describe(self, topic: Topic, generations: Sequence[Generation]) -> FeedDescription | None:
         """None until the topic's writer has shown what its rows look like."""
 
     @abstractmethod
     def decoder(self, view: View, generation: Generation) -> RecordDecoder: ...
 
-    def is_whole(self, origin: Origin) -> bool:
+    def is_complete(self, origin: Origin) -> bool:
         """Whether the topic has every row. Until then, a switch to it could lose some."""
         return True
 
@@ -140,14 +140,14 @@ class EventFeed(Feed):
         self._checkpoint = checkpoint
         self._require_fit = require_fit
 
-    def supply(self, topic: Topic, generations: Sequence[Generation]) -> FeedDescription | None:
+    def describe(self, topic: Topic, generations: Sequence[Generation]) -> FeedDescription | None:
         schema = self._schemas.catch_up(stable=True).newest(topic.name)
         return FeedDescription(origin_of(topic, schema), schema) if schema else None
 
     def decoder(self, view: View, generation: Generation) -> RecordDecoder:
         return _EventDecoder(self._schemas, view, generation, self._require_fit, self._guard)
 
-    def is_whole(self, origin: Origin) -> bool:
+    def is_complete(self, origin: Origin) -> bool:
         record = self._checkpoint.catch_up(stable=True).source(origin.topic)
         if record is None or record.schema is None or record.refresh or record.problem:
             return False

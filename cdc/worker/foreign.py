@@ -169,7 +169,7 @@ class ForeignFeed(Feed):
         self._sample: list[Record] = []
         self._resample = Interval(RESAMPLE_SECONDS)
 
-    def supply(self, topic: Topic, generations: Sequence[Generation]) -> FeedDescription | None:
+    def describe(self, topic: Topic, generations: Sequence[Generation]) -> FeedDescription | None:
         reading = self._settled_reading(topic, generations)
         self._resample.seconds = RESAMPLE_SECONDS if reading else UNSETTLED_RESAMPLE_SECONDS
         if self._resample.due() or topic != self._sampled:

@@ -1,6 +1,6 @@
 """Which generations of a view can be filled with its present settings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from cdc.errors import FatalError
 from cdc.kafka.checkpoint import SchemaTopic
@@ -71,22 +71,6 @@ def kept_generation_ids(view: View) -> set[str]:
 # JOINED: How far a generation has been filled: its group's offsets, held back by the store's own copy.
 
 
-def held_back(committed: dict[int, int], stored: Mapping[int, int] | None) -> dict[int, int]:
-    """The next offset to apply in each partition.
-
-    The store is behind the group once it has lost writes. It is ahead after a crash between the write and the
-    commit, when the batch's dead letters may be missing. Either way the lower offset is the safe one.
-    """
-    if stored is None:
-        return committed
-    return {partition: min(offset, stored.get(partition, 0)) for partition, offset in committed.items()}
-
-
-def lag(at: dict[int, int], ends: dict[int, int]) -> int:
-    """In offsets, which transaction markers and tombstones take up too."""
-    return sum(max(0, end - at.get(partition, 0)) for partition, end in ends.items())
-
-
 # JOINED: Stops a view whose transform needs a column or a label that its rows have lost.
 # JOINED:
 # JOINED: The newest schema alone cannot tell: a name that it lacks may be one that the transform makes. So it is compa
@@ -99,7 +83,7 @@ class TransformGuard:
         self._plan = plan
         self._last: tuple[Schema, list[Schema]] | None = None  # the newest schema, and the history read for it
 
-    def require_fit(self, generations: Sequence[Generation], newest: Schema) -> None:
+    def require_compatible(self, generations: Sequence[Generation], newest: Schema) -> None:
         """Of the generation that will serve: one that is being filled, or else the live one."""
         ours = (each for each in generations if is_as_configured(each, self._plan) and not each.restored)
         generation = min(ours, key=lambda each: each.live, default=None)

@@ -47,7 +47,7 @@ class GenerationLifecycle:
         if not is_edited(generations, self._plan):
             self.failure, self.stands_by = None, False
             require_compatible(self._view, supply.schema, self._plan)
-            self._context.transform_guard.require_fit(generations, supply.schema)
+            self._context.transform_guard.require_compatible(generations, supply.schema)
             return self._create_if_needed(generations, supply)
         if self._awaits_turn(generations, supply):
             self.failure = None
@@ -60,7 +60,7 @@ class GenerationLifecycle:
         except FatalError as error:  # not raised, so that the live generation is still kept up to date
             self.failure = error
             self._retry.restart()
-        self._context.notes.write_failed_edit(generations[0].id, self._plan.definition, str(self.failure))
+        self._context.checkpoint.write_failed_edit(generations[0].id, self._plan.definition, str(self.failure))
         return False
 
     def _awaits_turn(self, generations: Sequence[Generation], supply: FeedDescription) -> bool:
@@ -69,14 +69,14 @@ class GenerationLifecycle:
             return True
         if not self._automatic:
             require_as_configured(generations, self._plan)
-        return not self._context.topic_is_whole(supply.origin)
+        return not self._context.topic_is_complete(supply.origin)
 
     def _create_if_needed(self, generations: Sequence[Generation], supply: FeedDescription) -> bool:
         newest = min(fillable(generations, supply.origin), key=lambda each: each.live, default=None)
         reason = edit_problem(self._plan) if is_edited(generations, self._plan) else None
         if newest:
             reason = self._why_replace(newest, supply.schema)
-            if not (reason and self._automatic and self._context.topic_is_whole(supply.origin)):
+            if not (reason and self._automatic and self._context.topic_is_complete(supply.origin)):
                 return False
         if not self._is_current():
             return False
@@ -100,7 +100,7 @@ class GenerationLifecycle:
                 self._view.discard(each)
         # It holds rows that were deleted since, and by now the topic could no longer catch it up.
         if self._expiry_check.due() and len(generations) == 1 and (previous := self._view.previous()):
-            switched_ms = max(live.created_ms, self._context.notes.catch_up().hold_ms(live.id))
+            switched_ms = max(live.created_ms, self._context.checkpoint.catch_up().hold_ms(live.id))
             if now_ms() - switched_ms > self._history * 1000 and self._view.generations() == generations:
                 self._log.info("Removing the previous generation: kafka.history has passed", generation=previous.name)
                 self._view.discard(previous)
@@ -115,7 +115,7 @@ class GenerationLifecycle:
         return age == "current"
 
     def _why_replace(self, generation: Generation, schema: Schema) -> str | None:
-        if self._context.notes.missed_deletes(generation.id):  # as its follower last read or wrote them
+        if self._context.checkpoint.missed_deletes(generation.id):  # as its follower last read or wrote them
             return missed_deletes_problem(self._plan)
         if self._misfit is None or self._misfit[:2] != (generation.id, schema):
             self._misfit = generation.id, schema, self._view.needs_rebuild(generation, schema)

@@ -189,7 +189,7 @@ class ViewWorker:
             self._close_followers()
             self._outages = self._kafka.outages
         generations = self._view.generations() if topic else []
-        if topic is None or (supply := self._context.feed.supply(topic, generations)) is None:
+        if topic is None or (supply := self._context.feed.describe(topic, generations)) is None:
             self._close_followers()  # its writer has yet to make or fill it
             return
         self._lifecycle.discard_what_is_over(generations)
@@ -206,7 +206,7 @@ class ViewWorker:
         # A live one that has lost a column stands still while its successor is filled.
         wanted = {each: by for each, by in wanted.items() if not by.transform_guard.refusal(each, supply.schema)}
         self._follow(wanted, topic)
-        self._held = is_held(self._context.notes, generations)
+        self._held = is_held(self._context.checkpoint, generations)
         for follower in self._followers.values():
             follower.review()
             if follower.generation.live:
@@ -216,7 +216,7 @@ class ViewWorker:
         is_settled = bool(wanted) and all(generation.live for generation in generations)
         if is_settled or self._lifecycle.stands_by or self._lifecycle.failure:
             self._review.seconds = REVIEW_SECONDS
-            self._context.notes.disconnect()  # only a rebuild or a rebalance reads them again
+            self._context.checkpoint.disconnect()  # only a rebuild or a rebalance reads them again
 
     def _close_followers(self, but: Collection[str] = ()) -> None:
         for gone in self._followers.keys() - but:
@@ -235,7 +235,7 @@ class ViewWorker:
             self._as_built = live.id, self._context.as_built(live)
         if (context := self._as_built[1]) is None or has_errors(context.view.check(supply.schema)):
             return {}
-        context.feed.supply(topic, [live])  # a feed learns its schemas by being asked
+        context.feed.describe(topic, [live])  # a feed learns its schemas by being asked
         return {live: context}
 
     def _forget_predecessor(self) -> None:

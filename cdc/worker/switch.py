@@ -11,6 +11,7 @@ from cdc.errors import FatalError
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import SinkCheckpoint, now_ms
 from cdc.kafka.dead_letters import DeadLetterTopic
+from cdc.kafka.groups import lag
 from cdc.kafka.records import LiveKeys
 from cdc.kafka.topics import Topic, has_expired_records
 from cdc.retry import Interval
@@ -18,7 +19,7 @@ from cdc.rows import VERSION_LIMIT
 from cdc.schema import Schema
 from cdc.sink import Generation
 from cdc.worker.context import ViewContext
-from cdc.worker.generations import is_reopened, lag
+from cdc.worker.generations import is_reopened
 
 # JOINED: Refuses a switch to a generation that has rejected too many of the rows that readers see, or may lack them.
 
@@ -138,14 +139,14 @@ class GenerationSwitch:
         if self._goal is None:
             if time.monotonic() < self._rests_until:
                 return False
-            if not context.topic_is_whole(generation.origin):
+            if not context.topic_is_complete(generation.origin):
                 if self._complaint.due():
                     log.info("The switch waits until the reader has refreshed the topic", view=context.plan.label)
                 return False
             self._move_goal()
         assert self._goal is not None
         at = context.positions(self._topic, generation)
-        if lag(at, self._goal) or context.notes.catch_up().missed_deletes(generation.id):
+        if lag(at, self._goal) or context.checkpoint.catch_up().missed_deletes(generation.id):
             return False
         # Offsets compare only within a topic, and no worker feeds a generation of another, or a restored one.
         fed = live if live and live.origin.topic_id == self._topic.id and not live.restored else None
@@ -157,7 +158,7 @@ class GenerationSwitch:
             if not self._passes_guard():
                 return False
             context.view.make_readable(generation)  # the bulk of that work, before anything waits for it
-            context.notes.write_hold(generation.id)
+            context.checkpoint.write_hold(generation.id)
             if live_at is None:
                 return True
             self._held_at = time.monotonic()

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from cdc.kafka import records
-from cdc.worker import consumer as follower
+from cdc.worker import consumer
 from cdc.worker.shaping import ShapedView
 from chaos.backpressure import TROUBLES
 from tests.support.waiting import eventually
@@ -28,7 +28,7 @@ def taken(monkeypatch):
         sizes[id(consumer)].append(len(found))
         return found, reached
 
-    monkeypatch.setattr(follower, "poll_records", take_and_count)
+    monkeypatch.setattr(consumer, "poll_records", take_and_count)
     return sizes
 
 
@@ -116,4 +116,4 @@ def test_worker_fetches_nothing_while_the_store_that_knows_its_place_is_away(rig
 def test_worker_retries_with_small_batches(rig, link, taken):
     route_through(rig, link, "ELASTICSEARCH_URL")
     prepare(rig, cache=None)
-    assert max(batches_of_retries(rig, link, taken, searched)) <= 2 * follower.TRIAL_RECORDS
+    assert max(batches_of_retries(rig, link, taken, searched)) <= 2 * consumer.TRIAL_RECORDS

@@ -12,13 +12,13 @@ SLOW_FETCHES = {"properties": {"fetch.wait.max.ms": 1500, "heartbeat.interval.ms
 
 
 def test_no_record_is_skipped_when_partitions_are_dealt_during_a_long_fetch(rig, monkeypatch):
-    placed, find_place = [], ViewConsumer._find_place
+    placed, seek = [], ViewConsumer._seek_to_committed
 
-    def find_place_and_tell(follower):
-        find_place(follower)
-        placed.extend([follower] if follower._next else [])
+    def seek_and_tell(consumer):
+        seek(consumer)
+        placed.extend([consumer] if consumer._assigned else [])
 
-    monkeypatch.setattr(ViewConsumer, "_find_place", find_place_and_tell)
+    monkeypatch.setattr(ViewConsumer, "_seek_to_committed", seek_and_tell)
     streaming(rig, search=None, kafka=SLOW_FETCHES)
     ids = itertools.count(100)
 

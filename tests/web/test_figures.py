@@ -96,7 +96,7 @@ def test_rebuild_that_no_worker_fills_needs_attention(shop, watching, monkeypatc
     worker.stop()
     with closing(ViewContext(pipeline := shop.pipeline(), pipeline.view("item"))) as context:
         [live] = known = context.view.generations()
-        supply = context.feed.supply(topics.find(pipeline.kafka, live.origin.topic), known)
+        supply = context.feed.describe(topics.find(pipeline.kafka, live.origin.topic), known)
         context.view.create(supply.origin, supply.schema, known)
 
     watch = watching()

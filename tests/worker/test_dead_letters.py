@@ -10,7 +10,8 @@ from cdc.kafka.dead_letters import DeadLetterTopic
 from cdc.kafka.records import Record
 from cdc.operations import dlq, tail
 from cdc.operations.rebuild import rebuild
-from cdc.worker.context import DeadLetterQueue
+from cdc.worker.consumer import DeadLetterQueue
+from cdc.worker.context import ViewContext
 from tests.sinks.direct import Direct
 from tests.worker.items import assert_views_equal_table, cached, event, producer, searched, streaming, view_status
 
@@ -101,45 +102,45 @@ def test_foreign_records_stop_no_view_and_stand_until_they_are_dismissed(rig):
 
 
 class Letters:
-    """A view's postboxes, driven by hand."""
+    """A view's dead-letter queues, driven by hand."""
 
     def __init__(self, rig):
         self.items = Direct(rig, "search")
         pipeline = rig.pipeline()
-        self.place = pipeline.kafka, pipeline.internal_topics("search")
+        self.context = ViewContext(pipeline, pipeline.view("items"))
 
-    def postbox(self, generation):
-        return DeadLetterQueue(*self.place, "items", generation)
+    def queue(self, generation):
+        return DeadLetterQueue(self.context, generation)
 
-    def post(self, generation, change):
-        self.postbox(generation).settle([change], [Rejection(change, "no")], {})
+    def reject(self, generation, change):
+        self.queue(generation).update([change], [Rejection(change, "no")], {})
 
-    def standing(self):
-        with DeadLetterTopic(*self.place) as topic:
+    def unresolved(self):
+        with DeadLetterTopic(self.context.kafka, self.context.sink_topics) as topic:
             return [(letter.generation, letter.version) for letter in topic.catch_up().unresolved()]
 
 
 def test_replay_of_an_older_change_does_not_clear_a_letter(rig):
     letters = Letters(rig)
     items, generation = letters.items, letters.items.generation
-    letters.post(generation, items.put(5, id=1))
-    postbox = letters.postbox(generation)
-    postbox.load(items.view)
-    postbox.settle([items.put(4, id=1)], [], {})
-    assert letters.standing() == [(generation.id, 5)]
-    postbox.settle([items.put(5, id=1)], [], {})
-    assert letters.standing() == []
+    letters.reject(generation, items.put(5, id=1))
+    queue = letters.queue(generation)
+    queue.load()
+    queue.update([items.put(4, id=1)], [], {})
+    assert letters.unresolved() == [(generation.id, 5)]
+    queue.update([items.put(5, id=1)], [], {})
+    assert letters.unresolved() == []
 
 
 def test_worker_clears_the_letters_of_a_lost_generation_and_not_of_one_newer_than_itself(rig):
     letters = Letters(rig)
     items = letters.items
-    postbox = letters.postbox(items.generation)
+    queue = letters.queue(items.generation)
     items.create()
-    letters.post(items.generation, items.put(5, id=1))
-    letters.post(Generation("lost", "lost", Origin("items", "", 0), 0, True, True), items.put(6, id=1))
-    postbox.load(items.view)
-    assert letters.standing() == [(items.generation.id, 5)]
+    letters.reject(items.generation, items.put(5, id=1))
+    letters.reject(Generation("lost", "lost", Origin("items", "", 0), 0, True, True), items.put(6, id=1))
+    queue.load()
+    assert letters.unresolved() == [(items.generation.id, 5)]
 
 
 def test_tail_survives_records_that_are_no_events():

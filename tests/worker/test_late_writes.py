@@ -28,8 +28,7 @@ class Straggler:
 
         monkeypatch.setattr(ElasticsearchView, "apply", hold)
         clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(self.skipped))
-        for module in (consumer, consumer):
-            monkeypatch.setattr(module, "time", clock)
+        monkeypatch.setattr(consumer, "time", clock)
 
     def land_after_deletes_are_forgotten(self):
         index = f"{self.rig.name}-items"

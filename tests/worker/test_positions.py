@@ -8,7 +8,7 @@ import pytest
 
 from cdc.errors import FatalError, TransientError
 from cdc.kafka.dead_letters import DeadLetterTopic
-from cdc.worker import consumer as follower
+from cdc.worker import consumer
 from cdc_elasticsearch.view import ElasticsearchView
 from cdc_redis.view import RedisView
 from tests.support.waiting import eventually
@@ -89,7 +89,7 @@ def test_lag_reaches_zero_past_markers_and_aborted_transactions(rig):
 def test_worker_that_was_paused_drops_the_records_it_had_fetched(rig, monkeypatch):
     prepare(rig, search=None)
     rig.start("store")
-    take, paused = follower.poll_records, []
+    take, paused = consumer.poll_records, []
 
     def take_then_pause(*arguments):
         records, reached = take(*arguments)
@@ -97,8 +97,8 @@ def test_worker_that_was_paused_drops_the_records_it_had_fetched(rig, monkeypatc
             paused.append(3600)
         return records, reached
 
-    monkeypatch.setattr(follower, "poll_records", take_then_pause)
-    monkeypatch.setattr(follower, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(paused)))
+    monkeypatch.setattr(consumer, "poll_records", take_then_pause)
+    monkeypatch.setattr(consumer, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(paused)))
     with stepped_worker(rig) as work_until:
         work_until(lambda: len(cached(rig)) == 20)
         rig.sql("INSERT INTO items VALUES (21, 'held up')")
@@ -114,7 +114,7 @@ def test_batch_that_was_read_ahead_skips_nothing_and_never_meets_the_store_at_wo
     rig.wait()
     reader.stop()
     rig.configure(["items"], cache=CACHE)
-    real_apply, real_follow, take = RedisView.apply, RedisView.follow, follower.poll_records
+    real_apply, real_follow, take = RedisView.apply, RedisView.follow, consumer.poll_records
     applying, overlaps, read_ahead = threading.Event(), [], []
 
     def apply(view, generation, batch):
@@ -128,22 +128,22 @@ def test_batch_that_was_read_ahead_skips_nothing_and_never_meets_the_store_at_wo
         finally:
             applying.clear()
 
-    def take_few(consumer, wait_seconds, _most):
+    def take_few(client, wait_seconds, _most):
         if threading.current_thread() is threading.main_thread():
-            return take(consumer, wait_seconds, most=1)  # so that the second schema is met while reading ahead
+            return take(client, wait_seconds, most=1)  # so that the second schema is met while reading ahead
         read_ahead.append(applying.wait(5))
         if trouble == "rebalance" and len(read_ahead) == 3:
-            [only] = followers
-            consumer.unsubscribe()
-            eventually(lambda: take(consumer, 0.05) and not only._assigned)
-            consumer.subscribe([rig.topic("items")], on_assign=only._on_assign, on_revoke=only._on_revoke)
-            eventually(lambda: take(consumer, 0.05) and only._assigned)
-        return take(consumer, wait_seconds, most=2)
+            [only] = consumers
+            client.unsubscribe()
+            eventually(lambda: take(client, 0.05) and not only._assigned)
+            client.subscribe([rig.topic("items")], on_assign=only._on_assign, on_revoke=only._on_revoke)
+            eventually(lambda: take(client, 0.05) and only._assigned)
+        return take(client, wait_seconds, most=2)
 
-    followers, real_step = set(), follower.ViewConsumer.step
-    monkeypatch.setattr(follower.ViewConsumer, "step", lambda *given: followers.add(given[0]) or real_step(*given))
-    monkeypatch.setattr(follower, "READ_AHEAD_RECORDS", 1)
-    monkeypatch.setattr(follower, "poll_records", take_few)
+    consumers, real_step = set(), consumer.ViewConsumer.step
+    monkeypatch.setattr(consumer.ViewConsumer, "step", lambda *given: consumers.add(given[0]) or real_step(*given))
+    monkeypatch.setattr(consumer, "READ_AHEAD_RECORDS", 1)
+    monkeypatch.setattr(consumer, "poll_records", take_few)
     monkeypatch.setattr(RedisView, "apply", apply)
     monkeypatch.setattr(RedisView, "follow", lambda *given: overlaps.append(applying.is_set()) or real_follow(*given))
     with stepped_worker(rig) as work_until:

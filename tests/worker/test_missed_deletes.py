@@ -11,7 +11,7 @@ from cdc.kafka import topics
 from cdc.kafka.checkpoint import PartitionProgress
 from cdc.kafka.records import Record
 from cdc.operations.rebuild import rebuild, roll_back
-from cdc.worker.consumer import PAUSE_MS, attended, crosses_gap, expired_before
+from cdc.worker.consumer import PAUSE_MS, crosses_gap, expired_before, seen_at
 from cdc.worker.context import ViewContext
 from tests.support.waiting import eventually
 from tests.worker.compaction import compact_eagerly, wait_until_compacted
@@ -28,14 +28,14 @@ def delete_groups(rig, view):
         answer.result()
 
 
-def wait_until_stamped(pipeline, label):
+def wait_until_progress_is_saved(pipeline, label):
     plan = pipeline.view(label)
     ends = topics.end_offsets(pipeline.kafka, topics.describe(pipeline.kafka, [plan.source.topic])[plan.source.topic])
     with closing(ViewContext(pipeline, plan)) as context:
         [generation] = context.view.generations()
 
         def has_reached(partition):
-            stamp = context.notes.catch_up().progress(generation.id, partition)
+            stamp = context.checkpoint.catch_up().progress(generation.id, partition)
             return stamp and stamp.offset >= ends[partition]
 
         eventually(lambda: all(map(has_reached, ends)))
@@ -63,7 +63,7 @@ def test_really_missed_deletes_are_reported_until_a_rebuild_and_nothing_else_is(
     rig.sql("UPDATE quiet SET name = 'second'; DELETE FROM quiet WHERE id = 1")
     rebuild(pipeline, plan, lambda *_: None)
     rig.wait()
-    wait_until_stamped(pipeline, "search.quiet_expired")  # all that will tell how far it had come
+    wait_until_progress_is_saved(pipeline, "search.quiet_expired")  # all that will tell how far it had come
     rig.cache.save()
     search.stop()
 
@@ -110,6 +110,6 @@ def test_really_missed_deletes_are_reported_until_a_rebuild_and_nothing_else_is(
 )
 def test_only_an_old_gap_is_a_sign_of_missed_deletes(offsets_and_days, stop, missed):
     now = 30 * DAY
-    stamp = attended(PartitionProgress(offset=10, level_ms=0, seen_ms=now - 1, resumed_ms=0), now)
+    stamp = seen_at(PartitionProgress(offset=10, level_ms=0, seen_ms=now - 1, resumed_ms=0), now)
     records = [Record(b"", None, 0, offset, None, day * DAY) for offset, day in offsets_and_days]
     assert crosses_gap(stamp, records, stop, 2, expired_before(stamp, 7 * DAY)) == missed
