@@ -1,17 +1,18 @@
-"""The compiled decoder, if it was built and is wanted. The plain code gives the same bytes without it."""
+"""The compiled decoder of _decoder.pyx, if it was built and is wanted. The plain code gives the same bytes."""
 
 import os
+from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 PLAIN_VARIABLE = "CDC_PURE_PYTHON"
+_EXTENSION = "cdc_postgres._decoder"
 
-BUILT = find_spec("cdc_postgres._decoder") is not None
+BUILT = find_spec(_EXTENSION) is not None
 IN_USE = BUILT and os.environ.get(PLAIN_VARIABLE, "0") in ("", "0")
 
-if BUILT:
-    from cdc_postgres import _decoder as decoder
-
-__all__ = ["IN_USE", "decoder", "describe"]
+# By name, since the import linter sees no extension module, and would take this for an import of the whole package.
+decoder: Any = import_module(_EXTENSION) if BUILT else None
 
 
 def describe() -> str:

@@ -2,9 +2,10 @@
 
 import hmac
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -24,6 +25,7 @@ Values = Sequence[bytes | None]
 Chunk = dict[
     bytes, bytes | Values | None
 ]  # rows of a snapshot by key: as JSON, as values, or None for a row that is gone
+_Writer = Callable[[Values], bytes | None]  # of the compiled decoder. None leaves the row to the plain code.
 
 # Names the dead letter of a row whose very key is not UTF-8. No column's name can hold a NUL.
 UNREADABLE_KEY = b'{"\\u0000":'
@@ -82,11 +84,11 @@ class RowEncoder:
         self._row_template = object_template(column.name for column in self.schema.columns)
         self._key_template = object_template(key)
         writers = self.writers(range(len(self._decoders)), len(self._decoders)) if compiled.IN_USE else None
-        self._row_writer = writers[0] if writers else None
-        self._key_writer = writers[1] if writers else None
+        self._write_row: _Writer | None = writers[0].write if writers else None
+        self._write_key: _Writer | None = writers[1].write if writers else None
         self._line_decoder = compiled.decoder.ChangeDecoder(*writers) if writers else None
 
-    def writers(self, picks: Sequence[int], width: int) -> "tuple[compiled.decoder.ObjectWriter, ...]":
+    def writers(self, picks: Sequence[int], width: int) -> tuple[Any, Any]:
         """The compiled writers of the row and the key. Each column's value is at its pick among `width` values."""
         decoder = compiled.decoder
         fields = [
@@ -100,7 +102,7 @@ class RowEncoder:
         """Raises `UnsendableRow`."""
         if isinstance(values, AmbiguousRow):
             raise UnsendableRow(_SHARED_KEY)
-        if self._row_writer and (row := self._row_writer.write(values)):
+        if self._write_row and (row := self._write_row(values)):
             return row
         pairs = zip(self._decoders, values, strict=True)
         try:
@@ -115,7 +117,7 @@ class RowEncoder:
             return None
 
     def key(self, values: Values) -> bytes:
-        if self._key_writer and (key := self._key_writer.write(values)):
+        if self._write_key and (key := self._write_key(values)):
             return key
         try:
             return self._key_template % tuple([decode(values[i] or b"") for decode, i in self._key_decoders])
@@ -124,6 +126,7 @@ class RowEncoder:
 
     def from_line(self, line: memoryview) -> tuple[bytes, bytes | Values, memoryview]:
         """The key and the row of a line of COPY, and that line."""
+        decoded: tuple[bytes, bytes, memoryview] | None
         if self._line_decoder and (decoded := self._line_decoder.decode_line(line)):
             return decoded
         values = split_line(line)
@@ -223,7 +226,8 @@ def size_of(values: Values | None) -> int:
 def split_line(line: bytes | bytearray | memoryview) -> list[bytes | None]:
     """The values of a line in COPY's text format, which ends with its line feed."""
     if compiled.IN_USE:
-        return compiled.decoder.split_copy_line(line, _unescape_copy)
+        values: list[bytes | None] = compiled.decoder.split_copy_line(line, _unescape_copy)
+        return values
     fields = bytes(line[:-1]).split(b"\t")
     return [None if field == b"\\N" else _unescape_copy(field) if b"\\" in field else field for field in fields]
 

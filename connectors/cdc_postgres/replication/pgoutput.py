@@ -132,6 +132,7 @@ def _row_change(data: bytes, at: int, kind: bytes) -> RowChange:
 
 
 def _tuple(data: bytes, at: int) -> tuple[Tuple, int]:
+    split: tuple[Tuple, int] | None
     if compiled.IN_USE and (split := compiled.decoder.split_tuple(data, at, UNCHANGED_TOAST)):
         return split
     values: Tuple = []
