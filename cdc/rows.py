@@ -45,7 +45,6 @@ decode_event = msgspec.json.Decoder(Event).decode
 
 
 decode_row = msgspec.json.Decoder(dict[str, Raw]).decode
-_QUOTED_FLOATS = (b'"NaN"', b'"Infinity"', b'"-Infinity"')
 _decode_string = msgspec.json.Decoder(str).decode
 # Most keys: one column, with an integer or a string that has no escape.
 _plain_key = re.compile(rb'\{"(\w+)":(?:(-?(?:0|[1-9]\d*))|"([ !#-\[\]-~]*)")\}').fullmatch
@@ -77,25 +76,6 @@ def has_columns(key: bytes, names: tuple[str, ...]) -> bool:
     except (ValueError, msgspec.DecodeError, RecursionError):
         return False
     return tuple(fields) == names
-
-
-def is_former_key(key: bytes, schema: Schema) -> bool:
-    """Whether the key is from before the table's key was changed. Its id in a store may be another row's now."""
-    if not schema.key_since:
-        return False
-    try:
-        fields = decode_row(key)
-    except (ValueError, msgspec.DecodeError, RecursionError):
-        return False
-    if tuple(fields) != schema.key:
-        return True
-    return not all(_may_be_of_kind(bytes(fields[name]), kind) for name, kind in schema.key_kinds)
-
-
-def _may_be_of_kind(value: bytes, kind: Kind) -> bool:
-    if kind in ("json", "array", "record") or value == NULL or (kind == "float" and value in _QUOTED_FLOATS):
-        return True
-    return value.startswith(b'"') != (kind in ("boolean", "integer", "float"))
 
 
 def key_parts(key: bytes, kinds: Sequence[Kind]) -> list[str]:
