@@ -99,15 +99,8 @@ class Kafka:
         self.outages = 0
         if settings.properties:
             self._check_properties()
-
-    @property
-    def max_message_bytes(self) -> int:
-        return int(self._properties.get("message.max.bytes", _DEFAULT_MAX_MESSAGE_BYTES))
-
-    @property
-    def max_batch_bytes(self) -> int:
-        """The size of the records that a producer sends to one partition together."""
-        return int(self._properties.get("batch.size", _DEFAULT_BATCH_BYTES))
+        self.max_message_bytes = int(self._properties.get("message.max.bytes", _DEFAULT_MAX_MESSAGE_BYTES))
+        self.max_batch_bytes = int(self._properties.get("batch.size", _DEFAULT_BATCH_BYTES))  # for one partition
 
     @contextmanager
     def admin(self) -> Iterator[AdminClient]:

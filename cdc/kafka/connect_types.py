@@ -4,6 +4,7 @@ import base64
 from collections.abc import Callable, Mapping
 from datetime import date
 from decimal import Decimal
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -27,6 +28,8 @@ _elements = msgspec.json.Decoder(list[Raw]).decode
 
 
 class ConnectSchema(Struct, frozen=True):
+    """A schema as Kafka Connect's JSON converter writes it."""
+
     type: str
     name: str = ""
     field: str = ""
@@ -36,6 +39,8 @@ class ConnectSchema(Struct, frozen=True):
 
 
 class ConnectType(NamedTuple):
+    """Our type for one of Connect's schemas, and how to convert its values."""
+
     type: Type
     convert: Convert | None  # None where the value stays as it is
 
@@ -44,43 +49,40 @@ def connect_type(schema: ConnectSchema) -> ConnectType:
     name = schema.name or schema.type
     if name == _DECIMAL:
         scale = int(str(schema.parameters.get("scale", 0)))
-        return ConnectType(Type("decimal", f"{name}({scale})"), lambda value: _decimal(value, scale))
+        return ConnectType(Type("decimal", f"{name}({scale})"), partial(_decimal, scale=scale))
     if logical := _LOGICAL.get(name.removeprefix("io.debezium.").removeprefix("org.apache.kafka.connect.data.")):
         return ConnectType(Type(logical[0], name), logical[1])
     if schema.type == "array" and schema.items:
         element = connect_type(schema.items)
-        return ConnectType(Type("array", name, element.type), _each(element.convert) if element.convert else None)
+        return ConnectType(Type("array", name, element.type), element.convert and partial(_array, element.convert))
     if schema.type == "struct":
         fields = {each.field: connect_type(each) for each in schema.fields}
         converts = {field: each.convert for field, each in fields.items() if each.convert}
         columns = tuple(Column(field, each.type) for field, each in fields.items())
-        return ConnectType(Type("record", name, fields=columns), _by_field(converts) if converts else None)
+        return ConnectType(Type("record", name, fields=columns), partial(_struct, converts) if converts else None)
     return ConnectType(Type(_PRIMITIVE.get(schema.type, "json"), name), None)
 
 
 def converter_of(scalar: Type) -> Convert | None:
-    """For a value that comes without the schema from which `typed` made this type."""
+    """For a value that comes without the schema from which `connect_type` made this type."""
     name, _, scale = scalar.name.removesuffix(")").partition("(")
     return connect_type(
         ConnectSchema("", name, parameters={"scale": scale} if name == _DECIMAL and scale else {})
     ).convert
 
 
-def _each(convert: Convert) -> Convert:
-    return lambda value: b"[%b]" % b",".join(_unless_null(convert, each) for each in _elements(value))
+def _array(convert: Convert, value: bytes) -> bytes:
+    return b"[%b]" % b",".join(_unless_null(convert, each) for each in _elements(value))
 
 
-def _by_field(converts: Mapping[str, Convert]) -> Convert:
-    def convert(value: bytes) -> bytes:
-        fields = decode_row(value)
-        for name in converts.keys() & fields.keys():
-            try:
-                fields[name] = Raw(_unless_null(converts[name], fields[name]))
-            except (ValueError, msgspec.DecodeError) as error:
-                raise ValueError(f"{name} is not what its schema says ({error})") from None
-        return _encode(fields)
-
-    return convert
+def _struct(converts: Mapping[str, Convert], value: bytes) -> bytes:
+    fields = decode_row(value)
+    for name in converts.keys() & fields.keys():
+        try:
+            fields[name] = Raw(_unless_null(converts[name], fields[name]))
+        except (ValueError, msgspec.DecodeError) as error:
+            raise ValueError(f"{name} is not what its schema says ({error})") from None
+    return _encode(fields)
 
 
 def _unless_null(convert: Convert, value: Raw) -> bytes:
@@ -104,6 +106,8 @@ def _plain(sign: int, digits: tuple[int, ...], exponent: int) -> bytes:
 
 
 class _VariableScale(Struct):
+    """Debezium's form of a decimal whose column has no fixed scale."""
+
     scale: int
     value: Raw
 
@@ -139,24 +143,18 @@ def _date(value: bytes) -> bytes:
     return _encode(_day(_integer(value)))
 
 
-def _time(digits: int) -> Convert:
-    return lambda value: _encode(_clock(_integer(value), digits))
+def _time(digits: int, value: bytes) -> bytes:
+    return _encode(_clock(_integer(value), digits))
 
 
-def _timestamp(digits: int) -> Convert:
-    def convert(value: bytes) -> bytes:
-        days, rest = divmod(ticks := _integer(value), 86400 * 10**digits)
-        return _INFINITE.get(ticks) or _encode(f"{_day(days)}T{_clock(rest, digits)}")
-
-    return convert
+def _timestamp(digits: int, value: bytes) -> bytes:
+    days, rest = divmod(ticks := _integer(value), 86400 * 10**digits)
+    return _INFINITE.get(ticks) or _encode(f"{_day(days)}T{_clock(rest, digits)}")
 
 
-def _duration(digits: int) -> Convert:
-    def convert(value: bytes) -> bytes:
-        ticks = _integer(value)
-        return _encode(f"PT{'-' * (ticks < 0)}{_seconds(abs(ticks), digits, 1)}S")
-
-    return convert
+def _duration(digits: int, value: bytes) -> bytes:
+    ticks = _integer(value)
+    return _encode(f"PT{'-' * (ticks < 0)}{_seconds(abs(ticks), digits, 1)}S")
 
 
 _PRIMITIVE: dict[str, Kind] = {
@@ -168,21 +166,21 @@ _PRIMITIVE: dict[str, Kind] = {
 }
 _LOGICAL: dict[str, tuple[Kind, Convert | None]] = {
     "Date": ("date", _date),
-    "Time": ("time", _time(3)),
-    "Timestamp": ("timestamp", _timestamp(3)),
+    "Time": ("time", partial(_time, 3)),
+    "Timestamp": ("timestamp", partial(_timestamp, 3)),
     "time.Date": ("date", _date),
-    "time.Time": ("time", _time(3)),
-    "time.MicroTime": ("time", _time(6)),
-    "time.NanoTime": ("time", _time(9)),
+    "time.Time": ("time", partial(_time, 3)),
+    "time.MicroTime": ("time", partial(_time, 6)),
+    "time.NanoTime": ("time", partial(_time, 9)),
     "time.ZonedTime": ("time", None),
     "time.IsoTime": ("time", None),
-    "time.Timestamp": ("timestamp", _timestamp(3)),
-    "time.MicroTimestamp": ("timestamp", _timestamp(6)),
-    "time.NanoTimestamp": ("timestamp", _timestamp(9)),
+    "time.Timestamp": ("timestamp", partial(_timestamp, 3)),
+    "time.MicroTimestamp": ("timestamp", partial(_timestamp, 6)),
+    "time.NanoTimestamp": ("timestamp", partial(_timestamp, 9)),
     "time.ZonedTimestamp": ("timestamptz", None),
     "time.IsoTimestamp": ("timestamptz", None),
-    "time.MicroDuration": ("interval", _duration(6)),
-    "time.NanoDuration": ("interval", _duration(9)),
+    "time.MicroDuration": ("interval", partial(_duration, 6)),
+    "time.NanoDuration": ("interval", partial(_duration, 9)),
     "time.Interval": ("interval", None),
     "data.VariableScaleDecimal": ("decimal", _variable_decimal),
     "data.Json": ("json", _json),

@@ -15,6 +15,7 @@ from cdc.errors import CdcError, FatalError, TransientError
 from cdc.kafka.checkpoint import Checkpoint, CheckpointHead
 from cdc.kafka.clients import REQUEST_SECONDS
 from cdc.pipeline import LoadedPipeline
+from cdc.retry import attempts
 
 SILENCE_SECONDS = 6  # without a heartbeat, after which a reader counts as gone
 SILENCE_BEFORE_ACCEPTING_SECONDS = 15
@@ -30,7 +31,7 @@ class OtherSourceError(FatalError):
     def __init__(self, problem: str, remedy: str, in_use: bool = False, same_database: bool = False) -> None:
         super().__init__(problem, remedy)
         self.in_use = in_use  # its reader is alive
-        self.same_database = same_database  # so it may be a failover that has yet to settle
+        self.same_database = same_database  # so it may be a failover that has yet to finish
 
 
 class AcceptedDatabase(Struct, frozen=True):
@@ -44,7 +45,7 @@ class AcceptedDatabase(Struct, frozen=True):
 
 
 def accept_present_sources(pipeline: LoadedPipeline, only: Collection[str] = ()) -> dict[str, AcceptedDatabase]:
-    """By connector, whatever its settings lead to at this moment."""
+    """Accepts, for each connector, whichever database its settings lead to at this moment."""
     accepted = {}
     for name, connector in pipeline.connectors.items():
         if not only or name in only:
@@ -102,21 +103,37 @@ def require_own_head(
     accepted: AcceptedDatabase | None,
     reader_id: str | None = None,
 ) -> None:
-    """Of a checkpoint that has just been read. A reader, which holds its source already, gives its own id."""
+    """Checks a checkpoint that has just been read. A reader, which holds its source already, gives its own id."""
     head = checkpoint.head()
     if found is None or head is None or _is_same_server(connector, found, head, reader_id):
         return
-    same_database = found.database == connector.database_of(bytes(head.position))
+    database = connector.database_of(bytes(head.position))
+    same_database = found.database == database
     is_accepted = accepted is not None and accepted.covers(found, head)
     silence = SILENCE_BEFORE_ACCEPTING_SECONDS if is_accepted else SILENCE_SECONDS
-    if _may_be_alive(head, reader_id) and (later := _next_head(checkpoint, head, silence)) != head:
-        found = connector.identify()  # our own server may have restarted meanwhile
+    is_unchanged = (checkpoint.catch_up(stable=True).head() == head for _ in attempts(silence, POLL_SECONDS))
+    if _may_be_alive(head, reader_id) and not all(is_unchanged):
+        later, found = checkpoint.head(), connector.identify()  # our own server may have restarted meanwhile
         is_elsewhere = found and later and not _is_same_server(connector, found, later, reader_id)
         if later and is_elsewhere and _may_be_alive(later, reader_id):
-            raise _in_use(connector, later, same_database)
+            ours = "a copy of that one, on another server" if same_database else "a different one"
+            raise OtherSourceError(
+                f"The pipeline {connector.pipeline} belongs to another database: its reader is running{_place(later)}, "
+                f"and `url` leads to {ours}.",
+                f"{_RENAME}\nTo move the pipeline here, stop that reader first.",
+                in_use=True,
+                same_database=same_database,
+            )
         require_own_head(connector, found, checkpoint, accepted, reader_id)
     elif not (is_accepted or (same_database and _has_moved_here(connector, head))):
-        raise _not_accepted(connector, found, head, same_database)
+        why = f"that was {database}, and `url` leads to {found.database}"
+        if same_database:
+            why = "`url` leads to a server that cannot go on from its checkpoint, and may be a copy"
+        raise OtherSourceError(
+            f"The pipeline {connector.pipeline} belongs to the database that it last read{_place(head)}: {why}.",
+            f"{_RENAME}\nTo make every view equal to this database instead, run once with --accept-new-database.",
+            same_database=same_database,
+        )
 
 
 def _acceptance(found: SourceIdentity | None, head: CheckpointHead | None) -> AcceptedDatabase:
@@ -134,7 +151,7 @@ def _has_address_of(connector: Connector, head: CheckpointHead) -> bool:
 
 
 def _has_moved_here(connector: Connector, head: CheckpointHead) -> bool:
-    """After a restart, a restore or a failover. At a new address, only where nothing would have to be read again."""
+    """Whether the source was restarted, restored or failed over. A new address counts only if it needs no refresh."""
     elsewhere_ms = head.reader.heartbeat_ms if head.reader else None
     return _has_address_of(connector, head) or connector.can_resume(bytes(head.position), elsewhere_ms)
 
@@ -143,14 +160,6 @@ def _may_be_alive(head: CheckpointHead, reader_id: str | None) -> bool:
     if head.reader and (head.reader.stopped or head.reader.id == reader_id):
         return False
     return time.time() - (head.reader.heartbeat_ms if head.reader else head.ts_ms) / 1000 < CLOCK_SKEW_SECONDS
-
-
-def _next_head(checkpoint: Checkpoint, head: CheckpointHead, seconds: float) -> CheckpointHead | None:
-    """The same one, if no other comes in time."""
-    deadline = time.monotonic() + seconds
-    while (newest := checkpoint.catch_up(stable=True).head()) == head and time.monotonic() < deadline:
-        time.sleep(POLL_SECONDS)
-    return newest
 
 
 def _require_own_under_other_names(
@@ -178,27 +187,3 @@ def _require_own_under_other_names(
 
 def _place(head: CheckpointHead) -> str:
     return f" at {', '.join(head.reader.addresses)}" if head.reader else ""
-
-
-def _in_use(connector: Connector, head: CheckpointHead, same_database: bool) -> OtherSourceError:
-    return OtherSourceError(
-        f"The pipeline {connector.pipeline} belongs to another database: its reader is running{_place(head)}, "
-        f"and `url` leads to {'a copy of that one, on another server' if same_database else 'a different one'}.",
-        f"{_RENAME}\nTo move the pipeline here, stop that reader first.",
-        in_use=True,
-        same_database=same_database,
-    )
-
-
-def _not_accepted(
-    connector: Connector, found: SourceIdentity, head: CheckpointHead, same_database: bool
-) -> OtherSourceError:
-    if same_database:
-        difference = "`url` leads to a server that cannot go on from its checkpoint, and may be a copy"
-    else:
-        difference = f"that was {connector.database_of(bytes(head.position))}, and `url` leads to {found.database}"
-    return OtherSourceError(
-        f"The pipeline {connector.pipeline} belongs to the database that it last read{_place(head)}: {difference}.",
-        f"{_RENAME}\nTo make every view equal to this database instead, run once with --accept-new-database.",
-        same_database=same_database,
-    )

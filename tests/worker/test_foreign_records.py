@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cdc.errors import ConfigError, FatalError
-from cdc.kafka.foreign import discover
+from cdc.kafka.foreign import detect_format
 from cdc.kafka.records import Record
 from cdc.kafka.topics import Topic
 from cdc.view_settings import ForeignTopic
@@ -22,7 +22,7 @@ def records(*pairs):
 
 
 def decode(batch, **settings):
-    reading = discover(ForeignTopic(topic="t", **settings), Topic("t", "id", 1), batch)
+    reading = detect_format(ForeignTopic(topic="t", **settings), Topic("t", "id", 1), batch)
     return ForeignDecoder(reading, schema_of("t", reading, None), lambda _: None).decode(batch)
 
 
@@ -158,7 +158,7 @@ def test_schema_of_the_key_or_of_the_row_serves_both(key, value, settings, expec
 
 def test_key_that_was_found_without_its_type_still_fits_its_row_and_no_other():
     batch = records(({"v": 19000}, wrapped(19000, **DATE)), ({"v": 19001}, wrapped(19000, **DATE)))
-    reading = discover(ForeignTopic(topic="t"), Topic("t", "id", 1), records(({"v": 1}, {})))
+    reading = detect_format(ForeignTopic(topic="t"), Topic("t", "id", 1), records(({"v": 1}, {})))
     decoded = ForeignDecoder(reading, schema_of("t", reading, None), lambda _: None).decode(batch)
     assert ([each.row for each in decoded.changes], len(decoded.unreadable)) == ([b'{"v":"2022-01-08"}'], 1)
 

@@ -167,7 +167,7 @@ def ours(days, kind=TopicKind.EVENTS):
         pytest.param(
             "INTERNAL", {SEGMENT: 600_000, DELETE_RETENTION: 600_000}, 7, ours(7, TopicKind.INTERNAL), id="checkpoint"
         ),
-        pytest.param("PASSING", {RETENTION: 7 * DAY}, 1, {RETENTION: DAY, SEGMENT: DAY // 4 - 3}, id="a stream's"),
+        pytest.param("EXPIRING", {RETENTION: 7 * DAY}, 1, {RETENTION: DAY, SEGMENT: DAY // 4 - 3}, id="a stream's"),
     ],
 )
 def test_topics_follow_the_history_unless_the_user_chose_otherwise(kind, own, days, after):
