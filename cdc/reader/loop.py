@@ -37,39 +37,39 @@ def run_reader(
     connector: Connector,
     stop: threading.Event,
     accepted: AcceptedDatabase | None = None,
-    pulse: LoopHeartbeat | None = None,
+    heartbeat: LoopHeartbeat | None = None,
 ) -> None:
     """Returns when told to stop, and raises `FatalError` when only a person can help."""
-    backoff, pulse = Backoff(), pulse or LoopHeartbeat()
+    backoff, heartbeat = Backoff(), heartbeat or LoopHeartbeat()
     announcement = Interval(600)
     guard = DefinitionGuard(kafka, connector)
     reader_id = secrets.token_hex(8)
     while not stop.is_set():
         try:
-            pulse.enter("opening")
+            heartbeat.enter("opening")
             # The source first and Kafka second, so that a standby never fences a healthy reader.
             if not (is_current := guard.is_current()) or (session := connector.open()) is None:
                 if is_current and announcement.due():
                     log.info("Another reader holds the source. Standing by")
                 if is_current and (problem := guard.holder_problem()):
-                    pulse.failed("waiting", problem)
+                    heartbeat.failed("waiting", problem)
                 else:
-                    pulse.went_well("standby")
+                    heartbeat.went_well("standby")
                 stop.wait(STANDBY_SECONDS)
                 continue
             try:
                 with kafka.errors(), _fence(kafka, connector, reader_id, accepted) as (writer, accept_new_source):
                     if guard.is_current():  # a later definition's reader may have come and gone meanwhile
                         session.start(writer, writer.position, accept_new_source)
-                        _stream(kafka, session, writer, guard, stop, pulse)
+                        _stream(kafka, session, writer, guard, stop, heartbeat)
                         session.finish()
                         writer.heartbeat(stopped=True)
             finally:
-                pulse.enter("closing")
+                heartbeat.enter("closing")
                 session.close()
         except TransientError as error:
             log.warning(error.problem, remedy=error.remedy or None, action="retrying from the checkpoint")
-            pulse.failed("retrying", error)
+            heartbeat.failed("retrying", error)
             stop.wait(backoff.after_failure())
 
 
@@ -85,27 +85,27 @@ def _stream(
     writer: BatchWriter,
     guard: "DefinitionGuard",
     stop: threading.Event,
-    pulse: LoopHeartbeat,
+    heartbeat: LoopHeartbeat,
 ) -> None:
     """Commits batch after batch, until told to stop or another definition becomes current."""
     commit(session, writer, session.position())
     idle_commit, topic_check = Interval(IDLE_COMMIT_SECONDS), Interval(TOPIC_CHECK_SECONDS)
-    definition_check, heartbeat = Interval(DEFINITION_CHECK_SECONDS), Interval(HEARTBEAT_SECONDS)
+    definition_check, keepalive = Interval(DEFINITION_CHECK_SECONDS), Interval(HEARTBEAT_SECONDS)
     definition_check.restart()
-    heartbeat.restart()
+    keepalive.restart()
     internal = dict.fromkeys(writer.names.all, TopicKind.INTERNAL)
     with closing(TopicMaintenance(kafka, writer.names.checkpoint, internal)) as maintenance:
         while not stop.is_set():
-            pulse.went_well()
+            heartbeat.went_well()
             session.read()
             position = session.position()
             # A position moves without events when only other tables are written. Committing it frees their WAL.
             if writer.has_news or (position != writer.position and idle_commit.due()):
                 full = not writer.room
                 commit(session, writer, position)
-                heartbeat.restart()
+                keepalive.restart()
                 stop.wait(0 if full else CLOSING_SECONDS)
-            elif heartbeat.due():
+            elif keepalive.due():
                 writer.heartbeat()
             if topic_check.due():
                 writer.require_same_topics()

@@ -5,7 +5,7 @@ import json
 import msgspec
 import pytest
 
-from cdc import Origin, Schema
+from cdc import FatalError, Origin, Schema
 from cdc.config.file import PipelineFile
 from cdc.kafka.checkpoint import (
     HEAD_KEY,
@@ -176,3 +176,12 @@ def test_requests_to_a_stream_and_its_definition(stored):
     assert all(key == request.record_key for key, request in requests.items())
     assert [each.keys for each in requests.values() if each.resend] == [[b'{"user_id":1}']]
     assert [each.rebuild.definition for each in requests.values() if each.rebuild] == [context.settings.definition]
+
+
+def test_each_stored_struct_has_a_format_number_of_its_own():
+    later = msgspec.defstruct("Later", [("format", int, 2)])
+    assert open_stored(b'{"format":2}', later, "It") == later()
+    with pytest.raises(FatalError, match="has format 1, and this release reads format 2"):
+        open_stored(b'{"format":1}', later, "It")
+    with pytest.raises(FatalError, match="has format 2, and this release reads format 1"):
+        open_stored(b'{"format":2}', GenerationRecord, "It")
