@@ -105,7 +105,7 @@ def run_streams(pipeline: LoadedPipeline, stop: threading.Event, pulses: Mapping
         backoff, pulse = Backoff(), pulses[name]
         while not stop.is_set():
             try:
-                run_reader(pipeline.kafka, pipeline.streams[name], stop, pulse=pulse)
+                run_reader(pipeline.kafka, pipeline.streams[name], stop, heartbeat=pulse)
             except CdcError as error:
                 log.error(error.problem, remedy=error.remedy)
                 stop.set()
