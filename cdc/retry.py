@@ -12,7 +12,8 @@ HEALTHY_SECONDS = 10.0
 class Backoff:
     """Exponential back-off with jitter: it waits twice as long after each failure in a row, up to a limit."""
 
-    def __init__(self, longest: float = LONGEST_SECONDS) -> None:
+    def __init__(self, longest: float = LONGEST_SECONDS, first: float = FIRST_SECONDS) -> None:
+        self._first = first
         self._longest = longest
         self._delay = 0.0
         self._retried_at = 0.0
@@ -22,7 +23,7 @@ class Backoff:
         now = time.monotonic()
         if now - self._retried_at > HEALTHY_SECONDS:
             self._delay = 0.0
-        self._delay = min(max(2 * self._delay, FIRST_SECONDS), self._longest)
+        self._delay = min(max(2 * self._delay, self._first), self._longest)
         delay = self._delay * random.uniform(0.8, 1.0)
         self._retried_at = now + delay
         return delay

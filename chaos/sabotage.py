@@ -69,7 +69,7 @@ SABOTAGES = {
     ),
     "early-switch": Sabotage(
         "cdc/worker/loop.py",
-        "switch.is_due(live, supply.schema)",
+        "switch.is_due(live, feed.schema)",
         "switch is not None",  # each view still ends equal to Postgres
         partial(_campaign, "edit_mapping"),
         ("missed row",),

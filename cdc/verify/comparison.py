@@ -1,11 +1,10 @@
-"""One whole comparison of a view with its source."""
+"""One whole comparison of a view with its source, and the drift that a series of them has found."""
 
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import islice
 
-import msgspec
 from more_itertools import chunked
 from msgspec.structs import replace
 
@@ -15,136 +14,115 @@ from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic
 from cdc.kafka.records import Record
 from cdc.schema import Schema
 from cdc.stream import Stream
-from cdc.verify.recheck import DriftChecker, EventScanner
-from cdc.verify.report import Drift, StreamReport
-from cdc.verify.scan import ExpectedItems, FullScan, Mismatches, spill
+from cdc.verify.recheck import DriftChecker
+from cdc.verify.report import Drift, Report, StreamReport
+from cdc.verify.scan import ExpectedItems, FullScan, Mismatches, decode_drift
 from cdc.verify.target import PipelineStalled, TargetChanged, VerifyTarget
 
-# JOINED: Gives drifted items the reasons of their rows' dead letters.
-
-# With a table between, since a query must not see the rows that are replaced while it runs.
-_EXPLAINED = """
-    CREATE TABLE explained AS
-    SELECT id, entry, min(reason) FROM reasons CROSS JOIN links USING (key) CROSS JOIN drift USING (id) GROUP BY id
-"""
+EXAMPLES = 10
+_LETTERS_AT_ONCE = 10_000
 
 
-class _SpilledLetters(DeadLetterTopic):
-    """Every row of a table may have one."""
+class ViewComparison:
+    """Compares a view with its source once. Its findings last as long as `database` is open."""
 
-    def __init__(
-        self, database: sqlite3.Connection, subject: VerifyTarget, table: str, component: str, topic: str
-    ) -> None:
-        super().__init__(subject.pipeline.kafka, subject.pipeline.internal_topics(component))
+    def __init__(self, database: sqlite3.Connection, target: VerifyTarget) -> None:
+        self.target = target
+        self.expected = ExpectedItems(target, target.schema)
+        self.mismatches = Mismatches(database)
+        self.scan = FullScan(database, target, self.expected)
+        self.stalled: PipelineStalled | None = None  # if it is set, the drift may be mere lag
+        self.stream: _StreamComparison | None = None
         self._database = database
-        self._table = table
-        self._topic_name = topic
-        self._addressees = ((None, None), (subject.plan.name, subject.generation.id))
 
-    def apply(self, record: Record) -> None:
-        if record.value is None:
-            self._database.execute(f"DELETE FROM {self._table} WHERE name = ?", [record.key])
-            return
-        letter = self.decode(record.value, DeadLetter)
-        if letter.topic == self._topic_name and (letter.view, letter.generation) in self._addressees:
-            values = record.key, letter.key.encode(), letter.reason
-            self._database.execute(f"REPLACE INTO {self._table} VALUES (?, ?, ?)", values)
+    def run(self, show: Callable[[int, int], None]) -> None:
+        target = self.target
+        # The scan sees every change before these offsets, since a topic never runs ahead of its source.
+        start = target.end_offsets(stable=True)
+        if isinstance(target.connector, Stream):
+            self.stream = _StreamComparison(self._database, target, target.connector)
+        source = self.stream.audit if self.stream else target.connector.rows(target.topic.name, target.state)
+        with closing(source) as rows:
+            if _columns_and_key(rows.schema) != _columns_and_key(target.schema):
+                raise TargetChanged(f"The columns that feed {target.plan.label} have changed.")
+            self.stalled = self.stream.find_wrong_results() if self.stream else None
+            self.scan.read_both_sides(rows, show)
+            if self.scan.find_mismatches():
+                self._recheck(rows, start)
+            if self.stream:
+                self.stream.explain(self.expected, self.mismatches)
+        target.require_unchanged()
 
-
-def spill_letters(
-    database: sqlite3.Connection, subject: VerifyTarget, table: str, origins: Iterable[tuple[str, str]]
-) -> None:
-    """Makes a table with the key and reason of each letter that these components have about these topics."""
-    database.execute(f"CREATE TABLE {table} (name BLOB PRIMARY KEY, key BLOB, reason TEXT)")
-    for component, topic in origins:
-        with _SpilledLetters(database, subject, table, component, topic) as letters:
-            letters.catch_up(stable=True)
-
-
-def give_reasons(database: sqlite3.Connection, suspects: Mismatches, reasons: Iterable[tuple[bytes, str]]) -> None:
-    """To the drifted items of these keys that have none yet."""
-    database.execute("CREATE TABLE IF NOT EXISTS reasons (key BLOB PRIMARY KEY, reason TEXT)")
-    database.executemany("REPLACE INTO reasons VALUES (?, ?)", reasons)
-    database.execute("DROP TABLE IF EXISTS explained")
-    database.execute(_EXPLAINED)
-    for packed, entry, reason in database.execute("SELECT * FROM explained"):
-        drift = msgspec.json.decode(entry, type=Drift)
-        suspects.accuse(packed, replace(drift, reason=drift.reason or reason))
-
-
-def explain(database: sqlite3.Connection, subject: VerifyTarget, suspects: Mismatches) -> None:
-    if suspects.has_drift():
-        origins = [(component, subject.topic.name) for component in (subject.connector.name, subject.plan.sink)]
-        spill_letters(database, subject, "letters", origins)
-        letters = database.execute("SELECT key, 'Its row is dead-lettered: ' || reason FROM letters")
-        give_reasons(database, suspects, letters)
-
-
-# JOINED: For a view of a stream: whether the stream's own results are Postgres's, and what follows where they are not.
-
-LETTERS_AT_ONCE = 10_000
-
-_DIFFERS = "The stream's own result differs from Postgres."
-
-
-class StreamComparison:
-    def __init__(self, database: sqlite3.Connection, subject: VerifyTarget, stream: Stream) -> None:
-        self._database = database
-        self._subject = subject
-        self._stream = stream
-        self._oracle = stream.audit(subject.state, database, subject.patience.require_time)
-        self.rows: Rows = self._oracle
-        self.problem: FatalError | None = None
-
-    def settle(self) -> PipelineStalled | None:
-        """Before the rows are read."""
+    def _recheck(self, rows: Rows, start: dict[int, int]) -> None:
+        target, mismatches = self.target, self.mismatches
+        checker = DriftChecker(target, self.expected, rows, mismatches, self.scan.page_size)
         try:
-            self._oracle.settle(self._subject.pass_barrier)
+            if self.stalled:
+                raise self.stalled
+            checker.check(start)
         except PipelineStalled as error:
-            self._oracle.settle_unguarded()
+            checker.check_without_barriers()
+            self.stalled = error if mismatches.has_drift() else self.stalled
+        if mismatches.has_drift():
+            for component in (target.connector.name, target.plan.sink):
+                _DeadLetterLoader(self._database, target, "letters", component, target.topic.name).load()
+            letters = self._database.execute("SELECT key, 'Its row is dead-lettered: ' || reason FROM letters")
+            mismatches.add_reasons(letters)
+
+
+def _columns_and_key(schema: Schema) -> object:
+    return [(column.name, column.type) for column in schema.columns], schema.key
+
+
+class _StreamComparison:
+    """For a view of a stream: compares the stream's own results with those that Postgres computes."""
+
+    def __init__(self, database: sqlite3.Connection, target: VerifyTarget, stream: Stream) -> None:
+        self.audit = stream.audit(target.state, database, target.timeout.require_time)
+        self.problem: FatalError | None = None
+        self._database = database
+        self._target = target
+        self._stream = stream
+
+    def find_wrong_results(self) -> PipelineStalled | None:
+        try:
+            self.audit.settle(self._target.pass_barrier)
+        except PipelineStalled as error:
+            self.audit.settle_unguarded()
             return error
         return None
 
-    def conclude(self, expectation: ExpectedItems, suspects: Mismatches) -> None:
-        """After the view is judged."""
-        oracle = self._oracle
-        for page in oracle.too_hot():
-            suspects.leave_unjudged(packed for packed, _, _ in expectation.of_rows(page))
-        if wrong := sum(1 for _ in oracle.wrong_keys()):
-            for page in oracle.wrong_results():  # no row of Postgres's leads to an extra one
-                suspects.link_drifted(expectation.of_rows(page))
-            own, upstream = (self._stream.name, self._stream.topic), oracle.upstream
-            spill_letters(
-                self._database, self._subject, "row_letters", [own, (upstream.connector.name, upstream.topic)]
-            )
-            give_reasons(self._database, suspects, self._causes())
-            problem = f"{wrong:,} result(s) of the stream {self._stream.name} itself differ from Postgres."
+    def explain(self, expected: ExpectedItems, mismatches: Mismatches) -> None:
+        """Once the view has been compared: marks the drift that is the stream's fault, and makes the `report`."""
+        audit, stream = self.audit, self._stream
+        for page in audit.too_hot():
+            mismatches.add_too_hot(item_id for item_id, _, _ in expected.of_rows(page))
+        if wrong := sum(1 for _ in audit.wrong_keys()):
+            for page in audit.wrong_results():  # no row in Postgres leads to an extra result
+                mismatches.link_drifted(expected.of_rows(page))
+            for name, topic in (stream.name, stream.topic), (audit.upstream.connector.name, audit.upstream.topic):
+                _DeadLetterLoader(self._database, self._target, "input_letters", name, topic).load()
+            mismatches.add_reasons(self._reasons())
+            problem = f"{wrong:,} result(s) of the stream {stream.name} itself differ from Postgres."
             self.problem = FatalError(problem, self._remedy())
+        why_not = audit.uncomputable
         self.report = StreamReport(
-            self._stream.name,
-            "topic" if oracle.uncomputable else "postgres",
-            oracle.uncomputable,
-            self._stream.late_events(),
-            wrong,
+            stream.name, "topic" if why_not else "postgres", why_not, stream.late_events(), wrong
         )
 
-    def excuse(self, suspects: Mismatches) -> None:
-        """Takes the items of wrong results out of the drift, since sending those again would mend nothing."""
-        suspects.drop_drift_of(self._oracle.wrong_keys())
-
-    def _causes(self) -> Iterator[tuple[bytes, str]]:
-        """The last reason of a key counts."""
-        database, oracle = self._database, self._oracle
-        yield from ((key, _DIFFERS) for key in oracle.wrong_keys())
-        for reasons in map(dict, chunked(database.execute("SELECT key, reason FROM row_letters"), LETTERS_AT_ONCE)):
-            for row, key in oracle.keys_of(list(reasons)):
+    def _reasons(self) -> Iterator[tuple[bytes, str]]:
+        """By the keys of wrong results. A later reason replaces an earlier one."""
+        yield from ((key, "The stream's own result differs from Postgres.") for key in self.audit.wrong_keys())
+        letters = self._database.execute("SELECT key, reason FROM input_letters")
+        for reasons in map(dict, chunked(letters, _LETTERS_AT_ONCE)):
+            for row, key in self.audit.keys_of(list(reasons)):
                 yield key, f"The stream lacks the row {row.decode()}, which is dead-lettered: {reasons[row]}"
 
     def _remedy(self) -> str:
         rebuild = f"`cdc rebuild {self._stream.name}` computes them anew from the table's topic, which --repair cannot."
-        if inexact := self._oracle.inexact:
+        if inexact := self.audit.inexact:
             rebuild += f"\nPostgres takes different texts in {inexact} for equal, and no stream does, even if rebuilt."
-        count, key, reason = self._database.execute("SELECT count(*), min(key), reason FROM row_letters").fetchone()
+        count, key, reason = self._database.execute("SELECT count(*), min(key), reason FROM input_letters").fetchone()
         if not count:
             return rebuild
         return (
@@ -153,50 +131,68 @@ class StreamComparison:
         )
 
 
-# JOINED: One whole comparison of a view with its source.
+class _DeadLetterLoader(DeadLetterTopic):
+    """Copies a component's dead letters about one topic into a SQLite table, since every row may have one."""
+
+    def __init__(self, database: sqlite3.Connection, target: VerifyTarget, table: str, component: str, topic: str):
+        super().__init__(target.pipeline.kafka, target.pipeline.internal_topics(component))
+        self._database = database
+        self._table = table
+        self._wanted = ((topic, None, None), (topic, target.plan.name, target.generation.id))
+
+    def load(self) -> None:
+        self._database.execute(f"CREATE TABLE IF NOT EXISTS {self._table} (id BLOB PRIMARY KEY, key BLOB, reason TEXT)")
+        with self:
+            self.catch_up(stable=True)
+
+    def apply(self, record: Record) -> None:
+        if record.value is None:
+            self._database.execute(f"DELETE FROM {self._table} WHERE id = ?", [record.key])
+            return
+        letter = self.decode(record.value, DeadLetter)
+        if (letter.topic, letter.view, letter.generation) in self._wanted:
+            values = record.key, letter.key.encode(), letter.reason
+            self._database.execute(f"REPLACE INTO {self._table} VALUES (?, ?, ?)", values)
 
 
-@dataclass(frozen=True)
-class ViewComparison:
-    subject: VerifyTarget
-    expectation: ExpectedItems
-    first_look: FullScan
-    suspects: Mismatches
-    stalled: PipelineStalled | None  # if so, its drift may be mere lag
-    audit: StreamComparison | None  # of the stream that feeds it
+class DriftHistory:
+    """All the drift that the comparisons of one view have found. What the last one did not see counts as repaired."""
 
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self._comparisons = self._rows = self._too_hot = 0
+        self._stream: StreamReport | None = None
+        database.execute("CREATE TABLE drift (id BLOB UNIQUE, kind TEXT, entry BLOB, last_seen INTEGER)")
 
-@contextmanager
-def compare(subject: VerifyTarget, show: Callable[[int, int], None]) -> Iterator[ViewComparison]:
-    with spill() as database:
-        expectation, suspects = ExpectedItems(subject, subject.schema), Mismatches(database)
-        first_look = FullScan(database, subject, expectation)
-        # All that lies before these is in what the first look reads, since the log never runs ahead of the source.
-        start = subject.ends(settled=True)
-        stream = subject.pipeline.streams.get(subject.connector.name)
-        audit = StreamComparison(database, subject, stream) if stream else None
-        with closing(audit.rows if audit else subject.connector.rows(subject.topic.name, subject.state)) as rows:
-            if _layout(rows.schema) != _layout(subject.schema):
-                raise TargetChanged(f"The columns that feed {subject.plan.label} have changed.")
-            stalled = audit.settle() if audit else None
-            first_look.scan(rows, show)
-            if first_look.name_suspects():
-                suspects.index()
-                judge = DriftChecker(subject, expectation, rows, suspects, first_look.page_size)
-                try:
-                    if stalled:
-                        raise stalled
-                    with closing(EventScanner(subject, start)) as trail:
-                        judge.judge(trail)
-                except PipelineStalled as error:
-                    judge.judge_unguarded()
-                    stalled = error if suspects.has_drift() else stalled
-                explain(database, subject, suspects)
-            if audit:
-                audit.conclude(expectation, suspects)
-        subject.require_unchanged()
-        yield ViewComparison(subject, expectation, first_look, suspects, stalled, audit)
+    def add(self, comparison: ViewComparison) -> bool:
+        """Returns whether it found other items than the comparison before."""
+        before = self._found_and_repaired()
+        self._comparisons += 1
+        self._rows, self._too_hot = comparison.scan.rows, comparison.mismatches.count_unchecked()
+        self._stream = comparison.stream.report if comparison.stream else None
+        statement = f"REPLACE INTO drift VALUES (?, ?, ?, {self._comparisons})"
+        self._database.executemany(statement, comparison.mismatches.drift())
+        return self._found_and_repaired() != before
 
+    def entries(self) -> Iterator[Drift]:
+        """Those that are not repaired come first."""
+        for (entry,) in self._database.execute("SELECT entry FROM drift WHERE last_seen = ?", [self._comparisons]):
+            yield decode_drift(entry)
+        for (entry,) in self._database.execute("SELECT entry FROM drift WHERE last_seen < ?", [self._comparisons]):
+            yield replace(decode_drift(entry), repaired=True)
 
-def _layout(schema: Schema) -> object:
-    return [(column.name, column.type) for column in schema.columns], schema.key
+    def report(self, view: str, problem: str | None) -> Report:
+        return Report(
+            view,
+            self._rows,
+            **dict(self._database.execute("SELECT kind, count(*) FROM drift GROUP BY kind")),
+            repaired=self._found_and_repaired()[1],
+            too_hot=self._too_hot,
+            examples=tuple(islice(self.entries(), EXAMPLES)),
+            problem=problem,
+            stream=self._stream,
+        )
+
+    def _found_and_repaired(self) -> tuple[int, ...]:
+        query = "SELECT count(*), count(*) FILTER (WHERE last_seen < ?) FROM drift"
+        return tuple(self._database.execute(query, [self._comparisons]).fetchone())

@@ -1,4 +1,4 @@
-"""Compares one item with what it should be."""
+"""Compares one item with what it should be, field by field and without ever rounding a number."""
 
 from decimal import Decimal, InvalidOperation
 from itertools import zip_longest
@@ -9,12 +9,10 @@ from msgspec import Raw
 from cdc.rows import decode_row
 from cdc.sink import Item
 from cdc.verify.report import ABSENT, Difference, Drift, DriftKind
-from cdc.verify.scan import REJECTED, unpack
-
-# JOINED: Compares two JSON texts by value, without ever rounding a number.
 
 MAX_VALUE_BYTES = 4096
 MAX_FIELDS = 200
+REJECTED = b"\xff"  # begins the id under which a row that makes no item is tracked. No UTF-8 has this byte.
 
 _decode_array = msgspec.json.Decoder(list[Raw]).decode
 _decode_string = msgspec.json.Decoder(str).decode
@@ -22,6 +20,38 @@ _UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError, InvalidOperation
 _NUMBER_STARTS = frozenset(b"-0123456789")
 
 _Pair = tuple[str, bytes, bytes]  # a path and both sides' text, which is empty where that side lacks it
+
+
+def encode_id(item_id: str) -> bytes:
+    """For SQLite, whose text must be UTF-8, as a stray key need not be."""
+    return item_id.encode(errors="surrogatepass")
+
+
+def decode_id(encoded: bytes) -> str:
+    return encoded.decode(errors="surrogatepass")
+
+
+def has_future_version(found: Item | None, newest_version: int) -> bool:
+    """Whether its version is above any that the reader has given, so that it would ignore the row's next changes."""
+    return found is not None and found.version is not None and found.version > newest_version
+
+
+def drift_of(
+    item_id: bytes, key: bytes, expected: Item | None, found: Item | None, newest_version: int
+) -> Drift | None:
+    """Returns None if the item is as it should be. `key` is empty where it is not known."""
+    if item_id.startswith(REJECTED):
+        return Drift("rejected", key=_shown(item_id[1:]), reason=expected.content.decode()) if expected else None
+    reason = None
+    if found and has_future_version(found, newest_version):
+        reason = f"Its version, {found.version}, is above any in Kafka, so it would ignore the row's next changes."
+    elif (found and found.expired) or (not found and (not expected or expected.expired)):
+        return None
+    fields = differences(expected.content, found.content) if expected and found and not found.expired else ()
+    if expected and found and not (fields or reason):
+        return None
+    kind: DriftKind = "missing" if found is None else "extra" if expected is None else "different"
+    return Drift(kind, decode_id(item_id).encode(errors="backslashreplace").decode(), _shown(key), fields, reason)
 
 
 def differences(expected: bytes, found: bytes) -> tuple[Difference, ...]:
@@ -35,13 +65,13 @@ def differences(expected: bytes, found: bytes) -> tuple[Difference, ...]:
         except _UNREADABLE:
             parts = None
         if parts is None:
-            listed.append(Difference(path, shown(ours), shown(theirs)))
+            listed.append(Difference(path, _shown(ours), _shown(theirs)))
         else:
             waiting += [part for part in reversed(parts) if part[1] != part[2]]
     return tuple(listed)
 
 
-def shown(value: bytes) -> Raw:
+def _shown(value: bytes) -> Raw:
     """As compact JSON that is safe to embed. What is too long, or no JSON, becomes a string of its start."""
     if not value:
         return ABSENT
@@ -82,26 +112,3 @@ def _within(path: str, name: str) -> str:
     if not name.isidentifier():
         return f"{path}[{msgspec.json.encode(name).decode()}]"
     return f"{path}.{name}" if path else name
-
-
-# JOINED: Whether one item has drifted, given what it should be and what it is.
-
-
-def has_future_version(found: Item | None, newest_version: int) -> bool:
-    return found is not None and found.version is not None and found.version > newest_version
-
-
-def drift_of(packed: bytes, key: bytes, expected: Item | None, found: Item | None, newest_version: int) -> Drift | None:
-    """`key` is empty where it is not known."""
-    if packed.startswith(REJECTED):
-        return Drift("rejected", key=shown(packed[1:]), reason=expected.content.decode()) if expected else None
-    reason = None
-    if found and has_future_version(found, newest_version):
-        reason = f"Its version, {found.version}, is above any in the log, so it would ignore the row's next changes."
-    elif (found and found.expired) or (not found and (not expected or expected.expired)):
-        return None
-    fields = differences(expected.content, found.content) if expected and found and not found.expired else ()
-    if expected and found and not (fields or reason):
-        return None
-    kind: DriftKind = "missing" if found is None else "extra" if expected is None else "different"
-    return Drift(kind, unpack(packed).encode(errors="backslashreplace").decode(), shown(key), fields, reason)

@@ -5,11 +5,11 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-# JOINED: What a verification tells.
-
 DriftKind = Literal["missing", "extra", "different", "rejected"]
 
 ABSENT = Raw()
+FIELDS_SHOWN = 5
+VALUE_WIDTH = 100
 
 
 class Difference(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -42,7 +42,7 @@ class StreamReport(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True):
-    """The counts are of all that was found, whether it was then repaired or not."""
+    """The result for one view. The counts are of all that was found, whether it was then repaired or not."""
 
     view: str
     rows: int = 0
@@ -51,8 +51,8 @@ class Report(Struct, frozen=True):
     different: int = 0
     rejected: int = 0
     repaired: int = 0
-    too_hot: int = 0  # items that were written during every look at them
-    examples: tuple[Drift, ...] = ()  # the first few, those that still stand before the rest
+    too_hot: int = 0  # items that were written each time that they were compared
+    examples: tuple[Drift, ...] = ()  # the first few, with the repaired ones last
     problem: str | None = None  # why the verification is unfinished or in doubt, with the remedy
     stream: StreamReport | None = None
 
@@ -63,12 +63,6 @@ class Report(Struct, frozen=True):
     @property
     def ok(self) -> bool:
         return self.drifted == self.repaired and self.problem is None
-
-
-# JOINED: A report as lines of text.
-
-FIELDS_SHOWN = 5
-VALUE_WIDTH = 100
 
 
 def report_lines(report: Report) -> Iterator[str]:
@@ -93,7 +87,7 @@ def report_lines(report: Report) -> Iterator[str]:
 
 
 def _summary(report: Report) -> str:
-    hot = f" {report.too_hot:,} item(s) changed too often to be judged." if report.too_hot else ""
+    hot = f" {report.too_hot:,} item(s) changed too often to be compared." if report.too_hot else ""
     rows, stream = f"{report.rows:,} row(s)", report.stream
     if stream:
         rows = f"the {rows} of its stream's topic" if stream.reason else f"the {rows} that Postgres computes"

@@ -2,8 +2,6 @@
 
 import time
 from collections.abc import Callable
-from copy import copy
-from typing import Self
 
 from cdc.connector import Connector
 from cdc.errors import FatalError, TransientError
@@ -16,40 +14,36 @@ from cdc.pipeline import ViewPlan
 from cdc.retry import Interval
 from cdc.worker.switch import switch_refusal
 
-# JOINED: How long verify waits. It runs from cron, so it goes on only while the pipeline moves.
-
 GRACE_SECONDS = 8  # for a reader that is starting
 STALL_SECONDS = 60
 
 
+class TargetChanged(FatalError):
+    """The generation, the topic or the columns have changed, so the comparison must start again."""
+
+
 class PipelineStalled(FatalError):
-    """The pipeline does not move, so a difference cannot be told from lag."""
+    """The pipeline makes no progress, so a difference cannot be told from lag."""
 
 
 class ProgressTimeout(Deadline):
-    """With a time-out, a pipeline that runs is waited for until then, whether it moves or not."""
+    """Ends a wait when the pipeline stops moving, since verify runs from cron. With `expires`, it waits until then."""
 
-    def __init__(self, connector: Connector, timeout: float | None) -> None:
+    def __init__(self, connector: Connector, expires: float | None) -> None:
         super().__init__(None)
-        self._connector = connector
-        self._expires = None if timeout is None else time.monotonic() + timeout
+        self.connector = connector
+        self.expires = expires  # on the monotonic clock
         self._progress: object = None
-        self._moved = 0.0
-        self._look = Interval(1)
+        self._moved_at = 0.0
+        self._reader_check = Interval(1)
 
-    def with_reader(self, connector: Connector) -> Self:
-        """For a wait on this connector's reader, within the same time-out."""
-        other = copy(self)
-        other._connector = connector
-        return other
-
-    def note(self, progress: object) -> None:
-        """Any value that changes while the awaited work goes on."""
+    def observe(self, progress: object) -> None:
+        """Takes any value that changes while the awaited work goes on."""
         if progress != self._progress:
-            self._progress, self._moved = progress, time.monotonic()
+            self._progress, self._moved_at = progress, time.monotonic()
 
     def require_time(self, doing: str = "The comparison is unfinished.") -> None:
-        if self._expires is not None and time.monotonic() >= self._expires:
+        if self.expires is not None and time.monotonic() >= self.expires:
             raise FatalError(f"Gave up at the time-out. {doing}", "Allow more with --timeout, or leave it out.")
 
     def until(self, attempt: Callable[[], None]) -> None:
@@ -58,123 +52,107 @@ class ProgressTimeout(Deadline):
                 attempt()
             except (Pending, TransientError) as obstacle:
                 self.require_time(str(obstacle))
-                self._require_movement(obstacle)
+                self._require_progress(obstacle)
                 raise
 
-        self._moved = time.monotonic()
+        self._moved_at = time.monotonic()
         super().until(watched)
 
-    def _require_movement(self, obstacle: Exception) -> None:
-        still = time.monotonic() - self._moved
-        if still >= STALL_SECONDS and self._expires is None:
+    def _require_progress(self, obstacle: Exception) -> None:
+        idle, connector = time.monotonic() - self._moved_at, self.connector
+        if idle >= STALL_SECONDS and self.expires is None:
             raise PipelineStalled(
                 f"The pipeline has made no progress for {STALL_SECONDS:g} s. {obstacle}",
                 "`cdc status` and the log of `cdc run` say why. --timeout waits for longer.",
             )
-        if still >= GRACE_SECONDS and self._look.due() and not self._connector.status().reading:
-            raise PipelineStalled(
-                f"The pipeline is not running: {self._connector.name} has no reader.", "Start `cdc run`."
-            )
-
-
-# JOINED: What one comparison is about: a generation of a view, and the topic and schema that fill it.
-
-
-class TargetChanged(FatalError):
-    """The subject has changed, so nothing seen of it so far counts. No wait can help."""
+        if idle >= GRACE_SECONDS and self._reader_check.due() and not connector.status().reading:
+            raise PipelineStalled(f"The pipeline is not running: {connector.name} has no reader.", "Start `cdc run`.")
 
 
 class VerifyTarget:
-    """Making one waits out any refresh or refill. If the log may be `behind`, it waits for the reader in any case."""
+    """A view's live generation, with its topic and schema. Making one waits for any refresh or rebuild to end."""
 
-    def __init__(
-        self, observer: Observer, plan: ViewPlan, connector: str, patience: ProgressTimeout, behind: bool
-    ) -> None:
+    def __init__(self, observer: Observer, plan: ViewPlan, timeout: ProgressTimeout, await_reader: bool) -> None:
         self.plan = plan
         self.pipeline = observer.pipeline
         self.view = observer.views[plan]
-        self.connector = observer.pipeline.connectors[connector]
-        self.patience = patience
+        self.connector = timeout.connector
+        self.timeout = timeout
         self._observer = observer
-        self._checkpoint = observer.checkpoints[connector]
-
+        self._checkpoint = observer.checkpoints[self.connector.name]
         self._rebuild_goal: dict[int, int] | None = None
 
-        behind = bool(observer.awaits_own_reader(connector)) or behind
+        await_reader |= bool(observer.awaits_own_reader(self.connector.name))
         observer.require_deployed(plan)
         record = self._checkpoint.source(plan.source.topic)
-        if behind or record is None or record.refresh or record.problem:
+        if await_reader or record is None or record.refresh or record.problem:
             self.pass_barrier()
-        patience.until(self._settle)
+        timeout.until(self._find_live_generation)
 
     def pass_barrier(self, connector: str | None = None) -> None:
-        """Returns once the log holds all that was committed before the call: to the view's source, or to another."""
-        reader = self.pipeline.connectors[connector] if connector else self.connector
-        patience = self.patience.with_reader(reader)
+        """Returns once Kafka has all that was committed before the call, to the view's source or to the one named."""
+        timeout = ProgressTimeout(self.pipeline.connectors[connector or self.connector.name], self.timeout.expires)
 
         def watch(checkpoint: Checkpoint) -> None:
             head = checkpoint.head()
-            patience.note(head and head.ts_ms)  # a heartbeat is no progress
+            timeout.observe(head and head.ts_ms)  # a heartbeat is no progress
 
-        wait_for_reader(self._observer, reader.name, patience, watch)
+        wait_for_reader(self._observer, timeout.connector.name, timeout, watch)
 
-    def ends(self, settled: bool = False) -> dict[int, int]:
-        return topics.end_offsets(self.pipeline.kafka, self.topic, settled)
+    def end_offsets(self, stable: bool = False) -> dict[int, int]:
+        return topics.end_offsets(self.pipeline.kafka, self.topic, stable)
 
-    def reach(self, ends: dict[int, int]) -> None:
-        """Returns once the generation has been given all before these offsets."""
+    def wait_for_view(self, offsets: dict[int, int]) -> None:
+        """Returns once the generation has been given every record before these offsets."""
 
         def attempt() -> None:
             positions = self.require_unchanged().positions
-            self.patience.note(positions)
-            if behind := lag(positions, ends):
+            self.timeout.observe(positions)
+            if behind := lag(positions, offsets):
                 raise Pending(f"The view {self.plan.label} is {behind:,} offset(s) behind.")
 
-        self.patience.until(attempt)
+        self.timeout.until(attempt)
 
     def require_unchanged(self, reached: dict[int, int] | None = None) -> ViewProgress:
-        standing = self._standing()
-        record = self._checkpoint.source(self.topic.name)
-        if standing is None or standing.generation.id != self.generation.id:
+        progress, record = self._view_progress(), self._checkpoint.source(self.topic.name)
+        if progress is None or progress.generation.id != self.generation.id:
             raise TargetChanged(f"The view {self.plan.label} is being filled anew.")
-        if record is None or (standing.topic, record.schema) != (self.topic, self.schema):
+        if record is None or (progress.topic, record.schema) != (self.topic, self.schema):
             raise TargetChanged(f"The topic {self.topic.name} or its columns have changed.")
-        if reached and lag(standing.positions, reached):
+        if reached and lag(progress.positions, reached):
             raise TargetChanged(f"The store of {self.plan.label} has lost writes.")
-        return standing
+        return progress
 
-    def newest_version(self, settled: bool = False) -> int:
-        """Unless `settled`, no event that a worker has seen so far is newer."""
-        if (head := self._checkpoint.catch_up(settled).head()) is None:
+    def newest_version(self, stable: bool = False) -> int:
+        """The reader's last version. Unless `stable`, no event that a worker has seen so far is newer."""
+        if (head := self._checkpoint.catch_up(stable).head()) is None:
             raise TransientError(f"The checkpoint of {self.connector.name} was lost.")
         return head.version
 
-    def _settle(self) -> None:
-        standing = self._standing()
+    def _find_live_generation(self) -> None:
+        progress = self._view_progress()
         if (record := self._checkpoint.source(self.plan.source.topic)) is None:
             raise FatalError(f"No captured table feeds the view {self.plan.label}.", "`cdc check` says why.")
-        if standing is None or record.schema is None or standing.topic.id != record.topic.id:
+        if progress is None or record.schema is None or progress.topic.id != record.topic.id:
             raise Pending(f"No worker has set up the view {self.plan.label}.")
-        if not standing.generation.live:
-            self._require_switchable(standing)
-            self.patience.note(standing.positions)
+        if not progress.generation.live:
+            self._require_switchable(progress)
+            self.timeout.observe(progress.positions)
             raise Pending(f"The view {self.plan.label} is being rebuilt.")
-        self.generation, self.topic = standing.generation, standing.topic
+        self.generation, self.topic = progress.generation, progress.topic
         self.schema, self.state = record.schema, bytes(record.state)
 
-    def _require_switchable(self, standing: ViewProgress) -> None:
-        if standing.missed_deletes and standing.needs_rebuild and not self.pipeline.rebuilds_itself:
-            raise FatalError(standing.needs_rebuild)
-        goal = self._rebuild_goal = self._rebuild_goal or topics.end_offsets(self.pipeline.kafka, standing.topic)
-        context = self._observer.contexts[self.plan]
-        if not lag(standing.positions, goal) and (
-            refusal := switch_refusal(context, standing.topic, standing.generation)
-        ):
+    def _require_switchable(self, progress: ViewProgress) -> None:
+        if progress.missed_deletes and progress.needs_rebuild and not self.pipeline.rebuilds_itself:
+            raise FatalError(progress.needs_rebuild)
+        self._rebuild_goal = self._rebuild_goal or topics.end_offsets(self.pipeline.kafka, progress.topic)
+        context, has_caught_up = self._observer.contexts[self.plan], not lag(progress.positions, self._rebuild_goal)
+        if has_caught_up and (refusal := switch_refusal(context, progress.topic, progress.generation)):
             raise refusal
 
-    def _standing(self) -> ViewProgress | None:
+    def _view_progress(self) -> ViewProgress | None:
         record = self._checkpoint.catch_up(stable=True).source(self.plan.source.topic)
-        standing = self._observer.standing(self.plan)
-        if record and (problem := self._observer.source_problem(record, standing.topic if standing else None)):
+        progress = self._observer.standing(self.plan)
+        if record and (problem := self._observer.source_problem(record, progress.topic if progress else None)):
             raise FatalError(problem)
-        return standing
+        return progress

@@ -1,1 +1,1 @@
-"""Runs one sink: a thread for each view applies its topic to the store."""
+"""Workers apply topics to views. A change passes through loop.py, consumer.py, feed.py and shaping.py."""

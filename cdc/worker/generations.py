@@ -1,4 +1,7 @@
-"""Which generations of a view can be filled with its present settings."""
+"""Which generations of a view can be filled with its present settings.
+
+A generation is one filling of a view, such as one index behind an alias. Readers see only the live one.
+"""
 
 from collections.abc import Sequence
 
@@ -8,13 +11,15 @@ from cdc.kafka.topics import Topic
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.schema import Schema
 from cdc.sink import Generation, Origin, View
-from cdc.worker.shaping import lost_need
-
-# JOINED: Decides which generations of a view to fill.
+from cdc.worker.shaping import lost_dependency
 
 
 def origin_of(topic: Topic, schema: Schema) -> Origin:
     return Origin(topic.name, topic.id, schema.key_since)
+
+
+def live_generation(generations: Sequence[Generation]) -> Generation | None:
+    return next((each for each in generations if each.live), None)
 
 
 def is_as_configured(generation: Generation, plan: ViewPlan) -> bool:
@@ -38,7 +43,7 @@ def require_as_configured(generations: Sequence[Generation], plan: ViewPlan) -> 
 
 
 def require_compatible(view: View, schema: Schema, plan: ViewPlan, outcome: str = "is stopped") -> None:
-    """Warnings are for `cdc check` to show, and stop nothing."""
+    """Raises if the view's settings do not fit such rows. Warnings are for `cdc check` to show, and stop nothing."""
     for finding in view.check(schema):
         if finding.level == "error":
             raise FatalError(f"The view {plan.label} {outcome}. {finding.problem}", finding.remedy)
@@ -50,7 +55,7 @@ def fillable(generations: Sequence[Generation], origin: Origin) -> list[Generati
 
 
 def is_reopened(generation: Generation, generations: Sequence[Generation]) -> bool:
-    """Whether a rollback is catching it up."""
+    """Whether it is an earlier generation that a rollback is catching up."""
     return any(each.live and each.created_ms > generation.created_ms for each in generations)
 
 
@@ -62,29 +67,26 @@ def restored_warning(generations: Sequence[Generation], plan: ViewPlan) -> str |
 
 
 def kept_generation_ids(view: View) -> set[str]:
-    """Of the generations whose dead letters and notes still matter. The previous one may be rolled back to."""
+    """The generations whose dead letters and progress still matter. The previous one may be rolled back to."""
     # Asked on both sides of the listing, since a switch or a rollback may move one from there to here.
     found = [view.previous(), *view.generations(), view.previous()]
     return {generation.id for generation in found if generation}
 
 
-# JOINED: How far a generation has been filled: its group's offsets, held back by the store's own copy.
-
-
-# JOINED: Stops a view whose transform needs a column or a label that its rows have lost.
-# JOINED:
-# JOINED: The newest schema alone cannot tell: a name that it lacks may be one that the transform makes. So it is compa
-# JOINED: those that the generation has met. A new generation starts afresh.
-
-
 class TransformGuard:
+    """Stops a view whose transform needs a column or an enum label that its rows have lost.
+
+    The newest schema alone cannot tell, since a name that it lacks may be one that the transform makes. So it is
+    compared with the schemas that the generation has met. A new generation starts afresh.
+    """
+
     def __init__(self, pipeline: LoadedPipeline, plan: ViewPlan) -> None:
         self._pipeline = pipeline
         self._plan = plan
         self._last: tuple[Schema, list[Schema]] | None = None  # the newest schema, and the history read for it
 
     def require_compatible(self, generations: Sequence[Generation], newest: Schema) -> None:
-        """Of the generation that will serve: one that is being filled, or else the live one."""
+        """Checks the generation that will serve: one that is being filled, or else the live one."""
         ours = (each for each in generations if is_as_configured(each, self._plan) and not each.restored)
         generation = min(ours, key=lambda each: each.live, default=None)
         if generation and (refusal := self.refusal(generation, newest)):
@@ -95,22 +97,22 @@ class TransformGuard:
         if not (plan.shape.transform and plan.source.connector) or 0 < newest.declared_ms < generation.created_ms:
             return None
         for schema in self._history(plan.source.connector, newest):
-            if lost := lost_need(plan.shape, schema, newest):
+            if lost := lost_dependency(plan.shape, schema, newest):
                 return FatalError(
                     f"The view {plan.label} is stopped. {newest.topic} no longer has {lost}, which the view or "
                     f"its transform {plan.shape.transform} names.",
                     f"Edit them to match, or bring it back. If they do not need it, run `cdc rebuild {plan.label}`.",
                 )
             if schema.declared_ms < generation.created_ms:
-                break  # it was made for this one
+                break  # the generation was made for this schema
         return None
 
     def outdates(self, schema: Schema, newest: Schema) -> bool:
-        """Whether rows of an older schema lack what it needs of the newest."""
-        return bool(self._plan.shape.transform and lost_need(self._plan.shape, newest, schema))
+        """Whether rows of an older schema lack what the transform needs of the newest."""
+        return bool(self._plan.shape.transform and lost_dependency(self._plan.shape, newest, schema))
 
     def _history(self, connector: str, newest: Schema) -> list[Schema]:
-        """From the newest back."""
+        """The topic's schemas, from the newest back."""
         if self._last is None or self._last[0] != newest:
             with SchemaTopic(self._pipeline.kafka, self._pipeline.internal_topics(connector)) as schemas:
                 known = schemas.catch_up(stable=True).all(newest.topic)

@@ -1,4 +1,4 @@
-"""Decides when a view gets a new generation, and when an old one goes."""
+"""Decides when a view gets a new generation, and when an old one is removed."""
 
 from collections.abc import Sequence
 
@@ -17,6 +17,7 @@ from cdc.worker.generations import (
     fillable,
     is_as_configured,
     is_edited,
+    live_generation,
     require_as_configured,
     require_compatible,
 )
@@ -28,8 +29,10 @@ RETRY_SECONDS = 5
 
 
 class GenerationLifecycle:
+    """Creates and discards the generations of one view."""
+
     def __init__(self, context: ViewContext) -> None:
-        self.stands_by = False  # a later definition has other settings for the view
+        self.is_standby = False  # a later definition has other settings for the view
         self.failure: FatalError | None = None  # why an edit cannot be built
         self._retry = Interval(RETRY_SECONDS)
         self._context = context
@@ -38,72 +41,80 @@ class GenerationLifecycle:
         self._automatic = context.pipeline.rebuilds_itself
         self._history = context.kafka.settings.history.total_seconds()
         self._expiry_check = Interval(min(EXPIRY_CHECK_SECONDS, self._history))
-        self._misfit: tuple[str, Schema, str | None] | None = None  # of the generation and schema last looked at
+        self._needs_rebuild: tuple[str, Schema, str | None] | None = None  # the last generation, schema and answer
         self._rebuilt_for: Schema | None = None
         self._log = log.bind(view=self._plan.label)
 
-    def provide(self, generations: Sequence[Generation], supply: FeedDescription) -> bool:
-        """Makes the generation that is needed, if any, and says whether it did."""
+    def create_if_needed(self, generations: Sequence[Generation], feed: FeedDescription) -> bool:
+        """Returns whether it made a generation."""
         if not is_edited(generations, self._plan):
-            self.failure, self.stands_by = None, False
-            require_compatible(self._view, supply.schema, self._plan)
-            self._context.transform_guard.require_compatible(generations, supply.schema)
-            return self._create_if_needed(generations, supply)
-        if self._awaits_turn(generations, supply):
+            self.failure, self.is_standby = None, False
+            require_compatible(self._view, feed.schema, self._plan)
+            self._context.transform_guard.require_compatible(generations, feed.schema)
+            return self._create_unless_usable(generations, feed)
+        if not self._may_apply_edit(generations, feed):
             self.failure = None
             return False
         if self.failure and not self._retry.due():
             return False
         try:
-            require_compatible(self._view, supply.schema, self._plan, "cannot be rebuilt")
-            return self._create_if_needed(generations, supply)
+            require_compatible(self._view, feed.schema, self._plan, "cannot be rebuilt")
+            return self._create_unless_usable(generations, feed)
         except FatalError as error:  # not raised, so that the live generation is still kept up to date
             self.failure = error
             self._retry.restart()
         self._context.checkpoint.write_failed_edit(generations[0].id, self._plan.definition, str(self.failure))
         return False
 
-    def _awaits_turn(self, generations: Sequence[Generation], supply: FeedDescription) -> bool:
-        """Whether an edit cannot be applied yet. The topic's rows may not even fit it until they are read again."""
-        if not self._is_current():
-            return True
-        if not self._automatic:
-            require_as_configured(generations, self._plan)
-        return not self._context.topic_is_complete(supply.origin)
-
-    def _create_if_needed(self, generations: Sequence[Generation], supply: FeedDescription) -> bool:
-        newest = min(fillable(generations, supply.origin), key=lambda each: each.live, default=None)
-        reason = edit_problem(self._plan) if is_edited(generations, self._plan) else None
-        if newest:
-            reason = self._why_replace(newest, supply.schema)
-            if not (reason and self._automatic and self._context.topic_is_complete(supply.origin)):
-                return False
-        if not self._is_current():
-            return False
-        if reason:
-            self._log.info("Rebuilding", because=reason)
-        self._view.create(supply.origin, supply.schema, known=generations)
-        self._rebuilt_for = supply.schema
-        return True
-
-    def discard_what_is_over(self, generations: Sequence[Generation]) -> None:
-        if (live := next((each for each in generations if each.live), None)) is None:
+    def discard_obsolete(self, generations: Sequence[Generation]) -> None:
+        if (live := live_generation(generations)) is None:
             return
-        # What another definition began, if the live one's has come back. The definitions are read last: a
-        # generation is made only after its own has become current.
-        others = [
-            each for each in generations if not (each.live or each.restored or is_as_configured(each, self._plan))
-        ]
-        if others and is_as_configured(live, self._plan) and self._context.age() == "current":
-            for each in others:
+        # Those that an edit began, if the edit has been taken back. The definitions are read last, since a generation
+        # is made only after its own definition has become current.
+        begun = [each for each in generations if not (each.live or each.restored or is_as_configured(each, self._plan))]
+        if begun and is_as_configured(live, self._plan) and self._context.age() == "current":
+            for each in begun:
                 self._log.info("Discarding a generation that other settings began", generation=each.name)
                 self._view.discard(each)
-        # It holds rows that were deleted since, and by now the topic could no longer catch it up.
+        # The previous one holds rows that were deleted since, and after a while the topic can no longer catch it up.
         if self._expiry_check.due() and len(generations) == 1 and (previous := self._view.previous()):
             switched_ms = max(live.created_ms, self._context.checkpoint.catch_up().hold_ms(live.id))
             if now_ms() - switched_ms > self._history * 1000 and self._view.generations() == generations:
                 self._log.info("Removing the previous generation: kafka.history has passed", generation=previous.name)
                 self._view.discard(previous)
+
+    def _may_apply_edit(self, generations: Sequence[Generation], feed: FeedDescription) -> bool:
+        """The topic's rows may not even fit an edit until the reader has refreshed them."""
+        if not self._is_current():
+            return False
+        if not self._automatic:
+            require_as_configured(generations, self._plan)
+        return self._context.topic_is_complete(feed.origin)
+
+    def _create_unless_usable(self, generations: Sequence[Generation], feed: FeedDescription) -> bool:
+        reason = edit_problem(self._plan) if is_edited(generations, self._plan) else None
+        if newest := min(fillable(generations, feed.origin), key=lambda each: each.live, default=None):
+            reason = self._why_replace(newest, feed.schema)
+            if not (reason and self._automatic and self._context.topic_is_complete(feed.origin)):
+                return False
+        if not self._is_current():
+            return False
+        if reason:
+            self._log.info("Rebuilding", because=reason)
+        self._view.create(feed.origin, feed.schema, known=generations)
+        self._rebuilt_for = feed.schema
+        return True
+
+    def _why_replace(self, generation: Generation, schema: Schema) -> str | None:
+        if self._context.checkpoint.missed_deletes(generation.id):  # as its consumer last read or wrote it
+            return missed_deletes_problem(self._plan)
+        if self._needs_rebuild is None or self._needs_rebuild[:2] != (generation.id, schema):
+            reason = self._view.needs_rebuild(generation, schema)
+            self._needs_rebuild = generation.id, schema, reason
+            if reason and (not self._automatic or self._rebuilt_for == schema):
+                self._log.error(reason, remedy=f"Run `cdc rebuild {self._plan.label}`.")
+        # If a generation that was made for these very rows does not fit them, nor would the next.
+        return None if self._rebuilt_for == schema else self._needs_rebuild[2]
 
     def _is_current(self) -> bool:
         if (age := self._context.age()) == "unknown":
@@ -111,15 +122,5 @@ class GenerationLifecycle:
                 f"The view {self._plan.label} is not as `cdc run` found it: its transform's code was edited since.",
                 "Restart `cdc run` to apply the edit.",
             )
-        self.stands_by = age == "earlier"
+        self.is_standby = age == "earlier"
         return age == "current"
-
-    def _why_replace(self, generation: Generation, schema: Schema) -> str | None:
-        if self._context.checkpoint.missed_deletes(generation.id):  # as its follower last read or wrote them
-            return missed_deletes_problem(self._plan)
-        if self._misfit is None or self._misfit[:2] != (generation.id, schema):
-            self._misfit = generation.id, schema, self._view.needs_rebuild(generation, schema)
-            if self._misfit[2] and (not self._automatic or self._rebuilt_for == schema):
-                self._log.error(self._misfit[2], remedy=f"Run `cdc rebuild {self._plan.label}`.")
-        # If one that was made for these very rows does not fit them, nor would the next.
-        return None if self._rebuilt_for == schema else self._misfit[2]

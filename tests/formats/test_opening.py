@@ -112,7 +112,7 @@ def test_schemas_events_and_tombstones(stored):
             version = event.get("version") or int(each["headers"]["cdc.version"])
             value = each["value"] and each["value"].encode()
             record = Record(each["key"].encode(), value, 0, 0, None if value else version)
-            [change], refused = newest_changes([record], 0, by_id.__getitem__)
+            [change], _, refused = newest_changes([record], 0, by_id.__getitem__)
             assert (change.version, json.loads(change.row or "null"), refused) == (version, event["after"], {})
 
 

@@ -5,7 +5,6 @@ import pytest
 from cdc.errors import FatalError
 from cdc.kafka.checkpoint import Checkpoint
 from cdc.operations.rebuild import rebuild
-from cdc.verify import repair as repairing
 from cdc.verify import verify
 from cdc_postgres import PostgresConnector
 from tests.worker.items import event, producer, searched, streaming
@@ -52,7 +51,7 @@ def test_much_drift_refreshes_the_table_and_wrong_documents_stay_until_then(rig,
         request(self, topic, keys)
 
     monkeypatch.setattr(PostgresConnector, "request_refresh", requesting)
-    monkeypatch.setattr(repairing, "ALWAYS_LISTED", 10)
+    monkeypatch.setattr("cdc.verify.repair.MANY_KEYS", 10)
     pipeline = rig.pipeline()
     report = verify(pipeline, pipeline.views[0], repair=True)
     assert (report.ok, counts(report), requests) == (True, (0, 0, 20, 0, 20), [(None, 20)])

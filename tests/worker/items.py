@@ -44,7 +44,7 @@ def stepped_worker(rig):
             with suppress(TransientError):
                 worker.step(never)
 
-        yield lambda condition, patience=20: eventually(lambda: step() or condition(), patience, longest_pause=0.05)
+        yield lambda condition, timeout=20: eventually(lambda: step() or condition(), timeout, longest_pause=0.05)
 
 
 def searched(rig):

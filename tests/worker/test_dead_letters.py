@@ -66,7 +66,7 @@ def test_letters_go_with_the_generation_that_a_rebuild_replaces(rig):
     assert dlq.unresolved(pipeline) == []
 
 
-def test_foreign_records_stop_no_view_and_stand_until_they_are_dismissed(rig):
+def test_foreign_records_stop_no_view_and_are_unresolved_until_they_are_dismissed(rig):
     streaming(rig)
     row = {"id": 99, "name": "foreign"}
     records = {

@@ -23,5 +23,5 @@ from tests.sinks.direct import schema_of
 def test_tombstone_of_a_former_key_is_passed_over(kind, former, present):
     schema = replace(schema_of(("id",), id=kind), key_since=10)
     tombstones = [Record(key, None, 0, offset, 20 + offset) for offset, key in enumerate([former, present])]
-    changes, unreadable = newest_changes(tombstones, schema.key_since, lambda _: schema)
+    changes, _, unreadable = newest_changes(tombstones, schema.key_since, lambda _: schema)
     assert ([change.key for change in changes], unreadable) == ([present], {})

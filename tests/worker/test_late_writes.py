@@ -67,7 +67,7 @@ def test_worker_that_was_frozen_in_a_write_undoes_it_though_it_has_lost_its_part
     with stepped_worker(rig) as work_until:
         work_until(lambda: has_row(rig))
         rig.sql("UPDATE items SET name = 'late' WHERE id = 1")
-        work_until(landed.is_set, patience=90)
+        work_until(landed.is_set, timeout=90)
         work_until(lambda: not has_row(rig))
 
 

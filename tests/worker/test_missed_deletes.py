@@ -35,8 +35,8 @@ def wait_until_progress_is_saved(pipeline, label):
         [generation] = context.view.generations()
 
         def has_reached(partition):
-            stamp = context.checkpoint.catch_up().progress(generation.id, partition)
-            return stamp and stamp.offset >= ends[partition]
+            progress = context.checkpoint.catch_up().progress(generation.id, partition)
+            return progress and progress.offset >= ends[partition]
 
         eventually(lambda: all(map(has_reached, ends)))
 
@@ -110,6 +110,6 @@ def test_really_missed_deletes_are_reported_until_a_rebuild_and_nothing_else_is(
 )
 def test_only_an_old_gap_is_a_sign_of_missed_deletes(offsets_and_days, stop, missed):
     now = 30 * DAY
-    stamp = seen_at(PartitionProgress(offset=10, level_ms=0, seen_ms=now - 1, resumed_ms=0), now)
+    progress = seen_at(PartitionProgress(offset=10, level_ms=0, seen_ms=now - 1, resumed_ms=0), now)
     records = [Record(b"", None, 0, offset, None, day * DAY) for offset, day in offsets_and_days]
-    assert crosses_gap(stamp, records, stop, 2, expired_before(stamp, 7 * DAY)) == missed
+    assert crosses_gap(progress, records, stop, 2, expired_before(progress, 7 * DAY)) == missed

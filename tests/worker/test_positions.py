@@ -153,22 +153,24 @@ def test_batch_that_was_read_ahead_skips_nothing_and_never_meets_the_store_at_wo
     assert not any(overlaps)
 
 
-def test_two_copies_share_the_partitions_and_one_takes_over_from_a_killed_one(rig):
+def test_two_instances_share_the_partitions_and_one_takes_over_from_a_killed_one(rig):
     prepare(rig, search=None)
     rig.start("store")
-    copies = [rig.run("--only", "cache") for _ in range(2)]
+    instances = [rig.run("--only", "cache") for _ in range(2)]
 
-    def assigned(copy):
-        return [[], *(entry["partitions"] for entry in copy.entries() if entry["event"] == "Partitions assigned")][-1]
+    def assigned(instance):
+        return [[], *(entry["partitions"] for entry in instance.entries() if entry["event"] == "Partitions assigned")][
+            -1
+        ]
 
-    eventually(lambda: sorted(map(assigned, copies)) == [[0], [1]])
+    eventually(lambda: sorted(map(assigned, instances)) == [[0], [1]])
     rig.sql("UPDATE items SET name = 'shared'")
     assert_views_equal_table(rig)
 
-    child = copies[0].child("cache")
+    child = instances[0].child("cache")
     child.suspend()  # so that it dies without leaving the group
     rig.sql("UPDATE items SET name = 'taken over'; DELETE FROM items WHERE id % 3 = 0")
-    copies[0].supervisor.kill()
+    instances[0].supervisor.kill()
     child.kill()
     assert_views_equal_table(rig)
-    assert assigned(copies[1]) == [0, 1]
+    assert assigned(instances[1]) == [0, 1]
