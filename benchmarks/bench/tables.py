@@ -34,16 +34,11 @@ def markdown(results: Results, standings: Iterable[Standing], chart: str) -> str
         f"{machine.system}, Python {machine.python}."
     )
     figures = [(name, who, _describe(outcome)) for name, each in measures for who, outcome in each.outcomes.items()]
-    runs = [
-        (name, each.date, each.commit, f"{each.scale:g}", each.servers, f"{each.busy_before:.0%}")
-        for name, each in measures
-    ]
     parts = [
         hardware,
         f"![Each ratio against what it must reach]({chart})",
         _table(("measure", "ratio", "must reach", "aim", "verdict"), map(_ratio_row, standings)),
         _table(("measure", "contestant", "figures"), figures),
-        _table(("measure", "date", "commit", "scale", "servers", "machine busy before"), runs),
     ]
     return "\n\n".join(parts)
 

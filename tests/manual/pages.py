@@ -9,7 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+INDEX = ROOT / "docs/README.md"
+MANUAL = sorted(ROOT.glob("docs/*/*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", INDEX, *MANUAL]
 
 
 def blocks(text, language):

@@ -6,9 +6,9 @@ import pytest
 from typer.main import get_command
 
 from cdc.cli import app
-from tests.manual.pages import PAGES, ROOT, blocks
+from tests.manual.pages import INDEX, MANUAL, PAGES, ROOT, blocks, page
 
-each_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+each_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
 
 
 def prose(path):
@@ -66,7 +66,18 @@ def test_make_targets_and_source_files_exist(path):
     assert [file for file in files if not (ROOT / file).exists()] == []
 
 
-def test_readme_lists_every_page_and_the_commands_page_every_command():
-    readme, commands = (ROOT / "README.md").read_text(), (ROOT / "docs/reference/commands.md").read_text()
-    assert [path.name for path in PAGES[2:] if f"({path.relative_to(ROOT)})" not in readme] == []
-    assert [name for name in get_command(app).commands if f"| [`{name}" not in commands] == []
+def test_index_lists_every_page():
+    assert [path.name for path in MANUAL if f"({path.relative_to(INDEX.parent)})" not in INDEX.read_text()] == []
+
+
+def test_commands_page_has_a_section_for_every_command():
+    assert set(get_command(app).commands) <= anchors(ROOT / "docs/reference/commands.md")
+
+
+def test_commands_page_names_every_option():
+    def options(command):
+        own = [each.opts for each in command.params if each.param_type_name == "option"]
+        return own + [names for each in getattr(command, "commands", {}).values() for names in options(each)]
+
+    named = set(re.findall(r"--?[a-z][a-z-]*", page("commands")))
+    assert [names for names in options(get_command(app)) if named.isdisjoint(names)] == []
