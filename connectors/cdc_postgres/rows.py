@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import Raw
@@ -22,9 +22,7 @@ from cdc_postgres.scope import ColumnMask
 from cdc_postgres.values import COMPILED_FORMS, PINNED_SCALE, Decoder, PgType, codec, object_template, to_text
 
 Values = Sequence[bytes | None]
-Chunk = dict[
-    bytes, bytes | Values | None
-]  # rows of a snapshot by key: as JSON, as values, or None for a row that is gone
+Chunk = dict[bytes, bytes | Values | None]  # a snapshot's rows by key: as JSON, as values, or None if it is gone
 _Writer = Callable[[Values], bytes | None]  # of the compiled decoder. None leaves the row to the plain code.
 
 # Names the dead letter of a row whose very key is not UTF-8. No column's name can hold a NUL.
@@ -126,9 +124,8 @@ class RowEncoder:
 
     def from_line(self, line: memoryview) -> tuple[bytes, bytes | Values, memoryview]:
         """The key and the row of a line of COPY, and that line."""
-        decoded: tuple[bytes, bytes, memoryview] | None
         if self._line_decoder and (decoded := self._line_decoder.decode_line(line)):
-            return decoded
+            return cast("tuple[bytes, bytes, memoryview]", decoded)
         values = split_line(line)
         return self.key(values), values, line
 
@@ -226,8 +223,7 @@ def size_of(values: Values | None) -> int:
 def split_line(line: bytes | bytearray | memoryview) -> list[bytes | None]:
     """The values of a line in COPY's text format, which ends with its line feed."""
     if compiled.IN_USE:
-        values: list[bytes | None] = compiled.decoder.split_copy_line(line, _unescape_copy)
-        return values
+        return cast("list[bytes | None]", compiled.decoder.split_copy_line(line, _unescape_copy))
     fields = bytes(line[:-1]).split(b"\t")
     return [None if field == b"\\N" else _unescape_copy(field) if b"\\" in field else field for field in fields]
 

@@ -1,7 +1,7 @@
 """Parses the messages of pgoutput, protocol version 1. Takes bytes and returns values."""
 
 import struct
-from typing import Final
+from typing import Final, cast
 
 from msgspec import Struct
 
@@ -132,9 +132,8 @@ def _row_change(data: bytes, at: int, kind: bytes) -> RowChange:
 
 
 def _tuple(data: bytes, at: int) -> tuple[Tuple, int]:
-    split: tuple[Tuple, int] | None
     if compiled.IN_USE and (split := compiled.decoder.split_tuple(data, at, UNCHANGED_TOAST)):
-        return split
+        return cast("tuple[Tuple, int]", split)
     values: Tuple = []
     (count,) = _int16(data, at)
     at += 2
