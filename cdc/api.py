@@ -11,11 +11,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from cdc import pipeline as pipelines
 from cdc.errors import ConfigError, FatalError, Finding
 from cdc.operations.check import check
 from cdc.operations.destroy import destroy
 from cdc.operations.wait import Deadline, Pending, wait
+from cdc.pipeline import LoadedPipeline
+from cdc.pipeline import load as load_file
 from cdc.verify import Report, verify, why_unverifiable
 from cdc.verify.report import report_lines
 
@@ -40,12 +41,12 @@ def load(path: str | os.PathLike[str], variables: Mapping[str, str] | None = Non
 
 
 class Pipeline:
-    """Its methods are the commands of their names, and it need not be this process that runs it."""
+    """A pipeline file, with a method for each of its main commands. Another process may be the one that runs it."""
 
     def __init__(self, path: Path, environment: Mapping[str, str]) -> None:
         self._path = path
         self._environment = environment
-        self._loaded = pipelines.load(path, environment)
+        self._loaded = load_file(path, environment)
 
     def check(self) -> list[Finding]:
         """Test every connection, privilege and table. Changes nothing."""
@@ -54,12 +55,15 @@ class Pipeline:
     @contextmanager
     def running(self, timeout: float | None = TIMEOUT_SECONDS) -> Iterator["Run"]:
         """`cdc run`, for the length of the block. That begins once each source has a reader."""
-        command = [sys.executable, "-P", "-m", "cdc", "run", "--listen", "off", "--config", str(self._path)]
-        with tempfile.TemporaryFile() as log:
-            process = subprocess.Popen(command, env=self._environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        with tempfile.TemporaryFile() as log, tempfile.TemporaryFile() as started:
+            command = [sys.executable, "-P", "-m", "cdc", "run", "--listen", "off", "--config", str(self._path)]
+            command += ["--started-descriptor", str(descriptor := started.fileno())]
+            process = subprocess.Popen(
+                command, env=self._environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, pass_fds=[descriptor]
+            )
             run = Run(self._loaded, process, log)
             try:
-                Deadline(timeout).until(run._require_readers)
+                Deadline(timeout).until(lambda: run._require_started(descriptor))
                 yield run
                 run._require_running()
             finally:
@@ -90,7 +94,7 @@ class Pipeline:
 class Run:
     """A pipeline that `Pipeline.running` started. If it ends by itself, each method raises `FatalError` with why."""
 
-    def __init__(self, pipeline: pipelines.LoadedPipeline, process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+    def __init__(self, pipeline: LoadedPipeline, process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
         self._pipeline = pipeline
         self._process = process
         self._log_file = log
@@ -119,9 +123,10 @@ class Run:
             self._require_running()
             raise
 
-    def _require_readers(self) -> None:
+    def _require_started(self, descriptor: int) -> None:
+        """`cdc run` writes to that file once its check has passed. Until then, a reader may be another instance's."""
         self._require_running()
-        if '"Started"' not in self.log:  # so its own check, which says most of what is wrong, has yet to pass
+        if not os.fstat(descriptor).st_size:
             raise Pending("`cdc run` has not started.")
         for name, connector in self._pipeline.connectors.items():
             if not connector.status().reading:
@@ -140,27 +145,22 @@ class Run:
             self._last_log = self.log
 
 
-def _verify(
-    pipeline: pipelines.LoadedPipeline, view: str | None, repair: bool, timeout: float | None
-) -> dict[str, Report]:
+def _verify(pipeline: LoadedPipeline, view: str | None, repair: bool, timeout: float | None) -> dict[str, Report]:
     plans = pipeline.views if view is None else [pipeline.view(view)]
-    skipped = {
-        plan: f"The view {plan.label} cannot be verified. {why}"
-        for plan in plans
-        if (why := why_unverifiable(pipeline, plan))
-    }
+    reasons = {plan: why for plan in plans if (why := why_unverifiable(pipeline, plan))}
+    skipped = [f"The view {plan.label} cannot be verified. {why}" for plan, why in reasons.items()]
     if len(skipped) == len(plans):  # or a test would pass that proves nothing
-        raise ConfigError("\n".join(skipped.values()) or "The pipeline has no view to verify.")
-    for reason in skipped.values():
+        raise ConfigError("\n".join(skipped) or "The pipeline has no view to verify.")
+    for reason in skipped:
         warnings.warn(reason, stacklevel=3)
-    reports = {plan.label: verify(pipeline, plan, repair, timeout) for plan in plans if plan not in skipped}
+    reports = {plan.label: verify(pipeline, plan, repair, timeout) for plan in plans if plan not in reasons}
     if not all(report.ok for report in reports.values()):
         raise VerificationError.of(reports)
     return reports
 
 
 def _errors(lines: Sequence[str]) -> Iterator[str]:
-    """The log's errors, and whatever else is no entry of it, such as the findings of a check."""
+    """Yields the log's errors, and each line that is no log entry, such as the findings of a check."""
     for line in lines:
         entry = None
         with suppress(ValueError):

@@ -1,7 +1,7 @@
 # Alert rules for Prometheus. List this file under `rule_files`, and scrape each `cdc run` in a job called headrace.
-# Each `runbook` is a section of the manual: put the address of your copy in front of it.
+# Each `runbook` is a section of the manual: put the address of your manual in front of it.
 #
-# Several copies report the same source and views, so those rules take the worst of them, and fire once.
+# Several instances report the same source and views, so those rules take the worst of them, and fire once.
 
 groups:
   - name: headrace
@@ -50,7 +50,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "No copy can measure {{ $labels.component }} of {{ $labels.pipeline }}, so its other alerts cannot fire."
+          summary: "No instance can measure {{ $labels.component }} of {{ $labels.pipeline }}, so its other alerts cannot fire."
           runbook: docs/operations/runbook.md#a-server-is-away
 
       - alert: HeadraceNoReader
@@ -128,7 +128,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} row(s) of {{ $labels.topic }} were refused."
+          summary: "{{ $value }} of the rows of {{ $labels.topic }} could not be written. `cdc dlq list` shows why."
           runbook: docs/operations/runbook.md#dead-letters
 
       - alert: HeadraceSourceNeedsAttention
@@ -136,7 +136,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.connector }} of {{ $labels.pipeline }} needs a person, as a stream does that awaits its rebuild."
+          summary: "{{ $labels.connector }} of {{ $labels.pipeline }} needs attention. A stream may be waiting for its rebuild."
           runbook: docs/operations/runbook.md#a-table-or-view-is-stopped
 
       - alert: HeadraceStreamHeldBack

@@ -15,25 +15,25 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they print local variables, which can hold secrets
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    develop.init,
-    report.check,
-    operate.plan,
-    operate.run,
-    report.wait,
-    report.status,
-    report.tail,
-    develop.sql,
-    develop.schema,
-    report.verify,
-    operate.refresh,
-    operate.rebuild,
-    operate.destroy,
-    develop.demo,
+for command in (  # in the order of the help
+    develop.init_command,
+    report.check_command,
+    operate.plan_command,
+    operate.run_command,
+    report.wait_command,
+    report.status_command,
+    report.tail_command,
+    develop.sql_command,
+    develop.schema_command,
+    report.verify_command,
+    operate.refresh_command,
+    operate.rebuild_command,
+    operate.destroy_command,
+    develop.demo_command,
 ):
-    app.command()(command)
-app.add_typer(operate.dlq, name="dlq")
-app.add_typer(develop.dev, name="dev")
+    app.command(command.__name__.removesuffix("_command"))(command)
+app.add_typer(operate.dlq_commands, name="dlq")
+app.add_typer(develop.dev_commands, name="dev")
 
 
 def main() -> None:

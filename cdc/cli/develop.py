@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from pydantic import TypeAdapter, ValidationError
 
-from cdc.cli.terminal import DEFAULT_FILE, File, printable
+from cdc.cli.terminal import DEFAULT_FILE, File, print_lines
 from cdc.config.file import PipelineFile
 from cdc.config.plugins import installed, load_plugin
 from cdc.connector import Connector
@@ -22,12 +22,13 @@ from cdc.runtime.signals import unwind_on_signals
 from cdc.settings import Name, did_you_mean
 from cdc.suggestion import Suggestion
 
-# JOINED: The command that writes a first pipeline file: init.
-
 KIND = "postgres"
+DEFAULT_DIRECTORY = Path(".cdc/dev")
+
+Directory = Annotated[Path, typer.Option("--dir", help="Where the servers keep their data.")]
 
 
-def init(
+def init_command(
     url: Annotated[str, typer.Option(envvar="DATABASE_URL", help="The database to read.", show_default=False)],
     config: File = DEFAULT_FILE,
     name: Annotated[str | None, typer.Option(help="The pipeline's name.", show_default="the database's")] = None,
@@ -43,12 +44,10 @@ def init(
     suggestion = _suggestion(name, {"url": url, "tables": table or ["*.*"], "publication": publication})
     file = draft(KIND, url, suggestion, os.environ)
     _write(config, file.text.encode(), force)
-    for line in [f"Wrote {config}, the pipeline {suggestion.pipeline}.", *suggestion.summary, *file.warnings]:
-        print(printable(line))
+    print_lines([f"Wrote {config}, the pipeline {suggestion.pipeline}.", *suggestion.summary, *file.warnings])
     if suggestion.obstacles:
         print("\nIt cannot run yet:")
-        for line in "\n".join(map(str, suggestion.obstacles)).split("\n"):
-            print(f"  {printable(line)}")
+        print_lines("\n".join(map(str, suggestion.obstacles)).split("\n"), "  ")
     print("\nNext, read the file. Then:")
     for command, purpose in _next_steps(config, suggestion, file):
         print(f"  {command:<34}  # {purpose}")
@@ -96,56 +95,31 @@ def _next_steps(path: Path, suggestion: Suggestion, file: PipelineDraft) -> list
     ]
 
 
-# JOINED: The command that describes the pipeline file: schema.
-
-
-def schema(
+def schema_command(
     markdown: Annotated[bool, typer.Option("--markdown", help="Print a reference of every key instead.")] = False,
 ) -> None:
     """Print the pipeline file's JSON Schema, for an editor. It covers every installed plugin."""
-    from cdc.config.json_schema import (
-        editor_schema,  # no other command needs these
-        reference,
-    )
+    from cdc.config.json_schema import editor_schema, reference  # no other command needs these
 
     print(reference().rstrip() if markdown else json.dumps(editor_schema(), indent=2))
 
 
-# JOINED: The command that shows what Flink is given: sql.
-
-
-def sql(
+def sql_command(
     stream: Annotated[str | None, typer.Argument(help="A stream's name. All, if left out.")] = None,
     config: File = DEFAULT_FILE,
 ) -> None:
     """Print the Flink SQL that the file's streams become."""
     pipeline = load(config)
     if not pipeline.streams or (stream and stream not in pipeline.streams):
-        raise ConfigError(
-            f"{config} has no stream{f' {stream!r}' if stream else 's'}.", did_you_mean(stream or "", pipeline.streams)
-        )
+        problem = f"{config} has no stream {stream!r}." if stream else f"{config} has no streams."
+        raise ConfigError(problem, did_you_mean(stream or "", pipeline.streams))
     print("\n\n".join(pipeline.stream_engine.scripts(stream)))
 
 
-# JOINED: The commands that run local servers: dev up, dev down and demo.
-
-dev = typer.Typer(help="Real Postgres, Kafka, Elasticsearch and Redis on this machine.", no_args_is_help=True)
-
-DEFAULT_DIRECTORY = Path(".cdc/dev")
-
-Directory = Annotated[Path, typer.Option("--dir", help="Where the servers keep their data.")]
+dev_commands = typer.Typer(help="Real Postgres, Kafka, Elasticsearch and Redis on this machine.", no_args_is_help=True)
 
 
-@contextmanager
-def _local_extra() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        remedy = "Install Headrace with its `local` extra: pip install '.[local]' in a clone."
-        raise FatalError(f"Local servers need the package {error.name}.", remedy) from None
-
-
-@dev.command()
+@dev_commands.command()
 def up(
     directory: Directory = DEFAULT_DIRECTORY,
     postgres: Annotated[int, typer.Option(min=14, max=18, help="The major version, for a new folder.")] = 18,
@@ -160,7 +134,7 @@ def up(
     print(f"To use them: set -a; . {shlex.quote(str(stack.env_file))}; set +a")
 
 
-@dev.command()
+@dev_commands.command()
 def down(
     directory: Directory = DEFAULT_DIRECTORY,
     delete: Annotated[bool, typer.Option("--delete", help="Delete their data too.")] = False,
@@ -176,13 +150,22 @@ def down(
     print(f"Stopped {', '.join(running)}." if running else f"No server was running in {directory}.")
 
 
-def demo(
+def demo_command(
     directory: Annotated[
         Path | None, typer.Option("--dir", help="Use the servers of `cdc dev up` there, instead of temporary ones.")
     ] = None,
 ) -> None:
-    """Show dual writes going wrong, and the log putting it right, on real servers."""
+    """Show dual writes going wrong, and change data capture putting it right, on real servers."""
     unwind_on_signals()  # so that its servers are stopped
     with _local_extra():
         from cdc.dev.demo import run_demo
     raise typer.Exit(int(not run_demo(directory)))
+
+
+@contextmanager
+def _local_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        remedy = "Install Headrace with its `local` extra: pip install '.[local]' in a clone."
+        raise FatalError(f"Local servers need the package {error.name}.", remedy) from None

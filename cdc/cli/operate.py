@@ -1,7 +1,8 @@
 """The commands that deploy and repair a pipeline: plan, run, refresh, rebuild, destroy and dlq."""
 
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Annotated
@@ -15,76 +16,60 @@ from cdc.cli.terminal import (
     DEFAULT_FILE,
     File,
     Json,
+    TableName,
     Timeout,
     describe_findings,
     load_own,
     print_json,
+    print_lines,
     printable,
     progress_bar,
 )
 from cdc.errors import ConfigError, FatalError, has_errors
+from cdc.health.figures import counted
 from cdc.health.observer import Observer
-from cdc.health.probes import STALL_SECONDS
+from cdc.health.probes import STALL_SECONDS, instance_health
 from cdc.kafka.checkpoint import Checkpoint
-from cdc.operations import destroy as destroying
-from cdc.operations import dlq as letters
-from cdc.operations import plan as planning
-from cdc.operations import rebuild as rebuilding
+from cdc.operations import dlq, orphans
 from cdc.operations.check import check
-from cdc.operations.child import ChildArguments, processes_of
+from cdc.operations.child import children_of
 from cdc.operations.deployment import Deployment
-from cdc.operations.destroy import require_none_kept
-from cdc.operations.orphans import (
-    Orphans,
-    describe_view,
-    find_orphans,
-    left_alone,
-    out_of_reach,
-    remove_orphans,
-    require_not_outdated,
-)
-from cdc.operations.rebuild import roll_back
+from cdc.operations.destroy import destroy, destroy_one, require_no_unsent_rows
+from cdc.operations.plan import StartPlan, plan
+from cdc.operations.rebuild import rebuild, roll_back
+from cdc.operations.stream_rebuild import rebuild_stream
 from cdc.operations.wait import Deadline, wait_for_reader
 from cdc.pipeline import LoadedPipeline, load
 from cdc.reader.ownership import accept_present_sources
 from cdc.runtime.memory import release_periodically, use_one_heap
 from cdc.runtime.signals import stop_on_signals, unwind_on_signals
-from cdc.runtime.supervisor import Supervisor
+from cdc.runtime.supervisor import supervise
 from cdc.settings import did_you_mean
-from cdc.web.server import DEFAULT_ADDRESS, parse_address, parse_host_name
+from cdc.web import DEFAULT_HOST, DEFAULT_PORT
 
-# JOINED: The command that says what a file would change.
+log = structlog.get_logger()
 
 
-def plan(config: File = DEFAULT_FILE, json: Json = False) -> None:
+def plan_command(config: File = DEFAULT_FILE, json: Json = False) -> None:
     """Say what starting this file would do. Changes nothing."""
     pipeline = load(config)
     if has_errors(findings := check(pipeline, restarting=True)):
         raise FatalError(describe_findings(pipeline, findings))
-    found = planning.plan(pipeline)
+    found = plan(pipeline)
     if json:
-        print_json(msgspec.to_builtins(found))
+        print_json(found)
         return
-    for obstacle in found.obstacles:
-        print(obstacle)
-    if steps := list(_steps(found)):
-        print(f"Starting {config} would:", *(f"  {printable(step)}" for step in steps), sep="\n")
-    else:
-        print(f"Starting {config} would change nothing.")
-    if found.orphans.views or found.orphans.topics:
+    steps = list(_steps(found))
+    print(*found.obstacles, f"Starting {config} would{':' if steps else ' change nothing.'}", sep="\n")
+    print_lines(steps, "  ")
+    if listed := _orphan_lines(found.orphans):
         print("The file no longer names these. `cdc destroy --orphans` removes them:")
-        print(*(f"  {printable(line)}" for line in orphan_lines(found.orphans)), sep="\n")
-    for each in found.orphans.unproven:
-        print(printable(left_alone(*each)))
-    for component in found.orphans.components:
-        print(out_of_reach(component))
+        print_lines(listed, "  ")
+    print_lines(orphans.left_alone(*each) for each in found.orphans.unproven)
+    print_lines(map(orphans.out_of_reach, found.orphans.components))
 
 
-def orphan_lines(orphans: Orphans) -> list[str]:
-    return [*(describe_view(*each) for each in orphans.views), *(f"the topic {topic}" for topic in orphans.topics)]
-
-
-def _steps(found: planning.StartPlan) -> Iterator[str]:
+def _steps(found: StartPlan) -> Iterator[str]:
     yield from (f"publish {table}" for table in found.published)
     yield from (f"drop {table} from the publication" for table in found.dropped)
     yield from (f"discard the older events of {topic}: kafka.history is lower" for topic in found.shortened)
@@ -100,12 +85,11 @@ def _steps(found: planning.StartPlan) -> Iterator[str]:
             yield f"rebuild the {build.kind} {build.name}: {build.reason}"
 
 
-# JOINED: The commands that change things: run, refresh and destroy.
+def _orphan_lines(found: orphans.Orphans) -> list[str]:
+    return [*(orphans.describe_view(*each) for each in found.views), *(f"the topic {name}" for name in found.topics)]
 
-log = structlog.get_logger()
 
-
-def run(
+def run_command(
     config: File = DEFAULT_FILE,
     only: Annotated[list[str] | None, typer.Option(help="Run just this connector, stream or sink. Repeatable.")] = None,
     accept_new_database: Annotated[
@@ -120,7 +104,7 @@ def run(
             metavar="HOST:PORT",
             envvar="CDC_LISTEN",
             help="Serve the status page, probes and metrics there, or `off`.",
-            show_default=f"{DEFAULT_ADDRESS}, or a free port",
+            show_default=f"{DEFAULT_HOST}:{DEFAULT_PORT}, or a free port",
         ),
     ] = None,
     allow_host: Annotated[
@@ -129,53 +113,44 @@ def run(
     stall_after: Annotated[
         int, typer.Option(metavar="SECONDS", min=3, help="A step that lasts longer makes /healthz fail.")
     ] = STALL_SECONDS,
+    started_descriptor: Annotated[int | None, typer.Option(hidden=True)] = None,  # for `cdc.Pipeline.running`
 ) -> None:
     """Set up what is missing, then run each connector, stream and sink until stopped."""
-    serves = listen is None or listen.strip().lower() != "off"
-    address = parse_address(listen) if serves and listen is not None else None
-    host_names = [parse_host_name(name) for name in allow_host or ()]
+    from cdc.web import monitor, server  # no other command needs these
+
+    only, serves = only or [], listen is None or listen.strip().lower() != "off"
+    address = server.parse_address(listen) if serves and listen is not None else None
+    host_names = [server.parse_host_name(name) for name in allow_host or ()]
     use_one_heap()
     pipeline = load(config)
-    _require_known(pipeline, only or [])
-    accepted = accept_present_sources(pipeline, only or ()) if accept_new_database else {}
-    findings = check(pipeline, only or (), restarting=True, accepted=accepted)
-    if has_errors(findings):
+    _require_known(pipeline, only)
+    accepted = accept_present_sources(pipeline, only) if accept_new_database else {}
+    if has_errors(findings := check(pipeline, only, restarting=True, accepted=accepted)):
         raise FatalError(describe_findings(pipeline, findings))
     for finding in findings:
         log.warning(finding.problem, remedy=finding.remedy, where=pipeline.file.locate(finding.at))
-    orders = ChildArguments(str(config), pipeline.file.content, accepted)
-    supervisor = Supervisor(processes_of(pipeline, only or ()), orders, stall_after)
-    deployment = Deployment(pipeline, only or (), rollback)
+    children, deployment = children_of(pipeline, only, accepted), Deployment(pipeline, only, rollback)
     if serves:
-        from cdc.web.monitor import MonitorClient  # no other command needs these
-        from cdc.web.server import HttpRoutes, serve
-
-        serve(
-            address,
-            HttpRoutes(MonitorClient(pipeline, only or ()).look, lambda: supervisor.health(deployment.problem)),
-            host_names,
-        )
+        report = monitor.MonitorClient(pipeline, only).report
+        server.serve(address, report, lambda: instance_health(children, stall_after, deployment.problem), host_names)
     stop = stop_on_signals()
     release_periodically()  # an outage leaves Kafka's former client in a cycle, with its threads
     with deployment.running():
-        if not supervisor.run(stop):
+        if started_descriptor is not None:
+            os.write(started_descriptor, b"\n")
+        if not supervise(children, stop):
             raise typer.Exit(1)
 
 
-def refresh(
-    table: Annotated[str, typer.Argument(help="A table, as a view's `from` names it.")],
-    config: File = DEFAULT_FILE,
-    timeout: Timeout = None,
-) -> None:
+def refresh_command(table: TableName, config: File = DEFAULT_FILE, timeout: Timeout = None) -> None:
     """Read a table again, beside the stream. It goes on if this command is stopped."""
     unwind_on_signals()  # the bar hides the cursor
     pipeline = load_own(config)
     source = pipeline.source(table)
     with Observer(pipeline) as observer, progress_bar(f"Refreshing {table}") as show:
-        checkpoint = observer.checkpoints[source.connector]
+        connector, checkpoint = pipeline.connectors[source.connector], observer.checkpoints[source.connector]
         if not checkpoint.catch_up(stable=True).source(source.topic):
             raise FatalError(f"{table} has not been captured yet.", "`cdc run` reads it, or `cdc check` says why not.")
-        connector = pipeline.connectors[source.connector]
         connector.request_refresh(source.topic)
         if not connector.status().reading:
             log.warning("No reader is running. The refresh begins when `cdc run` does")
@@ -190,12 +165,38 @@ def refresh(
     print(f"Refreshed {table}. `cdc wait` returns once its views have caught up.")
 
 
-def destroy(
+def rebuild_command(
+    view: Annotated[str, typer.Argument(help="A view's name, sink.name, or a stream's name.")],
+    config: File = DEFAULT_FILE,
+    rollback: Annotated[
+        bool, typer.Option("--rollback", help="Catch the previous generation up instead, and switch back to it.")
+    ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Switch even if the new generation rejects rows that readers see now.")
+    ] = False,
+) -> None:
+    """Fill a view or a stream anew, with the file's present settings. If stopped, run it again to resume."""
+    unwind_on_signals()  # the bar hides the cursor
+    pipeline, restart = load_own(config), "Restart any `cdc run` that has other settings for it."
+    if stream := pipeline.streams.get(view):
+        if rollback:
+            raise ConfigError("A stream cannot be rolled back.", "Put its old settings back, and rebuild it again.")
+        with progress_bar(f"Rebuilding {view}") as show:
+            rebuild_stream(pipeline, stream, show, partial(print, flush=True), force)
+        print(restart)
+        return
+    label = (target := pipeline.view(view)).label
+    with progress_bar(f"{'Rolling back' if rollback else 'Rebuilding'} {label}") as show:
+        generation = (roll_back if rollback else rebuild)(pipeline, target, show, force)
+    print(f"Rolled {label} back to" if rollback else f"Rebuilt {label} as", f"{generation.name}.", restart)
+
+
+def destroy_command(
     config: File = DEFAULT_FILE,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     topics: Annotated[bool, typer.Option("--topics", help="Delete the topics too.")] = False,
     views: Annotated[bool, typer.Option("--views", help="Delete the views' indexes and keys too.")] = False,
-    orphans: Annotated[
+    only_orphans: Annotated[
         bool, typer.Option("--orphans", help="Delete only the views and topics that the file no longer names.")
     ] = False,
     only: Annotated[
@@ -210,39 +211,35 @@ def destroy(
 ) -> None:
     """Drop the slot and the publication. Topics and views go only if asked."""
     unwind_on_signals()
-    if orphans and (topics or views):
+    if only_orphans and (topics or views):
         raise ConfigError("Give either --orphans, or --topics and --views.", "Those two remove the orphans as well.")
-    if only and (topics or orphans):
+    if only and (topics or only_orphans):
         raise ConfigError("--only deletes no topic.", "Take that part out of the file afterwards, and use --orphans.")
-    pipeline = load_own(config) if orphans else load(config)
+    pipeline = load_own(config) if only_orphans else load(config)
     _require_known(pipeline, [only] if only else [])
     if not (yes or sys.stdin.isatty()):
         raise ConfigError("There is no terminal to ask on.", "Pass --yes to destroy without being asked.")
-    if orphans:
-        require_not_outdated(pipeline)
-        found = find_orphans(pipeline)
+    if only_orphans:
+        orphans.require_not_outdated(pipeline)
+        found = orphans.find_orphans(pipeline)
         if not discard_unsent:
-            require_none_kept(pipeline, found.topics)
-        question = "\n  ".join([*map(printable, ["These are orphans:", *orphan_lines(found)])]) + "\nDestroy them?"
-        steps = remove_orphans(pipeline, found) if found else iter(())
+            require_no_unsent_rows(pipeline, found.topics)
+        question = "\n  ".join(map(printable, ["These are orphans:", *_orphan_lines(found)])) + "\nDestroy them?"
+        steps = orphans.remove_orphans(pipeline, found) if found else iter(())
     elif only:
         question = f"Destroy the {'views' if only in pipeline.sinks else 'slot and publication'} of {only}?"
-        steps = destroying.destroy_one(pipeline, only, views, discard_unsent)
+        steps = destroy_one(pipeline, only, views, discard_unsent)
     else:
         *others, last = ["slot", "publication", *["topics"] * topics, *["views"] * views]
         question = f"Destroy the {', '.join(others)} and {last} of {pipeline.name}?"
-        steps = destroying.destroy(pipeline, topics, views, accept_new_database, discard_unsent)
-    if not (yes or (orphans and not found)):
+        steps = destroy(pipeline, topics, views, accept_new_database, discard_unsent)
+    if not (yes or (only_orphans and not found)):
         typer.confirm(question, abort=True)
-    done = 0
-    for line in steps:
+    for line in chain([next(steps, "There was nothing to destroy.")], steps):
         print(line, flush=True)
-        done += 1
-    if not done:
-        print("There was nothing to destroy.")
 
 
-def _require_known(pipeline: LoadedPipeline, names: list[str]) -> None:
+def _require_known(pipeline: LoadedPipeline, names: Iterable[str]) -> None:
     components = [*pipeline.connectors, *pipeline.sinks]
     for name in names:
         if name not in components:
@@ -250,84 +247,47 @@ def _require_known(pipeline: LoadedPipeline, names: list[str]) -> None:
             raise ConfigError(problem, did_you_mean(name, components))
 
 
-# JOINED: The command that fills a view or a stream anew.
-
-
-def rebuild(
-    view: Annotated[str, typer.Argument(help="A view's name, sink.name, or a stream's name.")],
-    config: File = DEFAULT_FILE,
-    rollback: Annotated[
-        bool, typer.Option("--rollback", help="Catch the previous generation up instead, and switch back to it.")
-    ] = False,
-    force: Annotated[
-        bool, typer.Option("--force", help="Switch even if the new generation rejects rows that readers see now.")
-    ] = False,
-) -> None:
-    """Fill a view or a stream anew, with the file's present settings. If stopped, run it again to resume."""
-    unwind_on_signals()  # the bar hides the cursor
-    pipeline = load_own(config)
-    if stream := pipeline.streams.get(view):
-        from cdc.operations.stream_rebuild import rebuild_stream  # most pipelines have none
-
-        if rollback:
-            raise ConfigError("A stream cannot be rolled back.", "Put its old settings back, and rebuild it again.")
-        with progress_bar(f"Rebuilding {view}") as show:
-            rebuild_stream(pipeline, stream, show, partial(print, flush=True), force)
-        print("Restart any `cdc run` that has other settings for it.")
-        return
-    plan = pipeline.view(view)
-    with progress_bar(f"{'Rolling back' if rollback else 'Rebuilding'} {plan.label}") as show:
-        generation = (roll_back if rollback else rebuilding.rebuild)(pipeline, plan, show, force)
-    done = f"Rolled {plan.label} back to" if rollback else f"Rebuilt {plan.label} as"
-    print(f"{done} {generation.name}. Restart any `cdc run` that has other settings for it.")
-
-
-# JOINED: The commands on dead letters.
-
-dlq = typer.Typer(help="Dead letters: rows that Kafka or a store refused.", no_args_is_help=True)
+dlq_commands = typer.Typer(help="Dead letters: rows that Kafka or a store refused.", no_args_is_help=True)
 
 Keys = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY]...", help="Only the letters of these ids, or keys as JSON.")
+    list[str] | None, typer.Argument(metavar="[KEY]...", help="Only the dead letters of these ids, or keys as JSON.")
 ]
 Of = Annotated[
     str | None, typer.Option(metavar="PLACE", help="Only those of this view or topic, as listed, or of `outbox`.")
 ]
 Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Only those whose reason holds this text.")]
-All = Annotated[bool, typer.Option("--all", help="Mean every letter, where nothing else chooses any.")]
+All = Annotated[bool, typer.Option("--all", help="Mean every dead letter, where nothing else chooses any.")]
 
 
-@dlq.command("list")
+@dlq_commands.command("list")
 def list_letters(config: File = DEFAULT_FILE, json: Json = False) -> None:
     """Show each dead letter's view, key and reason."""
-    pipeline, count = load_own(config), 0
-    entries = chain(letters.unresolved(pipeline), letters.late(pipeline))
+    pipeline = load_own(config)
+    entries = chain(dlq.unresolved(pipeline), dlq.late(pipeline))  # one at a time: late events have no limit
     if json:
         print('{"dead_letters":[', end="")
-    # One at a time, since a stream can have any number of late events.
-    for count, entry in enumerate(entries, 1):
-        if json:
+        for number, entry in enumerate(entries):
             fields = {**msgspec.to_builtins(entry.letter), "view": entry.view, "late_for": entry.late_for}
-            print("," * (count > 1) + msgspec.json.encode(fields).decode(), end="")
-        else:
-            print(_describe(entry))
-    if json or not count:
-        print("]}" if json else "There are no dead letters.")
+            print("," * bool(number) + msgspec.json.encode(fields).decode(), end="")
+        print("]}")
+    else:
+        print_lines(map(str, chain([next(entries, "There are no dead letters.")], entries)))
 
 
-@dlq.command()
+@dlq_commands.command()
 def show(keys: Keys = None, config: File = DEFAULT_FILE, reason: Reason = None) -> None:
     """Print the row of each outbox message that was not sent, as it was inserted: one line of JSON for each."""
     missing = []
-    for entry, row in letters.kept_rows(load_own(config), letters.DeadLetterFilter(keys or (), reason=reason)):
+    for entry, row in dlq.unsent_rows(load_own(config), dlq.DeadLetterFilter(keys or (), reason=reason)):
         if row is None:
-            missing.append(entry.letter.key)
+            missing.append(printable(entry.letter.key))
         else:
             sys.stdout.buffer.write(row + b"\n")
     if missing:
-        raise FatalError(f"No row is kept for {len(missing)} letter(s). The first is {printable(missing[0])}.")
+        raise FatalError(f"No row is kept for {counted(len(missing), 'dead letter')}. The first is {missing[0]}.")
 
 
-@dlq.command()
+@dlq_commands.command()
 def retry(
     keys: Keys = None,
     config: File = DEFAULT_FILE,
@@ -337,50 +297,41 @@ def retry(
     topic: Annotated[str | None, typer.Option(help="Send the outbox's messages to this topic instead.")] = None,
 ) -> None:
     """Have each dead letter's row applied again, and send the outbox's kept messages."""
-    choice = letters.DeadLetterFilter(keys or (), of, reason)
+    choice = dlq.DeadLetterFilter(keys or (), of, reason)
     if topic is not None:
         _require_chosen(choice, every, "go to that topic")
     pipeline = load_own(config)
-    retried, late = letters.retry(pipeline, choice, topic), next(letters.late(pipeline), None)
-    for entry in retried.unsent:
-        print(f"Not sent: {_describe(entry)}")
-    if retried.sent:
-        print(f"Sent {retried.sent} outbox message(s).")
-    if retried.asked:
-        print(f"Asked for {retried.asked} row(s) to be read again. `cdc wait` tells whether they were taken.")
-    if retried.applied:
-        print(f"Tried {retried.applied} record(s) again. `cdc dlq list` shows any that were refused.")
-    if retried.without_row:
-        print(f"{len(retried.without_row)} letter(s) are of records with no row. `cdc dlq dismiss` ends them.")
+    done, late = dlq.retry(pipeline, choice, topic), next(dlq.late(pipeline), None)
+    print_lines(f"Not sent: {entry}" for entry in done.unsent)
+    if done.sent:
+        print(f"Sent {counted(done.sent, 'outbox message')}.")
+    if done.asked:
+        print(f"Asked for {counted(done.asked, 'row')} to be read again. `cdc wait` tells whether that worked.")
+    if done.applied:
+        print(f"Tried {counted(done.applied, 'record')} again. `cdc dlq list` shows any that were refused.")
+    if done.without_row:
+        print(f"There is no row to retry for {counted(len(done.without_row), 'dead letter')}. Use `cdc dlq dismiss`.")
     if late:
         print(f"Late events are not tried again. Allow more lateness, and run `cdc rebuild {late.late_for}`.")
-    elif retried == letters.RetryOutcome():
+    elif done == dlq.RetryOutcome():
         print(_none(choice))
 
 
-@dlq.command()
+@dlq_commands.command()
 def dismiss(
     keys: Keys = None, config: File = DEFAULT_FILE, of: Of = None, reason: Reason = None, every: All = False
 ) -> None:
-    """End dead letters with nothing delivered. An outbox's message is then gone for good."""
-    choice = letters.DeadLetterFilter(keys or (), of, reason)
+    """Resolve dead letters with nothing delivered. An outbox's message is then gone for good."""
+    choice = dlq.DeadLetterFilter(keys or (), of, reason)
     _require_chosen(choice, every, "are dismissed")
-    dismissed = letters.dismiss(load_own(config), choice)
-    for entry in dismissed:
-        print(f"Dismissed {_describe(entry)}")
-    if not dismissed:
-        print(_none(choice))
+    print_lines([f"Dismissed {entry}" for entry in dlq.dismiss(load_own(config), choice)] or [_none(choice)])
 
 
-def _require_chosen(choice: letters.DeadLetterFilter, every: bool, outcome: str) -> None:
-    """What cannot be undone is never done to every letter by default."""
+def _require_chosen(choice: dlq.DeadLetterFilter, every: bool, outcome: str) -> None:
+    """What cannot be undone is never done to every dead letter by default."""
     if not (every or choice.keys or choice.place or choice.reason):
-        raise ConfigError(f"Say which letters {outcome}.", "Give their keys, --of, --reason or --all.")
+        raise ConfigError(f"Say which dead letters {outcome}.", "Give their keys, --of, --reason or --all.")
 
 
-def _none(choice: letters.DeadLetterFilter) -> str:
-    return "There are no dead letters." if choice == letters.EVERY else "There are no such dead letters."
-
-
-def _describe(entry: letters.DeadLetterEntry) -> str:
-    return printable(f"{entry.place} {entry.letter.key}: {entry.letter.reason}")
+def _none(choice: dlq.DeadLetterFilter) -> str:
+    return "There are no dead letters." if choice == dlq.EVERY else "There are no such dead letters."

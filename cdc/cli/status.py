@@ -20,25 +20,71 @@ from cdc.health.figures import ConnectorStatus, PipelineStatus, TableStatus, Vie
 from cdc.health.status import LAGGING_SECONDS, StatusReport, StatusTracker
 from cdc.pipeline import LoadedPipeline
 
-# JOINED: `cdc status` for people.
+REDRAW_SECONDS = 2
+CHART_WIDTH = 40
+SHOWN_LETTERS = 5
+LEAST_ROWS = 3
+
+_BARS = "▁▂▃▄▅▆▇█"
 
 
-def status_console() -> Console:
+def print_status(status: PipelineStatus) -> None:
+    console = _console()
+    for connector in status.connectors:
+        console.print(_connector_text(connector))
+    if status.views:
+        console.print(_views_table(status.views))
+    for remark in _remarks(status):
+        console.print(remark, soft_wrap=True)
+
+
+def watch_status(pipeline: LoadedPipeline, as_json: bool) -> NoReturn:
+    tracker, console = StatusTracker(pipeline), _console()
+
+    def repeat(show: Callable[[StatusReport], None]) -> NoReturn:
+        while True:
+            show(tracker.report())
+            time.sleep(REDRAW_SECONDS)
+
+    if as_json:
+        repeat(_print_as_json)
+    if not console.is_terminal:
+        repeat(lambda report: console.print(frame(report)))
+    with Live(console=console, auto_refresh=False) as live:
+        repeat(lambda report: live.update(frame(report, console.height), refresh=True))
+
+
+def frame(report: StatusReport, height: int | None = None) -> RenderableType:
+    """Draws one screen. In a window of limited `height`, each list keeps its troubled and its busiest rows."""
+    status, notes = report.status, [*_remarks(report.status), *_delays(report)]
+    letters = [printable(f"{each.place} {each.key}: {each.reason}") for each in report.letters[:SHOWN_LETTERS]]
+    lists = len(status.connectors) + 1
+    fixed = 7 + sum(10 if each.stream else 6 for each in status.connectors) + 5 + len(letters) + 2 * len(notes)
+    rows = None if height is None else max(LEAST_ROWS, (height - fixed) // lists)
+
+    verdict = Text("healthy", "green") if report.healthy else Text("needs attention", "bold red")
+    parts: list[RenderableType] = [Text.assemble((status.pipeline, "bold"), "  ", verdict, time.strftime("  %H:%M:%S"))]
+    parts += [_charts(report), ""]
+    for connector in status.connectors:
+        tables = sorted(
+            connector.tables,
+            key=lambda t: (not t.problem, not t.dead_letters, not t.refresh, -report.write_rates.get(t.topic, 0)),
+        )
+        shown = sorted(tables[:rows], key=lambda table: table.topic)
+        parts += [_connector_text(replace(connector, tables=shown), report.write_rates), *_rest(tables, rows)]
+    views = sorted(status.views, key=lambda v: (not v.problem, not v.dead_letters, v.live, -(v.lag_seconds or 0)))
+    if views:
+        listed = sorted(views[:rows], key=lambda view: view.label)
+        parts += [_views_table(listed, report.apply_rates), *_rest(views, rows)]
+    return Group(*parts, *map(Text, notes), *(Text(each, "yellow", no_wrap=height is not None) for each in letters))
+
+
+def _console() -> Console:
     width = None if sys.stdout.isatty() else 1000  # in a pipe, a folded name would escape grep
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
-def print_status(status: PipelineStatus) -> None:
-    console = status_console()
-    for connector in status.connectors:
-        console.print(connector_text(connector))
-    if status.views:
-        console.print(views_table(status.views))
-    for remark in remarks(status):
-        console.print(remark, soft_wrap=True)
-
-
-def connector_text(connector: ConnectorStatus, rates: Mapping[str, float] | None = None) -> RenderableType:
+def _connector_text(connector: ConnectorStatus, rates: Mapping[str, float] | None = None) -> RenderableType:
     state = "reading" if connector.reading else "see below" if connector.problem else "no reader is running"
     if connector.held_bytes is not None:
         behind, held = filesize.decimal(connector.behind_bytes or 0), filesize.decimal(connector.held_bytes)
@@ -53,17 +99,17 @@ def connector_text(connector: ConnectorStatus, rates: Mapping[str, float] | None
     return Group(*lines, *[tables] * bool(connector.tables))
 
 
-def views_table(views: list[ViewStatus], rates: Mapping[str, float] | None = None) -> Table:
+def _views_table(views: list[ViewStatus], rates: Mapping[str, float] | None = None) -> Table:
     table = _table("view", "generation", "state", "lag", "behind", *["records/s"] * (rates is not None), "dead letters")
     for view in views:
         lag = "" if view.lag is None else f"{view.lag:,}"
-        behind = "" if view.lag_seconds is None else duration_text(view.lag_seconds)
+        behind = "" if view.lag_seconds is None else _duration_text(view.lag_seconds)
         figures = [lag, behind, *_rate(rates, view.label), str(view.dead_letters)]
         table.add_row(view.label, view.generation, _view_state(view), *figures)
     return table
 
 
-def remarks(status: PipelineStatus) -> list[str]:
+def _remarks(status: PipelineStatus) -> list[str]:
     found = []
     for connector in status.connectors:
         found += [connector.problem, *(table.problem for table in connector.tables), *connector.notes]
@@ -72,7 +118,7 @@ def remarks(status: PipelineStatus) -> list[str]:
     return ["\n".join(map(printable, remark.splitlines())) for remark in dict.fromkeys(filter(None, found))]
 
 
-def duration_text(seconds: float) -> str:
+def _duration_text(seconds: float) -> str:
     for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
@@ -119,67 +165,17 @@ def _view_state(view: ViewStatus) -> str:
     return "live" if view.live else "rebuilding" if view.generation else "not set up"
 
 
-# JOINED: `cdc status --watch`: the status page's figures in a terminal.
-
-REDRAW_SECONDS = 2
-CHART_WIDTH = 40
-SHOWN_LETTERS = 5
-LEAST_ROWS = 3
-
-_BARS = "▁▂▃▄▅▆▇█"
+def _print_as_json(report: StatusReport) -> None:
+    rest = {name: getattr(report, name) for name in ("write_rates", "apply_rates", "reader_lags", "standstills")}
+    print_json({"ok": report.healthy, **msgspec.to_builtins(report.status), **rest})
 
 
-def watch_status(pipeline: LoadedPipeline, as_json: bool) -> NoReturn:
-    watch, console = StatusTracker(pipeline), status_console()
-
-    def repeat(show: Callable[[StatusReport], None]) -> NoReturn:
-        while True:
-            show(watch.look())
-            time.sleep(REDRAW_SECONDS)
-
-    if as_json:
-        repeat(_print_as_json)
-    if not console.is_terminal:
-        repeat(lambda look: console.print(frame(look)))
-    with Live(console=console, auto_refresh=False) as live:
-        repeat(lambda look: live.update(frame(look, console.height), refresh=True))
-
-
-def frame(look: StatusReport, height: int | None = None) -> RenderableType:
-    """In a window of limited `height`, each list keeps what needs attention and what is busiest."""
-    status, notes = look.status, [*remarks(look.status), *_delays(look)]
-    letters = [printable(f"{each.place} {each.key}: {each.reason}") for each in look.letters[:SHOWN_LETTERS]]
-    lists = len(status.connectors) + 1
-    fixed = 7 + sum(10 if each.stream else 6 for each in status.connectors) + 5 + len(letters) + 2 * len(notes)
-    rows = None if height is None else max(LEAST_ROWS, (height - fixed) // lists)
-
-    verdict = Text("healthy", "green") if look.healthy else Text("needs attention", "bold red")
-    parts: list[RenderableType] = [Text.assemble((status.pipeline, "bold"), "  ", verdict, time.strftime("  %H:%M:%S"))]
-    parts += [_charts(look), ""]
-    for connector in status.connectors:
-        tables = sorted(
-            connector.tables,
-            key=lambda t: (not t.problem, not t.dead_letters, not t.refresh, -look.write_rates.get(t.topic, 0)),
-        )
-        shown = sorted(tables[:rows], key=lambda table: table.topic)
-        parts += [connector_text(replace(connector, tables=shown), look.write_rates), *_rest(tables, rows)]
-    views = sorted(status.views, key=lambda v: (not v.problem, not v.dead_letters, v.live, -(v.lag_seconds or 0)))
-    if views:
-        parts += [views_table(sorted(views[:rows], key=lambda view: view.label), look.apply_rates), *_rest(views, rows)]
-    return Group(*parts, *map(Text, notes), *(Text(each, "yellow", no_wrap=height is not None) for each in letters))
-
-
-def _print_as_json(look: StatusReport) -> None:
-    rest = {name: getattr(look, name) for name in ("write_rates", "apply_rates", "reader_lags", "standstills")}
-    print_json({"ok": look.healthy, **msgspec.to_builtins(look.status), **rest})
-
-
-def _delays(look: StatusReport) -> Iterator[str]:
-    """Those that no table shows."""
-    for name, seconds in look.reader_lags.items():
+def _delays(report: StatusReport) -> Iterator[str]:
+    """Describes the delays that no table shows."""
+    for name, seconds in report.reader_lags.items():
         if seconds > LAGGING_SECONDS:
-            yield f"The reader of {name} is {duration_text(seconds)} behind."
-    if stuck := [label for label, seconds in look.standstills.items() if seconds > LAGGING_SECONDS]:
+            yield f"The reader of {name} is {_duration_text(seconds)} behind."
+    if stuck := [label for label, seconds in report.standstills.items() if seconds > LAGGING_SECONDS]:
         yield f"The rebuild of {', '.join(stuck)} has not moved for over {LAGGING_SECONDS} s. Check its workers."
 
 
@@ -188,13 +184,13 @@ def _rest(listed: Sequence[object], rows: int | None) -> Iterator[Text]:
         yield Text(f"  and {len(listed) - rows} more, which `cdc status` lists", "dim")
 
 
-def _charts(look: StatusReport) -> Table:
+def _charts(report: StatusReport) -> Table:
     def rate(value: float) -> str:
         return f"{value:,.0f} records/s"
 
-    recent, grid = look.history[-CHART_WIDTH:], Table.grid(padding=(0, 2))
+    recent, grid = report.history[-CHART_WIDTH:], Table.grid(padding=(0, 2))
     for title, values, least, text in (
-        ("worst lag", [each.lag_seconds for each in recent], 1, duration_text),
+        ("worst lag", [each.lag_seconds for each in recent], 1, _duration_text),
         ("into Kafka", [each.write_rate for each in recent], 1, rate),
         ("into views", [each.apply_rate for each in recent], 1, rate),
         ("WAL held", [each.held_bytes for each in recent], 1e6, lambda value: filesize.decimal(int(value))),

@@ -13,26 +13,28 @@ import structlog
 import typer
 from rich.console import Console
 from rich.markup import escape
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskProgressColumn, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskProgressColumn
 
 from cdc.errors import Finding
 from cdc.pipeline import LoadedPipeline, load
 from cdc.reader.ownership import require_own_source
 from cdc.retry import Interval
 
-# JOINED: Options and output that several commands share.
+log = structlog.get_logger()
 
 DEFAULT_FILE = Path("cdc.yaml")
+LINE_SECONDS = 5  # between two lines of progress in the log
+ESTIMATE_SECONDS = 60  # the time left is estimated from this much of the past
 
 File = Annotated[Path, typer.Option("--config", "-c", envvar="CDC_CONFIG", help="The pipeline file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Timeout = Annotated[float | None, typer.Option(min=0, help="Fail after this many seconds.")]
+TableName = Annotated[str, typer.Argument(help="A table, as a view's `from` names it.")]
 
 
 def load_own(config: Path) -> LoadedPipeline:
-    """For a command that reads or changes what the pipeline has in Kafka."""
-    pipeline = load(config)
-    require_own_source(pipeline)
+    """Loads a pipeline, and makes sure that what Kafka holds under its name came from its own database."""
+    require_own_source(pipeline := load(config))
     return pipeline
 
 
@@ -41,58 +43,35 @@ def print_json(value: object) -> None:
 
 
 def printable(line: str) -> str:
-    """For a line that quotes data, which must not steer the terminal."""
+    """Escapes a line that quotes data, which must not steer the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
 
 
+def print_lines(lines: Iterable[str], indent: str = "") -> None:
+    for line in lines:
+        print(indent + printable(line), flush=True)
+
+
 def describe_findings(pipeline: LoadedPipeline, findings: Iterable[Finding]) -> str:
-    return "\n".join(
-        f"{pipeline.file.locate(finding.at)}: {'warning: ' if finding.level == 'warning' else ''}{finding}"
-        for finding in findings
-    )
-
-
-# JOINED: A progress bar on a terminal, and a log line now and then elsewhere.
-
-log = structlog.get_logger()
-
-LINE_SECONDS = 5
-PACE_SECONDS = 60
-
-
-class TimeLeft:
-    """By how fast the rest has shrunk of late, since the whole may be growing too."""
-
-    def __init__(self) -> None:
-        self._samples: deque[tuple[float, int]] = deque()
-
-    def after(self, now: float, rest: int) -> timedelta | None:
-        """None while it is not shrinking."""
-        self._samples.append((now, rest))
-        while now - self._samples[0][0] > PACE_SECONDS:
-            self._samples.popleft()
-        then, was = self._samples[0]
-        if rest and was <= rest:
-            return None
-        return timedelta(seconds=round(rest * (now - then) / (was - rest)) if rest else 0)
+    label = {"error": "", "warning": "warning: "}
+    return "\n".join(f"{pipeline.file.locate(each.at)}: {label[each.level]}{each}" for each in findings)
 
 
 @contextmanager
 def progress_bar(title: str, quiet_seconds: float = 0) -> Iterator[Callable[[int, int], None]]:
     """Gives a function to call with how much is done, and an estimate of the whole, or 0.
 
-    No line is logged in the first `quiet_seconds`.
+    With no terminal it logs a line now and then instead, but none in the first `quiet_seconds`.
     """
     console, quiet_until = Console(stderr=True), time.monotonic() + quiet_seconds
-    line, time_left, estimated = Interval(LINE_SECONDS), TimeLeft(), False
-    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), MofNCompleteColumn()
-    last = TextColumn("{task.fields[left]}")
-    with Progress(*columns, last, console=console, transient=True, disable=not console.is_terminal) as bar:
+    line, samples, estimated = Interval(LINE_SECONDS), deque[tuple[float, int]](), False
+    columns = "{task.description}", BarColumn(), TaskProgressColumn(), MofNCompleteColumn(), "{task.fields[left]}"
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(escape(title), total=None, left="")
 
         def show(done: int, total: int) -> None:
             nonlocal estimated
-            left = time_left.after(time.monotonic(), total - done) if total >= max(done, 1) else None
+            left = _time_left(samples, total - done) if total >= max(done, 1) else None
             bar.update(task, completed=done, total=max(done, total) or None, left=f"{left} left" if left else "")
             if left is not None and not estimated:  # the first estimate is worth a line of its own
                 estimated = True
@@ -101,3 +80,14 @@ def progress_bar(title: str, quiet_seconds: float = 0) -> Iterator[Callable[[int
                 log.info(title, done=done, total=total, time_left="unknown" if left is None else str(left))
 
         yield show
+
+
+def _time_left(samples: deque[tuple[float, int]], rest: int) -> timedelta | None:
+    """Goes by how fast the rest has shrunk lately, since the whole may be growing too. None until it shrinks."""
+    samples.append((now := time.monotonic(), rest))
+    while now - samples[0][0] > ESTIMATE_SECONDS:
+        samples.popleft()
+    then, was = samples[0]
+    if rest and was <= rest:
+        return None
+    return timedelta(seconds=round(rest * (now - then) / (was - rest)) if rest else 0)

@@ -1,4 +1,6 @@
-"""What is known of a pipeline at one moment. `cdc status --json` prints these."""
+"""What is known of a pipeline at one moment. `cdc status --json` prints these structs."""
+
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -6,6 +8,8 @@ from cdc.connector import FailingWrites, Progress, StreamStatus
 
 
 class TableStatus(Struct):
+    """One captured table, document or stream, and its topic."""
+
     name: str
     topic: str
     refresh: Progress | None
@@ -15,6 +19,8 @@ class TableStatus(Struct):
 
 
 class ConnectorStatus(Struct):
+    """One connector or stream, as its source and its checkpoint show it."""
+
     name: str
     reading: bool = False
     behind_bytes: int | None = None
@@ -28,6 +34,8 @@ class ConnectorStatus(Struct):
 
 
 class ViewStatus(Struct):
+    """One view, measured by its newest generation."""
+
     sink: str
     name: str
     topic: str
@@ -37,7 +45,7 @@ class ViewStatus(Struct):
     dead_letters: int = 0
     problem: str | None = None
     note: str | None = None
-    lag_seconds: float | None = None  # for how long the oldest record that it lacks has been in the topic
+    lag_seconds: float | None = None  # the age of the oldest record that it has not applied
     applied: int | None = None  # offsets that it has passed, over all partitions
 
     @property
@@ -46,6 +54,8 @@ class ViewStatus(Struct):
 
 
 class PipelineStatus(Struct):
+    """Every connector and view of a pipeline."""
+
     pipeline: str
     connectors: list[ConnectorStatus]
     views: list[ViewStatus]
@@ -59,7 +69,7 @@ class PipelineStatus(Struct):
 
 
 class DeadLetterSummary(Struct, frozen=True):
-    """A dead letter, as it is shown."""
+    """A dead letter, as the status page lists it."""
 
     place: str  # a view's label, or the topic that the row never reached
     key: str
@@ -70,3 +80,11 @@ class DeadLetterSummary(Struct, frozen=True):
 def progress_text(progress: Progress) -> str:
     total = f" of about {progress.total:,}" if progress.total >= progress.rows > 0 else ""
     return f"{progress.rows:,}{total} rows"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def first_few(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,80 +1,32 @@
-"""Assembles a pipeline's status from its gauges, once or over time."""
+"""Assembles a pipeline's status from its gauges: `status` does so once, and `StatusTracker` over time."""
 
 import time
-from collections import deque
-from collections.abc import Collection, Iterable
+from collections import defaultdict, deque
+from collections.abc import Collection
 from contextlib import ExitStack, closing
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
-from cdc.connector import SourceStatus
 from cdc.errors import CdcError
-from cdc.health.figures import ConnectorStatus, DeadLetterSummary, PipelineStatus, ViewStatus
-from cdc.health.gauges import SHOWN_LETTERS, ConnectorGauge, SinkGauge, unmeasured
-from cdc.health.sampling import GAP_SECONDS, Rate, ReaderLag, Sample, Sampler, SamplingPace, StallTimer
+from cdc.health.figures import ConnectorStatus, DeadLetterSummary, PipelineStatus
+from cdc.health.gauges import SHOWN_LETTERS, ConnectorFigures, ConnectorGauge, SinkGauge, unmeasured
+from cdc.health.sampling import GAP_SECONDS, Rate, Sample, Sampler, StallTimer, reader_lag
 from cdc.kafka.checkpoint import now_ms
 from cdc.pipeline import LoadedPipeline
 from cdc.reader.ownership import require_own_source
-
-# JOINED: A pipeline's state at one moment. A server that is away becomes a problem in the report, not an error.
-
-
-def status(pipeline: LoadedPipeline) -> PipelineStatus:
-    connectors = [_ask_source(pipeline, name) for name in pipeline.connectors]
-    with ExitStack() as stack:
-        logs = {
-            name: stack.enter_context(closing(ConnectorGauge(pipeline.kafka, connector)))
-            for name, connector in pipeline.connectors.items()
-        }
-        sinks = [stack.enter_context(closing(SinkGauge(pipeline, name, logs))) for name in pipeline.sinks]
-        try:
-            require_own_source(pipeline)
-            for connector in connectors:
-                figures = logs[connector.name].read()
-                connector.checkpoint_ms, connector.tables = figures.checkpoint_ms, figures.tables
-                connector.notes = connector.notes + figures.notes
-                connector.problem = connector.problem or figures.problem
-            views = [view for sink in sinks for view in sink.read().views]
-        except CdcError as error:  # held WAL matters most while Kafka is away
-            views = [unmeasured(plan, str(error)) for plan in pipeline.views]
-            for connector in connectors:
-                connector.problem = connector.problem or str(error)
-    return PipelineStatus(pipeline.name, connectors, views)
-
-
-def connector_status(name: str, source: SourceStatus) -> ConnectorStatus:
-    sizes = source.behind_bytes, source.held_bytes
-    return ConnectorStatus(
-        name,
-        source.reading,
-        *sizes,
-        notes=source.notes,
-        problem=source.problem,
-        stream=source.stream,
-        failing_writes=source.failing_writes,
-    )
-
-
-def _ask_source(pipeline: LoadedPipeline, name: str) -> ConnectorStatus:
-    try:
-        return connector_status(name, pipeline.connectors[name].status())
-    except CdcError as error:
-        return ConnectorStatus(name, problem=str(error))
-
-
-# JOINED: A pipeline followed over time, for the metrics, the status page and `cdc status --watch`.
 
 SAMPLE_TIMEOUT_SECONDS = 4
 HISTORY_MS = 15 * 60_000
 HISTORY_STEP_MS = 1500
 LAGGING_SECONDS = 60  # as on the status page
 
-Part = Literal["source", "log", "views"]
+Part = Literal["source", "log", "views"]  # the metrics' label `part`, in which "log" is a connector's topics
 
 
 class Freshness(Struct, frozen=True):
-    """Of one part's figures. If it has a problem, they are missing."""
+    """The age of one part's figures, or the problem because of which they are missing."""
 
     component: str
     part: Part
@@ -83,7 +35,7 @@ class Freshness(Struct, frozen=True):
 
 
 class TrendPoint(Struct, frozen=True):
-    """The whole pipeline in four figures. One that lacks a part of it is None."""
+    """The whole pipeline in four figures, each of which is None unless all its parts were measured."""
 
     ts_ms: int
     lag_seconds: float | None  # of the live view that is furthest behind
@@ -93,16 +45,16 @@ class TrendPoint(Struct, frozen=True):
 
 
 class StatusReport(Struct):
-    """Rates are offsets a second."""
+    """A status with its rates and history, for the metrics, the status page and `cdc status --watch`."""
 
     status: PipelineStatus
     freshness: list[Freshness] = []
-    write_rates: dict[str, float] = {}  # by topic
-    apply_rates: dict[str, float] = {}  # by a view's label
+    write_rates: dict[str, float] = {}  # offsets a second, by topic
+    apply_rates: dict[str, float] = {}  # offsets a second, by a view's label
     reader_lags: dict[str, float] = {}  # seconds, by connector
     letters: list[DeadLetterSummary] = []  # the newest few, newest first
     history: list[TrendPoint] = []
-    standstills: dict[str, float] = {}  # seconds that a rebuild has not moved, by label. Its lag says nothing.
+    standstills: dict[str, float] = {}  # seconds for which a rebuild has not moved, by label. Its lag says nothing.
 
     @property
     def healthy(self) -> bool:
@@ -115,23 +67,126 @@ class StatusReport(Struct):
         return any((each.component, each.part, each.problem) == (component, part, None) for each in self.freshness)
 
 
-class _Count(NamedTuple):
-    name: str
-    at: float
-    offsets: int | None
-    generation: str | None = None  # a new one counts from 0 again
+def status(pipeline: LoadedPipeline) -> PipelineStatus:
+    """An unreachable server becomes a problem in the status, and raises no error."""
+    connectors = []
+    for name, source in pipeline.connectors.items():
+        try:
+            connectors.append(ConnectorStatus(name, **asdict(source.status())))
+        except CdcError as error:
+            connectors.append(ConnectorStatus(name, problem=str(error)))
+    with ExitStack() as stack:
+        gauges = {name: stack.enter_context(closing(ConnectorGauge(pipeline, name))) for name in pipeline.connectors}
+        sinks = [stack.enter_context(closing(SinkGauge(pipeline, name, gauges))) for name in pipeline.sinks]
+        try:
+            require_own_source(pipeline)
+            for connector in connectors:
+                _add_figures(connector, gauges[connector.name].read())
+            views = [view for sink in sinks for view in sink.read().views]
+        except CdcError as error:  # the sources' figures stay, since held WAL matters most while Kafka is down
+            views = [unmeasured(plan, str(error)) for plan in pipeline.views]
+            for connector in connectors:
+                connector.problem = connector.problem or str(error)
+    return PipelineStatus(pipeline.name, connectors, views)
 
 
 def unmeasured_report(pipeline: LoadedPipeline, only: Collection[str], problem: str) -> StatusReport:
-    """With no figure at all."""
-    connectors = [ConnectorStatus(name, problem=problem) for name in pipeline.connectors if not only or name in only]
-    views = [unmeasured(plan, problem) for plan in pipeline.views if not only or plan.sink in only]
-    freshness = [Freshness(name, part, 0, problem) for name, part in _parts(pipeline, only)]
-    return StatusReport(
-        PipelineStatus(pipeline.name, connectors, views),
-        freshness,
-        history=[TrendPoint(now_ms(), None, None, None, None)],
-    )
+    parts = _parts(pipeline, only)
+    connectors = [ConnectorStatus(name, problem=problem) for name, part in parts if part == "source"]
+    views = [unmeasured(plan, problem) for plan in pipeline.views if (plan.sink, "views") in parts]
+    freshness = [Freshness(name, part, 0, problem) for name, part in parts]
+    history = [TrendPoint(now_ms(), None, None, None, None)]
+    return StatusReport(PipelineStatus(pipeline.name, connectors, views), freshness, history=history)
+
+
+class StatusTracker:
+    """Follows a pipeline over time. It touches no server before the first report, and serves one thread at a time."""
+
+    def __init__(self, pipeline: LoadedPipeline, only: Collection[str] = ()) -> None:
+        self._pipeline = pipeline
+        self._connectors = {name: ConnectorGauge(pipeline, name) for name in pipeline.connectors}
+        self._sinks = {n: SinkGauge(pipeline, n, self._connectors) for n in pipeline.sinks if not only or n in only}
+        self._samplers = {key: self._sampler(*key) for key in _parts(pipeline, only)}
+        self._stalls: dict[str, StallTimer] = defaultdict(StallTimer)  # by connector, or by a view's label
+        self._write_rates: dict[str, Rate] = defaultdict(Rate)
+        self._apply_rates: dict[str, Rate] = defaultdict(Rate)
+        self._history: deque[TrendPoint] = deque()
+
+    def report(self, timeout: float = SAMPLE_TIMEOUT_SECONDS) -> StatusReport:
+        for sampler in self._samplers.values():
+            sampler.ask()
+        samples = {key: sampler.answer(timeout) for key, sampler in self._samplers.items()}
+        freshness = [Freshness(*key, time.monotonic() - each.began, each.problem) for key, each in samples.items()]
+        report = StatusReport(PipelineStatus(self._pipeline.name, [], []), freshness)
+        for (name, part), sample in samples.items():
+            if part == "source":
+                self._add_connector(report, name, sample, samples[name, "log"])
+            elif part == "views":
+                self._add_views(report, name, sample)
+        self._forget_uncounted(report.status)
+        report.letters = sorted(report.letters, key=lambda letter: -letter.ts_ms)[:SHOWN_LETTERS]
+        report.history = self._history_up_to(_trend_point(report))
+        return report
+
+    def close(self) -> None:
+        for parts in (self._samplers, self._sinks, self._connectors):
+            for part in parts.values():
+                part.close()
+
+    def _sampler(self, name: str, part: Part) -> Sampler[Any]:
+        if part == "source":
+            return Sampler(f"the source of {name}", self._pipeline.connectors[name].status)
+        if part == "log":
+            return Sampler(f"the topics of {name}", self._connectors[name].read)
+        return Sampler(f"the views of {name}", self._sinks[name].read)
+
+    def _add_connector(self, report: StatusReport, name: str, source: Sample[Any], topics: Sample[Any]) -> None:
+        connector = ConnectorStatus(name, **asdict(source.value)) if source.value else ConnectorStatus(name)
+        connector.problem = connector.problem or source.problem or topics.problem
+        report.status.connectors.append(connector)
+        if figures := topics.value:
+            _add_figures(connector, figures)
+            report.letters += figures.letters
+            if (behind := connector.behind_bytes) is not None:
+                last_batch = figures.checkpoint_ms, figures.delay_seconds
+                report.reader_lags[name] = reader_lag(self._stalls[name], source.began, behind, *last_batch)
+        for table in connector.tables:
+            rate = None if table.written is None else self._write_rates[table.topic].add(topics.began, table.written)
+            if rate is not None:
+                report.write_rates[table.topic] = rate
+
+    def _add_views(self, report: StatusReport, sink: str, sample: Sample[Any]) -> None:
+        plans = (plan for plan in self._pipeline.views if plan.sink == sink)
+        views, letters = sample.value or ([unmeasured(plan, sample.problem) for plan in plans], [])
+        report.status.views += views
+        report.letters += letters
+        for view in views:
+            if view.applied is None:
+                continue
+            if (rate := self._apply_rates[view.label].add(sample.began, view.applied, view.generation)) is not None:
+                report.apply_rates[view.label] = rate
+            if not view.live:
+                position = view.generation, view.applied
+                report.standstills[view.label] = self._stalls[view.label].add(sample.began, position, bool(view.lag))
+
+    def _forget_uncounted(self, status: PipelineStatus) -> None:
+        """Tables come and go, and a rate starts anew after an outage."""
+        written = {table.topic for each in status.connectors for table in each.tables if table.written is not None}
+        for topic in self._write_rates.keys() - written:
+            del self._write_rates[topic]
+        for label in self._apply_rates.keys() - {view.label for view in status.views if view.applied is not None}:
+            del self._apply_rates[label]
+
+    def _history_up_to(self, point: TrendPoint) -> list[TrendPoint]:
+        history = self._history
+        if history and not 0 <= point.ts_ms - history[-1].ts_ms <= GAP_SECONDS * 1000:
+            history.clear()  # nobody was asking, or the clock was set
+        while history and point.ts_ms - history[0].ts_ms > HISTORY_MS:
+            history.popleft()
+        past = list(history)
+        if not history or point.ts_ms - history[-1].ts_ms >= HISTORY_STEP_MS:
+            history.append(point)
+        return [*past, point]
 
 
 def _parts(pipeline: LoadedPipeline, only: Collection[str]) -> list[tuple[str, Part]]:
@@ -142,117 +197,22 @@ def _parts(pipeline: LoadedPipeline, only: Collection[str]) -> list[tuple[str, P
     return [(name, part) for name, part in parts if not only or name in only]
 
 
-class StatusTracker:
-    """Touches no server before the first `look`. One thread at a time looks."""
-
-    def __init__(self, pipeline: LoadedPipeline, only: Collection[str] = (), pace: SamplingPace | None = None) -> None:
-        pace = pace or SamplingPace()
-        self._logs = logs = {name: ConnectorGauge(pipeline.kafka, each) for name, each in pipeline.connectors.items()}
-        self._pipeline = pipeline
-        self._gauges = {name: SinkGauge(pipeline, name, logs) for name in pipeline.sinks if not only or name in only}
-        self._samplers = {(name, part): self._sampler(name, part, pace) for name, part in _parts(pipeline, only)}
-        self._reader_lags = {name: ReaderLag() for name in pipeline.connectors if not only or name in only}
-        self._standstills = {plan.label: StallTimer() for plan in pipeline.views}
-        self._write_rates: dict[str, Rate] = {}
-        self._apply_rates: dict[str, Rate] = {}
-        self._history: deque[TrendPoint] = deque()
-
-    def look(self, patience: float = SAMPLE_TIMEOUT_SECONDS) -> StatusReport:
-        for sampler in self._samplers.values():
-            sampler.ask()
-        return self._assemble({key: sampler.answer(patience) for key, sampler in self._samplers.items()})
-
-    def close(self) -> None:
-        for parts in (self._samplers, self._gauges, self._logs):
-            for part in parts.values():
-                part.close()
-
-    def _sampler(self, name: str, part: Part, pace: SamplingPace) -> Sampler[Any]:
-        if part == "source":
-            return Sampler(f"the source of {name}", self._pipeline.connectors[name].status, pace)
-        if part == "log":
-            return Sampler(f"the topics of {name}", self._logs[name].read, pace)
-        return Sampler(f"the views of {name}", self._gauges[name].read, pace)
-
-    def _assemble(self, samples: dict[tuple[str, Part], Sample[Any]]) -> StatusReport:
-        look, now = StatusReport(PipelineStatus(self._pipeline.name, [], [])), time.monotonic()
-        look.freshness = [Freshness(*key, now - each.began, each.problem) for key, each in samples.items()]
-        written: list[_Count] = []
-        applied: list[_Count] = []
-        for name in self._reader_lags:
-            connector = self._add_connector(look, name, samples[name, "source"], samples[name, "log"])
-            written += [_Count(table.topic, samples[name, "log"].began, table.written) for table in connector.tables]
-        for name in self._gauges:
-            views = self._add_views(look, name, samples[name, "views"])
-            began = samples[name, "views"].began
-            applied += [_Count(view.label, began, view.applied, view.generation) for view in views]
-        look.write_rates, look.apply_rates = _rates(self._write_rates, written), _rates(self._apply_rates, applied)
-        look.letters = sorted(look.letters, key=lambda letter: -letter.ts_ms)[:SHOWN_LETTERS]
-        look.history = self._with_moment(_moment(look))
-        return look
-
-    def _add_connector(self, look: StatusReport, name: str, source: Sample[Any], log: Sample[Any]) -> ConnectorStatus:
-        connector = connector_status(name, source.value) if source.value else ConnectorStatus(name)
-        connector.problem = connector.problem or source.problem or log.problem
-        if figures := log.value:
-            connector.checkpoint_ms, connector.tables = figures.checkpoint_ms, figures.tables
-            connector.notes = connector.notes + figures.notes
-            connector.problem = connector.problem or figures.problem
-            look.letters += figures.letters
-            if connector.behind_bytes is not None:
-                look.reader_lags[name] = self._reader_lags[name].note(
-                    source.began, connector.behind_bytes, figures.checkpoint_ms, figures.delay_seconds
-                )
-        look.status.connectors.append(connector)
-        return connector
-
-    def _add_views(self, look: StatusReport, sink: str, sample: Sample[Any]) -> list[ViewStatus]:
-        plans = (plan for plan in self._pipeline.views if plan.sink == sink)
-        views, letters = sample.value or ([unmeasured(plan, sample.problem) for plan in plans], [])
-        look.status.views += views
-        look.letters += letters
-        for view in views:
-            if view.lag is not None and not view.live:
-                place = view.generation, view.applied
-                look.standstills[view.label] = self._standstills[view.label].note(sample.began, place, view.lag > 0)
-        return views
-
-    def _with_moment(self, moment: TrendPoint) -> list[TrendPoint]:
-        history = self._history
-        if history and not 0 <= moment.ts_ms - history[-1].ts_ms <= GAP_SECONDS * 1000:
-            history.clear()  # nobody was looking, or the clock was set
-        while history and moment.ts_ms - history[0].ts_ms > HISTORY_MS:
-            history.popleft()
-        past = list(history)
-        if not history or moment.ts_ms - history[-1].ts_ms >= HISTORY_STEP_MS:
-            history.append(moment)
-        return [*past, moment]
+def _add_figures(connector: ConnectorStatus, figures: ConnectorFigures) -> None:
+    connector.checkpoint_ms, connector.tables = figures.checkpoint_ms, figures.tables
+    connector.notes = connector.notes + figures.notes
+    connector.problem = connector.problem or figures.problem
 
 
-def _rates(kept: dict[str, Rate], counts: Iterable[_Count]) -> dict[str, float]:
-    """Forgets those that have no count now, as tables come and go."""
-    known, rates = dict(kept), {}
-    kept.clear()
-    for name, at, offsets, generation in counts:
-        if offsets is not None:
-            kept[name] = known.get(name) or Rate()
-            if (rate := kept[name].note(at, offsets, generation)) is not None:
-                rates[name] = rate
-    return rates
+def _trend_point(report: StatusReport) -> TrendPoint:
+    def total(part: Part, figures: Collection[float]) -> float | None:
+        is_complete = not any(each.problem for each in report.freshness if each.part == part)
+        return sum(figures) if figures and is_complete else None
 
-
-def _moment(look: StatusReport) -> TrendPoint:
-    connectors, views = look.status.connectors, look.status.views
-    lags = [view.lag_seconds for view in views if view.live or (view.problem and not view.generation)]
-    held = [each.held_bytes for each in connectors if each.held_bytes is not None]
+    lags = [view.lag_seconds for view in report.status.views if view.live or (view.problem and not view.generation)]
     return TrendPoint(
         now_ms(),
         max(lag or 0 for lag in lags) if lags and None not in lags else None,
-        sum(look.write_rates.values()) if look.write_rates and _all_known(look, "log") else None,
-        sum(look.apply_rates.values()) if look.apply_rates and _all_known(look, "views") else None,
-        sum(held) if held and _all_known(look, "source") else None,
+        total("log", report.write_rates.values()),
+        total("views", report.apply_rates.values()),
+        total("source", [each.held_bytes for each in report.status.connectors if each.held_bytes is not None]),
     )
-
-
-def _all_known(look: StatusReport, part: Part) -> bool:
-    return not any(each.problem for each in look.freshness if each.part == part)

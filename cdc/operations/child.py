@@ -19,68 +19,55 @@ from cdc.runtime.heartbeats import LoopHeartbeat, send_heartbeats
 from cdc.runtime.logs import configure_logging
 from cdc.runtime.memory import release_periodically, use_one_heap
 from cdc.runtime.signals import stop_on_signals
+from cdc.runtime.supervisor import EXIT_FATAL, ChildArguments, ChildProcess
 from cdc.worker.loop import run_sink
-
-# JOINED: A supervised process: `python -m cdc.operations.child NAME`, with its orders on standard input.
-
-EXIT_FATAL = 3
-STREAMS = "_streams"  # the name of their process, which no component can have
-
-Loops = dict[str, list[str]]  # of one process, by connector, stream or sink
 
 log = structlog.get_logger()
 
+_STREAMS = "_streams"  # the name of their process, which no component can have
 
-class ChildArguments(msgspec.Struct, frozen=True):
+
+class _ChildWork(msgspec.Struct, frozen=True):
     """The file as the supervisor read it, so that an edit never takes effect through a crash."""
 
     filename: str
     content: bytes
-    accepted: dict[str, AcceptedDatabase]  # by connector
-    loops: list[str] = []
-    heartbeat_descriptor: int | None = None
+    accepted: Mapping[str, AcceptedDatabase]  # by connector
 
 
-def processes_of(pipeline: LoadedPipeline, only: Collection[str]) -> dict[str, Loops]:
-    """A connector or stream is one loop, and a sink has one for each view."""
-    processes: dict[str, Loops] = {}
+def children_of(
+    pipeline: LoadedPipeline, only: Collection[str], accepted: Mapping[str, AcceptedDatabase]
+) -> list[ChildProcess]:
+    """A connector or stream is one loop, and a sink has one loop for each view."""
+    processes: dict[str, dict[str, list[str]]] = {}
     for name in (*pipeline.connectors, *pipeline.sinks):
         if not only or name in only:
             views = [plan.label for plan in pipeline.views if plan.sink == name]
-            process = processes.setdefault(STREAMS if name in pipeline.streams else name, {})
-            process[name] = [name] if name in pipeline.connectors else views
-    return processes
-
-
-def _die_with_supervisor() -> None:
-    # The pipe closes however the supervisor ends. Dying at once is safe: it is a crash like any other.
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
+            components = processes.setdefault(_STREAMS if name in pipeline.streams else name, {})
+            components[name] = [name] if name in pipeline.connectors else views
+    work = _ChildWork(pipeline.file.filename, pipeline.file.content, accepted)
+    return [ChildProcess(__name__, name, work, components) for name, components in processes.items()]
 
 
 def main(name: str) -> int:
     use_one_heap()
     stop = stop_on_signals()
     configure_logging(component=name)
-    line = sys.stdin.buffer.readline()
-    if not line.endswith(b"\n"):
+    if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
         return 1
-    orders = msgspec.json.decode(line, type=ChildArguments)
+    arguments = msgspec.json.decode(line, type=ChildArguments[_ChildWork])
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
     try:
-        pipeline = LoadedPipeline(PipelineFile(orders.filename, orders.content, os.environ))
+        pipeline = LoadedPipeline(PipelineFile(arguments.work.filename, arguments.work.content, os.environ))
         release_periodically()
-        pulses = {loop: LoopHeartbeat(loop) for loop in orders.loops}
-        if orders.heartbeat_descriptor is not None:
-            send_heartbeats(orders.heartbeat_descriptor, pulses.values())
-        if name == STREAMS:
-            # JOINED: an import of this module  # no other process loads anything of Flink
-
-            return 0 if run_streams(pipeline, stop, pulses) else EXIT_FATAL
-        if name in pipeline.connectors:
-            run_reader(pipeline.kafka, pipeline.connectors[name], stop, orders.accepted.get(name), pulses[name])
+        heartbeats = {loop: LoopHeartbeat(loop) for loop in arguments.loops}
+        send_heartbeats(arguments.heartbeat_descriptor, heartbeats.values())
+        if name == _STREAMS:
+            return 0 if run_streams(pipeline, stop, heartbeats) else EXIT_FATAL
+        if connector := pipeline.connectors.get(name):
+            run_reader(pipeline.kafka, connector, stop, arguments.work.accepted.get(name), heartbeats[name])
         else:
-            run_sink(pipeline, name, stop, pulses)
+            run_sink(pipeline, name, stop, heartbeats)
     except CdcError as error:
         log.error(error.problem, remedy=error.remedy)
         return EXIT_FATAL
@@ -90,32 +77,35 @@ def main(name: str) -> int:
     return 0
 
 
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
-
-
-# JOINED: The streams' process: one thread a stream, and one JVM for them all.
-
-
-def run_streams(pipeline: LoadedPipeline, stop: threading.Event, pulses: Mapping[str, LoopHeartbeat]) -> bool:
-    """Runs those that `pulses` names. False if one met an error that needs a person, which stops them all."""
+def run_streams(pipeline: LoadedPipeline, stop: threading.Event, heartbeats: Mapping[str, LoopHeartbeat]) -> bool:
+    """Runs each stream of `heartbeats` in a thread. Returns False if one met a fatal error, which stops them all."""
 
     def run_stream(name: str) -> bool:
         structlog.contextvars.bind_contextvars(component=name)
-        backoff, pulse = Backoff(), pulses[name]
+        backoff, heartbeat = Backoff(), heartbeats[name]
         while not stop.is_set():
             try:
-                run_reader(pipeline.kafka, pipeline.streams[name], stop, heartbeat=pulse)
+                run_reader(pipeline.kafka, pipeline.streams[name], stop, None, heartbeat)
             except CdcError as error:
                 log.error(error.problem, remedy=error.remedy)
                 stop.set()
                 return False
-            except Exception:  # to restart the process would be to restart every other stream's job
+            except Exception:  # restarting the process would restart every other stream's job
                 log.exception("Crashed", action="retrying from the checkpoint")
-                pulse.failed("retrying", TransientError("The stream crashed.", "The log has the traceback."))
+                heartbeat.failed("retrying", TransientError("The stream crashed.", "The log has the traceback."))
                 stop.wait(backoff.after_failure())
-        pulse.enter("turning")  # or it would seem to be closing still, and win a stream that hangs more time
+        heartbeat.enter("running")  # while it seems to be closing, the supervisor waits longer for one that hangs
         return True
 
-    with pipeline.stream_engine.running(len(pulses)), ThreadPoolExecutor(len(pulses)) as threads:
-        return all(threads.map(run_stream, pulses))
+    with pipeline.stream_engine.running(len(heartbeats)), ThreadPoolExecutor(len(heartbeats)) as threads:
+        return all(threads.map(run_stream, heartbeats))
+
+
+def _die_with_supervisor() -> None:
+    # The pipe closes however the supervisor ends. Dying at once is safe: it is a crash like any other.
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

@@ -9,47 +9,18 @@ import structlog
 from msgspec.structs import replace
 
 from cdc.errors import CdcError, FatalError, TransientError
+from cdc.health.figures import first_few
 from cdc.kafka.definitions import Definition, DefinitionTopic, InstanceMembership, running_definitions
 from cdc.pipeline import LoadedPipeline
 
 log = structlog.get_logger()
 
-LOOK_SECONDS = 1
+POLL_SECONDS = 1
 RESTART_SECONDS = 20  # for which an earlier instance waits, in case the later one is only restarting
 
 
-def needs_rollback(pipeline: LoadedPipeline, definitions: DefinitionTopic) -> FatalError | None:
-    """Settings that a connector has never been started with are an edit made on purpose, whatever they show."""
-    current, columns = definitions.current(), []
-    for name, connector in pipeline.connectors.items():
-        part = connector.definition or ""
-        if current and part != current.parts.get(name) and definitions.knows(name, part):
-            columns += connector.reveals(current.hidden.get(name, []))
-    if not columns:
-        return None
-    return FatalError(
-        f"This file has earlier settings. They would bring back {_some(columns)}, which the current ones hide.",
-        "Deploy the current file. To show those values again, run `cdc run --rollback`.",
-    )
-
-
-def running_later_than(pipeline: LoadedPipeline, definitions: DefinitionTopic, own: Definition) -> list[Definition]:
-    running = map(definitions.get, running_definitions(pipeline.kafka, pipeline.name))
-    return [each for each in running if each and each.is_later_than(own)]
-
-
-def carried(own: Definition, current: Definition | None, others: Collection[str]) -> dict[str, str]:
-    """What stays in force of the connectors and sinks that only other instances run."""
-    if current is None:
-        return {}
-    former = {**current.parts, **current.carried}
-    return {
-        part: was for part, was in former.items() if part.partition(".")[0] in others and was != own.parts.get(part)
-    }
-
-
 class Deployment:
-    """One `cdc run`. Its reader and workers look at the current definition themselves, and step back from there."""
+    """Keeps one `cdc run` registered, and makes its file current when due. Until then, its loops stand by."""
 
     def __init__(self, pipeline: LoadedPipeline, only: Collection[str] = (), rollback: bool = False) -> None:
         self.problem: str | None = None  # why this instance could not take over
@@ -59,17 +30,17 @@ class Deployment:
         self._definitions = DefinitionTopic(pipeline.kafka, pipeline.name)
         self._starting = True
         self._waits_until = 0.0
-        self._told = ""
+        self._logged = ""
 
     def running(self) -> AbstractContextManager[None]:
         """Entering it raises `FatalError` if the file may not start."""
-        return _counted_as_running(self._pipeline, self._pipeline.definition, self._look)
+        return _counted_as_running(self._pipeline, self._pipeline.definition, self._poll)
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         definitions, file = self._definitions.read(), self._pipeline.definition
         current, known = definitions.current(), definitions.get(file.id)
         own = replace(file, number=known.number if known else definitions.next_number())
-        own = replace(own, carried=carried(own, current, self._others))
+        own = replace(own, carried=_carried(own, current, self._others))
         if current and own.id != current.id:
             self._take_over_if_due(own, current)
         else:
@@ -82,17 +53,17 @@ class Deployment:
             if is_due and self._starting:
                 raise refusal
             self.problem = str(refusal)
-            self._tell("error", refusal.problem, refusal.remedy)
+            self._log_once("error", refusal.problem, refusal.remedy)
         elif is_due:
             self._take_over(own, current)
             log.info("This file is now the pipeline's definition", number=own.number, instead_of=current.number)
             if dropped := sorted(current.parts.keys() - own.parts.keys()):
                 remedy = "`cdc plan` lists what is left of them, and `cdc destroy --orphans` removes it."
-                log.warning(f"The file no longer has {_some(dropped)}.", remedy=remedy)
+                log.warning(f"The file no longer has {first_few(dropped)}.", remedy=remedy)
         else:
             self.problem = None
             problem = f"This file is definition {own.number}, and {current.number} is current. What differs stands by."
-            self._tell("warning", problem, "Deploy the later file, or stop its instances to go back to this one.")
+            self._log_once("warning", problem, "Deploy the later file, or stop its instances to go back to this one.")
 
     def _later_ones_are_gone(self, own: Definition, current: Definition) -> bool:
         # After a `cdc rebuild` with a later file, that file has yet to be deployed.
@@ -106,17 +77,17 @@ class Deployment:
             self._definitions.make_current(own)
         self._waits_until = time.monotonic() + RESTART_SECONDS
         self._rollback = False  # it holds once, or this instance could undo a later exclusion
-        self.problem, self._told = None, ""
+        self.problem, self._logged = None, ""
 
-    def _tell(self, level: str, problem: str, remedy: str) -> None:
-        if problem != self._told:
+    def _log_once(self, level: str, problem: str, remedy: str) -> None:
+        if problem != self._logged:
             getattr(log, level)(problem, remedy=remedy)
-        self._told = problem
+        self._logged = problem
 
 
 @contextmanager
 def deployed_parts(pipeline: LoadedPipeline, parts: Collection[str]) -> Iterator[None]:
-    """For `cdc rebuild`: these parts of the file become current, so that no instance undoes its work."""
+    """Makes these parts of the file current for `cdc rebuild`, so that no instance undoes its work."""
     definitions, own = DefinitionTopic(pipeline.kafka, pipeline.name).read(), pipeline.definition
     current = definitions.current()
     wanted = replace(current, parts={**current.parts, **{part: own.parts[part] for part in parts}}) if current else own
@@ -127,20 +98,51 @@ def deployed_parts(pipeline: LoadedPipeline, parts: Collection[str]) -> Iterator
         yield
 
 
+def needs_rollback(pipeline: LoadedPipeline, definitions: DefinitionTopic) -> FatalError | None:
+    """Refuses earlier settings that reveal a hidden column. Settings that never ran are an edit made on purpose."""
+    current, columns = definitions.current(), []
+    for name, connector in pipeline.connectors.items():
+        part = connector.definition or ""
+        if current and part != current.parts.get(name) and definitions.knows(name, part):
+            columns += connector.reveals(current.hidden.get(name, []))
+    if not columns:
+        return None
+    return FatalError(
+        f"This file has earlier settings. They would bring back {first_few(columns)}, which the current ones hide.",
+        "Deploy the current file. To show those values again, run `cdc run --rollback`.",
+    )
+
+
+def running_later_than(pipeline: LoadedPipeline, definitions: DefinitionTopic, own: Definition) -> list[Definition]:
+    running = map(definitions.get, running_definitions(pipeline.kafka, pipeline.name))
+    return [each for each in running if each and each.is_later_than(own)]
+
+
+def _carried(own: Definition, current: Definition | None, others: Collection[str]) -> dict[str, str]:
+    """Gives the parts that stay in force because only other instances run their connectors and sinks."""
+    if current is None:
+        return {}
+    former = {**current.parts, **current.carried}
+    return {
+        part: was for part, was in former.items() if part.partition(".")[0] in others and was != own.parts.get(part)
+    }
+
+
 @contextmanager
-def _counted_as_running(pipeline: LoadedPipeline, definition: Definition, look: Callable[[], None]) -> Iterator[None]:
+def _counted_as_running(pipeline: LoadedPipeline, definition: Definition, poll: Callable[[], None]) -> Iterator[None]:
+    """Joins the consumer group of the instances with this definition, and calls `poll` in the background."""
     stop = threading.Event()
 
     def step() -> None:
         membership.poll()
-        look()
+        poll()
 
     def keep_stepping() -> None:
-        while not stop.wait(LOOK_SECONDS):
+        while not stop.wait(POLL_SECONDS):
             try:
                 step()
             except TransientError:
-                continue  # the reader and the workers report that Kafka is away
+                continue  # the reader and the workers report that Kafka is unreachable
             except CdcError as error:
                 log.error(error.problem, remedy=error.remedy)
                 stop.wait(RESTART_SECONDS)
@@ -155,7 +157,3 @@ def _counted_as_running(pipeline: LoadedPipeline, definition: Definition, look: 
         finally:
             stop.set()
             thread.join()
-
-
-def _some(names: list[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

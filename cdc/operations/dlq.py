@@ -1,4 +1,4 @@
-"""Lists the dead letters that stand, has their rows sent again, and dismisses them."""
+"""Lists unresolved dead letters, has their rows sent again, and dismisses them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ from functools import partial
 import msgspec
 
 from cdc.errors import CdcError, ConfigError
-from cdc.health.observer import Observer
+from cdc.health.observer import Observer, read_dead_letters
 from cdc.kafka import topics
 from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic, UnsentRowReader, outbox_topic
 from cdc.kafka.records import read_spans
@@ -26,6 +26,8 @@ READER_SECONDS = 60  # for which a retry waits for a reader that is behind
 
 @dataclass(frozen=True)
 class DeadLetterEntry:
+    """A dead letter, and the part of the pipeline that it belongs to."""
+
     letter: DeadLetter
     connector: str | None  # whose row it is, unless someone else writes its topic
     sink: str | None  # None if the row never reached its topic
@@ -42,29 +44,36 @@ class DeadLetterEntry:
 
     @property
     def holds_no_row(self) -> bool:
-        """It is about a record that is no change of a row, which no later event need ever replace."""
+        """Whether its record was no change of a row, so that no later event need ever resolve it."""
         return self.sink is not None and self.letter.version is None
 
     @property
     def spellings(self) -> set[str]:
-        """Of its key: the JSON, and the id within it."""
+        """The ways to name its key on the command line: as JSON, and as the id within that."""
         spellings = {self.letter.key}
         with suppress(ValueError, msgspec.DecodeError, RecursionError):
             spellings.add(":".join(text_of(each, "text") or "null" for each in decode_row(self.letter.key).values()))
         return spellings
 
+    def __str__(self) -> str:
+        return f"{self.place} {self.letter.key}: {self.letter.reason}"
+
+
+_Entries = list[DeadLetterEntry]
+
 
 @dataclass(frozen=True)
 class DeadLetterFilter:
-    """Which letters a command means. Each part that is given narrows it."""
+    """Which dead letters a command means. Each part that is given narrows it."""
 
     keys: Sequence[str] = ()
     place: str | None = None
     reason: str | None = None  # some text of it
 
-    def among(self, entries: Iterable[DeadLetterEntry]) -> list[DeadLetterEntry]:
-        """Raises `ConfigError` for a key that no letter has."""
-        chosen = [each for each in entries if self._is_in_place(each) and (self.reason or "") in each.letter.reason]
+    def among(self, entries: Iterable[DeadLetterEntry]) -> _Entries:
+        """Raises `ConfigError` for a key that no dead letter has."""
+        placed = (each for each in entries if self.place in (None, each.place, each.of_outbox and OUTBOX))
+        chosen = [each for each in placed if (self.reason or "") in each.letter.reason]
         if not self.keys:
             return chosen
         wanted = set(self.keys)
@@ -73,30 +82,29 @@ class DeadLetterFilter:
             raise ConfigError(f"No such dead letter has the key {min(unknown)}.", "`cdc dlq list` shows the keys.")
         return chosen
 
-    def _is_in_place(self, entry: DeadLetterEntry) -> bool:
-        return self.place in (None, entry.place) or (self.place == OUTBOX and entry.of_outbox)
-
 
 EVERY = DeadLetterFilter()
 
 
 @dataclass(frozen=True)
 class RetryOutcome:
+    """What `cdc dlq retry` did."""
+
     asked: int = 0  # rows that a reader will read again
-    applied: int = 0  # records of other people's topics that were given to their views again
+    applied: int = 0  # records of foreign topics that were given to their views again
     sent: int = 0  # messages of outboxes
-    unsent: list[DeadLetterEntry] = field(default_factory=list)  # the outboxes' letters that still stand
-    without_row: list[DeadLetterEntry] = field(default_factory=list)  # those that only `dismiss` can end
+    unsent: _Entries = field(default_factory=list)  # the outboxes' dead letters that remain
+    without_row: _Entries = field(default_factory=list)  # those that only `dismiss` can resolve
 
 
-def unresolved(pipeline: LoadedPipeline) -> list[DeadLetterEntry]:
-    """Oldest first, without those of tables, views and generations that are gone. An outbox's always count."""
+def unresolved(pipeline: LoadedPipeline) -> _Entries:
+    """Lists them oldest first. Those of tables, views and generations that are gone count only for an outbox."""
     with Observer(pipeline) as observer:
         return _unresolved(observer)
 
 
 def late(pipeline: LoadedPipeline) -> Iterator[DeadLetterEntry]:
-    """The events that streams have listed as late. They hold nothing up, and no retry can help them."""
+    """Yields the events that streams have listed as late. They hold nothing up, and no retry can help them."""
     for name, stream in pipeline.streams.items():
         if (listed := stream.late_topic()) and (topic := topics.find(pipeline.kafka, listed)):
             end = topics.end_offsets(pipeline.kafka, topic, stable=True)[0]
@@ -105,8 +113,8 @@ def late(pipeline: LoadedPipeline) -> Iterator[DeadLetterEntry]:
                 yield from (DeadLetterEntry(letter, name, None, name) for letter in letters)
 
 
-def kept_rows(pipeline: LoadedPipeline, choice: DeadLetterFilter) -> Iterator[tuple[DeadLetterEntry, bytes | None]]:
-    """Each chosen letter of an outbox, with its row as it was inserted."""
+def unsent_rows(pipeline: LoadedPipeline, choice: DeadLetterFilter) -> Iterator[tuple[DeadLetterEntry, bytes | None]]:
+    """Yields each chosen dead letter of an outbox, with its row as it was inserted."""
     for name, entries in _by_outbox(choice.among(each for each in unresolved(pipeline) if each.of_outbox)).items():
         keys = [entry.letter.key.encode() for entry in entries]
         with UnsentRowReader(pipeline.kafka, outbox_topic(pipeline.internal_topics(name)), keys) as rows:
@@ -115,7 +123,7 @@ def kept_rows(pipeline: LoadedPipeline, choice: DeadLetterFilter) -> Iterator[tu
 
 
 def retry(pipeline: LoadedPipeline, choice: DeadLetterFilter = EVERY, topic: str | None = None) -> RetryOutcome:
-    """A letter ends only once its row is delivered. With a `topic`, only outboxes' messages are tried, and go there."""
+    """Only delivery resolves a dead letter. With a `topic`, only outboxes' messages are tried, and they go there."""
     with Observer(pipeline) as observer:
         entries = choice.among(each for each in _unresolved(observer) if each.of_outbox or topic is None)
         rows = [entry for entry in entries if not entry.of_outbox]
@@ -127,8 +135,8 @@ def retry(pipeline: LoadedPipeline, choice: DeadLetterFilter = EVERY, topic: str
     return RetryOutcome(len(asked), sum(entry.connector is None for entry in rest), sent, unsent, without_row)
 
 
-def dismiss(pipeline: LoadedPipeline, choice: DeadLetterFilter = EVERY) -> list[DeadLetterEntry]:
-    """Ends letters with nothing delivered. An outbox's message is then gone for good."""
+def dismiss(pipeline: LoadedPipeline, choice: DeadLetterFilter = EVERY) -> _Entries:
+    """Resolves dead letters with nothing delivered. An outbox's message is then gone for good."""
     with Observer(pipeline) as observer:
         entries = choice.among(_unresolved(observer))
         if choice.keys and len(places := sorted({entry.place for entry in entries})) > 1:
@@ -142,7 +150,7 @@ def dismiss(pipeline: LoadedPipeline, choice: DeadLetterFilter = EVERY) -> list[
     return entries
 
 
-def _by_outbox(entries: Iterable[DeadLetterEntry]) -> dict[str, list[DeadLetterEntry]]:
+def _by_outbox(entries: Iterable[DeadLetterEntry]) -> dict[str, _Entries]:
     found = defaultdict(list)
     for entry in entries:
         if entry.of_outbox and entry.connector:
@@ -150,17 +158,13 @@ def _by_outbox(entries: Iterable[DeadLetterEntry]) -> dict[str, list[DeadLetterE
     return found
 
 
-def _resend(
-    pipeline: LoadedPipeline, entries: Iterable[DeadLetterEntry], topic: str | None
-) -> tuple[int, list[DeadLetterEntry]]:
+def _resend(pipeline: LoadedPipeline, entries: _Entries, topic: str | None) -> tuple[int, _Entries]:
     total, unsent = 0, []
     for name, messages in _by_outbox(entries).items():
-        letters = [entry.letter for entry in messages]
+        letters, names = [entry.letter for entry in messages], pipeline.internal_topics(name)
         if outbox := pipeline.connectors[name].outbox():
             catches_up = partial(_reader_catches_up, pipeline, name)
-            sent, left = resend_messages(
-                pipeline.kafka, pipeline.internal_topics(name), outbox, letters, topic, catches_up
-            )
+            sent, left = resend_messages(pipeline.kafka, names, outbox, letters, topic, catches_up)
         else:
             reason = f"The connector {name} no longer has an `outbox`. Put it back to send this."
             sent, left = 0, [msgspec.structs.replace(letter, reason=reason) for letter in letters]
@@ -170,7 +174,7 @@ def _resend(
 
 
 def _reader_catches_up(pipeline: LoadedPipeline, connector: str) -> bool:
-    """Waits until it has passed all that is committed, if it runs."""
+    """If a reader runs, waits until it has passed all that is committed."""
     with suppress(CdcError), Observer(pipeline) as observer:
         if pipeline.connectors[connector].status().reading:
             wait_for_reader(observer, connector, Deadline(READER_SECONDS), lambda _: None)
@@ -178,7 +182,7 @@ def _reader_catches_up(pipeline: LoadedPipeline, connector: str) -> bool:
     return False
 
 
-def _request_refreshes(observer: Observer, entries: list[DeadLetterEntry]) -> None:
+def _request_refreshes(observer: Observer, entries: _Entries) -> None:
     # The keys of records that hold no row go apart, so that one of an absurd size cannot spoil the others' request.
     keys: dict[tuple[str, str, bool], set[bytes]] = defaultdict(set)
     for entry in entries:
@@ -193,8 +197,8 @@ def _request_refreshes(observer: Observer, entries: list[DeadLetterEntry]) -> No
         observer.pipeline.connectors[connector].request_refresh(topic, sorted(listed))
 
 
-def _apply_again(observer: Observer, entries: list[DeadLetterEntry]) -> list[DeadLetterEntry]:
-    """The rows of topics that someone else writes. Returns those whose record is gone."""
+def _apply_again(observer: Observer, entries: _Entries) -> _Entries:
+    """Retries the records of foreign topics, and returns the entries whose record is gone."""
     gone: set[DeadLetter] = set()
     for plan, context in observer.contexts.items():
         of_view = (each for each in entries if each.view == plan.label)
@@ -206,23 +210,17 @@ def _apply_again(observer: Observer, entries: list[DeadLetterEntry]) -> list[Dea
     return [entry for entry in entries if entry.letter in gone]
 
 
-def _unresolved(observer: Observer) -> list[DeadLetterEntry]:
-    entries = []
+def _unresolved(observer: Observer) -> _Entries:
+    pipeline, entries = observer.pipeline, []
     for name, checkpoint in observer.checkpoints.items():
-        captured = checkpoint.catch_up(stable=True).sources()
-        outbox = outbox_topic(observer.pipeline.internal_topics(name))
-        entries += [
-            DeadLetterEntry(letter, name, None, of_outbox=letter.topic == outbox)
-            for letter in observer.dead_letters(name, settled=True)
-            if letter.topic in captured or letter.topic == outbox
-        ]
-    by_sink = {sink: observer.dead_letters(sink) for sink in observer.pipeline.sinks}
+        captured, outbox = checkpoint.catch_up(stable=True).sources(), outbox_topic(pipeline.internal_topics(name))
+        for letter in read_dead_letters(pipeline, name, stable=True):
+            if letter.topic in captured or letter.topic == outbox:
+                entries.append(DeadLetterEntry(letter, name, None, of_outbox=letter.topic == outbox))
+    by_sink = {sink: read_dead_letters(pipeline, sink) for sink in pipeline.sinks}
     for plan, view in observer.views.items():
         if letters := [letter for letter in by_sink[plan.sink] if letter.view == plan.name]:
             existing = {generation.id for generation in view.generations()}
-            entries += [
-                DeadLetterEntry(each, plan.source.connector, plan.sink)
-                for each in letters
-                if each.generation in existing
-            ]
+            current = (letter for letter in letters if letter.generation in existing)
+            entries += [DeadLetterEntry(letter, plan.source.connector, plan.sink) for letter in current]
     return sorted(entries, key=lambda entry: entry.letter.ts_ms)

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from cdc.connector import PlannedSnapshot, SourcePlan
-from cdc.health.observer import Observer
+from cdc.health.observer import Observer, saved_states
 from cdc.kafka import topic_config, topics
 from cdc.kafka.definitions import DefinitionTopic
 from cdc.operations.deployment import needs_rollback, running_later_than
@@ -25,6 +25,8 @@ class PlannedBuild(Struct, frozen=True):
 
 
 class StartPlan(Struct, frozen=True):
+    """All that `cdc plan` prints."""
+
     obstacles: list[str]  # why this file would not take over at once
     published: list[str]
     dropped: list[str]
@@ -42,7 +44,7 @@ def plan(pipeline: LoadedPipeline) -> StartPlan:
         shortened = _shortened(observer)
         streams = list(_stream_builds(observer))
         replaced = {pipeline.streams[build.name].topic for build in streams}
-        views = [build for each in pipeline.views if (build := _view_build(observer, each, schemas, replaced))]
+        views = list(_view_builds(observer, schemas, replaced))
     return StartPlan(
         list(_obstacles(pipeline)),
         [table for source in sources for table in source.published],
@@ -64,12 +66,10 @@ def _obstacles(pipeline: LoadedPipeline) -> Iterator[str]:
 
 
 def _source_plan(observer: Observer, name: str) -> SourcePlan:
-    checkpoint = observer.checkpoints[name].catch_up(stable=True)
-    records = checkpoint.sources()
+    records = observer.checkpoints[name].catch_up(stable=True).sources()
     found = topics.describe(observer.pipeline.kafka, records)
     kept = {topic for topic, record in records.items() if topic in found and found[topic].id == record.topic.id}
-    saved = {topic: bytes(record.state) for topic, record in records.items()}
-    return observer.pipeline.connectors[name].plan(saved, saved.keys() - kept)
+    return observer.pipeline.connectors[name].plan(saved_states(records), records.keys() - kept)
 
 
 def _shortened(observer: Observer) -> list[str]:
@@ -95,13 +95,14 @@ def _stream_builds(observer: Observer) -> Iterator[PlannedBuild]:
             yield PlannedBuild(name, "stream", f"it reads {inputs[0]}" if inputs else "its settings have changed")
 
 
-def _view_build(
-    observer: Observer, plan: ViewPlan, schemas: Mapping[str, Schema], replaced: set[str]
-) -> PlannedBuild | None:
-    if not observer.views[plan].generations():
-        return PlannedBuild(plan.label, "view", None)
-    reason = "its stream is rebuilt" if plan.source.topic in replaced else _why_rebuilt(observer, plan, schemas)
-    return PlannedBuild(plan.label, "view", reason) if reason else None
+def _view_builds(observer: Observer, schemas: Mapping[str, Schema], replaced: set[str]) -> Iterator[PlannedBuild]:
+    for plan, view in observer.views.items():
+        if not view.generations():
+            yield PlannedBuild(plan.label, "view", None)
+        elif plan.source.topic in replaced:
+            yield PlannedBuild(plan.label, "view", "its stream is rebuilt")
+        elif reason := _why_rebuilt(observer, plan, schemas):
+            yield PlannedBuild(plan.label, "view", reason)
 
 
 def _why_rebuilt(observer: Observer, plan: ViewPlan, schemas: Mapping[str, Schema]) -> str | None:
@@ -109,11 +110,11 @@ def _why_rebuilt(observer: Observer, plan: ViewPlan, schemas: Mapping[str, Schem
     if is_edited(generations := context.view.generations(), plan):
         return "its settings or its transform's code have changed"
     observer.read_checkpoint(plan)
-    supply = observer.supply(plan, topic, generations) if topic else None
-    if supply is None or not (candidates := fillable(generations, supply.origin)):
+    feed = observer.feed(plan, topic, generations)
+    if feed is None or not (candidates := fillable(generations, feed.origin)):
         return "what it was filled from is gone, or it was restored from a backup"
-    schema, newest = schemas.get(plan.source.topic, supply.schema), min(candidates, key=lambda each: each.live)
-    if schema.key_kinds != supply.schema.key_kinds:
+    schema, newest = schemas.get(plan.source.topic, feed.schema), min(candidates, key=lambda each: each.live)
+    if schema.key_kinds != feed.schema.key_kinds:
         return "its rows have another key"
     if context.checkpoint.catch_up().missed_deletes(newest.id):
         return "it has missed deletes"

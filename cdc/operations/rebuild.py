@@ -1,13 +1,14 @@
-"""Fills a new generation of a view, or catches its previous one up, and switches to it."""
+"""Fills a new generation of a view from its topic, or catches its previous one up, and switches to it."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 
 import structlog
 
 from cdc.errors import FatalError, TransientError
-from cdc.health.observer import Observer, no_topic_problem
+from cdc.health.figures import counted
+from cdc.health.observer import Observer, no_topic_problem, read_dead_letters
 from cdc.kafka import topics
 from cdc.kafka.groups import lag
 from cdc.kafka.topics import Topic
@@ -22,78 +23,63 @@ from cdc.worker.generations import fillable, is_as_configured, is_reopened, requ
 from cdc.worker.loop import ViewWorker
 from cdc.worker.switch import SwitchRefused
 
-# JOINED: Fills a new generation of a view from its topic, and switches to it. Nothing here asks the source.
-
 log = structlog.get_logger()
 
-LOOK_SECONDS = 0.5
+POLL_SECONDS = 0.5
 TAKEOVER_SECONDS = 60
 
 ShowProgress = Callable[[int, int], None]  # is given the offsets done, and their total
 
+_REBUILD_INSTEAD = "With the settings that you want in the file, run `cdc rebuild {}`."
+
 
 class _RebuildMissedDeletes(FatalError):
-    pass
+    """Compaction removed tombstones before the new generation had read them."""
 
 
 def rebuild(pipeline: LoadedPipeline, plan: ViewPlan, show: ShowProgress, force: bool = False) -> Generation:
-    """Returns the new generation once it is live.
-
-    Its worker is one more copy, which shares the work with any that run. All progress is in the store and in
-    Kafka, so a rebuild that was killed is resumed.
-    """
+    """Returns the new generation once it is live. Its progress is in the store and Kafka, so a killed one resumes."""
     with Observer(pipeline) as observer:
-        view = observer.views[plan]
-        _, supply = require_supply(observer, plan, view.generations())
-        require_compatible(view, supply.schema, plan, "cannot be built")
+        view, guard = observer.views[plan], observer.contexts[plan].transform_guard
+        _, feed = _require_feed(observer, plan, view.generations())
+        require_compatible(view, feed.schema, plan, "cannot be built")
         with deployed_parts(pipeline, [plan.label]):
             known = view.generations()
-            begun = [each for each in fillable(known, supply.origin) if not (each.live or is_reopened(each, known))]
-            guard = observer.contexts[plan].transform_guard
-            if begun and not (view.needs_rebuild(begun[0], supply.schema) or guard.refusal(begun[0], supply.schema)):
+            begun = [each for each in fillable(known, feed.origin) if not (each.live or is_reopened(each, known))]
+            if begun and not (view.needs_rebuild(begun[0], feed.schema) or guard.refusal(begun[0], feed.schema)):
                 try:
                     return fill(observer, plan, show, force)
                 except (_RebuildMissedDeletes, SwitchRefused) as error:  # whose cause may be gone
                     log.warning("The rebuild that was under way starts again", because=error.problem, view=plan.label)
                     known = view.generations()
-            view.create(supply.origin, supply.schema, known)
+            view.create(feed.origin, feed.schema, known)
             return fill(observer, plan, show, force)
 
 
-def require_supply(
-    observer: Observer, plan: ViewPlan, generations: Sequence[Generation]
-) -> tuple[Topic, FeedDescription]:
-    _await_own_reader(observer, plan)
-    topic, record = observer.topic(plan), observer.read_checkpoint(plan)
-    supply = observer.supply(plan, topic, generations) if topic else None
-    if plan.source.foreign:
-        if not (topic and supply):
-            problem = f"The topic {topic.name} has no row to build {plan.label} from." if topic else None
-            raise FatalError(problem or no_topic_problem(plan), "Check the spelling, or start its writer.")
-    elif not (topic and supply and record and record.topic.id == topic.id):
-        raise FatalError(
-            f"The reader has yet to fill the topic {plan.source.topic}, "
-            f"so there is nothing to rebuild {plan.label} from.",
-            "`cdc run` fills it, or `cdc check` says why not.",
-        )
-    elif problem := observer.source_problem(record, topic):
-        raise FatalError(problem)
-    return topic, supply
-
-
-def _await_own_reader(observer: Observer, plan: ViewPlan) -> None:
-    """Or the topic would hold the rows that another file asked for."""
-
-    def attempt() -> None:
-        if plan.source.connector and (problem := observer.awaits_own_reader(plan.source.connector)):
-            raise Pending(problem.problem)
-
-    Deadline(TAKEOVER_SECONDS).until(attempt)
+def roll_back(pipeline: LoadedPipeline, plan: ViewPlan, show: ShowProgress, force: bool = False) -> Generation:
+    """Returns the previous generation once it is live again. A rollback that was killed resumes."""
+    with Observer(pipeline) as observer:
+        view = observer.views[plan]
+        known = view.generations()
+        reopened = next((each for each in known if is_reopened(each, known)), None)
+        if (previous := reopened or view.previous()) is None:
+            why = "Only a search index keeps one, for kafka.history after a rebuild."
+            raise FatalError(
+                f"The view {plan.label} has no previous generation. {why}", _REBUILD_INSTEAD.format(plan.label)
+            )
+        _require_usable(observer, plan, previous)
+        with deployed_parts(pipeline, [plan.label]):
+            if reopened is None:
+                view.reopen(previous)
+            generation = fill(observer, plan, show, force)
+    if generation.id != previous.id:
+        raise FatalError(f"Someone else made {generation.name} live meanwhile.", "`cdc status` shows the view's state.")
+    return generation
 
 
 def fill(observer: Observer, plan: ViewPlan, show: ShowProgress, force: bool = False) -> Generation:
-    """Works on the view until the generation that is being filled is live."""
-    never, backoff, look = threading.Event(), Backoff(), Interval(LOOK_SECONDS)
+    """Runs one more worker, beside any that run already, until the generation that is being filled is live."""
+    never, backoff, poll = threading.Event(), Backoff(), Interval(POLL_SECONDS)
     goals: dict[Topic, dict[int, int]] = {}
     with closing(ViewWorker(observer.pipeline, plan, force=force)) as worker:
         while True:
@@ -101,12 +87,12 @@ def fill(observer: Observer, plan: ViewPlan, show: ShowProgress, force: bool = F
                 worker.step(never)
                 if worker.refusal:
                     raise worker.refusal
-                if look.due():
+                if poll.due():
                     if generation := _finished(observer, plan, goals, show):
                         return generation
-                    look.restart()
+                    poll.restart()
             except TransientError as error:
-                log.warning(error.problem, remedy=error.remedy or None, action="retrying")
+                log.warning(error.problem, remedy=error.remedy, action="retrying")
                 never.wait(backoff.after_failure())
 
 
@@ -116,67 +102,55 @@ def _finished(
     observer.read_checkpoint(plan)
     if observer.contexts[plan].age() != "current":
         raise FatalError(f"A later file has other settings for {plan.label} now, so this rebuild ends.")
-    if (standing := observer.standing(plan)) is None:
+    if (progress := observer.progress(plan)) is None:
         return None
-    if standing.missed_deletes:
+    if progress.missed_deletes:
         remedy = f"Raise the topic's delete.retention.ms, then run `cdc rebuild {plan.label}`."
         raise _RebuildMissedDeletes(missed_deletes_problem(plan), remedy)
-    ends = topics.end_offsets(observer.pipeline.kafka, standing.topic)
-    show(sum(standing.positions.values()), sum(ends.values()))
+    generation, ends = progress.generation, topics.end_offsets(observer.pipeline.kafka, progress.topic)
+    show(sum(progress.positions.values()), sum(ends.values()))
     # A view's first generation is live while it is still empty.
-    if lag(standing.positions, goals.setdefault(standing.topic, ends)) or not standing.generation.live:
+    if lag(progress.positions, goals.setdefault(progress.topic, ends)) or not generation.live:
         return None
-    observer.views[plan].make_readable(standing.generation)
-    _warn_of_refused_rows(observer, plan, standing.generation)
-    return standing.generation
-
-
-def _warn_of_refused_rows(observer: Observer, plan: ViewPlan, generation: Generation) -> None:
-    """They hold up no switch, and another copy's worker may have been the one to log them."""
-    letters = [each for each in observer.dead_letters(plan.sink) if each.generation == generation.id]
-    if letters:
-        problem = f"{generation.name} is live without {len(letters)} change(s), which were dead-lettered."
+    observer.views[plan].make_readable(generation)
+    # Dead letters hold up no switch, and another instance's worker may have been the one to log them.
+    if refused := sum(each.generation == generation.id for each in read_dead_letters(observer.pipeline, plan.sink)):
+        problem = f"{generation.name} is live without {counted(refused, 'dead-lettered change')}."
         remedy = "`cdc dlq list` shows them. If the view's settings are the cause, correct them or roll back."
         log.warning(problem, remedy=remedy, view=plan.label)
-
-
-# JOINED: Catches a view's previous generation up, and switches back to it.
-
-
-def roll_back(pipeline: LoadedPipeline, plan: ViewPlan, show: ShowProgress, force: bool = False) -> Generation:
-    """Returns that generation once it is live. A rollback that was killed is resumed."""
-    with Observer(pipeline) as observer:
-        view = observer.views[plan]
-        known = view.generations()
-        reopened = next((each for each in known if is_reopened(each, known)), None)
-        if (previous := reopened or view.previous()) is None:
-            raise FatalError(
-                f"The view {plan.label} has no previous generation. "
-                "Only a search index keeps one, for kafka.history after a rebuild.",
-                _rebuild_instead(plan),
-            )
-        _require_usable(observer, plan, previous)
-        with deployed_parts(pipeline, [plan.label]):
-            if reopened is None:
-                view.reopen(previous)
-            generation = fill(observer, plan, show, force)
-    if generation.id != previous.id:
-        raise FatalError(f"Someone else made {generation.name} live meanwhile.", "`cdc status` shows where it stands.")
     return generation
+
+
+def _require_feed(observer: Observer, plan: ViewPlan, generations: list[Generation]) -> tuple[Topic, FeedDescription]:
+    def require_own_reader() -> None:  # or the topic would hold the rows that another file asked for
+        if plan.source.connector and (problem := observer.awaits_own_reader(plan.source.connector)):
+            raise Pending(problem.problem)
+
+    Deadline(TAKEOVER_SECONDS).until(require_own_reader)
+    topic, record = observer.topic(plan), observer.read_checkpoint(plan)
+    feed, name = observer.feed(plan, topic, generations), plan.source.topic
+    if plan.source.foreign:
+        if not (topic and feed):
+            problem = f"The topic {name} has no row to build {plan.label} from." if topic else no_topic_problem(plan)
+            raise FatalError(problem, "Check the spelling, or start its writer.")
+    elif not (topic and feed and record and record.topic.id == topic.id):
+        problem = f"The reader has yet to fill the topic {name}, so there is nothing to rebuild {plan.label} from."
+        raise FatalError(problem, "`cdc run` fills it, or `cdc check` says why not.")
+    elif stopped := observer.source_problem(record, topic):
+        raise FatalError(stopped)
+    return topic, feed
 
 
 def _require_usable(observer: Observer, plan: ViewPlan, previous: Generation) -> None:
     context, refusal = observer.contexts[plan], f"Cannot roll {plan.label} back to {previous.name}"
     if not is_as_configured(previous, plan):
-        raise FatalError(
-            f"{refusal}: it was built from other settings than the pipeline file now has.",
-            f"Put back those that it was built from (it read {previous.origin.topic}), and run this again.",
-        )
-    topic, supply = require_supply(observer, plan, [previous])
-    require_compatible(context.view, supply.schema, plan, "cannot be rolled back")
+        remedy = f"Put back those that it was built from (it read {previous.origin.topic}), and run this again."
+        raise FatalError(f"{refusal}: it was built from other settings than the pipeline file now has.", remedy)
+    topic, feed = _require_feed(observer, plan, [previous])
+    require_compatible(context.view, feed.schema, plan, "cannot be rolled back")
     if previous.origin.topic_id != topic.id:
         reason = f"it was filled from an earlier topic of the name {topic.name}, which is gone"
-    elif previous.origin != supply.origin:
+    elif previous.origin != feed.origin:
         reason = "the rows' key has changed since it was filled"
     elif previous.restored:
         reason = "it was restored from a backup, so its position in the topic is unknown"
@@ -187,8 +161,4 @@ def _require_usable(observer: Observer, plan: ViewPlan, previous: Generation) ->
         reason = f"it has been away for longer than {topic.name} keeps its deletes, so it may hold rows that are gone"
     else:
         return
-    raise FatalError(f"{refusal}: {reason}.", _rebuild_instead(plan))
-
-
-def _rebuild_instead(plan: ViewPlan) -> str:
-    return f"With the settings that you want in the file, run `cdc rebuild {plan.label}`."
+    raise FatalError(f"{refusal}: {reason}.", _REBUILD_INSTEAD.format(plan.label))

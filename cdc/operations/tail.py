@@ -34,7 +34,7 @@ def tail(kafka: Kafka, name: str, from_beginning: bool) -> Iterator[Record]:
 
 
 def as_json(record: Record) -> str:
-    """The event itself, with its key and place in front."""
+    """Puts the key, partition and offset in front of the event's own fields."""
     place = {"partition": record.partition, "offset": record.offset}
     try:
         fields = {"key": msgspec.json.decode(record.key, type=Raw), **place, **decode_row(record.value or b"")}

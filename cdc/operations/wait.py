@@ -1,15 +1,18 @@
-"""Waits until all that was committed before the call can be read in every view."""
+"""Waits until all that was committed before the call can be read in every view.
+
+A barrier goes through each source to its reader. Once the checkpoint shows it, every view must reach its topic's end.
+"""
 
 import secrets
 import time
 from collections.abc import Callable
 
 from cdc.errors import FatalError, TransientError
-from cdc.health.figures import progress_text
-from cdc.health.observer import Observer, no_topic_problem, with_rebuild_remedy
+from cdc.health.figures import counted, first_few, progress_text
+from cdc.health.observer import Observer, no_topic_problem, pending_edit, read_dead_letters
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import Checkpoint
-from cdc.kafka.dead_letters import DeadLetter, outbox_topic
+from cdc.kafka.dead_letters import outbox_topic
 from cdc.kafka.groups import lag
 from cdc.kafka.topics import Topic
 from cdc.pipeline import LoadedPipeline, ViewPlan
@@ -17,7 +20,7 @@ from cdc.reader.loop import other_reader_problem
 from cdc.reader.ownership import OtherSourceError, require_own_checkpoint
 from cdc.retry import Interval
 from cdc.sink import Generation
-from cdc.worker.generations import edit_problem, is_edited
+from cdc.worker.generations import is_edited
 from cdc.worker.switch import switch_refusal
 
 POLL_SECONDS = 0.05
@@ -27,11 +30,11 @@ NAMED_REFRESHES = 3
 
 
 class Pending(Exception):
-    """What is still being waited for."""
+    """Says what is still being waited for."""
 
 
 class Deadline:
-    """`tell` is given the obstacle every few seconds, and never in a short wait."""
+    """Polls until a time-out. In a long wait, it gives the obstacle to `tell` every few seconds."""
 
     def __init__(self, timeout: float | None, tell: Callable[[str], None] = lambda _: None) -> None:
         self._timeout = timeout
@@ -41,14 +44,14 @@ class Deadline:
         self._telling.restart()
 
     def until(self, attempt: Callable[[], None]) -> None:
-        """Repeat an attempt until it raises neither `Pending` nor `TransientError`."""
+        """Repeats an attempt until it raises neither `Pending` nor `TransientError`."""
         while True:
             try:
                 return attempt()
             except (Pending, TransientError) as obstacle:
                 waited = time.monotonic() - self._started
                 if self._timeout is not None and waited >= self._timeout:
-                    remedy = "Is `cdc run` running? `cdc status` shows where things stand."
+                    remedy = "Is `cdc run` running? `cdc status` shows the state of each part."
                     raise FatalError(f"Gave up after {self._timeout:g} s. {obstacle}", remedy) from None
                 if self._telling.due():
                     self._tell(str(obstacle))
@@ -62,40 +65,33 @@ def wait(
     tell: Callable[[str], None] = lambda _: None,
 ) -> None:
     """Raises `FatalError` at the time-out, and where waiting cannot help. `watch` may raise, to end it sooner."""
-    deadline = Deadline(timeout, tell)
     with Observer(pipeline) as observer:
-        waiting = _PipelineWait(observer)
-
-        def attempt() -> None:
-            watch()
-            waiting.attempt()
-
-        deadline.until(attempt)
+        Deadline(timeout, tell).until(_PipelineWait(observer, watch).attempt)
 
 
-def wait_for_reader(
-    observer: Observer, connector: str, deadline: Deadline, watch: Callable[[Checkpoint], None]
-) -> None:
-    """The first half of a wait: until the log holds it all. `watch` sees the checkpoint as it moves."""
-    barrier = _ReaderBarrier(observer, connector)
+def wait_for_reader(observer: Observer, name: str, deadline: Deadline, watch: Callable[[Checkpoint], None]) -> None:
+    """Waits only until the connector's topics hold it all. `watch` sees the checkpoint as it moves."""
+    barrier = _ReaderBarrier(observer, name)
 
     def attempt() -> None:
         try:
             barrier.require_passed()
         finally:
-            watch(observer.checkpoints[connector])
+            watch(observer.checkpoints[name])
 
     deadline.until(attempt)
 
 
 class _ReaderBarrier:
+    """A token that is written to a source, and that its reader copies to the checkpoint once it has caught up."""
+
     def __init__(self, observer: Observer, connector: str) -> None:
         self._connector = observer.pipeline.connectors[connector]
         self._checkpoint = observer.checkpoints[connector]
         self._token = secrets.token_hex(12)
         self._resend, self._made_at = Interval(RESEND_SECONDS), time.monotonic()
         self._reader: str | None = None
-        self._is_own = False
+        self._is_own_source = False
 
     def require_passed(self) -> None:
         if self._has_passed():
@@ -103,7 +99,8 @@ class _ReaderBarrier:
         head = self._checkpoint.catch_up(stable=True).head()
         if self._has_passed():
             return
-        if time.monotonic() - self._made_at >= RESEND_SECONDS:  # one that passes has proved that already
+        # A barrier that passes quickly proves by itself that the checkpoint is of this source.
+        if not self._is_own_source and time.monotonic() - self._made_at >= RESEND_SECONDS:
             self._require_own_source()
         reader = head.reader_id if head else None
         if self._resend.due() or reader != self._reader:  # it is lost if there is no slot, or if the reader restarts
@@ -117,39 +114,41 @@ class _ReaderBarrier:
         raise Pending(f"The reader of {self._connector.name} {_doing(self._checkpoint)}.")
 
     def _has_passed(self) -> bool:
-        """Only a reader with this file's settings can vouch for its topics."""
+        """Only a reader with this file's settings counts."""
         return (self._token, self._connector.definition) in self._checkpoint.barriers.items()
 
     def _require_own_source(self) -> None:
         try:
-            if not self._is_own:
-                require_own_checkpoint(self._connector, self._checkpoint)
-                self._is_own = self._checkpoint.head() is not None
+            require_own_checkpoint(self._connector, self._checkpoint)
         except OtherSourceError as error:
             if error.in_use:
                 raise
             raise Pending(str(error)) from None  # a reader may be about to accept this database
+        self._is_own_source = self._checkpoint.head() is not None
 
 
 def _doing(checkpoint: Checkpoint) -> str:
-    """What keeps a reader from a barrier, as far as its checkpoint shows."""
+    """Says what keeps a reader from a barrier, as far as its checkpoint shows."""
     refreshes = [(record.name, record.refresh) for record in checkpoint.sources().values() if record.refresh]
     if not refreshes:
         return "has not caught up" if checkpoint.head() else "has not started"
     refreshes.sort(key=lambda each: -each[1].rows)  # those under way first
     names = [f"{name} ({progress_text(progress)})" if progress.rows else name for name, progress in refreshes]
-    others = f" and {len(names) - NAMED_REFRESHES} more" if len(names) > NAMED_REFRESHES else ""
-    return f"is refreshing {', '.join(names[:NAMED_REFRESHES])}{others}"
+    return f"is refreshing {first_few(names, NAMED_REFRESHES)}"
 
 
 class _PipelineWait:
-    def __init__(self, observer: Observer) -> None:
+    """How far one wait has come. It starts over when a topic is lost or a stream is to be rebuilt."""
+
+    def __init__(self, observer: Observer, watch: Callable[[], None]) -> None:
         self._observer = observer
         self._pipeline = observer.pipeline
+        self._watch = watch
         self._ends: dict[str, tuple[Topic, dict[int, int]]] | None
         self._start()
 
     def attempt(self) -> None:
+        self._watch()
         for barrier in self._barriers:
             barrier.require_passed()
         if self._ends is None:
@@ -165,12 +164,12 @@ class _PipelineWait:
         self._reached: dict[ViewPlan, Generation | None] = {}
 
     def _take_ends(self) -> dict[str, tuple[Topic, dict[int, int]]]:
-        kafka = self._pipeline.kafka
-        records = {t: r for checkpoint in self._observer.checkpoints.values() for t, r in checkpoint.sources().items()}
+        kafka, checkpoints = self._pipeline.kafka, self._observer.checkpoints
+        records = {topic: record for each in checkpoints.values() for topic, record in each.sources().items()}
         read = {plan.source.topic for plan in self._pipeline.views}
         found = topics.describe(kafka, read | records.keys())
         for stream in self._pipeline.streams.values():
-            built, head = records.get(stream.topic), self._observer.checkpoints[stream.name].head()
+            built, head = records.get(stream.topic), checkpoints[stream.name].head()
             if built and head and stream.awaits_rebuild(bytes(built.state), bytes(head.position)):
                 self._start()
                 raise Pending(f"The stream {stream.name} is yet to be rebuilt by a `cdc run` with this file.")
@@ -186,30 +185,26 @@ class _PipelineWait:
         return {name: (found[name], topics.end_offsets(kafka, found[name])) for name in read}
 
     def _require_reached(self, plan: ViewPlan, topic: Topic, ends: dict[int, int]) -> Generation | None:
-        self._observer.read_checkpoint(plan)
-        standing = self._observer.standing(plan)
-        if standing is None:
-            self._require_same_topic(topic, self._observer.topic(plan))
-            if plan.source.foreign and self._has_nothing_to_do(plan, topic):
-                return None
-            if is_edited(self._observer.views[plan].generations(), plan):
-                raise Pending(with_rebuild_remedy(self._observer.contexts[plan], edit_problem(plan)))
+        observer, context = self._observer, self._observer.contexts[plan]
+        observer.read_checkpoint(plan)
+        if (progress := observer.progress(plan)) is None:
+            self._require_same_topic(topic, observer.topic(plan))
+            generations = context.view.generations()
+            if plan.source.foreign and not (generations or observer.feed(plan, topic, generations)):
+                return None  # no worker sets a view up before its topic has a row
+            if is_edited(generations, plan):
+                raise Pending(pending_edit(context))
             raise Pending(f"No worker has set up the view {plan.label}.")
-        self._require_same_topic(topic, standing.topic)
-        if behind := lag(standing.positions, ends):
-            raise Pending(f"The view {plan.label} is {behind:,} offset(s) behind.")
-        if not (standing.generation.live or standing.missed_deletes):
-            refusal = switch_refusal(self._observer.contexts[plan], topic, standing.generation)
+        self._require_same_topic(topic, progress.topic)
+        if behind := lag(progress.positions, ends):
+            raise Pending(f"The view {plan.label} is {counted(behind, 'offset')} behind.")
+        if not (progress.generation.live or progress.missed_deletes):
+            refusal = switch_refusal(context, topic, progress.generation)
             raise refusal or Pending(f"The view {plan.label} is being rebuilt.")
-        self._observer.views[plan].make_readable(standing.generation)
-        if standing.needs_rebuild:
-            raise (Pending if self._pipeline.rebuilds_itself else FatalError)(standing.needs_rebuild)
-        return standing.generation
-
-    def _has_nothing_to_do(self, plan: ViewPlan, topic: Topic) -> bool:
-        """No worker sets a view up before its topic has a row."""
-        generations = self._observer.views[plan].generations()
-        return not generations and self._observer.supply(plan, topic, generations) is None
+        context.view.make_readable(progress.generation)
+        if progress.needs_rebuild:
+            raise (Pending if self._pipeline.rebuilds_itself else FatalError)(progress.needs_rebuild)
+        return progress.generation
 
     def _require_same_topic(self, known: Topic, found: Topic | None) -> None:
         if found is None or found.id != known.id:
@@ -217,19 +212,21 @@ class _PipelineWait:
             raise Pending(f"The topic {known.name} was lost, and has yet to be refilled.")
 
     def _require_no_dead_letters(self) -> None:
+        pipeline = self._pipeline
         captured = {topic for checkpoint in self._observer.checkpoints.values() for topic in checkpoint.sources()}
-        captured |= {outbox_topic(self._pipeline.internal_topics(name)) for name in self._pipeline.connectors}
-        letters: list[DeadLetter] = []
-        for connector in self._pipeline.connectors:
-            letters += [letter for letter in self._observer.dead_letters(connector) if letter.topic in captured]
-        for sink in self._pipeline.sinks:
+        captured |= {outbox_topic(pipeline.internal_topics(name)) for name in pipeline.connectors}
+        letters = []
+        for name in pipeline.connectors:
+            letters += [(each.topic, each) for each in read_dead_letters(pipeline, name) if each.topic in captured]
+        for sink in pipeline.sinks:
             current = {(plan.name, each.id) for plan, each in self._reached.items() if each and plan.sink == sink}
-            letters += [each for each in self._observer.dead_letters(sink) if (each.view, each.generation) in current]
+            found = read_dead_letters(pipeline, sink)
+            letters += [(f"{sink}.{each.view}", each) for each in found if (each.view, each.generation) in current]
         if letters:
-            first = letters[0]
+            place, first = letters[0]
             raise FatalError(
-                f"{len(letters)} dead letter(s) stand. "
-                f"The first is {first.key} of {first.view or first.topic}: {first.reason}",
+                f"{counted(len(letters), 'dead letter')} {'is' if len(letters) == 1 else 'are'} unresolved. "
+                f"The first row that could not be written is {first.key} of {place}: {first.reason}",
                 "Correct the row or the cause, then run `cdc dlq retry`. `cdc dlq list` shows them all, "
                 "and `cdc dlq dismiss` gives one up.",
             )

@@ -54,7 +54,7 @@ def run_reader(
                 if is_current and (problem := guard.holder_problem()):
                     heartbeat.failed("waiting", problem)
                 else:
-                    heartbeat.went_well("standby")
+                    heartbeat.succeeded("standby")
                 stop.wait(STANDBY_SECONDS)
                 continue
             try:
@@ -96,7 +96,7 @@ def _stream(
     internal = dict.fromkeys(writer.names.all, TopicKind.INTERNAL)
     with closing(TopicMaintenance(kafka, writer.names.checkpoint, internal)) as maintenance:
         while not stop.is_set():
-            heartbeat.went_well()
+            heartbeat.succeeded()
             session.read()
             position = session.position()
             # A position moves without events when only other tables are written. Committing it frees their WAL.

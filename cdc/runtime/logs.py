@@ -16,8 +16,8 @@ from structlog.typing import EventDict, ExcInfo, Processor
 _WITHOUT_VALUES = (AttributeError, ImportError, NameError, OSError)
 
 
-class _Output:
-    """Outlives its reader: Ctrl-C ends the `tee` in `cdc run 2>&1 | tee` first, and we must still stop cleanly."""
+class _StderrLogger:
+    """Writes to standard error, and survives a broken pipe: Ctrl-C ends the `tee` in `cdc run 2>&1 | tee` first."""
 
     def write(self, line: str) -> None:
         try:
@@ -50,7 +50,7 @@ def configure_logging(**context: object) -> None:
     structlog.configure(
         processors=[with_context, structlog.processors.add_log_level, with_traceback, *rendering],
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=lambda *_: _Output(),
+        logger_factory=lambda *_: _StderrLogger(),
     )
     # Client libraries repeat, in their own format, the failures that we report.
     logging.getLogger().addHandler(logging.NullHandler())
@@ -59,7 +59,7 @@ def configure_logging(**context: object) -> None:
 
 
 def _traceback(exc_info: ExcInfo) -> str:
-    """Python's own, with its causes, less the messages that may quote a row."""
+    """Formats a traceback with its causes, but without the messages that may quote a row."""
     chain: list[BaseException] = []
     error: BaseException | None = exc_info[1]
     while error is not None and error not in chain:

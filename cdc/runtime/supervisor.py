@@ -1,159 +1,131 @@
-"""Starts the children, restarts those that crash, and stops them all."""
+"""Starts child processes, restarts those that crash, and stops them all."""
 
 import os
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Generic, TypeVar
 
 import msgspec
 import structlog
 
-from cdc.health.probes import QUIET_SECONDS, InstanceHealth, LoopHealth, ProbeState, ProcessHealth, health_of_loops
-from cdc.operations.child import EXIT_FATAL, ChildArguments, Loops
 from cdc.retry import Backoff
-from cdc.runtime.heartbeats import HeartbeatReceiver
+from cdc.runtime.heartbeats import QUIET_SECONDS, HeartbeatReceiver
 
 log = structlog.get_logger()
 
+EXIT_FATAL = 3  # a child's exit status after an error that no restart can cure
 STOP_SECONDS = 25
-CLOSE_SECONDS = 180  # for a reader that has got as far as closing its source, which may be saving its state
+CLOSE_SECONDS = 180  # for a loop that has reached its closing phase, in which it may be saving its state
 LONGEST_RESTART_SECONDS = 10
+
+Work = TypeVar("Work")
+
+
+class ChildArguments(msgspec.Struct, Generic[Work], frozen=True):
+    """The one line of JSON that a child reads from its standard input."""
+
+    work: Work
+    loops: list[str]
+    heartbeat_descriptor: int
+
+
+def supervise(children: Sequence["ChildProcess"], stop: threading.Event) -> bool:
+    """Returns True after `stop` is set, and False after a child's fatal error. Every child has ended by then."""
+    try:
+        while all(child.keep_running() for child in children):
+            if stop.wait(0.25 if all(child.process for child in children) else 0.05):
+                return True
+        return False
+    finally:
+        log.info("Stopping")
+        for child in children:
+            child.ask_to_stop()
+        deadline = time.monotonic() + STOP_SECONDS
+        for child in children:
+            child.wait_until_stopped(deadline)
 
 
 class ChildProcess:
-    def __init__(self, name: str, orders: ChildArguments, components: Loops) -> None:
-        self.name = name
-        self._components = components
-        self._loops = [loop for loops in components.values() for loop in loops]
-        self._orders = msgspec.structs.replace(orders, loops=self._loops)
-        self._backoff = Backoff(LONGEST_RESTART_SECONDS)
-        self._start_at = 0.0
-        self._restarts = 0
-        self._stopping = False
-        self._process: subprocess.Popen[bytes] | None = None
-        self._heartbeats: HeartbeatReceiver | None = None
+    """One `python -m MODULE NAME`, across its restarts. Any thread may read its public attributes."""
 
-    @property
-    def runs(self) -> bool:
-        return self._process is not None
+    def __init__(self, module: str, name: str, work: object, components: dict[str, list[str]]) -> None:
+        self.components = components  # the loops of each
+        self.loops = [loop for loops in components.values() for loop in loops]
+        self.process: subprocess.Popen[bytes] | None = None
+        self.heartbeats: HeartbeatReceiver | None = None
+        self.start_at = 0.0  # its last start, or the next one while there is no process
+        self.restarts = 0
+        self.stopping = False
+        self._command = [sys.executable, "-P", "-m", module, name]
+        self._work = work
+        self._backoff = Backoff(LONGEST_RESTART_SECONDS)
 
     def keep_running(self) -> bool:
-        """False once it has ended with an error that a restart cannot cure."""
-        if self._process is None:
-            if time.monotonic() >= self._start_at:
+        """Returns False once the child has ended with a fatal error."""
+        if self.process is None:
+            if time.monotonic() >= self.start_at:
                 self._start()
-        elif self._process.poll() is not None:
-            status = self._reap()
-            if status == EXIT_FATAL:
+        elif self.process.poll() is not None:
+            if (status := self._reap()) == EXIT_FATAL:
                 return False
             delay = self._backoff.after_failure()
-            for name in self._components:
+            for name in self.components:
                 log.warning("A process ended. Restarting it", component=name, status=status, delay=round(delay, 2))
-            self._start_at = time.monotonic() + delay
-            self._restarts += 1
-        elif self._heartbeats:
-            self._heartbeats.receive()
+            self.start_at = time.monotonic() + delay
+            self.restarts += 1
+        elif self.heartbeats:
+            self.heartbeats.receive()
         return True
 
-    def health(self, stall_seconds: float) -> list[ProcessHealth]:
-        """Of each of its components. Any thread may ask."""
-        if (heartbeats := self._heartbeats) and not self._stopping:
-            loops = health_of_loops(self._loops, heartbeats.newest(), self._start_at, time.monotonic(), stall_seconds)
-        else:
-            state: ProbeState = "stopping" if self._stopping else "restarting" if self._restarts else "starting"
-            loops = [LoopHealth(name, state, 0) for name in self._loops]
-        return [
-            ProcessHealth(name, self._restarts, [each for each in loops if each.name in own])
-            for name, own in self._components.items()
-        ]
-
     def ask_to_stop(self) -> None:
-        self._stopping = True
-        if self._process:
-            self._process.terminate()
+        self.stopping = True
+        if self.process:
+            self.process.terminate()
 
     def wait_until_stopped(self, deadline: float) -> None:
-        if self._process:
-            closing_deadline = deadline + CLOSE_SECONDS - STOP_SECONDS
-            while not self._ends_by(max(deadline, time.monotonic() + 0.1)):
-                if time.monotonic() > closing_deadline or not self._is_closing():
-                    for name in self._components:
-                        log.warning("A process did not stop in time. Killing it; nothing is lost", component=name)
-                    self._process.kill()
-                    break
+        while self.process:
+            try:
+                self.process.wait(max(0.1, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                if time.monotonic() <= deadline + CLOSE_SECONDS - STOP_SECONDS and self._is_closing():
+                    continue
+                for name in self.components:
+                    log.warning("A process did not stop in time. Killing it; nothing is lost", component=name)
+                self.process.kill()
             self._reap()
 
-    def _ends_by(self, deadline: float) -> bool:
-        assert self._process
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(max(0, deadline - time.monotonic()))
-        return self._process.returncode is not None
-
     def _is_closing(self) -> bool:
-        assert self._heartbeats
-        self._heartbeats.receive()
-        heartbeat = self._heartbeats.newest()
+        assert self.heartbeats
+        self.heartbeats.receive()
+        heartbeat = self.heartbeats.newest()
         if heartbeat is None or time.monotonic() - heartbeat.at > QUIET_SECONDS:
             return False
         return any(beat.phase == "closing" for beat in heartbeat.beats)
 
     def _start(self) -> None:
         ours, theirs = os.pipe()
-        self._start_at = time.monotonic()
-        self._heartbeats = HeartbeatReceiver(ours)
-        # In a process group of its own, so that Ctrl-C reaches it only through us.
-        command = [sys.executable, "-P", "-m", "cdc.operations.child", self.name]
+        self.start_at, self.heartbeats = time.monotonic(), HeartbeatReceiver(ours)
         try:
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0, pass_fds=[theirs])
+            # In a process group of its own, so that Ctrl-C reaches it only through the supervisor.
+            self.process = subprocess.Popen(self._command, stdin=subprocess.PIPE, process_group=0, pass_fds=[theirs])
         finally:
             os.close(theirs)
-        for name in self._components:
-            log.info("Started", component=name, pid=self._process.pid)  # `cdc.api` waits for this word
-        assert self._process.stdin
-        orders = msgspec.structs.replace(self._orders, heartbeat_descriptor=theirs)
-        with suppress(BrokenPipeError):  # it died already, which the next look finds
-            self._process.stdin.write(msgspec.json.encode(orders) + b"\n")
-            self._process.stdin.flush()
+        for name in self.components:
+            log.info("Started", component=name, pid=self.process.pid)
+        assert self.process.stdin
+        with suppress(BrokenPipeError):  # it died already, which `keep_running` finds
+            self.process.stdin.write(msgspec.json.encode(ChildArguments(self._work, self.loops, theirs)) + b"\n")
+            self.process.stdin.flush()
 
     def _reap(self) -> int:
-        assert self._process and self._heartbeats
-        process, self._process = self._process, None
-        self._heartbeats.close()
-        self._heartbeats = None
-        status = process.wait()
+        assert self.process and self.process.stdin and self.heartbeats
+        status = self.process.wait()
+        self.heartbeats.pipe.close()
         with suppress(BrokenPipeError):
-            assert process.stdin
-            process.stdin.close()
+            self.process.stdin.close()
+        self.process = self.heartbeats = None
         return status
-
-
-class Supervisor:
-    def __init__(self, processes: Mapping[str, Loops], orders: ChildArguments, stall_seconds: float) -> None:
-        self._children = [ChildProcess(name, orders, components) for name, components in processes.items()]
-        self._stall_seconds = stall_seconds
-
-    def health(self, problem: str | None = None) -> InstanceHealth:
-        """With a `problem` of the instance as a whole, a loop that stands by is not ready to take over."""
-        processes = [each for child in self._children for each in child.health(self._stall_seconds)]
-        for loops in (process.loops for process in processes if problem):
-            stopped = {"state": "stopped", "problem": problem}
-            loops[:] = [msgspec.structs.replace(each, **stopped) if each.state == "standby" else each for each in loops]
-        return InstanceHealth(processes)
-
-    def run(self, stop: threading.Event) -> bool:
-        """Runs until told to stop, or until a child meets a fatal error. True if it was told to."""
-        try:
-            while all(child.keep_running() for child in self._children):
-                if stop.wait(0.25 if all(child.runs for child in self._children) else 0.05):
-                    return True
-            return False
-        finally:
-            log.info("Stopping")
-            for child in self._children:
-                child.ask_to_stop()
-            deadline = time.monotonic() + STOP_SECONDS
-            for child in self._children:
-                child.wait_until_stopped(deadline)

@@ -152,7 +152,7 @@ class VerifyTarget:
 
     def _view_progress(self) -> ViewProgress | None:
         record = self._checkpoint.catch_up(stable=True).source(self.plan.source.topic)
-        progress = self._observer.standing(self.plan)
+        progress = self._observer.progress(self.plan)
         if record and (problem := self._observer.source_problem(record, progress.topic if progress else None)):
             raise FatalError(problem)
         return progress

@@ -23,19 +23,19 @@ METRICS = {
     "cdc_sample_ok": "1 if this part's figures are served, and 0 if they could not be had.",
     "cdc_sample_age_seconds": "How old this part's figures are.",
     "cdc_connector_reading": "1 if some reader, anywhere, holds the source.",
-    "cdc_connector_problem": "1 if the source itself reports that it needs a person.",
+    "cdc_connector_problem": "1 if the source itself reports a problem that needs attention.",
     "cdc_connector_lag_seconds": "How far the reader is behind the source, at the least.",
     "cdc_connector_behind_bytes": "WAL that the reader has not confirmed.",
     "cdc_connector_held_bytes": "WAL that Postgres keeps for the slot.",
     "cdc_connector_checkpoint_timestamp_seconds": "When the reader last committed.",
     "cdc_table_records_total": "Offsets written to the table's topic.",
     "cdc_table_dead_letters": "Rows that could not be written to the topic.",
-    "cdc_table_problem": "1 if the table needs a person.",
+    "cdc_table_problem": "1 if the table needs attention.",
     "cdc_table_writes_failing": "1 while the source refuses the application's writes. `statement` ends that.",
-    "cdc_table_refreshing": "1 while the table is being read again.",
+    "cdc_table_refreshing": "1 while the table is being read again, in an incremental snapshot.",
     "cdc_table_refresh_rows": "Rows that the refresh has read.",
     "cdc_table_refresh_estimated_rows": "Rows that the refresh expects.",
-    "cdc_view_lag_seconds": "For how long the oldest record that the view lacks has been in its topic.",
+    "cdc_view_lag_seconds": "The age of the oldest record that the view has not applied.",
     "cdc_view_lag_records": "Offsets that the view has yet to pass.",
     "cdc_view_records_total": "Offsets that the view has passed.",
     "cdc_view_dead_letters": "Rows that the view refused.",
@@ -55,6 +55,8 @@ _OUTCOMES = ("counted", "corrected", "late", "unreadable", "ignored")
 
 
 class _Scrape:
+    """The samples of one scrape, as a collector that `generate_latest` takes."""
+
     def __init__(self, pipeline: str) -> None:
         self._pipeline = pipeline
         self._metrics = {
@@ -70,17 +72,17 @@ class _Scrape:
         return (metric for metric in self._metrics.values() if metric.samples)
 
 
-def render(look: StatusReport, health: InstanceHealth) -> bytes:
-    scrape = _Scrape(look.status.pipeline)
+def render(report: StatusReport, health: InstanceHealth) -> bytes:
+    scrape = _Scrape(report.status.pipeline)
     _add_health(scrape, health)
-    for each in look.freshness:
+    for each in report.freshness:
         age = None if each.problem else each.age_seconds
         scrape.add("cdc_sample_ok", not each.problem, component=each.component, part=each.part)
         scrape.add("cdc_sample_age_seconds", age, component=each.component, part=each.part)
-    for connector in look.status.connectors:
-        _add_connector(scrape, connector, look)
-    for view in look.status.views:
-        if look.knows(view.sink, "views"):
+    for connector in report.status.connectors:
+        _add_connector(scrape, connector, report)
+    for view in report.status.views:
+        if report.knows(view.sink, "views"):
             _add_view(scrape, view)
     return generate_latest(scrape)
 
@@ -97,12 +99,12 @@ def _add_health(scrape: _Scrape, health: InstanceHealth) -> None:
                 scrape.add("cdc_loop_state", loop.state == state, component=process.name, loop=loop.name, state=state)
 
 
-def _add_connector(scrape: _Scrape, connector: ConnectorStatus, look: StatusReport) -> None:
+def _add_connector(scrape: _Scrape, connector: ConnectorStatus, report: StatusReport) -> None:
     name = connector.name
-    scrape.add("cdc_connector_reading", connector.reading if look.knows(name, "source") else None, connector=name)
-    if look.knows(name, "source") and look.knows(name, "log"):
+    scrape.add("cdc_connector_reading", connector.reading if report.knows(name, "source") else None, connector=name)
+    if report.knows(name, "source") and report.knows(name, "log"):
         scrape.add("cdc_connector_problem", bool(connector.problem), connector=name)
-    scrape.add("cdc_connector_lag_seconds", look.reader_lags.get(name), connector=name)
+    scrape.add("cdc_connector_lag_seconds", report.reader_lags.get(name), connector=name)
     scrape.add("cdc_connector_behind_bytes", connector.behind_bytes, connector=name)
     scrape.add("cdc_connector_held_bytes", connector.held_bytes, connector=name)
     scrape.add("cdc_connector_checkpoint_timestamp_seconds", _seconds(connector.checkpoint_ms), connector=name)

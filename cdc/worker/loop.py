@@ -101,7 +101,7 @@ class ViewWorker:
                         self._log.error(refusal.problem, remedy=refusal.remedy, action="keeping the live generation")
                     heartbeat.failed("stopped", refusal)
                 else:
-                    heartbeat.went_well("standby" if self._lifecycle.is_standby else "working")
+                    heartbeat.succeeded("standby" if self._lifecycle.is_standby else "working")
                 logged = _REFUSED if refusal else ""
             except TransientError as error:
                 self._log.warning(error.problem, remedy=error.remedy or None, action="retrying")
@@ -248,7 +248,7 @@ class _OwnershipGuard:
             if refusal := self._refusal:
                 heartbeat.failed("retrying" if isinstance(refusal, TransientError) else "stopped", refusal)
             else:
-                heartbeat.went_well()
+                heartbeat.succeeded()
             if stop.wait(self._attempt.seconds):
                 return False
 

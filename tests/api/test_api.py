@@ -66,6 +66,15 @@ def test_run_that_ends_by_itself_fails_the_wait_and_the_block(rig):
     assert "Started" in run.log
 
 
+def test_reader_of_another_instance_does_not_pass_for_a_start(rig):
+    rig.sql((CONFIG / "shop.sql").read_text())
+    rig.configure(["products"])
+    rig.start()
+    rig.wait()
+    with pytest.raises(cdc.FatalError, match="has not started"), cdc.load(rig.file, rig.environment).running(timeout=0):
+        pytest.fail("the block ran")
+
+
 def test_importing_cdc_loads_no_client():
     code = "import cdc, sys; print(*{'confluent_kafka', 'psycopg', 'redis', 'typer', 'cdc.api'} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"

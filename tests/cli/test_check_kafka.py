@@ -36,7 +36,7 @@ def test_internal_topic_that_a_user_made_must_be_compacted_and_ordered(shop, ref
 def test_more_copies_than_brokers_are_refused(shop):
     shop.configure(["items"], kafka={"replication": 3})
     [finding] = check(shop.pipeline())
-    assert (finding.problem, finding.level) == ("3 copies need as many brokers, and Kafka has 1.", "error")
+    assert (finding.problem, finding.level) == ("3 replicas need as many brokers, and Kafka has 1.", "error")
 
 
 def test_trouble_with_a_topic_does_not_hide_that_the_pipeline_is_of_another_database(shop):

@@ -84,19 +84,19 @@ def test_crash_in_one_streams_loop_ends_only_its_own_job(rig, monkeypatch):
     rig.sql("INSERT INTO payments (note) VALUES ('before')")
     rig.start("store")
     pipeline, stop, read, crashes = rig.pipeline(), threading.Event(), StreamSession.read, []
-    pulses = {name: LoopHeartbeat(name) for name in pipeline.streams}
+    heartbeats = {name: LoopHeartbeat(name) for name in pipeline.streams}
     monkeypatch.setattr(StreamSession, "read", read_or_crash)
     with capture_logs() as log, ThreadPoolExecutor(1) as thread:
-        running = thread.submit(run_streams, pipeline, stop, pulses)
+        running = thread.submit(run_streams, pipeline, stop, heartbeats)
         try:
             await_results(rig, "crashing", "before")
             await_results(rig, "steady", "before")
             crashes.append(ZeroDivisionError())
-            eventually(lambda: pulses["crashing"].beat().retries)
+            eventually(lambda: heartbeats["crashing"].beat().retries)
             rig.sql("INSERT INTO payments (note) VALUES ('after')")
             await_results(rig, "crashing", "before", "after")
             await_results(rig, "steady", "before", "after")
         finally:
             stop.set()
     assert running.result() and "Crashed" in [each["event"] for each in log]
-    assert (runs("crashing")[-1], runs("steady"), pulses["steady"].beat().retries) == ("2", ["1"], 0)
+    assert (runs("crashing")[-1], runs("steady"), heartbeats["steady"].beat().retries) == ("2", ["1"], 0)

@@ -5,7 +5,7 @@ import pytest
 import typer
 from psycopg.conninfo import make_conninfo
 
-from cdc.cli.develop import init as init_command
+from cdc.cli.develop import init_command
 
 
 @pytest.fixture

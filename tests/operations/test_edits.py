@@ -130,7 +130,7 @@ def test_edited_transform_is_applied_to_every_row_by_a_restart_and_never_by_a_cr
 
 def test_running_instance_does_not_undo_a_rebuild_with_a_later_file(rig, monkeypatch):
     monkeypatch.setattr("cdc.operations.deployment.RESTART_SECONDS", 0)
-    monkeypatch.setattr("cdc.operations.deployment.LOOK_SECONDS", 0.1)
+    monkeypatch.setattr("cdc.operations.deployment.POLL_SECONDS", 0.1)
     streaming(rig, cache=None)
     rig.configure(["items"], {"items": SEARCH["items"] | {"columns": ["id"]}})
     rebuild(pipeline := rig.pipeline(), pipeline.view("items"), lambda *_: None)

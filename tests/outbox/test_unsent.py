@@ -33,7 +33,7 @@ def test_deleted_rows_are_sent_from_what_was_kept_and_only_dismiss_gives_one_up(
     assert json.loads(rig.cdc("dlq", "show", "2").stdout)["payload"] == large
     assert rig.cdc("dlq", "retry", "--topic", topic).returncode == 2
     assert "does not start with the topic_prefix" in rig.cdc("dlq", "retry", "1", "--topic", "outside").stdout
-    assert rig.cdc("dlq", "retry", "--reason", "'wrong'", "--topic", topic).stdout == "Sent 1 outbox message(s).\n"
+    assert rig.cdc("dlq", "retry", "--reason", "'wrong'", "--topic", topic).stdout == "Sent 1 outbox message.\n"
     assert [(each.key, each.value, each.headers) for each in rig.records(topic)] == [(b"k", b"1", {"id": b"1"})]
 
     document = json.loads(rig.file.read_text())

@@ -36,7 +36,7 @@ def test_key_dropped_while_the_reader_is_down_is_told_everywhere_with_the_statem
         assert "UPDATE and DELETE on public.items are failing now" in done.stdout and statement in done.stdout
         assert "would make" not in done.stdout
     with closing(StatusTracker(rig.pipeline())) as watch:
-        scrape = Scrape(render(watch.look(60), InstanceHealth([])).decode())
+        scrape = Scrape(render(watch.report(60), InstanceHealth([])).decode())
     assert scrape("cdc_table_writes_failing", table="public.items", statement=statement) == 1
     assert not has_errors(check(rig.pipeline(), restarting=True))  # a reader would end it
 

@@ -72,7 +72,7 @@ def test_pipeline_starts_while_one_broker_of_three_is_down_and_keeps_three_copie
     rig.configure(["items", "single", "lax"], cache=VIEW, kafka={"replication": 3, "history": "16s"})
     eventually(lambda: len(check(rig.pipeline())) == 2)
     few, unsafe = json.loads(rig.cdc("check", "--json").stdout)["findings"]
-    assert f"fewer than 3 copies of the topic {rig.topic('single')}," in few["problem"]
+    assert f"fewer than 3 replicas of the topic {rig.topic('single')}," in few["problem"]
     assert "min.insync.replicas=2,unclean.leader.election.enable=false" in unsafe["problem"]
     rig.run()
     rig.sql("INSERT INTO items VALUES (2)")

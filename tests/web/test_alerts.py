@@ -46,7 +46,7 @@ CASES = {
         {'cdc_sample_ok{component="store",part="log"}': "0x30"},
         {'cdc_sample_ok{instance="a"}': "0x30", 'cdc_sample_ok{instance="b"}': "1x30"},
         {"component": "store", "part": "log"},
-        "No copy can measure store of shop, so its other alerts cannot fire.",
+        "No instance can measure store of shop, so its other alerts cannot fire.",
     ),
     "HeadraceNoReader": (
         {'cdc_connector_reading{connector="store"}': "0x30"},
@@ -107,13 +107,13 @@ CASES = {
         {f'cdc_view_dead_letters{{topic="t",{VIEW}}}': "2x30", 'cdc_table_dead_letters{topic="t"}': "0x30"},
         {f'cdc_view_dead_letters{{topic="t",{VIEW}}}': "2x20 0x10", 'cdc_table_dead_letters{topic="t"}': "0x30"},
         {"topic": "t", "sink": "search", "view": "items"},
-        "2 row(s) of t were refused.",
+        "2 of the rows of t could not be written. `cdc dlq list` shows why.",
     ),
     "HeadraceSourceNeedsAttention": (
         {'cdc_connector_problem{connector="spend"}': "1x30"},
         {'cdc_connector_problem{connector="spend"}': "0x20 1x10"},
         {"connector": "spend"},
-        "spend of shop needs a person, as a stream does that awaits its rebuild.",
+        "spend of shop needs attention. A stream may be waiting for its rebuild.",
     ),
     "HeadraceStreamHeldBack": (
         *(

@@ -19,7 +19,7 @@ from cdc.connector import SourceStatus, StreamStatus
 from cdc.errors import TransientError
 from cdc.health.gauges import ConnectorGauge
 from cdc.health.probes import InstanceHealth
-from cdc.health.sampling import Rate, ReaderLag, Sampler, SamplingPace, StallTimer
+from cdc.health.sampling import Rate, Sampler, StallTimer, reader_lag
 from cdc.health.status import StatusTracker, status
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import now_ms
@@ -31,7 +31,12 @@ from tests.support.waiting import eventually
 from tests.web.samples import NOON_MS, large_look
 from tests.web.serving import Scrape
 
-EAGER = SamplingPace(least_rest=0, rest_factor=0, most_rest=0.2)
+
+@pytest.fixture
+def restless(monkeypatch):
+    """Every request takes a new sample."""
+    monkeypatch.setattr("cdc.health.sampling.LEAST_REST_SECONDS", 0)
+    monkeypatch.setattr("cdc.health.sampling.REST_FACTOR", 0)
 
 
 @pytest.fixture
@@ -42,9 +47,10 @@ def shop(rig):
 
 
 @pytest.fixture
-def watching(shop):
+def watching(shop, restless, monkeypatch):
+    monkeypatch.setattr("cdc.health.sampling.MOST_REST_SECONDS", 0.2)
     with ExitStack() as stack:
-        yield lambda: stack.enter_context(closing(StatusTracker(shop.pipeline(), pace=EAGER)))
+        yield lambda: stack.enter_context(closing(StatusTracker(shop.pipeline())))
 
 
 @pytest.fixture
@@ -64,7 +70,7 @@ def test_lag_in_seconds_is_the_age_of_the_oldest_record_that_a_view_lacks(shop, 
     shop.wait()
     worker.stop()
     watch = watching()
-    idle = scrape(watch.look(60))
+    idle = scrape(watch.report(60))
     assert (idle("cdc_view_lag_seconds"), idle("cdc_view_lag_records"), idle("cdc_connector_reading")) == (0, 0, 1)
 
     shop.sql("INSERT INTO items SELECT generate_series(2, 50)")
@@ -75,7 +81,7 @@ def test_lag_in_seconds_is_the_age_of_the_oldest_record_that_a_view_lacks(shop, 
     before, [view], after = time.time(), status(shop.pipeline()).views, time.time()
     assert before - oldest - 1 <= view.lag_seconds <= after - oldest
 
-    look = eventually(lambda: (look := watch.look(60)).status.views[0].lag == view.lag and look)
+    look = eventually(lambda: (look := watch.report(60)).status.views[0].lag == view.lag and look)
     behind = scrape(look)
     assert 99 <= behind("cdc_view_lag_records") <= 110
     assert behind("cdc_connector_held_bytes") > 0
@@ -83,7 +89,7 @@ def test_lag_in_seconds_is_the_age_of_the_oldest_record_that_a_view_lacks(shop, 
     promtool("check", "metrics", given=behind.text)
 
     shop.start("cache")
-    level = eventually(lambda: (now := scrape(watch.look(60)))("cdc_view_lag_records") == 0 and now)
+    level = eventually(lambda: (now := scrape(watch.report(60)))("cdc_view_lag_records") == 0 and now)
     assert level("cdc_view_lag_seconds") == 0
     assert level("cdc_view_records_total") == idle("cdc_view_records_total") + behind("cdc_view_lag_records")
 
@@ -100,11 +106,11 @@ def test_rebuild_that_no_worker_fills_needs_attention(shop, watching, monkeypatc
         context.view.create(supply.origin, supply.schema, known)
 
     watch = watching()
-    stuck = eventually(lambda: (look := watch.look(60)).standstills["cache.item"] > 0.5 and look)
+    stuck = eventually(lambda: (look := watch.report(60)).standstills["cache.item"] > 0.5 and look)
     stuck.reader_lags.clear()
     assert stuck.status.healthy and not stuck.healthy
     shop.start("cache")
-    eventually(lambda: (look := watch.look(60)).healthy and not look.standstills)
+    eventually(lambda: (look := watch.report(60)).healthy and not look.standstills)
 
 
 def test_reader_that_catches_up_reports_how_late_its_batch_was(shop):
@@ -113,7 +119,7 @@ def test_reader_that_catches_up_reports_how_late_its_batch_was(shop):
     reader.stop()
     shop.sql("INSERT INTO items VALUES (2)")
     committed, pipeline, delays = time.time(), shop.pipeline(), []
-    with closing(ConnectorGauge(pipeline.kafka, pipeline.connectors["store"])) as gauge:
+    with closing(ConnectorGauge(pipeline, "store")) as gauge:
         gauge.read()
         checkpoint, note = gauge._checkpoint, gauge._checkpoint.note
         checkpoint.note = lambda record: (note(record), delays.append(checkpoint.delay_seconds()))
@@ -130,10 +136,10 @@ def test_sampling_a_view_that_lags_leaks_no_descriptor(shop, watching):
     worker.stop()
     shop.sql("INSERT INTO items VALUES (2)")
     watch, counts = watching(), []
-    eventually(lambda: watch.look(60).status.views[0].lag_seconds)
+    eventually(lambda: watch.report(60).status.views[0].lag_seconds)
     for _ in range(20):
-        watch._gauges["cache"]._times._known.clear()  # as if the view had moved
-        assert watch.look(60).status.views[0].lag_seconds
+        watch._sinks["cache"]._timestamps.clear()  # as if the view had moved
+        assert watch.report(60).status.views[0].lag_seconds
         counts.append(psutil.Process().num_fds())
     assert min(counts[-5:]) <= max(counts[:5]) + 10
 
@@ -144,7 +150,7 @@ def test_monitor_is_replaced_when_it_dies_or_hangs_and_ends_when_nobody_looks(sh
         return found and found[0]
 
     def sees():
-        return link.look().knows("store", "source")
+        return link.report().knows("store", "source")
 
     for variable in ("DATABASE_URL", "KAFKA_BROKERS", "REDIS_URL"):
         monkeypatch.setenv(variable, shop.environment[variable])
@@ -158,13 +164,13 @@ def test_monitor_is_replaced_when_it_dies_or_hangs_and_ends_when_nobody_looks(sh
         (hung := monitor()).suspend()
         with monkeypatch.context() as impatient:
             impatient.setattr(monitor, "ANSWER_SECONDS", 0.1)
-            blind = scrape(link.look())
+            blind = scrape(link.report())
             assert (blind("cdc_sample_ok", part="source"), "cdc_connector_" in blind.text) == (0, False)
         hung.resume()
-        assert select.select([link._monitor._socket], [], [], 60)[0]
+        assert select.select([link._monitor.socket], [], [], 60)[0]
         answered = now_ms()
         eventually(lambda: now_ms() > answered)
-        assert link.look().history[-1].ts_ms > answered  # not the late answer to the question before
+        assert link.report().history[-1].ts_ms > answered  # not the late answer to the question before
 
         (hung := monitor()).suspend()
         with monkeypatch.context() as impatient:
@@ -185,7 +191,7 @@ def test_held_wal_is_served_while_kafka_is_silent_and_the_views_figures_are_not(
     shop.environment["KAFKA_BROKERS"] = f"127.0.0.1:{silent_port}"
     monkeypatch.setattr(topics, "REQUEST_SECONDS", 2)
     watch = watching()
-    look = eventually(lambda: (look := watch.look(0.5)).knows("store", "source") and look)
+    look = eventually(lambda: (look := watch.report(0.5)).knows("store", "source") and look)
     metric = scrape(look)
     assert metric("cdc_connector_held_bytes") > 0
     assert [metric("cdc_sample_ok", part=part) for part in ("source", "log", "views")] == [1, 0, 0]
@@ -195,18 +201,19 @@ def test_held_wal_is_served_while_kafka_is_silent_and_the_views_figures_are_not(
 
 def test_problem_that_a_source_reports_is_served_beside_its_figures(shop, watching, monkeypatch):
     monkeypatch.setattr(PostgresConnector, "status", lambda _: SourceStatus(True, 1, 2, problem="It needs a rebuild."))
-    look = watching().look(60)
+    look = watching().report(60)
     assert look.status.connectors[0].problem == "It needs a rebuild."
     assert (scrape(look)("cdc_connector_problem"), scrape(look)("cdc_connector_held_bytes")) == (1, 2)
 
 
-def test_sample_is_withheld_once_it_is_old_or_a_newer_read_has_failed():
+def test_sample_is_withheld_once_it_is_old_or_a_newer_read_has_failed(restless, monkeypatch):
+    monkeypatch.setattr("cdc.health.sampling.FRESH_SECONDS", 2)
     answers, released = iter([lambda: "first", lambda: released.wait(60) and "late", lambda: fail()]), threading.Event()
 
     def fail():
         raise TransientError("It is away.")
 
-    sampler = Sampler("the store", lambda: next(answers, fail)(), SamplingPace(least_rest=0, rest_factor=0, fresh=2))
+    sampler = Sampler("the store", lambda: next(answers, fail)())
 
     def look(patience=0.05):
         sampler.ask()
@@ -223,8 +230,8 @@ def test_sample_is_withheld_once_it_is_old_or_a_newer_read_has_failed():
 
 def test_rate_covers_recent_samples_and_starts_anew_with_its_count():
     rate = Rate()
-    assert [rate.note(at, count) for at, count in [(0, 0), (5, 500), (5, 500), (15, 500)]] == [None, 100, 100, 0]
-    assert [rate.note(16, 10), rate.note(17, 20), rate.note(18, 900, "new"), rate.note(999, 999, "new")] == [
+    assert [rate.add(at, count) for at, count in [(0, 0), (5, 500), (5, 500), (15, 500)]] == [None, 100, 100, 0]
+    assert [rate.add(16, 10), rate.add(17, 20), rate.add(18, 900, "new"), rate.add(999, 999, "new")] == [
         None,
         10,
         None,
@@ -233,15 +240,15 @@ def test_rate_covers_recent_samples_and_starts_anew_with_its_count():
 
 
 def test_reader_lag_is_not_the_age_of_a_quiet_databases_checkpoint():
-    lag = ReaderLag()
+    timer = StallTimer()
     steps = [(0, 0, 1, 0), (3600, 80, 1, 0), (3630, 90, 1, 0), (3640, 50, 2, 35), (3650, 0, 3, 4)]
-    assert [lag.note(*step) for step in steps] == [0, 0, 30, 35, 0]
+    assert [reader_lag(timer, *step) for step in steps] == [0, 0, 30, 35, 0]
 
 
 def test_standstill_ends_with_each_move_and_when_nothing_waits():
     seen = [(0, "a", True), (50, "a", True), (60, "b", True), (70, "b", True), (80, "b", False), (90, "b", True)]
     standstill = StallTimer()
-    assert [standstill.note(*each) for each in seen] == [0, 50, 0, 10, 0, 0]
+    assert [standstill.add(*each) for each in seen] == [0, 50, 0, 10, 0, 0]
 
 
 def test_stream_and_refresh_are_in_the_metrics_and_a_name_stays_a_label():

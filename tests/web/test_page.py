@@ -4,7 +4,7 @@ import pytest
 from selenium.common import JavascriptException
 
 from cdc.health.probes import InstanceHealth
-from cdc.web.server import HttpRoutes, ListenAddress, serve
+from cdc.web.server import ListenAddress, serve
 from tests.support.waiting import eventually
 from tests.web.browser import Page, running_firefox
 from tests.web.samples import large_look
@@ -27,8 +27,8 @@ def page(browser):
 
 @pytest.fixture(scope="module")
 def large_site():
-    routes = HttpRoutes(large_look, lambda: InstanceHealth([]))
-    return Site(f"http://{serve(ListenAddress('127.0.0.1', 0), routes, ['cdc.example.com'])}/")
+    sources = large_look, lambda: InstanceHealth([])
+    return Site(f"http://{serve(ListenAddress('127.0.0.1', 0), *sources, ['cdc.example.com'])}/")
 
 
 def test_page_follows_a_running_pipeline_shows_rows_as_text_and_says_when_it_has_lost_contact(rig, page):
@@ -104,8 +104,8 @@ def test_only_a_rebuild_that_stands_still_needs_attention(page):
     look = large_look(tables=3)
     for view, seconds in zip(look.status.views, [61, 5], strict=False):
         view.live, look.standstills[view.label] = False, seconds
-    routes = HttpRoutes(lambda: look, lambda: InstanceHealth([]))
-    page.open(f"http://{serve(ListenAddress('127.0.0.1', 0), routes, [])}/")
+    sources = lambda: look, lambda: InstanceHealth([])
+    page.open(f"http://{serve(ListenAddress('127.0.0.1', 0), *sources, [])}/")
     page.shows_within(".view", "search.t000rebuild stuck")
     page.shows_within(".view", "search.t001rebuilding")
     page.shows_within("#attention", "The rebuild has not moved for over 60 s")

@@ -66,7 +66,7 @@ def test_stalled_is_not_alive_and_retrying_is_alive_but_not_ready(make_rig, own_
     site.scrape(lambda metric: metric("cdc_process_restarts_total", component="cache") == 1)
 
 
-def test_second_copy_finds_a_port_of_its_own_and_is_ready_as_a_standby(rig):
+def test_second_instance_finds_a_port_of_its_own_and_is_ready_as_a_standby(rig):
     rig.sql("CREATE TABLE items (id int PRIMARY KEY)")
     rig.configure(["items"])
     rig.start()
@@ -87,16 +87,20 @@ def test_second_copy_finds_a_port_of_its_own_and_is_ready_as_a_standby(rig):
 def test_reader_falls_silent_while_its_loop_hangs_and_says_when_it_closes(rig, monkeypatch):
     rig.sql("CREATE TABLE items (id int PRIMARY KEY)")
     rig.configure(["items"])
-    pipeline, pulse, phases = rig.pipeline(), LoopHeartbeat("store"), []
+    pipeline, heartbeat, phases = rig.pipeline(), LoopHeartbeat("store"), []
     hung, stop, close = threading.Event(), threading.Event(), PostgresSession.close
     monkeypatch.setattr(PostgresSession, "read", lambda _: (hung.set(), stop.wait()))
-    monkeypatch.setattr(PostgresSession, "close", lambda self: (phases.append(pulse.beat().phase), close(self)))
-    reader = threading.Thread(target=run_reader, args=(pipeline.kafka, pipeline.connectors["store"], stop, None, pulse))
+    monkeypatch.setattr(PostgresSession, "close", lambda self: (phases.append(heartbeat.beat().phase), close(self)))
+    reader = threading.Thread(
+        target=run_reader, args=(pipeline.kafka, pipeline.connectors["store"], stop, None, heartbeat)
+    )
     reader.start()
     try:
         assert hung.wait(60)
-        later = pulse.beat().at + 121
-        assert health_of_loops(["store"], ProcessHeartbeat(later, [pulse.beat()]), 0, later, 120)[0].state == "stalled"
+        later = heartbeat.beat().at + 121
+        assert (
+            health_of_loops(["store"], ProcessHeartbeat(later, [heartbeat.beat()]), 0, later, 120)[0].state == "stalled"
+        )
     finally:
         stop.set()
         reader.join()
@@ -106,12 +110,12 @@ def test_reader_falls_silent_while_its_loop_hangs_and_says_when_it_closes(rig, m
 @pytest.mark.parametrize(
     ("state", "phase", "loop_silent", "process_silent", "judged"),
     [
-        ("working", "turning", 14, 1, "working"),
-        ("working", "turning", 16, 1, "waiting"),
-        ("working", "turning", 121, 1, "stalled"),
-        ("working", "turning", 0, 16, "stalled"),
-        ("retrying", "turning", 124, 1, "retrying"),
-        ("retrying", "turning", 126, 1, "stalled"),
+        ("working", "running", 14, 1, "working"),
+        ("working", "running", 16, 1, "waiting"),
+        ("working", "running", 121, 1, "stalled"),
+        ("working", "running", 0, 16, "stalled"),
+        ("retrying", "running", 124, 1, "retrying"),
+        ("retrying", "running", 126, 1, "stalled"),
         ("starting", "opening", 300, 1, "starting"),
         ("working", "closing", 300, 1, "waiting"),
         ("standby", "opening", 601, 1, "stalled"),
@@ -130,12 +134,12 @@ def test_process_that_never_reports_is_starting_and_then_stalled():
 
 
 def test_good_step_between_failures_is_no_recovery():
-    pulse = LoopHeartbeat()
-    pulse.failed("retrying", TransientError("The index is blocked."))
-    pulse.went_well()
-    assert (pulse.beat().state, pulse.beat().problem) == ("retrying", "The index is blocked.")
-    eventually(lambda: pulse.went_well() or pulse.beat().state == "working")
-    assert (pulse.beat().retries, pulse.beat().problem) == (1, None)
+    heartbeat = LoopHeartbeat()
+    heartbeat.failed("retrying", TransientError("The index is blocked."))
+    heartbeat.succeeded()
+    assert (heartbeat.beat().state, heartbeat.beat().problem) == ("retrying", "The index is blocked.")
+    eventually(lambda: heartbeat.succeeded() or heartbeat.beat().state == "working")
+    assert (heartbeat.beat().retries, heartbeat.beat().problem) == (1, None)
 
 
 def test_listen_takes_a_host_and_a_port():

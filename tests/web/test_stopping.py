@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from cdc.operations.child import ChildArguments
+from cdc.health.probes import instance_health
 from cdc.runtime.supervisor import ChildProcess
 from tests.support.waiting import eventually
 
@@ -20,14 +20,16 @@ open("{saved}", "w")
 """
 
 
-@pytest.mark.parametrize(("phase", "seconds", "finishes"), [("closing", 2, True), ("turning", 30, False)])
+@pytest.mark.parametrize(("phase", "seconds", "finishes"), [("closing", 2, True), ("running", 30, False)])
 def test_only_a_child_that_is_closing_its_source_gets_more_time(tmp_path, monkeypatch, phase, seconds, finishes):
     program, saved = tmp_path / "child", tmp_path / "saved"
     program.write_text(SLOW_TO_STOP.format(python=sys.executable, phase=phase, seconds=seconds, saved=saved))
     program.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(program))
-    child = ChildProcess("spend", ChildArguments("", b"", {}), {"spend": ["spend"]})
-    eventually(lambda: child.keep_running() and child.health(120)[0].loops[0].state == "working")
+    child = ChildProcess("unused", "spend", None, {"spend": ["spend"]})
+    eventually(
+        lambda: child.keep_running() and instance_health([child], 120, None).processes[0].loops[0].state == "working"
+    )
     child.ask_to_stop()
     child.wait_until_stopped(time.monotonic())
     assert saved.exists() == finishes

@@ -32,7 +32,7 @@ def strict_prices(rig, strict):
 def test_rejected_row_is_reported_until_it_is_next_applied(rig):
     running = with_strict_prices(rig)
     rig.sql("UPDATE items SET price = CASE WHEN id <= 3 THEN 'NaN'::float8 ELSE 1.5 END")
-    with pytest.raises(FatalError, match=r"3 dead letter\(s\) stand"):
+    with pytest.raises(FatalError, match=r"3 dead letters are unresolved"):
         rig.wait()
     assert sum(row["price"] == 1.5 for row in searched(rig)) == 17
     assert view_status(rig, "search").dead_letters == 3
@@ -45,12 +45,12 @@ def test_rejected_row_is_reported_until_it_is_next_applied(rig):
     running.stop()  # the next worker must learn of the letters from their topic
     rig.start()
     rig.sql("UPDATE items SET price = 2.5 WHERE id = 1; DELETE FROM items WHERE id = 2")
-    with pytest.raises(FatalError, match=r'1 dead letter\(s\) stand. The first is {"id":3}'):
+    with pytest.raises(FatalError, match=r'1 dead letter is unresolved. The first row .* is {"id":3}'):
         rig.wait()
     assert rig.cdc("dlq", "list").stdout.startswith('search.items {"id":3}: document_parsing_exception')
 
     strict_prices(rig, False)
-    assert "Asked for 1 row(s)" in rig.cdc("dlq", "retry").stdout
+    assert "Asked for 1 row to" in rig.cdc("dlq", "retry").stdout
     assert_views_equal_table(rig)
     assert dlq.unresolved(rig.pipeline()) == []
 

@@ -78,7 +78,7 @@ def test_plain_json_goes_through_every_command(rig):
     assert [entry.letter.key for entry in dlq.unresolved(rig.pipeline())] == ['{"id":9}']  # refused again
     lenient = {"price": {"type": "double", "ignore_malformed": True}}
     rig.search.indices.put_mapping(index=f"{rig.name}-items", properties=lenient)
-    assert "Tried 1 record(s) again" in rig.cdc("dlq", "retry").stdout
+    assert "Tried 1 record again" in rig.cdc("dlq", "retry").stdout
     rig.wait()
     assert searched(rig) == cached(rig) == [*rows, {"id": 9, "price": "NaN"}]
 

@@ -68,7 +68,7 @@ def test_wait_holds_until_a_rebuild_under_way_has_switched(rig):
     rig.sql("INSERT INTO items VALUES (21, 'new')")
     rig.start()
     eventually(lambda: len(searched(rig)) == 21)
-    with pytest.raises(FatalError, match=r"offset\(s\) behind"):
+    with pytest.raises(FatalError, match=r"offsets? behind"):
         rig.wait(2)
     rig.search.indices.put_settings(index=new, settings={"blocks.write": False})
     assert_views_equal_table(rig)

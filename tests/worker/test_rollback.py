@@ -43,7 +43,7 @@ def test_killed_rollback_resumes_and_has_kept_its_dead_letters(rig, log):
     assert run(roll_back, rig).name == f"{rig.name}-items-cdc-1"
     assert [row["id"] for row in searched(rig)] == [3, 4]
     assert [entry.letter.key for entry in dlq.unresolved(rig.pipeline())] == ['{"id":2}']
-    assert len(logged(log, "cdc-1 is live without 1 change(s)")) == 1
+    assert len(logged(log, "cdc-1 is live without 1 dead-lettered change.")) == 1
 
 
 def test_rollback_is_refused_with_no_previous_generation_or_one_of_a_lost_topic(rig):

@@ -41,7 +41,7 @@ export function model(report) {
 /** A judgement has a `tone` and a `state`, and for trouble a `why` that says what to do. */
 function judgeLoop(loop) {
   const tone = toneOfLoop(loop);
-  return tone === "good" ? null : { tone, state: loop.state, why: loop.problem ?? "Its process ended. The log has the cause." };
+  return tone === "good" ? null : { tone, state: loop.state, why: loop.problem ?? "The process ended. The log has the cause." };
 }
 
 function judgeConnector(connector, loop) {
@@ -51,7 +51,7 @@ function judgeConnector(connector, loop) {
   if (own) return own;
   if (!connector.reading) return { tone: "bad", state: "no reader", why: "No reader is running." };
   if (connector.lag > LAGGING_SECONDS) return { tone: "warn", state: "lagging", why: `The reader is ${duration(connector.lag)} behind.` };
-  return { tone: "good", state: loop?.state === "standby" ? "read by another copy" : "reading" };
+  return { tone: "good", state: loop?.state === "standby" ? "read by another instance" : "reading" };
 }
 
 function judgeTable(table, connector) {
@@ -71,7 +71,7 @@ function judgeView(view, loop, standstill) {
     return { tone: "warn", state: "rebuild stuck", why: `The rebuild has not moved for over ${LAGGING_SECONDS} s. Check its workers.` };
   }
   if (!view.live) return { tone: "busy", state: "rebuilding" };
-  if (view.lag_seconds > LAGGING_SECONDS) return { tone: "warn", state: "lagging", why: `More than ${LAGGING_SECONDS} s behind.` };
+  if (view.lag_seconds > LAGGING_SECONDS) return { tone: "warn", state: "lagging", why: `The view is more than ${LAGGING_SECONDS} s behind.` };
   return { tone: view.dead_letters ? "warn" : "good", state: "live" };
 }
 

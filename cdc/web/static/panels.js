@@ -1,4 +1,4 @@
-// All that stands around the drawing: concerns, trends, dead letters and processes.
+// The panels around the drawing: concerns, trends, dead letters and processes.
 
 import { chart, peakOf, spanOf } from "./chart.js";
 import { el } from "./dom.js";
@@ -64,7 +64,7 @@ export function processes(listed) {
     });
     return [name, el("div.row", states), count(loops.reduce((sum, loop) => sum + loop.retries, 0)), count(restarts)];
   });
-  return [el("div.heading", el("h2", "Processes of this copy")), table(["Process", "State", "Retries", "Restarts"], rows)];
+  return [el("div.heading", el("h2", "Processes of this instance")), table(["Process", "State", "Retries", "Restarts"], rows)];
 }
 
 function table(headings, rows) {
