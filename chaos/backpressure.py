@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-from chaos.copies import READER, SINKS
 from chaos.databases import Databases
 from chaos.definition import Definition
+from chaos.instances import READER, SINKS
 from chaos.network import Link
 from chaos.progress import say
 from chaos.trial import Trial, trial
@@ -46,7 +46,7 @@ TROUBLES = {"absent": Link.cut, "stalled": Link.stall, "slow": _slow}
 def backpressure(troubles: Iterable[str], rows: int = CHANGES, product: Mapping[str, str] | None = None) -> list[str]:
     """`rows` change in each table during each trouble. Returns the problems."""
     with trial(
-        seed=0, rate=1, definition=Definition(has_products=False), brokers=1, copies=1, product=product
+        seed=0, rate=1, definition=Definition(has_products=False), brokers=1, instances=1, product=product
     ) as running:
         running.cluster.databases.query(_PREPARE)
         if _settle(running):
@@ -56,7 +56,7 @@ def backpressure(troubles: Iterable[str], rows: int = CHANGES, product: Mapping[
 
 
 def excesses(peaks: Sequence[float], catching_up: float) -> list[str]:
-    """Judges a process by its peak in each step, and its peak as it then works the backlog off. All are in MB."""
+    """Checks a process by its peak in each step, and its peak as it then works the backlog off. All are in MB."""
     grown, highest = max(peaks) - max(peaks[: len(peaks) // 2]), max(*peaks, catching_up)
     found = [f"grew by {grown:.0f} MB with the second half of the backlog"] if grown > MOST_GROWTH_MB else []
     return found + ([f"reached {highest:.0f} MB"] if highest > MOST_MB else [])
@@ -70,13 +70,13 @@ def _settle(running: Trial) -> bool:
 
 
 def _measure(running: Trial, trouble: str, rows: int) -> None:
-    [copy] = running.cluster.copies
-    meters = {name: PeakMeter(process) for name in (READER, *SINKS) if (process := copy.child(name))}
+    [instance] = running.cluster.instances
+    meters = {name: PeakMeter(process) for name in (READER, *SINKS) if (process := instance.child(name))}
     before = {name: Usage.of(meter.process).memory_mb for name, meter in meters.items()}
     peaks: dict[str, list[float]] = {name: [] for name in meters}
     with ExitStack() as troubles:
         for sink in SINKS:
-            troubles.enter_context(TROUBLES[trouble](copy.links[sink]))
+            troubles.enter_context(TROUBLES[trouble](instance.links[sink]))
         for _ in range(STEPS):
             if not _add_to_backlog(running.cluster.databases, rows // STEPS):
                 running.problems.append(f"The reader was held up by stores that are {trouble}")

@@ -21,7 +21,7 @@ class Broker(KafkaBroker):
         self.routes = {client: f"{LOOPBACK}:{link.route(self.port(client))}" for client, link in links.items()}
 
     def prepare(self) -> Command:
-        copies = len(self._peers)
+        replicas = len(self._peers)
         own = {"DIRECT": self.address, "CONTROLLER": f"{LOOPBACK}:{self.port('controller')}"}
         bound = own | {client.upper(): f"{LOOPBACK}:{self.port(client)}" for client in self.routes}
         advertised = own | {client.upper(): address for client, address in self.routes.items()}
@@ -37,11 +37,11 @@ class Broker(KafkaBroker):
             "controller.quorum.voters": ",".join(voters),
             "log.dirs": "data",
             "auto.create.topics.enable": "false",
-            "min.insync.replicas": min(2, copies),
-            "offsets.topic.replication.factor": copies,
-            "offsets.topic.num.partitions": copies,
-            "transaction.state.log.replication.factor": copies,
-            "transaction.state.log.min.isr": min(2, copies),
+            "min.insync.replicas": min(2, replicas),
+            "offsets.topic.replication.factor": replicas,
+            "offsets.topic.num.partitions": replicas,
+            "transaction.state.log.replication.factor": replicas,
+            "transaction.state.log.min.isr": min(2, replicas),
             "transaction.state.log.num.partitions": 1,
             "group.initial.rebalance.delay.ms": 0,
             "group.min.session.timeout.ms": 1000,

@@ -57,7 +57,7 @@ def campaign(
     """Stops at the first quiet point that finds a problem. The seed fixes the faults, and not their timing."""
     chance, outcome = Random(seed), Outcome()
     cards = shuffled(kinds, count, chance)
-    with trial(seed, RATE, Definition(), brokers=brokers, copies=2, product=product) as running:
+    with trial(seed, RATE, Definition(), brokers=brokers, instances=2, product=product) as running:
         checker = running.checker
         checker.watcher.start()
         while running.quiet_point():

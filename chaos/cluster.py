@@ -1,4 +1,4 @@
-"""The servers, the copies of the pipeline, and the links between them."""
+"""The servers, the instances of the pipeline, and the links between them."""
 
 import os
 import signal
@@ -9,9 +9,9 @@ from pathlib import Path
 
 from cdc.dev.servers import LOOPBACK, Elasticsearch, Redis, Server
 from chaos.brokers import make_brokers
-from chaos.copies import Copy, command
 from chaos.databases import Databases
 from chaos.definition import Definition
+from chaos.instances import Instance, command
 from chaos.network import Link, Network
 
 SERVICES = ("postgres", "kafka", "search", "cache")
@@ -25,17 +25,17 @@ class Cluster:
         directory: Path,
         definition: Definition,
         brokers: int,
-        copies: int,
+        instances: int,
         product: Mapping[str, str] | None = None,
     ) -> None:
         self.directory = directory
         self.definitions: list[Definition] = []  # in the order of their deployment
         self.file = self.add_definition(definition)  # the newest
-        self.copies: list[Copy] = []
+        self.instances: list[Instance] = []
         self._product = dict(product or {})
         self._network = Network()
         self._links = {
-            f"copy{number}": {service: self._network.link() for service in SERVICES} for number in range(copies)
+            f"instance{number}": {service: self._network.link() for service in SERVICES} for number in range(instances)
         }
         self.databases = Databases(directory)
         self.brokers = make_brokers(directory, brokers, {name: each["kafka"] for name, each in self._links.items()})
@@ -63,14 +63,14 @@ class Cluster:
             list(threads.map(Server.start, servers))
         self.databases.query(Path(__file__).with_name("schema.sql").read_text())
         for name, links in self._links.items():
-            # A role of its own tells which copy holds the slot.
+            # A role of its own tells which instance holds the slot.
             self.databases.query(f"CREATE ROLE {name} SUPERUSER LOGIN PASSWORD '{self.databases.password}'")
-            self.copies.append(
-                Copy(name, self.directory, self.file, self._product | self._addresses(name, links), links)
+            self.instances.append(
+                Instance(name, self.directory, self.file, self._product | self._addresses(name, links), links)
             )
         self.databases.make_standby()
-        for copy in self.copies:
-            copy.start()
+        for instance in self.instances:
+            instance.start()
 
     def cdc(self, *arguments: str, timeout: float) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
@@ -88,8 +88,8 @@ class Cluster:
         return {**os.environ, **self._product, **addresses}
 
     def close(self) -> None:
-        for copy in self.copies:
-            copy.stop()
+        for instance in self.instances:
+            instance.stop()
         for server in (self.search, *self.brokers, *self.databases.servers, self.cache):
             server.stop(signal.SIGKILL)
         self._network.close()

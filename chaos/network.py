@@ -94,11 +94,11 @@ class Link:
     def reset(self, pipes: list["Pipe"]) -> None:
         self._each(lambda pipe: pipe.end() if pipe in pipes else None)
 
-    def lose_reply(self, is_write: IsWrite, patience: float) -> bool:
+    def lose_reply(self, is_write: IsWrite, seconds: float) -> bool:
         """Lets the next write through, and hangs up in place of its reply. False if none came."""
         self.reply_lost.clear()
         self.doomed_write = is_write
-        self.reply_lost.wait(patience)
+        self.reply_lost.wait(seconds)
         self.doomed_write = None
         return self.reply_lost.is_set()
 

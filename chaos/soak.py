@@ -28,7 +28,7 @@ def soak(
     seed: int, minutes: float = MINUTES, rate: float = RATE, product: Mapping[str, str] | None = None
 ) -> list[str]:
     """Returns the problems."""
-    with trial(seed, rate, Definition(has_products=False), brokers=1, copies=1, product=product) as running:
+    with trial(seed, rate, Definition(has_products=False), brokers=1, instances=1, product=product) as running:
         if running.quiet_point():
             ended = threading.Event()
             with running.workload.writing(), ThreadPoolExecutor(1) as thread:
@@ -55,13 +55,13 @@ def _disturb(running: Trial, chance: Random, ended: threading.Event) -> int:
 
 
 def _sample(running: Trial, end: float) -> dict[str, list[Usage]]:
-    [copy] = running.cluster.copies
-    assert copy.supervisor
-    page = copy.status_page()
+    [instance] = running.cluster.instances
+    assert instance.supervisor
+    page = instance.status_page()
     _scrape(page)  # the first look starts the process that measures
     # Found once, so that a restart, which would hide a leak, ends the run with psutil's error.
-    children = {child.cmdline()[-1].strip("_"): child for child in copy.supervisor.children()}
-    processes = {"supervisor": copy.supervisor, **children}
+    children = {child.cmdline()[-1].strip("_"): child for child in instance.supervisor.children()}
+    processes = {"supervisor": instance.supervisor, **children}
     samples: dict[str, list[Usage]] = defaultdict(list)
     for turn in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()):
         running.problems += _scrape(page)

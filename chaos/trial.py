@@ -1,4 +1,4 @@
-"""A running pipeline with its application and its checker, and the quiet points at which it is judged."""
+"""A running pipeline with its application and its checker, and the quiet points at which it is checked."""
 
 import shutil
 import tempfile
@@ -34,13 +34,13 @@ class Trial:
         if waited.returncode:
             self.problems.append(f"`cdc wait` failed: {waited.stderr[-2000:]}")
         else:
-            cluster.databases.wait_for_standby()  # or a failover could undo what has been judged
+            cluster.databases.wait_for_standby()  # or a failover could undo what has been checked
             try:
                 self.problems += self.checker.check(scene.had_gap, scene.lost_commits)
             except Unreadable as error:
                 self.problems.append(f"A view cannot be read: {error}")
-        for copy in cluster.copies:
-            self.problems += copy.new_crashes() + ([] if copy.running else [f"{copy.name} has stopped"])
+        for instance in cluster.instances:
+            self.problems += instance.new_crashes() + ([] if instance.running else [f"{instance.name} has stopped"])
         self.problems += scene.problems
         scene.had_gap, scene.lost_commits, scene.problems = False, False, []
         return not self.problems
@@ -48,14 +48,19 @@ class Trial:
 
 @contextmanager
 def trial(
-    seed: int, rate: float, definition: Definition, brokers: int, copies: int, product: Mapping[str, str] | None = None
+    seed: int,
+    rate: float,
+    definition: Definition,
+    brokers: int,
+    instances: int,
+    product: Mapping[str, str] | None = None,
 ) -> Iterator[Trial]:
     """On servers of its own. Their folder is kept, with every log, if anything went wrong."""
     directory = Path(tempfile.mkdtemp(prefix="headrace-chaos-"))
     directory.chmod(0o755)
     say(f"Starting servers in {directory}")
     with ExitStack() as stack:
-        cluster = stack.enter_context(closing(Cluster(directory, definition, brokers, copies, product)))
+        cluster = stack.enter_context(closing(Cluster(directory, definition, brokers, instances, product)))
         cluster.start()
         stores = stack.enter_context(closing(Stores(cluster.search.address, cluster.cache.address)))
         running = Trial(cluster, stores, stack.enter_context(closing(Workload(cluster.databases, seed, rate))))

@@ -60,9 +60,9 @@ class Conformance:
         worker.assert_catches_up()
 
     def test_reordered_changes_end_as_the_newest_of_each_key(self, store: Store) -> None:
-        topic = SimulatedTopic()
+        topic, worker = _start(store)
         topic.churn(random.Random(7).sample([*range(1, 150)] * 2, 298))
-        SimulatedWorker.of_new_generation(store, topic).assert_catches_up(batch_size=20)
+        worker.assert_catches_up(batch_size=20)
 
     def test_late_batch_of_a_replaced_worker_changes_nothing(self, store: Store) -> None:
         topic, replaced = _start(store)
@@ -135,9 +135,8 @@ class Conformance:
             older = topic.batch(start)
             for key in keys:
                 topic.put(key, version=2, points=2, team="blue") if key % 4 else topic.delete(key, version=2)
-            _at_once(
-                partial(_apply_with_retries, first, older), partial(_apply_with_retries, second, topic.batch(start))
-            )
+            newer = topic.batch(start)
+            _at_once(partial(_apply_with_retries, first, older), partial(_apply_with_retries, second, newer))
             first, second = second, first
         first.assert_holds(topic.rows())
 
@@ -176,9 +175,8 @@ class Conformance:
     def test_shaped_rows_keep_their_identity_and_their_unstored_columns_stay_out(self, store: Store) -> None:
         """After a rename, a key's own fields have their old names. They are in the order of `schema.key`."""
         left_out = (SCORES.columns[0], Column("secret", Type("text", "text")))
-        topic, worker = _start(
-            store, ViewSchema(SCORES.topic, SCORES.columns, SCORES.key, id=1, left_out=left_out, loose=True)
-        )
+        shaped = ViewSchema(SCORES.topic, SCORES.columns, SCORES.key, id=1, left_out=left_out, loose=True)
+        topic, worker = _start(store, shaped)
         for key in (1, 2):
             row, unstored = b'{"id":%d,"team":"red","points":5}' % key, b'{"id":%d,"secret":"s"}' % key
             topic.append(b'{"was":%d}' % key, key, row, unstored)

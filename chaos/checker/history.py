@@ -1,4 +1,4 @@
-"""Judges a topic's records, one after another, by the journal that triggers keep in Postgres."""
+"""Checks a topic's records, one after another, by the journal that triggers keep in Postgres."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable

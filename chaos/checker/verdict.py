@@ -6,9 +6,9 @@ from typing import Any
 
 from chaos.checker import expected
 from chaos.checker.history import Entry, History, Row, Topic
-from chaos.checker.log import Log
 from chaos.checker.presence import Round
 from chaos.checker.stores import Stores
+from chaos.checker.topics import TopicConsumer
 from chaos.checker.watcher import WATCHED, Miss, Retreat, Watcher
 from chaos.definition import Definition
 
@@ -26,7 +26,7 @@ class Checker:
         self._query = query
         self._stores = stores
         self._definitions = definitions
-        self._log = Log(brokers, topics, PARTITIONS)
+        self._consumer = TopicConsumer(brokers, topics, PARTITIONS)
         self._topics = {name: Topic(name) for name in topics}
         tables = (name.rpartition(".")[2] for name in topics if ".public." in name)
         self._histories = {table: History(table) for table in tables}
@@ -86,7 +86,7 @@ class Checker:
 
     def _check_topics(self, had_gap: bool, lost_commits: bool) -> list[str]:
         problems = []
-        for name, record in self._log.new_records():
+        for name, record in self._consumer.new_records():
             problems += self._topics[name].take(record)
             if history := self._histories.get(name.rpartition(".")[2]):
                 problems += history.take(record)

@@ -1,4 +1,4 @@
-"""Faults of the link between one copy and one service."""
+"""Faults of the link between one instance and one service."""
 
 import time
 from collections.abc import Iterator
@@ -50,11 +50,11 @@ def half_open_for_good(scene: Scene, chance: Random) -> bool:
 
 def lose_reply(scene: Scene, chance: Random) -> bool:
     service, is_write = chance.choice(_WRITES)
-    return scene.copy_that_uses(service, chance).links[service].lose_reply(is_write, patience=6)
+    return scene.instance_that_uses(service, chance).links[service].lose_reply(is_write, seconds=6)
 
 
 @contextmanager
 def _link(scene: Scene, service: str, chance: Random) -> Iterator[Link]:
-    link = scene.copy_that_uses(service, chance).links[service]
+    link = scene.instance_that_uses(service, chance).links[service]
     with scene.turns[link]:
         yield link

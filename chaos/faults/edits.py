@@ -1,4 +1,4 @@
-"""Edits of the pipeline file. Each is deployed to one copy after the other, and nobody runs `cdc rebuild`."""
+"""Edits of the pipeline file. Each is deployed to one instance after the other, and nobody runs `cdc rebuild`."""
 
 import signal
 import time
@@ -51,7 +51,7 @@ def wrong_mapping(scene: Scene, chance: Random) -> bool:
     """It rejects every row. Once the switch has been refused, the file is corrected or put back."""
 
     def refusals() -> int:
-        return sum(copy.log.read_text().count(_REFUSAL) for copy in scene.cluster.copies)
+        return sum(instance.log.read_text().count(_REFUSAL) for instance in scene.cluster.instances)
 
     with scene.turns["edit"]:
         before, earlier = scene.cluster.definition, refusals()
@@ -81,14 +81,14 @@ def _deploy(scene: Scene, chance: Random, definition: Definition) -> None:
     is_return = any(_read_by(each) == _read_by(definition) for each in cluster.definitions)
     file = cluster.add_definition(definition)
     say(f"    deploying {file.parent.name}: {definition}")
-    for copy in cluster.copies:
-        copy.options = ()  # `--rollback` was for the last deployment alone
-    first, *others = chance.sample(cluster.copies, len(cluster.copies))
-    for copy in (first, *others):
-        if copy is not first and chance.random() < 0.5:
-            restart(scene, copy, signal.SIGKILL)  # with the old file
+    for instance in cluster.instances:
+        instance.options = ()  # `--rollback` was for the last deployment alone
+    first, *others = chance.sample(cluster.instances, len(cluster.instances))
+    for instance in (first, *others):
+        if instance is not first and chance.random() < 0.5:
+            restart(scene, instance, signal.SIGKILL)  # with the old file
             time.sleep(chance.uniform(0, 2))
-        with scene.turns[copy]:
-            copy.file, copy.options = file, ("--rollback",) if is_return else ()
-        restart(scene, copy, chance.choice([signal.SIGTERM, signal.SIGTERM, signal.SIGKILL]))
+        with scene.turns[instance]:
+            instance.file, instance.options = file, ("--rollback",) if is_return else ()
+        restart(scene, instance, chance.choice([signal.SIGTERM, signal.SIGTERM, signal.SIGKILL]))
         time.sleep(chance.uniform(0, 2))

@@ -5,8 +5,8 @@ import time
 from random import Random
 
 from chaos.checker.stores import Unreadable
-from chaos.copies import command
 from chaos.faults.scene import Scene
+from chaos.instances import command
 from chaos.waiting import within
 
 REBUILD_SECONDS = 400
@@ -54,7 +54,7 @@ def delete_index(scene: Scene, chance: Random) -> bool:
 
 
 def alter_table(scene: Scene, chance: Random) -> bool:
-    """Most of these change every row, and put nothing in the log."""
+    """Most of these change every row, and put nothing in the WAL stream."""
     names = {"table": chance.choice(["accounts", "orders", "lines"]), "number": chance.randint(1, 999)}
     with scene.turns["postgres"]:
         statement = chance.choice(_WITH_EXTRA) if scene.try_query(_HAS_EXTRA.format(**names)) else _ADD_EXTRA

@@ -8,8 +8,8 @@ from random import Random
 
 import psutil
 
-from chaos.copies import READER, SINKS, Copy
 from chaos.faults.scene import Scene
+from chaos.instances import READER, SINKS, Instance
 from chaos.waiting import within
 
 FIND_SECONDS = 10
@@ -24,31 +24,31 @@ def kill_reader(scene: Scene, chance: Random) -> bool:
 
 
 def kill_worker(scene: Scene, chance: Random) -> bool:
-    return _signal(scene, chance.choice(scene.cluster.copies), chance.choice(SINKS), signal.SIGKILL)
+    return _signal(scene, chance.choice(scene.cluster.instances), chance.choice(SINKS), signal.SIGKILL)
 
 
 def rebalance(scene: Scene, chance: Random) -> bool:
     """A worker leaves its groups in good order, and its successor joins them."""
-    return _signal(scene, chance.choice(scene.cluster.copies), chance.choice(SINKS), signal.SIGTERM)
+    return _signal(scene, chance.choice(scene.cluster.instances), chance.choice(SINKS), signal.SIGTERM)
 
 
 def kill_copy(scene: Scene, chance: Random) -> bool:
-    restart(scene, chance.choice(scene.cluster.copies), signal.SIGKILL)
+    restart(scene, chance.choice(scene.cluster.instances), signal.SIGKILL)
     return True
 
 
-def restart(scene: Scene, copy: Copy, how: signal.Signals) -> None:
+def restart(scene: Scene, instance: Instance, how: signal.Signals) -> None:
     def has_started() -> bool:
-        if not copy.running:  # `cdc run` does not start while a server is away
-            copy.start()
-        return copy.child(READER) is not None
+        if not instance.running:  # `cdc run` does not start while a server is away
+            instance.start()
+        return instance.child(READER) is not None
 
-    with scene.turns[copy]:
-        if not copy.running:  # the restart would hide that from the checker
-            scene.problems.append(f"{copy.name} had stopped by itself")
-        copy.stop(how)
+    with scene.turns[instance]:
+        if not instance.running:  # the restart would hide that from the checker
+            scene.problems.append(f"{instance.name} had stopped by itself")
+        instance.stop(how)
         if not within(300, has_started):
-            scene.problems.append(f"{copy.name} does not start again")
+            scene.problems.append(f"{instance.name} does not start again")
 
 
 def zombie_reader(scene: Scene, chance: Random) -> bool:
@@ -57,12 +57,12 @@ def zombie_reader(scene: Scene, chance: Random) -> bool:
         within(FIND_SECONDS, scene.reading)
         if not (reading := scene.reading()):
             return False
-        copy, sender = reading
-        with _frozen(scene, copy, READER, "kafka" if chance.random() < 0.7 else None) as frozen:
+        instance, sender = reading
+        with _frozen(scene, instance, READER, "kafka" if chance.random() < 0.7 else None) as frozen:
             if not frozen:
                 return False
             scene.try_query(f"SELECT pg_terminate_backend({sender})")
-            return _is_replaced(scene, copy, FIND_SECONDS)
+            return _is_replaced(scene, instance, FIND_SECONDS)
 
 
 def long_zombie_reader(scene: Scene, chance: Random) -> bool:
@@ -79,50 +79,50 @@ def long_zombie_reader(scene: Scene, chance: Random) -> bool:
 
 def zombie_worker(scene: Scene, chance: Random) -> bool:
     """Frozen, often with a write on its way, which lands after the next owner's later ones."""
-    sink, copy = chance.choice(SINKS), chance.choice(scene.cluster.copies)
-    with _frozen(scene, copy, sink, sink if chance.random() < 0.7 else None) as frozen:
+    sink, instance = chance.choice(SINKS), chance.choice(scene.cluster.instances)
+    with _frozen(scene, instance, sink, sink if chance.random() < 0.7 else None) as frozen:
         time.sleep(TAKEOVER_SECONDS + chance.uniform(0, 3) if frozen else 0)
         return frozen
 
 
 def long_zombie_worker(scene: Scene, chance: Random) -> bool:
-    with _frozen(scene, chance.choice(scene.cluster.copies), chance.choice(SINKS), None) as frozen:
+    with _frozen(scene, chance.choice(scene.cluster.instances), chance.choice(SINKS), None) as frozen:
         time.sleep(PAST_BATCH_LIFETIME_SECONDS if frozen else 0)
         return frozen
 
 
-def _is_replaced(scene: Scene, copy: Copy, patience: float) -> bool:
-    replaced = within(patience, lambda: (now := scene.reading()) and now[0] is not copy)
+def _is_replaced(scene: Scene, instance: Instance, seconds: float) -> bool:
+    replaced = within(seconds, lambda: (now := scene.reading()) and now[0] is not instance)
     time.sleep(1)  # for the successor to commit
     return replaced
 
 
-def _at_work(copy: Copy, component: str) -> psutil.Process | None:
+def _at_work(instance: Instance, component: str) -> psutil.Process | None:
     """One that is still importing its code would not count as a victim."""
     with suppress(psutil.NoSuchProcess):
-        if (process := copy.child(component)) and process.status() != psutil.STATUS_STOPPED:
+        if (process := instance.child(component)) and process.status() != psutil.STATUS_STOPPED:
             return process if process.num_threads() > 8 else None  # Kafka's clients bring most of them
     return None
 
 
-def _signal(scene: Scene, copy: Copy, component: str, how: signal.Signals) -> bool:
-    within(FIND_SECONDS, lambda: _at_work(copy, component))
+def _signal(scene: Scene, instance: Instance, component: str, how: signal.Signals) -> bool:
+    within(FIND_SECONDS, lambda: _at_work(instance, component))
     with suppress(psutil.NoSuchProcess):
-        if process := _at_work(copy, component):
+        if process := _at_work(instance, component):
             process.send_signal(how)
             return True
     return False
 
 
 @contextmanager
-def _frozen(scene: Scene, copy: Copy, component: str, held_service: str | None) -> Iterator[bool]:
-    within(FIND_SECONDS, lambda: _at_work(copy, component))
+def _frozen(scene: Scene, instance: Instance, component: str, held_service: str | None) -> Iterator[bool]:
+    within(FIND_SECONDS, lambda: _at_work(instance, component))
     with ExitStack() as thaw:
-        if held_service and scene.turns[link := copy.links[held_service]].acquire(blocking=False):
+        if held_service and scene.turns[link := instance.links[held_service]].acquire(blocking=False):
             thaw.callback(scene.turns[link].release)
             thaw.enter_context(link.stall())
             time.sleep(0.5)
-        if process := _at_work(copy, component):
+        if process := _at_work(instance, component):
             thaw.enter_context(suppress(psutil.NoSuchProcess))
             with suppress(psutil.NoSuchProcess):
                 process.suspend()

@@ -11,7 +11,7 @@ import psycopg
 from chaos.checker.stores import Stores
 from chaos.checker.watcher import Watcher
 from chaos.cluster import Cluster
-from chaos.copies import Copy
+from chaos.instances import Instance
 
 _READER = "SELECT usename, pid FROM pg_replication_slots JOIN pg_stat_activity ON pid = active_pid WHERE failover"
 
@@ -34,13 +34,13 @@ class Scene:
         except (psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction, psycopg.errors.UndefinedObject):
             return None
 
-    def reading(self) -> tuple[Copy, int] | None:
-        """The copy that holds the slot, and its WAL sender."""
+    def reading(self) -> tuple[Instance, int] | None:
+        """The instance that holds the slot, and its WAL sender."""
         holders = dict(self.try_query(_READER) or ())
-        return next(((copy, holders[copy.name]) for copy in self.cluster.copies if copy.name in holders), None)
+        return next(((each, holders[each.name]) for each in self.cluster.instances if each.name in holders), None)
 
-    def copy_that_uses(self, service: str, chance: Random) -> Copy:
+    def instance_that_uses(self, service: str, chance: Random) -> Instance:
         """A reader that stands by has little to lose."""
-        any_copy, prefer_reader = chance.choice(self.cluster.copies), chance.random() < 0.7
+        any_instance, prefer_reader = chance.choice(self.cluster.instances), chance.random() < 0.7
         reading = self.reading() if service == "postgres" or (service == "kafka" and prefer_reader) else None
-        return reading[0] if reading else any_copy
+        return reading[0] if reading else any_instance

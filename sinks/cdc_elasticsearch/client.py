@@ -119,21 +119,22 @@ class _BulkResponse(Struct):
     items: list[dict[str, BulkResult]]
 
 
-class SearchClient:
-    """Sends requests to one server, and classifies each failure as transient or fatal."""
+class SearchClient(ABC):
+    """Sends requests to one server, and classifies each failure as transient or fatal.
 
-    def __init__(
-        self, settings: ElasticsearchSettings, transport: "type[Transport]", max_answer_bytes: int | None = None
-    ) -> None:
-        self.product = transport.product
+    A subclass imports its product's library only at the first request, since every command loads the sinks.
+    """
+
+    product: ClassVar[Product]
+
+    def __init__(self, settings: ElasticsearchSettings, max_answer_bytes: int | None = None) -> None:
         self.server = f"{self.product} at {settings.address}"
         self._settings = settings
-        self._transport_class = transport
         self._max_answer_bytes = max_answer_bytes
 
-    def limited(self, max_answer_bytes: int) -> "SearchClient":
+    def limited(self, max_answer_bytes: int) -> Self:
         """A client for which a longer answer is not read, and has the status `TOO_LARGE`."""
-        return SearchClient(self._settings, self._transport_class, max_answer_bytes)
+        return type(self)(self._settings, max_answer_bytes)
 
     def bulk(
         self, index: str, actions: Sequence[BulkAction], before_request: Callable[[], None], pipeline: str | None = None
@@ -191,15 +192,7 @@ class SearchClient:
         content_type = "application/x-ndjson" if isinstance(body, bytes) else "application/json"
         data = body if body is None or isinstance(body, bytes) else _encode(body)
         target = f"{path}?{urlencode(query, quote_via=quote)}" if query else path
-        try:
-            status, answer = self._transport.send(method, target, data, content_type)
-        except NoResponse as error:
-            raise tls_refusal(self.server, str(error)) or TransientError(
-                f"Cannot reach {self.server}: {str(error).rpartition(': ')[2]}.",
-                "Check that it runs, and the host and port in `url`. It may want https:// or a client certificate.",
-            ) from None
-        except OtherProduct:
-            raise self._other_product() from None
+        status, answer = self._http(method, target, data, content_type)
         if status < 300:
             return answer
         refused = HttpRefusal.of(status, _error_in(answer))
@@ -236,74 +229,42 @@ class SearchClient:
         remedy = f"If it is {other}, give this sink `type: {other.lower()}`. Otherwise, correct `url`."
         return FatalError(f"The server at {self._settings.address} is not {self.product}.", remedy)
 
-    @cached_property
-    def _transport(self) -> "Transport":
-        return self._transport_class(self._settings, self._max_answer_bytes)
-
-
-def write_alias(index: str) -> str:
-    return f"{index}-write"
-
-
-def describe(error: object) -> str:
-    """The server's own reason, with its causes."""
-    if not isinstance(error, dict):
-        return str(error)
-    cause = f" Caused by {describe(error['caused_by'])}" if "caused_by" in error else ""
-    return f"{error.get('type')}: {error.get('reason')}.{cause}"
-
-
-def _error_in(answer: bytes) -> object:
-    with suppress(msgspec.DecodeError, KeyError):  # a proxy may answer anything
-        return msgspec.json.decode(answer, type=dict[str, Any])["error"]
-    # Where AWS refuses a signature, the lines after its first quote our headers, with the session's token.
-    return answer[:400].decode(errors="replace").partition("\\n")[0]
-
-
-class NoResponse(Exception):
-    """A transport got no answer."""
-
-
-class OtherProduct(Exception):
-    """A transport got its answer from another kind of server."""
-
-
-class Transport(ABC):
-    """HTTP through one product's client library. It imports that when it is made, since every command loads sinks."""
-
-    product: ClassVar[Product]
+    def _unreachable(self, reason: object) -> CdcError:
+        return tls_refusal(self.server, str(reason)) or TransientError(
+            f"Cannot reach {self.server}: {str(reason).rpartition(': ')[2]}.",
+            "Check that it runs, and the host and port in `url`. It may want https:// or a client certificate.",
+        )
 
     @abstractmethod
-    def __init__(self, settings: ElasticsearchSettings, max_answer_bytes: int | None) -> None: ...
-
-    @abstractmethod
-    def send(self, method: str, target: str, body: bytes | None, content_type: str) -> tuple[int, bytes]:
+    def _http(self, method: str, target: str, body: bytes | None, content_type: str) -> tuple[int, bytes]:
         """The status and the untouched body. Never retries: the worker does, with a batch that is still fresh."""
 
 
-class ElasticTransport(Transport):
-    """The transport to Elasticsearch. The 8.19 client is the one that both 8.x and 9.x servers accept."""
+class ElasticsearchClient(SearchClient):
+    """The client for Elasticsearch, on the library of version 8.19, which both 8.x and 9.x servers accept."""
 
     product = "Elasticsearch"
 
-    def __init__(self, settings: ElasticsearchSettings, max_answer_bytes: int | None) -> None:
+    @cached_property
+    def _library(self) -> Any:
         from elasticsearch import Elasticsearch
 
         untouched: Any = SimpleNamespace(loads=bytes, dumps=bytes)  # the library's serializers would round numbers
-        tls: dict[str, Any] = {"ssl_context": settings.tls.context()} if settings.tls else {}
-        self._library = Elasticsearch(
-            settings.base_url,
-            headers=settings.login_headers,
+        tls: dict[str, Any] = {"ssl_context": self._settings.tls.context()} if self._settings.tls else {}
+        library = Elasticsearch(
+            self._settings.base_url,
+            headers=self._settings.login_headers,
             request_timeout=REQUEST_SECONDS,
             max_retries=0,
             serializers=dict.fromkeys(("application/json", "application/x-ndjson", "text/*"), untouched),
             **tls,
         )
-        if max_answer_bytes:
-            node: Any = self._library.transport.node_pool.get()
-            node.pool = LimitedPool(node.pool, max_answer_bytes)
+        if self._max_answer_bytes:
+            node: Any = library.transport.node_pool.get()
+            node.pool = LimitedPool(node.pool, self._max_answer_bytes)
+        return library
 
-    def send(self, method: str, target: str, body: bytes | None, content_type: str) -> tuple[int, bytes]:
+    def _http(self, method: str, target: str, body: bytes | None, content_type: str) -> tuple[int, bytes]:
         from elasticsearch import ApiError, TransportError, UnsupportedProductError
 
         headers = {"accept": "application/json", "content-type": content_type}
@@ -312,10 +273,10 @@ class ElasticTransport(Transport):
         except ApiError as error:
             # OpenSearch answers 406 to the media types that this library sends.
             if isinstance(error, UnsupportedProductError) or error.meta.status == 406:
-                raise OtherProduct from None
+                raise self._other_product() from None
             return error.meta.status, error.body or b""
         except TransportError as error:
-            raise NoResponse(error.errors[0] if error.errors else error.message) from None
+            raise self._unreachable(error.errors[0] if error.errors else error.message) from None
         return answer.meta.status, answer.body
 
 
@@ -337,3 +298,22 @@ class LimitedPool:
             body, status = b"{}", TOO_LARGE
         response.release_conn()
         return HTTPResponse(body, response.headers, status)
+
+
+def write_alias(index: str) -> str:
+    return f"{index}-write"
+
+
+def describe(error: object) -> str:
+    """The server's own reason, with its causes."""
+    if not isinstance(error, dict):
+        return str(error)
+    cause = f" Caused by {describe(error['caused_by'])}" if "caused_by" in error else ""
+    return f"{error.get('type')}: {error.get('reason')}.{cause}"
+
+
+def _error_in(answer: bytes) -> object:
+    with suppress(msgspec.DecodeError, KeyError):  # a proxy may answer anything
+        return msgspec.json.decode(answer, type=dict[str, Any])["error"]
+    # Where AWS refuses a signature, the lines after its first quote our headers, with the session's token.
+    return answer[:400].decode(errors="replace").partition("\\n")[0]

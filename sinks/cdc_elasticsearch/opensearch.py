@@ -1,61 +1,66 @@
-"""The sink for OpenSearch, which has a transport of its own and can sign requests for AWS."""
+"""The sink for OpenSearch, which has a client of its own and can sign requests for AWS."""
 
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
 from cdc import FatalError
 from cdc.tls import AWS_REMEDY, aws_errors
-from cdc_elasticsearch.client import REQUEST_SECONDS, LimitedPool, NoResponse, OtherProduct, Transport
-from cdc_elasticsearch.settings import ElasticsearchSettings
+from cdc_elasticsearch.client import REQUEST_SECONDS, LimitedPool, SearchClient
 from cdc_elasticsearch.sink import ElasticsearchSink
 
 
-class OpenSearchTransport(Transport):
-    """The transport to OpenSearch, through the optional package opensearch-py."""
+class OpenSearchClient(SearchClient):
+    """The client for OpenSearch, on the optional package opensearch-py."""
 
     product = "OpenSearch"
 
-    def __init__(self, settings: ElasticsearchSettings, max_answer_bytes: int | None) -> None:
+    @cached_property
+    def _library(self) -> Any:
         try:
             from opensearchpy import Urllib3HttpConnection
         except ModuleNotFoundError:
             remedy = "Install Headrace with its `opensearch` extra: pip install '.[opensearch]' in a clone."
             raise FatalError("A sink of `type: opensearch` needs the package opensearch-py.", remedy) from None
-        self._signer = _SigV4Signer(settings.aws_region) if settings.aws_region else None
-        self._url = settings.base_url
-        parts = urlsplit(self._url)
-        self._library: Any = Urllib3HttpConnection(
-            parts.hostname or "",
-            parts.port,
-            headers=settings.login_headers,
-            ssl_context=settings.tls.context() if settings.tls else None,
-            use_ssl=parts.scheme == "https",
-            url_prefix=parts.path,
+        url = urlsplit(self._settings.base_url)
+        library: Any = Urllib3HttpConnection(
+            url.hostname or "",
+            url.port,
+            headers=self._settings.login_headers,
+            ssl_context=self._settings.tls.context() if self._settings.tls else None,
+            use_ssl=url.scheme == "https",
+            url_prefix=url.path,
             timeout=REQUEST_SECONDS,
             pool_maxsize=10,
         )
-        if max_answer_bytes:
-            self._library.pool = LimitedPool(self._library.pool, max_answer_bytes)
+        if self._max_answer_bytes:
+            library.pool = LimitedPool(library.pool, self._max_answer_bytes)
+        return library
 
-    def send(self, method: str, target: str, body: bytes | None, content_type: str) -> tuple[int, bytes]:
+    @cached_property
+    def _signer(self) -> "_SigV4Signer | None":
+        return _SigV4Signer(self._settings.aws_region) if self._settings.aws_region else None
+
+    def _http(self, method: str, target: str, body: bytes | None, content_type: str) -> tuple[int, bytes]:
+        library = self._library  # first, since it explains a missing package
         from opensearchpy import TransportError
 
-        signature = self._signer.headers(method, self._url + target, body) if self._signer else {}
+        signature = self._signer.headers(method, self._settings.base_url + target, body) if self._signer else {}
         try:
-            status, headers, text = self._library.perform_request(
+            status, headers, text = library.perform_request(
                 method, target, body=body, ignore=range(600), headers={"content-type": content_type, **signature}
             )
         except TransportError as error:
-            raise NoResponse(error.error) from None
+            raise self._unreachable(error.error) from None
         if "x-elastic-product" in headers:
-            raise OtherProduct
+            raise self._other_product()
         return status, text.encode(errors="surrogatepass")
 
 
 class OpenSearchSink(ElasticsearchSink):
     """A sink of `type: opensearch`."""
 
-    transport = OpenSearchTransport
+    client_class = OpenSearchClient
 
 
 class _SigV4Signer:

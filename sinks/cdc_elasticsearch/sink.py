@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from cdc import CdcError, Finding, Orphan, Sink, View
-from cdc_elasticsearch.client import ElasticTransport, HttpRefusal, SearchClient, Transport
+from cdc_elasticsearch.client import ElasticsearchClient, HttpRefusal, SearchClient
 from cdc_elasticsearch.indexes import ViewIndexes, data_stream_error, serverless_error, views_of
 from cdc_elasticsearch.settings import ElasticsearchSettings
 from cdc_elasticsearch.view import ElasticsearchView
@@ -21,12 +21,12 @@ class ElasticsearchSink(Sink):
     """A sink of `type: elasticsearch`."""
 
     Settings = ElasticsearchSettings
-    transport: ClassVar[type[Transport]] = ElasticTransport
+    client_class: ClassVar[type[SearchClient]] = ElasticsearchClient
 
     def __init__(self, pipeline: str, name: str, settings: ElasticsearchSettings) -> None:
         super().__init__(pipeline, name, settings)
         self._settings = settings
-        self._client = SearchClient(settings, self.transport)
+        self._client = self.client_class(settings)
 
     def check(self) -> list[Finding]:
         try:

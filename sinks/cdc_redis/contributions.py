@@ -25,11 +25,11 @@ BOOKKEEPING_PREFIX = "_cdc:"
 NUMBER = r"-?(?:\d+(?:\.\d+)?(?:[eE][+-]?\d{1,9})?|Infinity)|NaN"
 
 _NUMBER = re.compile(NUMBER, re.ASCII)
-_MOMENT = re.compile(
+_TIMESTAMP = re.compile(
     r"([+-]?\d{4,9})-(\d\d)-(\d\d)(?:[T ](\d\d):(\d\d):(\d\d(?:\.\d+)?)(?:Z|([+-])(\d\d)(?::?(\d\d))?)?)?", re.ASCII
 )
 _EXACT = decimal.Context(decimal.MAX_PREC, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX, traps=[])
-_MOST_DIGITS, _MOST_DECIMALS = 131_072, 16_383  # as in Postgres's numeric
+_MAX_DIGITS, _MAX_DECIMALS = 131_072, 16_383  # as in Postgres's numeric
 _DAYS_IN_400_YEARS = 146_097
 _PIECE = re.compile(r"""(?P<literal>[^{}]+|\{\{|\}\})|\{(?:"(?P<quoted>(?:[^"]|"")+)"|(?P<bare>[^{}]*))\}|[{}]""")
 _ESCAPED = re.compile(r"\\(.)", re.DOTALL)
@@ -176,12 +176,12 @@ def possible_row_ids(key: bytes) -> set[str]:
 
 
 def _score_of(text: str) -> float | None:
-    """A number as the nearest double, or a moment as seconds since 1970 in UTC. None for NaN, which has no rank."""
+    """A number as the nearest double, or a timestamp as seconds since 1970 in UTC. None for NaN."""
     if _NUMBER.fullmatch(text) or text in ("infinity", "-infinity"):
         return None if math.isnan(score := float(text)) else score + 0.0  # which makes -0 into 0
-    if not (moment := _MOMENT.fullmatch(text)):
+    if not (timestamp := _TIMESTAMP.fullmatch(text)):
         raise ValueError("is not a number, a date or a timestamp")
-    year, month, day, hour, minute, second, sign, zone_hour, zone_minute = moment.groups("0")
+    year, month, day, hour, minute, second, sign, zone_hour, zone_minute = timestamp.groups("0")
     # The calendar repeats every 400 years, and `date` knows only the years 1 to 9999.
     cycles, year_in_cycle = divmod(int(year) - 2000, 400)
     try:
@@ -198,8 +198,8 @@ def _amount_of(text: str) -> str:
         raise ValueError("is not a number")
     amount = Decimal(text)
     exponent = amount.as_tuple().exponent
-    if isinstance(exponent, int) and (amount.adjusted() >= _MOST_DIGITS or exponent < -_MOST_DECIMALS):
-        raise ValueError(f"has more than {_MOST_DIGITS} digits before the point, or {_MOST_DECIMALS} after it")
+    if isinstance(exponent, int) and (amount.adjusted() >= _MAX_DIGITS or exponent < -_MAX_DECIMALS):
+        raise ValueError(f"has more than {_MAX_DIGITS} digits before the point, or {_MAX_DECIMALS} after it")
     return _printed(amount)
 
 
@@ -213,9 +213,10 @@ def _printed(amount: Decimal) -> str:
 
 
 class KeyTemplate:
-    """A template such as `product:{id}`, in which different values never give the same text. Raises `ValueError`."""
+    """A template such as `product:{id}`, in which different values never give the same text."""
 
     def __init__(self, text: str) -> None:
+        """Raises `ValueError`, with the reason, for a bad template."""
         self.literals = [""]
         self.columns: list[str] = []
         for piece in _PIECE.finditer(text):

@@ -39,14 +39,14 @@ local function is_shared(row, held, prefixes)
       return true
     end
     local theirs = entry_from(field_of(prefix .. 'rows', row)) or {}
-    local listed = field_of(prefix .. 'totals', held.key) or field_of(prefix .. 'former', item_of(held.key, held.member))
-    if listed or theirs.key == held.key and theirs.member == held.member then
+    local listed = field_of(prefix .. 'former', item_of(held.key, held.member))
+    if listed or field_of(prefix .. 'totals', held.key) or theirs.key == held.key and theirs.member == held.member then
       return true
     end
   end
 end
 
--- Lists in `former` what the rows wrote under earlier definitions, but for what the views with the given prefixes share.
+-- Lists in `former` what the rows wrote under earlier definitions, unless a view with one of the prefixes shares it.
 -- Each entry keeps its version, so that the replay of older changes takes no reader back in time.
 function scripts.list_former(cursor, ...)
   if not field_of(meta, 'unlisted') then
@@ -84,7 +84,7 @@ function scripts.apply_deferred(cursor, adopts)
   return next_cursor
 end
 
--- Takes back what other generations wrote, but for what the views with the given prefixes share.
+-- Takes back what other generations wrote, unless a view with one of the prefixes shares it.
 function scripts.sweep(cursor, required_state, ...)
   if state ~= required_state then
     return '0'

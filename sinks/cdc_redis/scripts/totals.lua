@@ -60,7 +60,7 @@ local function is_table_of(value, is_right)
   return true
 end
 
-function are_amounts(amounts)
+function are_amounts(amounts) -- a local of apply.lua
   return is_table_of(amounts, function(amount) return NOT_FINITE[amount] or is_decimal(amount) end)
 end
 
@@ -145,7 +145,7 @@ local function publish(key, group)
 end
 
 -- Takes the held entry out of its group, and counts the new one into its own. Either may be nil.
-function regroup(held, new)
+function regroup(held, new) -- a local of apply.lua
   local groups, recounted_groups = {}, {}
   if held then
     count_row(totals, groups, held, -1)

@@ -71,8 +71,8 @@ function scripts.read()
   return { (#ARGV - 1) / 4, found }
 end
 
--- Brings items in line with the bookkeeping, as far as that can be done without their rows, and lowers any version above
--- the highest, if that is given. Returns how many strays it left, since the view did not write them.
+-- Brings items in line with the bookkeeping, as far as that can be done without their rows, and lowers any version
+-- above the highest, if that is given. Returns how many strays it left, since the view did not write them.
 function scripts.repair(highest_version, adopt)
   drop_mistyped_bookkeeping()
   local highest, adopts, left = tonumber(highest_version), adopt == '1', 0

@@ -136,7 +136,7 @@ class LinesSession(Session):
 
     def position(self) -> bytes:
         with _failures():
-            os.fsync(self._file.fileno())  # so that a crash cannot take back what the log is about to hold
+            os.fsync(self._file.fileno())  # so that a crash cannot take back what Kafka is about to hold
         return msgspec.json.encode(self._at)
 
     def confirm(self) -> None:

@@ -21,7 +21,7 @@ def command(file: Path, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", "cdc", *arguments, "-c", str(file)]
 
 
-class Copy:
+class Instance:
     def __init__(
         self, name: str, directory: Path, file: Path, environment: Mapping[str, str], links: Mapping[str, Link]
     ) -> None:

@@ -9,17 +9,17 @@ from confluent_kafka.admin import AdminClient, OffsetSpec
 
 from chaos.checker.history import Record
 
-PATIENCE_SECONDS = 180
+TIMEOUT_SECONDS = 180
 
 
-class Log:
+class TopicConsumer:
     def __init__(self, brokers: str, topics: Collection[str], partitions: int) -> None:
         self._config: dict[str, str | int | float] = {"bootstrap.servers": brokers, "log_level": 0}
         self._next = {(topic, number): 0 for topic in topics for number in range(partitions)}
 
     def new_records(self) -> Iterator[tuple[str, Record]]:
         """The committed ones since the last call, each partition's in order."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while True:
             try:
                 yield from self._read(self._ends(), deadline)
