@@ -1,12 +1,18 @@
 """Temporary SQLite files, which hold all that grows with a table."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 
 from cdc.errors import FatalError
 
 CACHE_KB = 4 << 10  # which also bounds a sort
+BUFFERED_KEYS = 20_000
+_PUT = """
+    INSERT INTO entries VALUES (?, ?, ?, ?)
+    ON CONFLICT (key) DO UPDATE SET value = excluded.value, place = excluded.place, rank = excluded.rank
+    WHERE excluded.rank >= rank
+"""
 
 
 def open_spill() -> sqlite3.Connection:
@@ -24,3 +30,38 @@ def spill() -> Iterator[sqlite3.Connection]:
             yield database
     except sqlite3.OperationalError as error:
         raise FatalError(f"Cannot use a temporary file: {error}.", "Point TMPDIR at a disk with room.") from None
+
+
+class KeyedSpill:
+    """Each key's last value, on disk. Write to one with either `set` or `put`."""
+
+    def __init__(self) -> None:
+        self._database = open_spill()
+        self._database.execute("CREATE TABLE entries (key BLOB PRIMARY KEY, value BLOB, place INTEGER, rank INTEGER)")
+        self._buffered: dict[bytes, bytes | None] = {}
+
+    def set(self, key: bytes, value: bytes | None) -> None:
+        """For small values, which only `get` reads. Writing many together is several times quicker."""
+        self._buffered[key] = value
+        if len(self._buffered) >= BUFFERED_KEYS:
+            self.put((*entry, 0, 0) for entry in sorted(self._buffered.items()))
+            self._buffered.clear()
+
+    def put(self, entries: Iterable[tuple[bytes, bytes | None, int, int]]) -> None:
+        """Each is a key, a value, a place to sort by, and a rank. A value never gives way to one of a lower rank."""
+        self._database.executemany(_PUT, entries)
+
+    def get(self, key: bytes) -> bytes | None:
+        if key in self._buffered:
+            return self._buffered[key]
+        found = self._database.execute("SELECT value FROM entries WHERE key = ?", [key]).fetchone()
+        return bytes(found[0]) if found and found[0] is not None else None
+
+    def entries(self, since: int = 0) -> Iterator[tuple[bytes, bytes | None, int]]:
+        return self._database.execute("SELECT key, value, place FROM entries WHERE place >= ? ORDER BY place", [since])
+
+    def clear(self) -> None:
+        self._database.execute("DELETE FROM entries")
+
+    def close(self) -> None:
+        self._database.close()

@@ -16,15 +16,13 @@ import msgspec
 from more_itertools import chunked
 from msgspec.structs import replace
 
-from cdc.connector import Uncomputable
-from cdc.errors import FatalError, TransientError
+from cdc import FatalError, TransientError, Uncomputable
 from cdc.kafka import topics
-from cdc.kafka.records import read_spans
 from cdc_flink.audit_query import WindowGrouping
 from cdc_flink.build import StreamBuild
 from cdc_flink.context import StreamContext
 from cdc_flink.gate import InputRowKey
-from cdc_flink.input_reader import open_event
+from cdc_flink.input_reader import read_events
 from cdc_flink.relay import PAGE_ROWS, ResultTable
 from cdc_flink.sql_tables import BOUNDS
 
@@ -42,28 +40,27 @@ _decode_group = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
 class PostgresAudit:
-    """Implements `cdc.Rows`, once `settle` has run. `pulse` is called throughout, and raises to end the work."""
+    """Compares a stream's results with Postgres's GROUP BY. It implements `cdc.stream.StreamAudit`."""
 
     def __init__(
-        self, context: StreamContext, build: StreamBuild, database: sqlite3.Connection, pulse: Callable[[], None]
+        self, context: StreamContext, build: StreamBuild, database: sqlite3.Connection, heartbeat: Callable[[], None]
     ) -> None:
-        self.schema = build.blueprint.schema(context.names.topic)
+        self.schema = build.compiled.schema(context.names.topic)
         self.upstream = next(iter(context.upstreams.values()))
-        self.uncomputable: str | None = None  # why the topic alone was read
+        self.uncomputable: str | None = None
         self.inexact: str | None = None
         self._context = context
         self._build = build
         self._database = database
-        self._pulse = pulse
-        self._results = ResultTable(context.kafka, self.schema)
+        self._heartbeat = heartbeat
+        self._results = ResultTable(context.kafka, context.names.topic)
         database.executescript(_TABLES)
 
     def settle(self, pass_barrier: Callable[[str], None]) -> None:
-        """Finds the wrong results, with one reading a round. `pass_barrier` is given a connector's name."""
         if difference := self._context.difference(self._build):
             raise FatalError(difference)
         try:
-            self._grouping = WindowGrouping(self._context.settings, self._build.blueprint)
+            self._grouping = WindowGrouping(self._context.settings, self._build.compiled)
             self.inexact = self._grouping.inexact
             self._settle(pass_barrier)
         except Uncomputable as why:
@@ -71,24 +68,20 @@ class PostgresAudit:
             self._database.executescript("DELETE FROM unsettled; DELETE FROM wrong")
 
     def settle_unguarded(self) -> None:
-        """Where `settle` could pass no barrier: all that differs is taken for wrong."""
-        self._condemn("true")
+        self._mark_wrong("true")
 
     def wrong_keys(self) -> Iterator[bytes]:
         return (key for (key,) in self._database.execute("SELECT key FROM wrong"))
 
     def wrong_results(self) -> Iterator[Page]:
-        """As the topic has them."""
         for keys in chunked(self.wrong_keys(), PAGE_ROWS):
             yield {key: row for key, row in self._results.known(keys) if row}
 
     def too_hot(self) -> Iterator[Page]:
-        """The results that differed, and whose rows changed during every round."""
         for page in self._compared("unsettled"):
             yield {key: found or expected for key, expected, found in page}
 
     def keys_of(self, row_keys: Sequence[bytes]) -> Iterator[tuple[bytes, bytes]]:
-        """For keys of dead letters about the table's rows: each with any wrong result that the row counts in."""
         letters = {}
         for key in row_keys:
             try:
@@ -104,17 +97,16 @@ class PostgresAudit:
         return 0
 
     def scan(self) -> Iterator[Page]:
-        for page in self._results.scan():
+        for page in self._results.pages():
             yield {key: row for key, row in page.items() if not self._wrong(key)}
         for compared in self._compared("wrong"):
             yield {key: expected for key, expected, _ in compared if expected}
 
     def fetch(self, keys: Sequence[bytes]) -> Iterator[Page]:
         wrong = {key: found[0] for key in keys if (found := self._wrong(key))}
-        yield from self._results.fetch([key for key in keys if key not in wrong])
-        yield {
-            key: row for key, found in self._results.known(list(wrong)) if (row := self._row(key, wrong[key], found))
-        }
+        yield from self._results.pages([key for key in keys if key not in wrong])
+        results = self._results.known(list(wrong))
+        yield {key: row for key, found in results if (row := self._row(key, wrong[key], found))}
 
     def close(self) -> None:
         self._results.close()
@@ -145,7 +137,7 @@ class PostgresAudit:
                 pass_barrier(self.upstream.connector.name)
                 for keys in self._written(since):
                     self._database.executemany("UPDATE unsettled SET earlier_rows = NULL WHERE key = ?", zip(keys))
-                self._condemn("rows = earlier_rows")
+                self._mark_wrong("rows = earlier_rows")
             since = next_since
 
     def _read_all(self) -> None:
@@ -173,19 +165,19 @@ class PostgresAudit:
         self, since: datetime | None = None, until: datetime | None = None
     ) -> Iterator[tuple[bytes, int, bytes]]:
         aggregation = replace(self._grouping.aggregation, since=since, until=until)
-        reading = self.upstream.connector.aggregate(self.upstream.topic, self._state, aggregation, self._pulse)
+        reading = self.upstream.connector.aggregate(self.upstream.topic, self._state, aggregation, self._heartbeat)
         with closing(reading) as groups:
             for group in groups:
-                self._pulse()
+                self._heartbeat()
                 yield msgspec.msgpack.encode(group), int(group[-1]), self._grouping.key(group)
 
     def _written(self, since: Mapping[int, int]) -> Iterator[set[bytes]]:
         """The keys of the groups that the table's events have put a row in, from these offsets on."""
         spans = {partition: range(since[partition], end) for partition, end in self._ends().items()}
-        with closing(read_spans(self._context.kafka, self._topic.name, spans)) as batches:
-            for records, _ in batches:
-                self._pulse()
-                rows = (bytes(event.after) for each in records if (event := open_event(each)) and event.op != "d")
+        with closing(read_events(self._context.kafka, self._topic.name, spans)) as batches:
+            for events in batches:
+                self._heartbeat()
+                rows = (bytes(event.after) for _, event in events if event.op != "d")
                 yield {key for row in rows for key in self._grouping.keys_of(row)}
 
     def _drop_equal(self) -> bool:
@@ -198,7 +190,7 @@ class PostgresAudit:
     def _has_suspects(self) -> bool:
         return bool(self._database.execute("SELECT 1 FROM unsettled LIMIT 1").fetchall())
 
-    def _condemn(self, condition: str) -> None:
+    def _mark_wrong(self, condition: str) -> None:
         self._database.execute(f"INSERT INTO wrong SELECT key, answer FROM unsettled WHERE {condition}")
         self._database.execute(f"DELETE FROM unsettled WHERE {condition}")
 
@@ -206,7 +198,7 @@ class PostgresAudit:
         """Pages of keys, each with the row that it should have and the one that the topic had when last read."""
         query, start = f"SELECT key, answer FROM {table} WHERE key >= ? ORDER BY key LIMIT {PAGE_ROWS}", b""
         while answers := dict(self._database.execute(query, [start])):
-            self._pulse()
+            self._heartbeat()
             results = self._results.known(list(answers))
             yield [(key, self._row(key, answers[key], found), found) for key, found in results]
             start = max(answers) + b"\0"
@@ -220,7 +212,7 @@ class PostgresAudit:
 
     def _catch_up(self) -> None:
         for _ in self._results.catching_up():
-            self._pulse()
+            self._heartbeat()
 
     def _ends(self, settled: bool = False) -> dict[int, int]:
         if topics.find(self._context.kafka, self._topic.name) != self._topic:

@@ -7,29 +7,26 @@ from decimal import Decimal
 import msgspec
 import sqlglot
 from msgspec import Raw
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 from sqlglot import exp, tokens
 from sqlglot.dialects.dialect import Dialect
 from sqlglot.errors import ErrorLevel, SqlglotError
 from sqlglot.optimizer.annotate_types import annotate_types
 
-from cdc.connector import Aggregation, Uncomputable
+from cdc import Aggregation, Column, Schema, Uncomputable
 from cdc.rows import NULL, decode_row
-from cdc.schema import Column, Schema
 from cdc_flink.build import CompiledStream, StreamInput
+from cdc_flink.inputs import ORDERING_AGGREGATES
 from cdc_flink.relay import decode_result, row_converter
 from cdc_flink.settings import StreamSettings
 from cdc_flink.sql_tables import BOUNDS
 from cdc_flink.sql_windows import FINAL
 from cdc_flink.staging import FlinkRowFormat, UnreadableRow, time_text
 
-# JOINED: Turns a window's `compute`, which is Flink SQL, into Postgres's SQL.
-# JOINED:
-# JOINED: Only listed kinds of node pass, and the text is written anew from those. So no subquery, statement or other f
-# JOINED: can reach the source.
+Group = Sequence[bytes]  # as `Connector.aggregate` gives it. The last value is the number of its rows.
 
 DOUBLE_EPSILON, REAL_EPSILON = 2.0**-52, 2.0**-23
-
+ROUNDINGS = 4  # that a float may be off by, where one side's arithmetic is exact
 _VARIANCES = (exp.Variance, exp.VariancePop)
 _SUMMING = (exp.Sum, exp.Avg, exp.Stddev, exp.StddevPop, exp.StddevSamp, *_VARIANCES)
 _KNOWN = {
@@ -43,21 +40,89 @@ _KNOWN = {
     *(exp.Like, exp.Lower, exp.Upper, exp.Length, exp.Trim, exp.Substring, exp.DPipe),
     *(exp.Cast, exp.DataType, exp.DataTypeParam, exp.Extract, exp.Interval, exp.Var),
 }
-_BY_ORDER = ("FIRST_VALUE", "LAST_VALUE", "LISTAGG", "GROUP_CONCAT", "ARRAY_AGG", "JSON_ARRAYAGG")
+_BY_ORDER = (*ORDERING_AGGREGATES, "GROUP_CONCAT")  # which is sqlglot's name for LISTAGG
 _UNITS = ("YEAR", "QUARTER", "MONTH", "DAY", "HOUR", "MINUTE")
 _CASTS = ("boolean", "smallint", "int", "bigint", "decimal", "float", "double", "date", "timestamp")
 _TYPES = {"float": "double", "integer": "bigint", "decimal": "decimal"}
+_NUMBERS = ("integer", "decimal", "float")
+_encode = msgspec.json.encode
+
+
+class WindowGrouping:
+    """A window as a GROUP BY for Postgres, and the result that each of its groups stands for.
+
+    Making one may raise `Uncomputable`. `settings` must be those that the stream was compiled from.
+    """
+
+    def __init__(self, settings: StreamSettings, compiled: CompiledStream) -> None:
+        if why := _why_uncomputable(settings, compiled):
+            raise Uncomputable(why)
+        source = compiled.inputs[0]
+        assert source.clock and source.calendar
+        clock, self._calendar, self._by = source.clock, source.calendar, tuple(settings.by)
+        self._columns = {each.name: each for each in compiled.columns}
+        self._times = FlinkRowFormat(_narrowed(source, clock.column, clock.sent, clock.received))
+        self._spellings = {name: _spelling(source, self._columns[name]) for name in self._by}
+        self._aggregates = {
+            name: TranslatedAggregate(name, text, source.schema) for name, text in settings.compute.items()
+        }
+        used = [column for each in self._aggregates.values() for column in each.columns]
+        used += [each for each in source.schema.columns if each.name in self._by]
+        self.inexact = next((each.name for each in used if _is_inexact(each)), None)
+        self.aggregation = Aggregation(
+            clock.column,
+            **asdict(self._calendar),
+            correction=(clock.sent, clock.received) if clock.sent and clock.received else None,
+            by=self._by,
+            aggregates=(*(sql for each in self._aggregates.values() for sql in (each.sql, *each.extremes)), "count(*)"),
+            columns=tuple(dict.fromkeys(each.name for each in used)),
+        )
+
+    def key(self, group: Group) -> bytes:
+        by = {name: spell(value) for (name, spell), value in zip(self._spellings.items(), group, strict=False)}
+        return _encode(by | {BOUNDS[0]: Raw(group[len(by)])})
+
+    def keys_of(self, row: bytes) -> list[bytes]:
+        """Of the results that a row of the table counts in."""
+        try:
+            windows = self._calendar.windows(self._times.own_time(self._times.values(row), 0) // 1000)
+            starts = [time_text(start).rstrip("0").removesuffix(".") for start, _ in windows]
+        except (UnreadableRow, OverflowError, ValueError):
+            return []
+        given = decode_row(row)
+        by = {name: spell(bytes(given.get(name, NULL))) for name, spell in self._spellings.items()}
+        zone = "Z" * (self._columns[BOUNDS[0]].type.kind == "timestamptz")
+        return [_encode(by | {BOUNDS[0]: start + zone}) for start in starts]
+
+    def expected(self, key: bytes, group: Group, result: bytes | None) -> bytes:
+        """The row that the stream should have. Each value that agrees keeps the bytes of its result."""
+        found, values = decode_row(result or b"{}"), iter(group[len(self._by) + 1 :])
+        row = {**decode_row(key), BOUNDS[1]: Raw(next(values)), FINAL: found.get(FINAL, Raw(b"false"))}
+        for name, aggregate in self._aggregates.items():
+            value, extremes = next(values), [next(values) for _ in aggregate.extremes]
+            column = self._columns[name]
+            agrees = name in found and _agrees(column, bytes(found[name]), value, extremes, aggregate.epsilon)
+            row[name] = found[name] if agrees else _in_form(column, value)
+        return _encode({name: row[name] for name in self._columns})
 
 
 class _FlinkDialect(Dialect):
+    """Flink SQL, as far as sqlglot must know it."""
+
     TYPED_DIVISION = True
 
     class Tokenizer(tokens.Tokenizer):
+        """Takes backticks for quotes."""
+
         IDENTIFIERS = ["`"]  # noqa: RUF012
 
 
 class TranslatedAggregate:
-    """One entry of `compute`. Making one may raise `Uncomputable`."""
+    """One entry of `compute` in Postgres's SQL. Making one may raise `Uncomputable`.
+
+    Only listed kinds of node pass, and the text is written anew from those. So no subquery, statement or other
+    function can reach the source.
+    """
 
     def __init__(self, name: str, text: str, schema: Schema) -> None:
         known = {each.name: each for each in schema.columns}
@@ -155,76 +220,6 @@ def _epsilon(tree: exp.Expr, columns: dict[str, Column]) -> float:
     return REAL_EPSILON if any((each.underlying or each.name) == "real" for each in types) else DOUBLE_EPSILON
 
 
-# JOINED: What Postgres is asked for a stream, and how its groups compare with the stream's results.
-
-Group = Sequence[bytes]  # as `Connector.aggregate` gives it. The last value is the number of its rows.
-
-ROUNDINGS = 4  # that a float may be off by, where one side's arithmetic is exact
-_NUMBERS = ("integer", "decimal", "float")
-
-_encode = msgspec.json.encode
-
-
-class WindowGrouping:
-    """Making one may raise `Uncomputable`. `settings` must be those that the blueprint was made from."""
-
-    def __init__(self, settings: StreamSettings, blueprint: CompiledStream) -> None:
-        if why := _why_uncomputable(settings, blueprint):
-            raise Uncomputable(why)
-        source = blueprint.inputs[0]
-        assert source.clock and source.calendar
-        clock, self._calendar, self._by = source.clock, source.calendar, tuple(settings.by)
-        self._columns = {each.name: each for each in blueprint.columns}
-        self._times = FlinkRowFormat(_narrowed(source, clock.column, clock.sent, clock.received))
-        self._spellings = {name: _spelling(source, self._columns[name]) for name in self._by}
-        self._aggregates = {
-            name: TranslatedAggregate(name, text, source.schema) for name, text in settings.compute.items()
-        }
-        used = [column for each in self._aggregates.values() for column in each.columns]
-        used += [each for each in source.schema.columns if each.name in self._by]
-        self.inexact = next((each.name for each in used if _is_inexact(each)), None)
-        self.aggregation = Aggregation(
-            clock.column,
-            self._calendar.step,
-            self._calendar.hops,
-            self._calendar.in_months,
-            self._calendar.origin_ms,
-            self._calendar.zone,
-            (clock.sent, clock.received) if clock.sent and clock.received else None,
-            self._by,
-            (*(sql for each in self._aggregates.values() for sql in (each.sql, *each.extremes)), "count(*)"),
-            tuple(dict.fromkeys(each.name for each in used)),
-        )
-
-    def key(self, group: Group) -> bytes:
-        by = {name: spell(value) for (name, spell), value in zip(self._spellings.items(), group, strict=False)}
-        return _encode(by | {BOUNDS[0]: Raw(group[len(by)])})
-
-    def keys_of(self, row: bytes) -> list[bytes]:
-        """Of the results that a row of the table counts in."""
-        try:
-            windows = self._calendar.windows(self._times.own_time(self._times.values(row), 0) // 1000)
-            starts = [time_text(start).rstrip("0").removesuffix(".") for start, _ in windows]
-        except (UnreadableRow, OverflowError, ValueError):
-            return []
-        given = decode_row(row)
-        by = {name: spell(bytes(given.get(name, NULL))) for name, spell in self._spellings.items()}
-        zone = "Z" * (self._columns[BOUNDS[0]].type.kind == "timestamptz")
-        return [_encode(by | {BOUNDS[0]: start + zone}) for start in starts]
-
-    def expected(self, key: bytes, group: Group, result: bytes | None) -> bytes:
-        """The row that the stream should have. Each value that agrees keeps the bytes of its result."""
-        found, values = decode_row(result or b"{}"), iter(group[len(self._by) + 1 :])
-        row = {**decode_row(key), BOUNDS[1]: Raw(next(values)), FINAL: found.get(FINAL, Raw(b"false"))}
-        for name, aggregate in self._aggregates.items():
-            value, extremes = next(values), [next(values) for _ in aggregate.extremes]
-            agrees = name in found and _agrees(
-                self._columns[name], bytes(found[name]), value, extremes, aggregate.epsilon
-            )
-            row[name] = found[name] if agrees else _in_form(self._columns[name], value)
-        return _encode({name: row[name] for name in self._columns})
-
-
 def _narrowed(source: StreamInput, *names: str | None) -> StreamInput:
     """So that no other column can make a row unreadable."""
     columns = tuple(each for each in source.schema.columns if each.name in names)
@@ -246,13 +241,13 @@ def _spelling(source: StreamInput, column: Column) -> Callable[[bytes], Raw]:
     return spell
 
 
-def _why_uncomputable(settings: StreamSettings, blueprint: CompiledStream) -> str | None:
-    source, window = blueprint.inputs[0], settings.window
+def _why_uncomputable(settings: StreamSettings, compiled: CompiledStream) -> str | None:
+    source, window = compiled.inputs[0], settings.window
     if window is None:
         return "it is written in SQL"
     if not window.is_regular:
         return f"it has {'session' if window.session else 'sliding'} windows"
-    if not blueprint.follows:
+    if not compiled.follows:
         return "its windows close, and do not follow their table"
     assert source.clock
     if source.from_stream:

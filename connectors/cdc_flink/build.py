@@ -1,17 +1,14 @@
 """What a stream stores in Kafka: its compiled form, its position, and the names of its topics."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Raw, Struct, field
 
+from cdc import Column, Schema
 from cdc.kafka.topics import Topic
-from cdc.schema import Column, Schema
 from cdc.stored import open_stored
 from cdc.topic_names import topic_name
 from cdc_flink.event_time import WindowCalendar
-
-# JOINED: A stream as it was compiled. It is kept in the checkpoint, and runs unchanged until a rebuild replaces it.
 
 Role = Literal[
     "events",  # each row once
@@ -22,6 +19,8 @@ Role = Literal[
 
 
 class InputClock(Struct, frozen=True):
+    """Where the time of an input's events comes from, and how far out of order they may be."""
+
     kind: Literal["column", "commit", "processing"]
     column: str  # in Flink's table
     delay_ms: int
@@ -35,6 +34,8 @@ class InputClock(Struct, frozen=True):
 
 
 class StreamInput(Struct, frozen=True):
+    """One input of a stream, and how the gate and the query read it."""
+
     name: str
     connector: str
     role: Role
@@ -56,6 +57,8 @@ class StreamInput(Struct, frozen=True):
 
 
 class CompiledStream(Struct, frozen=True):
+    """A stream as it was compiled, which runs unchanged until a rebuild replaces it."""
+
     definition: str
     inputs: tuple[StreamInput, ...]
     columns: tuple[Column, ...]  # of the results. Their types have Flink's names.
@@ -66,7 +69,7 @@ class CompiledStream(Struct, frozen=True):
     provisional: bool  # whether a result has a `final` column
     hop_ms: int  # how often a window closes, if that is regular and Flink works it out
     lateness_ms: int
-    drops: bool
+    drops: bool  # whether late and unreadable events are only counted
 
     @property
     def logic(self) -> str:
@@ -76,10 +79,6 @@ class CompiledStream(Struct, frozen=True):
     @property
     def to_follow(self) -> list[str]:
         return self.definition.split("\n")[1:]
-
-    @property
-    def calendar(self) -> WindowCalendar | None:
-        return self.inputs[0].calendar
 
     @property
     def follows(self) -> bool:
@@ -96,10 +95,10 @@ class CompiledStream(Struct, frozen=True):
 
 
 class StreamBuild(Struct, frozen=True):
-    """One run of a blueprint over its inputs' history, with topics and checkpoints of its own."""
+    """One run of a compiled stream over its inputs' history, with topics and Flink checkpoints of its own."""
 
     id: str
-    blueprint: CompiledStream
+    compiled: CompiledStream = field(name="blueprint")
     request: str = ""  # the token of the rebuild that asked for it
     format: int = 1
 
@@ -108,10 +107,9 @@ def open_build(state: bytes | Raw) -> StreamBuild:
     return open_stored(state, StreamBuild, "A stream's checkpoint")
 
 
-# JOINED: How far a stream is. It is committed with all that the gate and the relay wrote up to there.
-
-
 class InputPosition(Struct):
+    """How far the gate has read one input's topic."""
+
     topic: Topic
     offsets: dict[int, int]
     newest_ms: dict[int, int] = {}  # the latest time that an event in each partition had
@@ -120,6 +118,8 @@ class InputPosition(Struct):
 
 
 class EventCounts(Struct):
+    """What became of a stream's events, as `cdc status` shows it."""
+
     counted: int = 0
     corrected: int = 0
     late: int = 0
@@ -128,7 +128,7 @@ class EventCounts(Struct):
 
 
 class OutputRange(Struct):
-    """The stretch of Flink's output that is being relayed."""
+    """The offsets of Flink's output that are being relayed."""
 
     start: int = 0
     done: int = 0
@@ -136,7 +136,7 @@ class OutputRange(Struct):
 
 
 class WindowFinality(Struct):
-    """Of a window that follows its table."""
+    """Which results are final, in a window that follows its table."""
 
     watermark_ms: int | None = None  # as far as it has come through Flink
     first_end_ms: int | None = None  # no result that is not final ends before this
@@ -150,14 +150,16 @@ class DeclinedRebuild(Struct, frozen=True):
 
 
 class StreamPosition(Struct):
+    """How far a stream is, committed in one transaction with all that the gate and the relay wrote."""
+
     own_topics: list[Topic] = []
     inputs: dict[str, InputPosition] = {}
     watermark_ms: int | None = None
     held_by: str | None = None
-    heard_ms: int | None = None  # the commit time of the last event that was taken
+    last_commit_ms: int | None = field(default=None, name="heard_ms")  # of the last event that was taken
     finality: WindowFinality = field(default_factory=WindowFinality)
     counts: EventCounts = field(default_factory=EventCounts)
-    lap: OutputRange = field(default_factory=OutputRange)
+    relayed: OutputRange = field(default_factory=OutputRange, name="lap")
     caught_up: bool = False  # with the history that was there when the build began
     results_lost: bool = False
     restore_point: tuple[int, int] = (0, 0)  # the rank of Flink's newest, as far as we know
@@ -170,53 +172,26 @@ def open_position(data: bytes | Raw) -> StreamPosition:
     return open_stored(data, StreamPosition, "A stream's checkpoint")
 
 
-# JOINED: The names of a stream's topics, groups and job.
-
-
-@dataclass(frozen=True)
 class StreamNames:
-    pipeline: str
-    stream: str
+    """The names of a stream's topics and of its lock's consumer group."""
 
-    @property
-    def prefix(self) -> str:
-        return f"{self.pipeline}.{self.stream}"
-
-    @property
-    def topic(self) -> str:
-        return f"{self.prefix}.results"
-
-    @property
-    def requests(self) -> str:
-        return f"{self.prefix}._requests"
-
-    @property
-    def lock(self) -> str:
-        return f"{self.prefix}._lock"
-
-    @property
-    def builds(self) -> str:
-        """What the names of every build start with."""
-        return f"{self.prefix}._build-"
+    def __init__(self, pipeline: str, stream: str) -> None:
+        self.pipeline, self.stream = pipeline, stream
+        self.prefix = f"{pipeline}.{stream}"
+        self.topic = f"{self.prefix}.results"
+        self.requests = f"{self.prefix}._requests"
+        self.lock = f"{self.prefix}._lock"
+        self.builds = f"{self.prefix}._build-"  # what the names of every build start with
 
 
-@dataclass(frozen=True)
 class BuildNames:
-    stream: StreamNames
-    id: str
+    """The names of one build's Flink job and working topics."""
 
-    @property
-    def job(self) -> str:
-        """Also its group, and the start of its transactional ids."""
-        return self.stream.builds + self.id
-
-    @property
-    def output(self) -> str:
-        return f"{self.job}.out"
-
-    @property
-    def late(self) -> str:
-        return f"{self.job}.late"
+    def __init__(self, stream: StreamNames, build_id: str) -> None:
+        self.id = build_id
+        self.job = stream.builds + build_id  # also its consumer group, and the start of its transactional ids
+        self.output = f"{self.job}.out"
+        self.late = f"{self.job}.late"
 
     def staged(self, input_name: str) -> str:
         return f"{self.job}.{topic_name('in', input_name)}"

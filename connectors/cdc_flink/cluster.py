@@ -1,4 +1,7 @@
-"""A Flink cluster, remote or embedded."""
+"""A Flink cluster: a remote one, or one within our own JVM, on loopback.
+
+Whoever reaches the embedded one's ports can run code, so they require mutual TLS.
+"""
 
 import base64
 import re
@@ -16,66 +19,9 @@ from typing import Any
 
 import urllib3
 
-from cdc.errors import FatalError, TransientError
+from cdc import FatalError, TransientError
 from cdc_flink.build import StreamNames
 from cdc_flink.jvm import EXIT_SECONDS, Jvm
-
-# JOINED: A key that lasts for one start of the embedded Flink. Its ports take only clients that have it.
-
-_VALID_SECONDS = 200 * 365 * 86_400  # from 1970, so that no setting of the clock ends it
-_STORE_TYPE = "JKS"  # PKCS12 would stretch the password at each of a dozen loads
-
-
-@dataclass(frozen=True)
-class MutualTls:
-    options: dict[str, str] = field(repr=False)  # for Flink's servers and clients alike
-    context: ssl.SSLContext
-
-
-def new_mutual_tls(jvm: Jvm, folder: Path) -> MutualTls:
-    """Makes the folder, which only its owner can enter. This JVM makes the key, since keytool is slow to start."""
-    folder.mkdir(mode=0o700)
-    store_file, pem_file, password = folder / "store.jks", folder / "client.pem", secrets.token_hex(24)
-    pair = jvm.sun.security.tools.keytool.CertAndKeyGen("EC", "SHA256withECDSA")
-    pair.generate("secp256r1")
-    name = jvm.sun.security.x509.X500Name("CN=headrace")
-    key, certificate = pair.getPrivateKey(), pair.getSelfCertificate(name, jvm.java.util.Date(0), _VALID_SECONDS)
-
-    chain, letters = jvm.array(jvm.java.security.cert.Certificate, 1), jvm.java.nio.CharBuffer.allocate(len(password))
-    chain[0], secret = certificate, letters.put(password).array()
-    store = jvm.java.security.KeyStore.getInstance(_STORE_TYPE)
-    store.load(None, None)
-    store.setKeyEntry("headrace", key, secret, chain)
-    with closing(jvm.java.io.FileOutputStream(str(store_file))) as file:
-        store.store(file, secret)
-
-    public = ssl.DER_cert_to_PEM_cert(certificate.getEncoded())
-    private = base64.encodebytes(key.getEncoded()).decode()
-    pem_file.write_text(f"{public}-----BEGIN PRIVATE KEY-----\n{private}-----END PRIVATE KEY-----\n")
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False  # it trusts this one certificate
-    context.load_verify_locations(cadata=public)
-    context.load_cert_chain(pem_file)
-    pem_file.unlink()
-    return MutualTls(_options(store_file, password), context)
-
-
-def _options(store: Path, password: str) -> dict[str, str]:
-    """`internal` covers the blob server, and is always mutual."""
-    each = {"enabled": "true", "key-password": password}
-    for role in ("keystore", "truststore"):
-        each |= {role: str(store), f"{role}-password": password, f"{role}-type": _STORE_TYPE}
-    options = {f"{ports}.{key}": value for ports in ("rest", "internal") for key, value in each.items()}
-    options |= {
-        "rest.authentication-enabled": "true",
-        "protocol": "TLSv1.3",
-        "algorithms": "TLS_AES_128_GCM_SHA256",
-        "verify-hostname": "false",
-    }
-    return {f"security.ssl.{key}": value for key, value in options.items()}
-
-
-# JOINED: A JobManager, through its REST interface. An embedded one is no different.
 
 SERIES = "2.2"
 REQUEST_SECONDS = 20
@@ -83,14 +29,32 @@ CONNECTIONS = 32  # that are kept, since each stream asks from a thread of its o
 RETAINED_KEY = "execution.checkpointing.num-retained"  # which a job cannot set for itself
 RETAINED = 5  # so that one from before a pause is left when we notice that
 ENDED = ("FAILED", "CANCELED", "FINISHED", "SUSPENDED")
+LOOPBACK = "127.0.0.1"
+SCRATCH = "scratch"  # a folder beside those of the builds
+ROCKSDB_MB = 256  # at most, for each stream's caches and write buffers
+WINDOW_BUFFERS_MB = 64  # at most, for each slot
+NETWORK_MB = 8  # for each slot, taken at the start
+_VALID_SECONDS = 200 * 365 * 86_400  # from 1970, so that no setting of the clock ends it
+_STORE_TYPE = "JKS"  # PKCS12 would stretch the password at each of a dozen loads
 # One that has just started answers 503 until it has made itself the leader.
 _ELECTION = urllib3.Retry(
     30, connect=False, read=False, redirect=False, status_forcelist=[503], backoff_factor=0.05, backoff_max=1
 )
 _CAUSE = re.compile(r"^(?:Caused by: )?(?:[\w$]+\.)+([\w$]+(?:: .*)?)$", re.MULTILINE)
+_HOSTS = ("jobmanager.bind-host", "rest.address", "rest.bind-address", "taskmanager.bind-host", "taskmanager.host")
+
+
+@dataclass(frozen=True)
+class MutualTls:
+    """A key that lasts for one start of the embedded Flink, whose ports take only clients that have it."""
+
+    options: dict[str, str] = field(repr=False)  # for Flink's servers and clients alike
+    context: ssl.SSLContext
 
 
 class FlinkCluster:
+    """A JobManager, remote or embedded, through its REST interface."""
+
     def __init__(self, address: str, tls: MutualTls | None = None) -> None:
         self.address = address
         host, _, port = address.rpartition(":")
@@ -102,7 +66,7 @@ class FlinkCluster:
         )
 
     def require_fit(self, slots: int) -> None:
-        overview = self._ask("GET", "/overview") or {}
+        overview = self._request("GET", "/overview") or {}
         version = str(overview.get("flink-version"))
         if not version.startswith(f"{SERIES}."):
             raise FatalError(f"The Flink at {self.address} is of version {version}.", f"Streams need Flink {SERIES}.")
@@ -110,31 +74,31 @@ class FlinkCluster:
             raise FatalError(f"The Flink at {self.address} has fewer than {slots} slots.", "Lower `parallelism`.")
 
     def retains_enough(self) -> bool:
-        settings = {each["key"]: each["value"] for each in self._ask("GET", "/jobmanager/config") or ()}
+        settings = {each["key"]: each["value"] for each in self._request("GET", "/jobmanager/config") or ()}
         return int(settings.get(RETAINED_KEY) or settings.get("state.checkpoints.num-retained") or 1) >= RETAINED
 
     def live_jobs(self, prefix: str) -> dict[str, str]:
         """The name of each, by its id."""
-        jobs = (self._ask("GET", "/jobs/overview") or {}).get("jobs", [])
+        jobs = (self._request("GET", "/jobs/overview") or {}).get("jobs", [])
         return {job["jid"]: job["name"] for job in jobs if job["name"].startswith(prefix) and job["state"] not in ENDED}
 
     def state(self, job: str) -> str:
-        return str((self._ask("GET", f"/jobs/{job}/status") or {}).get("status", "CANCELED"))
+        return str((self._request("GET", f"/jobs/{job}/status") or {}).get("status", "CANCELED"))
 
     def failure(self, job: str) -> str | None:
         """Its innermost cause, as `Class: message`. The message may quote a row."""
-        history = (self._ask("GET", f"/jobs/{job}/exceptions") or {}).get("exceptionHistory", {}).get("entries")
+        history = (self._request("GET", f"/jobs/{job}/exceptions") or {}).get("exceptionHistory", {}).get("entries")
         causes = _CAUSE.findall(history[0]["stacktrace"]) if history else None
         return str(causes[-1][:500]) if causes else None
 
     def cancel(self, job: str) -> None:
-        self._ask("PATCH", f"/jobs/{job}?mode=cancel")
+        self._request("PATCH", f"/jobs/{job}?mode=cancel")
         self._await_end(job)
 
     def stop_with_savepoint(self, job: str, folder: str) -> bool:
         """Without draining, which would close every open window."""
-        started = self._ask("POST", f"/jobs/{job}/stop", {"targetDirectory": folder, "formatType": "NATIVE"})
-        while started and (answer := self._ask("GET", f"/jobs/{job}/savepoints/{started['request-id']}")):
+        started = self._request("POST", f"/jobs/{job}/stop", {"targetDirectory": folder, "formatType": "NATIVE"})
+        while started and (answer := self._request("GET", f"/jobs/{job}/savepoints/{started['request-id']}")):
             if answer["status"]["id"] == "COMPLETED":
                 if taken := "location" in answer["operation"]:
                     self._await_end(job)
@@ -146,7 +110,7 @@ class FlinkCluster:
         while self.state(job) not in ENDED:
             time.sleep(0.1)
 
-    def _ask(self, method: str, path: str, body: object = None) -> Any:
+    def _request(self, method: str, path: str, body: object = None) -> Any:
         """None if the job is unknown, or has ended."""
         try:
             answer = self._pool.request(method, path, json=body)
@@ -160,20 +124,10 @@ class FlinkCluster:
         raise TransientError(f"Flink at {self.address} does not answer: {trouble}", "Check that it is running.")
 
 
-# JOINED: A Flink cluster within our own JVM, on loopback, which a pipeline's streams share.
-# JOINED:
-# JOINED: Whoever reaches its ports can run code, so they take only us.
-
-LOOPBACK = "127.0.0.1"
-SCRATCH = "scratch"  # a folder beside those of the builds
-ROCKSDB_MB = 256  # at most, for each stream's caches and write buffers
-WINDOW_BUFFERS_MB = 64  # at most, for each slot
-NETWORK_MB = 8  # for each slot, taken at the start
-_HOSTS = ("jobmanager.bind-host", "rest.address", "rest.bind-address", "taskmanager.bind-host", "taskmanager.host")
-
-
 @dataclass
 class _SharedCluster:
+    """The embedded Flink that a pipeline's streams share, and how many of them use it."""
+
     cluster: FlinkCluster
     parts: ExitStack
     users: int = 0
@@ -181,14 +135,6 @@ class _SharedCluster:
 
 _lock = threading.Lock()
 _clusters: dict[tuple[Jvm, Path, int], _SharedCluster] = {}
-
-
-def job_options(folder: Path, parallelism: int) -> dict[str, str]:
-    """A stream's state stays in its own folder, and takes no memory from another's."""
-    return {
-        "state.backend.rocksdb.localdir": str(folder / SCRATCH),
-        "state.backend.rocksdb.memory.fixed-per-slot": f"{ROCKSDB_MB // parallelism}m",
-    }
 
 
 @contextmanager
@@ -204,6 +150,14 @@ def embedded_cluster(jvm: Jvm, names: StreamNames, folder: Path, slots: int) -> 
         cluster = stack.enter_context(_shared(jvm, folder.with_name(f"{names.pipeline}._flink"), slots))
         stack.callback(_end_jobs, jvm, cluster, names.builds)
         yield cluster
+
+
+def job_options(folder: Path, parallelism: int) -> dict[str, str]:
+    """A stream's state stays in its own folder, and takes no memory from another's."""
+    return {
+        "state.backend.rocksdb.localdir": str(folder / SCRATCH),
+        "state.backend.rocksdb.memory.fixed-per-slot": f"{ROCKSDB_MB // parallelism}m",
+    }
 
 
 def _end_jobs(jvm: Jvm, cluster: FlinkCluster, prefix: str) -> None:
@@ -251,7 +205,7 @@ def _start(jvm: Jvm, folder: Path, slots: int, parts: ExitStack) -> FlinkCluster
     own = next(each for number in count() if parts.enter_context(_claim(jvm, each := folder / str(number))))
     scratch = own / SCRATCH
     parts.callback(shutil.rmtree, scratch, ignore_errors=True)
-    tls = new_mutual_tls(jvm, scratch / "tls")
+    tls = _new_mutual_tls(jvm, scratch / "tls")
     options = dict.fromkeys(_HOSTS, LOOPBACK) | {
         **tls.options,
         RETAINED_KEY: str(RETAINED),
@@ -273,3 +227,49 @@ def _start(jvm: Jvm, folder: Path, slots: int, parts: ExitStack) -> FlinkCluster
     cluster = parts.enter_context(closing(minicluster.MiniCluster(settings.build())))
     cluster.start()
     return FlinkCluster(f"{LOOPBACK}:{cluster.getRestAddress().get().getPort()}", tls)
+
+
+def _new_mutual_tls(jvm: Jvm, folder: Path) -> MutualTls:
+    """Makes the folder, which only its owner can enter. This JVM makes the key, since keytool is slow to start."""
+    folder.mkdir(mode=0o700)
+    store_file, pem_file, password = folder / "store.jks", folder / "client.pem", secrets.token_hex(24)
+    pair = jvm.sun.security.tools.keytool.CertAndKeyGen("EC", "SHA256withECDSA")
+    pair.generate("secp256r1")
+    name = jvm.sun.security.x509.X500Name("CN=headrace")
+    key, certificate = pair.getPrivateKey(), pair.getSelfCertificate(name, jvm.java.util.Date(0), _VALID_SECONDS)
+
+    chain, characters = (
+        jvm.array(jvm.java.security.cert.Certificate, 1),
+        jvm.java.nio.CharBuffer.allocate(len(password)),
+    )
+    chain[0], secret = certificate, characters.put(password).array()
+    store = jvm.java.security.KeyStore.getInstance(_STORE_TYPE)
+    store.load(None, None)
+    store.setKeyEntry("headrace", key, secret, chain)
+    with closing(jvm.java.io.FileOutputStream(str(store_file))) as file:
+        store.store(file, secret)
+
+    public = ssl.DER_cert_to_PEM_cert(certificate.getEncoded())
+    private = base64.encodebytes(key.getEncoded()).decode()
+    pem_file.write_text(f"{public}-----BEGIN PRIVATE KEY-----\n{private}-----END PRIVATE KEY-----\n")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False  # it trusts this one certificate
+    context.load_verify_locations(cadata=public)
+    context.load_cert_chain(pem_file)
+    pem_file.unlink()
+    return MutualTls(_tls_options(store_file, password), context)
+
+
+def _tls_options(store: Path, password: str) -> dict[str, str]:
+    """`internal` covers the blob server, and is always mutual."""
+    each = {"enabled": "true", "key-password": password}
+    for role in ("keystore", "truststore"):
+        each |= {role: str(store), f"{role}-password": password, f"{role}-type": _STORE_TYPE}
+    options = {f"{ports}.{key}": value for ports in ("rest", "internal") for key, value in each.items()}
+    options |= {
+        "rest.authentication-enabled": "true",
+        "protocol": "TLSv1.3",
+        "algorithms": "TLS_AES_128_GCM_SHA256",
+        "verify-hostname": "false",
+    }
+    return {f"security.ssl.{key}": value for key, value in options.items()}

@@ -1,28 +1,25 @@
-"""What the parts of one stream share."""
+"""What the parts of one stream share, and how Flink logs in to Kafka."""
 
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from cdc import ConfigError, Connector, Emitter, Log, Schema
 from cdc.config.settings import KafkaSettings
-from cdc.connector import Connector
-from cdc.errors import ConfigError
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import Checkpoint, TopicCheckpoint
 from cdc.kafka.clients import REQUEST_SECONDS, Kafka
-from cdc.kafka.topic_config import TopicKind
 from cdc.stream import Upstream
 from cdc.topic_names import InternalTopics
-from cdc_flink.build import BuildNames, CompiledStream, StreamBuild, StreamNames
+from cdc_flink.build import BuildNames, CompiledStream, StreamBuild, StreamNames, StreamPosition, open_build
 from cdc_flink.cluster import SCRATCH
 from cdc_flink.inputs import is_built_from
 from cdc_flink.settings import FlinkSettings, StreamSettings
-from cdc_flink.sql_tables import TableDdl, function_declarations
+from cdc_flink.sql_tables import TableDdl
 
-# JOINED: Says `kafka.properties`, which are librdkafka's, in the words of Java's client.
-
-SECRET = {"sasl.jaas.config", "ssl.keystore.key", "ssl.key.password"}
+_SECRET = {"sasl.jaas.config", "ssl.keystore.key", "ssl.key.password"}
 
 _SECURITY = "org.apache.flink.kafka.shaded.org.apache.kafka.common.security"
 _LOGINS = {
@@ -38,7 +35,79 @@ _PEMS = {
 }
 
 
-def java_properties(settings: KafkaSettings) -> dict[str, str]:
+@dataclass(frozen=True)
+class StreamContext:
+    """One stream's settings, and its ways into the pipeline and Kafka."""
+
+    names: StreamNames
+    settings: StreamSettings
+    flink: FlinkSettings
+    kafka: Kafka
+    folder: Path  # for Flink's checkpoints
+    upstreams: Mapping[str, Upstream]  # by input
+    connectors: Mapping[str, Connector]  # all of the pipeline's, since a build may have other inputs than the file
+    rebuilds_itself: bool
+    slots: int  # that all of the pipeline's streams need together
+
+    def tables(self, build_id: str, secrets: bool = True) -> TableDdl:
+        properties = _java_properties(self.kafka.settings)
+        shown = {name: value if secrets or name not in _SECRET else "..." for name, value in properties.items()}
+        return TableDdl(BuildNames(self.names, build_id), shown, self.kafka.max_message_bytes)
+
+    def difference(self, build: StreamBuild, declined: str | None = None) -> str | None:
+        if is_built_from(build.compiled, self.settings):
+            return None
+        remedy = f"Apply them with `cdc rebuild {self.names.stream}`, or put the old ones back."
+        if self.rebuilds_itself and not declined:
+            remedy = "A `cdc run` with this file rebuilds it."
+        return (
+            f"The stream {self.names.stream} was built from other settings than the pipeline file now has, "
+            f"and runs on with those{f': {declined}' if declined else '.'}\n  {remedy}"
+        )
+
+    def checkpoint(self, connector: str) -> Checkpoint:
+        return Checkpoint(self.kafka, InternalTopics(self.names.pipeline, connector))
+
+    def record(self, connector: str, topic: str) -> TopicCheckpoint | None:
+        with self.checkpoint(connector) as checkpoint:
+            return checkpoint.catch_up(stable=True).source(topic)
+
+    def build(self, of: Upstream | None = None) -> StreamBuild | None:
+        """The stored build of this stream, or of one that it reads."""
+        record = self.record(of.connector.name, of.topic) if of else self.record(self.names.stream, self.names.topic)
+        return open_build(record.state) if record else None
+
+    def ready_schemas(self) -> dict[str, Schema] | None:
+        """The inputs', by topic. None during a snapshot, whose end a build that began then could not find."""
+        records = {each.topic: self.record(each.connector.name, each.topic) for each in self.upstreams.values()}
+        schemas = {topic: each.schema for topic, each in records.items() if each and each.schema and not each.refresh}
+        return schemas if len(schemas) == len(records) else None
+
+    def remove_builds(self, but: str | None = None) -> list[str]:
+        """Removes their folders and topics, and returns those topics."""
+        with self.kafka.admin() as admin:
+            existing = admin.list_topics(timeout=REQUEST_SECONDS).topics
+        for folder in self.folder.glob("*/"):
+            if folder.name not in (but, SCRATCH):
+                shutil.rmtree(folder, ignore_errors=True)
+        kept = f"{BuildNames(self.names, but or '').job}."
+        ours = [name for name in existing if name.startswith(self.names.builds) and not name.startswith(kept)]
+        return topics.delete(self.kafka, ours)
+
+
+class BuildContext(NamedTuple):
+    """What the gate, the job and the relay of a running build share."""
+
+    stream: StreamContext
+    names: BuildNames
+    compiled: CompiledStream
+    log: Log
+    emitter: Emitter  # of its results and dead letters
+    position: StreamPosition
+
+
+def _java_properties(settings: KafkaSettings) -> dict[str, str]:
+    """Translates `kafka.properties`, which are librdkafka's, for Java's client."""
     given = {name: value.get_secret_value() for name, value in settings.properties.items()}
     protocol = given.get("security.protocol", "plaintext").upper()
     options = {"bootstrap.servers": settings.brokers}
@@ -77,72 +146,3 @@ def _tls(given: dict[str, str]) -> dict[str, str]:
     if given.get("ssl.endpoint.identification.algorithm", "").lower() == "none":
         options["ssl.endpoint.identification.algorithm"] = ""
     return options
-
-
-# JOINED: What the parts of one stream share.
-
-
-@dataclass(frozen=True)
-class StreamContext:
-    names: StreamNames
-    settings: StreamSettings
-    flink: FlinkSettings
-    kafka: Kafka
-    folder: Path  # for its checkpoints
-    upstreams: Mapping[str, Upstream]  # by input
-    connectors: Mapping[str, Connector]  # all of the pipeline's, since a build may have other inputs than the file
-    rebuilds_itself: bool
-    slots: int  # that all of the pipeline's streams need together
-
-    def tables(self, build_id: str, secrets: bool = True) -> TableDdl:
-        properties = java_properties(self.kafka.settings)
-        shown = {name: value if secrets or name not in SECRET else "..." for name, value in properties.items()}
-        return TableDdl(BuildNames(self.names, build_id), shown, self.kafka.max_message_bytes)
-
-    def statements(self, blueprint: CompiledStream, build_id: str, secrets: bool = True) -> list[str]:
-        tables = self.tables(build_id, secrets)
-        inputs = [statement for each in blueprint.inputs for statement in tables.input(each)]
-        return [
-            *function_declarations(blueprint.plan + "".join(inputs)),
-            *inputs,
-            tables.output(blueprint.columns, blueprint.key),
-        ]
-
-    def difference(self, build: StreamBuild, declined: str | None = None) -> str | None:
-        if is_built_from(build.blueprint, self.settings):
-            return None
-        remedy = f"Apply them with `cdc rebuild {self.names.stream}`, or put the old ones back."
-        if self.rebuilds_itself and not declined:
-            remedy = "A `cdc run` with this file rebuilds it."
-        return (
-            f"The stream {self.names.stream} was built from other settings than the pipeline file now has, "
-            f"and runs on with those{f': {declined}' if declined else '.'}\n  {remedy}"
-        )
-
-    def checkpoint(self, connector: str) -> Checkpoint:
-        return Checkpoint(self.kafka, InternalTopics(self.names.pipeline, connector))
-
-    def record(self, connector: str, topic: str) -> TopicCheckpoint | None:
-        with self.checkpoint(connector) as checkpoint:
-            return checkpoint.catch_up(stable=True).source(topic)
-
-
-# JOINED: Makes a build's own topics, and removes all that builds leave behind.
-
-
-def make_topics(context: StreamContext, build: StreamBuild) -> list[topics.Topic]:
-    names = BuildNames(context.names, build.id)
-    wanted = [names.output, names.late, *(names.staged(each.name) for each in build.blueprint.inputs)]
-    return list(topics.ensure(context.kafka, wanted, TopicKind.EXPIRING).values())
-
-
-def remove_builds(context: StreamContext, but: str | None = None) -> list[str]:
-    """Returns the topics that were deleted."""
-    with context.kafka.admin() as admin:
-        existing = admin.list_topics(timeout=REQUEST_SECONDS).topics
-    for folder in context.folder.glob("*/"):
-        if folder.name not in (but, SCRATCH):
-            shutil.rmtree(folder, ignore_errors=True)
-    kept = f"{BuildNames(context.names, but or '').job}."
-    ours = [name for name in existing if name.startswith(context.names.builds) and not name.startswith(kept)]
-    return topics.delete(context.kafka, ours)

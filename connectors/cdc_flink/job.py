@@ -12,102 +12,23 @@ from pathlib import Path
 
 import structlog
 
-from cdc.errors import CdcError, FatalError, TransientError
+from cdc import CdcError, FatalError, TransientError
 from cdc.retry import Backoff
-from cdc_flink.build import BuildNames, StreamBuild
 from cdc_flink.cluster import ENDED, FlinkCluster, embedded_cluster, job_options
-from cdc_flink.context import StreamContext
+from cdc_flink.context import BuildContext
 from cdc_flink.jvm import Jvm, running_jvm
 from cdc_flink.planner import FlinkPlanner
+from cdc_flink.settings import milliseconds
 from cdc_flink.sql_tables import TRANSACTION_SECONDS
-from cdc_flink.sql_windows import milliseconds
-
-# JOINED: A build's checkpoints and savepoints on disk: `<folder>/<run>/<job id>/chk-<n>` and `<folder>/<run>/savepoint
-
-TRUSTED_MS = (TRANSACTION_SECONDS - 240) * 1000  # less the time that a checkpoint is open, and a start
-_SAVEPOINT = 2**31  # it ends its run
-_ABANDONED = "abandoned"
-
-
-@dataclass(frozen=True, order=True)
-class RestorePoint:
-    rank: tuple[int, int]  # its run, and its number in that
-    path: Path
-    written_ms: int
-
-
-class RestorePoints:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def all(self) -> list[RestorePoint]:
-        """Oldest first."""
-        found = []
-        for run, folder in self._runs().items():
-            with suppress(FileNotFoundError):  # Flink removes old ones as we look
-                for path in [*folder.glob("*/chk-*"), *folder.glob("savepoint-*")]:
-                    number = int(path.name[4:]) if path.name.startswith("chk-") else _SAVEPOINT
-                    with suppress(FileNotFoundError):
-                        written_ms = int((path / "_metadata").stat().st_mtime * 1000)
-                        found.append(RestorePoint((run, number), path, written_ms))
-        return sorted(found)
-
-    def choose(self, known_ms: int | None) -> RestorePoint | None:
-        """Where to resume. `known_ms` is when we last saw a checkpoint, in case the files have been copied since.
-
-        A checkpoint's results are committed just after it is written, or else on resuming from it. If Kafka has given
-        up on them by then, Flink goes on without. So we resume from before any long pause, be it a freeze or an outage.
-        """
-        points = self.all()
-        run = self._last_run_of(points)
-        doubtful = _from_first_pause(run)
-        crashed = any(each.rank[1] != _SAVEPOINT for each in run)  # a clean stop leaves no checkpoint
-        if crashed and time.time() * 1000 - min(run[-1].written_ms, known_ms or run[-1].written_ms) > TRUSTED_MS:
-            doubtful = doubtful or run[-1:]
-        for each in doubtful:
-            (each.path / _ABANDONED).touch()
-        if not (usable := self._usable()) and points and points[0].rank[1] > 1:
-            raise FatalError("It has no checkpoint left from before a long pause, and needs a rebuild.")
-        return usable[-1] if usable else None
-
-    def has_pause(self) -> bool:
-        return bool(_from_first_pause(self._last_run_of(self._usable())))
-
-    def last_run(self) -> Path:
-        return self._folder / str(max(self._runs(), default=0))
-
-    def next_run(self) -> Path:
-        return self._folder / str(max(self._runs(), default=0) + 1)
-
-    def prune(self) -> None:
-        """Of the runs that are over, keep those that the next start may need."""
-        points, runs = self.all(), self._runs()
-        needed = {max(runs, default=0), *(each.rank[0] for each in [*self._usable()[-2:], *points[-1:]])}
-        for run in runs.keys() - needed:
-            shutil.rmtree(runs[run], ignore_errors=True)
-
-    def _last_run_of(self, points: list[RestorePoint]) -> list[RestorePoint]:
-        return [each for each in points if each.rank[0] == points[-1].rank[0]]
-
-    def _usable(self) -> list[RestorePoint]:
-        return [each for each in self.all() if not (each.path / _ABANDONED).exists()]
-
-    def _runs(self) -> dict[int, Path]:
-        return {int(path.name): path for path in self._folder.glob("[0-9]*") if path.name.isdecimal()}
-
-
-def _from_first_pause(run: list[RestorePoint]) -> list[RestorePoint]:
-    gaps = (later.written_ms - earlier.written_ms for earlier, later in pairwise(run))
-    return next((run[index:] for index, gap in enumerate(gaps) if gap > TRUSTED_MS), [])
-
-
-# JOINED: Keeps a build's Flink job running, from a thread of its own. Flink restarts nothing: we choose where it resum
 
 log = structlog.get_logger()
 
-LOOK_SECONDS = 0.5
+TRUSTED_MS = (TRANSACTION_SECONDS - 240) * 1000  # less the time that a checkpoint is open, and a start
+POLL_SECONDS = 0.5
 LONGEST_RESTART_SECONDS = 30
 HEALTHY_CHECKPOINTS = 10  # a job may take a few before it comes to the row that it fails on
+_SAVEPOINT = 2**31  # it ends its run
+_ABANDONED = "abandoned"
 _OPTIONS = {
     "execution.target": "remote",
     "execution.checkpointing.mode": "EXACTLY_ONCE",
@@ -124,17 +45,19 @@ _EARLY = {"table.exec.emit.early-fire.enabled": "true", "table.exec.emit.early-f
 
 
 class FlinkJob:
-    def __init__(self, context: StreamContext, build: StreamBuild, checkpoint_ms: int | None) -> None:
-        self.name = BuildNames(context.names, build.id).job
+    """Submits a build's job from a thread of its own, and again whenever it ends. Flink itself restarts nothing."""
+
+    def __init__(self, build: BuildContext) -> None:
+        self.name = build.names.job
         self.newest: RestorePoint | None = None
         self.working = False  # whether the present job has taken a checkpoint
         self.failures = 0  # in a row
         self.failure = ""
-        self._context = context
-        self._blueprint = build.blueprint
-        self._statements = context.statements(build.blueprint, build.id)
-        self._checkpoint_ms = checkpoint_ms
-        self._points = RestorePoints(context.folder / build.id)
+        self._context = build.stream
+        self._compiled = build.compiled
+        self._statements = build.stream.tables(build.names.id).statements(build.compiled)
+        self._checkpoint_ms = build.position.checkpoint_ms
+        self._points = RestorePoints(build.stream.folder / build.names.id)
         self._stop = threading.Event()
         self._with_savepoint = False
         self._thread = ThreadPoolExecutor(1)
@@ -145,7 +68,7 @@ class FlinkJob:
             self._running.result()
 
     def stop(self, with_savepoint: bool = False) -> None:
-        """Without one, a cluster's job runs on for whoever comes next."""
+        """Without a savepoint, a cluster's job runs on for whoever comes next."""
         self._with_savepoint = with_savepoint
         self._stop.set()
         self._thread.shutdown()
@@ -156,7 +79,7 @@ class FlinkJob:
             try:
                 with running_jvm() as jvm, self._cluster(jvm) as cluster:
                     while not self._stop.is_set():
-                        self._follow(cluster, self._find(cluster) or self._submit(jvm, cluster))
+                        self._watch(cluster, self._find(cluster) or self._submit(jvm, cluster))
                         self._stop.wait(backoff.after_failure())
             except (CdcError, OSError) as error:
                 log.warning(str(error), action="retrying Flink")
@@ -183,7 +106,7 @@ class FlinkJob:
         self.working = False
         context, point = self._context, self._points.choose(self._checkpoint_ms)
         self._points.prune()
-        options = _OPTIONS | (_EARLY if self._blueprint.provisional else {})
+        options = _OPTIONS | (_EARLY if self._compiled.provisional else {})
         options |= {
             **cluster.client_options,
             "pipeline.name": self.name,
@@ -199,26 +122,24 @@ class FlinkJob:
             options |= job_options(context.folder, context.settings.parallelism)
         planner = FlinkPlanner(jvm, options)
         planner.declare(self._statements)
-        job = planner.submit(self._blueprint.plan)
+        job = planner.submit(self._compiled.plan)
         log.info("Flink runs the stream", job=job, at=cluster.address, resumed_from=point and str(point.path))
         return job
 
-    def _follow(self, cluster: FlinkCluster, job: str) -> None:
+    def _watch(self, cluster: FlinkCluster, job: str) -> None:
         self._note_checkpoint()
         checkpoints = 0
         while (state := cluster.state(job)) not in ENDED:
             if self._note_checkpoint():
                 if self._points.has_pause():
                     self.working = False
-                    log.warning(
-                        "Flink stood still for so long that Kafka may have dropped results", action="going back"
-                    )
+                    log.warning("Flink paused for so long that Kafka may have dropped results", action="going back")
                     cluster.cancel(job)
                     return
                 self.working, checkpoints = True, checkpoints + 1
                 if checkpoints == HEALTHY_CHECKPOINTS:
                     self.failures = 0
-            if self._stop.wait(LOOK_SECONDS):
+            if self._stop.wait(POLL_SECONDS):
                 if self._with_savepoint:
                     self._take_savepoint(cluster, job)
                 return
@@ -243,3 +164,80 @@ class FlinkJob:
         else:
             cluster.cancel(job)
             log.warning("The job was not ready for a savepoint. It will resume from its last checkpoint")
+
+
+@dataclass(frozen=True, order=True)
+class RestorePoint:
+    """A checkpoint or a savepoint that Flink can resume from."""
+
+    rank: tuple[int, int]  # its run, and its number in that
+    path: Path
+    written_ms: int
+
+
+class RestorePoints:
+    """A build's restore points on disk: `<folder>/<run>/<job id>/chk-<n>` and `<folder>/<run>/savepoint-*`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def all(self) -> list[RestorePoint]:
+        """Oldest first."""
+        found = []
+        for run, folder in self._runs().items():
+            with suppress(FileNotFoundError):  # Flink removes old ones as we look
+                for path in [*folder.glob("*/chk-*"), *folder.glob("savepoint-*")]:
+                    number = int(path.name[4:]) if path.name.startswith("chk-") else _SAVEPOINT
+                    with suppress(FileNotFoundError):
+                        written_ms = int((path / "_metadata").stat().st_mtime * 1000)
+                        found.append(RestorePoint((run, number), path, written_ms))
+        return sorted(found)
+
+    def choose(self, known_ms: int | None) -> RestorePoint | None:
+        """Where to resume. `known_ms` is when we last saw a checkpoint, in case the files have been copied since.
+
+        A checkpoint's results are committed just after it is written, or else on resuming from it. If Kafka has given
+        up on them by then, Flink goes on without. So we resume from before any long pause, be it a freeze or an outage.
+        """
+        points = self.all()
+        run = _last_run_of(points)
+        doubtful = _from_first_pause(run)
+        crashed = any(each.rank[1] != _SAVEPOINT for each in run)  # a clean stop leaves no checkpoint
+        if crashed and time.time() * 1000 - min(run[-1].written_ms, known_ms or run[-1].written_ms) > TRUSTED_MS:
+            doubtful = doubtful or run[-1:]
+        for each in doubtful:
+            (each.path / _ABANDONED).touch()
+        if not (usable := self._usable()) and points and points[0].rank[1] > 1:
+            raise FatalError("It has no checkpoint left from before a long pause, and needs a rebuild.")
+        return usable[-1] if usable else None
+
+    def has_pause(self) -> bool:
+        return bool(_from_first_pause(_last_run_of(self._usable())))
+
+    def last_run(self) -> Path:
+        return self._folder / str(max(self._runs(), default=0))
+
+    def next_run(self) -> Path:
+        return self._folder / str(max(self._runs(), default=0) + 1)
+
+    def prune(self) -> None:
+        """Of the runs that are over, keep those that the next start may need."""
+        points, runs = self.all(), self._runs()
+        needed = {max(runs, default=0), *(each.rank[0] for each in [*self._usable()[-2:], *points[-1:]])}
+        for run in runs.keys() - needed:
+            shutil.rmtree(runs[run], ignore_errors=True)
+
+    def _usable(self) -> list[RestorePoint]:
+        return [each for each in self.all() if not (each.path / _ABANDONED).exists()]
+
+    def _runs(self) -> dict[int, Path]:
+        return {int(path.name): path for path in self._folder.glob("[0-9]*") if path.name.isdecimal()}
+
+
+def _last_run_of(points: list[RestorePoint]) -> list[RestorePoint]:
+    return [each for each in points if each.rank[0] == points[-1].rank[0]]
+
+
+def _from_first_pause(run: list[RestorePoint]) -> list[RestorePoint]:
+    gaps = (later.written_ms - earlier.written_ms for earlier, later in pairwise(run))
+    return next((run[index:] for index, gap in enumerate(gaps) if gap > TRUSTED_MS), [])

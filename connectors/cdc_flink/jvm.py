@@ -1,4 +1,4 @@
-"""The one JVM of this process."""
+"""The one JVM of this process. It runs while someone uses it, and ends when we do, however that happens."""
 
 import hashlib
 import os
@@ -16,51 +16,20 @@ from py4j.clientserver import ClientServer, JavaParameters, PythonParameters
 from py4j.java_gateway import find_jar_path
 from py4j.protocol import Py4JError, Py4JJavaError
 
-from cdc.errors import FatalError, TransientError
+from cdc import FatalError, TransientError
 
-# JOINED: Finds Flink and a JDK in the cache, and fetches them on first use.
+log = structlog.get_logger()
 
-_SOURCES = sorted(Path(__file__).parent.glob("java/*.java"))
 _OPENED = ("io", "lang", "lang.reflect", "net", "nio", "text", "time", "util", "util.concurrent")
 # Flink reaches into these by reflection, and so does py4j for a file lock.
 JAVA_OPTIONS = [
     *(f"--add-opens=java.base/java.{name}=ALL-UNNAMED" for name in _OPENED),
     "--add-opens=java.base/sun.nio.ch=ALL-UNNAMED",
 ]
-
-
-@dataclass(frozen=True)
-class FlinkInstallation:
-    java: Path
-    own_jars: list[Path]  # what any Flink has
-    job_jars: list[Path]  # what a job must bring to a cluster
-
-
-def install() -> FlinkInstallation:
-    try:
-        from cdc import packages  # slow to import, and only a process that runs Flink needs it
-    except ModuleNotFoundError as error:
-        remedy = "Install Headrace with its `local` extra: pip install '.[local]' in a clone."
-        raise FatalError(f"Fetching Flink needs the package {error.name}.", remedy) from None
-    jdk, flink = packages.java_home() / "bin", packages.flink()
-
-    def build(target: Path) -> None:
-        options = ["--release", "11", "-proc:none", "-nowarn", "-cp", f"{flink}/lib/*", "-d", str(target)]
-        subprocess.run([jdk / "javac", *options, *_SOURCES], check=True)
-        subprocess.run([jdk / "jar", "--create", "--file=functions.jar", "cdc"], cwd=target, check=True)
-
-    digest = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:12]
-    functions = packages.installed(f"flink-{packages.FLINK}-functions-{digest}", build) / "functions.jar"
-    return FlinkInstallation(jdk / "java", sorted(flink.glob("lib/*.jar")), [flink / "kafka.jar", functions])
-
-
-# JOINED: The one JVM of this process. It runs while someone uses it, and ends when we do, however that happens.
-
-log = structlog.get_logger()
-
 EXIT_SECONDS = 10
 KILL_SECONDS = 3  # from when it begins to exit
 LINGER_SECONDS = 60
+_SOURCES = sorted(Path(__file__).parent.glob("java/*.java"))
 _KEY_PACKAGES = ("pkcs", "tools.keytool", "x509")  # Java has no public way to make a certificate
 _OPTIONS = [
     "-XX:+UseSerialGC",
@@ -76,10 +45,12 @@ _ERROR_LINE = re.compile(r"\] ERROR ([\w.$]+) - ")
 
 
 class FlinkError(TransientError):
-    """What Java threw."""
+    """An exception that Java threw."""
 
 
 class Jvm:
+    """A Java process with Flink on its class path, which py4j drives."""
+
     def __init__(self, tuning: Sequence[str]) -> None:
         self.installation = found = install()
         path = os.pathsep.join(map(str, [find_jar_path(), *found.own_jars, *found.job_jars]))
@@ -93,14 +64,14 @@ class Jvm:
         if not port.isdecimal():
             raise FatalError(f"Java did not start: {port} {self._process.communicate()[1]}", "See CDC_JAVA_OPTIONS.")
         for output in (self._process.stdout, self._process.stderr):
-            threading.Thread(target=_pass_on, args=[output], daemon=True).start()
+            threading.Thread(target=_log_output, args=[output], daemon=True).start()
         # This client gives each of our threads one of Java's, and the planner keeps things in thread-locals.
         java = JavaParameters(port=int(port), auth_token=token, auto_convert=True)
         self._client = ClientServer(java, PythonParameters(eager_load=False))
         self.java: Any = self._client.jvm.java
         self.sun: Any = self._client.jvm.sun
         self.flink: Any = self._client.jvm.org.apache.flink
-        self.own: Any = self._client.jvm.cdc  # the classes of this folder
+        self.own: Any = self._client.jvm.cdc  # the classes in java/
         self.array: Any = self._client.new_array
         self.users = 0
         with java_errors():
@@ -129,19 +100,6 @@ _for_jobs: list[str] | None = None
 
 
 @contextmanager
-def tuned_for_jobs(streams: int) -> Iterator[None]:
-    """Within this, a JVM has room for that many streams, and outlasts a pause such as that between plan and job."""
-    global _for_jobs
-    _for_jobs = [f"-Xmx{streams}g", *(f"-XX:Tier4{name}Threshold={count}" for name, count in _HOT.items())]
-    try:
-        yield
-    finally:
-        _for_jobs = None
-        if _current:
-            _close_if_unused(_current)
-
-
-@contextmanager
 def running_jvm() -> Iterator[Jvm]:
     global _current
     with _lock:
@@ -161,6 +119,19 @@ def running_jvm() -> Iterator[Jvm]:
             later.start()
         else:
             _close_if_unused(jvm)
+
+
+@contextmanager
+def tuned_for_jobs(streams: int) -> Iterator[None]:
+    """Within this, a JVM has room for that many streams, and outlasts a pause such as that between plan and job."""
+    global _for_jobs
+    _for_jobs = [f"-Xmx{streams}g", *(f"-XX:Tier4{name}Threshold={count}" for name, count in _HOT.items())]
+    try:
+        yield
+    finally:
+        _for_jobs = None
+        if _current:
+            _close_if_unused(_current)
 
 
 def _close_if_unused(jvm: Jvm) -> None:
@@ -189,7 +160,7 @@ def _message(exception: Any) -> str:
     return next((each for each in reversed(messages) if "line " in each and ", column " in each), messages[-1])
 
 
-def _pass_on(output: IO[str]) -> None:
+def _log_output(output: IO[str]) -> None:
     """Of an error only the class that logged it, since its text may quote a row."""
     with output:
         for line in output:
@@ -197,3 +168,31 @@ def _pass_on(output: IO[str]) -> None:
                 log.warning("Flink ran out of memory", remedy="Raise -Xmx in CDC_JAVA_OPTIONS.")
             elif error := _ERROR_LINE.search(line):
                 log.warning("Flink reports an error", where=error[1])
+
+
+@dataclass(frozen=True)
+class FlinkInstallation:
+    """Where Java and Flink's jars are."""
+
+    java: Path
+    own_jars: list[Path]  # what any Flink has
+    job_jars: list[Path]  # what a job must bring to a cluster
+
+
+def install() -> FlinkInstallation:
+    """Finds Flink and a JDK in the cache, fetches them on first use, and compiles our Java."""
+    try:
+        from cdc import packages  # slow to import, and only a process that runs Flink needs it
+    except ModuleNotFoundError as error:
+        remedy = "Install Headrace with its `local` extra: pip install '.[local]' in a clone."
+        raise FatalError(f"Fetching Flink needs the package {error.name}.", remedy) from None
+    jdk, flink = packages.java_home() / "bin", packages.flink()
+
+    def build(target: Path) -> None:
+        options = ["--release", "11", "-proc:none", "-nowarn", "-cp", f"{flink}/lib/*", "-d", str(target)]
+        subprocess.run([jdk / "javac", *options, *_SOURCES], check=True)
+        subprocess.run([jdk / "jar", "--create", "--file=functions.jar", "cdc"], cwd=target, check=True)
+
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:12]
+    functions = packages.installed(f"flink-{packages.FLINK}-functions-{digest}", build) / "functions.jar"
+    return FlinkInstallation(jdk / "java", sorted(flink.glob("lib/*.jar")), [flink / "kafka.jar", functions])

@@ -8,25 +8,150 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from cdc_flink.sql_tables import quoted
-
-# JOINED: Replaces Flink's top-N over changing rows, in a compiled plan, with `TopN.java`.
-# JOINED:
-# JOINED: At each change, Flink's own reads and writes one map of all its partition's sort keys. It can also keep rows
-# JOINED: were deleted, as with an OFFSET, and lose rows that only change places.
+from cdc_flink.build import StreamInput
+from cdc_flink.sql_tables import quoted, staged_table
 
 _Json = dict[str, Any]
 
-TOP_N = "TopN"
+_TOP_N = "TopN"
 _RANKS = ("stream-exec-rank_1", "stream-exec-sort-limit_1", "stream-exec-limit_1")
 _CHANGES = ["INSERT", "UPDATE_BEFORE", "UPDATE_AFTER", "DELETE"]
 _TEXT = "VARCHAR(2147483647)"
 _NESTED = ("ARRAY", "MAP", "MULTISET", "ROW", "RAW", "STRUCTURED")
 _TOKEN = re.compile(r"`(?:[^`]|``)*`|'(?:[^']|'')*'|.", re.DOTALL)
 
+_PASSING = {"calc", "drop-update-before", "exchange", "watermark-assigner"}
+# These never look at the watermark. Any other is taken to, which at worst calls an event late that need not be.
+_TIMELESS = _PASSING | {
+    "changelog-normalize",
+    "correlate",
+    "expand",
+    "group-aggregate",
+    "join",
+    "limit",
+    "rank",
+    "sink",
+    "sort-limit",
+    "table-source-scan",
+    "union",
+    "values",
+}
 
-def with_own_top_n(text: str) -> str:
-    plan = msgspec.json.decode(text)
+_RANGE = re.compile(r"\bRANGE\s+(?:BETWEEN\s+)?UNBOUNDED\b", re.IGNORECASE)
+_decode = msgspec.json.Decoder(float_hook=Decimal).decode  # a float would round a long literal
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+
+
+class _PlanNode(Struct, rename="camel"):
+    """One operator of a plan."""
+
+    id: int
+    type: str
+    scan_table_source: _Json | None = None
+    input_changelog_mode: list[str] = []
+    output_insert_only: bool = False
+    description: str = ""
+
+    @property
+    def kind(self) -> str:
+        if self.description == _TOP_N:
+            return "rank"
+        return self.type.removeprefix("stream-exec-").rpartition("_")[0]
+
+    @property
+    def waits(self) -> bool:
+        """For the watermark."""
+        if self.kind == "deduplicate":
+            return self.output_insert_only  # one that may take a row back has no need to
+        return self.kind not in _TIMELESS and "invocation=[current_rows(" not in self.description
+
+
+class _PlanEdge(Struct):
+    """The flow of rows from one node to another."""
+
+    source: int
+    target: int
+
+
+class FlinkPlan(Struct):
+    """What a compiled plan says about its query."""
+
+    nodes: list[_PlanNode]
+    edges: list[_PlanEdge]
+
+    @property
+    def timed(self) -> bool:
+        return any(node.waits for node in self.nodes)
+
+    @property
+    def updating(self) -> bool:
+        return any(node.input_changelog_mode != ["INSERT"] for node in self.nodes if node.kind == "sink")
+
+    def readers_of(self, source: StreamInput) -> set[str]:
+        """The kinds of operator that do more with its rows than pass them on."""
+        return {kind for scan in self._scans(source) for kind in self._after(scan)}
+
+    @property
+    def waiting_kinds(self) -> set[str]:
+        return {node.kind for node in self.nodes if node.waits}
+
+    def kinds_after(self, source: StreamInput) -> set[str]:
+        return {node.kind for node in self._downstream(source)}
+
+    def waits_on(self, source: StreamInput) -> bool:
+        return any(node.waits for node in self._downstream(source))
+
+    def can_retract(self, source: StreamInput) -> bool:
+        """Whether all that is done with its rows has a form that takes a row back."""
+        return not any(node.waits and node.kind != "deduplicate" for node in self._downstream(source))
+
+    def _scans(self, source: StreamInput) -> list[_PlanNode]:
+        name, scans = quoted(staged_table(source.name)), ((node, node.scan_table_source) for node in self.nodes)
+        return [node for node, scan in scans if scan and scan["table"]["identifier"].endswith(name)]
+
+    def _downstream(self, source: StreamInput) -> list[_PlanNode]:
+        reached = {node.id for node in self._scans(source)}
+        while more := {edge.target for edge in self.edges if edge.source in reached} - reached:
+            reached |= more
+        return [node for node in self.nodes if node.id in reached]
+
+    def _after(self, node: _PlanNode) -> Iterator[str]:
+        targets = {edge.target for edge in self.edges if edge.source == node.id}
+        for each in self.nodes:
+            if each.id in targets:
+                yield from self._after(each) if each.kind in _PASSING else [each.kind]
+
+
+open_plan = msgspec.json.Decoder(FlinkPlan).decode
+
+
+def edit_plan(text: str, query: str) -> str:
+    """Changes what SQL cannot ask Flink for."""
+    plan = _decode(text)
+    _frame_by_rows(plan, query)
+    _replace_top_n(plan)
+    return text if plan == _decode(text) else _encode(plan).decode()
+
+
+def _frame_by_rows(plan: _Json, query: str) -> None:
+    """Makes LAG and running totals go row by row. In a RANGE frame, the events of a millisecond get one answer.
+
+    SQL may not give LAG a frame. A query that writes RANGE keeps it for its totals.
+    """
+    for node in plan["nodes"]:
+        for group in node.get("overSpec", {}).get("groups", ()):
+            lags = any(call.get("internalName") == "$LAG$1" for call in group["aggCalls"])
+            group["isRows"] |= group["lowerBound"]["kind"] == "UNBOUNDED_PRECEDING" and (
+                lags or not _RANGE.search(query)
+            )
+
+
+def _replace_top_n(plan: _Json) -> None:
+    """Puts `TopN.java` in the place of Flink's top-N over changing rows.
+
+    At each change, Flink's own reads and writes one map of all its partition's sort keys. It can also keep rows that
+    were deleted, as with an OFFSET, and lose rows that only change places.
+    """
     ranks = [node for node in plan["nodes"] if _keeps_every_row(node) and _can_sort(node)]
     for new_id, rank in enumerate(ranks, max(node["id"] for node in plan["nodes"]) + 1):
         common = {"id": rank["id"], "inputProperties": rank["inputProperties"]}
@@ -37,7 +162,6 @@ def with_own_top_n(text: str) -> str:
             plan["nodes"].append(common | function | {"id": new_id})
             plan["edges"].append(edge | {"source": new_id})
             edge["target"] = new_id
-    return msgspec.json.encode(plan).decode() if ranks else text
 
 
 def _keeps_every_row(node: _Json) -> bool:
@@ -82,7 +206,7 @@ def _replacement(rank: _Json) -> tuple[_Json, _Json | None]:
     ]
     function = {
         "type": "stream-exec-process-table-function_1",
-        "description": TOP_N,
+        "description": _TOP_N,
         "uid": f"top-n-{rank['id']}",
         "functionCall": {"kind": "CALL", "class": "cdc.TopN", "operands": operands, "type": output},
         "inputChangelogModes": [_CHANGES],
@@ -119,132 +243,3 @@ def _field_types(row_type: Any) -> list[Any]:
             types[-1] += token
         depth += token in "<("
     return [each.strip() for each in types]
-
-
-# JOINED: What a compiled plan says about its query.
-
-# These never look at the watermark. Any other is taken to, which at worst calls an event late that need not be.
-_TIMELESS = {
-    "calc",
-    "changelog-normalize",
-    "correlate",
-    "drop-update-before",
-    "exchange",
-    "expand",
-    "group-aggregate",
-    "join",
-    "limit",
-    "rank",
-    "sink",
-    "sort-limit",
-    "table-source-scan",
-    "union",
-    "values",
-    "watermark-assigner",
-}
-_PASSING = {"calc", "drop-update-before", "exchange", "watermark-assigner"}
-
-
-class _PlanTable(Struct):
-    identifier: str
-
-
-class _PlanScan(Struct):
-    table: _PlanTable
-
-
-class _PlanNode(Struct, rename="camel"):
-    id: int
-    type: str
-    scan_table_source: _PlanScan | None = None
-    input_changelog_mode: list[str] = []
-    output_insert_only: bool = False
-    description: str = ""
-
-    @property
-    def kind(self) -> str:
-        if self.description == TOP_N:
-            return "rank"
-        return self.type.removeprefix("stream-exec-").rpartition("_")[0]
-
-    @property
-    def waits(self) -> bool:
-        """For the watermark."""
-        if self.kind == "deduplicate":
-            return self.output_insert_only  # one that may take a row back has no need to
-        return self.kind not in _TIMELESS and "invocation=[current_rows(" not in self.description
-
-
-class _PlanEdge(Struct):
-    source: int
-    target: int
-
-
-class FlinkPlan(Struct):
-    nodes: list[_PlanNode]
-    edges: list[_PlanEdge]
-
-    @property
-    def timed(self) -> bool:
-        return any(node.waits for node in self.nodes)
-
-    @property
-    def updating(self) -> bool:
-        return any(node.input_changelog_mode != ["INSERT"] for node in self.nodes if node.kind == "sink")
-
-    def readers_of(self, table: str) -> set[str]:
-        """The kinds of operator that do more with its rows than pass them on."""
-        return {kind for scan in self._scans(table) for kind in self._after(scan)}
-
-    @property
-    def waiting_kinds(self) -> set[str]:
-        return {node.kind for node in self.nodes if node.waits}
-
-    def kinds_after(self, table: str) -> set[str]:
-        return {node.kind for node in self._downstream(table)}
-
-    def waits_on(self, table: str) -> bool:
-        return any(node.waits for node in self._downstream(table))
-
-    def can_retract(self, table: str) -> bool:
-        """Whether all that is done with its rows has a form that takes a row back."""
-        return not any(node.waits and node.kind != "deduplicate" for node in self._downstream(table))
-
-    def _scans(self, table: str) -> list[_PlanNode]:
-        scans = ((node, node.scan_table_source) for node in self.nodes)
-        return [node for node, scan in scans if scan and scan.table.identifier.endswith(quoted(table))]
-
-    def _downstream(self, table: str) -> list[_PlanNode]:
-        reached = {node.id for node in self._scans(table)}
-        while more := {edge.target for edge in self.edges if edge.source in reached} - reached:
-            reached |= more
-        return [node for node in self.nodes if node.id in reached]
-
-    def _after(self, node: _PlanNode) -> Iterator[str]:
-        targets = {edge.target for edge in self.edges if edge.source == node.id}
-        for each in self.nodes:
-            if each.id in targets:
-                yield from self._after(each) if each.kind in _PASSING else [each.kind]
-
-
-def open_plan(text: str) -> FlinkPlan:
-    return msgspec.json.decode(text, type=FlinkPlan)
-
-
-# JOINED: Makes LAG and running totals go row by row. In a RANGE frame, the events of a millisecond get one answer.
-
-_RANGE = re.compile(r"\bRANGE\s+(?:BETWEEN\s+)?UNBOUNDED\b", re.IGNORECASE)
-_decode = msgspec.json.Decoder(float_hook=Decimal).decode
-_encode = msgspec.json.Encoder(decimal_format="number").encode
-
-
-def frames_by_rows(plan: str, query: str) -> str:
-    """In the plan, since SQL may not give LAG a frame. A query that writes RANGE keeps it for its totals."""
-    if '"overSpec"' not in plan:
-        return plan
-    opened, written = _decode(plan), _RANGE.search(query)
-    for node in opened["nodes"]:
-        for group in node.get("overSpec", {}).get("groups", ()):
-            lags = any(call.get("internalName") == "$LAG$1" for call in group["aggCalls"])
-            group["isRows"] |= group["lowerBound"]["kind"] == "UNBOUNDED_PRECEDING" and (lags or not written)
-    return _encode(opened).decode()

@@ -7,20 +7,26 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from cdc.schema import Column
-from cdc_flink import sql_tables
+from cdc import Column
 from cdc_flink.build import StreamInput
 from cdc_flink.jvm import Jvm, java_errors
-from cdc_flink.sql_tables import input_columns, literal, our_type, quoted
+from cdc_flink.sql_tables import ALL_FUNCTIONS, input_columns, literal, our_type, quoted
 
-# JOINED: SQL as Flink's own parser reads it.
-
+OPTIONS = {
+    "table.local-time-zone": "UTC",
+    "table.plan.compile.catalog-objects": "IDENTIFIER",  # a table's options hold secrets
+    "table.optimizer.agg-phase-strategy": "ONE_PHASE",
+}
 _PLACE = re.compile(r"`\$(\d+)`")
 _QUOTED_FUNCTION = re.compile(r"^`(\w+)`\(")
 _ENCLOSED = re.compile(r"\w+\(.*\)|CASE .* END", re.DOTALL)
+_CLOCK_WORDS = {"CURRENT_TIMESTAMP", "CURRENT_DATE", "CURRENT_TIME", "LOCALTIMESTAMP", "LOCALTIME"}
+_CLOCK_CALLS = {"NOW", "CURRENT_ROW_TIMESTAMP", "UNIX_TIMESTAMP", "PROCTIME"}  # with no argument
 
 
 class SqlNode(Struct, frozen=True):
+    """A part of a query, as Flink's own parser reads it."""
+
     kind: str  # Calcite's SqlKind, or STRING or NUMBER for such a literal
     name: str = ""  # a function's or operator's in capitals, an identifier's, or a string's text
     template: str = ""  # its SQL, with `$0`, `$1`... for its operands
@@ -46,6 +52,12 @@ class SqlNode(Struct, frozen=True):
         """The function's or operator's name, if it is a call."""
         return "" if self.kind in ("IDENTIFIER", "STRING") else self.name
 
+    @property
+    def reads_clock(self) -> bool:
+        if self.kind == "IDENTIFIER":
+            return self.template.upper() in _CLOCK_WORDS  # a column of such a name has backticks
+        return self.calls in _CLOCK_WORDS or (self.calls in _CLOCK_CALLS and not self.operands)
+
     def with_operands(self, *operands: str) -> str:
         """As SQL that can itself be any operand."""
         if self.kind == "STRING":
@@ -63,27 +75,12 @@ class SqlNode(Struct, frozen=True):
         yield self
 
 
-def parse_expression(jvm: Jvm, text: str) -> SqlNode:
-    with java_errors():
-        return msgspec.json.decode(jvm.own.Syntax.expression(text), type=SqlNode)
-
-
-# JOINED: Flink's planner: it checks SQL, compiles it to a plan, and submits a plan as a job.
-
-OPTIONS = {
-    "table.local-time-zone": "UTC",
-    "table.plan.compile.catalog-objects": "IDENTIFIER",  # a table's options hold secrets
-    "table.optimizer.agg-phase-strategy": "ONE_PHASE",
-}
-
-
 class FlinkPlanner:
-    """Use it from one thread."""
+    """Checks SQL, compiles it to a plan, and submits a plan as a job. Use it from one thread."""
 
     def __init__(self, jvm: Jvm, options: Mapping[str, str]) -> None:
         self._jvm = jvm
         self._api = jvm.flink.table.api
-        self._no_details = jvm.array(self._api.ExplainDetail, 0)
         configuration = jvm.flink.configuration.Configuration.fromMap({**OPTIONS, **options})
         settings = self._api.EnvironmentSettings.newInstance().withConfiguration(configuration).build()
         self._environment = self._api.TableEnvironment.create(settings)
@@ -110,10 +107,12 @@ class FlinkPlanner:
 
     def compile(self, insert: str) -> str:
         with java_errors():
-            plan = str(self._environment.compilePlanSql(insert).asJsonString())
-            # Some mistakes show only when its code is generated.
-            self._load(plan).explain(self._api.ExplainFormat.TEXT, self._no_details)
-            return plan
+            return str(self._environment.compilePlanSql(insert).asJsonString())
+
+    def generate_code(self, plan: str) -> None:
+        """Some mistakes show only then."""
+        with java_errors():
+            self._load(plan).explain(self._api.ExplainFormat.TEXT, self._jvm.array(self._api.ExplainDetail, 0))
 
     def submit(self, plan: str) -> str:
         """Returns the job's id."""
@@ -124,17 +123,26 @@ class FlinkPlanner:
         return self._environment.loadPlan(self._api.PlanReference.fromJsonString(plan))
 
 
-# JOINED: A stream's inputs as a query sees them, with none of what feeds them. They serve to ask Flink about the query
-
-
 def plain_planner(jvm: Jvm, inputs: Sequence[StreamInput]) -> FlinkPlanner:
+    """Has the inputs as a query sees them, with none of what feeds them. It serves to ask Flink about the query."""
     planner = FlinkPlanner(jvm, {})
-    planner.declare([*sql_tables.ALL_FUNCTIONS, *map(_table, inputs)])
+    planner.declare([*ALL_FUNCTIONS, *map(_plain_table, inputs)])
     return planner
 
 
-def _table(source: StreamInput) -> str:
+def _plain_table(source: StreamInput) -> str:
     lines = [f"{quoted(name)} {kind}" for name, kind in input_columns(source).items()]
     if source.clock and not source.exact:
         lines.append(f"WATERMARK FOR {quoted(source.clock.column)} AS {quoted(source.clock.column)}")
     return f"CREATE TEMPORARY TABLE {quoted(source.name)} ({', '.join(lines)}) WITH ('connector' = 'datagen')"
+
+
+def parse_expression(jvm: Jvm, text: str) -> SqlNode:
+    with java_errors():
+        return msgspec.json.decode(jvm.own.Syntax.expression(text), type=SqlNode)
+
+
+def parse_query(jvm: Jvm, text: str) -> SqlNode:
+    """Without types."""
+    with java_errors():
+        return msgspec.json.decode(jvm.own.Syntax.untypedQuery(text), type=SqlNode)

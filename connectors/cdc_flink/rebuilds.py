@@ -1,36 +1,134 @@
-"""Rebuilds an edited stream, unless its inputs have lost history that it needs."""
+"""Decides when a stream is rebuilt, and finds what history a new build would lack."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Executor, Future
 from contextlib import closing
 from functools import partial
+from secrets import token_hex
 
 import structlog
 
-from cdc.errors import FatalError
+from cdc import FatalError, Schema
 from cdc.kafka import topic_config, topics
 from cdc.kafka.checkpoint import SchemaTopic
 from cdc.kafka.clients import Kafka
 from cdc.kafka.definitions import DefinitionTopic
 from cdc.kafka.records import read_spans
 from cdc.retry import Interval
-from cdc.schema import Schema
 from cdc.settings import digest
+from cdc.spill import KeyedSpill
 from cdc.topic_names import InternalTopics
 from cdc_flink.build import CompiledStream, DeclinedRebuild, StreamBuild, StreamPosition, open_build
-from cdc_flink.compiler import compile_stream, input_records, settled_schemas
+from cdc_flink.compiler import compile_stream
 from cdc_flink.context import StreamContext
-from cdc_flink.input_reader import KeyedSpill, open_event
-from cdc_flink.inputs import UNUSED_TIME, StreamConfigError, is_built_from, schema_changes
-from cdc_flink.requests import RequestWriter
+from cdc_flink.input_reader import open_event
+from cdc_flink.inputs import UNUSED_TIME, SettingError, is_built_from, schema_changes
+from cdc_flink.requests import RequestTopic, StreamRequest
 
-# JOINED: Finds out what a new build cannot have of its inputs' history.
+log = structlog.get_logger()
+
+POLL_SECONDS = 1
 
 
-def lost_history(context: StreamContext, blueprint: CompiledStream) -> list[str]:
+class AutomaticRebuild:
+    """Rebuilds a running stream whose settings have changed, unless its new results would be worse than its old."""
+
+    def __init__(self, context: StreamContext, requests: RequestTopic, thread: Executor) -> None:
+        self._context = context
+        self._requests = requests
+        self._thread = thread
+        self._definitions = DefinitionTopic(context.kafka, context.names.pipeline)
+        self._digest = digest(context.settings.definition)
+        self._poll = Interval(POLL_SECONDS)
+        self._tried: Mapping[str, Schema] | None = None
+        self._compiling: Future[CompiledStream | str] | None = None
+
+    def step(self, build: StreamBuild, position: StreamPosition) -> None:
+        """Asks for the rebuild as `cdc rebuild` does, or notes in the position why not."""
+        if not (self._context.rebuilds_itself and self._poll.due() and is_outdated(self._context, build, position)):
+            return
+        if self._compiling is None:
+            if (schemas := self._current_schemas()) and schemas != self._tried:
+                self._tried, self._compiling = schemas, self._thread.submit(self._compile, schemas)
+        elif self._compiling.done():
+            outcome, self._compiling = self._compiling.result(), None
+            if isinstance(outcome, str):
+                log.error("The stream is not rebuilt", because=outcome)
+                position.declined = DeclinedRebuild(self._digest, outcome)
+            else:
+                log.info("Rebuilding the stream")
+                self._requests.post(StreamRequest(token_hex(12), rebuild=outcome))
+
+    def _current_schemas(self) -> dict[str, Schema] | None:
+        """Of the inputs, once this definition is the current one and their readers have carried it out."""
+        context = self._context
+        if self._definitions.read().age_of(context.names.stream, self._digest) != "current":
+            return None
+        for connector in {each.connector for each in context.upstreams.values() if each.connector.definition}:
+            with context.checkpoint(connector.name) as checkpoint:
+                head = checkpoint.catch_up(stable=True).head()
+            if head is None or self._definitions.age_of(connector.name, head.definition or "") != "current":
+                return None
+        return context.ready_schemas()
+
+    def _compile(self, schemas: Mapping[str, Schema]) -> CompiledStream | str:
+        """Returns the reason instead, if the stream should not be rebuilt."""
+        try:
+            compiled = compile_stream(self._context, schemas)
+        except SettingError as error:
+            return f"{error.problem} {error.remedy}".strip()
+        return next(iter(lost_history(self._context, compiled)), compiled)
+
+
+class RequestedRebuild:
+    """A rebuild that `cdc rebuild` asks for. It implements `cdc.stream.StreamRebuild`."""
+
+    def __init__(self, context: StreamContext, compiled: CompiledStream) -> None:
+        self.schema = compiled.schema(context.names.topic)
+        self.warnings = lost_history(context, compiled)
+        self._context = context
+        self._compiled = compiled
+        self._token = token_hex(12)
+
+    def request(self) -> None:
+        record = self._context.record(self._context.names.stream, self.schema.topic)
+        if record and record.refresh and not record.problem:
+            build, ours = open_build(record.state), self._compiled
+            if (build.compiled.definition, build.compiled.inputs) == (ours.definition, ours.inputs):
+                self._token = build.request
+                return
+        RequestTopic(self._context.kafka, self._context.names).post(StreamRequest(self._token, rebuild=self._compiled))
+
+    def has_begun(self) -> bool:
+        with RequestTopic(self._context.kafka, self._context.names) as requests:
+            if StreamRequest(self._token).record_key in requests.catch_up().latest:
+                return False
+        name = self._context.names.stream
+        with self._context.checkpoint(name) as checkpoint:
+            record = checkpoint.catch_up().source(self.schema.topic)
+        if record is None or open_build(record.state).compiled.definition != self._compiled.definition:
+            raise FatalError(f"Another rebuild of {name} has taken the place of this one.")
+        return True
+
+
+def is_outdated(context: StreamContext, build: StreamBuild, position: StreamPosition) -> bool:
+    """Its settings have changed, or a stream that it reads was rebuilt."""
+    if not is_built_from(build.compiled, context.settings):
+        return True
+    read = [position.inputs[each.name].topic for each in build.compiled.inputs if each.from_stream]
+    return set(read) != set(topics.describe(context.kafka, {each.name for each in read}).values())
+
+
+def why_declined(context: StreamContext, position: StreamPosition) -> str | None:
+    declined = position.declined
+    return declined.reason if declined and declined.definition == digest(context.settings.definition) else None
+
+
+def lost_history(context: StreamContext, compiled: CompiledStream) -> list[str]:
+    """Says what a new build cannot have of its inputs' history."""
     found = []
-    for each in blueprint.inputs:
+    for each in compiled.inputs:
         by_arrival = each.clock and each.clock.goes_by_arrival and each.clock.column != UNUSED_TIME
         if each.role in ("table", "rows") and not by_arrival:
             continue  # each row's last state is all that it needs
@@ -53,128 +151,28 @@ def lost_history(context: StreamContext, blueprint: CompiledStream) -> list[str]
 
 
 def has_lost_records(kafka: Kafka, topic: topics.Topic) -> bool:
-    """Age alone proves nothing: a table that is only added to loses none.
+    """Whether compaction has removed any. Age alone proves nothing: a table that is only added to loses none.
 
-    A marker leaves a gap of one offset. So does a removed insert, but then its row first appears as an update. A
-    partition that was quiet has further markers, which closed its segments.
+    A transaction marker leaves a gap of one offset. So does a removed insert, but then its row first appears as an
+    update. A partition that was quiet has further markers, which closed its segments.
     """
     config = topics.configs(kafka, [topic.name])[topic.name]
     untouched_ms = time.time() * 1000 - int(config[topic_config.MIN_LAG])
     rolls = partial(topic_config.most_rolls, kafka.settings.history, config)
-    ends = topics.end_offsets(kafka, topic, stable=True)
-    return any(_has_lost_records(kafka, topic, number, end, untouched_ms, rolls) for number, end in ends.items())
 
+    def has_gap(partition: int, end: int) -> bool:
+        expected = last_ms = 0
+        with closing(KeyedSpill()) as seen, closing(read_spans(kafka, topic.name, {partition: range(end)})) as batches:
+            for record in (each for records, _ in batches for each in records):
+                if record.offset - expected > (1 + rolls(record.ts_ms - last_ms) if expected else 0):
+                    return True
+                if record.ts_ms > untouched_ms:
+                    return False
+                event = open_event(record)
+                if (event is None or event.op in "ud") and seen.get(record.key) is None:
+                    return True
+                seen.set(record.key, b"")
+                expected, last_ms = record.offset + 1, record.ts_ms
+        return end - expected > 1 + (rolls(time.time() * 1000 - last_ms) if expected else 0)
 
-def _has_lost_records(
-    kafka: Kafka, topic: topics.Topic, partition: int, end: int, untouched_ms: float, rolls: Callable[[float], int]
-) -> bool:
-    expected = last_ms = 0
-    with closing(KeyedSpill()) as seen, closing(read_spans(kafka, topic.name, {partition: range(end)})) as batches:
-        for record in (each for records, _ in batches for each in records):
-            if record.offset - expected > (1 + rolls(record.ts_ms - last_ms) if expected else 0):
-                return True
-            if record.ts_ms > untouched_ms:
-                return False
-            event = open_event(record)
-            if (event is None or event.op in "ud") and seen.get(record.key) is None:
-                return True
-            seen.put([(record.key, b"", 0, 0)])
-            expected, last_ms = record.offset + 1, record.ts_ms
-    return end - expected > 1 + (rolls(time.time() * 1000 - last_ms) if expected else 0)
-
-
-# JOINED: Rebuilds a stream whose settings have changed, unless its new results would be worse than those it has.
-
-log = structlog.get_logger()
-
-LOOK_SECONDS = 1
-
-
-def is_outdated(context: StreamContext, build: StreamBuild, position: StreamPosition) -> bool:
-    """Its settings have changed, or a stream that it reads was rebuilt."""
-    if not is_built_from(build.blueprint, context.settings):
-        return True
-    read = [position.inputs[each.name].topic for each in build.blueprint.inputs if each.from_stream]
-    return set(read) != set(topics.describe(context.kafka, {each.name for each in read}).values())
-
-
-def why_declined(context: StreamContext, position: StreamPosition) -> str | None:
-    declined = position.declined
-    return declined.reason if declined and declined.definition == digest(context.settings.definition) else None
-
-
-class AutomaticRebuild:
-    def __init__(self, context: StreamContext, thread: Executor) -> None:
-        self._context = context
-        self._thread = thread
-        self._definitions = DefinitionTopic(context.kafka, context.names.pipeline)
-        self._digest = digest(context.settings.definition)
-        self._look = Interval(LOOK_SECONDS)
-        self._tried: Mapping[str, Schema] | None = None
-        self._compiled: Future[CompiledStream | str] | None = None
-
-    def step(self, build: StreamBuild, position: StreamPosition) -> None:
-        """Asks for the rebuild as `cdc rebuild` does, or notes in the position why not."""
-        if not (self._context.rebuilds_itself and self._look.due() and is_outdated(self._context, build, position)):
-            return
-        if self._compiled is None:
-            if (schemas := self._current_schemas()) and schemas != self._tried:
-                self._tried, self._compiled = schemas, self._thread.submit(self._compile, schemas)
-        elif self._compiled.done():
-            outcome, self._compiled = self._compiled.result(), None
-            if isinstance(outcome, str):
-                log.error("The stream is not rebuilt", because=outcome)
-                position.declined = DeclinedRebuild(self._digest, outcome)
-            else:
-                log.info("Rebuilding the stream")
-                RequestWriter(self._context.kafka, self._context.names).rebuild(outcome)
-
-    def _current_schemas(self) -> dict[str, Schema] | None:
-        """Of the inputs, once this definition is the current one and their readers have carried it out."""
-        context = self._context
-        if self._definitions.read().age_of(context.names.stream, self._digest) != "current":
-            return None
-        for connector in {each.connector for each in context.upstreams.values() if each.connector.definition}:
-            with context.checkpoint(connector.name) as checkpoint:
-                head = checkpoint.catch_up(stable=True).head()
-            if head is None or self._definitions.age_of(connector.name, head.definition or "") != "current":
-                return None
-        return settled_schemas(input_records(context))
-
-    def _compile(self, schemas: Mapping[str, Schema]) -> CompiledStream | str:
-        """Or why not."""
-        try:
-            blueprint = compile_stream(self._context, schemas)
-        except StreamConfigError as mistake:
-            return f"{mistake.problem} {mistake.remedy}".strip()
-        return next(iter(lost_history(self._context, blueprint)), blueprint)
-
-
-class RequestedRebuild:
-    """Implements `cdc.stream.StreamRebuild`, for `cdc rebuild`."""
-
-    def __init__(self, context: StreamContext, blueprint: CompiledStream) -> None:
-        self.schema = blueprint.schema(context.names.topic)
-        self.warnings = lost_history(context, blueprint)
-        self._context = context
-        self._blueprint = blueprint
-        self._requests = RequestWriter(context.kafka, context.names)
-
-    def request(self) -> None:
-        record = self._context.record(self._context.names.stream, self.schema.topic)
-        if record and record.refresh and not record.problem:
-            build, ours = open_build(record.state), self._blueprint
-            if (build.blueprint.definition, build.blueprint.inputs) == (ours.definition, ours.inputs):
-                self._token = build.request
-                return
-        self._token = self._requests.rebuild(self._blueprint)
-
-    def has_begun(self) -> bool:
-        if self._requests.is_standing(self._token):
-            return False
-        name = self._context.names.stream
-        with self._context.checkpoint(name) as checkpoint:
-            record = checkpoint.catch_up().source(self.schema.topic)
-        if record is None or open_build(record.state).blueprint.definition != self._blueprint.definition:
-            raise FatalError(f"Another rebuild of {name} has taken the place of this one.")
-        return True
+    return any(has_gap(*each) for each in topics.end_offsets(kafka, topic, stable=True).items())

@@ -1,28 +1,22 @@
 """How commands reach the instance that runs a stream, and the lock that makes it the only one."""
 
 import hashlib
-import secrets
 import time
-from collections.abc import Iterator, Sequence
 
 import msgspec
 from confluent_kafka import Consumer, TopicPartition
 from msgspec import Struct
 
-from cdc.connector import Log, Message
-from cdc.errors import TransientError
+from cdc import Log, Message, TransientError
 from cdc.kafka import topics
 from cdc.kafka.clients import REQUEST_SECONDS, Kafka
-from cdc.kafka.groups import groups_with_members
 from cdc.kafka.records import CompactedTopic, poll_records
 from cdc.kafka.topic_config import TopicKind
 from cdc_flink.build import CompiledStream, StreamNames
 
-# JOINED: How commands reach whichever copy runs a stream: through a compacted topic, where each stands until it is ser
-
 
 class StreamRequest(Struct, frozen=True):
-    """A barrier, unless it asks for more."""
+    """A barrier, which may also ask to send results again or to rebuild."""
 
     token: str
     resend: bool = False
@@ -35,54 +29,30 @@ class StreamRequest(Struct, frozen=True):
         return hashlib.sha256(self.token.encode()).hexdigest().encode()
 
 
-class RequestWriter:
+class RequestTopic(CompactedTopic):
+    """A stream's requests, each of which stays in this topic until it is served."""
+
     def __init__(self, kafka: Kafka, names: StreamNames) -> None:
-        self._kafka = kafka
-        self._topic = names.requests
-        self._writer = CompactedTopic(kafka, names.requests)
-
-    def barrier(self, token: str) -> None:
-        self._post(StreamRequest(token))
-
-    def resend(self, keys: Sequence[bytes] | None) -> None:
-        self._post(StreamRequest(secrets.token_hex(12), resend=True, keys=None if keys is None else list(keys)))
-
-    def rebuild(self, blueprint: CompiledStream) -> str:
-        self._post(request := StreamRequest(secrets.token_hex(12), rebuild=blueprint))
-        return request.token
-
-    def is_standing(self, token: str) -> bool:
-        with CompactedTopic(self._kafka, self._topic) as requests:
-            return StreamRequest(token).record_key in requests.catch_up().latest
-
-    def _post(self, request: StreamRequest) -> None:
-        self._writer.send({request.record_key: msgspec.json.encode(request)})
-
-
-class RequestReader(CompactedTopic):
-    def __init__(self, kafka: Kafka, names: StreamNames, log: Log) -> None:
         super().__init__(kafka, names.requests)
-        self._log = log
 
-    def standing(self) -> Iterator[StreamRequest]:
+    def post(self, request: StreamRequest) -> None:
+        self.send({request.record_key: msgspec.json.encode(request)})
+
+    def pending(self) -> list[StreamRequest]:
         """Oldest first."""
-        return (self.decode(data, StreamRequest) for data in list(self.latest.values()))
+        return [self.decode(data, StreamRequest) for data in self.latest.values()]
 
-    def served(self, request: StreamRequest) -> None:
+    def remove(self, request: StreamRequest, log: Log) -> None:
         """Takes effect with the batch."""
         self.latest.pop(request.record_key, None)
-        self._log.send(Message(self.name, request.record_key, None, {}))
-
-
-# JOINED: Lets one copy run a stream: the only member of a consumer group. Kafka's fencing makes a mistake here harmles
-
-
-def is_locked(kafka: Kafka, names: StreamNames) -> bool:
-    return names.lock in groups_with_members(kafka)
+        log.send(Message(self.name, request.record_key, None, {}))
 
 
 class StreamLock:
-    """The group's one partition is that of the requests, so its holder also hears at once of each new one."""
+    """Lets one instance run a stream, as the only member of a consumer group.
+
+    Kafka's fencing makes a mistake here harmless. The group reads the requests, so its member hears of each at once.
+    """
 
     def __init__(self, kafka: Kafka, names: StreamNames) -> None:
         topics.ensure(kafka, [names.requests], TopicKind.INTERNAL)
@@ -102,7 +72,7 @@ class StreamLock:
         """Whether there may be a new request."""
         records, _ = poll_records(self._consumer, wait_seconds)
         if not self._held:
-            raise TransientError("Another copy may have taken the stream over.")
+            raise TransientError("Another instance may have taken the stream over.")
         return bool(records)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""One copy's hold on a stream: it starts builds, steps the one that stands, and serves requests."""
+"""One instance's hold on a stream: it starts builds, steps the present one, and serves requests."""
 
 import secrets
 from collections.abc import Iterator
@@ -7,16 +7,24 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import msgspec
 import structlog
 
-from cdc.connector import Log, Progress, Session
-from cdc.errors import FatalError, TransientError
+from cdc import FatalError, Log, Progress, Session, TransientError
 from cdc.kafka import topics
+from cdc.kafka.topic_config import TopicKind
 from cdc.retry import Interval
-from cdc_flink.build import CompiledStream, InputPosition, StreamBuild, StreamPosition, open_build, open_position
-from cdc_flink.compiler import compile_stream, input_records, settled_schemas
-from cdc_flink.context import StreamContext, make_topics, remove_builds
+from cdc_flink.build import (
+    BuildNames,
+    CompiledStream,
+    InputPosition,
+    StreamBuild,
+    StreamPosition,
+    open_build,
+    open_position,
+)
+from cdc_flink.compiler import compile_stream
+from cdc_flink.context import BuildContext, StreamContext
 from cdc_flink.input_reader import NeedsRebuild
 from cdc_flink.rebuilds import AutomaticRebuild
-from cdc_flink.requests import RequestReader, StreamLock, StreamRequest
+from cdc_flink.requests import RequestTopic, StreamLock, StreamRequest
 from cdc_flink.run import RunningBuild
 
 log = structlog.get_logger()
@@ -27,43 +35,42 @@ INPUT_CHECK_SECONDS = 0.5
 
 
 class StreamSession(Session):
+    """Runs a stream inside the reader's loop, which commits its position with all that it wrote."""
+
     def __init__(self, context: StreamContext, lock: StreamLock) -> None:
         self._context = context
-        self._topic = context.names.topic
+        self._name, self._topic = context.names.stream, context.names.topic
         self._lock = lock
-        self._thread = ThreadPoolExecutor(1)
-        self._automatic = AutomaticRebuild(context, self._thread)
-        self._inbox: RequestReader | None = None
+        self._requests = RequestTopic(context.kafka, context.names)
+        self._thread = ThreadPoolExecutor(1)  # compiles, which takes seconds
+        self._automatic = AutomaticRebuild(context, self._requests, self._thread)
         self._build: StreamBuild | None = None
         self._run: RunningBuild | None = None
         self._stopped_by: str | None = None
-        self._compiled: Future[CompiledStream] | None = None
-        self._errand: Iterator[None] | None = None
+        self._compiling: Future[CompiledStream] | None = None
+        self._serving: Iterator[None] | None = None
         self._resending = self._busy = self._finished = False
         self._input_check, self._progress = Interval(INPUT_CHECK_SECONDS), Interval(PROGRESS_SECONDS)
         self._saved: object = None
 
     def start(self, log: Log, position: bytes | None, accept_new_source: bool) -> None:
         self._log, self._position = log, open_position(position) if position else StreamPosition()
-        self._inbox = RequestReader(self._context.kafka, self._context.names, log).catch_up()
-        state = log.saved().get(self._topic)
-        if rebuilds := [each for each in self._inbox.standing() if each.rebuild]:
+        if rebuilds := [each for each in self._requests.catch_up().pending() if each.rebuild]:
             for request in rebuilds:
-                self._inbox.served(request)
+                self._requests.remove(request, log)
             assert rebuilds[-1].rebuild
             self._begin(rebuilds[-1].rebuild, rebuilds[-1].token)
-        elif state:
+        elif state := log.saved().get(self._topic):
             self._build = open_build(state)
-            if log.open_topics({self._topic: self._context.names.stream}) or self._position.results_lost:
+            if log.open_topics({self._topic: self._name}) or self._position.results_lost:
                 self._position.results_lost = True
                 self._stop(NeedsRebuild(f"The topic {self._topic} was lost."))
         else:
             self._require_no_results()
 
     def read(self) -> None:
-        assert self._inbox
-        heard = self._lock.poll(0 if self._busy else IDLE_SECONDS)
-        if heard and any(each.rebuild for each in self._inbox.catch_up().standing()):
+        has_news = self._lock.poll(0 if self._busy else IDLE_SECONDS)
+        if has_news and any(each.rebuild for each in self._requests.catch_up().pending()):
             raise TransientError("The stream is to be rebuilt, so its build ends here.")
         if self._build is None:
             self._begin_when_ready()
@@ -90,9 +97,8 @@ class StreamSession(Session):
                 self._run.close(with_savepoint=self._finished)
         finally:
             self._thread.shutdown(wait=False)
-            for part in (self._inbox, self._lock):
-                if part:
-                    part.close()
+            self._requests.close()
+            self._lock.close()
 
     @property
     def _problem(self) -> str | None:
@@ -100,80 +106,77 @@ class StreamSession(Session):
 
     def _require_no_results(self) -> None:
         """A new build would replace them with what is left of their history."""
-        kafka, name = self._context.kafka, self._context.names.stream
+        kafka, name = self._context.kafka, self._name
         if (topic := topics.find(kafka, self._topic)) and any(topics.end_offsets(kafka, topic).values()):
-            raise FatalError(
-                f"The stream {name} has results, but its checkpoint was lost.", f"Run `cdc rebuild {name}`."
-            )
+            problem = f"The stream {name} has results, but its checkpoint was lost."
+            raise FatalError(problem, f"Run `cdc rebuild {name}`.")
 
     def _begin_when_ready(self) -> None:
-        if self._compiled is None:
-            if self._input_check.due() and (schemas := settled_schemas(input_records(self._context))):
-                self._compiled = self._thread.submit(compile_stream, self._context, schemas)
-        elif self._compiled.done():
-            self._begin(self._compiled.result())
+        if self._compiling is None:
+            if self._input_check.due() and (schemas := self._context.ready_schemas()):
+                self._compiling = self._thread.submit(compile_stream, self._context, schemas)
+        elif self._compiling.done():
+            self._begin(self._compiling.result())
 
-    def _begin(self, blueprint: CompiledStream, request: str = "") -> None:
+    def _begin(self, compiled: CompiledStream, request: str = "") -> None:
         """Views keep what they have until the new build has caught up, as after any loss of their topic."""
-        context, build = self._context, StreamBuild(secrets.token_hex(4), blueprint, request)
-        wanted = {each.schema.topic for each in blueprint.inputs}
-        if missing := wanted - (found := topics.describe(context.kafka, wanted)).keys():
+        kafka, names = self._context.kafka, BuildNames(self._context.names, secrets.token_hex(4))
+        wanted = {each.schema.topic for each in compiled.inputs}
+        if missing := wanted - (found := topics.describe(kafka, wanted)).keys():
             raise TransientError(f"The topic {min(missing)} is gone.", "Its reader makes it anew.")
-        places = {
+        inputs = {
             each.name: InputPosition(topic := found[each.schema.topic], dict.fromkeys(range(topic.partitions), 0))
-            for each in blueprint.inputs
+            for each in compiled.inputs
         }
-        self._log.replace_topic(blueprint.schema(self._topic), context.names.stream)
-        self._build, self._position = build, StreamPosition(make_topics(context, build), places)
+        self._log.replace_topic(compiled.schema(self._topic), self._name)
+        own = topics.ensure(kafka, [names.output, names.late, *map(names.staged, inputs)], TopicKind.EXPIRING)
+        self._build, self._position = StreamBuild(names.id, compiled, request), StreamPosition([*own.values()], inputs)
         self._save()
-        log.info("A new build reads the inputs' history", build=build.id)
+        log.info("A new build reads the inputs' history", build=names.id)
 
     def _work(self, build: StreamBuild) -> None:
         if self._run is None and not self._stopped_by:
-            remove_builds(self._context, but=build.id)  # only now that this one is committed
-            emitter = self._log.emitter(self._topic, {"table": self._context.names.stream})
-            self._run = RunningBuild(self._context, build, self._log, emitter, self._position)
+            context, emitter = self._context, self._log.emitter(self._topic, {"table": self._name})
+            context.remove_builds(but=build.id)  # only now that this one is committed
+            names = BuildNames(context.names, build.id)
+            self._run = RunningBuild(BuildContext(context, names, build.compiled, self._log, emitter, self._position))
         self._busy = self._resending
         while self._run and not self._resending and self._log.room and self._run.step():
             self._busy = True
             if not self._log.has_news:
                 break  # a scan, which may be long
-        self._errand = self._errand or self._next_errand()
-        if self._errand and next(self._errand, True):
-            self._errand = None
-
-    def _next_errand(self) -> Iterator[None] | None:
-        assert self._inbox
-        requests = list(self._inbox.standing())
-        return self._serve(requests) if requests or not (self._position.caught_up or self._problem) else None
+        # Until it has caught up, a new build follows a barrier of its own.
+        if not self._serving and (self._requests.latest or not (self._position.caught_up or self._problem)):
+            self._serving = self._serve(self._requests.pending())
+        if self._serving and next(self._serving, True):
+            self._serving = None
 
     def _serve(self, requests: list[StreamRequest]) -> Iterator[None]:
-        assert self._inbox
         for request in requests:
             if request.resend and self._run:
                 self._resending = True
                 yield from self._run.resend(request.keys)
                 self._resending = False
-        for _ in self._run.passage() if self._run else ():
+        for _ in self._run.track_barrier() if self._run else ():
             if self._problem:
                 break  # whoever waits is told of it
             yield
         self._position.caught_up |= not self._problem
         for request in requests:
-            self._inbox.served(request)
+            self._requests.remove(request, self._log)
             self._log.pass_barrier(request.token)
 
     def _stop(self, error: NeedsRebuild) -> None:
-        name = self._context.names.stream
-        log.error(error.problem, remedy=f"Run `cdc rebuild {name}`.", action="this stream is stopped")
-        self._stopped_by = f"The stream {name} is stopped. {error.problem}\n  Run `cdc rebuild {name}`."
+        remedy = f"Run `cdc rebuild {self._name}`."
+        log.error(error.problem, remedy=remedy, action="this stream is stopped")
+        self._stopped_by = f"The stream {self._name} is stopped. {error.problem}\n  {remedy}"
         if self._run:
             self._run.close(with_savepoint=True)
-        self._run, self._errand, self._resending = None, None, False
+        self._run, self._serving, self._resending = None, None, False
 
     def _save(self) -> None:
         caught_up = self._position.caught_up
         if self._saved != (caught_up, self._problem) or (not caught_up and self._progress.due()):
             self._saved = caught_up, self._problem
-            refresh = None if caught_up else Progress(*(self._run.progress() if self._run else (0, 0)))
+            refresh = None if caught_up else self._run.progress() if self._run else Progress(0, 0)
             self._log.save(self._topic, msgspec.json.encode(self._build), refresh, self._problem)

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
+from importlib.resources import files
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import available_timezones
 
@@ -18,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from cdc import Settings
 from cdc.settings import (
     TEXT,
     AlsoWritten,
@@ -25,7 +28,6 @@ from cdc.settings import (
     ColumnNames,
     Duration,
     Name,
-    Settings,
     any_case,
     did_you_mean,
     invalid,
@@ -51,6 +53,8 @@ Delay = Annotated[Duration, BeforeValidator(_zero_as_duration), AlsoWritten(_WRI
 
 
 class TimeColumn(Settings):
+    """The column that dates an event, and those that correct its clock."""
+
     column: str = Field(description="A timestamp column that says when the event happened.")
     sent: str | None = Field(None, description="When the device sent it, by the same clock. Corrects that clock.")
     received: str | None = Field(None, description="When a server received it. The commit time, if left out.")
@@ -80,6 +84,8 @@ Form = Annotated[Literal["events", "table"], AnyCase]
 
 
 class InputSettings(Settings):
+    """One input of a stream in SQL."""
+
     source: Table = Field(alias="from", description="A table, a document or an earlier stream.")
     form: Form | None = Field(
         None, alias="as", description="`events` ignores a row's changes. `table` where the query allows, if left out."
@@ -90,7 +96,7 @@ class InputSettings(Settings):
 
 @dataclass(frozen=True)
 class Period:
-    """Whole weeks, which start on Monday, or whole months."""
+    """A length of whole weeks, which start on Monday, or of whole months."""
 
     weeks: int = 0
     months: int = 0
@@ -115,14 +121,23 @@ def _longest(span: timedelta | Period) -> timedelta:
     return min(span.weeks, MAX_DAYS) * timedelta(weeks=1) + min(span.months, MAX_DAYS) * _LONGEST_MONTH
 
 
+@cache
+def _known_zones() -> dict[str, str]:
+    """By their names in lower case. Finding them opens every file of the system's database."""
+    return {each.lower(): each for each in sorted(available_timezones()) if "/" in each or each == "UTC"}
+
+
+def suggest_zone(name: str) -> str:
+    """For a misspelt zone, or a city. Empty if none is close."""
+    cities = {key.rpartition("/")[2]: zone for key, zone in _known_zones().items()}
+    advice = did_you_mean(cities.get(name.strip().lower().replace(" ", "_"), name), _known_zones().values())
+    return advice if advice.startswith("Did") else ""
+
+
 def _zone(name: str) -> str | None:
-    known = {each.lower(): each for each in available_timezones() if "/" in each or each == "UTC"}
-    if (zone := known.get(name.strip().lower())) is None:
-        cities = {each.rpartition("/")[2]: spelt for each, spelt in sorted(known.items())}
-        advice = did_you_mean(cities.get(name.strip().lower().replace(" ", "_"), name), known.values())
-        raise invalid(
-            f"expected a zone's full name, such as Europe/Berlin. {advice * advice.startswith('Did')}".strip()
-        )
+    is_listed = "/" in name and name in files("tzdata").joinpath("zones").read_text().split()
+    if not (zone := name if is_listed else _known_zones().get(name.strip().lower())):
+        raise invalid(f"expected a zone's full name, such as Europe/Berlin. {suggest_zone(name)}".strip())
     return None if zone in ("UTC", "Etc/UTC") else zone
 
 
@@ -137,6 +152,8 @@ Span = Annotated[
 
 
 class WindowSettings(Settings):
+    """The kind and length of a window."""
+
     tumbling: Span | None = Field(None, description="Windows of this length, one after another.")
     hopping: Span | None = Field(None, description="Windows of this length, which overlap.")
     every: Span | None = Field(None, description="How often a hopping window starts.")
@@ -178,6 +195,8 @@ class WindowSettings(Settings):
 
 
 class Correction(Settings):
+    """How long a window takes late events."""
+
     correct: Duration = Field(description="For how long after the watermark a window still takes events.")
 
 
@@ -190,7 +209,7 @@ def _late(value: object) -> object:
 
 
 class StreamSettings(Settings):
-    """Either a window over one table, or SQL over several inputs."""
+    """A stream, which is either a window over one table or SQL over several inputs."""
 
     source: Table | None = Field(None, alias="from", description="The table whose rows are a window's events.")
     form: Form | None = Field(
@@ -305,6 +324,8 @@ def _folder(path: str) -> str:
 
 
 class FlinkSettings(Settings):
+    """Where Flink runs and keeps its state."""
+
     cluster: Annotated[str, AfterValidator(_cluster)] | None = Field(
         None, description="A JobManager's REST address. An embedded Flink, if left out."
     )
@@ -320,3 +341,7 @@ class FlinkSettings(Settings):
         if self.checkpoint > timedelta(minutes=2):
             raise invalid("at most 2m, or Kafka would give up on a checkpoint's transaction.", "checkpoint")
         return self
+
+
+def milliseconds(length: timedelta) -> int:
+    return length // timedelta(milliseconds=1)

@@ -1,4 +1,4 @@
-"""Postgres's arithmetic and aggregates, written in Flink SQL."""
+"""Postgres's arithmetic and aggregates in Flink SQL. Flink's own operators do the work wherever they cannot round."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Literal, NamedTuple
 
-from cdc.schema import Type
-from cdc_flink.sql_tables import MAX_DIGITS, NUMERIC_TEXT, digits_of
-
-# JOINED: Postgres's arithmetic, written in Flink SQL. Flink's own operators do it wherever their types cannot round.
+from cdc import Type
+from cdc_flink.planner import SqlNode
+from cdc_flink.sql_tables import FREE_DECIMAL, MAX_DIGITS, NUMERIC_TEXT, digits_of
 
 # Postgres's types. Where two meet, the result has the later one.
 PgType = Literal["null", "integer", "bigint", "numeric", "real", "double", "other"]
@@ -18,10 +17,18 @@ INTEGERS, FLOATS = ("integer", "bigint"), {"real": "FLOAT", "double": "DOUBLE"}
 _NARROW_INTEGERS = ("smallint", "integer", "TINYINT", "SMALLINT", "INT")
 _COLUMN = re.compile(r"`[^`]*`")
 _TARGET = re.compile(r"(\w+)(?:\((\d+)(?:, (\d+))?\))?")
+VARIANCES = ("VARIANCE", "VAR_SAMP", "VAR_POP", "STDDEV", "STDDEV_SAMP", "STDDEV_POP")
+FOR_FLOATS = {name: f"float_{name.lower()}" for name in ("SUM", "AVG", *VARIANCES)}
+FOR_FLOATS |= {"VARIANCE": "float_var_samp", "STDDEV": "float_stddev_samp"}
+_SUM_DIGITS = 12  # what a sum may gain: no window has a trillion events
+_EVENT_KEY = "event_order(`$micros`, `$version`)"
+_KEY_LENGTH = 32
+_OPERATORS = {"+": "+", "-": "-", "*": "*", "/": "/", "%": "%", "MOD": "%"}
+_UNARY = {"ABS": "abs", "SIGN": "sign", "FLOOR": "floor", "CEIL": "ceil", "CEILING": "ceil"}
 
 
 class Digits(NamedTuple):
-    """The most that a number has, before and after the point."""
+    """The most digits that a number has, before and after the point."""
 
     whole: int
     scale: int = 0
@@ -40,6 +47,8 @@ INTEGER, BIGINT = Digits(10), Digits(19)
 
 @dataclass(frozen=True)
 class Term:
+    """An expression in Flink SQL, with the type that it would have in Postgres."""
+
     sql: str
     type: PgType = "other"
     digits: Digits | None = None  # of an exact number. A numeric without them is carried as text.
@@ -65,183 +74,9 @@ class Term:
 NULL = Term("NULL", "null", Digits(0))
 
 
-def of_type(sql: str, kind: Type) -> Term:
-    name = kind.underlying or kind.name
-    if kind.kind == "integer":
-        return Term(sql, "integer", INTEGER) if name in _NARROW_INTEGERS else Term(sql, "bigint", BIGINT)
-    if kind.kind == "float":
-        return Term(f"CAST({sql} AS FLOAT)", "real") if name in ("real", "FLOAT") else Term(sql, "double")
-    if kind.kind != "decimal":
-        return Term(sql)
-    precision, scale = digits_of(kind)
-    return Term(sql, "numeric", Digits(precision - scale, scale))
-
-
-def of_literal(text: str) -> Term:
-    number = Decimal(text)
-    whole, _, fraction = f"{number.copy_abs():f}".partition(".")
-    digits = Digits(len(whole), len(fraction))
-    if text.lstrip("-").isdecimal() and abs(number) < 2**63:
-        return Term(f"({text})" if number < 0 else text, "integer" if abs(number) < 2**31 else "bigint", digits)
-    plain = f"'{number:f}'"
-    return Term(f"CAST({plain} AS {digits.type})", "numeric", digits) if digits.fit else Term(plain, "numeric")
-
-
-def exact(operator: str, left: Term, right: Term | int = 0) -> Term:
-    """One of the operators of Exact.java."""
-    other = f"'{right}'" if isinstance(right, int) else right.text
-    return Term(f"exact_numeric('{operator}', {left.text}, {other})", "numeric")
-
-
-def common_type(terms: Sequence[Term]) -> PgType:
-    return max((each.type for each in terms), key=_ORDER.index)
-
-
-def common_digits(terms: Sequence[Term]) -> Digits | None:
-    """None unless one of Flink's decimals holds them all."""
-    known = [each.digits for each in terms if each.digits]
-    if len(known) < len(terms):
-        return None
-    digits = Digits(max(each.whole for each in known), max(each.scale for each in known))
-    return digits if digits.fit else None
-
-
-def as_float(term: Term, kind: PgType = "double") -> Term:
-    if term.type == kind:
-        return term
-    return Term(f"CAST({term.text if term.type == 'numeric' else term.sql} AS {FLOATS[kind]})", kind)
-
-
-def as_exact(term: Term) -> Term:
-    return exact("of_float", term, 6 if term.type == "real" else 15) if term.type in FLOATS else term
-
-
-def as_bigint(term: Term) -> str:
-    return term.sql if _COLUMN.fullmatch(term.sql) else f"CAST({term.sql} AS BIGINT)"
-
-
-def as_decimal(term: Term) -> str:
-    assert term.digits
-    is_one = term.type == "numeric" and _COLUMN.fullmatch(term.sql)
-    return term.sql if is_one else f"CAST({term.sql} AS {term.digits.type})"
-
-
-def calculate(operator: str, left: Term, right: Term) -> Term:
-    """`operator` is one of + - * / %."""
-    kind = common_type([left, right])
-    if kind in FLOATS:
-        kind = kind if left.type == right.type else "double"
-        a, b = as_float(left, kind).sql, as_float(right, kind).sql
-        return Term(f"({a} {operator} {f'NULLIF({b}, 0)' if operator == '/' else b})", kind)
-    digits = left.digits and right.digits and _digits_after(operator, left.digits, right.digits)
-    if kind != "numeric":
-        assert digits
-        return Term(f"exact_bigint('{operator}', {as_bigint(left)}, {as_bigint(right)})", kind, min(digits, BIGINT))
-    result = exact(operator, left, right)
-    if operator in "/%" or not digits or digits.whole + digits.scale >= MAX_DIGITS:  # Flink keeps one in reserve
-        return result
-    shown = result.sql if left.shown or right.shown else ""
-    return Term(f"({as_decimal(left)} {operator} {as_decimal(right)})", kind, digits, shown)
-
-
-def _digits_after(operator: str, a: Digits, b: Digits) -> Digits:
-    if operator == "*":
-        return Digits(a.whole + b.whole, a.scale + b.scale)
-    return Digits(max(a.whole, b.whole) + (operator in "+-"), max(a.scale, b.scale))
-
-
-def comparable(terms: Sequence[Term]) -> list[str]:
-    """In a form that Flink's comparisons order as Postgres's do, with NaN above all."""
-    if common_type(terms) in FLOATS:
-        return [as_float(each).sort_key for each in terms]
-    if common_type(terms) == "other" or common_digits(terms):
-        return [each.sql if not each.is_text else as_float(each).sql for each in terms]
-    return [each.sort_key for each in terms]
-
-
-def choice(terms: Sequence[Term], choose: Callable[[Sequence[str]], str]) -> Term:
-    """`choose` writes SQL whose value is that of one of the terms, as a CASE does."""
-    kind = common_type(terms)
-    if kind in ("null", "other"):
-        return Term(choose([each.sql for each in terms]))
-    if kind in FLOATS:
-        return Term(choose([as_float(each, kind).sql for each in terms]), kind)
-    digits, text = common_digits(terms), choose([each.text for each in terms])
-    if not digits:
-        return Term(text, kind)
-    sql = choose([f"CAST({each.sql} AS {'BIGINT' if kind in INTEGERS else digits.type})" for each in terms])
-    one_scale = all(
-        each is NULL or (not each.shown and each.digits and each.digits.scale == digits.scale) for each in terms
-    )
-    return Term(sql, kind, digits, "" if one_scale else text)
-
-
-def extreme(terms: Sequence[Term], pick: Callable[[Sequence[str]], str]) -> Term:
-    """`pick` writes SQL for the greatest or the least of its arguments, as MAX and GREATEST do."""
-    kind = common_type(terms)
-    if kind not in FLOATS and kind != "numeric":
-        return choice(terms, pick)
-    terms = [as_float(each, kind) for each in terms] if kind in FLOATS else terms
-    keyed = pick([f"({each.sort_key} || ' ' || {each.text})" for each in terms])
-    text = Term(f"SPLIT_INDEX({keyed}, ' ', 1)", "numeric")
-    if kind in FLOATS:
-        return as_float(text, kind)
-    native = choice(terms, pick)
-    return text if native.is_text else replace(native, shown=native.shown and text.sql)
-
-
-def cast(term: Term, target: str, function: str) -> Term | None:
-    """`function` is CAST or TRY_CAST. None where Flink's own cast is right."""
-    if not (found := _TARGET.fullmatch(target)) or term is NULL:
-        return None
-    name, precision, scale = found[1], int(found[2] or 0), int(found[3] or 0)
-    if term.type == "other":
-        if name == "DECIMAL" and not precision and function == "CAST":  # to Flink that is DECIMAL(10, 0)
-            return exact("+", Term(f"TRIM({term.text})", "numeric"))
-        return None
-    if name in ("FLOAT", "DOUBLE"):  # which are the same to Postgres
-        return as_float(term)
-    if name in ("TINYINT", "SMALLINT", "INTEGER", "BIGINT"):
-        # From text, Flink fails on a number that does not fit, where it would otherwise wrap around.
-        whole = term if term.type in INTEGERS else exact("round_even" if term.type in FLOATS else "round", term)
-        sql = term.sql if term.type in INTEGERS and name == "BIGINT" else whole.text
-        return of_type(f"{function}({sql} AS {name})", Type("integer", "bigint" if name == "BIGINT" else "integer"))
-    if name == "DECIMAL":
-        number = as_exact(term)
-        return (
-            _as_numeric(number, Digits(precision - scale, scale), function)
-            if precision
-            else replace(number, type="numeric")
-        )
-    return (
-        Term(f"{function}({term.text} AS {target})")
-        if term.type == "numeric" and name in ("STRING", "VARCHAR")
-        else None
-    )
-
-
-def _as_numeric(term: Term, digits: Digits, function: str) -> Term:
-    # It may gain a digit in rounding. Flink's cast gives NULL for a number that does not fit.
-    if term.digits and term.digits.whole + (term.digits.scale > digits.scale) <= digits.whole:
-        return Term(f"CAST({term.sql} AS {digits.type})", "numeric", digits)
-    rounded = exact("round", term, digits.scale)
-    checked = exact("within", rounded, digits.whole) if function == "CAST" else rounded
-    return Term(f"{function}({checked.sql} AS {digits.type})", "numeric", digits) if digits.fit else checked
-
-
-# JOINED: Postgres's aggregates, written in Flink SQL. Each can take a row back and merge, so it suits every window.
-
-VARIANCES = ("VARIANCE", "VAR_SAMP", "VAR_POP", "STDDEV", "STDDEV_SAMP", "STDDEV_POP")
-FOR_FLOATS = {name: f"float_{name.lower()}" for name in ("SUM", "AVG", *VARIANCES)}
-FOR_FLOATS |= {"VARIANCE": "float_var_samp", "STDDEV": "float_stddev_samp"}
-_SUM_DIGITS = 12  # what a sum may gain: no window has a trillion events
-_EVENT_KEY = "event_order(`$micros`, `$version`)"
-_KEY_LENGTH = 32
-
-
 @dataclass(frozen=True)
 class AggregateCall:
-    """What one call says besides its function and its arguments."""
+    """Writes one call of an aggregate. Each can take a row back and merge, so it suits every window."""
 
     distinct: bool
     condition: str  # of its FILTER
@@ -266,15 +101,15 @@ class AggregateCall:
         if self.distinct:  # Flink's own fails in a hopping window
             total = Term(f"CAST({text.sql} AS {digits.type})", "numeric", digits, text.sql)
         else:
-            total = Term(self.call("SUM", as_decimal(value)), "numeric", digits, value.shown and text.sql)
+            total = Term(self.call("SUM", _as_decimal(value)), "numeric", digits, value.shown and text.sql)
         if value.type != "integer":
             return total
         if value.digits and value.digits <= INTEGER and not self.distinct:
-            return Term(self.call("SUM", as_bigint(value)), "bigint", BIGINT)
+            return Term(self.call("SUM", _as_bigint(value)), "bigint", BIGINT)
         return Term(f"CAST({total.text} AS BIGINT)", "bigint", BIGINT)  # from text it cannot wrap around
 
     def average(self, value: Term) -> Term:
-        return exact("/", self.sum(value), self.count(value))
+        return _exact("/", self.sum(value), self.count(value))
 
     def variance(self, function: str, value: Term) -> Term:
         count, total, squares = self.count(value), self.sum(value), self._exact_sum("exact_squares", value)
@@ -285,7 +120,7 @@ class AggregateCall:
         return as_float(result, value.type) if function == "SUM" else result
 
     def extreme(self, function: str, value: Term) -> Term:
-        return extreme([value], lambda values: self.call(function, *values))
+        return _extreme([value], lambda values: self.call(function, *values))
 
     def end_value(self, first: bool, value: Term, flink_type: str) -> Term:
         """The first or the last value that is not NULL."""
@@ -303,10 +138,230 @@ class AggregateCall:
         element = f"CAST({value.sql} AS {NUMERIC_TEXT})" if value.is_text else value.sql
         if self.distinct and value.is_text:
             key = f"COALESCE({value.sort_key}, 'null')" if with_nulls else value.sort_key
-            return self.call("values_by_key", key, f"CAST({exact('trim', value).sql} AS {NUMERIC_TEXT})")
+            return self.call("values_by_key", key, f"CAST({_exact('trim', value).sql} AS {NUMERIC_TEXT})")
         values = replace(self, distinct=False).call("values_by_key", key, element)
         return f"ARRAY_SORT(ARRAY_DISTINCT({values}), TRUE, FALSE)" if self.distinct else values
 
     def _exact_sum(self, function: str, value: Term) -> Term:
         one_spelling = self.distinct and (value.is_text or value.shown)
-        return Term(self.call(function, (exact("trim", value) if one_spelling else value).text), "numeric")
+        return Term(self.call(function, (_exact("trim", value) if one_spelling else value).text), "numeric")
+
+
+def arithmetic_term(node: SqlNode, operands: Sequence[Term]) -> Term | None:
+    """None unless it is an operator, a cast or a rounding that Flink would do otherwise than Postgres."""
+    if node.name in ("CAST", "TRY_CAST"):
+        return _cast(operands[0], node.template.partition(" AS ")[2].removesuffix(")"), node.name)
+    if not operands or (kind := _common_type(operands)) in ("null", "other"):
+        return None
+    match node.name, operands:
+        case name, [left, right] if name in _OPERATORS:
+            return _calculate(_OPERATORS[name], left, right)
+        case "+", [value]:
+            return value
+        case "-", [value] if kind in FLOATS:
+            return value.map(lambda sql: f"(- {sql})")
+        case "-", [value]:
+            return _calculate("-", literal_term("0"), value)
+        case "ROUND", [value] if kind in FLOATS:
+            return as_float(_exact("round_even", value))
+        case "ROUND" | "TRUNCATE", [value, places] if places.type in INTEGERS:
+            rounded = _exact(node.name.lower(), _as_exact(value), places)
+            return as_float(rounded) if value.type in FLOATS else rounded
+        case "ROUND" | "TRUNCATE", [value] if kind == "numeric":
+            return _exact(node.name.lower(), value)
+        case name, [value] if name in _UNARY and kind == "numeric":
+            return _exact(_UNARY[name], value)
+    return None
+
+
+def choice_term(node: SqlNode, operands: Sequence[Term]) -> Term | None:
+    """None unless it is a function whose value is one of its operands, such as CASE."""
+    if not operands:
+        return None
+    match node.name:
+        case "CASE" | "IF":
+            count = len(operands) // 2
+            conditions = [each.sql for each in operands[:count]]
+
+            def case(results: Sequence[str]) -> str:
+                arms = "".join(f" WHEN {when} THEN {then}" for when, then in zip(conditions, results, strict=False))
+                return f"CASE{arms} ELSE {results[-1]} END"
+
+            return _choice(operands[count:], case) if len(operands) % 2 and count else None
+        case "COALESCE" | "IFNULL":
+            return _choice(operands, lambda values: node.with_operands(*values))
+        case "NULLIF" if len(operands) == 2:
+            equal = " = ".join(comparable(operands))
+            return operands[0].map(lambda value: f"CASE WHEN {equal} THEN NULL ELSE {value} END")
+        case "GREATEST" | "LEAST":
+            return _extreme(operands, _skipping_nulls(node.name))
+    return None
+
+
+def typed_term(sql: str, kind: Type) -> Term:
+    name = kind.underlying or kind.name
+    if kind.kind == "integer":
+        return Term(sql, "integer", INTEGER) if name in _NARROW_INTEGERS else Term(sql, "bigint", BIGINT)
+    if kind.kind == "float":
+        return Term(f"CAST({sql} AS FLOAT)", "real") if name in ("real", "FLOAT") else Term(sql, "double")
+    if kind.kind != "decimal":
+        return Term(sql)
+    precision, scale = digits_of(kind)
+    return Term(sql, "numeric", Digits(precision - scale, scale))
+
+
+def literal_term(text: str) -> Term:
+    number = Decimal(text)
+    whole, _, fraction = f"{number.copy_abs():f}".partition(".")
+    digits = Digits(len(whole), len(fraction))
+    if text.lstrip("-").isdecimal() and abs(number) < 2**63:
+        return Term(f"({text})" if number < 0 else text, "integer" if abs(number) < 2**31 else "bigint", digits)
+    plain = f"'{number:f}'"
+    return Term(f"CAST({plain} AS {digits.type})", "numeric", digits) if digits.fit else Term(plain, "numeric")
+
+
+def _exact(operator: str, left: Term, right: Term | int = 0) -> Term:
+    """One of the operators of Exact.java."""
+    other = f"'{right}'" if isinstance(right, int) else right.text
+    return Term(f"exact_numeric('{operator}', {left.text}, {other})", "numeric")
+
+
+def _common_type(terms: Sequence[Term]) -> PgType:
+    return max((each.type for each in terms), key=_ORDER.index)
+
+
+def _common_digits(terms: Sequence[Term]) -> Digits | None:
+    """None unless one of Flink's decimals holds them all."""
+    known = [each.digits for each in terms if each.digits]
+    if len(known) < len(terms):
+        return None
+    digits = Digits(max(each.whole for each in known), max(each.scale for each in known))
+    return digits if digits.fit else None
+
+
+def as_float(term: Term, kind: PgType = "double") -> Term:
+    if term.type == kind:
+        return term
+    return Term(f"CAST({term.text if term.type == 'numeric' else term.sql} AS {FLOATS[kind]})", kind)
+
+
+def _as_exact(term: Term) -> Term:
+    return _exact("of_float", term, 6 if term.type == "real" else 15) if term.type in FLOATS else term
+
+
+def _as_bigint(term: Term) -> str:
+    return term.sql if _COLUMN.fullmatch(term.sql) else f"CAST({term.sql} AS BIGINT)"
+
+
+def _as_decimal(term: Term) -> str:
+    assert term.digits
+    is_one = term.type == "numeric" and _COLUMN.fullmatch(term.sql)
+    return term.sql if is_one else f"CAST({term.sql} AS {term.digits.type})"
+
+
+def _calculate(operator: str, left: Term, right: Term) -> Term:
+    """`operator` is one of + - * / %."""
+    kind = _common_type([left, right])
+    if kind in FLOATS:
+        kind = kind if left.type == right.type else "double"
+        a, b = as_float(left, kind).sql, as_float(right, kind).sql
+        return Term(f"({a} {operator} {f'NULLIF({b}, 0)' if operator == '/' else b})", kind)
+    digits = left.digits and right.digits and _digits_after(operator, left.digits, right.digits)
+    if kind != "numeric":
+        assert digits
+        return Term(f"exact_bigint('{operator}', {_as_bigint(left)}, {_as_bigint(right)})", kind, min(digits, BIGINT))
+    result = _exact(operator, left, right)
+    if operator in "/%" or not digits or digits.whole + digits.scale >= MAX_DIGITS:  # Flink keeps one in reserve
+        return result
+    shown = result.sql if left.shown or right.shown else ""
+    return Term(f"({_as_decimal(left)} {operator} {_as_decimal(right)})", kind, digits, shown)
+
+
+def _digits_after(operator: str, a: Digits, b: Digits) -> Digits:
+    if operator == "*":
+        return Digits(a.whole + b.whole, a.scale + b.scale)
+    return Digits(max(a.whole, b.whole) + (operator in "+-"), max(a.scale, b.scale))
+
+
+def comparable(terms: Sequence[Term]) -> list[str]:
+    """In a form that Flink's comparisons order as Postgres's do, with NaN above all."""
+    if _common_type(terms) in FLOATS:
+        return [as_float(each).sort_key for each in terms]
+    if _common_type(terms) == "other" or _common_digits(terms):
+        return [each.sql if not each.is_text else as_float(each).sql for each in terms]
+    return [each.sort_key for each in terms]
+
+
+def _choice(terms: Sequence[Term], choose: Callable[[Sequence[str]], str]) -> Term:
+    """`choose` writes SQL whose value is that of one of the terms, as a CASE does."""
+    kind = _common_type(terms)
+    if kind in ("null", "other"):
+        return Term(choose([each.sql for each in terms]))
+    if kind in FLOATS:
+        return Term(choose([as_float(each, kind).sql for each in terms]), kind)
+    digits, text = _common_digits(terms), choose([each.text for each in terms])
+    if not digits:
+        return Term(text, kind)
+    sql = choose([f"CAST({each.sql} AS {'BIGINT' if kind in INTEGERS else digits.type})" for each in terms])
+    one_scale = all(
+        each is NULL or (not each.shown and each.digits and each.digits.scale == digits.scale) for each in terms
+    )
+    return Term(sql, kind, digits, "" if one_scale else text)
+
+
+def _extreme(terms: Sequence[Term], pick: Callable[[Sequence[str]], str]) -> Term:
+    """`pick` writes SQL for the greatest or the least of its arguments, as MAX and GREATEST do."""
+    kind = _common_type(terms)
+    if kind not in FLOATS and kind != "numeric":
+        return _choice(terms, pick)
+    terms = [as_float(each, kind) for each in terms] if kind in FLOATS else terms
+    keyed = pick([f"({each.sort_key} || ' ' || {each.text})" for each in terms])
+    text = Term(f"SPLIT_INDEX({keyed}, ' ', 1)", "numeric")
+    if kind in FLOATS:
+        return as_float(text, kind)
+    native = _choice(terms, pick)
+    return text if native.is_text else replace(native, shown=native.shown and text.sql)
+
+
+def _cast(term: Term, target: str, function: str) -> Term | None:
+    """`function` is CAST or TRY_CAST. None where Flink's own cast is right."""
+    if not (found := _TARGET.fullmatch(target)) or term is NULL:
+        return None
+    name, precision, scale = found[1], int(found[2] or 0), int(found[3] or 0)
+    if term.type == "other":
+        if name == "DECIMAL" and not precision and function == "CAST":  # to Flink that is DECIMAL(10, 0)
+            return _exact("+", Term(f"TRIM({term.text})", "numeric"))
+        return None
+    if name in ("FLOAT", "DOUBLE"):  # which are the same to Postgres
+        return as_float(term)
+    if name in ("TINYINT", "SMALLINT", "INTEGER", "BIGINT"):
+        # From text, Flink fails on a number that does not fit, where it would otherwise wrap around.
+        whole = term if term.type in INTEGERS else _exact("round_even" if term.type in FLOATS else "round", term)
+        sql = term.sql if term.type in INTEGERS and name == "BIGINT" else whole.text
+        return typed_term(f"{function}({sql} AS {name})", Type("integer", "bigint" if name == "BIGINT" else "integer"))
+    if name == "DECIMAL":
+        if not precision:
+            return replace(_as_exact(term), type="numeric")
+        return _as_numeric(_as_exact(term), Digits(precision - scale, scale), function)
+    if term.type == "numeric" and name in ("STRING", "VARCHAR"):
+        return Term(f"{function}({term.text} AS {target})")
+    return None
+
+
+def _as_numeric(term: Term, digits: Digits, function: str) -> Term:
+    # It may gain a digit in rounding. Flink's cast gives NULL for a number that does not fit.
+    if term.digits and term.digits.whole + (term.digits.scale > digits.scale) <= digits.whole:
+        return Term(f"CAST({term.sql} AS {digits.type})", "numeric", digits)
+    rounded = _exact("round", term, digits.scale)
+    checked = _exact("within", rounded, digits.whole) if function == "CAST" else rounded
+    return Term(f"{function}({checked.sql} AS {digits.type})", "numeric", digits) if digits.fit else checked
+
+
+def as_flink_number(term: Term) -> str:
+    """For a function that only Flink has."""
+    return f"CAST({_exact('within', term, 20).sql} AS {FREE_DECIMAL})" if term.is_text else term.sql
+
+
+def _skipping_nulls(function: str) -> Callable[[Sequence[str]], str]:
+    """Flink's gives NULL if any of its arguments is."""
+    return lambda values: f"{function}({', '.join(f'COALESCE({each}, ' + ', '.join(values) + ')' for each in values)})"

@@ -9,6 +9,7 @@ from cdc_flink.build import StreamInput
 from cdc_flink.sql_tables import BOUNDS
 
 _ONE_OF_THE_ROWS = ("MIN", "MAX", "FIRST_VALUE", "LAST_VALUE")
+_WINDOWS = ("TUMBLE", "HOP", "CUMULATE", "SESSION")
 _FIRST_ONLY = re.compile(r"<=\(\$\d+, 1\)|<\(\$\d+, 2\)|>=\(1, \$\d+\)|>\(2, \$\d+\)")
 
 
@@ -25,6 +26,8 @@ _Rule = tuple[frozenset[_ColumnValue], frozenset[_ColumnValue]]  # rows that agr
 
 @dataclass
 class _KeyedRows:
+    """The rows of one step of a query, and which of their columns determine which."""
+
     columns: list[_ColumnValue]
     identity: list[_ColumnValue] | None = None  # what tells them apart, if that is known
     facts: list[_Rule] = field(default_factory=list)
@@ -63,6 +66,8 @@ def missing_key_columns(
 
 
 class _KeyAnalysis:
+    """Follows functional dependencies through Calcite's tree, from the inputs up."""
+
     def __init__(self, inputs: Sequence[StreamInput], unique: Mapping[str, Sequence[Sequence[str]]]) -> None:
         self._inputs = {each.name: each for each in inputs}
         self._unique = unique
@@ -174,9 +179,6 @@ class _KeyAnalysis:
         elif not window.isRows():
             rows.note([*partition, *(self._value(rows, each.getKey()) for each in field_of["orderKeys"])], [value])
         return value
-
-
-_WINDOWS = ("TUMBLE", "HOP", "CUMULATE", "SESSION")
 
 
 def _in_windows(rows: _KeyedRows, function: str) -> _KeyedRows:

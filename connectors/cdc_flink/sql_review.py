@@ -6,60 +6,104 @@ from contextlib import suppress
 from decimal import Decimal
 from itertools import chain
 from typing import Any
-from zoneinfo import available_timezones
 
-from cdc.schema import Column
+from cdc import Column
 from cdc.settings import did_you_mean
-from cdc_flink import sql_arithmetic
 from cdc_flink.build import StreamInput
 from cdc_flink.context import StreamContext
-from cdc_flink.inputs import StreamConfigError
+from cdc_flink.inputs import SettingError
 from cdc_flink.jvm import FlinkError, Jvm, running_jvm
 from cdc_flink.planner import SqlNode, parse_expression, plain_planner
-from cdc_flink.sql_arithmetic import FOR_FLOATS, VARIANCES, Digits
+from cdc_flink.settings import suggest_zone
+from cdc_flink.sql_arithmetic import VARIANCES, Digits, typed_term
 from cdc_flink.sql_keys import missing_key_columns
 from cdc_flink.sql_rewrites import sort_keys
 from cdc_flink.sql_tables import FREE_SCALE, MAX_DIGITS, literal
 from cdc_flink.sql_windows import AGGREGATES, COMPARISONS
 
-# JOINED: SQL that Flink takes without a word, and that does not do what it seems to.
-
 Pitfall = tuple[SqlNode, str, str]  # where, the problem, and the remedy
 
-_CLOCK_WORDS = {"CURRENT_TIMESTAMP", "CURRENT_DATE", "CURRENT_TIME", "LOCALTIMESTAMP", "LOCALTIME"}
-_CLOCK_CALLS = {"NOW", "CURRENT_ROW_TIMESTAMP", "UNIX_TIMESTAMP", "PROCTIME"}  # with no argument
+PLACES = 16  # that a quotient must keep: as many as Postgres gives one between 1 and 10,000
 _ZONE_ARGUMENTS = {"CONVERT_TZ": slice(1, 3), "TO_TIMESTAMP_LTZ": slice(2, 3)}
 _ORDERS = {"LESS_THAN", "LESS_THAN_OR_EQUAL", "GREATER_THAN", "GREATER_THAN_OR_EQUAL", "BETWEEN"}
 _EXTREMES = {"MIN", "MAX", "GREATEST", "LEAST"}
 _DIRECTIONS = {"ASC", "DESC", "NULLS", "FIRST", "LAST"}
 _OFFSET = re.compile(r"(?:UTC|GMT)?\s*([+-])(\d\d?):?(\d\d)?", re.IGNORECASE)
+_INTEGERS = {"TINYINT": 3, "SMALLINT": 5, "INTEGER": 10, "BIGINT": 19}
+_DECIMAL = re.compile(r"DECIMAL\((\d+), (\d+)\)")
+_FREE = Digits(MAX_DIGITS - FREE_SCALE, FREE_SCALE)
+_ARITHMETIC = ("+", "-", "*", "/")
+_CHOICES = ("CASE", "COALESCE", "IFNULL", "IF", "GREATEST", "LEAST")
+_MAY_NOT_FIT = (
+    "A cast rounds a value with more places, and makes NULL of one that is too large: fit the digits to your data."
+)
 
 
-def uses_of_the_clock(tree: SqlNode, inputs: Sequence[StreamInput], anywhere: bool) -> Iterator[Pitfall]:
+def review(context: StreamContext, inputs: Sequence[StreamInput]) -> None:
+    """Raises `SettingError`. What Flink itself refuses is left to the compiler."""
+    settings = context.settings
+    with running_jvm() as jvm, suppress(FlinkError):
+        for name, expression in settings.compute.items():
+            for _, problem, remedy in _pitfalls(parse_expression(jvm, expression), inputs, jvm):
+                raise SettingError(("compute", name), problem, remedy)
+        if settings.sql:
+            sql, planner = settings.query, plain_planner(jvm, inputs)
+            query = planner.syntax_of(sql)
+            for node, problem, remedy in chain(_pitfalls(query, inputs, jvm, sql), _roundings(query, inputs)):
+                raise SettingError(("sql", node.line), problem, remedy)
+            _require_distinct_keys(context, inputs, planner.algebra_of(sql))
+
+
+def _pitfalls(tree: SqlNode, inputs: Sequence[StreamInput], jvm: Jvm, sql: str = "") -> Iterator[Pitfall]:
+    """With no `sql`, the tree is that of a window's `compute`."""
+    yield from _uses_of_the_clock(tree, inputs, anywhere=not sql)
+    yield from _unknown_zones(tree, jvm)
+    yield from _unknown_labels(tree, inputs)
+    yield from _orders_of_text(tree, inputs, sql)
+    yield from _other_meanings(tree, in_compute=not sql)
+
+
+def _require_distinct_keys(context: StreamContext, inputs: Sequence[StreamInput], algebra: Any) -> None:
+    key = context.settings.key
+    if not missing_key_columns(algebra, key, inputs, {}):
+        return
+    # Only now is it worth asking the sources which other columns are unique.
+    sources = {context.upstreams[each.name].connector for each in inputs if not each.from_stream}
+    unique = {topic: keys for each in sources for topic, keys in each.check((), ()).unique.items()}
+    if not (missing := missing_key_columns(algebra, key, inputs, unique)):
+        return
+    problem = f"it lacks {' and '.join(missing)}, so different rows would have one key, and replace one another."
+    selected = set(missing) <= set(algebra.getRowType().getFieldNames()) - set(key)
+    remedy = f"Write `key: [{', '.join([*key, *missing])}]`." if selected else "Select that too, and add it to `key`."
+    one = "For one row of each key, GROUP BY the key, or keep the row whose ROW_NUMBER() within it is 1."
+    raise SettingError(("key",), problem, f"{remedy}\n{one}")
+
+
+def _uses_of_the_clock(tree: SqlNode, inputs: Sequence[StreamInput], anywhere: bool) -> Iterator[Pitfall]:
     """Unless `anywhere`, a query may stamp a row with the time, but neither test nor aggregate it."""
     aliases: set[str] = set()
 
-    def readings(node: SqlNode) -> list[SqlNode]:
-        return [each for each in node.walk() if _reads_clock(each) or _column_name(each) in aliases]
+    def clock_reads(node: SqlNode) -> list[SqlNode]:
+        return [each for each in node.walk() if each.reads_clock or _column_name(each) in aliases]
 
     for node in tree.walk():
-        if node.kind == "AS" and node.operands[0].kind != "SELECT" and readings(node.operands[0]):
+        if node.kind == "AS" and node.operands[0].kind != "SELECT" and clock_reads(node.operands[0]):
             aliases |= {node.operands[1].name} - {each.name for source in inputs for each in source.schema.columns}
     for node in tree.walk():
         if anywhere or node.kind in COMPARISONS or node.type == "BOOLEAN" or node.calls in AGGREGATES:
-            for each in readings(node):
+            for each in clock_reads(node):
                 problem = f"{each.shown} is read once, as a row comes, so no row would leave the result as time passes."
                 yield each, problem, "For the last seven days, use a window: `window: {hopping: 7d, every: 1d}`."
 
 
-def unknown_zones(tree: SqlNode, jvm: Jvm) -> Iterator[Pitfall]:
+def _unknown_zones(tree: SqlNode, jvm: Jvm) -> Iterator[Pitfall]:
     for call in (each for each in tree.walk() if each.calls in _ZONE_ARGUMENTS):
         for zone in (text for each in call.operands[_ZONE_ARGUMENTS[call.name]] for text in _possible_texts(each)):
             if not jvm.own.Syntax.knowsZone(zone.name, call.name == "CONVERT_TZ"):
                 yield zone, f"Flink knows no zone '{zone.name}', and would not say so.", _flink_zone_advice(zone.name)
 
 
-def unknown_labels(tree: SqlNode, inputs: Sequence[StreamInput]) -> Iterator[Pitfall]:
+def _unknown_labels(tree: SqlNode, inputs: Sequence[StreamInput]) -> Iterator[Pitfall]:
     columns = _resolver(tree, inputs)
     for test in (each for each in tree.walk() if each.kind in COMPARISONS or each.calls == "NULLIF"):
         for column in (each for each in test.operands if each.kind == "IDENTIFIER"):
@@ -74,7 +118,7 @@ def unknown_labels(tree: SqlNode, inputs: Sequence[StreamInput]) -> Iterator[Pit
                     )
 
 
-def orders_of_text(tree: SqlNode, inputs: Sequence[StreamInput], sql: str = "") -> Iterator[Pitfall]:
+def _orders_of_text(tree: SqlNode, inputs: Sequence[StreamInput], sql: str = "") -> Iterator[Pitfall]:
     """Enums and intervals are strings to Flink."""
     columns = _resolver(tree, inputs)
     keys = ("".join(each[0] for each in key if each[0].upper() not in _DIRECTIONS) for key in sort_keys(sql))
@@ -90,7 +134,7 @@ def orders_of_text(tree: SqlNode, inputs: Sequence[StreamInput], sql: str = "") 
             yield node, f"Flink would order {node.name} as text, and Postgres does not.", remedy
 
 
-def other_meanings(tree: SqlNode, in_compute: bool) -> Iterator[Pitfall]:
+def _other_meanings(tree: SqlNode, in_compute: bool) -> Iterator[Pitfall]:
     """Functions that have Postgres's name, and another result."""
     floored = [each for node in tree.walk() if node.calls == "FLOOR" for each in node.operands]
     for node in tree.walk():
@@ -101,11 +145,8 @@ def other_meanings(tree: SqlNode, in_compute: bool) -> Iterator[Pitfall]:
         if node.calls == "LOG" and len(node.operands) == 1:
             yield node, "LOG is to the base e in Flink, and 10 in Postgres.", "Write LN or LOG10."
         if node.calls in ("GREATEST", "LEAST") and not in_compute and not all(map(_is_never_null, node.operands)):
-            yield (
-                node,
-                f"{node.name} is NULL in Flink if any value is, and Postgres skips those.",
-                "Put each in a COALESCE.",
-            )
+            problem = f"{node.name} is NULL in Flink if any value is, and Postgres skips those."
+            yield node, problem, "Put each in a COALESCE."
 
 
 def _is_never_null(node: SqlNode) -> bool:
@@ -129,12 +170,6 @@ def _resolver(tree: SqlNode, inputs: Sequence[StreamInput]) -> Callable[[str], I
     return columns
 
 
-def _reads_clock(node: SqlNode) -> bool:
-    if node.kind == "IDENTIFIER":
-        return node.template.upper() in _CLOCK_WORDS  # a column of such a name has backticks
-    return node.calls in _CLOCK_WORDS or (node.calls in _CLOCK_CALLS and not node.operands)
-
-
 def _column_name(node: SqlNode) -> str | None:
     return node.name.rpartition(".")[2] if node.kind == "IDENTIFIER" else None
 
@@ -149,44 +184,13 @@ def _possible_texts(node: SqlNode) -> list[SqlNode]:
 def _flink_zone_advice(name: str) -> str:
     if offset := _OFFSET.fullmatch(name):
         return f"Did you mean 'GMT{offset[1]}{int(offset[2]):02}:{offset[3] or '00'}'?"
-    zones = sorted(available_timezones())
-    in_city = [each for each in zones if each.lower().endswith("/" + name.lower().replace(" ", "_"))]
-    advice = f"Did you mean '{in_city[0]}'?" if in_city else did_you_mean(name, zones)
-    return advice if advice.startswith("Did") else "Give a zone's full name, such as 'Europe/Berlin'."
+    return suggest_zone(name) or "Give a zone's full name, such as 'Europe/Berlin'."
 
 
-# JOINED: Finds where a query in SQL would round what Postgres keeps, and names the casts that prevent it.
-
-PLACES = 16  # that a quotient must keep: as many as Postgres gives one between 1 and 10,000
-_INTEGERS = {"TINYINT": 3, "SMALLINT": 5, "INTEGER": 10, "BIGINT": 19}
-_DECIMAL = re.compile(r"DECIMAL\((\d+), (\d+)\)")
-_FREE = Digits(MAX_DIGITS - FREE_SCALE, FREE_SCALE)
-_ARITHMETIC = ("+", "-", "*", "/")
-_CHOICES = ("CASE", "COALESCE", "IFNULL", "IF", "GREATEST", "LEAST")
-_MAY_NOT_FIT = (
-    "A cast rounds a value with more places, and makes NULL of one that is too large: fit the digits to your data."
-)
-
-
-def with_exact_float_sums(sql: str, inputs: Sequence[StreamInput]) -> str:
-    """Only the functions' names change. Flink's own would keep a trace of each row that is taken back."""
-    lines = sql.split("\n")
-    if re.search("|".join(FOR_FLOATS), sql, re.IGNORECASE):
-        with running_jvm() as jvm, suppress(FlinkError):  # its compiler says what is wrong
-            calls = [each for each in plain_planner(jvm, inputs).syntax_of(sql).walk() if each.calls in FOR_FLOATS]
-            for call in sorted(calls, key=lambda each: -each.column):
-                if call.operands[0].type in ("DOUBLE", "FLOAT"):
-                    # Java counts an emoji as two characters.
-                    before = lines[call.line].encode("utf-16-le")[: 2 * call.column].decode("utf-16-le")
-                    rest = lines[call.line].removeprefix(before)
-                    lines[call.line] = before + re.sub(r"\w+", FOR_FLOATS[call.name], rest, count=1)
-    return "\n".join(lines)
-
-
-def roundings(query: SqlNode, inputs: Sequence[StreamInput]) -> Iterator[tuple[SqlNode, str, str]]:
-    """Each with its problem and its remedy."""
+def _roundings(query: SqlNode, inputs: Sequence[StreamInput]) -> Iterator[Pitfall]:
+    """Finds where a query would round what Postgres keeps, and names the casts that prevent it."""
     columns = (each for source in inputs if not source.from_stream for each in source.schema.columns)
-    bigints = {each.name for each in columns if sql_arithmetic.of_type("", each.type).type == "bigint"}
+    bigints = {each.name for each in columns if typed_term("", each.type).type == "bigint"}
     for node in query.walk():
         if found := _statistic(node) or _operation(node, bigints) or _choice(node) or _conversion(node):
             yield node, *found
@@ -244,12 +248,8 @@ def _conversion(node: SqlNode) -> tuple[str, str] | None:
         return None
     value = node.operands[0]
     digits = _digits(value)
-    if not (digits.scale if digits else value.type in ("DOUBLE", "FLOAT")) or value.calls in (
-        "FLOOR",
-        "CEIL",
-        "ROUND",
-        "TRUNCATE",
-    ):
+    has_fraction = digits.scale if digits else value.type in ("DOUBLE", "FLOAT")
+    if not has_fraction or value.calls in ("FLOOR", "CEIL", "ROUND", "TRUNCATE"):
         return None
     if node.template.endswith("AS DECIMAL)"):
         return f"Flink rounds {node.shown} to an integer, and Postgres does not.", f"Write {_cast(value, _FREE.type)}."
@@ -312,46 +312,3 @@ def _write_with(node: SqlNode, *wanted: Digits) -> str:
     operands = (each.shown if had in (None, digits) else _cast(each, digits.type) for each, had, digits in changes)
     narrowed = any(had and (had.whole > new.whole or had.scale > new.scale) for _, had, new in changes)
     return _write(node, *operands) + f"\n{_MAY_NOT_FIT}" * narrowed
-
-
-# JOINED: Refuses a stream that Flink would run, and whose results would silently differ from Postgres's.
-
-
-def review(context: StreamContext, inputs: Sequence[StreamInput]) -> None:
-    """Raises `StreamConfigError`. What Flink itself refuses is left to the compiler."""
-    settings = context.settings
-    with running_jvm() as jvm, suppress(FlinkError):
-        for name, expression in settings.compute.items():
-            for _, problem, remedy in _pitfalls(parse_expression(jvm, expression), inputs, jvm):
-                raise StreamConfigError(("compute", name), problem, remedy)
-        if settings.sql:
-            sql, planner = settings.query, plain_planner(jvm, inputs)
-            query = planner.syntax_of(sql)
-            for node, problem, remedy in chain(_pitfalls(query, inputs, jvm, sql), roundings(query, inputs)):
-                raise StreamConfigError(("sql", node.line), problem, remedy)
-            _require_distinct_keys(context, inputs, planner.algebra_of(sql))
-
-
-def _pitfalls(tree: SqlNode, inputs: Sequence[StreamInput], jvm: Jvm, sql: str = "") -> Iterator[Pitfall]:
-    """With no `sql`, the tree is that of a window's `compute`."""
-    yield from uses_of_the_clock(tree, inputs, anywhere=not sql)
-    yield from unknown_zones(tree, jvm)
-    yield from unknown_labels(tree, inputs)
-    yield from orders_of_text(tree, inputs, sql)
-    yield from other_meanings(tree, in_compute=not sql)
-
-
-def _require_distinct_keys(context: StreamContext, inputs: Sequence[StreamInput], algebra: Any) -> None:
-    key = context.settings.key
-    if not missing_key_columns(algebra, key, inputs, {}):
-        return
-    # Only now is it worth asking the sources which other columns are unique.
-    sources = {context.upstreams[each.name].connector for each in inputs if not each.from_stream}
-    unique = {topic: keys for each in sources for topic, keys in each.check((), ()).unique.items()}
-    if not (missing := missing_key_columns(algebra, key, inputs, unique)):
-        return
-    problem = f"it lacks {' and '.join(missing)}, so different rows would have one key, and replace one another."
-    selected = set(missing) <= set(algebra.getRowType().getFieldNames()) - set(key)
-    remedy = f"Write `key: [{', '.join([*key, *missing])}]`." if selected else "Select that too, and add it to `key`."
-    one = "For one row of each key, GROUP BY the key, or keep the row whose ROW_NUMBER() within it is 1."
-    raise StreamConfigError(("key",), problem, f"{remedy}\n{one}")

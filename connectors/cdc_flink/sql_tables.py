@@ -7,11 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cdc.errors import ConfigError
-from cdc.schema import Column, Kind, Type
-from cdc_flink.build import BuildNames, StreamInput
-
-# JOINED: Which of Flink's types stands for which of ours.
+from cdc import Column, ConfigError, Kind, Type
+from cdc_flink.build import BuildNames, CompiledStream, StreamInput
 
 MAX_DIGITS = 38
 FREE_SCALE = 18  # for a numeric that declares none
@@ -41,59 +38,7 @@ _KINDS: dict[str, Kind] = {
     "TIMESTAMP_WITH_LOCAL_TIME_ZONE": "timestamptz",
 }
 
-
-def literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
-
-
-def quoted(name: str) -> str:
-    return "`" + name.replace("`", "``") + "`"
-
-
-def digits_of(decimal: Type) -> tuple[int, int]:
-    """Its precision and scale in Flink."""
-    return declared_digits(decimal) or (MAX_DIGITS, _QUOTIENT_SCALE if decimal.name == NUMERIC_TEXT else FREE_SCALE)
-
-
-def declared_digits(decimal: Type) -> tuple[int, int] | None:
-    """None unless Flink has a type of just those."""
-    if declared := _DECLARED.match(decimal.name):
-        precision, scale = int(declared[1]), int(declared[2] or 0)
-        if 0 <= scale <= precision <= MAX_DIGITS:
-            return precision, scale
-    return (19, 2) if decimal.name == "money" else None
-
-
-def element_of(array: Type) -> Type:
-    """Postgres declares the digits of a `numeric(4,1)[]` on the array."""
-    assert array.element
-    return replace(array.element, name=array.name) if _DECLARED.match(array.name) else array.element
-
-
-def flink_type(ours: Type) -> str:
-    if ours.element:
-        return f"ARRAY<{flink_type(element_of(ours))}>"
-    if ours.fields:
-        return f"ROW<{', '.join(f'{quoted(each.name)} {flink_type(each.type)}' for each in ours.fields)}>"
-    return "DECIMAL({}, {})".format(*digits_of(ours)) if ours.kind == "decimal" else _NAMES.get(ours.kind, "STRING")
-
-
-def our_type(logical: Any, column: str) -> Type:
-    """For one of Flink's `LogicalType`s."""
-    root, name = logical.getTypeRoot().name(), logical.copy(True).asSerializableString()
-    if root == "ARRAY":
-        return Type("array", name, our_type(logical.getElementType(), column))
-    if root == "ROW":
-        fields = (Column(each.getName(), our_type(each.getType(), column)) for each in logical.getFields())
-        return Type("record", name, fields=tuple(fields))
-    if root not in _KINDS:
-        raise ConfigError(f"The column '{column}' is of type {name}, which no event can hold.", "Cast it to another.")
-    return Type("decimal" if name == NUMERIC_TEXT else _KINDS[root], name)
-
-
-# JOINED: The DDL of the tables that Flink reads and writes.
-
-WATERMARK = "$watermark"  # set only in a tick, which is no row
+WATERMARK = "$watermark"  # set only in a record that carries the watermark, and no row
 TIME, TIME_COUNT = "$time", "$at"  # Flink's time attribute, where that is not the time column, and what it is made of
 MICROS, VERSION = "$micros", "$version"  # an event's full time, and its place in commit order
 WINDOWS, START, END = "$windows", "$start", "$end"  # in milliseconds
@@ -103,51 +48,43 @@ OUTPUT = "$output"
 BOUNDS = ("window_start", "window_end")
 TRANSACTION_SECONDS = 600
 
-
-def staged_table(input_name: str) -> str:
-    return f"${input_name}"
-
-
-def listed(names: Iterable[str]) -> str:
-    return ", ".join(map(quoted, names))
-
-
-def time_type(source: StreamInput) -> str:
-    """As Flink's time attribute, which goes to the millisecond."""
-    assert source.clock
-    naive = source.clock.kind == "column" and source.schema.type_of(source.clock.column).kind == "timestamp"
-    return "TIMESTAMP(3)" if naive else "TIMESTAMP_LTZ(3)"
-
-
-def input_columns(source: StreamInput) -> dict[str, str]:
-    """Their names and types as SQL sees them."""
-    columns = {each.name: flink_type(each.type) for each in source.schema.columns}
-    if clock := source.clock:
-        columns[clock.column] = time_type(source).replace("(3)", "(6)") if source.exact else time_type(source)
-    columns = {name: kind for name, kind in columns.items() if name not in source.gate_only}
-    columns |= {TEXT + name: "STRING" for name in source.as_text}
-    if source.calendar and source.role == "rows":
-        columns[WINDOWS] = f"ARRAY<ROW<{quoted(START)} BIGINT, {quoted(END)} BIGINT>>"
-    elif source.calendar:
-        columns |= {START: "BIGINT", END: "BIGINT"}
-    if source.ordered:
-        columns |= {MICROS: "BIGINT", VERSION: "BIGINT"}
-    if source.exact and source.role != "rows":
-        columns[TIME] = "TIMESTAMP_LTZ(3)"
-    return columns
-
-
-def row_of(columns: Mapping[str, str]) -> str:
-    """All of them as one value. The casts make plain values of time attributes."""
-    plain = ", ".join(f"CAST({quoted(name)} AS {kind})" for name, kind in columns.items())
-    return f"CAST(ROW({plain}) AS {_row_type(columns)})"
+# Stored plans name these functions, so neither side may be renamed.
+_CLASSES = {
+    "session_moves": "Sessions$Moves",
+    "session_members": "Sessions$Members",
+    "exact_numeric": "Exact$Numeric",
+    "exact_bigint": "Exact$Bigint",
+    "exact_sort_key": "Exact$SortKey",
+    "exact_sum": "Exact$Sum",
+    "exact_squares": "Exact$Squares",
+    "exact_variance": "Exact$Variance",
+    "float_sum": "Floats$Sum",
+    "float_avg": "Floats$Avg",
+    "float_var_pop": "Floats$VarPop",
+    "float_var_samp": "Floats$VarSamp",
+    "float_stddev_pop": "Floats$StddevPop",
+    "float_stddev_samp": "Floats$StddevSamp",
+    "event_order": "InOrder$Key",
+    "values_by_key": "InOrder$Values",
+    "current_rows": "Rows$Current",
+    "in_microseconds": "Microseconds",
+    "rows_in_order": "Rows$InOrder",
+}
 
 
 @dataclass(frozen=True)
 class TableDdl:
+    """Writes the DDL of the tables that one build reads and writes."""
+
     names: BuildNames
     kafka: Mapping[str, str]  # the properties of Java's client
     max_message_bytes: int
+
+    def statements(self, compiled: CompiledStream) -> list[str]:
+        """All that must be declared before its plan is run."""
+        inputs = [statement for each in compiled.inputs for statement in self.input(each)]
+        functions = _declare_functions(compiled.plan + "".join(inputs))
+        return [*functions, *inputs, self.output(compiled.columns, compiled.key)]
 
     def input(self, source: StreamInput) -> list[str]:
         """A table over the staged topic, and the view of it that SQL reads."""
@@ -201,7 +138,7 @@ class TableDdl:
 
 
 def insert(query: str, columns: Sequence[Column], key: Sequence[str], source: StreamInput) -> str:
-    """`source` is the first input. A window that follows it passes its ticks on, as rows with only a `window_end`."""
+    """`source` is the first input. A window that follows it passes the watermark on as a row's `window_end`."""
     # The casts make plain values of Flink's time attributes, of which a sink takes only one.
     values = {
         each.name: f"CAST({quoted(each.name)} AS {each.type.name})"
@@ -212,12 +149,109 @@ def insert(query: str, columns: Sequence[Column], key: Sequence[str], source: St
     selects = [(values, f"(\n{query}\n)")]
     if source.follows:
         given = {BOUNDS[1]: f"TO_TIMESTAMP_LTZ({quoted(WATERMARK)}, 3)"}
-        tick = {each.name: f"CAST({given.get(each.name, 'NULL')} AS {each.type.name})" for each in columns}
-        selects.append((tick, f"{quoted(staged_table(source.name))} WHERE {quoted(WATERMARK)} IS NOT NULL"))
+        watermark = {each.name: f"CAST({given.get(each.name, 'NULL')} AS {each.type.name})" for each in columns}
+        selects.append((watermark, f"{quoted(staged_table(source.name))} WHERE {quoted(WATERMARK)} IS NOT NULL"))
     return f"INSERT INTO {quoted(OUTPUT)}\n" + "\nUNION ALL\n".join(
         f"SELECT ROW({', '.join(row[name] for name in key)}), {', '.join(row.values())}\nFROM {rows}"
         for row, rows in selects
     )
+
+
+def _declare_functions(text: str) -> list[str]:
+    """Declares those of our Java functions that a statement or a plan names."""
+    used = {name: java for name, java in _CLASSES.items() if name in text}
+    return [f"CREATE TEMPORARY SYSTEM FUNCTION {name} AS 'cdc.{java}'" for name, java in used.items()]
+
+
+ALL_FUNCTIONS = _declare_functions(" ".join(_CLASSES))
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+def digits_of(decimal: Type) -> tuple[int, int]:
+    """Its precision and scale in Flink."""
+    return declared_digits(decimal) or (MAX_DIGITS, _QUOTIENT_SCALE if decimal.name == NUMERIC_TEXT else FREE_SCALE)
+
+
+def declared_digits(decimal: Type) -> tuple[int, int] | None:
+    """None unless Flink has a type of just those."""
+    if declared := _DECLARED.match(decimal.name):
+        precision, scale = int(declared[1]), int(declared[2] or 0)
+        if 0 <= scale <= precision <= MAX_DIGITS:
+            return precision, scale
+    return (19, 2) if decimal.name == "money" else None
+
+
+def element_of(array: Type) -> Type:
+    """Postgres declares the digits of a `numeric(4,1)[]` on the array."""
+    assert array.element
+    return replace(array.element, name=array.name) if _DECLARED.match(array.name) else array.element
+
+
+def flink_type(ours: Type) -> str:
+    if ours.element:
+        return f"ARRAY<{flink_type(element_of(ours))}>"
+    if ours.fields:
+        return f"ROW<{', '.join(f'{quoted(each.name)} {flink_type(each.type)}' for each in ours.fields)}>"
+    return "DECIMAL({}, {})".format(*digits_of(ours)) if ours.kind == "decimal" else _NAMES.get(ours.kind, "STRING")
+
+
+def our_type(logical: Any, column: str) -> Type:
+    """For one of Flink's `LogicalType`s."""
+    root, name = logical.getTypeRoot().name(), logical.copy(True).asSerializableString()
+    if root == "ARRAY":
+        return Type("array", name, our_type(logical.getElementType(), column))
+    if root == "ROW":
+        fields = (Column(each.getName(), our_type(each.getType(), column)) for each in logical.getFields())
+        return Type("record", name, fields=tuple(fields))
+    if root not in _KINDS:
+        raise ConfigError(f"The column '{column}' is of type {name}, which no event can hold.", "Cast it to another.")
+    return Type("decimal" if name == NUMERIC_TEXT else _KINDS[root], name)
+
+
+def staged_table(input_name: str) -> str:
+    return f"${input_name}"
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(map(quoted, names))
+
+
+def time_type(source: StreamInput) -> str:
+    """As Flink's time attribute, which goes to the millisecond."""
+    assert source.clock
+    naive = source.clock.kind == "column" and source.schema.type_of(source.clock.column).kind == "timestamp"
+    return "TIMESTAMP(3)" if naive else "TIMESTAMP_LTZ(3)"
+
+
+def input_columns(source: StreamInput) -> dict[str, str]:
+    """Their names and types as SQL sees them."""
+    columns = {each.name: flink_type(each.type) for each in source.schema.columns}
+    if clock := source.clock:
+        columns[clock.column] = time_type(source).replace("(3)", "(6)") if source.exact else time_type(source)
+    columns = {name: kind for name, kind in columns.items() if name not in source.gate_only}
+    columns |= {TEXT + name: "STRING" for name in source.as_text}
+    if source.calendar and source.role == "rows":
+        columns[WINDOWS] = f"ARRAY<ROW<{quoted(START)} BIGINT, {quoted(END)} BIGINT>>"
+    elif source.calendar:
+        columns |= {START: "BIGINT", END: "BIGINT"}
+    if source.ordered:
+        columns |= {MICROS: "BIGINT", VERSION: "BIGINT"}
+    if source.exact and source.role != "rows":
+        columns[TIME] = "TIMESTAMP_LTZ(3)"
+    return columns
+
+
+def row_of(columns: Mapping[str, str]) -> str:
+    """All of them as one value. The casts make plain values of time attributes."""
+    plain = ", ".join(f"CAST({quoted(name)} AS {kind})" for name, kind in columns.items())
+    return f"CAST(ROW({plain}) AS {_row_type(columns)})"
 
 
 def _staged_lines(source: StreamInput) -> list[str]:
@@ -228,10 +262,9 @@ def _staged_lines(source: StreamInput) -> list[str]:
         of_count = "in_microseconds({})" if source.fine else "TO_TIMESTAMP_LTZ({}, 3)"
         if source.exact:
             lines += [f"{quoted(TIME_COUNT)} BIGINT", f"{quoted(TIME)} AS {of_count.format(quoted(TIME_COUNT))}"]
-        kind, mark = (
-            ("BIGINT", of_count.format(quoted(WATERMARK))) if source.exact else (columns[time], quoted(WATERMARK))
-        )
-        lines += [f"{quoted(WATERMARK)} {kind}", f"WATERMARK FOR {quoted(time)} AS {mark}"]
+        lines.append(f"{quoted(WATERMARK)} {'BIGINT' if source.exact else columns[time]}")
+        watermark = of_count.format(quoted(WATERMARK)) if source.exact else quoted(WATERMARK)
+        lines.append(f"WATERMARK FOR {quoted(time)} AS {watermark}")
     if source.role != "events":
         lines.append(f"PRIMARY KEY ({listed(source.schema.key)}) NOT ENFORCED")
     return lines
@@ -276,37 +309,3 @@ def _row_type(columns: Mapping[str, str]) -> str:
 
 def _format(part: str, name: str = "json") -> dict[str, str]:
     return {f"{part}.format": name, f"{part}.{name}.timestamp-format.standard": "ISO-8601"}
-
-
-# JOINED: Our own functions for Flink's SQL, whose Java is in this folder.
-
-_CLASSES = {
-    "session_moves": "Sessions$Moves",
-    "session_members": "Sessions$Members",
-    "exact_numeric": "Exact$Numeric",
-    "exact_bigint": "Exact$Bigint",
-    "exact_sort_key": "Exact$SortKey",
-    "exact_sum": "Exact$Sum",
-    "exact_squares": "Exact$Squares",
-    "exact_variance": "Exact$Variance",
-    "float_sum": "Floats$Sum",
-    "float_avg": "Floats$Avg",
-    "float_var_pop": "Floats$VarPop",
-    "float_var_samp": "Floats$VarSamp",
-    "float_stddev_pop": "Floats$StddevPop",
-    "float_stddev_samp": "Floats$StddevSamp",
-    "event_order": "InOrder$Key",
-    "values_by_key": "InOrder$Values",
-    "current_rows": "Rows$Current",
-    "in_microseconds": "Microseconds",
-    "rows_in_order": "Rows$InOrder",
-}
-
-
-def function_declarations(text: str) -> list[str]:
-    """Of those that a statement or a plan names."""
-    used = {name: java for name, java in _CLASSES.items() if name in text}
-    return [f"CREATE TEMPORARY SYSTEM FUNCTION {name} AS 'cdc.{java}'" for name, java in used.items()]
-
-
-ALL_FUNCTIONS = function_declarations(" ".join(_CLASSES))

@@ -1,23 +1,34 @@
 """Writes the query of a stream that is given as a window."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property
 
-from cdc.errors import ConfigError
-from cdc.schema import Type
-from cdc_flink import sql_arithmetic
+from cdc import ConfigError, Type
 from cdc_flink.build import StreamInput
-from cdc_flink.jvm import FlinkError, Jvm, running_jvm
+from cdc_flink.jvm import FlinkError, Jvm
 from cdc_flink.planner import FlinkPlanner, SqlNode, parse_expression, plain_planner
-from cdc_flink.settings import StreamSettings
-from cdc_flink.sql_arithmetic import FLOATS, FOR_FLOATS, INTEGERS, NULL, VARIANCES, AggregateCall, Term
+from cdc_flink.settings import StreamSettings, milliseconds
+from cdc_flink.sql_arithmetic import (
+    FLOATS,
+    FOR_FLOATS,
+    NULL,
+    VARIANCES,
+    AggregateCall,
+    Term,
+    arithmetic_term,
+    as_flink_number,
+    as_float,
+    choice_term,
+    comparable,
+    literal_term,
+    typed_term,
+)
 from cdc_flink.sql_tables import (
     BOUNDS,
     END,
-    FREE_DECIMAL,
     NUMERIC_TEXT,
     START,
     TEXT,
@@ -30,16 +41,25 @@ from cdc_flink.sql_tables import (
     time_type,
 )
 
-# JOINED: Writes the query of a stream that is given as a window.
-
 FINAL = "final"
-
-
-def milliseconds(length: timedelta) -> int:
-    return length // timedelta(milliseconds=1)
+COMPARISONS = {
+    *("EQUALS", "NOT_EQUALS", "LESS_THAN", "LESS_THAN_OR_EQUAL", "GREATER_THAN", "GREATER_THAN_OR_EQUAL"),
+    *("BETWEEN", "IN", "NOT_IN", "IS_DISTINCT_FROM", "IS_NOT_DISTINCT_FROM"),
+}
+_JSON_ARRAYS = {"JSON_ARRAYAGG_ABSENT_ON_NULL", "JSON_ARRAYAGG_NULL_ON_NULL"}
+AGGREGATES = {
+    *("COUNT", "SUM", "AVG", "MIN", "MAX", "FIRST_VALUE", "LAST_VALUE", "LISTAGG", "ARRAY_AGG", *VARIANCES),
+    *("COLLECT", "PERCENTILE", "APPROX_COUNT_DISTINCT", "SINGLE_VALUE", "LAG", "LEAD", "ROW_NUMBER", "RANK"),
+    *("DENSE_RANK", "JSON_OBJECTAGG_ABSENT_ON_NULL", "JSON_OBJECTAGG_NULL_ON_NULL", *_JSON_ARRAYS),
+}
+_OVER = " OVER `$window`"
+_MODIFIERS = ("FILTER", "IGNORE_NULLS", "RESPECT_NULLS")
+_COMMA = Term("','")
 
 
 class WindowQuery:
+    """Writes the SELECT of a window, around its aggregates."""
+
     def __init__(self, settings: StreamSettings, source: StreamInput) -> None:
         assert settings.window and source.clock
         self._settings = settings
@@ -60,7 +80,7 @@ class WindowQuery:
         return (*self._settings.by, BOUNDS[bool(self._window.sliding)])
 
     def text(self, aggregates: dict[str, str]) -> str:
-        """`aggregates` are by name, as compute.py writes them."""
+        """`aggregates` are by name, as `aggregates_of` writes them."""
         if self._window.sliding:
             return self._sliding(aggregates)
         if self._settings.follows:
@@ -88,9 +108,8 @@ class WindowQuery:
         partition = f" PARTITION BY ({', '.join(self._by)})" if self._by and self._window.session else ""
         function, lengths = self._function()
         windows = f"TABLE({function}(TABLE {self._events}{partition}, DESCRIPTOR({self._time}), {lengths}))"
-        return (
-            f"{self._select(self._given_bounds or BOUNDS, aggregates, final)}\nFROM {windows}\n{self._group(*BOUNDS)}"
-        )
+        select = self._select(self._given_bounds or BOUNDS, aggregates, final)
+        return f"{select}\nFROM {windows}\n{self._group(*BOUNDS)}"
 
     def _open(self, aggregates: dict[str, str]) -> str:
         """Only this older syntax fires early. Its state goes by the watermark too, so none needs to expire."""
@@ -139,33 +158,15 @@ def _interval(length: timedelta) -> str:
     return f"INTERVAL '{length.days} {hours:02}:{minutes:02}:{seconds}' DAY(3) TO SECOND(3)"
 
 
-# JOINED: Rewrites a window's `compute`, which is Flink SQL, so that it gives what it would give in Postgres.
-
-_OVER = " OVER `$window`"
-_OPERATORS = {"+": "+", "-": "-", "*": "*", "/": "/", "%": "%", "MOD": "%"}
-COMPARISONS = {
-    *("EQUALS", "NOT_EQUALS", "LESS_THAN", "LESS_THAN_OR_EQUAL", "GREATER_THAN", "GREATER_THAN_OR_EQUAL"),
-    *("BETWEEN", "IN", "NOT_IN", "IS_DISTINCT_FROM", "IS_NOT_DISTINCT_FROM"),
-}
-_UNARY = {"ABS": "abs", "SIGN": "sign", "FLOOR": "floor", "CEIL": "ceil", "CEILING": "ceil"}
-_JSON_ARRAYS = {"JSON_ARRAYAGG_ABSENT_ON_NULL", "JSON_ARRAYAGG_NULL_ON_NULL"}
-AGGREGATES = {
-    *("COUNT", "SUM", "AVG", "MIN", "MAX", "FIRST_VALUE", "LAST_VALUE", "LISTAGG", "ARRAY_AGG", *VARIANCES),
-    *("COLLECT", "PERCENTILE", "APPROX_COUNT_DISTINCT", "SINGLE_VALUE", "LAG", "LEAD", "ROW_NUMBER", "RANK"),
-    *("DENSE_RANK", "JSON_OBJECTAGG_ABSENT_ON_NULL", "JSON_OBJECTAGG_NULL_ON_NULL", *_JSON_ARRAYS),
-}
-_MODIFIERS = ("FILTER", "IGNORE_NULLS", "RESPECT_NULLS")
-
-
-def aggregates_of(settings: StreamSettings, source: StreamInput) -> dict[str, str]:
-    """By name. What Flink would refuse is left for it to refuse."""
-    over = _OVER if settings.window and settings.window.sliding else ""
-    with running_jvm() as jvm:
-        rewriter = _ComputeRewriter(jvm, source, over)
-        return {name: rewriter.result(expression) for name, expression in settings.compute.items()}
+def aggregates_of(jvm: Jvm, settings: StreamSettings, source: StreamInput) -> dict[str, str]:
+    """`compute` as Flink is to run it. What Flink would refuse is left for it to refuse."""
+    rewriter = _ComputeRewriter(jvm, source, _OVER if settings.window and settings.window.sliding else "")
+    return {name: rewriter.result(expression) for name, expression in settings.compute.items()}
 
 
 class _ComputeRewriter:
+    """Rewrites an entry of `compute`, which is Flink SQL, so that it gives what it would give in Postgres."""
+
     def __init__(self, jvm: Jvm, source: StreamInput, over: str) -> None:
         self._jvm = jvm
         self._source = source
@@ -185,7 +186,7 @@ class _ComputeRewriter:
     def _term(self, node: SqlNode) -> Term:
         match node.kind:
             case "NUMBER":
-                return sql_arithmetic.of_literal(node.template)
+                return literal_term(node.template)
             case "STRING" | "LITERAL":
                 return NULL if node.sql == "NULL" else Term(node.sql)
             case "IDENTIFIER":
@@ -193,13 +194,13 @@ class _ComputeRewriter:
         if node.name in AGGREGATES or node.kind in _MODIFIERS:
             return self._aggregate(node)
         operands = [self._term(each) for each in node.operands]
-        return _choice(node, operands) or _arithmetic(node, operands) or self._flinks_own(node, operands)
+        return choice_term(node, operands) or arithmetic_term(node, operands) or self._flinks_own(node, operands)
 
     def _column(self, node: SqlNode) -> Term:
         name = node.name.removeprefix(f"{self._source.name}.")
         if name not in self._columns:
             return self._typed(node.sql) if "." in name else Term(node.sql)  # a record's field, or no column
-        term = sql_arithmetic.of_type(quoted(name), self._columns[name])
+        term = typed_term(quoted(name), self._columns[name])
         return replace(term, shown=quoted(TEXT + name)) if name in self._source.as_text else term
 
     def _aggregate(self, node: SqlNode) -> Term:
@@ -230,34 +231,32 @@ class _ComputeRewriter:
                 text = Term(value.text) if number else value
                 return Term(f"ARRAY_JOIN({how.array(text, with_nulls=False)}, {[*separator, _COMMA][0].sql})")
             case name, [value] if name in _JSON_ARRAYS:
-                array = how.array(Term(_native(value)), with_nulls="ABSENT" not in name)
+                array = how.array(Term(as_flink_number(value)), with_nulls="ABSENT" not in name)
                 return Term(f"COALESCE(JSON_STRING({array}), '[]')")
         filtered = f" FILTER (WHERE {condition})" if condition else ""
-        return self._typed(call.with_operands(*map(_native, values)) + filtered + self._over)
+        return self._typed(call.with_operands(*map(as_flink_number, values)) + filtered + self._over)
 
     def _flinks_own(self, node: SqlNode, operands: Sequence[Term]) -> Term:
         if node.kind in COMPARISONS:
-            return Term(node.with_operands(*sql_arithmetic.comparable(operands)))
+            return Term(node.with_operands(*comparable(operands)))
         if node.kind in ("AND", "OR", "NOT", "IS_NULL", "IS_NOT_NULL"):
             return Term(node.with_operands(*(each.sql for each in operands)))
         # Flink's function may take a decimal, or only what it was given before, such as AVG's integer.
-        as_decimals = node.with_operands(*map(_native, operands))
+        as_decimals = node.with_operands(*map(as_flink_number, operands))
         if not (found := self._type_of(as_decimals)):
             return self._typed(node.with_operands(*map(self._as_before, node.operands, operands)))
         if found.kind == "float":
-            return self._typed(
-                node.with_operands(*(sql_arithmetic.as_float(e).sql if e.is_text else e.sql for e in operands))
-            )
-        term = sql_arithmetic.of_type(as_decimals, found)
+            return self._typed(node.with_operands(*(as_float(e).sql if e.is_text else e.sql for e in operands)))
+        term = typed_term(as_decimals, found)
         return replace(term, type="numeric") if node.kind == "EXTRACT" else term
 
     def _as_before(self, node: SqlNode, term: Term) -> str:
         before = term.type != "other" and term.sql != node.sql and self._type_of(node.sql)
-        return f"CAST({_native(term)} AS {before.name})" if before else term.sql
+        return f"CAST({as_flink_number(term)} AS {before.name})" if before else term.sql
 
     def _typed(self, sql: str) -> Term:
         found = self._type_of(sql)
-        return sql_arithmetic.of_type(sql, found) if found else Term(sql)
+        return typed_term(sql, found) if found else Term(sql)
 
     def _type_of(self, sql: str) -> Type | None:
         """As Flink has it. None if it refuses the SQL."""
@@ -271,68 +270,3 @@ class _ComputeRewriter:
     @cached_property
     def _planner(self) -> FlinkPlanner:
         return plain_planner(self._jvm, [self._source])
-
-
-_COMMA = Term("','")
-
-
-def _native(term: Term) -> str:
-    """For a function that only Flink has."""
-    return f"CAST({sql_arithmetic.exact('within', term, 20).sql} AS {FREE_DECIMAL})" if term.is_text else term.sql
-
-
-def _choice(node: SqlNode, operands: Sequence[Term]) -> Term | None:
-    """The functions whose value is one of their operands."""
-    if not operands:
-        return None
-    match node.name:
-        case "CASE" | "IF":
-            count = len(operands) // 2
-            conditions = [each.sql for each in operands[:count]]
-
-            def case(results: Sequence[str]) -> str:
-                arms = "".join(f" WHEN {when} THEN {then}" for when, then in zip(conditions, results, strict=False))
-                return f"CASE{arms} ELSE {results[-1]} END"
-
-            return sql_arithmetic.choice(operands[count:], case) if len(operands) % 2 and count else None
-        case "COALESCE" | "IFNULL":
-            return sql_arithmetic.choice(operands, lambda values: node.with_operands(*values))
-        case "NULLIF" if len(operands) == 2:
-            equal = " = ".join(sql_arithmetic.comparable(operands))
-            return operands[0].map(lambda value: f"CASE WHEN {equal} THEN NULL ELSE {value} END")
-        case "GREATEST" | "LEAST":
-            return sql_arithmetic.extreme(operands, _skipping_nulls(node.name))
-    return None
-
-
-def _skipping_nulls(function: str) -> Callable[[Sequence[str]], str]:
-    """Flink's gives NULL if any of its arguments is."""
-    return lambda values: f"{function}({', '.join(f'COALESCE({each}, ' + ', '.join(values) + ')' for each in values)})"
-
-
-def _arithmetic(node: SqlNode, operands: Sequence[Term]) -> Term | None:
-    if node.name in ("CAST", "TRY_CAST"):
-        return sql_arithmetic.cast(operands[0], node.template.partition(" AS ")[2].removesuffix(")"), node.name)
-    if not operands or (kind := sql_arithmetic.common_type(operands)) in ("null", "other"):
-        return None
-    match node.name, operands:
-        case name, [left, right] if name in _OPERATORS:
-            return sql_arithmetic.calculate(_OPERATORS[name], left, right)
-        case "+", [value]:
-            return value
-        case "-", [value]:
-            return (
-                value.map(lambda sql: f"(- {sql})")
-                if kind in FLOATS
-                else sql_arithmetic.calculate("-", sql_arithmetic.of_literal("0"), value)
-            )
-        case "ROUND", [value] if kind in FLOATS:
-            return sql_arithmetic.as_float(sql_arithmetic.exact("round_even", value))
-        case "ROUND" | "TRUNCATE", [value, places] if places.type in INTEGERS:
-            rounded = sql_arithmetic.exact(node.name.lower(), sql_arithmetic.as_exact(value), places)
-            return sql_arithmetic.as_float(rounded) if value.type in FLOATS else rounded
-        case "ROUND" | "TRUNCATE", [value] if kind == "numeric":
-            return sql_arithmetic.exact(node.name.lower(), value)
-        case name, [value] if name in _UNARY and kind == "numeric":
-            return sql_arithmetic.exact(_UNARY[name], value)
-    return None

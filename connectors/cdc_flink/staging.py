@@ -3,16 +3,14 @@
 import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Annotated, Any, TypedDict
 
 import msgspec
 from msgspec import Raw
 
-from cdc.connector import Log, Message
-from cdc.errors import TransientError
+from cdc import Log, Message, TransientError, Type
 from cdc.rows import NULL, Event, decode_row
-from cdc.schema import Column, Type
 from cdc_flink.build import StreamInput
 from cdc_flink.event_time import Window
 from cdc_flink.sql_tables import (
@@ -30,14 +28,14 @@ from cdc_flink.sql_tables import (
     time_type,
 )
 
-# JOINED: An event's row as Flink's table takes it. A value that Flink would refuse, round or read as NULL is found her
-
 Convert = Callable[[bytes], bytes]
 Values = dict[str, Any]  # to be written as JSON
 
 _EPOCH, _MS, _US = datetime(1970, 1, 1, tzinfo=UTC), timedelta(milliseconds=1), timedelta(microseconds=1)
 EARLIEST_MS = (datetime(1, 1, 2, tzinfo=UTC) - _EPOCH) // _MS
 LATEST_MS = (datetime(9999, 12, 31, tzinfo=UTC) - _EPOCH) // _MS
+# Flink's JSON format takes an array for its rows, and a record costs far more than a row.
+RECORD_BYTES = 16 << 10
 _DATE = r"\d{4}-\d\d-\d\d"
 _MOMENT = _DATE + r"T\d\d:\d\d:\d\d(?:\.\d{1,9})?"
 _FORMS = {"date": _DATE, "timestamp": _MOMENT, "timestamptz": _MOMENT + "Z"}
@@ -55,26 +53,20 @@ _ZEROS = {
     "record": b"{}",
 }
 _decode_list = msgspec.json.Decoder(list[Raw]).decode
+_encode = msgspec.json.encode
 
 
 class UnreadableRow(Exception):
-    """Why Flink cannot be given a row."""
+    """A row that Flink cannot be given, with the reason."""
 
 
 class NullTime(UnreadableRow):
-    """Its time is NULL."""
-
-
-def time_text(ms: int) -> str:
-    return (_EPOCH + ms * _MS).isoformat(timespec="milliseconds").removesuffix("+00:00")
-
-
-def microseconds(moment: str) -> int:
-    """One with no zone is taken to be in UTC."""
-    return (datetime.fromisoformat(moment if moment.endswith("Z") else moment + "Z") - _EPOCH) // _US
+    """A row whose time is NULL."""
 
 
 class FlinkRowFormat:
+    """Converts an input's rows for Flink, and finds any value that it would refuse, round or read as NULL."""
+
     def __init__(self, source: StreamInput) -> None:
         self._source = source
         self._types = types = {each.name: each.type for each in source.schema.columns}
@@ -107,6 +99,110 @@ class FlinkRowFormat:
         """As the clock's column has it."""
         text = (_EPOCH + time_us * _US).isoformat(timespec="microseconds" if self._source.exact else "milliseconds")
         return text.removesuffix("+00:00") + self._zone
+
+
+class StagedTopic:
+    """Writes an input's staged topic, in the forms that `sql_tables.py` declares.
+
+    Its methods raise `UnreadableRow` for a row that Kafka would not take. Call `flush` before a commit.
+    """
+
+    def __init__(self, log: Log, topic: str, spec: StreamInput, row_format: FlinkRowFormat) -> None:
+        self._log = log
+        self._topic = topic
+        self._spec = spec
+        self._format = row_format
+        self._with_order = spec.ordered or spec.sorted
+        self._counts_time, self._count_us = spec.exact and spec.role != "rows", 1 if spec.fine else 1000
+        self._time_column = spec.clock.column if spec.clock and spec.clock.column not in spec.gate_only else None
+        self._rows: list[bytes] = []
+        self._size = 0
+
+    def event(self, values: Values, time_us: int, version: int, windows: tuple[Window, ...]) -> None:
+        row = self._timed(values, time_us, version)
+        if not windows:
+            self._add(row)
+        for start, end in windows:  # to Flink, each is a window of its last millisecond
+            self._add(row | {START: start, END: end, TIME_COUNT: end - 1})
+
+    def row(self, key: bytes, event: Event, values: Values, time_us: int | None, windows: tuple[Window, ...]) -> None:
+        row = self._timed(values, time_us, event.version)
+        if windows:
+            row[WINDOWS] = _listed(windows)
+        self._add({"id": key.decode("latin-1"), "inserted": event.op == "c", "event": row})
+
+    def events(self, rows: list[Values]) -> None:
+        """Rows that are ready as they are, and that fit in one record."""
+        self._add_text(_encode(rows)[1:-1])
+
+    def no_row(self, key: bytes) -> None:
+        self._add({"id": key.decode("latin-1")})
+
+    def upsert(self, key: Values, values: Values | None) -> None:
+        self._send(_encode(key), None if values is None else _encode(values))
+
+    def version(self, values: Values, time_us: int, deleted: bool) -> None:
+        row = self._timed(values, time_us, 0)
+        self._send(None, _encode({"op": "d", "before": row} if deleted else {"op": "c", "after": row}))
+
+    def watermark(self, watermark_ms: int) -> None:
+        """Stages it as a row that the query never sees. In a table of versions that is a delete before all time."""
+        spec, before_all = self._spec, EARLIEST_MS - 1
+        if spec.follows:
+            self._add({WATERMARK: max(watermark_ms, before_all)})
+        elif spec.clock and spec.role != "rows":
+            last_us = max(watermark_ms, before_all) * 1000 - 1  # Flink's watermark is the last time that is over
+            last = last_us // self._count_us if spec.exact else self._format.time(last_us)
+            row = self._timed(self._format.any_key(), before_all * 1000, 0) | {WATERMARK: last}
+            if spec.role == "events":
+                self._add(row)
+            else:
+                self._send(None, _encode({"op": "d", "before": row}))
+
+    def flush(self) -> None:
+        if rows := self._rows:
+            self._rows, self._size = [], 0
+            if refusal := self._log.send(Message(self._topic, None, b"[%b]" % b",".join(rows), {})):
+                raise TransientError(f"Rows cannot be passed to Flink. {refusal}")
+
+    def _timed(self, values: Values, time_us: int | None, version: int) -> Values:
+        row = values.copy()
+        for name in self._spec.as_text:
+            row[TEXT + name] = row.get(name)
+        for name in self._spec.gate_only:
+            row.pop(name, None)
+        if self._time_column:
+            row[self._time_column] = None if time_us is None else self._format.time(time_us)
+        if self._counts_time and time_us is not None:
+            row[TIME_COUNT] = time_us // self._count_us
+        if self._with_order:
+            row[MICROS], row[VERSION] = time_us, version
+        return row
+
+    def _add(self, row: object) -> None:
+        self._add_text(_encode(row))
+
+    def _add_text(self, text: bytes) -> None:
+        if self._size + len(text) > RECORD_BYTES:
+            self.flush()
+            if len(text) > RECORD_BYTES:
+                self._send(None, b"[%b]" % text)
+                return
+        self._rows.append(text)
+        self._size += len(text)
+
+    def _send(self, key: bytes | None, value: bytes | None) -> None:
+        if refusal := self._log.send(Message(self._topic, key, value, {})):
+            raise UnreadableRow(refusal.removesuffix("."))
+
+
+def time_text(ms: int) -> str:
+    return (_EPOCH + ms * _MS).isoformat(timespec="milliseconds").removesuffix("+00:00")
+
+
+def microseconds(moment: str) -> int:
+    """One with no zone is taken to be in UTC."""
+    return (datetime.fromisoformat(moment if moment.endswith("Z") else moment + "Z") - _EPOCH) // _US
 
 
 def _moment(values: Values, name: str) -> int:
@@ -160,32 +256,27 @@ def plain_type(kind: Type) -> Any:
 
 
 def _converter(kind: Type) -> Convert:
-    convert = _of_values(kind)
+    convert = _value_converter(kind)
     return lambda value: value if value == NULL else convert(value)
 
 
-def _of_values(kind: Type) -> Convert:
+def _value_converter(kind: Type) -> Convert:
     if kind.element:
         element = _converter(element_of(kind))
         return lambda value: b"[%b]" % b",".join(element(bytes(each)) for each in _decode_list(value))
     if kind.fields:
-        return _of_record(kind.fields)
+        return partial(_record, {each.name: _converter(each.type) for each in kind.fields})
     if kind.kind == "json":
-        return lambda value: msgspec.json.encode(value.decode())
+        return lambda value: _encode(value.decode())
     if kind.kind == "float":
         return _float
     decode = msgspec.json.Decoder(plain_type(kind)).decode
-    return lambda value: msgspec.json.encode(decode(value))
+    return lambda value: _encode(decode(value))
 
 
-def _of_record(fields: tuple[Column, ...]) -> Convert:
-    converters = {each.name: _converter(each.type) for each in fields}
-
-    def convert(value: bytes) -> bytes:
-        given = decode_row(value)
-        return msgspec.json.encode({name: Raw(each(bytes(given.get(name, NULL)))) for name, each in converters.items()})
-
-    return convert
+def _record(converters: Mapping[str, Convert], value: bytes) -> bytes:
+    given = decode_row(value)
+    return _encode({name: Raw(each(bytes(given.get(name, NULL)))) for name, each in converters.items()})
 
 
 def _float(value: bytes) -> bytes:
@@ -194,106 +285,6 @@ def _float(value: bytes) -> bytes:
     return value
 
 
-# JOINED: Writes an input's staged topic, in the forms that `tables.py` declares.
-
-# Flink's JSON format takes an array for its rows, and a record costs far more than a row.
-RECORD_BYTES = 16 << 10
-
-_encode = msgspec.json.encode
-
-
 @lru_cache(maxsize=512)
 def _listed(windows: tuple[Window, ...]) -> msgspec.Raw:
     return msgspec.Raw(_encode([{START: start, END: end} for start, end in windows]))
-
-
-class StagedTopic:
-    """Its methods raise `UnreadableRow` for a row that Kafka would not take. Call `flush` before a commit."""
-
-    def __init__(self, log: Log, topic: str, spec: StreamInput, row_format: FlinkRowFormat) -> None:
-        self._log = log
-        self._topic = topic
-        self._spec = spec
-        self._format = row_format
-        self._with_order = spec.ordered or spec.sorted
-        self._counts_time, self._count_us = spec.exact and spec.role != "rows", 1 if spec.fine else 1000
-        self._time_column = spec.clock.column if spec.clock and spec.clock.column not in spec.gate_only else None
-        self._rows: list[bytes] = []
-        self._size = 0
-
-    def event(self, values: Values, time_us: int, version: int, windows: tuple[Window, ...]) -> None:
-        row = self._timed(values, time_us, version)
-        if not windows:
-            self._add(row)
-        for start, end in windows:  # to Flink, each is a window of its last millisecond
-            self._add(row | {START: start, END: end, TIME_COUNT: end - 1})
-
-    def row(self, key: bytes, event: Event, values: Values, time_us: int | None, windows: tuple[Window, ...]) -> None:
-        row = self._timed(values, time_us, event.version)
-        if windows:
-            row[WINDOWS] = _listed(windows)
-        self._add({"id": key.decode("latin-1"), "inserted": event.op == "c", "event": row})
-
-    def events(self, rows: list[Values]) -> None:
-        """Rows that are ready as they are, and that fit in one record."""
-        self._add_text(_encode(rows)[1:-1])
-
-    def no_row(self, key: bytes) -> None:
-        self._add({"id": key.decode("latin-1")})
-
-    def upsert(self, key: Values, values: Values | None) -> None:
-        self._send(_encode(key), None if values is None else _encode(values))
-
-    def version(self, values: Values, time_us: int, deleted: bool) -> None:
-        row = self._timed(values, time_us, 0)
-        self._send(None, _encode({"op": "d", "before": row} if deleted else {"op": "c", "after": row}))
-
-    def tick(self, watermark_ms: int) -> None:
-        """In a table of versions it is a delete before all time, which changes nothing."""
-        spec, before_all = self._spec, EARLIEST_MS - 1
-        if spec.follows:
-            self._add({WATERMARK: max(watermark_ms, before_all)})
-        elif spec.clock and spec.role != "rows":
-            mark_us = max(watermark_ms, before_all) * 1000 - 1  # Flink's watermark is the last time that is over
-            mark = mark_us // self._count_us if spec.exact else self._format.time(mark_us)
-            tick = self._timed(self._format.any_key(), before_all * 1000, 0) | {WATERMARK: mark}
-            if spec.role == "events":
-                self._add(tick)
-            else:
-                self._send(None, _encode({"op": "d", "before": tick}))
-
-    def flush(self) -> None:
-        if rows := self._rows:
-            self._rows, self._size = [], 0
-            if refusal := self._log.send(Message(self._topic, None, b"[%b]" % b",".join(rows), {})):
-                raise TransientError(f"Rows cannot be passed to Flink. {refusal}")
-
-    def _timed(self, values: Values, time_us: int | None, version: int) -> Values:
-        row = values.copy()
-        for name in self._spec.as_text:
-            row[TEXT + name] = row.get(name)
-        for name in self._spec.gate_only:
-            row.pop(name, None)
-        if self._time_column:
-            row[self._time_column] = None if time_us is None else self._format.time(time_us)
-        if self._counts_time and time_us is not None:
-            row[TIME_COUNT] = time_us // self._count_us
-        if self._with_order:
-            row[MICROS], row[VERSION] = time_us, version
-        return row
-
-    def _add(self, row: object) -> None:
-        self._add_text(_encode(row))
-
-    def _add_text(self, text: bytes) -> None:
-        if self._size + len(text) > RECORD_BYTES:
-            self.flush()
-            if len(text) > RECORD_BYTES:
-                self._send(None, b"[%b]" % text)
-                return
-        self._rows.append(text)
-        self._size += len(text)
-
-    def _send(self, key: bytes | None, value: bytes | None) -> None:
-        if refusal := self._log.send(Message(self._topic, key, value, {})):
-            raise UnreadableRow(refusal.removesuffix("."))

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from secrets import token_hex
 
 import msgspec
 
@@ -14,26 +15,20 @@ from cdc.config.file import validated
 from cdc.connector import StreamStatus
 from cdc.kafka import topics
 from cdc.kafka.clients import Kafka
+from cdc.kafka.groups import groups_with_members
 from cdc.pipeline import LoadedPipeline
 from cdc.settings import digest
 from cdc.stream import Stream, StreamAudit, StreamEngine, StreamRebuild, Upstream
 from cdc_flink.build import BuildNames, CompiledStream, StreamNames, StreamPosition, open_build, open_position
 from cdc_flink.check import check_streams, input_schemas
 from cdc_flink.cluster import FlinkCluster
-from cdc_flink.compiler import (
-    compile_stream,
-    input_records,
-    query_of,
-    reads_as_events,
-    require_final_events,
-    settled_schemas,
-)
-from cdc_flink.context import StreamContext, remove_builds
+from cdc_flink.compiler import compile_stream, query_of, reads_as_events, require_final_events
+from cdc_flink.context import StreamContext
 from cdc_flink.gate import InputRowKey
-from cdc_flink.inputs import StreamConfigError, place_of
+from cdc_flink.inputs import SettingError, place_of
 from cdc_flink.jvm import running_jvm, tuned_for_jobs
 from cdc_flink.rebuilds import RequestedRebuild, is_outdated, why_declined
-from cdc_flink.requests import RequestWriter, StreamLock, is_locked
+from cdc_flink.requests import RequestTopic, StreamLock, StreamRequest
 from cdc_flink.session import StreamSession
 from cdc_flink.settings import FlinkSettings, StreamSettings
 from cdc_flink.sql_tables import insert
@@ -67,16 +62,16 @@ class FlinkStreams(StreamEngine):
         sources = [each for name, each in self.pipeline.connectors.items() if name not in self._contexts]
         schemas = {topic: schema for each in sources for topic, schema in each.check((), ()).schemas.items()}
         earlier: dict[str, CompiledStream] = {}
-        with running_jvm():
+        with running_jvm() as jvm:
             for name, context in self._contexts.items():
                 with self._located(name):
-                    blueprint = compile_stream(context, input_schemas(context, schemas), earlier)
-                topic, inputs = context.names.topic, blueprint.inputs
-                earlier[topic], schemas[topic] = blueprint, blueprint.schema(topic)
+                    compiled = compile_stream(context, input_schemas(context, schemas), earlier)
+                topic, inputs = context.names.topic, compiled.inputs
+                earlier[topic], schemas[topic] = compiled, compiled.schema(topic)
                 if only in (None, name):
-                    query = insert(query_of(context.settings, inputs), blueprint.columns, blueprint.key, inputs[0])
-                    statements = [*context.statements(blueprint, "ID", secrets=False), query]
-                    early = " The windows that are not final run with early firing on." * blueprint.provisional
+                    query = insert(query_of(jvm, context.settings, inputs), compiled.columns, compiled.key, inputs[0])
+                    statements = [*context.tables("ID", secrets=False).statements(compiled), query]
+                    early = " The windows that are not final run with early firing on." * compiled.provisional
                     yield f"-- {name}. ID stands for its build.{early}\n" + ";\n\n".join(statements) + ";"
                 if only == name:
                     return
@@ -87,24 +82,24 @@ class FlinkStreams(StreamEngine):
     @contextmanager
     def prepare_rebuild(self, name: str) -> Iterator[StreamRebuild]:
         context = self._contexts[name]
-        if not (schemas := settled_schemas(input_records(context))):
+        if not (schemas := context.ready_schemas()):
             raise FatalError(f"An input of {name} has yet to be filled.", "`cdc run` fills it. Try again after that.")
         with running_jvm():
             with self._located(name):
-                blueprint = compile_stream(context, schemas)
+                compiled = compile_stream(context, schemas)
             for later in self._contexts.values():
                 for input_name, upstream in later.upstreams.items():
                     if upstream.topic == context.names.topic and reads_as_events(later, input_name):
                         with self._located(later.names.stream):
-                            require_final_events(later, input_name, blueprint)
-            yield RequestedRebuild(context, blueprint)
+                            require_final_events(later, input_name, compiled)
+            yield RequestedRebuild(context, compiled)
 
     @contextmanager
     def _located(self, name: str) -> Iterator[None]:
         """Gives an error in that stream's settings its line in the file."""
         try:
             yield
-        except StreamConfigError as error:
+        except SettingError as error:
             raise self.pipeline.file.error(("streams", name, *error.at), error.problem, error.remedy) from None
 
 
@@ -117,7 +112,7 @@ class FlinkStream(Stream):
         self.requests_topic, self.build_prefix = names.requests, names.builds
         self.upstreams, self.digest = context.upstreams, digest(context.settings.definition)
         self.context = context
-        self._requests = RequestWriter(context.kafka, names)
+        self._requests = RequestTopic(context.kafka, names)
         self._checkpoint = context.checkpoint(self.name)  # kept, since a monitor asks every second
 
     def topic_of(self, source: str) -> str | None:
@@ -127,7 +122,7 @@ class FlinkStream(Stream):
         return check_streams([self.context], {}, restarting=self.topic in running)
 
     def is_running(self) -> bool:
-        return is_locked(self.context.kafka, self.context.names)
+        return self.context.names.lock in groups_with_members(self.context.kafka)
 
     def open(self) -> Session | None:
         if self.is_running():  # joining the lock's group would disturb its holder
@@ -140,7 +135,7 @@ class FlinkStream(Stream):
         return StreamSession(self.context, lock)
 
     def send_barrier(self, token: str) -> None:
-        self._requests.barrier(token)
+        self._requests.post(StreamRequest(token))
 
     def request_refresh(self, topic: str, keys: Sequence[bytes] | None = None) -> None:
         """The key of an input's row, as a dead letter has it, is passed on to that input's source."""
@@ -155,7 +150,7 @@ class FlinkStream(Stream):
             if name in of_inputs:
                 upstream.connector.request_refresh(upstream.topic, of_inputs[name])
         if keys is None or of_results:
-            self._requests.resend(None if keys is None else of_results)
+            self._requests.post(StreamRequest(token_hex(12), resend=True, keys=None if keys is None else of_results))
 
     def audit(self, state: bytes, database: sqlite3.Connection, heartbeat: Callable[[], None]) -> StreamAudit:
         from cdc_flink.audit import PostgresAudit  # sqlglot is slow to import
@@ -167,8 +162,7 @@ class FlinkStream(Stream):
         return open_position(head.position).counts.late if head else 0
 
     def late_topic(self) -> str | None:
-        record = self.context.record(self.name, self.topic)
-        return BuildNames(self.context.names, open_build(record.state).id).late if record else None
+        return BuildNames(self.context.names, build.id).late if (build := self.context.build()) else None
 
     def status(self) -> SourceStatus:
         running, checkpoint = self.is_running(), self._checkpoint.catch_up(stable=True)
@@ -191,7 +185,7 @@ class FlinkStream(Stream):
         if not self.context.rebuilds_itself:
             return False
         build, at = open_build(state), open_position(position)
-        if at.inputs.keys() != {each.name for each in build.blueprint.inputs}:
+        if at.inputs.keys() != {each.name for each in build.compiled.inputs}:
             return True  # the checkpoint was read while the build was being replaced
         return is_outdated(self.context, build, at) and not why_declined(self.context, at)
 
@@ -206,7 +200,7 @@ class FlinkStream(Stream):
         return [f"Cancelled the Flink job {name}." for name in jobs.values()]
 
     def remove_builds(self) -> list[str]:
-        deleted = remove_builds(self.context) + topics.delete(self.context.kafka, [self.requests_topic])
+        deleted = self.context.remove_builds() + topics.delete(self.context.kafka, [self.requests_topic])
         with suppress(FileNotFoundError):
             shutil.rmtree(self.context.folder)
         return deleted
@@ -217,11 +211,11 @@ def _upstreams(pipeline: LoadedPipeline, settings: StreamSettings, later: Collec
     for name, given in settings.all_inputs.items():
         at = (*place_of(settings, name), "from")
         if given.source in later:
-            raise StreamConfigError(at, "a stream can read only the streams above it.", "Move that one up.")
+            raise SettingError(at, "a stream can read only the streams above it.", "Move that one up.")
         try:
             source = pipeline.source(given.source)
         except ConfigError as error:
-            raise StreamConfigError(at, error.problem, error.remedy) from None
+            raise SettingError(at, error.problem, error.remedy) from None
         upstreams[name] = Upstream(pipeline.connectors[source.connector], source.topic)
     return upstreams
 

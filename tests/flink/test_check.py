@@ -43,7 +43,8 @@ sinks:
 VERSIONS = "e: {from: payments}\n      p: {from: payments, as: table}"
 BOTH_WAYS = "SELECT e.id, e.amount FROM e JOIN p FOR SYSTEM_TIME AS OF e.commit_time v ON v.id = e.id UNION SELECT id,"
 TEMPORAL = "FROM (SELECT e.id, v.amount FROM e JOIN p FOR SYSTEM_TIME AS OF e.paid_at v ON v.id = e.id)"
-MISTAKES = [
+# Edits, and what `check` says of them. They are grouped by the streams that must be compiled, which is slow.
+IN_SQL = [
     (
         ["p: {from: payments, as: table}", VERSIONS.replace("{", "{time: paid_at, ", 1), "FROM p", TEMPORAL],
         r":17: streams.large.inputs.p: warning: with no `time`",
@@ -56,12 +57,17 @@ MISTAKES = [
     (["key: [id]", "key: [ID]"], r":21: streams.large.key: there is no column 'ID'.\n  Did you mean 'id'"),
     (["      p: {", "      q: {from: payments}\n      p: {"], r":16: streams.large.inputs.q: the query does not read"),
     (["p: {from: payments, as: table}", VERSIONS, "SELECT id,", BOTH_WAYS], r":17: .*both FOR SYSTEM_TIME and"),
+]
+IN_WINDOW = [
     (["sum(amount)", "sum(amonut)"], r":13: streams.spend.compute.total: Column 'amonut' not found"),
     (["sum(amount)", "amount"], r":13: streams.spend.compute.total: .*not being grouped"),
     (["n: count", "window_end: count"], r":12: .*already has a column 'window_end'"),
     (["time: paid_at", "time: note"], r":8: streams.spend.time: the column 'note' is of type text"),
     (["[user_id]", "[user]"], r":10: streams.spend.by: there is no column 'user'.\n  Did you mean 'user_id'"),
     ([":{window_start}", ":{window_begin}"], r":27: sinks.cache.views.spend.key: .*window_begin"),
+    (["streams:", "flink: {state: /dev/null/x}\nstreams:"], r"checkpoints cannot go in /dev/null"),
+]
+IN_BOTH = [
     (
         [
             "payments, as: table",
@@ -75,7 +81,6 @@ MISTAKES = [
         ],
         r":16: .*results of spend can change",
     ),
-    (["streams:", "flink: {state: /dev/null/x}\nstreams:"], r"checkpoints cannot go in /dev/null"),
 ]
 
 
@@ -98,12 +103,15 @@ def test_good_file_has_no_finding(rig):
     assert not has_topics(rig)
 
 
-@pytest.mark.parametrize(("edits", "expected"), MISTAKES, ids=range(len(MISTAKES)))
-def test_each_mistake_is_found_on_its_line(rig, edits, expected):
+def test_each_mistake_is_found_on_its_line(rig, subtests):
     rig.sql(PAYMENTS)
-    write(rig, *edits)
-    pipeline = rig.pipeline()
-    assert re.search(expected, found := describe_findings(pipeline, check(pipeline))), found
+    for only, mistakes in {("large",): IN_SQL, ("spend", "cache"): IN_WINDOW, ("spend", "large"): IN_BOTH}.items():
+        for edits, expected in mistakes:
+            with subtests.test(expected):
+                write(rig, *edits)
+                pipeline = rig.pipeline()
+                found = describe_findings(pipeline, check(pipeline, ["store", *only]))
+                assert re.search(expected, found), found
     assert not has_topics(rig)
 
 

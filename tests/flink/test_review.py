@@ -8,7 +8,7 @@ import pytest
 
 from cdc.operations.check import check
 from cdc_flink.compiler import LOCAL_TIME, compile_stream
-from cdc_flink.inputs import StreamConfigError, bind_input
+from cdc_flink.inputs import SettingError, bind_input
 from cdc_flink.settings import StreamSettings
 from cdc_flink.sql_review import review
 from tests.flink.streaming import IN_SHARED_JVM, configure
@@ -156,8 +156,8 @@ def outcome(rig):
                         for name, each in upstreams.items()
                     ],
                 )
-        except StreamConfigError as mistake:
-            return f"{mistake.at} {mistake.problem} {mistake.remedy}".replace("\n", " ")
+        except SettingError as error:
+            return f"{error.at} {error.problem} {error.remedy}".replace("\n", " ")
         return None
 
     return outcome

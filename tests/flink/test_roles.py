@@ -28,12 +28,10 @@ def test_input_is_a_table_where_a_row_can_be_taken_back_and_only_there_does_as_t
     configure(rig, ["payments"], {"s": stream(sql)})
     pipeline = rig.pipeline()
     context = pipeline.streams["s"].context
-    blueprint = compile_stream(context, input_schemas(context, pipeline.connectors["store"].check((), ()).schemas))
-    assert blueprint.inputs[0].role == role
-    assert is_built_from(blueprint, StreamSettings.model_validate(stream(sql, **{"as": "events"}))) == (
-        role == "events"
-    )
-    assert not is_built_from(blueprint, StreamSettings.model_validate(stream(sql, watermark="1m")))
+    compiled = compile_stream(context, input_schemas(context, pipeline.connectors["store"].check((), ()).schemas))
+    assert compiled.inputs[0].role == role
+    assert is_built_from(compiled, StreamSettings.model_validate(stream(sql, **{"as": "events"}))) == (role == "events")
+    assert not is_built_from(compiled, StreamSettings.model_validate(stream(sql, watermark="1m")))
 
 
 @pytest.mark.parametrize(

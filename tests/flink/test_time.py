@@ -7,10 +7,10 @@ import pytest
 from cdc.kafka.topics import Topic
 from cdc.schema import Schema
 from cdc_flink.build import CompiledStream, InputClock, InputPosition, StreamInput, StreamPosition
-from cdc_flink.event_time import WindowCalendar
-from cdc_flink.run import is_worth_a_barrier, quiet_mark
+from cdc_flink.event_time import NEVER, WindowCalendar
+from cdc_flink.gate import trusted_time
+from cdc_flink.run import is_worth_a_barrier, quiet_watermark
 from cdc_flink.settings import StreamSettings, WindowSettings
-from cdc_flink.watermark import NEVER, trusted_time
 from tests.flink.streaming import SPEND
 
 MINUTE, NOW = 60_000, 10**12
@@ -24,7 +24,7 @@ def place(**fields):
     return InputPosition(Topic("t", "id", 1), {0: 0}, **fields)
 
 
-def blueprint(kind="column", from_stream=False, hop_ms=0):
+def compiled(kind="column", from_stream=False, hop_ms=0):
     source = StreamInput("events", "store", "events", Schema("t", (), ()), InputClock(kind, "at", MINUTE), from_stream)
     return CompiledStream("", (source,), (), (), "", True, False, False, hop_ms, 0, False)
 
@@ -62,16 +62,20 @@ def test_commits_tell_the_time_of_a_table_whose_events_are_all_ahead():
 
 def test_quiet_time_goes_on_from_the_newest_event_at_the_pace_of_the_clock():
     def mark(quiet_ms, built=None, ahead_ms=None, **keys):
-        position = StreamPosition(inputs={"events": place(newest_ms={0: 5 * MINUTE}, ahead_ms=ahead_ms)}, heard_ms=NOW)
-        return quiet_mark(built or blueprint(), position, StreamSettings.model_validate(SPEND | keys), NOW + quiet_ms)
+        position = StreamPosition(
+            inputs={"events": place(newest_ms={0: 5 * MINUTE}, ahead_ms=ahead_ms)}, last_commit_ms=NOW
+        )
+        return quiet_watermark(
+            built or compiled(), position, StreamSettings.model_validate(SPEND | keys), NOW + quiet_ms
+        )
 
     assert [mark(4999), mark(5000), mark(MINUTE)] == [NEVER, 4 * MINUTE + 5000, 5 * MINUTE]
-    assert mark(MINUTE, when_quiet="hold") == mark(MINUTE, blueprint(from_stream=True)) == NEVER
-    assert mark(MINUTE, ahead_ms=NOW + 1) == mark(MINUTE, blueprint("commit"), when_quiet="hold") == NOW
+    assert mark(MINUTE, when_quiet="hold") == mark(MINUTE, compiled(from_stream=True)) == NEVER
+    assert mark(MINUTE, ahead_ms=NOW + 1) == mark(MINUTE, compiled("commit"), when_quiet="hold") == NOW
     assert mark(MINUTE, ahead_ms=NOW + 2 * MINUTE) == 5 * MINUTE
 
 
 def test_source_is_written_to_only_when_a_window_would_close():
-    windows = blueprint(hop_ms=10 * MINUTE)
+    windows = compiled(hop_ms=10 * MINUTE)
     assert [is_worth_a_barrier(windows, MINUTE, each * MINUTE) for each in (0, 9, 10)] == [False, False, True]
-    assert [is_worth_a_barrier(blueprint(), MINUTE, each) for each in (NEVER, MINUTE + 1)] == [False, True]
+    assert [is_worth_a_barrier(compiled(), MINUTE, each) for each in (NEVER, MINUTE + 1)] == [False, True]

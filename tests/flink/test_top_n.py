@@ -2,7 +2,6 @@
 
 import random
 
-from cdc_flink.build import open_build
 from cdc_flink.plan import open_plan
 from tests.flink.streaming import IN_SECOND_JVM
 from tests.support.topics import compacted
@@ -13,6 +12,7 @@ SCORES = """CREATE TABLE scores (
     id int PRIMARY KEY, team int, points numeric(6, 1), ratio float8, name text COLLATE "C", code bytea,
     seen timestamptz, tags int[])"""
 TOTALS = "(SELECT team, SUM(points) AS total FROM scores GROUP BY team) AS totals"
+ALMOST_HALF = "0.499999999999999999"  # as a float it is a half, and so would round the other way
 
 
 def numbered(columns, window, most, source="scores"):
@@ -23,7 +23,7 @@ def numbered(columns, window, most, source="scores"):
 # Each gives a key `k` and a value `v`, and is valid in both dialects.
 FORMS = {
     "sums": numbered("place AS k, team AS v", "ORDER BY total DESC NULLS LAST, team NULLS FIRST", 3, TOTALS),
-    "ties": numbered("place AS k, points * 10 AS v", "ORDER BY points NULLS LAST", 40),
+    "ties": numbered(f"place AS k, points * 10 + {ALMOST_HALF} AS v", "ORDER BY points NULLS LAST", 40),
     "teams": numbered(
         "id AS k, CARDINALITY(tags) AS v", "PARTITION BY team ORDER BY ratio DESC NULLS FIRST, code NULLS LAST, id", 2
     ),
@@ -96,6 +96,6 @@ def test_top_n_equals_postgres_through_updates_deletes_ties_and_a_restart(rig):
     rig.sql("DELETE FROM scores WHERE id > 12")
     assert_equal()
 
-    context = rig.pipeline().streams["top"].context
-    plan = open_build(context.record("top", context.names.topic).state).blueprint.plan
+    plan = rig.pipeline().streams["top"].context.build().compiled.plan
+    assert ALMOST_HALF in plan
     assert (plan.count("cdc.TopN"), open_plan(plan).timed) == (len(FORMS), False)

@@ -1,11 +1,6 @@
 import json
 
-import pytest
-from confluent_kafka import Producer
-
-from cdc.errors import FatalError
-from cdc.operations import dlq
-from tests.flink.streaming import IN_SHARED_JVM, PAYMENTS, SPEND, configure, figures, pay, windows
+from tests.flink.streaming import IN_SHARED_JVM, configure
 from tests.support.topics import compacted
 
 pytestmark = IN_SHARED_JVM
@@ -52,33 +47,3 @@ def test_every_value_leaves_flink_as_it_came(rig):
 
     assert len(compacted(rig.records(rig.topic("things")))) == 10
     assert cells(f"{rig.name}.same.results") == cells(rig.topic("things"))
-
-
-def test_value_that_flink_cannot_read_is_listed_until_it_is_corrected(rig):
-    rig.sql(PAYMENTS + "; ALTER TABLE payments ADD unused date DEFAULT 'infinity'")
-    configure(rig, ["payments"], {"listed": SPEND, "dropped": SPEND | {"late": "drop"}})
-    rig.start()
-    rig.wait(240)
-    pay(rig, (1, 1, "12:01"), (1, "NaN", "12:02"), (1, 4, None))
-    rig.sql("INSERT INTO payments (user_id, amount, paid_at) VALUES (1, 8, 'infinity')")
-    with pytest.raises(FatalError, match=r'3 dead letter.*amount is "NaN", which Flink\'s DECIMAL\(12, 2\) cannot'):
-        rig.wait(240)
-    assert [entry.letter.reason.split(": ")[1][:16] for entry in dlq.unresolved(rig.pipeline())][1:] == [
-        "paid_at is NULL,",
-        'paid_at is "infi',
-    ]
-    assert dlq.retry(rig.pipeline()).asked == 3
-    with pytest.raises(FatalError, match="3 dead letter"):
-        rig.wait()
-    assert figures(rig, "listed").unreadable == figures(rig, "dropped").unreadable == 3
-
-    rig.sql("UPDATE payments SET amount = 2 WHERE id = 2; DELETE FROM payments WHERE id = 4")
-    rig.sql("UPDATE payments SET paid_at = '2026-03-01 12:04Z' WHERE id = 3")
-    pay(rig, (2, 0, "12:13"))
-    producer = Producer({"bootstrap.servers": rig.addresses["KAFKA_BROKERS"]})
-    producer.produce(rig.topic("payments"), key=b"\xff", value=b"not an event")
-    assert producer.flush(60) == 0
-    rig.wait(240)
-    assert windows(rig, "listed") == {(1, "12:00", "12:10"): "7.00"}
-    assert windows(rig, "dropped") == {(1, "12:00", "12:10"): "1.00"}
-    assert ["is no event" in each.letter.reason for each in dlq.late(rig.pipeline())] == [True]

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cdc_flink.watermark import NEVER, Watermark, is_late
+from cdc_flink.event_time import NEVER, Watermark, is_late
 
 A, B, C = (("events", number) for number in range(3))
 
@@ -9,15 +9,15 @@ A, B, C = (("events", number) for number in range(3))
 def test_watermark_waits_for_each_partition_that_is_awake():
     watermark = Watermark(NEVER, dict.fromkeys((A, B, C), NEVER))
     watermark.review([A, B, C], frozen=False)
-    watermark.mark(A, 30)
-    watermark.mark(B, 20)
+    watermark.propose(A, 30)
+    watermark.propose(B, 20)
     assert (watermark.value, watermark.held_by) == (NEVER, C)
     watermark.review([A, B], frozen=False)
     assert (watermark.value, watermark.held_by) == (20, B)
     watermark.review([], frozen=False)
     assert (watermark.value, watermark.held_by) == (30, None)
     watermark.review([C], frozen=False)
-    watermark.mark(C, 10)
+    watermark.propose(C, 10)
     assert watermark.value == 30
 
 
@@ -30,7 +30,7 @@ def test_watermark_is_the_most_that_the_lowest_mark_has_been(steps):
         if isinstance(step, set):
             watermark.review(awake := step, frozen=False)
         else:
-            watermark.mark(*step)
+            watermark.propose(*step)
             marks[step[0]] = max(marks[step[0]], step[1])
         expected = max(expected, min((marks[each] for each in awake), default=max(marks.values())))
         assert watermark.value == expected

@@ -1,8 +1,10 @@
 import json
 
 import pytest
-from confluent_kafka import murmur2
+from confluent_kafka import Producer, murmur2
 
+from cdc.errors import FatalError
+from cdc.operations import dlq
 from tests.examples.example import succeeds
 from tests.flink.streaming import (
     IN_SHARED_JVM,
@@ -22,15 +24,20 @@ pytestmark = IN_SHARED_JVM
 
 
 def start(rig, **streams):
-    rig.sql(PAYMENTS)
+    rig.sql(PAYMENTS + "; ALTER TABLE payments ADD unused date DEFAULT 'infinity'")  # which Flink could not hold
     configure(rig, ["payments"], {name: SPEND | changes for name, changes in streams.items()})
     running = rig.start()
     rig.wait(240)
     return running
 
 
-def test_late_payments_are_listed_corrected_or_counted(rig):
+def test_late_and_unreadable_payments_are_listed_corrected_or_counted(rig):
     start(rig, listed={}, corrected={"late": {"correct": "1h"}}, dropped={"late": "drop"})
+    check_late_payments(rig)
+    check_unreadable_value_is_listed_until_it_is_corrected(rig)
+
+
+def check_late_payments(rig):
     pay(rig, (1, 100, "12:03"), (2, 50, "12:12"), (3, 80, "12:14"), (1, 150, "12:08"), (1, 200, "12:09"))
     rig.wait(240)
 
@@ -64,6 +71,36 @@ def test_late_payments_are_listed_corrected_or_counted(rig):
     assert "1 missing" in rig.cdc("verify", "listed").stdout
     succeeds(rig, "verify", "listed", "--repair")
     assert len(rig.documents("listed")) == 3
+
+
+def check_unreadable_value_is_listed_until_it_is_corrected(rig):
+    """The ids go on from 9. Each such row is a dead letter of both streams that do not drop it."""
+    late, before = list(dlq.late(rig.pipeline())), {name: windows(rig, name) for name in ("listed", "dropped")}
+    pay(rig, (1, 1, "15:01"), (1, "NaN", "15:02"), (1, 4, None))
+    rig.sql("INSERT INTO payments (user_id, amount, paid_at) VALUES (1, 8, 'infinity')")
+    with pytest.raises(FatalError, match=r'^6 .*amount is "NaN", which Flink\'s DECIMAL\(12, 2\) cannot'):
+        rig.wait(240)
+    reasons = [entry.letter.reason.split(": ")[1][:16] for entry in dlq.unresolved(rig.pipeline())]
+    assert reasons == ['amount is "NaN",', "paid_at is NULL,", 'paid_at is "infi'] * 2
+    assert dlq.retry(rig.pipeline()).asked == 6
+    with pytest.raises(FatalError, match=r"^6 "):
+        rig.wait()
+    assert figures(rig, "listed").unreadable == figures(rig, "dropped").unreadable == 3
+
+    rig.sql("UPDATE payments SET amount = 2 WHERE id = 10; DELETE FROM payments WHERE id = 12")
+    rig.sql("UPDATE payments SET paid_at = %s WHERE id = 11", [at("15:04")])
+    pay(rig, (2, 0, "15:13"))
+    producer = Producer({"bootstrap.servers": rig.addresses["KAFKA_BROKERS"]})
+    producer.produce(rig.topic("payments"), key=b"\xff", value=b"not an event")
+    assert producer.flush(60) == 0
+    rig.wait(240)
+    for name, total in {"listed": "7.00", "dropped": "1.00"}.items():
+        assert windows(rig, name) == before[name] | {(4, "13:10", "13:20"): "1.00", (1, "15:00", "15:10"): total}
+    added = [each for each in dlq.late(rig.pipeline()) if each not in late]
+    assert [(each.late_for, "is no event" in each.letter.reason) for each in added] == [
+        ("listed", True),
+        ("corrected", True),
+    ]
 
 
 def test_hopping_and_sliding_windows(rig):

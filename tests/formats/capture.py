@@ -15,8 +15,7 @@ from cdc.kafka.records import read_spans
 from cdc.operations import dlq
 from cdc.operations.rebuild import rebuild
 from cdc.reader import transaction
-from cdc_flink.build import open_build
-from cdc_flink.requests import RequestWriter
+from cdc_flink.requests import RequestTopic, StreamRequest
 from cdc_postgres import selects
 from tests.flink import streaming
 from tests.formats.stored import FIXTURES
@@ -99,9 +98,9 @@ def run_stream(rig):
     assert streaming.late_keys(rig, "spend") == [{"id": 4}]
     running.stop()
     context = rig.pipeline().streams["spend"].context
-    requester = RequestWriter(context.kafka, context.names)  # these stand, since nothing serves them now
-    requester.resend([b'{"user_id":1}'])
-    requester.rebuild(open_build(bytes(context.record("spend", context.names.topic).state)).blueprint)
+    requester = RequestTopic(context.kafka, context.names)  # these stay pending, since nothing serves them now
+    requester.post(StreamRequest("resend", resend=True, keys=[b'{"user_id":1}']))
+    requester.post(StreamRequest("rebuild", rebuild=context.build().compiled))
     return [streaming.PAYMENTS]
 
 

@@ -30,7 +30,7 @@ import org.apache.flink.table.api.internal.TableEnvironmentImpl;
 import org.apache.flink.table.planner.calcite.FlinkPlannerImpl;
 import org.apache.flink.table.planner.delegation.PlannerBase;
 
-/** Gives syntax.py the trees of Flink's own parser, as JSON. No job uses it. */
+/** Gives planner.py the trees of Flink's own parser, as JSON. No job uses it. */
 public final class Syntax {
     private static final SqlParser.Config FLINK = SqlParser.config()
             .withParserFactory(FlinkSqlParserImpl.FACTORY)
@@ -42,6 +42,10 @@ public final class Syntax {
 
     public static String expression(String text) throws SqlParseException {
         return new Syntax().tree(SqlParser.create(text, FLINK).parseExpression()).toString();
+    }
+
+    public static String untypedQuery(String text) throws SqlParseException {
+        return new Syntax().tree(SqlParser.create(text, FLINK).parseQuery()).toString();
     }
 
     public static String query(TableEnvironmentImpl environment, String text) throws SqlParseException {
