@@ -76,7 +76,7 @@ def test_commands_page_has_a_section_for_every_command():
 
 def test_commands_page_names_every_option():
     def options(command):
-        own = [each.opts for each in command.params if each.param_type_name == "option"]
+        own = [each.opts for each in command.params if each.param_type_name == "option" and not each.hidden]
         return own + [names for each in getattr(command, "commands", {}).values() for names in options(each)]
 
     named = set(re.findall(r"--?[a-z][a-z-]*", page("commands")))
