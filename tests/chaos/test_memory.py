@@ -23,9 +23,9 @@ from tests.worker.items import prepare
 
 CYCLE_IN_AN_IDLE_PROCESS = """
 import threading, weakref
-from cdc.memory import release_by_the_clock
+from cdc.runtime.memory import release_periodically
 
-release_by_the_clock(0.05)
+release_periodically(0.05)
 freed, error = threading.Event(), type("Error", (Exception,), {})()
 error.itself = error
 weakref.finalize(error, freed.set)
@@ -34,7 +34,7 @@ print(freed.wait(10))
 """
 BURSTS_IN_THREADS = """
 import threading, psutil
-from cdc.memory import release_by_the_clock, use_one_heap
+from cdc.runtime.memory import release_periodically, use_one_heap
 from tests.support.waiting import eventually
 
 def burst():
@@ -42,7 +42,7 @@ def burst():
     [bytearray(20_000) for _ in range(1000)]
 
 use_one_heap()
-release_by_the_clock(0.05)
+release_periodically(0.05)
 before = psutil.Process().memory_info().rss
 for _ in range(3):
     thread = threading.Thread(target=burst)
