@@ -30,7 +30,6 @@ PRELOADED = (
     "cdc_flink.stream",
     "cdc.operations.child",
     "cdc.web.monitor",
-    "cdc.web.monitor",
     "cdc.web.server",
     "cdc_elasticsearch",
     "cdc_postgres",

@@ -23,6 +23,7 @@ from cdc.health.sampling import Rate, Sampler, StallTimer, reader_lag
 from cdc.health.status import StatusTracker, status
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import now_ms
+from cdc.web import monitor
 from cdc.web.metrics import render
 from cdc.worker.context import ViewContext
 from cdc_postgres import PostgresConnector
@@ -60,8 +61,8 @@ def silent_port():
         yield server.getsockname()[1]
 
 
-def scrape(look):
-    return Scrape(render(look, InstanceHealth([])).decode())
+def scrape(report):
+    return Scrape(render(report, InstanceHealth([])).decode())
 
 
 def test_lag_in_seconds_is_the_age_of_the_oldest_record_that_a_view_lacks(shop, watching):
@@ -81,11 +82,11 @@ def test_lag_in_seconds_is_the_age_of_the_oldest_record_that_a_view_lacks(shop, 
     before, [view], after = time.time(), status(shop.pipeline()).views, time.time()
     assert before - oldest - 1 <= view.lag_seconds <= after - oldest
 
-    look = eventually(lambda: (look := watch.report(60)).status.views[0].lag == view.lag and look)
-    behind = scrape(look)
+    report = eventually(lambda: (report := watch.report(60)).status.views[0].lag == view.lag and report)
+    behind = scrape(report)
     assert 99 <= behind("cdc_view_lag_records") <= 110
     assert behind("cdc_connector_held_bytes") > 0
-    assert (look.write_rates[shop.topic("items")] > 0, look.apply_rates["cache.item"]) == (True, 0)
+    assert (report.write_rates[shop.topic("items")] > 0, report.apply_rates["cache.item"]) == (True, 0)
     promtool("check", "metrics", given=behind.text)
 
     shop.start("cache")
@@ -106,11 +107,11 @@ def test_rebuild_that_no_worker_fills_needs_attention(shop, watching, monkeypatc
         context.view.create(supply.origin, supply.schema, known)
 
     watch = watching()
-    stuck = eventually(lambda: (look := watch.report(60)).standstills["cache.item"] > 0.5 and look)
+    stuck = eventually(lambda: (report := watch.report(60)).standstills["cache.item"] > 0.5 and report)
     stuck.reader_lags.clear()
     assert stuck.status.healthy and not stuck.healthy
     shop.start("cache")
-    eventually(lambda: (look := watch.report(60)).healthy and not look.standstills)
+    eventually(lambda: (report := watch.report(60)).healthy and not report.standstills)
 
 
 def test_reader_that_catches_up_reports_how_late_its_batch_was(shop):
@@ -121,8 +122,8 @@ def test_reader_that_catches_up_reports_how_late_its_batch_was(shop):
     committed, pipeline, delays = time.time(), shop.pipeline(), []
     with closing(ConnectorGauge(pipeline, "store")) as gauge:
         gauge.read()
-        checkpoint, note = gauge._checkpoint, gauge._checkpoint.note
-        checkpoint.note = lambda record: (note(record), delays.append(checkpoint.delay_seconds()))
+        checkpoint, apply = gauge._checkpoint, gauge._checkpoint.apply
+        checkpoint.apply = lambda record: (apply(record), delays.append(checkpoint.delay_seconds()))
         eventually(lambda: time.time() > committed + 1)
         shop.start("store")
         eventually(lambda: gauge.read() and max(delays, default=0) >= 1)
@@ -145,7 +146,7 @@ def test_sampling_a_view_that_lags_leaks_no_descriptor(shop, watching):
 
 
 def test_monitor_is_replaced_when_it_dies_or_hangs_and_ends_when_nobody_looks(shop, monkeypatch):
-    def monitor():
+    def process():
         found = [each for each in psutil.Process().children() if each.cmdline()[-1:] == ["_monitor"]]
         return found and found[0]
 
@@ -156,12 +157,12 @@ def test_monitor_is_replaced_when_it_dies_or_hangs_and_ends_when_nobody_looks(sh
         monkeypatch.setenv(variable, shop.environment[variable])
     monkeypatch.setattr(monitor, "LINGER_SECONDS", 3)
     with closing(monitor.MonitorClient(shop.pipeline(), ["store"])) as link:
-        assert not monitor()
+        assert not process()
         eventually(sees)
-        monitor().kill()
+        process().kill()
         eventually(sees)
 
-        (hung := monitor()).suspend()
+        (hung := process()).suspend()
         with monkeypatch.context() as impatient:
             impatient.setattr(monitor, "ANSWER_SECONDS", 0.1)
             blind = scrape(link.report())
@@ -172,13 +173,13 @@ def test_monitor_is_replaced_when_it_dies_or_hangs_and_ends_when_nobody_looks(sh
         eventually(lambda: now_ms() > answered)
         assert link.report().history[-1].ts_ms > answered  # not the late answer to the question before
 
-        (hung := monitor()).suspend()
+        (hung := process()).suspend()
         with monkeypatch.context() as impatient:
             impatient.setattr(monitor, "ANSWER_SECONDS", 0.1)
             impatient.setattr(monitor, "HUNG_SECONDS", 0.5)
             eventually(lambda: not sees() and not hung.is_running())
         eventually(sees)
-        last = monitor()
+        last = process()
         eventually(lambda: not last.is_running())
 
 
@@ -191,19 +192,19 @@ def test_held_wal_is_served_while_kafka_is_silent_and_the_views_figures_are_not(
     shop.environment["KAFKA_BROKERS"] = f"127.0.0.1:{silent_port}"
     monkeypatch.setattr(topics, "REQUEST_SECONDS", 2)
     watch = watching()
-    look = eventually(lambda: (look := watch.report(0.5)).knows("store", "source") and look)
-    metric = scrape(look)
+    report = eventually(lambda: (report := watch.report(0.5)).knows("store", "source") and report)
+    metric = scrape(report)
     assert metric("cdc_connector_held_bytes") > 0
     assert [metric("cdc_sample_ok", part=part) for part in ("source", "log", "views")] == [1, 0, 0]
     assert "cdc_view_" not in metric.text
-    assert not look.status.healthy
+    assert not report.status.healthy
 
 
 def test_problem_that_a_source_reports_is_served_beside_its_figures(shop, watching, monkeypatch):
     monkeypatch.setattr(PostgresConnector, "status", lambda _: SourceStatus(True, 1, 2, problem="It needs a rebuild."))
-    look = watching().report(60)
-    assert look.status.connectors[0].problem == "It needs a rebuild."
-    assert (scrape(look)("cdc_connector_problem"), scrape(look)("cdc_connector_held_bytes")) == (1, 2)
+    report = watching().report(60)
+    assert report.status.connectors[0].problem == "It needs a rebuild."
+    assert (scrape(report)("cdc_connector_problem"), scrape(report)("cdc_connector_held_bytes")) == (1, 2)
 
 
 def test_sample_is_withheld_once_it_is_old_or_a_newer_read_has_failed(restless, monkeypatch):
@@ -252,9 +253,9 @@ def test_standstill_ends_with_each_move_and_when_nothing_waits():
 
 
 def test_stream_and_refresh_are_in_the_metrics_and_a_name_stays_a_label():
-    look = large_look(3)
-    name = look.status.connectors[0].tables[1].name = 'a"} 1\ncdc_alive{x="\\'
-    metric = scrape(look)
+    report = large_look(3)
+    name = report.status.connectors[0].tables[1].name = 'a"} 1\ncdc_alive{x="\\'
+    metric = scrape(report)
     promtool("check", "metrics", given=metric.text)
     assert (metric("cdc_table_refresh_rows", table=name), metric("cdc_table_refresh_estimated_rows")) == (250, 1000)
     assert metric("cdc_stream_watermark_timestamp_seconds", stream="spend") == NOON_MS / 1000 - 180
@@ -275,18 +276,18 @@ def test_status_shows_a_stream_even_with_an_absurd_time(capsys):
 
 
 def test_watch_calls_no_pipeline_healthy_that_lags_by_minutes():
-    look = large_look()
-    assert look.status.healthy and not look.healthy
-    look.status.views[-2].lag_seconds = 1
-    assert look.healthy
-    look.reader_lags["store"] = 61
-    assert not look.healthy
+    report = large_look()
+    assert report.status.healthy and not report.healthy
+    report.status.views[-2].lag_seconds = 1
+    assert report.healthy
+    report.reader_lags["store"] = 61
+    assert not report.healthy
 
 
 def test_watch_names_a_late_reader_and_a_rebuild_that_stands_still(capsys):
-    look = large_look(tables=2)
-    look.reader_lags, look.standstills = {"store": 180, "spend": 3}, {"search.t000": 61, "search.t001": 3}
-    Console(width=120).print(frame(look))
+    report = large_look(tables=2)
+    report.reader_lags, report.standstills = {"store": 180, "spend": 3}, {"search.t000": 61, "search.t001": 3}
+    Console(width=120).print(frame(report))
     assert capsys.readouterr().out.splitlines()[-2:] == [
         "The reader of store is 3 min behind.",
         "The rebuild of search.t000 has not moved for over 60 s. Check its workers.",
@@ -294,10 +295,10 @@ def test_watch_names_a_late_reader_and_a_rebuild_that_stands_still(capsys):
 
 
 def test_watch_fits_200_tables_in_a_window_and_keeps_those_that_matter():
-    look, console = large_look(), Console(width=120, markup=False)
-    look.status.views[5].problem = "Row data \x1b[2J"
+    report, console = large_look(), Console(width=120, markup=False)
+    report.status.views[5].problem = "Row data \x1b[2J"
     with console.capture() as captured:
-        console.print(frame(look, height=50))
+        console.print(frame(report, height=50))
     lines = captured.get().splitlines()
     assert len(lines) <= 50
     assert [line.split()[3:6] for line in lines if "search.t199" in line] == [["12,345", "5", "min"]]
