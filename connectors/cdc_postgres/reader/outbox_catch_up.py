@@ -302,7 +302,7 @@ class SlotCopy:
         self._with_ddl.clear()
         with self._errors():
             for lsn, xid, text in self._connection.execute(_INSERTS, page, binary=True).fetchall():
-                parsed = _parse_columns(text)
+                parsed = parse_columns(text)
                 columns = [RelationColumn(name, self._type_oid(declared)[0], -1, False) for name, declared, _ in parsed]
                 values = [value for _, _, value in parsed]
                 inserts.append(DecodedInsert(parse_lsn(lsn), xid, columns, values, xid in self._with_ddl))
@@ -355,7 +355,7 @@ def report_unsent(captured: CapturedTable, tables: CapturedTables, problem: str)
     emitter.reject(msgspec.json.encode({"after_version": tables.kafka.version}), f"{problem} {remedy}")
 
 
-def _parse_columns(text: bytes) -> list[tuple[str, str, bytes | None]]:
+def parse_columns(text: bytes) -> list[tuple[str, str, bytes | None]]:
     """Each column's name, its type, and Postgres's text for its value, from ` id[integer]:7 note[text]:'a'`."""
     columns, at = [], 0
     while at < len(text):
