@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from cdc import packages
 from cdc.dev.servers import LOOPBACK, Command, KafkaBroker
+from cdc.packages import java_home, kafka
 from chaos.network import Link
 
 _JVM_OPTIONS = ["-Xmx320m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Djava.net.preferIPv4Stack=true"]
@@ -53,7 +53,7 @@ class Broker(KafkaBroker):
             "num.io.threads": 2,
         }
         properties = self.write("server.properties", "".join(f"{key}={value}\n" for key, value in settings.items()))
-        java: Command = [packages.java_home() / "bin" / "java", *_JVM_OPTIONS, "-cp", packages.kafka() / "*"]
+        java: Command = [java_home() / "bin" / "java", *_JVM_OPTIONS, "-cp", kafka() / "*"]
         if not (self.directory / "data" / "meta.properties").exists():
             self.run([*java, "kafka.tools.StorageTool", "format", f"--cluster-id={self._cluster}", "-c", properties])
         return [*java, "kafka.Kafka", properties]

@@ -195,5 +195,5 @@ def test_nothing_of_the_product_is_imported_but_its_local_servers():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
                 imported |= {(file.parent.name, name) for name in names if name.startswith(("cdc", "tests"))}
-    assert {name for _, name in imported} <= {"cdc.dev", "cdc.dev.servers"}
+    assert {name for _, name in imported} <= {"cdc.packages", "cdc.dev.servers"}
     assert {folder for folder, _ in imported} == {"chaos", "faults"}
