@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import product
 from typing import Literal
 
 import msgspec
@@ -87,6 +89,15 @@ def key_parts(key: bytes, kinds: Sequence[Kind]) -> list[str]:
 
 def joined_key(parts: Sequence[str]) -> str:
     return parts[0] if len(parts) == 1 else ":".join(escape(part, ":") for part in parts)
+
+
+def possible_key_texts(key: bytes) -> set[str]:
+    """What `KeyText` may give for a key whose schema is not at hand. Only a JSON column's text differs."""
+    with suppress(UnicodeError, msgspec.DecodeError, RecursionError):
+        count = len(decode_row(key))
+        spellings = zip(key_parts(key, ["text"] * count), key_parts(key, ["json"] * count), strict=True)
+        return set(map(joined_key, product(*map(set, spellings))))
+    return set()
 
 
 class KeyText:

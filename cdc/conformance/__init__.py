@@ -1,4 +1,4 @@
-"""What every sink owes, as tests for pytest. Subclass `Conformance` as `Test...`, and give it a `store` fixture."""
+"""The pytest tests that every sink must pass. Subclass `Conformance` as `Test...`, and give it a `store` fixture."""
 
 import pytest
 

@@ -156,8 +156,8 @@ class Conformance:
 
     def test_composite_keys_stay_apart(self, store: Store) -> None:
         keys: list[object] = [("a", "b"), ("b", "a"), ("ab", ""), ("", "ab"), ("", ""), ("a\\", ":b"), ("a:\\", "b")]
-        for mark in ':|/,-_. \\"':
-            keys += [(f"a{mark}b", "c"), ("a", f"b{mark}c")]
+        for separator in ':|/,-_. \\"':
+            keys += [(f"a{separator}b", "c"), ("a", f"b{separator}c")]
         _assert_apart(store, schema_keyed_by(id="text", part="text"), keys)
 
     def test_rows_may_gain_and_lose_a_column(self, store: Store) -> None:
@@ -379,14 +379,8 @@ def _start(store: Store, schema: Schema = SCORES, origin: Origin = ORIGIN) -> tu
 
 
 def _at_once(*tasks: Callable[[], object]) -> None:
-    start = threading.Barrier(len(tasks))
-
-    def run(task: Callable[[], object]) -> None:
-        start.wait()
-        task()
-
-    with ThreadPoolExecutor(len(tasks)) as threads:
-        list(threads.map(run, tasks))
+    with ThreadPoolExecutor(len(tasks), initializer=threading.Barrier(len(tasks)).wait) as threads:
+        list(threads.map(lambda task: task(), tasks))
 
 
 def _assert_apart(store: Store, schema: Schema, keys: list[object]) -> None:

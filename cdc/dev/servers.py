@@ -1,6 +1,5 @@
 """Configures, starts and stops each local server."""
 
-import base64
 import os
 import pwd
 import random
@@ -11,7 +10,6 @@ import socket
 import subprocess
 import sys
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -224,7 +222,7 @@ class KafkaBroker(Server):
         properties = self.write("server.properties", "".join(f"{key}={value}\n" for key, value in settings.items()))
         java: Command = [packages.java_home() / "bin" / "java", *self._options, "-cp", packages.kafka() / "*"]
         if not (self.directory / "data" / "meta.properties").exists():
-            cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+            cluster = secrets.token_urlsafe(16)
             self.run([*java, "kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", "-c", properties])
         return [*java, "kafka.Kafka", properties]
 

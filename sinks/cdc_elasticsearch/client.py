@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 REQUEST_SECONDS = 30
 TOO_LARGE, OVERLOADED = 413, 429
+TRY_SMALLER = (TOO_LARGE, OVERLOADED)
 
 _MIN_SPLIT_BYTES = 1 << 20
 _TARGET = b'{"_id":%b%b,"version":%d,"version_type":"%b"}'
@@ -146,7 +147,7 @@ class SearchClient(ABC):
         body = b"".join(map(BulkAction.lines, actions))
         query = {"require_alias": "true"} | ({"pipeline": pipeline} if pipeline else {})
         try:
-            answer = self.send("POST", f"/{write_alias(index)}/_bulk", body, (400, TOO_LARGE, OVERLOADED), **query)
+            answer = self.send("POST", f"/{write_alias(index)}/_bulk", body, (400, *TRY_SMALLER), **query)
         except HttpRefusal as refused:
             # From Elasticsearch 9.2, one source that cannot be parsed for the pipeline fails the whole request.
             if refused.status == 400 and not (pipeline and refused.kind == "x_content_parse_exception"):

@@ -5,12 +5,14 @@ that a transform has made, is left as it is.
 """
 
 import hashlib
+import io
 import math
 import re
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,8 +20,8 @@ from more_itertools import sliced
 from msgspec import Raw
 
 from cdc import Change, Column, Kind, Schema, Type
-from cdc.rows import NULL, KeyText, decode_row, joined_key, key_parts, text_of
-from cdc_elasticsearch.client import DocumentAddress
+from cdc.rows import NULL, decode_row, joined_key, key_parts, text_of
+from cdc_elasticsearch.client import DocumentAddress, SearchClient
 from cdc_elasticsearch.index_mapping import IndexMapping
 from cdc_elasticsearch.mappings import DEGREE_SRIDS, FLAT_TYPES, MAX_KEYWORD, Field, Fields, is_object, renamed_fields
 
@@ -52,27 +54,41 @@ class WouldBeTruncated(Exception):
     """The server would index the value without its fraction, and say nothing."""
 
 
+@dataclass
+class _PreparedSchema:
+    """What is worked out once for a schema, and not for each row."""
+
+    schema: Schema
+    key_kinds: list[Kind]
+    kinds: dict[str, Kind]
+    renamed: dict[str, str]
+    conversion: "_Conversion | None"  # of a whole row, whose columns have yet to be renamed
+
+
 class DocumentBuilder:
     """Builds the documents of one index."""
 
-    def __init__(self, mapping: IndexMapping, routing: str | None) -> None:
+    def __init__(self, client: SearchClient, index: str, routing: str | None) -> None:
         self.routing = routing
-        self._mapping = mapping
-        self._is_dynamic: bool | None = None
+        self._read_mapping = partial(IndexMapping, client, index)
+        self._mapping = self._read_mapping()
         self._schemas: dict[int, _PreparedSchema] = {}
 
     def prepare_mapping(self, changes: Sequence[Change]) -> None:
         """Adds the fields that the server would map wrongly if it met them in these rows."""
-        if self._is_dynamic is None:
-            self._is_dynamic = self._mapping.uses_our_dynamic_templates()
-        if self._is_dynamic and self._mapping.map_large_integers([change.row for change in changes if change.row]):
-            self._schemas.clear()
+        if self._mapping.map_large_integers(changes):
+            self._schemas.clear()  # so that the mapping is read again
 
     def address(self, change: Change) -> DocumentAddress:
         """A row with NULL or "" to route by is routed by its id, as if the view had no `routing`."""
-        prepared = self._prepared(change.schema)
-        routing = self.routing and prepared.text_in(change, self.routing)
-        return DocumentAddress(_document_id(prepared.key_text(change.key)), _document_id(routing) if routing else None)
+        prepared, column, routing = self._prepared(change.schema), self.routing, None
+        key = key_parts(change.key, prepared.key_kinds)
+        if column in change.schema.key:
+            routing = key[change.schema.key.index(column)]
+        elif column:
+            values = decode_row(change.row or b"{}") | decode_row(change.unstored or b"{}")
+            routing = text_of(values[column], prepared.kinds.get(column, "text")) if column in values else None
+        return DocumentAddress(document_id(joined_key(key)), document_id(routing) if routing else None)
 
     def source(self, schema: Schema, row: bytes, convert: bool = True) -> bytes:
         """Raises `WouldBeTruncated`, unless told not to `convert` the values."""
@@ -86,50 +102,27 @@ class DocumentBuilder:
         """Whether a row's shard depends on more than its key."""
         return self.routing is not None and self.routing not in schema.key
 
-    def _prepared(self, schema: Schema) -> "_PreparedSchema":
+    def _prepared(self, schema: Schema) -> _PreparedSchema:
         prepared = self._schemas.get(schema.id)
         if prepared is None or (prepared.schema is not schema and prepared.schema != schema):
-            prepared = self._schemas[schema.id] = _PreparedSchema(schema, self._mapping)
+            self._mapping = self._read_mapping()
+            prepared = self._schemas[schema.id] = _PreparedSchema(
+                schema,
+                key_kinds=[kind for _, kind in schema.key_kinds],
+                kinds={column.name: column.type.kind for column in schema.usable_columns},
+                renamed=renamed_fields(column.name for column in schema.columns),
+                conversion=_object_conversion(schema.columns, self._mapping.fields_for(schema), "", schema.open),
+            )
         prepared.schema = schema  # so that the next row needs no comparison
         return prepared
 
 
-class _PreparedSchema:
-    """What is worked out once for a schema, and not for each row."""
-
-    def __init__(self, schema: Schema, mapping: IndexMapping) -> None:
-        self.schema = schema
-        self.key_text = KeyText(schema)
-        self.renamed = renamed_fields(column.name for column in schema.columns)
-        self._key_kinds = [kind for _, kind in schema.key_kinds]
-        self._kinds = {column.name: column.type.kind for column in schema.usable_columns}
-        self._mapping = mapping
-
-    @cached_property
-    def conversion(self) -> "_Conversion | None":
-        """Of a whole row, whose columns have yet to be renamed."""
-        return _object_conversion(self.schema.columns, self._mapping.fields_for(self.schema), "", self.schema.open)
-
-    def text_in(self, change: Change, column: str) -> str | None:
-        if column in self.schema.key:
-            return key_parts(change.key, self._key_kinds)[self.schema.key.index(column)]
-        values: dict[str, Raw] = decode_row(change.row or b"{}") | decode_row(change.unstored or b"{}")
-        return text_of(values[column], self._kinds.get(column, "text")) if column in values else None
-
-
-def _document_id(key_text: str) -> str:
+def document_id(key_text: str) -> str:
     """Hashed where Elasticsearch would refuse it, and where it could be taken for a hashed one."""
     encoded = key_text.encode()
     if 0 < len(encoded) <= _MAX_ID_BYTES and not key_text.startswith(_HASHED):
         return key_text
     return _HASHED + hashlib.sha256(encoded).hexdigest()
-
-
-def possible_ids(key: bytes) -> set[str]:
-    """For a key whose schema is not at hand. A JSON column's strings keep their quotes in an id."""
-    kinds: tuple[Kind, ...] = ("text", "json")
-    spellings = (key_parts(key, [kind] * len(decode_row(key))) for kind in kinds)
-    return {_document_id(joined_key(parts)) for parts in spellings}
 
 
 class _Conversion(NamedTuple):
@@ -186,7 +179,7 @@ def _conversion_of(of: Type | None, field: Field, path: str, is_open: bool) -> _
         return _Conversion(lambda value: _LAST_AND_FIRST.get(value, value), frozenset({b'infinity"'}))
     if kind == "interval" and field_type in _NUMBERS:
         return _Conversion(_seconds)
-    if is_open and field_type == "long" and field.get("ignore_malformed"):  # our own choice, from a mere hint
+    if is_open and field_type == "long" and field.get("ignore_malformed"):  # a default field, of a guessed type
         return _Conversion(partial(_whole, path=path))
     return None
 
@@ -280,8 +273,7 @@ class _WkbReader:
     def __init__(self, wkb: bytes) -> None:
         self.srid = 0
         self.in_degrees = True  # whether all coordinates so far could be a longitude and a latitude
-        self._wkb = wkb
-        self._at = 0
+        self._wkb = io.BytesIO(wkb)
         self._order = "<"
 
     def shape(self) -> dict[str, Any] | None:
@@ -321,6 +313,4 @@ class _WkbReader:
         return range(self._take("I")[0])
 
     def _take(self, layout: str) -> tuple[Any, ...]:
-        values = struct.unpack_from(self._order + layout, self._wkb, self._at)
-        self._at += struct.calcsize(self._order + layout)
-        return values
+        return struct.unpack(self._order + layout, self._wkb.read(struct.calcsize(self._order + layout)))

@@ -1,13 +1,13 @@
 """Compares the mapping that an index has with the one that a schema calls for, and adds to it."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from cdc import Schema
+from cdc import Change, Schema
 from cdc_elasticsearch import mappings
 from cdc_elasticsearch.client import HttpRefusal, IndexGone, SearchClient
 from cdc_elasticsearch.mappings import Field, Fields
@@ -19,44 +19,45 @@ FieldPath = tuple[str, ...]
 
 
 class IndexMapping:
-    """The mapping of one index, as it was last read from the server."""
+    """The mapping of one index, as the server has it when this is made."""
 
     def __init__(self, client: SearchClient, index: str) -> None:
         self._client = client
         self._index = index
-        self._root: dict[str, Any] = {}
-        self._fields: Fields = {}
-        self._given: Mapping[str, Any] = {}  # the view's `mappings` when the index was made. The file may have others.
+        try:
+            root = client.request("GET", f"/{index}/_mapping", expect=(404,))[index]["mappings"]
+        except HttpRefusal:
+            raise IndexGone(f"The index {index} is gone.") from None
+        self._fields = mappings.expand(root.get("properties", {}))
+        self._is_dynamic = root.get("dynamic") == "true"
+        self._templates = root.get("dynamic_templates", []) if self._is_dynamic else []
+        # The view's `mappings` when the index was made. The file may have others.
+        self._given = root.get("_meta", {}).get(mappings.META_KEY, {}).get("definition", {}).get("mappings", {})
 
     def missing(self, schema: Schema) -> Fields:
-        self._read()
         return _missing(self._wanted(schema), self._fields)
 
     def fields_for(self, schema: Schema) -> Fields:
         """The fields that the index has, once it has been given those that are `missing`."""
-        self._read()
         return _completed(self._fields, self._wanted(schema))
 
     def rebuild_reason(self, schema: Schema) -> str | None:
-        self._read()
         for field, was, wanted in _conflicts(self._wanted(schema), self._fields):
             return f"it maps {field} as {was}, and that is now {wanted}"
-        for template in self._root.get("dynamic_templates", []) if self._root.get("dynamic") == "true" else ():
-            if "cdc_long" in template and template["cdc_long"]["mapping"]["type"] == "long":
-                return "it maps a new field as long by its first value, and would drop the fractions of later ones"
+        if any(each["cdc_long"]["mapping"]["type"] == "long" for each in self._templates if "cdc_long" in each):
+            return "it maps a new field as long by its first value, and would drop the fractions of later ones"
         if mappings.has_vectors(self._fields) and self._excludes_vectors():
             return "it keeps no vectors in _source, so they cannot be verified"
         return None
 
-    def uses_our_dynamic_templates(self) -> bool:
-        self._read()
-        return self._root.get("dynamic") == "true" and "dynamic_templates" not in self._given
-
-    def map_large_integers(self, rows: Sequence[bytes]) -> bool:
+    def map_large_integers(self, changes: Sequence[Change]) -> bool:
         """Maps as long each new field that begins with an integer that a double would round. True if there was one.
 
         Our dynamic templates map any other new number as a double, since 10 may be followed by 10.75.
         """
+        if not self._is_dynamic or "dynamic_templates" in self._given:
+            return False
+        rows = [change.row for change in changes if change.row]
         numbers = _numbers(filter(_may_hold_large_integer, rows))
         large = {path for path, number in numbers if 2**53 <= abs(number) < 2**63}
         if unmapped := {path for path in large if _is_left_to_the_server(path, self._fields)}:
@@ -65,7 +66,6 @@ class IndexMapping:
             fields = _within(mappings.expand({".".join(path): mappings.LONG for path in unmapped}), self._fields)
             with suppress(HttpRefusal):  # another worker was first, or the row itself will be refused
                 self._client.request("PUT", f"/{self._index}/_mapping", {"properties": fields}, expect=(400,))
-            self._read()
         return bool(unmapped)
 
     def _wanted(self, schema: Schema) -> Fields:
@@ -76,14 +76,6 @@ class IndexMapping:
         path = f"/{self._index}/_settings"  # all of them: asked for by its name, this one has the wrong default
         held = self._client.request("GET", path, include_defaults="true", flat_settings="true")[self._index]
         return any(settings.get(EXCLUDE_VECTORS) == "true" for settings in held.values())
-
-    def _read(self) -> None:
-        try:
-            self._root = self._client.request("GET", f"/{self._index}/_mapping", expect=(404,))[self._index]["mappings"]
-        except HttpRefusal:
-            raise IndexGone(f"The index {self._index} is gone.") from None
-        self._fields = mappings.expand(self._root.get("properties", {}))
-        self._given = self._root.get("_meta", {}).get(mappings.META_KEY, {}).get("definition", {}).get("mappings", {})
 
 
 def _conflicts(wanted: Fields, existing: Fields) -> Iterator[tuple[str, str, str]]:

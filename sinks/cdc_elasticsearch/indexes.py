@@ -5,10 +5,10 @@ can take the view's name if the index is deleted.
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -228,18 +228,6 @@ class ViewIndexes:
         return FatalError(problem, "Choose another with `index:`, or remove that index or its alias.")
 
 
-def views_of(client: SearchClient, owner_prefix: str) -> dict[tuple[str, str], list[str]]:
-    """By owner and alias, the ids of the topics that filled the indexes of each owner with this prefix."""
-    wanted = ",".join(f"*.mappings._meta.{META_KEY}.{field}" for field in ("owner", "origin.topic_id"))
-    listed = client.request("GET", "/*-cdc-*/_mapping", expand_wildcards="all", filter_path=wanted)
-    found = defaultdict(list)
-    for name, description in sorted(listed.items()):
-        meta, numbered = description["mappings"]["_meta"][META_KEY], re.fullmatch(r"(.+)-cdc-\d+", name)
-        if numbered and meta["owner"].startswith(owner_prefix):
-            found[meta["owner"], numbered[1]].append(meta["origin"]["topic_id"])
-    return found
-
-
 def refresh(client: SearchClient, index: str) -> None:
     if client.request("POST", f"/{index}/_refresh")["_shards"]["failed"]:
         raise TransientError(f"Some shards of {index} failed to refresh.")
@@ -248,6 +236,17 @@ def refresh(client: SearchClient, index: str) -> None:
 def shards_of(client: SearchClient, index: str) -> set[int]:
     answer = client.request("GET", f"/{index}/_settings/index.number_of_shards")
     return set(range(int(answer[index]["settings"]["index"]["number_of_shards"])))
+
+
+def routing_per_shard(client: SearchClient, index: str) -> list[str]:
+    """One routing value for each shard. They are found by asking, since only the server knows how it chooses."""
+    unreached, routings, candidates = shards_of(client, index), [], map(str, count())
+    while unreached:
+        answer = client.request("GET", f"/{index}/_search_shards", routing=(routing := next(candidates)))
+        if reached := unreached & {copy["shard"] for copies in answer["shards"] for copy in copies}:
+            routings.append(routing)
+            unreached -= reached
+    return routings
 
 
 def drop_tombstones(client: SearchClient, index: ViewIndex) -> None:

@@ -77,9 +77,8 @@ class IngestPipeline:
             else:
                 blameless.append(at)
         if len(blameless) < len(doubtful):  # OpenSearch can fail all documents for the sake of one
-            for at, result in zip(
-                blameless, self.write([actions[at] for at in blameless], before_request), strict=True
-            ):
+            retried = self.write([actions[at] for at in blameless], before_request)
+            for at, result in zip(blameless, retried, strict=True):
                 results[at] = result
         return results
 

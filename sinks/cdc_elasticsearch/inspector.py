@@ -10,17 +10,9 @@ from msgspec import Raw, Struct, field
 
 from cdc import CdcError, Change, Inspector, Item, TransientError
 from cdc.rows import decode_row
-from cdc_elasticsearch.client import (
-    OVERLOADED,
-    TOO_LARGE,
-    BulkAction,
-    DocumentAddress,
-    HttpRefusal,
-    SearchClient,
-    describe,
-)
+from cdc_elasticsearch.client import TRY_SMALLER, BulkAction, DocumentAddress, HttpRefusal, SearchClient, describe
 from cdc_elasticsearch.documents import DocumentBuilder, WouldBeTruncated
-from cdc_elasticsearch.index_mapping import IndexMapping
+from cdc_elasticsearch.index_mapping import FieldPath
 from cdc_elasticsearch.indexes import ViewIndex, drop_tombstones, refresh, restore_gc_deletes, shards_of
 from cdc_elasticsearch.ingest import IngestPipeline
 from cdc_elasticsearch.settings import IndexSettings
@@ -42,10 +34,10 @@ class IndexInspector(Inspector):
     def __init__(self, client: SearchClient, index: ViewIndex, settings: IndexSettings) -> None:
         self._client = client
         self._index = index
-        self._documents = DocumentBuilder(IndexMapping(client, index.name), settings.routing)
+        self._documents = DocumentBuilder(client, index.name, settings.routing)
         self._reader = _IndexReader(client, index.name)
         self._pipeline = IngestPipeline(client, settings.pipeline, index.name) if settings.pipeline else None
-        self._volatile = _VolatileFields()
+        self._volatile: set[FieldPath] = set()  # the fields that the pipeline fills anew each time, such as a timestamp
 
     def expect(self, changes: Sequence[Change]) -> list[Item | None]:
         upserts = [BulkAction(self._documents.address(change), 0, self._source(change)) for change in changes]
@@ -68,10 +60,8 @@ class IndexInspector(Inspector):
         if self._index.drops_tombstones:
             restore_gc_deletes(self._client, self._index)
         # At the version that was fetched, so that a write which has landed since stays.
-        found = (
-            BulkAction(_address_of(name), item.version or 0, None, b"external_gte") for name, item in drifted if item
-        )
-        self._client.bulk_delete(self._index.name, list(found))
+        found = [(_address_of(name), item.version or 0) for name, item in drifted if item]
+        self._client.bulk_delete(self._index.name, [BulkAction(*each, None, b"external_gte") for each in found])
         self._drop_tombstones_above([_address_of(name) for name, _ in drifted], newest_version)
         refresh(self._client, self._index.name)
 
@@ -102,11 +92,11 @@ class IndexInspector(Inspector):
         sources, again = self._pipeline.sources(upserts), self._pipeline.sources(upserts)
         for one, other in zip(sources, again, strict=True):
             if one and other and one != other:
-                self._volatile.learn(one, other)
+                self._volatile.update(_differences(one, other))
         return sources
 
     def _item(self, address: DocumentAddress, source: bytes, version: int | None = None) -> Item:
-        return Item(_name_of(address), self._volatile.left_out_of(source) if self._pipeline else source, version)
+        return Item(_name_of(address), _without(self._volatile, source) if self._pipeline else source, version)
 
 
 def _name_of(address: DocumentAddress) -> str:
@@ -119,29 +109,23 @@ def _address_of(name: str) -> DocumentAddress:
     return DocumentAddress(*msgspec.json.decode(name)) if name.startswith('["') else DocumentAddress(name)
 
 
-class _VolatileFields:
-    """The fields that an ingest pipeline fills differently each time, such as a timestamp. They cannot be compared."""
+def _differences(once: bytes, again: bytes) -> Iterator[FieldPath]:
+    """The fields in which two objects differ."""
+    first, second = decode_row(once), decode_row(again)
+    for name in first.keys() | second.keys():
+        one, other = bytes(first.get(name, b"")), bytes(second.get(name, b""))
+        if one != other and one[:1] == other[:1] == b"{":
+            yield from ((name, *path) for path in _differences(one, other))
+        elif one != other:
+            yield (name,)
 
-    def __init__(self) -> None:
-        self._inner: dict[str, _VolatileFields] = {}
-        self._names: set[str] = set()
 
-    def learn(self, once: bytes, again: bytes) -> None:
-        """From two objects that the pipeline made of one row."""
-        first, second = decode_row(once), decode_row(again)
-        for name in first.keys() | second.keys():
-            one, other = bytes(first.get(name, b"")), bytes(second.get(name, b""))
-            if one != other and one[:1] == other[:1] == b"{":
-                self._inner.setdefault(name, _VolatileFields()).learn(one, other)
-            elif one != other:
-                self._names.add(name)
-
-    def left_out_of(self, source: bytes) -> bytes:
-        fields = {name: value for name, value in decode_row(source).items() if name not in self._names}
-        for name, inner in self._inner.items():
-            if (value := bytes(fields.get(name, b""))).startswith(b"{"):
-                fields[name] = Raw(inner.left_out_of(value))
-        return _encode_sorted(fields)
+def _without(paths: set[FieldPath], source: bytes) -> bytes:
+    fields = {name: value for name, value in decode_row(source).items() if (name,) not in paths}
+    for name in {path[0] for path in paths} & fields.keys():
+        if (value := bytes(fields[name])).startswith(b"{"):
+            fields[name] = Raw(_without({path[1:] for path in paths if path[0] == name}, value))
+    return _encode_sorted(fields)
 
 
 class _Hit(Struct, gc=False, rename={name: f"_{name}" for name in ("id", "routing", "version", "source")}):
@@ -246,7 +230,7 @@ class _IndexReader:
                 if size == 1:
                     answer = self._client.send("POST", path, body_for(1))
                 else:
-                    answer = self._limited.send("POST", path, body_for(size), (TOO_LARGE, OVERLOADED))
+                    answer = self._limited.send("POST", path, body_for(size), TRY_SMALLER)
             except HttpRefusal:
                 self._size = max(1, size // 8)
                 continue

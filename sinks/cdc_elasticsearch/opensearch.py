@@ -38,14 +38,29 @@ class OpenSearchClient(SearchClient):
         return library
 
     @cached_property
-    def _signer(self) -> "_SigV4Signer | None":
-        return _SigV4Signer(self._settings.aws_region) if self._settings.aws_region else None
+    def _aws_session(self) -> Any:
+        from botocore.session import Session
+
+        return Session()
+
+    def _signature(self, method: str, target: str, body: bytes | None) -> dict[str, str]:
+        """The headers for Amazon OpenSearch Service, with the credentials that AWS's own library finds and renews."""
+        with aws_errors():
+            from botocore.auth import SigV4Auth
+            from botocore.awsrequest import AWSRequest
+
+            if (credentials := self._aws_session.get_credentials()) is None:
+                raise FatalError("`aws_iam` is set, and no AWS credentials were found.", AWS_REMEDY)
+            frozen = credentials.get_frozen_credentials()
+        request = AWSRequest(method, self._settings.base_url + target, data=body)
+        SigV4Auth(frozen, "es", self._settings.aws_region).add_auth(request)
+        return {name.lower(): value for name, value in request.headers.items()}
 
     def _http(self, method: str, target: str, body: bytes | None, content_type: str) -> tuple[int, bytes]:
         library = self._library  # first, since it explains a missing package
         from opensearchpy import TransportError
 
-        signature = self._signer.headers(method, self._settings.base_url + target, body) if self._signer else {}
+        signature = self._signature(method, target, body) if self._settings.aws_iam else {}
         try:
             status, headers, text = library.perform_request(
                 method, target, body=body, ignore=range(600), headers={"content-type": content_type, **signature}
@@ -61,25 +76,3 @@ class OpenSearchSink(ElasticsearchSink):
     """A sink of `type: opensearch`."""
 
     client_class = OpenSearchClient
-
-
-class _SigV4Signer:
-    """Signs requests to Amazon OpenSearch Service, with the credentials that AWS's own library finds and renews."""
-
-    def __init__(self, region: str) -> None:
-        with aws_errors():
-            from botocore.session import Session
-        self._session = Session()
-        self._region = region
-
-    def headers(self, method: str, url: str, body: bytes | None) -> dict[str, str]:
-        from botocore.auth import SigV4Auth
-        from botocore.awsrequest import AWSRequest
-
-        with aws_errors():
-            if (credentials := self._session.get_credentials()) is None:
-                raise FatalError("`aws_iam` is set, and no AWS credentials were found.", AWS_REMEDY)
-            frozen = credentials.get_frozen_credentials()
-        request = AWSRequest(method, url, data=body)
-        SigV4Auth(frozen, "es", self._region).add_auth(request)
-        return {name.lower(): value for name, value in request.headers.items()}

@@ -1,12 +1,15 @@
 """The sink for Elasticsearch, and what `cdc check` asks of its server."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from cdc import CdcError, Finding, Orphan, Sink, View
 from cdc_elasticsearch.client import ElasticsearchClient, HttpRefusal, SearchClient
-from cdc_elasticsearch.indexes import ViewIndexes, data_stream_error, serverless_error, views_of
+from cdc_elasticsearch.indexes import ViewIndexes, data_stream_error, serverless_error
+from cdc_elasticsearch.mappings import META_KEY
 from cdc_elasticsearch.settings import ElasticsearchSettings
 from cdc_elasticsearch.view import ElasticsearchView
 
@@ -40,12 +43,15 @@ class ElasticsearchSink(Sink):
         return ElasticsearchView(self._client, settings.alias(name), self._owner(name), settings.views[name])
 
     def orphans(self) -> list[Orphan]:
-        named = {(self._owner(view), self._settings.alias(view)) for view in self._settings.views}
-        return [
-            Orphan(owner.removeprefix(self._owner("")), alias, tuple(topic_ids))
-            for (owner, alias), topic_ids in sorted(views_of(self._client, self._owner("")).items())
-            if (owner, alias) not in named
-        ]
+        wanted = ",".join(f"*.mappings._meta.{META_KEY}.{field}" for field in ("owner", "origin.topic_id"))
+        listed = self._client.request("GET", "/*-cdc-*/_mapping", expand_wildcards="all", filter_path=wanted)
+        topic_ids = defaultdict(list)  # by view and alias
+        for name, description in sorted(listed.items()):
+            meta, numbered = description["mappings"]["_meta"][META_KEY], re.fullmatch(r"(.+)-cdc-\d+", name)
+            if numbered and meta["owner"].startswith(self._owner("")):
+                topic_ids[meta["owner"].removeprefix(self._owner("")), numbered[1]].append(meta["origin"]["topic_id"])
+        named = {(view, self._settings.alias(view)) for view in self._settings.views}
+        return [Orphan(view, alias, tuple(topic_ids[view, alias])) for view, alias in sorted(topic_ids.keys() - named)]
 
     def remove(self, orphan: Orphan) -> None:
         ViewIndexes(self._client, orphan.name, self._owner(orphan.view)).destroy()
@@ -79,10 +85,8 @@ class ElasticsearchSink(Sink):
 
     def _ask_cluster(self, path: str, **query: str) -> Any:
         """None if it is refused. Such a request needs privileges on the whole cluster, which we do not require."""
-        try:
+        with suppress(HttpRefusal):
             return self._client.request("GET", path, None, (400, 401, 403, 404, 405), **query)
-        except HttpRefusal:
-            return None
 
     def _missing_privileges(self) -> Iterator[Finding]:
         """Asks outright, since Elasticsearch's listings only leave out what we may not see."""

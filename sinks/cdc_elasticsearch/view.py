@@ -3,20 +3,21 @@
 import time
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
-from itertools import chain, count
+from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import msgspec
 from more_itertools import chunked
 
 from cdc import FatalError, Finding, Schema, TransientError
+from cdc.rows import possible_key_texts
 from cdc.settings import did_you_mean
 from cdc.sink import Batch, Change, Generation, Inspector, Origin, Rejection, View
 from cdc_elasticsearch.client import BulkAction, BulkOutcome, DocumentAddress, IndexGone, SearchClient, describe
-from cdc_elasticsearch.documents import DocumentBuilder, WouldBeTruncated, possible_ids
+from cdc_elasticsearch.documents import DocumentBuilder, WouldBeTruncated, document_id
 from cdc_elasticsearch.index_mapping import IndexMapping
-from cdc_elasticsearch.indexes import IndexMeta, ViewIndex, ViewIndexes, refresh, restore_gc_deletes, shards_of
+from cdc_elasticsearch.indexes import IndexMeta, ViewIndex, ViewIndexes, refresh, restore_gc_deletes, routing_per_shard
 from cdc_elasticsearch.ingest import IngestPipeline
 from cdc_elasticsearch.inspector import IndexInspector
 from cdc_elasticsearch.mappings import META_KEY, default_root, merge_root
@@ -38,8 +39,9 @@ class IndexWriter:
     def __init__(self, client: SearchClient, index: str, settings: IndexSettings) -> None:
         self._client = client
         self._index = index
-        self._documents = DocumentBuilder(IndexMapping(client, index), settings.routing)
+        self._documents = DocumentBuilder(client, index, settings.routing)
         self._pipeline = IngestPipeline(client, settings.pipeline, index) if settings.pipeline else None
+        self._routing_per_shard = cache(partial(routing_per_shard, client, index))
 
     def write(self, batch: Batch) -> list[Rejection]:
         """No request is in flight once this has ended."""
@@ -74,29 +76,16 @@ class IndexWriter:
             outcome = client.final_outcome(index, result)
             if outcome is BulkOutcome.REJECTED:
                 rejections.append(Rejection(change, describe(result.error)))
-            elif documents.can_move(change.schema) and len(self._routing_per_shard) > 1:
+            elif documents.can_move(change.schema) and len(self._routing_per_shard()) > 1:
                 # Each shard gets each version, as the row or as a delete, and so converges by itself. The row's
                 # own shard has this version by now, and refuses the delete.
-                everywhere = (DocumentAddress(action.address.id, routing) for routing in self._routing_per_shard)
+                everywhere = (DocumentAddress(action.address.id, routing) for routing in self._routing_per_shard())
                 deletes += [BulkAction(address, action.version) for address in everywhere]
             elif outcome is BulkOutcome.DROPPED:
                 deletes.append(BulkAction(action.address, action.version))
         for some in chunked(deletes, _DELETES_PER_REQUEST):
             client.bulk_delete(index, some, batch.require_fresh)
         return rejections
-
-    @cached_property
-    def _routing_per_shard(self) -> list[str]:
-        """Found by asking, since how a routing value chooses its shard is the server's own affair."""
-        unreached, routings, candidates = shards_of(self._client, self._index), [], map(str, count())
-        while unreached:
-            answer = self._client.request(
-                "GET", f"/{self._index}/_search_shards", routing=(routing := next(candidates))
-            )
-            if reached := unreached & {copy["shard"] for copies in answer["shards"] for copy in copies}:
-                routings.append(routing)
-                unreached -= reached
-        return routings
 
 
 class ElasticsearchView(View):
@@ -116,9 +105,9 @@ class ElasticsearchView(View):
         if generation.name in self._dropping_tombstones:
             restore_gc_deletes(self._client, self._dropping_tombstones[generation.name])
             del self._dropping_tombstones[generation.name]
-        if generation.id not in self._writers:
-            self._writers[generation.id] = IndexWriter(self._client, generation.name, self._settings)
         try:
+            if generation.id not in self._writers:
+                self._writers[generation.id] = IndexWriter(self._client, generation.name, self._settings)
             return self._writers[generation.id].write(batch)
         except IndexGone:
             self._indexes.delete_strays()
@@ -186,7 +175,7 @@ class ElasticsearchView(View):
             return 0
         if keys is None:
             return self._count({"match_all": {}})
-        ids = chain.from_iterable(map(possible_ids, keys))
+        ids = (document_id(text) for key in keys for text in possible_key_texts(key))
         return sum(self._count({"ids": {"values": some}}) for some in chunked(ids, _IDS_PER_COUNT))
 
     def as_built(self, generation: Generation) -> tuple[View, Mapping[str, Any]]:

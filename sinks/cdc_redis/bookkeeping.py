@@ -26,8 +26,8 @@ ITEMS_PER_CALL = 500  # Redis serves nobody else during a script
 # A generation is replayed over the one before it. Then it is filling, and at last live. A destroyed view is clearing.
 REPLAYING, FILLING, LIVE, CLEARING = b"replaying", b"filling", b"live", b"clearing"
 
-# A script's first argument is a generation. If Redis holds another, the script does nothing and answers `REPLACED`.
-ANY_GENERATION, REPLACED = "*", b"replaced"
+# A script's first argument is a generation. If Redis holds another, the script does nothing and answers "replaced".
+ANY_GENERATION, _REPLACED = "*", b"replaced"
 
 _DESTROYED = "destroyed"
 _LAYOUT_FIELDS = (b"layout", b"definition", b"former_layouts", b"claim", b"claimed_us")
@@ -169,14 +169,12 @@ class Bookkeeping:
             return self.client.register_script(script_source(script))(self.keys, arguments)
 
     def run_or_raise(self, script: str, arguments: Sequence[Argument]) -> Any:
-        if (answer := self.run(script, arguments)) == REPLACED:
-            raise generation_gone()
-        return answer
+        return unless_replaced(self.run(script, arguments))
 
     def run_pages(self, script: str, generation: str, *arguments: Argument) -> bytes | None:
         """For a script that takes a cursor, and returns the next. If it gives up, this returns why."""
         cursor = b"0"
-        while (cursor := self.run(script, [generation, cursor, *arguments])) not in (b"0", REPLACED):
+        while (cursor := self.run(script, [generation, cursor, *arguments])) not in (b"0", _REPLACED):
             if not cursor.isdigit():
                 return bytes(cursor)
         return None
@@ -250,8 +248,10 @@ def prefix_of(owner: str) -> str:
     return f"{BOOKKEEPING_PREFIX}{owner}:"
 
 
-def generation_gone() -> TransientError:
-    return TransientError("Redis no longer holds this generation: it was flushed, or rebuilt.")
+def unless_replaced(answer: Any) -> Any:
+    if answer == _REPLACED:
+        raise TransientError("Redis no longer holds this generation: it was flushed, or rebuilt.")
+    return answer
 
 
 @cache

@@ -67,18 +67,14 @@ def redis_errors(client: redis.Redis) -> Iterator[None]:
     try:
         yield
     except exceptions.RedisError as error:
-        raise failure_of(client, error) from None
-
-
-def failure_of(client: redis.Redis, error: exceptions.RedisError) -> CdcError:
-    pool, options = client.connection_pool, client.connection_pool.connection_kwargs
-    if isinstance(error, exceptions.ReadOnlyError):
-        # After a failover behind one address, only a new connection leads to the primary.
-        pool.disconnect(inuse_connections=False)
-    if isinstance(pool, _PrimaryPool):
-        return classify(error, "Redis at {}:{}".format(*pool.master_address or (pool.service_name, "?")))
-    address = options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
-    return classify(error, f"Redis at {address}")
+        pool, options = client.connection_pool, client.connection_pool.connection_kwargs
+        if isinstance(error, exceptions.ReadOnlyError):
+            # After a failover behind one address, only a new connection leads to the primary.
+            pool.disconnect(inuse_connections=False)
+        address = options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
+        if isinstance(pool, _PrimaryPool):
+            address = "{}:{}".format(*pool.master_address or (pool.service_name, "?"))
+        raise classify(error, f"Redis at {address}") from None
 
 
 def classify(error: exceptions.RedisError, server: str, is_sentinel: bool = False) -> CdcError:

@@ -3,12 +3,12 @@
 import decimal
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from datetime import date
 from decimal import Decimal
-from functools import cached_property, reduce
-from itertools import chain, product
+from functools import cached_property
+from itertools import chain
 from typing import Literal, TypeVar, cast
 
 import msgspec
@@ -166,15 +166,6 @@ def _number(read: Callable[[str], T], texts: Texts, column: str) -> T | None:
         raise _UnusableRow(f"Its {column} {reason}.") from None
 
 
-def possible_row_ids(key: bytes) -> set[str]:
-    """The ids that this key may have in `rows`, with its columns' types unknown. Only a JSON column's text differs."""
-    with suppress(*UNUSABLE):
-        count = len(decode_row(key))
-        spellings = zip(key_parts(key, ["text"] * count), key_parts(key, ["json"] * count), strict=True)
-        return set(map(joined_key, product(*map(set, spellings))))
-    return set()
-
-
 def _score_of(text: str) -> float | None:
     """A number as the nearest double, or a timestamp as seconds since 1970 in UTC. None for NaN."""
     if _NUMBER.fullmatch(text) or text in ("infinity", "-infinity"):
@@ -203,9 +194,13 @@ def _amount_of(text: str) -> str:
     return _printed(amount)
 
 
-def total(amounts: Iterable[str]) -> str:
-    """What scripts/totals.lua makes of the same amounts."""
-    return _printed(reduce(_EXACT.add, map(Decimal, amounts)))
+def totals(rows: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """The sum of each field's amounts, as scripts/totals.lua works it out."""
+    sums: dict[str, Decimal] = defaultdict(Decimal)
+    for amounts in rows:
+        for field, amount in amounts.items():
+            sums[field] = _EXACT.add(sums[field], Decimal(amount))
+    return {field: _printed(amount) for field, amount in sums.items()}
 
 
 def _printed(amount: Decimal) -> str:

@@ -14,7 +14,7 @@ from more_itertools import chunked
 from cdc import Change, Inspector, Item
 from cdc.rows import VERSION_LIMIT, decode_row
 from cdc_redis.bookkeeping import ITEMS_PER_CALL
-from cdc_redis.contributions import UNUSABLE, Contribution, total
+from cdc_redis.contributions import UNUSABLE, Contribution, totals
 from cdc_redis.keyspace import ItemAddress, Keyspace, readable
 
 log = structlog.get_logger()
@@ -125,14 +125,7 @@ class AggregateInspector(RedisInspector):
     _rows_ahead: dict[bytes | None, list[bytes]] | None = None
 
     def combine(self, contents: Iterable[bytes]) -> bytes:
-        totals: dict[str, str] = {}
-        for page in chunked(contents, ITEMS_PER_CALL):
-            amounts = defaultdict(list)
-            for fields in chain([totals], map(_decode_fields, page)):
-                for field, amount in fields.items():
-                    amounts[field].append(amount)
-            totals = {field: total(each) for field, each in amounts.items()}
-        return _encode(totals)
+        return _encode(totals(map(_decode_fields, contents)))
 
     def scan(self) -> Iterator[Sequence[Item]]:
         self._newest_rows = self._rows_ahead = None

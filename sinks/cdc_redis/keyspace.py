@@ -83,13 +83,9 @@ class Keyspace:
 
     def repair(self, generation: str, items: Iterable[ItemAddress], highest_version: int | None = None) -> int:
         """Returns how many strays it left, since the view neither wrote nor adopts them."""
-        first: list[Argument] = [
-            generation,
-            "" if highest_version is None else highest_version,
-            int(self.settings.adopt),
-        ]
-        pages = chunked(items, ITEMS_PER_CALL)
-        return sum(self.books.run_or_raise("repair", [*first, *self.arguments(page)]) for page in pages)
+        highest, adopts = "" if highest_version is None else highest_version, int(self.settings.adopt)
+        pages = map(self.arguments, chunked(items, ITEMS_PER_CALL))
+        return sum(self.books.run_or_raise("repair", [generation, highest, adopts, *page]) for page in pages)
 
     def _keys(self) -> Iterator[bytes]:
         found = keys_like(self.books.client, self.layout.template.glob)

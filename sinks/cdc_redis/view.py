@@ -9,18 +9,18 @@ from itertools import chain, islice
 from typing import Any
 
 import msgspec
-import redis
 from more_itertools import chunked
 
 from cdc import CdcError, FatalError, Finding, Schema, TransientError
 from cdc.errors import has_errors
 from cdc.retry import Interval
+from cdc.rows import possible_key_texts
 from cdc.sink import Batch, Change, Generation, Inspector, Origin, Rejection, View
 from cdc_redis import bookkeeping
 from cdc_redis.bookkeeping import ANY_GENERATION, FILLING, LIVE, REPLAYING, Bookkeeping, KeyLayout, ViewMeta
 from cdc_redis.checks import check_settings, claim_template, template_conflict
-from cdc_redis.client import failure_of, redis_errors
-from cdc_redis.contributions import UNUSABLE, Argument, possible_row_ids
+from cdc_redis.client import redis_errors
+from cdc_redis.contributions import UNUSABLE, Argument
 from cdc_redis.inspector import AggregateInspector, RedisInspector
 from cdc_redis.keyspace import ItemAddress, Keyspace
 from cdc_redis.settings import RedisViewSettings
@@ -49,12 +49,9 @@ class RedisView(View):
         """Idempotent: `scripts.apply` in scripts/apply.lua skips a change unless it is newer than the row's entry."""
         rejections: list[Rejection] = []
         sent: list[list[Change]] = []
-        try:
-            answers = self._send(self._calls(generation, batch, sent, rejections))
-        except redis.RedisError as error:
-            raise failure_of(self._books.client, error) from None
-        if bookkeeping.REPLACED in answers:
-            raise bookkeeping.generation_gone()
+        with redis_errors(self._books.client):
+            calls = self._calls(generation, batch, sent, rejections)
+            answers = list(map(bookkeeping.unless_replaced, self._send(calls)))
         if b"unlisted" in answers:
             self._list_former(generation.id)
             return self.apply(generation, batch)
@@ -150,7 +147,7 @@ class RedisView(View):
         elif self._books.meta().is_rekeyed:
             return None
         else:
-            rows = chain.from_iterable(map(possible_row_ids, keys))
+            rows = chain.from_iterable(map(possible_key_texts, keys))
         pages = chunked(rows, bookkeeping.ITEMS_PER_CALL)
         return sum(self._books.run("served", [ANY_GENERATION, *page]) for page in pages)
 

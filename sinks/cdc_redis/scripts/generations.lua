@@ -144,6 +144,7 @@ function scripts.retire(id)
   redis.call('HSET', meta, 'generation', id, 'state', 'clearing')
 end
 
+-- Removes the keys that a view had adopted, while it is being destroyed.
 function scripts.unlink_adopted(...)
   if state == 'clearing' then
     redis.call('UNLINK', ...)
