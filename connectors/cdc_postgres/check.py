@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 import psycopg
+from more_itertools import unique_everseen
 from msgspec.structs import replace
 
 from cdc import CdcError, FailingWrites, FatalError, Finding, PlannedSnapshot, SourcePlan, SourceStatus, Survey
@@ -13,18 +13,11 @@ from cdc_postgres.catalog.eligibility import HARM
 from cdc_postgres.catalog.hidden_columns import withheld_columns
 from cdc_postgres.catalog.inventory import TableInventory, is_as_configured, is_listed, take_inventory
 from cdc_postgres.catalog.publication import Publication
-from cdc_postgres.catalog.tables import DocumentPart, SourceTable
+from cdc_postgres.catalog.tables import DocumentPart, PgRelation, SourceTable
 from cdc_postgres.catalog.types import TypeCatalog
-from cdc_postgres.connection import (
-    PgConnection,
-    connect,
-    connect_for_replication,
-    postgres_errors,
-    require_logical_wal,
-    require_not_synchronous,
-)
+from cdc_postgres.connection import PgConnection, connect, connect_for_replication, postgres_errors
 from cdc_postgres.document_selects import DocumentSelects
-from cdc_postgres.identifiers import display, quote
+from cdc_postgres.identifiers import quote
 from cdc_postgres.reader.tables import TableState
 from cdc_postgres.replication.slot import has_reader, patroni_warning, read_slot, unlimited_wal
 from cdc_postgres.rows import RowEncoders
@@ -76,14 +69,7 @@ _SIZE = """
 """
 
 
-class JoinSide(NamedTuple):
-    """A table, and the columns by which it is joined."""
-
-    oid: int
-    schema: str
-    name: str
-    partitioned: bool
-    columns: tuple[str, ...]
+JoinSide = tuple[SourceTable | PgRelation, tuple[str, ...]]  # a table, and the columns by which it is joined
 
 
 def check(scope: Scope, needed: Collection[str], running: Collection[str], known: Iterable[SourceTable] = ()) -> Survey:
@@ -96,12 +82,12 @@ def check(scope: Scope, needed: Collection[str], running: Collection[str], known
             encoders = RowEncoders(TypeCatalog(connection), scope.mask_keys)
             # A known outbox would be excused a column that it has lost.
             inventory = take_inventory(scope, encoders.types, (each for each in known if not each.outbox))
-            failing = inventory.publication.failing_writes()
+            failing = inventory.publication.failing_writes
             # A reader ends this by itself where it may, so it must not keep one from starting.
             is_error = inventory.publication.made_by_us and not running
             findings[:0] = [_warning_if(not is_error, _failing_finding(each)) for each in failing]
             findings += _publication_findings(inventory.publication, scope)
-            findings += _table_findings(inventory, scope, failing, needed, running)
+            findings += _table_findings(inventory, scope, needed, running)
             findings += _outbox_findings(scope)
             findings += _withheld_findings(inventory, scope)
             for topic, table in inventory.tables.items():
@@ -116,8 +102,8 @@ def source_status(connection: PgConnection, scope: Scope) -> SourceStatus:
     """For `cdc status`. Its `problem` is what needs a person, whatever the reader does."""
     slot = read_slot(connection, scope.slot)
     inventory = take_inventory(scope, TypeCatalog(connection))
-    failing = inventory.publication.failing_writes()
-    notes = [str(finding) for finding in _table_findings(inventory, scope, failing, (), ())]
+    failing = inventory.publication.failing_writes
+    notes = [str(finding) for finding in _table_findings(inventory, scope, (), ())]
     if slot and slot.lost:
         notes.append("Postgres has invalidated the slot. The reader makes a new one and refreshes.")
     reading = has_reader(connection, scope.slot)
@@ -173,8 +159,8 @@ def _failing_finding(failing: FailingWrites) -> Finding:
 def _server_findings(connection: PgConnection, scope: Scope) -> list[Finding]:
     findings = []
     tests: list[Callable[[], None]] = [
-        lambda: require_logical_wal(connection),
-        lambda: require_not_synchronous(connection, scope),
+        connection.require_logical_wal,
+        lambda: connection.require_not_synchronous(scope),
         lambda: _require_slot(connection, scope),
         lambda: connect_for_replication(scope, connection).close(),
     ]
@@ -228,14 +214,10 @@ def _publication_findings(publication: Publication, scope: Scope) -> Iterator[Fi
 
 
 def _table_findings(
-    inventory: TableInventory,
-    scope: Scope,
-    failing: Iterable[FailingWrites],
-    needed: Collection[str],
-    running: Collection[str],
+    inventory: TableInventory, scope: Scope, needed: Collection[str], running: Collection[str]
 ) -> Iterator[Finding]:
     yield from inventory.misspellings  # errors even for tables that have run before
-    harmed = tuple(f"{each.table} " for each in failing)
+    harmed = tuple(f"{each.table} " for each in inventory.publication.failing_writes)
     for topic, refused in inventory.refused.items():
         if (finding := refused.finding) in inventory.misspellings:
             continue
@@ -307,20 +289,17 @@ def _document_findings(root: SourceTable, document: DocumentPart, encoders: RowE
         cause = error.__context__.diag if isinstance(error.__context__, psycopg.Error) else None
         reason = cause.message_primary if cause and cause.statement_position else error
         yield Finding(f"Postgres cannot read {root.title}: {reason}.", "Correct its `where`, `join` or `order_by`.", at)
-
-    sides = (JoinSide(each.oid, each.schema, each.name, each.leaves is not None, by) for each, by in root.join_sides)
-    yield from missing_indexes(encoders.types.connection, list(sides), at)
+    yield from missing_indexes(encoders.types.connection, list(root.join_sides), at)
 
 
 def missing_indexes(connection: PgConnection, sides: Sequence[JoinSide], at: KeyPath) -> Iterator[Finding]:
     """Inner columns find a parent's children, and outer ones find a changed child's parents."""
-    indexed = set(connection.execute(_LEADING_COLUMNS, [[side.oid for side in sides]]))
-    for oid, schema, name, partitioned, columns in dict.fromkeys(sides):
-        if not any((oid, column) in indexed for column in columns):
-            concurrently = "" if partitioned else "CONCURRENTLY "
-            sql = f"CREATE INDEX {concurrently}ON {quote(schema, name)} ({', '.join(map(quote, columns))});"
-            label = display(schema, name)
-            problem = f"{label} is joined by {', '.join(columns)} with no index, so each batch reads all of it."
+    indexed = set(connection.execute(_LEADING_COLUMNS, [[table.oid for table, _ in sides]]))
+    for table, columns in unique_everseen(sides, key=lambda side: (side[0].oid, side[1])):
+        if not any((table.oid, column) in indexed for column in columns):
+            concurrently, name = "" if table.partitioned else "CONCURRENTLY ", quote(table.schema, table.name)
+            sql = f"CREATE INDEX {concurrently}ON {name} ({', '.join(map(quote, columns))});"
+            problem = f"{table.label} is joined by {', '.join(columns)} with no index, so each batch reads all of it."
             yield Finding(problem, "Add one:", at, "warning", sql)
 
 

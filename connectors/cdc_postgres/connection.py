@@ -92,6 +92,24 @@ class PgConnection(psycopg.Connection[tuple[Any, ...]]):
     def transfer_encoding(self) -> str:
         return "SQL_ASCII" if self.info.parameter_status("server_encoding") == "SQL_ASCII" else "UTF8"
 
+    def require_logical_wal(self) -> None:
+        if (level := self.setting("wal_level")) != "logical":
+            raise FatalError(
+                f"Postgres runs with wal_level={level}, so its WAL does not hold the rows.",
+                "ALTER SYSTEM SET wal_level = logical; -- then restart Postgres. "
+                "On Amazon RDS: rds.logical_replication=1",
+            )
+
+    def require_not_synchronous(self, scope: Scope) -> None:
+        """The reader confirms only what SELECT sees, and SELECT would then see only what the reader confirms."""
+        names = self.setting("synchronous_standby_names")
+        if {"*", scope.application_name} & set(re.split(r'[\s,()"]+', names.lower())):
+            raise FatalError(
+                f"With synchronous_standby_names = '{names}' the reader could count as a synchronous standby, "
+                "and every commit would hang.",
+                "List your real standbys there by name.",
+            )
+
     def wait(self, gen: PQGen[T], *arguments: Any, **options: Any) -> T:
         return super().wait(self._until_silent(gen), *arguments, **options)
 
@@ -183,25 +201,6 @@ def reason(error: psycopg.Error) -> str:
     if (error.sqlstate or "").startswith(_ABOUT_VALUES):
         return f"{type(error).__name__} (SQLSTATE {error.sqlstate}), whose whole message is in Postgres's log"
     return _QUOTED_INPUT.sub("", error.diag.message_primary or str(error).strip().partition("\n")[0])
-
-
-def require_logical_wal(connection: PgConnection) -> None:
-    if (level := connection.setting("wal_level")) != "logical":
-        raise FatalError(
-            f"Postgres runs with wal_level={level}, so its WAL does not hold the rows.",
-            "ALTER SYSTEM SET wal_level = logical; -- then restart Postgres. On Amazon RDS: rds.logical_replication=1",
-        )
-
-
-def require_not_synchronous(connection: PgConnection, scope: Scope) -> None:
-    """The reader confirms only what SELECT sees, and SELECT would then see only what the reader confirms."""
-    names = connection.setting("synchronous_standby_names")
-    if {"*", scope.application_name} & set(re.split(r'[\s,()"]+', names.lower())):
-        raise FatalError(
-            f"With synchronous_standby_names = '{names}' the reader could count as a synchronous standby, "
-            "and every commit would hang.",
-            "List your real standbys there by name.",
-        )
 
 
 def _require_direct_and_recent(connection: PgConnection) -> None:

@@ -2,51 +2,24 @@
 
 import os
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
-from contextlib import ExitStack
 from itertools import zip_longest
 
 from more_itertools import chunked
 from psycopg.conninfo import conninfo_to_dict
 
-from cdc import (
-    Aggregation,
-    Connector,
-    ConnectorSettings,
-    FatalError,
-    Outbox,
-    Rows,
-    Session,
-    SourceIdentity,
-    SourcePlan,
-    SourceStatus,
-    Survey,
-)
+import cdc
 from cdc.suggestion import Suggestion
 from cdc_postgres import compiled, identifiers
 from cdc_postgres.catalog.hidden_columns import withheld_columns
 from cdc_postgres.catalog.inventory import is_listed
 from cdc_postgres.catalog.publication import Publication
 from cdc_postgres.check import check, plan, source_status
-from cdc_postgres.connection import (
-    connect,
-    connect_for_replication,
-    connected,
-    postgres_errors,
-    require_logical_wal,
-    require_not_synchronous,
-)
+from cdc_postgres.connection import connected
 from cdc_postgres.reader.catalog_watch import RestoreGuard
 from cdc_postgres.reader.outbox import PostgresOutbox
-from cdc_postgres.reader.session import PostgresSession
+from cdc_postgres.reader.session import open_session
 from cdc_postgres.reader.tables import TableState
-from cdc_postgres.replication.slot import (
-    ReplicationConnection,
-    WalPosition,
-    can_resume,
-    has_reader,
-    identify_database,
-    read_slot,
-)
+from cdc_postgres.replication.slot import WalPosition, can_resume, has_reader, identify_database, read_slot
 from cdc_postgres.replication.watermarks import BarrierMessage, ControlMessages, RefreshRequest
 from cdc_postgres.scope import Scope, hidden_columns, revealed_columns
 from cdc_postgres.settings import PostgresSettings
@@ -65,7 +38,7 @@ _LIBPQ_VARIABLES = {
 }
 
 
-class PostgresConnector(Connector):
+class PostgresConnector(cdc.Connector):
     """Captures the tables, documents and outbox of one database, through one replication slot."""
 
     Settings = PostgresSettings
@@ -75,22 +48,8 @@ class PostgresConnector(Connector):
         self.scope = Scope(pipeline, name, settings)
         self._restores = RestoreGuard()
 
-    @postgres_errors()
-    def open(self) -> Session | None:
-        with ExitStack() as owned:
-            connection = connect(self.scope)
-            owned.callback(connection.close)
-            if has_reader(connection, self.scope.slot):
-                return None  # without taking up a WAL sender
-            require_logical_wal(connection)
-            require_not_synchronous(connection, self.scope)
-            second = connect_for_replication(self.scope, connection)
-            owned.callback(second.close)
-            replication = ReplicationConnection(second)
-            owned.callback(replication.close)
-            if not replication.try_lock(self.scope.slot):
-                return None
-            return PostgresSession(self.scope, self.needed, connection, replication, self._restores, owned.pop_all())
+    def open(self) -> cdc.Session | None:
+        return open_session(self.scope, self.needed, self._restores)
 
     def topic_of(self, source: str) -> str | None:
         if source in self.scope.documents:
@@ -99,24 +58,24 @@ class PostgresConnector(Connector):
         rules = self.scope.rules(*pattern.exact) if pattern and pattern.exact else None
         return rules.topic if rules else None
 
-    def check(self, needed: Collection[str], running: Collection[str]) -> Survey:
+    def check(self, needed: Collection[str], running: Collection[str]) -> cdc.Survey:
         return check(self.scope, needed, running)
 
-    def check_saved(self, needed: Collection[str], running: Collection[str], saved: Mapping[str, bytes]) -> Survey:
+    def check_saved(self, needed: Collection[str], running: Collection[str], saved: Mapping[str, bytes]) -> cdc.Survey:
         return check(self.scope, needed, running, [TableState.decode(*each).table for each in saved.items()])
 
     @classmethod
-    def suggest(cls, pipeline: str | None, name: str, settings: ConnectorSettings) -> Suggestion:
+    def suggest(cls, pipeline: str | None, name: str, settings: cdc.ConnectorSettings) -> Suggestion:
         assert isinstance(settings, PostgresSettings)
         return suggest(pipeline, name, settings)
 
     def addresses(self) -> list[str]:
         return addresses(self.scope.settings.url.get_secret_value())
 
-    def identify(self) -> SourceIdentity:
+    def identify(self) -> cdc.SourceIdentity:
         with connected(self.scope) as connection:
             database, started_us = identify_database(connection)
-            return SourceIdentity(str(database), str(started_us), has_reader(connection, self.scope.slot))
+            return cdc.SourceIdentity(str(database), str(started_us), has_reader(connection, self.scope.slot))
 
     def database_of(self, position: bytes) -> str:
         return str(WalPosition.decode(position).database)
@@ -125,7 +84,7 @@ class PostgresConnector(Connector):
         with connected(self.scope) as connection:
             return can_resume(connection, self.scope, WalPosition.decode(position), elsewhere_ms)
 
-    def plan(self, saved: Mapping[str, bytes], lost: Collection[str]) -> SourcePlan:
+    def plan(self, saved: Mapping[str, bytes], lost: Collection[str]) -> cdc.SourcePlan:
         with connected(self.scope) as connection:
             return plan(connection, self.scope, saved, lost)
 
@@ -159,18 +118,18 @@ class PostgresConnector(Connector):
             for some in chunked(keys, KEYS_A_REQUEST):
                 messages.send(RefreshRequest(topic, [key.decode() for key in some]))
 
-    def outbox(self) -> Outbox | None:
+    def outbox(self) -> cdc.Outbox | None:
         return PostgresOutbox(self.scope, settings) if (settings := self.scope.settings.outbox) else None
 
-    def rows(self, topic: str, state: bytes) -> Rows:
+    def rows(self, topic: str, state: bytes) -> cdc.Rows:
         return TableRows(self.scope, TableState.decode(topic, state).table)
 
     def aggregate(
-        self, topic: str, state: bytes, aggregation: Aggregation, pulse: Callable[[], None]
+        self, topic: str, state: bytes, aggregation: cdc.Aggregation, pulse: Callable[[], None]
     ) -> Generator[Sequence[bytes], None, None]:
         return groups(self.scope, TableState.decode(topic, state).table, aggregation, pulse)
 
-    def status(self) -> SourceStatus:
+    def status(self) -> cdc.SourceStatus:
         with connected(self.scope) as connection:
             return source_status(connection, self.scope)
 
@@ -181,7 +140,8 @@ class PostgresConnector(Connector):
             slot = read_slot(connection, scope.slot)
             drop = f"DROP PUBLICATION {publication.sql_name}"
             if has_reader(connection, scope.slot) or (slot and slot.active_pid):
-                raise FatalError(f"The slot {scope.slot} is in use.", "Stop every `cdc run` of this pipeline first.")
+                remedy = "Stop every `cdc run` of this pipeline first."
+                raise cdc.FatalError(f"The slot {scope.slot} is in use.", remedy)
             if slot:
                 connection.execute("SELECT pg_drop_replication_slot(%s)", [scope.slot])
                 done.append(f"Dropped the slot {scope.slot}.")

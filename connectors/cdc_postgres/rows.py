@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -124,8 +124,9 @@ class RowEncoder:
 
     def from_line(self, line: memoryview) -> tuple[bytes, bytes | Values, memoryview]:
         """The key and the row of a line of COPY, and that line."""
-        if self._line_decoder and (decoded := self._line_decoder.decode_line(line)):
-            return cast("tuple[bytes, bytes, memoryview]", decoded)
+        decoded: tuple[bytes, bytes, memoryview] | None = self._line_decoder and self._line_decoder.decode_line(line)
+        if decoded:
+            return decoded
         values = split_line(line)
         return self.key(values), values, line
 
@@ -223,7 +224,8 @@ def size_of(values: Values | None) -> int:
 def split_line(line: bytes | bytearray | memoryview) -> list[bytes | None]:
     """The values of a line in COPY's text format, which ends with its line feed."""
     if compiled.IN_USE:
-        return cast("list[bytes | None]", compiled.decoder.split_copy_line(line, _unescape_copy))
+        values: list[bytes | None] = compiled.decoder.split_copy_line(line, _unescape_copy)
+        return values
     fields = bytes(line[:-1]).split(b"\t")
     return [None if field == b"\\N" else _unescape_copy(field) if b"\\" in field else field for field in fields]
 

@@ -14,7 +14,6 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,7 +21,7 @@ from msgspec.structs import replace
 from cdc.topic_names import InternalTopics, topic_name
 from cdc_postgres import identifiers
 from cdc_postgres.identifiers import PART, TablePattern, display
-from cdc_postgres.settings import MaskSettings, PartSettings, PostgresSettings
+from cdc_postgres.settings import MaskSettings, PostgresSettings
 
 MAX_NAME_BYTES = 63
 
@@ -55,6 +54,9 @@ class TableRules(Struct, frozen=True, omit_defaults=True):
     def hidden(self) -> set[str]:
         """The columns that they exclude or mask."""
         return {*self.exclude, *self.mask}
+
+    def shows(self, column: str) -> bool:
+        return column not in self.hidden and (not self.columns or column in self.columns)
 
 
 class Scope:
@@ -111,28 +113,12 @@ class Scope:
 
 
 def _mask(settings: MaskSettings) -> ColumnMask:
-    return ColumnMask(
-        settings.constant, _fingerprint(settings.hash.get_secret_value().encode()) if settings.hash else None
-    )
+    key = _fingerprint(settings.hash.get_secret_value().encode()) if settings.hash else None
+    return ColumnMask(settings.constant, key)
 
 
 def _fingerprint(key: bytes) -> str:
     return hmac.digest(key, b"\0", "sha256")[:8].hex()  # no value's text holds a NUL
-
-
-@dataclass(frozen=True)
-class _CapturedColumns:
-    """One way in which the settings take columns of a table to Kafka."""
-
-    listed: frozenset[str] | None  # None for all
-    hidden: Collection[str]
-    document: str | None = None
-
-    def shows(self, column: str) -> bool:
-        return column not in self.hidden and (self.listed is None or column in self.listed)
-
-    def shows_more_than(self, columns: Collection[str]) -> bool:
-        return self.listed is None or any(self.shows(name) for name in self.listed if name not in columns)
 
 
 def hidden_columns(scope: Scope) -> frozenset[str]:
@@ -147,7 +133,7 @@ def hidden_columns(scope: Scope) -> frozenset[str]:
             found.add(f"{entry.pattern}.* except {_as_list(entry.columns)}{outside}")
     for name, document in scope.settings.documents.items():
         lists = defaultdict(list)
-        for part in _parts(document):
+        for part in document.parts():
             lists[display(*part.table)].append(part.columns)
         for table, columns in lists.items():
             if all(columns):
@@ -167,37 +153,29 @@ def _is_revealed(scope: Scope, text: str) -> bool:
     captures = _captures(scope, tables)
     if match[3] is None:
         column = identifiers.parse(match[2])
-        return not (column and column.exact) or any(each.shows(column.exact[1]) for each in captures)
+        return not (column and column.exact) or any(rules.shows(column.exact[1]) for rules, _ in captures)
     try:
         listed, end = json.JSONDecoder().raw_decode(match[3])
     except ValueError:
         return True
     _, in_document, document = match[3][end:].partition(_IN_DOCUMENT)
-    return any(each.shows_more_than(listed) for each in captures if not in_document or each.document == document)
+    meant = (rules for rules, within in captures if not in_document or within == document)
+    return any(not rules.columns or any(map(rules.shows, set(rules.columns).difference(listed))) for rules in meant)
 
 
-def _captures(scope: Scope, tables: TablePattern) -> Iterator[_CapturedColumns]:
-    """Each way in which the settings capture any table that the pattern matches."""
+def _captures(scope: Scope, tables: TablePattern) -> Iterator[tuple[TableRules, str | None]]:
+    """The rules by which the settings capture any table that the pattern matches, each with its document if any."""
     entries = scope.settings.tables
     for entry in (each for each in entries if each.pattern.overlaps(tables)):
         if name := entry.pattern.exact or tables.exact:
-            rules = scope.member_rules(*name, topic="")
-            yield _CapturedColumns(frozenset(rules.columns) or None, rules.hidden)
+            yield scope.member_rules(*name, topic=""), None
         else:
             wider = (each for each in entries if each.pattern.covers(entry.pattern) or each.pattern.covers(tables))
-            yield _CapturedColumns(
-                frozenset(entry.columns) or None, {column for each in wider for column in each.hidden}
-            )
+            yield TableRules("", tuple(column for each in wider for column in each.hidden), entry.columns), None
     for document, settings in scope.settings.documents.items():
-        for part in (each for each in _parts(settings) if tables.matches(*each.table)):
+        for part in (each for each in settings.parts() if tables.matches(*each.table)):
             rules = scope.member_rules(*part.table, topic="")
-            yield _CapturedColumns(frozenset(part.columns or rules.columns) or None, rules.hidden, document)
-
-
-def _parts(part: PartSettings) -> Iterator[PartSettings]:
-    yield part
-    for embed in part.embed.values():
-        yield from _parts(embed)
+            yield replace(rules, columns=part.columns or rules.columns), document
 
 
 def _as_list(names: Collection[str]) -> str:

@@ -7,16 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    PlainValidator,
-    SecretStr,
-    WithJsonSchema,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, SecretStr, WithJsonSchema, model_validator
 
 from cdc import ConnectorSettings, Settings
 from cdc.settings import TEXT, AlsoWritten, AwsIam, AwsIamSettings, ColumnNames, Name, invalid, is_host
@@ -50,6 +41,29 @@ def _join(value: object) -> object:
     return value
 
 
+def _mask_key(key: SecretStr) -> SecretStr:
+    if len(key) < SHORTEST_MASK_KEY:
+        raise invalid(f"expected a secret key of {SHORTEST_MASK_KEY} characters or more: openssl rand -hex 32")
+    return key
+
+
+def _slot(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9_]{1,63}", name):
+        raise invalid("a slot's name is up to 63 lower-case letters, digits or '_'.")
+    return name
+
+
+def _publication(name: str) -> str:
+    if len(name.encode()) > 63 or "\0" in name:
+        raise invalid("a publication's name is up to 63 bytes, with no NUL.")
+    return name
+
+
+def _short_for(key: str) -> BeforeValidator:
+    """Takes a lone value for a mapping that has only this key."""
+    return BeforeValidator(lambda value: value if isinstance(value, dict) else {key: value})
+
+
 TableName = Annotated[tuple[str, str], PlainValidator(_table), WithJsonSchema(TEXT)]
 TopicName = Annotated[str, AfterValidator(_topic)]
 # The outer table's columns with the inner one's, or the column or name of a foreign key.
@@ -59,7 +73,7 @@ Join = Annotated[Mapping[str, str] | str, BeforeValidator(_join)]
 class MaskSettings(Settings):
     """How a column's values are replaced before they reach Kafka."""
 
-    hash: SecretStr | None = Field(
+    hash: Annotated[SecretStr, AfterValidator(_mask_key)] | None = Field(
         None, description="A secret of 16 characters or more, with which each value is hashed."
     )
     constant: str | None = Field(None, description="The text that replaces each value. Give either this or `hash`.")
@@ -70,13 +84,6 @@ class MaskSettings(Settings):
         if not isinstance(data, dict) or len(data) != 1 or None in data.values():
             raise invalid('expected either {hash: "${MASK_KEY}"} or {constant: "***"}.')
         return data
-
-    @field_validator("hash")
-    @classmethod
-    def _hard_to_guess(cls, key: SecretStr) -> SecretStr:
-        if len(key) < SHORTEST_MASK_KEY:
-            raise invalid(f"expected a secret key of {SHORTEST_MASK_KEY} characters or more: openssl rand -hex 32")
-        return key
 
 
 class TableSettings(Settings):
@@ -155,18 +162,15 @@ class PartSettings(Settings):
         {}, description="Embeds by field name, nested to any depth, with up to 200 tables in all."
     )
 
-    def table_names(self) -> Iterator[tuple[str, str]]:
-        yield self.table
+    def parts(self) -> Iterator["PartSettings"]:
+        """Itself, and its embeds at any depth."""
+        yield self
         for embed in self.embed.values():
-            yield from [embed.through.table] if embed.through else []
-            yield from embed.table_names()
+            yield from embed.parts()
 
-
-_Through = Annotated[
-    ThroughSettings,
-    BeforeValidator(lambda value: value if isinstance(value, dict) else {"table": value}),
-    AlsoWritten(TEXT),
-]
+    def table_names(self) -> list[tuple[str, str]]:
+        links = (embed.through for part in self.parts() for embed in part.embed.values())
+        return [part.table for part in self.parts()] + [link.table for link in links if link]
 
 
 class EmbedSettings(PartSettings):
@@ -177,7 +181,7 @@ class EmbedSettings(PartSettings):
         description="`{outer column: embedded column, ...}`, which needs no foreign key. Or a foreign key's column or"
         " name. If left out, the one foreign key.",
     )
-    through: _Through | None = Field(
+    through: Annotated[ThroughSettings, _short_for("table"), AlsoWritten(TEXT)] | None = Field(
         None,
         description="A link table. The embed's own `join` then leads out of it, and `where` and `order_by` may name "
         "its columns. If left out, the one table that refers to both.",
@@ -209,7 +213,7 @@ class DocumentSettings(PartSettings):
 
     @model_validator(mode="after")
     def _within_limit(self) -> Self:
-        if sum(1 for _ in self.table_names()) > MAX_TABLES:
+        if len(self.table_names()) > MAX_TABLES:
             raise invalid(f"a document can join at most {MAX_TABLES} tables.", "embed")
         return self
 
@@ -242,17 +246,10 @@ class OutboxSettings(Settings):
         return {role: column for role, column in named.items() if column is not None}
 
 
-_TableEntry = Annotated[
-    TableSettings,
-    BeforeValidator(lambda value: value if isinstance(value, dict) else {"name": value}),
-    AlsoWritten(TEXT),
-]
-
-
 class PostgresSettings(ConnectorSettings):
     """A Postgres database, and what to capture from it."""
 
-    url: SecretStr = Field(
+    url: Annotated[SecretStr, AfterValidator(lambda url: SecretStr(_libpq_url(url.get_secret_value())))] = Field(
         description="A libpq URL or `key=value` string, or [an application's URL](../guides/postgres.md#the-url). It "
         "may list several hosts, of which the primary is used. It must lead to Postgres itself, not to a pooler."
     )
@@ -266,7 +263,7 @@ class PostgresSettings(ConnectorSettings):
         description="Logs in to [Amazon RDS or Aurora](../guides/postgres.md#amazon-rds-and-aurora) with IAM tokens.",
     )
     tls: TlsSettings | None = Field(None, description="Turns [TLS](../operations/security.md#tls) on, even as `{}`.")
-    tables: list[_TableEntry] = Field(
+    tables: list[Annotated[TableSettings, _short_for("name"), AlsoWritten(TEXT)]] = Field(
         [],
         min_length=1,
         description="The tables to capture: names, wildcards or entries. A connector needs this, `documents` or "
@@ -278,14 +275,13 @@ class PostgresSettings(ConnectorSettings):
     outbox: OutboxSettings | None = Field(
         None, description="[A table whose inserts become messages](../guides/outbox.md)."
     )
-    slot: str | None = Field(
+    slot: Annotated[str, AfterValidator(_slot)] | None = Field(
         None,
         description="Up to 63 lower-case letters, digits or `_`. Created if it is missing. If left out, "
         "`cdc_<pipeline>_<connector>`.",
     )
-    publication: str | None = Field(
+    publication: Annotated[str, Field(min_length=1), AfterValidator(_publication)] | None = Field(
         None,
-        min_length=1,
         description="Up to 63 bytes. One that is named here is a DBA's: Headrace never creates, alters or drops it. "
         "If left out, `cdc_<pipeline>_<connector>`.",
     )
@@ -303,25 +299,6 @@ class PostgresSettings(ConnectorSettings):
         named = _REGION_IN_HOST.search(str(conninfo_to_dict(self.url.get_secret_value()).get("host")))
         return named[1] if named and self.aws_iam else None
 
-    @field_validator("url")
-    @classmethod
-    def _url_for_libpq(cls, url: SecretStr) -> SecretStr:
-        return SecretStr(_libpq_url(url.get_secret_value()))
-
-    @field_validator("slot")
-    @classmethod
-    def _slot_name(cls, slot: str) -> str:
-        if not re.fullmatch(r"[a-z0-9_]{1,63}", slot):
-            raise invalid("a slot's name is up to 63 lower-case letters, digits or '_'.")
-        return slot
-
-    @field_validator("publication")
-    @classmethod
-    def _publication_name(cls, publication: str) -> str:
-        if len(publication.encode()) > 63 or "\0" in publication:
-            raise invalid("a publication's name is up to 63 bytes, with no NUL.")
-        return publication
-
     @model_validator(mode="after")
     def _fits_the_url(self) -> Self:
         parts = conninfo_to_dict(self.url.get_secret_value())
@@ -329,13 +306,8 @@ class PostgresSettings(ConnectorSettings):
             raise invalid("`url` has a password too. Keep one.", "password")
         if self.tls and parts.get("sslmode") in ("disable", "allow"):
             raise invalid(f"`url` has sslmode={parts['sslmode']}. Remove one of the two.", "tls")
-        return self
-
-    @model_validator(mode="after")
-    def _url_fits_iam(self) -> Self:
         if not self.aws_iam:
             return self
-        parts = conninfo_to_dict(self.url.get_secret_value())
         if self.password or parts.get("password"):
             raise invalid("this takes the place of a password. Keep one.", "aws_iam")
         if not (parts.get("user") and parts.get("host")) or "," in f"{parts['host']}{parts.get('port')}":

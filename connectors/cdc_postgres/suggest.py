@@ -7,7 +7,7 @@ is commented out unless it works as things stand.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 from psycopg import errors
@@ -20,7 +20,7 @@ from cdc_postgres.catalog.documents import ForeignKeys, JoinPath, JoinStep, two_
 from cdc_postgres.catalog.eligibility import CatalogScan
 from cdc_postgres.catalog.tables import PgRelation
 from cdc_postgres.catalog.types import TypeCatalog
-from cdc_postgres.check import JoinSide, check, missing_indexes
+from cdc_postgres.check import check, missing_indexes
 from cdc_postgres.connection import PgConnection, connected
 from cdc_postgres.identifiers import display, quote
 from cdc_postgres.scope import Scope
@@ -111,11 +111,14 @@ class _Suggester:
         self, candidates: Sequence[CandidateTable], names: Mapping[int, str]
     ) -> tuple[list[YamlEntry], list[SuggestedView]]:
         documents, entries, views = _DocumentSuggester(self._connection, candidates), [], []
-        for document in documents.suggest(self._scope_with):
-            name = self._names.take(f"{names[document.root.relation.oid][:45]}_document")
+        for root, embeds in documents.suggest(self._scope_with):
+            name = self._names.take(f"{names[root.relation.oid][:45]}_document")
             topic = self._topics.option(topic_name(self._pipeline, self._connector, name))
-            entries.append(document.entry(name, topic))
-            views.append(SuggestedView(name, name, document.off))
+            if off := all(embed.off for embed in embeds):  # then one # on each line turns all of it on
+                embeds = [replace(embed, off=False) for embed in embeds]
+            settings = as_entries({"table": root.spelling, "columns": root.columns, **topic})
+            entries.append(YamlEntry(name, entries=[*settings, YamlEntry("embed", entries=embeds)], off=off))
+            views.append(SuggestedView(name, name, off))
         notes = [
             "Rows with their related rows nested in them. A change to an embedded row has every document that holds",
             "it read again, so keep only the embeds that you will search by.",
@@ -173,24 +176,6 @@ def _listed(title: str, lines: Sequence[str]) -> list[str]:
     return [title, *(f"  {line}" for line in (*lines[:SHOWN], *more))] if lines else []
 
 
-@dataclass(frozen=True)
-class _SuggestedDocument:
-    """A root table with its embeds, any of which may be commented out."""
-
-    root: CandidateTable
-    embeds: list[YamlEntry]
-
-    @property
-    def off(self) -> bool:
-        return all(embed.off for embed in self.embeds)
-
-    def entry(self, name: str, options: Mapping[str, object]) -> YamlEntry:
-        """Where all of it is off, one # on each line turns all of it on."""
-        embeds = [replace(embed, off=False) for embed in self.embeds] if self.off else self.embeds
-        settings = as_entries({"table": self.root.spelling, "columns": self.root.columns, **options})
-        return YamlEntry(name, entries=[*settings, YamlEntry("embed", entries=embeds)], off=self.off)
-
-
 class _DocumentSuggester:
     """Chooses the tables that get a document, and the embeds of each."""
 
@@ -206,14 +191,15 @@ class _DocumentSuggester:
         self._roots = {oid: paths for oid, paths in related.items() if oid in chosen}
         self.passed_over = len(related) - len(chosen)
 
-    def suggest(self, scope_with: _ScopeWith) -> list[_SuggestedDocument]:
+    def suggest(self, scope_with: _ScopeWith) -> list[tuple[CandidateTable, list[YamlEntry]]]:
+        """Each root table with its embeds, any of which may be commented out."""
         outer = [path for paths in self._roots.values() for path in paths[:MAX_EMBEDS]]
         if not outer:
             return []
         tried = list(dict.fromkeys([*outer, *(inner for path in outer for inner in self._onward(path))]))
         findings = _try_out(scope_with, self._captured, tried, self._known)
         return [
-            self._document(oid, paths, findings)
+            (self._known[oid], self._embeds(oid, paths, findings))
             for oid, paths in self._roots.items()
             if not all(map(self._is_long, paths[:MAX_EMBEDS]))  # or it is a list to choose from, such as countries
         ]
@@ -221,11 +207,11 @@ class _DocumentSuggester:
     def _onward(self, path: JoinPath) -> list[JoinPath]:
         return self._paths.onward(path)[:MAX_INNER_EMBEDS]
 
-    def _document(self, oid: int, paths: Sequence[JoinPath], findings: _Findings) -> _SuggestedDocument:
+    def _embeds(self, oid: int, paths: Sequence[JoinPath], findings: _Findings) -> list[YamlEntry]:
         embeds = [self._embed(name, path, findings) for name, path in self._paths.named(oid, paths)[:MAX_EMBEDS]]
         if more := paths[MAX_EMBEDS:]:
             embeds.append(YamlEntry(notes=[f"{len(more)} more could be embedded."], off=True))
-        return _SuggestedDocument(self._known[oid], embeds)
+        return embeds
 
     def _embed(self, name: str, path: JoinPath, findings: _Findings) -> YamlEntry:
         found = findings.get(path, [])
@@ -245,9 +231,7 @@ class _DocumentSuggester:
 
     def _missing_indexes(self, path: JoinPath) -> list[Finding]:
         sides = [side for step in path for side in ((step.start, step.outer), (step.end, step.inner))]
-        relations = [(self._known[oid].relation, columns) for oid, columns in sides]
-        joins = [JoinSide(each.oid, each.schema, each.name, each.partitioned, columns) for each, columns in relations]
-        return list(missing_indexes(self._connection, joins, ()))
+        return list(missing_indexes(self._connection, [(self._known[oid].relation, by) for oid, by in sides], ()))
 
     def _count_rows(self, path: JoinPath) -> int | None:
         return _most_rows_sharing(self._connection, self._known[path[0].end].relation, path[0].inner)

@@ -94,9 +94,10 @@ def groups(
     since, until = (each.isoformat() if each else None for each in (aggregation.since, aggregation.until))
     try:
         with connected(scope) as connection, connect(scope) as watcher, TemporaryFile() as file:
-            reader = _GroupReader(connection, watcher, table, aggregation, heartbeat)
+            reader = _GroupReader(connection, table, aggregation)
             while True:
-                decoders, since = _retry_while_locked(table.label, partial(reader.part, since, until, file))
+                part = partial(reader.part, since, until, file)
+                decoders, since = _retry_while_locked(table.label, partial(reader.giving_way, part, watcher, heartbeat))
                 file.seek(0)
                 for line in file:  # only now, so that the snapshot does not last while the caller works
                     pairs = zip(decoders, split_line(memoryview(line)), strict=True)
@@ -110,20 +111,11 @@ def groups(
 
 
 class _GroupReader:
-    """Runs an aggregation's query, while a second connection watches for a migration that waits behind it."""
+    """Runs an aggregation's query, in parts where an index allows."""
 
-    def __init__(
-        self,
-        connection: PgConnection,
-        watcher: PgConnection,
-        table: SourceTable,
-        aggregation: Aggregation,
-        heartbeat: Callable[[], None],
-    ) -> None:
+    def __init__(self, connection: PgConnection, table: SourceTable, aggregation: Aggregation) -> None:
         self._connection = connection
-        self._watcher = watcher
         self._table = table
-        self._heartbeat = heartbeat
         self._types = TypeCatalog(connection)
         connection.execute("SET default_transaction_read_only = on")
         connection.execute(f"SET statement_timeout = '{STATEMENT_SECONDS}s'".encode())
@@ -135,27 +127,25 @@ class _GroupReader:
         self._in_parts = can_split and connection.one_row(_IS_INDEXED, table.oid, time.number)[0]
         self._advice = f" (an index on {time.name} lets it work in parts)" if can_split and not self._in_parts else ""
 
-    def part(self, since: str | None, until: str | None, file: IO[bytes]) -> tuple[list[Decoder], str | None]:
-        """Writes the first groups as lines of COPY. Returns their decoders, and where the rest start, if any do.
-
-        It gives way as soon as a migration waits for the table, since the application's queries queue behind that.
-        """
-        self._heartbeat()
+    def giving_way(self, work: Callable[[], T], watcher: PgConnection, heartbeat: Callable[[], None]) -> T:
+        """Cancels `work` once a migration waits for the table, since the application's queries queue behind that."""
+        heartbeat()
         with ThreadPoolExecutor(1) as thread:
-            copying = thread.submit(self._copy, since, until, file)
+            working = thread.submit(work)
             try:
-                while wait([copying], WATCH_SECONDS).not_done:
-                    self._heartbeat()
-                    if is_locked(self._watcher, self._table):
+                while wait([working], WATCH_SECONDS).not_done:
+                    heartbeat()
+                    if is_locked(watcher, self._table):
                         raise TableLocked("a migration waits for it")
             finally:
-                while not copying.done():  # a cancellation between two statements is lost
+                while not working.done():  # a cancellation between two statements is lost
                     self._connection.cancel_safe()
-                    wait([copying], WATCH_SECONDS)
+                    wait([working], WATCH_SECONDS)
                 self._connection.rollback()  # and one may have hit the rollback
-        return copying.result()
+        return working.result()
 
-    def _copy(self, since: str | None, until: str | None, file: IO[bytes]) -> tuple[list[Decoder], str | None]:
+    def part(self, since: str | None, until: str | None, file: IO[bytes]) -> tuple[list[Decoder], str | None]:
+        """Writes the first groups as lines of COPY. Returns their decoders, and where the rest start, if any do."""
         connection, rest = self._connection, None
         file.seek(0)
         file.truncate()

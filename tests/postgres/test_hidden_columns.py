@@ -7,7 +7,7 @@ from cdc.api import load
 from cdc.errors import FatalError
 from cdc.health.status import status
 from cdc.operations.check import check
-from cdc_postgres.catalog import eligibility, hidden_columns
+from cdc_postgres.catalog import hidden_columns
 from tests.postgres.streaming import changes, reads, streaming
 from tests.support.topics import compacted
 
@@ -147,7 +147,7 @@ def test_generated_column_is_hidden_with_its_source(rig):
 def test_checkpoint_from_before_these_rules_goes_on_unless_a_generated_column_leaks(rig, monkeypatch):
     ddl = ITEMS.replace("items", "plain") + ITEMS + "ALTER TABLE items ADD g text GENERATED ALWAYS AS (ssn) STORED"
     with monkeypatch.context() as earlier:  # as release 0.1.0, whose checkpoint has neither field
-        earlier.setattr(eligibility, "withhold", lambda table, *_: table)
+        earlier.setattr(hidden_columns, "withhold", lambda table, *_: table)
         earlier.setattr(hidden_columns, "derived_columns", lambda *_: {})
         running = streaming(rig, ddl, [NO_SSN | {"name": "*"}], documents=NESTED)
         rig.sql("ALTER TABLE plain ADD later int")

@@ -9,13 +9,7 @@ from msgspec.structs import replace
 from cdc import Finding
 from cdc.errors import KeyPath
 from cdc.settings import did_you_mean
-from cdc_postgres.catalog.hidden_columns import (
-    InheritedExclusions,
-    masked_columns,
-    pin_columns,
-    selected_columns,
-    withhold,
-)
+from cdc_postgres.catalog import hidden_columns
 from cdc_postgres.catalog.publication import Publication
 from cdc_postgres.catalog.tables import (
     PUBLISHES_GENERATED,
@@ -84,7 +78,7 @@ class CatalogScan:
         self.publication = Publication(self.connection, scope)
         self.names = list_relations(self.connection)
         self.oids = {(schema, name): oid for oid, schema, name, _ in self.names}
-        self.exclusions = InheritedExclusions(known, set(self.oids.values()))
+        self.exclusions = hidden_columns.InheritedExclusions(known, set(self.oids.values()))
         self.relations: dict[int, PgRelation] = {}  # all that the settings mean, and their children
         self._undecodable = _undecodable_tables(self.connection, self.oids)
         self._sent_kinds = ("", "s") if self.connection.info.server_version >= PUBLISHES_GENERATED else ("",)
@@ -133,7 +127,7 @@ class CatalogScan:
                 raise InvalidSettings(self.misspellings[index])  # or the column that was meant would be captured
         table, fixes = self.admit_whole(relation, rules, needs)
         table = self.exclusions.apply(table, by_wildcard=bool(entries) and name not in self.scope.named)
-        table = withhold(table, relation, self.exclusions.predecessors(relation))
+        table = hidden_columns.withhold(table, relation, self.exclusions.predecessors(relation))
         for oid in table.children:
             _require_nothing_uncovered(self.relations[oid], table, self.scope)
         return table, fixes
@@ -181,7 +175,7 @@ class CatalogScan:
             return table, [Ineligible(weak.problem, weak.remedy, script)]
 
     def _describe(self, relation: PgRelation, rules: TableRules, needs: TableNeeds) -> SourceTable:
-        pins = pin_columns(relation, rules, self.exclusions.previous(relation))
+        pins = hidden_columns.pin_columns(relation, rules, self.exclusions.previous(relation))
         needs_key = needs.keyed or any(index.primary and index.immediate for index in relation.unique)
         key, index = _key(relation, rules, pins) if needs_key else ((), None)
         key_stamp, deferrable = (index.stamp, not index.immediate) if index else ("", False)
@@ -199,7 +193,7 @@ class CatalogScan:
             relation.name,
             rules,
             attributes,
-            selected_columns(relation, rules, pins, key),
+            hidden_columns.selected_columns(relation, rules, pins, key),
             key,
             pins,
             leaves={leaf.oid: leaf.stamp for leaf in relation.leaves} if relation.partitioned else None,
@@ -208,7 +202,7 @@ class CatalogScan:
             edits=relation.edits,
             membership=self.publication.membership(relation),
             hashed=relation.hashed,
-            masks=masked_columns(relation, rules, pins, key),
+            masks=hidden_columns.masked_columns(relation, rules, pins, key),
             deferrable=deferrable,
         )
 

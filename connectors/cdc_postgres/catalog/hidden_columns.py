@@ -134,6 +134,7 @@ def withhold(table: SourceTable, relation: PgRelation, predecessors: Sequence[So
     """Leaves out each column that is computed from a hidden one, or that came after the table was first captured."""
     if not table.has_secrets:
         return table
+    # With no predecessor the table is new to us, and none of its columns came later.
     held = _came_later(table, predecessors) - _pinned(table, (*table.rules.hidden, *table.rules.columns))
     # A key that is replaced under its own name, as by a wider type, holds what the old one did.
     held -= {name for name in table.key if table.rules.key or any(name in each.key for each in predecessors)}

@@ -1,6 +1,7 @@
 """The publication, and the published tables on which Postgres refuses the application's UPDATE and DELETE."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from psycopg import sql
@@ -113,6 +114,7 @@ class Publication:
         """The tables to take out. Only of a publication that we made, since others may read a DBA's."""
         return [self._members[oid] for oid in self._members.keys() - set(wanted)] if self.made_by_us else []
 
+    @cached_property
     def failing_writes(self) -> list[FailingWrites]:
         """The tables on which the application's UPDATE and DELETE fail now, for want of a usable replica identity."""
         if not (self._options.get("pubupdate") or self._options.get("pubdelete")):

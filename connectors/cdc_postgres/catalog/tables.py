@@ -230,6 +230,10 @@ class SourceTable(Struct, frozen=True):
         return display(self.schema, self.name)
 
     @property
+    def partitioned(self) -> bool:
+        return self.leaves is not None
+
+    @property
     def is_plain(self) -> bool:
         """Whether its changes are its topic's events."""
         return not (self.document or self.outbox)

@@ -20,9 +20,8 @@ from cdc_postgres.catalog.hidden_columns import withheld_columns
 from cdc_postgres.catalog.inventory import TableInventory, is_as_configured, is_listed
 from cdc_postgres.catalog.publication import may_create_publications
 from cdc_postgres.catalog.tables import SourceTable, list_relations
-from cdc_postgres.connection import PgConnection, reason, require_not_synchronous
+from cdc_postgres.connection import PgConnection, reason
 from cdc_postgres.reader.outbox_catch_up import follow_outbox
-from cdc_postgres.reader.snapshot import snapshot_after
 from cdc_postgres.reader.tables import CapturedTable, CapturedTables, SnapshotProgress, TableState
 from cdc_postgres.replication.slot import WalGap, WalPosition
 from cdc_postgres.scope import Scope
@@ -79,17 +78,13 @@ class CatalogWatcher:
         return False
 
     def step(self) -> None:
-        """Between batches."""
+        """Between batches, after `adopt`: scans the catalog, if that is due."""
         tables = self._tables
-        if self._pending and self._pending.reached:
-            self._adopt(self._pending)
-            self._pending, self._slot_is_new = None, False
-            self.scan_soon()
         urgent = not self._pending and any(each.state.stale or each.state.strays for each in tables.busy.values())
         if not self._scan.due() and not (urgent and self.settled):
             return
         started = time.monotonic()
-        require_not_synchronous(tables.connection, tables.scope)
+        tables.connection.require_not_synchronous(tables.scope)
         inventory = self._take_inventory()
         self._scan.seconds = max(SCAN_SECONDS, (time.monotonic() - started) / SCAN_SHARE)
         if self._publish(inventory):
@@ -133,17 +128,15 @@ class CatalogWatcher:
             self._long_lock_wait.expire()
 
     def _report(self, inventory: TableInventory) -> None:
-        findings = {each.finding.problem: each.finding for each in inventory.refused.values()}
-        for problem in findings.keys() - self._reported:
-            remedy = f"{findings[problem].remedy} {findings[problem].sql}".strip()
-            log.warning(f"Skipping a table: {problem}", remedy=remedy)
-        withheld = {each.problem: each for table in inventory.tables.values() for _, each in withheld_columns(table)}
-        for problem in withheld.keys() - self._reported:
-            log.warning(problem, remedy=withheld[problem].remedy)
-        lacking = {each.problem: each for each in inventory.lacking_before.values()}
-        for problem in lacking.keys() - self._reported:
-            log.error(problem, remedy=f"{lacking[problem].remedy} {lacking[problem].sql}")
-        self._reported = {*findings, *withheld, *lacking}
+        refused = (each.finding for each in inventory.refused.values())
+        withheld = (each for table in inventory.tables.values() for _, each in withheld_columns(table))
+        lines = {f"Skipping a table: {each.problem}": (log.warning, each) for each in refused}
+        lines |= {each.problem: (log.warning, each) for each in withheld}
+        lines |= {each.problem: (log.error, each) for each in inventory.lacking_before.values()}
+        for text, (write, finding) in lines.items():
+            if text not in self._reported:
+                write(text, remedy=f"{finding.remedy} {finding.sql}".strip())
+        self._reported = set(lines)
 
     def _differs(self, inventory: TableInventory) -> bool:
         if inventory.tables.keys() - inventory.unpublished.keys() - self._tables.by_topic.keys():
@@ -169,7 +162,10 @@ class CatalogWatcher:
             return TableState(table, problem=_absence(table))
         return TableState(table, dropped=True)
 
-    def _adopt(self, pending: _PendingInventory) -> None:
+    def adopt(self) -> bool:
+        """Between batches: acts on a scan whose watermark has come. If True, tables may have been replaced."""
+        if not ((pending := self._pending) and pending.reached):
+            return False
         inventory, tables = pending.inventory, self._tables
         ready = {topic: table for topic, table in inventory.tables.items() if topic not in inventory.unpublished}
         new = {topic: table for topic, table in ready.items() if topic not in tables.by_topic}
@@ -191,6 +187,9 @@ class CatalogWatcher:
             else:
                 log.warning("A table that nothing names is gone, so its topic is emptied", table=captured.table.label)
                 tables.replace(replace(state, refresh=SnapshotProgress.sweep()))
+        self._pending, self._slot_is_new = None, False
+        self.scan_soon()
+        return True
 
     def _follow(self, state: TableState, table: SourceTable, strays: list[int]) -> None:
         if table.outbox:
@@ -201,7 +200,7 @@ class CatalogWatcher:
         declared = kafka.schema(table.topic)
         # The new key is declared first. Live generations stop there, and never see the sweep delete the old keys.
         state.stale |= bool(declared and declared.key_kinds != self._tables.encoders.of(table).schema.key_kinds)
-        refresh = snapshot_after(state, table, strays, version)
+        refresh = state.snapshot_after(table, strays, version)
         if refresh and refresh is not state.refresh:
             log.info("Refreshing", table=table.title)
         unseen = [oid for oid in state.strays if oid not in strays]
@@ -214,7 +213,8 @@ class CatalogWatcher:
 class RestoreGuard:
     """Waits for `pg_dump --clean`, whose script drops the publication first and makes it again last.
 
-    The restore would fail if the reader had made the publication meanwhile. One guard outlasts the reader's sessions.
+    The restore would fail if the reader had made the publication meanwhile, or had added a table to it. One guard
+    outlasts the reader's sessions.
     """
 
     def __init__(self) -> None:
@@ -281,6 +281,7 @@ def _has_only_a_new_file(state: TableState, table: SourceTable) -> bool:
 def _forget_moved_partitions(tables: CapturedTables, found: Mapping[str, SourceTable], slot_is_new: bool) -> None:
     """Postgres 14 caches whether a table is published, also after it is attached or detached. This empties that cache.
 
+    Otherwise a new partition's changes would never come, and a former one's would go on coming as its root's.
     Call it before the watermark that `found` waits for, so that the snapshot after it covers all that went astray.
     """
     connection = tables.connection

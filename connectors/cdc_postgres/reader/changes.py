@@ -8,7 +8,6 @@ straight from frame to event.
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import structlog
 
@@ -19,15 +18,7 @@ from cdc_postgres.catalog.hidden_columns import change_could_leak
 from cdc_postgres.catalog.tables import SourceTable, columns_digest
 from cdc_postgres.reader.tables import CapturedTable, CapturedTables, ChangeOrigin, RowEmitter
 from cdc_postgres.reader.toast import HeldChange, ToastResolver
-from cdc_postgres.replication.pgoutput import (
-    UNCHANGED_TOAST,
-    Begin,
-    RelationColumn,
-    RelationMessage,
-    RowChange,
-    Tuple,
-    filled_from_old,
-)
+from cdc_postgres.replication.pgoutput import UNCHANGED_TOAST, Begin, RelationColumn, RelationMessage, RowChange, Tuple
 from cdc_postgres.replication.slot import PositionTracker
 from cdc_postgres.replication.watermarks import wait_until_visible
 
@@ -72,8 +63,6 @@ class ColumnLayout:
         old_key = emitter.encoder.key(old)
         is_whole = change.old_is_whole and UNCHANGED_TOAST not in old and self._is_whole(change.old or [])
         before = old if is_whole else None
-        if new and UNCHANGED_TOAST in new:
-            new = filled_from_old(old, new)
         key = None if new is None else emitter.encoder.key(new)
         if key == old_key:
             self._put(b"u", old_key, before, new, origin, toast)
@@ -105,12 +94,8 @@ class ColumnLayout:
         return values if self.picks is None else [UNCHANGED_TOAST if at is None else values[at] for at in self.picks]
 
 
-class _CompiledTable(NamedTuple):
-    """The compiled decoder of a table's frames, and where their events go."""
-
-    decode: Callable[[bytes], tuple[Op, bytes, bytes, bytes, int] | None]
-    events: Emitter
-    captured: CapturedTable
+# The compiled decoder of a table's frames, and where their events go.
+_CompiledTable = tuple[Callable[[bytes], tuple[Op, bytes, bytes, bytes, int] | None], Emitter, CapturedTable]
 
 
 class ChangeEmitter:
@@ -121,31 +106,25 @@ class ChangeEmitter:
         self.sent: dict[int, list[RelationColumn]] = {}  # by oid. Each list stays until its table is described again.
         self._tables = tables
         self._identities: dict[int, dict[int, set[str]]] = {}  # by root, of its partitions that log only some columns
-        self._index_tables()
+        self.index_tables()
 
-    def _index_tables(self) -> None:
+    def index_tables(self) -> None:
         """Starts anew from the tables as they are now."""
-        self._revision, self._names_read_us = self._tables.revision, 0
+        self._names_read_us = 0
         self._layouts: dict[int, list[ColumnLayout]] = {}
         self._compiled: dict[bytes, _CompiledTable] = {}
         self._by_oid = {each.table.oid: each for each in self._tables if each.state.is_live and each.table.is_plain}
-        self._parents = {
-            oid: each for oid, each in self._by_oid.items() if each.table.leaves is not None or each.table.children
-        }
-        self._inherited_from: dict[int, list[CapturedTable]] = {}  # by child table
+        self._parents = {oid: each for oid, each in self._by_oid.items() if each.table.partitioned or each.table.parts}
+        # The tables whose topics hold a table's rows: itself, and those that it inherits from.
+        self._holders = {oid: [each] for oid, each in self._by_oid.items()}
         for each in self._by_oid.values():
             for child in each.table.children:
-                self._inherited_from.setdefault(child, []).append(each)
-
-    def _follow_tables(self) -> None:
-        if self._revision != self._tables.revision:
-            self._index_tables()
+                self._holders.setdefault(child, []).append(each)
 
     def emit(self, change: RowChange, origin: ChangeOrigin, may_compile: bool) -> None:
         """A table that is not captured yet has no layout. Its first snapshot will cover the change."""
-        self._follow_tables()
         if (layouts := self._layouts.get(change.oid)) is None:
-            holders = self._holders(change.oid)
+            holders = self._holders.get(change.oid, [])
             if holders:  # so that the catalog shows any DDL that came before this change
                 wait_until_visible(self._tables.connection, [origin[1]])
             layouts = self._layouts[change.oid] = [self._layout(each, change.oid) for each in holders]
@@ -156,7 +135,6 @@ class ChangeEmitter:
 
     def emit_compiled(self, frames: deque[bytes], tracker: PositionTracker, transaction: Begin) -> bool:
         """The fast path: emits the changes that `frames` starts with, while they are ordinary. True if any was."""
-        self._follow_tables()
         tables, xid, time_us, emitted = self._compiled, transaction.xid, transaction.time_us, False
         while frames and (table := tables.get(frames[0][_TABLE_OID])):
             decode, events, captured = table
@@ -173,7 +151,6 @@ class ChangeEmitter:
 
     def describe(self, relation: RelationMessage, root_oid: int | None) -> None:
         """Takes a table's columns. `root_oid` is that of the table described just before, as a partition's root is."""
-        self._follow_tables()
         self.sent[relation.oid] = relation.columns
         self._layouts.pop(relation.oid, None)
         self._compiled.pop(relation.oid.to_bytes(4), None)
@@ -197,7 +174,6 @@ class ChangeEmitter:
 
     def find_renames(self, commit_us: int) -> None:
         """Before a transaction. The changes of partitions and children do not show that their parent was renamed."""
-        self._follow_tables()
         if not self._parents or commit_us < self._names_read_us:  # so one query serves a whole backlog
             return
         names = {}
@@ -209,13 +185,8 @@ class ChangeEmitter:
                 self._layouts, self._compiled = {}, {}
 
     def note_truncate(self, oids: list[int]) -> None:
-        self._follow_tables()
-        for captured in {each for oid in oids for each in self._holders(oid)}:
+        for captured in {each for oid in oids for each in self._holders.get(oid, ())}:
             captured.note_truncate()
-
-    def _holders(self, oid: int) -> list[CapturedTable]:
-        """The tables whose topics hold this table's rows: itself, and those that it inherits from."""
-        return [*filter(None, [self._by_oid.get(oid)]), *self._inherited_from.get(oid, ())]
 
     def _layout(self, captured: CapturedTable, oid: int) -> ColumnLayout:
         table, sent = captured.table, self.sent[oid]
@@ -247,7 +218,7 @@ class ChangeEmitter:
 
     def _unlogged(self, table: SourceTable, sent: list[RelationColumn]) -> list[int] | None:
         weak = self._identities.get(table.oid, {}).values()
-        if not weak or table.leaves is None or not all(column.in_identity for column in sent):
+        if not weak or not table.partitioned or not all(column.in_identity for column in sent):
             return None
         logged = set[str]().union(*weak)
         return [at for at, column in enumerate(sent) if column.name not in logged]
@@ -261,7 +232,7 @@ class ChangeEmitter:
         picks = range(width) if layout.picks is None else [at for at in layout.picks if at is not None]
         if len(picks) == len(emitter.encoder.names):
             decoder = compiled.decoder.ChangeDecoder(*emitter.encoder.writers(picks, width))
-            self._compiled[table] = _CompiledTable(decoder.decode, emitter.events, layout.captured)
+            self._compiled[table] = decoder.decode, emitter.events, layout.captured
 
 
 def _is_keyed(table: SourceTable, sent: list[RelationColumn]) -> bool:

@@ -17,13 +17,7 @@ from cdc.rows import Op
 from cdc_postgres.catalog.tables import DocumentPart, SourceTable, columns_digest
 from cdc_postgres.document_selects import DocumentSelects, JoinValues
 from cdc_postgres.reader.tables import CapturedTable, CapturedTables, ChangeOrigin, FanOut
-from cdc_postgres.replication.pgoutput import (
-    UNCHANGED_TOAST,
-    RelationColumn,
-    RelationMessage,
-    RowChange,
-    filled_from_old,
-)
+from cdc_postgres.replication.pgoutput import UNCHANGED_TOAST, RelationColumn, RelationMessage, RowChange
 from cdc_postgres.rows import size_of
 from cdc_postgres.selects import MAX_KEYS, TableUnreadable
 
@@ -65,7 +59,7 @@ class _DocumentTracer:
         self._as_known = same and set(use.leads) <= at.keys()
         self._logs_enough = use.logs_enough(sent)
         self._leads = [at.get(name, 0) for name in use.leads]
-        comparable = use.watched <= at.keys() and (use.table.leaves is None or use.table.logs_old_rows)
+        comparable = use.watched <= at.keys() and (not use.table.partitioned or use.table.logs_old_rows)
         self._watched = [at[name] for name in use.watched] if comparable else None
 
     def values(self, change: RowChange) -> set[tuple[bytes, ...]] | None:
@@ -73,8 +67,6 @@ class _DocumentTracer:
         old, new = change.old, change.new
         if not self._as_known or not (self._logs_enough or change.is_insert):
             return None
-        if old and new and UNCHANGED_TOAST in new:
-            new = filled_from_old(old, new)
         if old and new and change.old_is_whole and self._watched and all(old[at] == new[at] for at in self._watched):
             return set()  # nothing changed that a document shows
         found = [[row[at] for at in self._leads] for row in (old, new) if row]
@@ -98,13 +90,19 @@ class DocumentUpdater:
     def __init__(self, tables: CapturedTables) -> None:
         self.touched: dict[CapturedTable, _TouchedDocuments] = {}
         self._tables = tables
-        self._revision = -1
-        self._uses: dict[int, list[_TableUse]] = {}
-        self._tracers: dict[int, tuple[list[RelationColumn], list[_DocumentTracer]]] = {}
         self._noted = 0
         self._most_noted = MAX_NOTED
         self._next_turn: dict[str, float] = defaultdict(float)  # of each topic's fan-outs
         self._backoff, self._log_pace = Backoff(RETRY_SECONDS), Interval(30)
+        self.index_tables()
+
+    def index_tables(self) -> None:
+        """Starts anew from the tables as they are now."""
+        self._tracers: dict[int, tuple[list[RelationColumn], list[_DocumentTracer]]] = {}
+        self._uses: dict[int, list[_TableUse]] = {}
+        for use in (use for captured in self._tables for use in _uses(captured)):
+            for oid in (use.table.oid, *use.table.children):
+                self._uses.setdefault(oid, []).append(use)
 
     @property
     def full(self) -> bool:
@@ -112,7 +110,7 @@ class DocumentUpdater:
 
     def note(self, change: RowChange, sent: list[RelationColumn], origin: ChangeOrigin) -> bool:
         """False if the table is in no document."""
-        if not (uses := self._uses_of(change.oid)):
+        if not (uses := self._uses.get(change.oid)):
             return False
         if change.oid not in self._tracers or self._tracers[change.oid][0] is not sent:
             self._tracers[change.oid] = sent, [_DocumentTracer(use, change.oid, sent) for use in uses]
@@ -132,12 +130,12 @@ class DocumentUpdater:
         return True
 
     def note_truncate(self, oids: list[int]) -> None:
-        for use in (use for oid in oids for use in self._uses_of(oid)):
+        for use in (use for oid in oids for use in self._uses.get(oid, ())):
             use.captured.mark_stale()
 
     def note_partition(self, root: int, partition: RelationMessage) -> None:
         """A partition that came and went between two scans of the catalog would leave its rows behind."""
-        for use in self._uses_of(root):
+        for use in self._uses.get(root, ()):
             leaves = use.table.leaves
             if leaves is not None and not (partition.oid in leaves and use.logs_enough(partition.columns)):
                 use.captured.mark_stale()
@@ -168,14 +166,6 @@ class DocumentUpdater:
             return False
         self._next_turn[captured.table.topic] = time.monotonic()
         return True
-
-    def _uses_of(self, oid: int) -> list[_TableUse]:
-        if self._revision != self._tables.revision:
-            self._revision, self._uses, self._tracers = self._tables.revision, {}, {}
-            for use in (use for captured in self._tables for use in _uses(captured)):
-                for source in (use.table.oid, *use.table.children):
-                    self._uses.setdefault(source, []).append(use)
-        return self._uses.get(oid, [])
 
 
 def _uses(captured: CapturedTable) -> Iterator[_TableUse]:

@@ -10,7 +10,7 @@ from cdc import CdcError, FatalError, Finding, Kind, Message, Rows, Schema
 from cdc.rows import KeyText, decode_row, text_of
 from cdc_postgres.catalog.inventory import take_inventory
 from cdc_postgres.catalog.types import TypeCatalog
-from cdc_postgres.connection import PgConnection, connected
+from cdc_postgres.connection import connected
 from cdc_postgres.identifiers import display, quote
 from cdc_postgres.reader.outbox_catch_up import CatchUpReader, SlotCopy, Undecodable, report_unsent
 from cdc_postgres.reader.tables import CapturedTable, CapturedTables, ChangeOrigin, OutboxBacklog, RowEmitter
@@ -52,6 +52,7 @@ class OutboxSender:
         self._tables = tables
         self._scope = tables.scope
         self._settings = settings
+        self._outbox = PostgresOutbox(tables.scope, settings)
         self._last_emitter: tuple[CapturedTable, list[RelationColumn], RowEmitter] | None = None
         self._writers: list[int] | None = None
 
@@ -112,7 +113,7 @@ class OutboxSender:
         key, schema = encoder.key(values), encoder.schema
         if emitter.events.is_rejected(key):
             kafka.keeper(schema, captured.source).note_reuse(key, *origin)
-        message = doubt or _message_of(key, _row_of(encoder, values), schema, self._settings, self._scope)
+        message = doubt or self._outbox.message_of(key, _row_of(encoder, values), schema, None)
         if (reason := message if isinstance(message, str) else kafka.send(message)) is not None:
             row = _row_of(encoder, self._kept(encoder, values))
             kafka.keeper(schema, captured.source).keep(key, row, reason, *origin)
@@ -151,7 +152,7 @@ class OutboxSender:
 
 
 class PostgresOutbox:
-    """Implements `cdc.Outbox`, for `check`, `dlq retry` and `destroy`, outside any reader."""
+    """Implements `cdc.Outbox`: makes a row's message, and serves `check`, `dlq retry` and `destroy`."""
 
     def __init__(self, scope: Scope, settings: OutboxSettings) -> None:
         self._scope = scope
@@ -173,7 +174,25 @@ class PostgresOutbox:
         return [Finding(problem, remedy, at)]
 
     def message_of(self, key: bytes, row: bytes, schema: Schema, topic: str | None) -> Message | str:
-        return _message_of(key, row, schema, self._settings, self._scope, topic)
+        """A row's message, or why it can have none. `topic` replaces the row's own."""
+        fields, columns = decode_row(row), self._settings.columns
+        if _UNDECODED in fields:
+            return "The row holds text that is not UTF-8, in a SQL_ASCII database."
+        if missing := [column for column in columns.values() if column not in fields]:
+            return f"The outbox has no column '{missing[0]}'."
+        values = {role: _bytes(fields[name], schema.type_of(name).kind) for role, name in columns.items()}
+        if topic is None:
+            topic = (values["topic"] or b"").decode(errors="replace")
+        if not topic.startswith(self._settings.topic_prefix):
+            return f"Its topic {topic[:300]!r} does not start with the topic_prefix, {self._settings.topic_prefix}"
+        if self._scope.writes(topic):
+            return f"Its topic {topic[:300]!r} is kept for the connector's events."
+        try:
+            given = decode_row(values.get("headers") or b"{}")
+            headers = {name: _bytes(value, "text") for name, value in given.items()}
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return "Its headers are not a JSON object."
+        return Message(topic, values["key"], values["payload"], {_ID_HEADER: KeyText(schema)(key).encode(), **headers})
 
     def rows(self) -> Rows | None:
         with connected(self._scope) as connection:
@@ -188,44 +207,17 @@ class PostgresOutbox:
             saved = WalPosition.decode(position) if position else None
             ControlMessages(connection, self._scope.slot).write_watermark()  # which flushes asynchronous commits
             end = flushed_lsn(connection)
-            names = self._names(connection, saved)
+            names = {self._settings.table, *connection.execute(_PARTITIONS, [quote(*self._settings.table)])}
+            if known := saved and saved.outbox:
+                names |= {known.name, *(known.catch_up.names if known.catch_up else ())}
             try:
                 with closing(SlotCopy(self._scope, _sent_up_to(saved) if saved else 0)) as copy:
                     while copy.lsn < end:
-                        if copy.read(names, end):
+                        if copy.read(sorted(names), end):
                             return True
             except Undecodable as obstacle:
                 raise FatalError(f"Postgres does not read a copy of the slot: {obstacle}.") from None
         return False
-
-    def _names(self, connection: PgConnection, saved: WalPosition | None) -> list[tuple[str, str]]:
-        names = {self._settings.table, *connection.execute(_PARTITIONS, [quote(*self._settings.table)])}
-        if known := saved and saved.outbox:
-            names |= {known.name, *(known.catch_up.names if known.catch_up else ())}
-        return sorted(names)
-
-
-def _message_of(
-    key: bytes, row: bytes, schema: Schema, settings: OutboxSettings, scope: Scope, topic: str | None = None
-) -> Message | str:
-    """A row's message, or why it can have none. `topic` replaces the row's own."""
-    fields = decode_row(row)
-    if _UNDECODED in fields:
-        return "The row holds text that is not UTF-8, in a SQL_ASCII database."
-    if missing := [column for column in settings.columns.values() if column not in fields]:
-        return f"The outbox has no column '{missing[0]}'."
-    values = {role: _bytes(fields[name], schema.type_of(name).kind) for role, name in settings.columns.items()}
-    if topic is None:
-        topic = (values["topic"] or b"").decode(errors="replace")
-    if not topic.startswith(settings.topic_prefix):
-        return f"Its topic {topic[:300]!r} does not start with the topic_prefix, {settings.topic_prefix}"
-    if scope.writes(topic):
-        return f"Its topic {topic[:300]!r} is kept for the connector's events."
-    try:
-        headers = {name: _bytes(value, "text") for name, value in decode_row(values.get("headers") or b"{}").items()}
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return "Its headers are not a JSON object."
-    return Message(topic, values["key"], values["payload"], {_ID_HEADER: KeyText(schema)(key).encode(), **headers})
 
 
 def _row_of(encoder: RowEncoder, values: Values) -> bytes:

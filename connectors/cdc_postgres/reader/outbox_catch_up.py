@@ -103,7 +103,7 @@ class _NameHolder(NamedTuple):
     oid: int = 0
     stamp: str = ""
     plain: bool = True  # its inserts are in the WAL, under its own name
-    creator: int | None = None  # the transaction that made it
+    creator: int | None = None  # the transaction that made it, in case Postgres's notices miss its DDL
 
 
 @dataclass
@@ -212,7 +212,7 @@ class CatchUpReader:
     def _begin(self, captured: CapturedTable, holder: _NameHolder, former_name: tuple[str, str]) -> None:
         position, state, commit = self._position, captured.state, self._position.commit
         position.outbox = OutboxPosition(self._name, holder.stamp)
-        if not holder.plain or captured.table.leaves is not None:
+        if not holder.plain or captured.table.partitioned:
             self._report(captured, _NOT_PLAIN)
             return
         lsn = position.next_commit_lsn

@@ -20,7 +20,7 @@ from psycopg import errors
 from cdc import FatalError, Log, Session, TransientError
 from cdc.retry import Interval
 from cdc_postgres.catalog.publication import Publication
-from cdc_postgres.connection import PgConnection, postgres_errors, reason
+from cdc_postgres.connection import PgConnection, connect, connect_for_replication, postgres_errors, reason
 from cdc_postgres.reader.catalog_watch import CatalogWatcher, RestoreGuard, follow_settings
 from cdc_postgres.reader.changes import ChangeEmitter
 from cdc_postgres.reader.documents import DocumentUpdater
@@ -37,6 +37,7 @@ from cdc_postgres.replication.slot import (
     WalGap,
     WalPosition,
     flushed_lsn,
+    has_reader,
     identify_database,
     patroni_warning,
     read_slot,
@@ -65,6 +66,25 @@ _KEEPALIVE = ord("k")
 _HEADER_BYTES = 25
 _lsn_of = struct.Struct("!xQ").unpack_from
 _sent_at = struct.Struct("!17xq").unpack_from
+
+
+@postgres_errors()
+def open_session(scope: Scope, needed: Collection[str], restores: RestoreGuard) -> Session | None:
+    """Takes the slot's advisory lock, or returns None while another reader has it."""
+    with ExitStack() as owned:
+        connection = connect(scope)
+        owned.callback(connection.close)
+        if has_reader(connection, scope.slot):
+            return None  # without taking up a WAL sender
+        connection.require_logical_wal()
+        connection.require_not_synchronous(scope)
+        second = connect_for_replication(scope, connection)
+        owned.callback(second.close)
+        replication = ReplicationConnection(second)
+        owned.callback(replication.close)
+        if not replication.try_lock(scope.slot):
+            return None
+        return PostgresSession(scope, needed, connection, replication, restores, owned.pop_all())
 
 
 @dataclass(eq=False)
@@ -116,6 +136,9 @@ class PostgresSession(Session):
         commit = self._position.commit
         origin = (commit.lsn, commit.xid, commit.time_us) if commit else (0, 0, time.time_ns() // 1000)
         try:
+            if self._watcher.adopt():
+                self._changes.index_tables()
+                self._documents.index_tables()
             self._watcher.step()
             self._has_read = self._documents.step(origin)
             if self._outbox:

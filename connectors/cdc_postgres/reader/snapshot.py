@@ -18,15 +18,7 @@ import structlog
 
 from cdc import KeyScan
 from cdc.retry import Backoff, Interval
-from cdc_postgres.catalog.tables import SourceTable
-from cdc_postgres.reader.tables import (
-    WHOLE_TABLE,
-    CapturedTable,
-    CapturedTables,
-    ChangeOrigin,
-    SnapshotProgress,
-    TableState,
-)
+from cdc_postgres.reader.tables import CapturedTable, CapturedTables, ChangeOrigin, SnapshotProgress
 from cdc_postgres.replication.watermarks import open_writers, unfinished
 from cdc_postgres.rows import Chunk
 from cdc_postgres.selects import MAX_KEYS, TableUnreadable
@@ -192,32 +184,3 @@ class IncrementalSnapshots:
     def _await_watermark(self, captured: CapturedTable, rows: Chunk, advance: Callable[[], None]) -> None:
         captured.chunk = rows
         self._pending = _PendingChunk(captured, self._tables.control.write_watermark(), advance)
-
-
-def snapshot_after(
-    state: TableState, new: SourceTable, strays: list[int], version: int | None
-) -> SnapshotProgress | None:
-    """The snapshot that a table needs once `new` describes it.
-
-    `strays` are those that pgoutput had described before the scan. `version` is None if the topic is empty.
-    """
-    old, running = state.table, state.refresh
-    changed = new.changed_parts(old)
-    if state.stale or not state.is_live or new.reads_differently_from(old) or (changed and new.hashed):
-        return SnapshotProgress([WHOLE_TABLE], version)
-    known = {*(old.leaves or ()), *strays}
-    lost_rows = bool(known - (new.leaves or {}).keys() or changed & (old.leaves or {}).keys())
-    if not changed and not lost_rows:
-        return running
-    progress = running or SnapshotProgress([], None)
-    progress.since = 0
-    remaining = [part for part in progress.parts if part == WHOLE_TABLE or part in new.parts]
-    progress.parts, progress.cursor = remaining, progress.cursor if remaining[:1] == progress.parts[:1] else None
-    # A part that is under way is read again from its start, after it ends.
-    waiting = progress.parts[1:] if progress.cursor else progress.parts
-    if WHOLE_TABLE not in waiting:
-        progress.parts += sorted(changed - set(waiting))
-    # A new partition that has sent rows may have been truncated since, even before the scan that found it.
-    if lost_rows or changed & set(state.strays):
-        progress.sweep_up_to = version
-    return progress

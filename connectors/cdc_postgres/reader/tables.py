@@ -106,6 +106,32 @@ class TableState(Struct):
         has_rows_to_read = self.keys or self.postponed or self.backlog_due
         return bool(self.stale or self.strays or has_rows_to_read or any(job.since <= up_to_version for job in queued))
 
+    def snapshot_after(self, new: SourceTable, strays: list[int], version: int | None) -> SnapshotProgress | None:
+        """The snapshot that the table needs once `new` describes it.
+
+        `strays` are those that pgoutput had described before the scan. `version` is None if the topic is empty.
+        """
+        old, running = self.table, self.refresh
+        changed = new.changed_parts(old)
+        if self.stale or not self.is_live or new.reads_differently_from(old) or (changed and new.hashed):
+            return SnapshotProgress([WHOLE_TABLE], version)
+        known = {*(old.leaves or ()), *strays}
+        lost_rows = bool(known - (new.leaves or {}).keys() or changed & (old.leaves or {}).keys())
+        if not changed and not lost_rows:
+            return running
+        progress = running or SnapshotProgress([], None)
+        progress.since = 0
+        remaining = [part for part in progress.parts if part == WHOLE_TABLE or part in new.parts]
+        progress.parts, progress.cursor = remaining, progress.cursor if remaining[:1] == progress.parts[:1] else None
+        # A part that is under way is read again from its start, after it ends.
+        waiting = progress.parts[1:] if progress.cursor else progress.parts
+        if WHOLE_TABLE not in waiting:
+            progress.parts += sorted(changed - set(waiting))
+        # A new partition that has sent rows may have been truncated since, even before the scan that found it.
+        if lost_rows or changed & set(self.strays):
+            progress.sweep_up_to = version
+        return progress
+
     @classmethod
     def decode(cls, topic: str, data: bytes) -> "TableState":
         state = open_stored(data, cls, f"The checkpoint of {topic}")
@@ -281,7 +307,6 @@ class CapturedTables:
         states = (TableState.decode(*each) for each in kafka.saved().items())
         self.by_topic = {state.table.topic: CapturedTable(state, self) for state in states}
         self.busy = {topic: each for topic, each in self.by_topic.items() if each.state.has_work()}
-        self.revision = 0  # grows whenever a table is replaced
 
     def __iter__(self) -> Iterator[CapturedTable]:
         return iter(list(self.by_topic.values()))
@@ -294,7 +319,6 @@ class CapturedTables:
             former.chunk = None
         captured = self.by_topic[state.table.topic] = CapturedTable(state, self)
         captured.save()
-        self.revision += 1
         return captured
 
     def suspend(self, captured: CapturedTable) -> None:
@@ -305,7 +329,6 @@ class CapturedTables:
         del self.by_topic[topic]
         self.busy.pop(topic, None)
         self.kafka.forget(topic)
-        self.revision += 1
 
 
 def _emit_delete(emitter: Emitter, key: bytes, origin: ChangeOrigin, before: bytes | None = None) -> None:

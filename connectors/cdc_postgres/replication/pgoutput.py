@@ -1,7 +1,7 @@
 """Parses the messages of pgoutput, protocol version 1. Takes bytes and returns values."""
 
 import struct
-from typing import Final, cast
+from typing import Final
 
 from msgspec import Struct
 
@@ -112,11 +112,6 @@ def parse(data: bytes, at: int = 0) -> PgoutputMessage | None:
     raise PgoutputError(f"Unknown message type {kind!r}.")
 
 
-def filled_from_old(old: Tuple, new: Tuple) -> Tuple:
-    """Takes unchanged TOAST values from the old row. None of those is NULL, so a NULL there was only not logged."""
-    return [was if now == UNCHANGED_TOAST and was is not None else now for was, now in zip(old, new, strict=True)]
-
-
 def _row_change(data: bytes, at: int, kind: bytes) -> RowChange:
     (oid,) = _int32(data, at)
     marker = data[at + 4]
@@ -128,12 +123,17 @@ def _row_change(data: bytes, at: int, kind: bytes) -> RowChange:
         new, at = _tuple(data, at + 1)
     if at != len(data):
         raise ValueError
+    if old and new and UNCHANGED_TOAST in new:
+        # The old row may have the values. None of those is NULL, so a NULL there was only not logged.
+        new = [was if now == UNCHANGED_TOAST and was is not None else now for was, now in zip(old, new, strict=True)]
     return RowChange(oid, kind == b"I", old, marker == _OLD, new)
 
 
 def _tuple(data: bytes, at: int) -> tuple[Tuple, int]:
-    if compiled.IN_USE and (split := compiled.decoder.split_tuple(data, at, UNCHANGED_TOAST)):
-        return cast("tuple[Tuple, int]", split)
+    if compiled.IN_USE:
+        split: tuple[Tuple, int] | None = compiled.decoder.split_tuple(data, at, UNCHANGED_TOAST)
+        if split:
+            return split
     values: Tuple = []
     (count,) = _int16(data, at)
     at += 2
