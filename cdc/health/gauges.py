@@ -24,7 +24,7 @@ from cdc.reader.loop import other_reader_problem
 from cdc.topic_names import InternalTopics
 from cdc.worker.context import ViewContext
 from cdc.worker.generations import is_edited, restored_warning
-from cdc.worker.switch import switch_refusal
+from cdc.worker.lifecycle import switch_refusal
 
 SHOWN_LETTERS = 20
 TIMED_OUT_SECONDS = 5  # a failure that took this long would take as long for every other view

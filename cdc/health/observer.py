@@ -14,8 +14,8 @@ from cdc.kafka.topics import Topic
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.reader.loop import other_reader_problem
 from cdc.sink import Generation
-from cdc.worker.consumer import missed_deletes_problem
 from cdc.worker.context import ViewContext
+from cdc.worker.deletes import missed_deletes_problem
 from cdc.worker.feed import FeedDescription
 from cdc.worker.generations import (
     edit_problem,

@@ -171,9 +171,6 @@ class SchemaTopic(CompactedTopic):
     def topics(self) -> set[str]:
         return set(self._by_topic)
 
-    def is_empty(self) -> bool:
-        return not self._by_topic
-
     def get(self, topic: str, schema_id: int) -> Schema | None:
         return self._by_topic.get(topic, {}).get(schema_id)
 

@@ -66,9 +66,8 @@ def connect_type(schema: ConnectSchema) -> ConnectType:
 def converter_of(scalar: Type) -> Convert | None:
     """For a value that comes without the schema from which `connect_type` made this type."""
     name, _, scale = scalar.name.removesuffix(")").partition("(")
-    return connect_type(
-        ConnectSchema("", name, parameters={"scale": scale} if name == _DECIMAL and scale else {})
-    ).convert
+    parameters = {"scale": scale} if name == _DECIMAL and scale else {}
+    return connect_type(ConnectSchema("", name, parameters=parameters)).convert
 
 
 def _array(convert: Convert, value: bytes) -> bytes:
@@ -92,17 +91,13 @@ def _unless_null(convert: Convert, value: Raw) -> bytes:
 def _decimal(value: bytes, scale: int) -> bytes:
     if abs(scale) > MAX_SCALE:
         raise ValueError("the scale is out of range")
-    if not value.startswith(b'"'):  # decimal.format=NUMERIC
-        sign, digits, exponent = msgspec.json.decode(value, type=Decimal).as_tuple()
-        return _plain(sign, digits, int(exponent))
-    unscaled = int.from_bytes(base64.b64decode(_string(value), validate=True), signed=True)
-    sign, digits, _ = Decimal(unscaled).as_tuple()
-    return _plain(sign, digits, -scale)
-
-
-def _plain(sign: int, digits: tuple[int, ...], exponent: int) -> bytes:
-    number = Decimal((sign, digits, exponent))
-    return _encode(format(number, "f" if abs(exponent) <= MAX_SCALE else "e"))
+    if value.startswith(b'"'):
+        unscaled = int.from_bytes(base64.b64decode(_string(value), validate=True), signed=True)
+        sign, digits, _ = Decimal(unscaled).as_tuple()
+        number = Decimal((sign, digits, -scale))  # `scaleb` would round
+    else:  # decimal.format=NUMERIC
+        number = msgspec.json.decode(value, type=Decimal)
+    return _encode(format(number, "f" if abs(int(number.as_tuple().exponent)) <= MAX_SCALE else "e"))
 
 
 class _VariableScale(Struct):

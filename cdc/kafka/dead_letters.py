@@ -8,22 +8,22 @@ import base64
 import hashlib
 import re
 from collections.abc import Collection, Iterator
-from typing import NamedTuple, Self
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
-from cdc.kafka import topics
 from cdc.kafka.checkpoint import now_ms
 from cdc.kafka.clients import Kafka
-from cdc.kafka.records import CompactedTopic, Record, read_spans, whole_topic
+from cdc.kafka.records import CompactedTopic, Record, read_topic
 from cdc.rows import decode_event
-from cdc.spill import open_spill
+from cdc.spill import KeyedSpill
 from cdc.topic_names import InternalTopics, topic_name
 
 _MAX_REASON_LENGTH = 2000
 _PART_BYTES = 512 << 10
-_OF_A_LETTER = re.compile(rb',"cdc\.(?:part|reused)":\d+\}\Z')
+_PART_OR_REUSE = re.compile(rb',"cdc\.(?:part|reused)":\d+\}\Z')
 _REPEAT = re.compile(rb',"cdc\.repeat":\d+\}\Z')
 _PARTS = re.compile(rb'\{"cdc\.parts":(\d+)\}')
 
@@ -103,17 +103,14 @@ class UnsentRow(NamedTuple):
     schema_id: int
 
 
-class UnsentRowReader:
+class UnsentRowReader(AbstractContextManager["UnsentRowReader"]):
     """Reads what an `_outbox` topic holds for the dead letters with these keys. The rows wait on disk."""
 
     def __init__(self, kafka: Kafka, topic: str, keys: Collection[bytes]) -> None:
         self._versions: dict[bytes, dict[bytes, int]] = {key: {} for key in keys}  # of each letter's events, by key
-        self._spill = open_spill()
-        self._spill.execute("CREATE TABLE events (key BLOB PRIMARY KEY, value BLOB)")
-        if keys and (found := topics.find(kafka, topic)):
-            for records, _ in read_spans(kafka, topic, whole_topic(kafka, found)):
-                for record in records:
-                    self._apply(record)
+        self._spill = KeyedSpill()
+        for record in read_topic(kafka, topic) if keys else ():
+            self._apply(record)
 
     def get(self, key: bytes) -> UnsentRow | None:
         if key not in self._versions[key]:
@@ -138,7 +135,7 @@ class UnsentRowReader:
         return list(self._versions[key])
 
     def _apply(self, record: Record) -> None:
-        if (versions := self._versions.get(_OF_A_LETTER.sub(b"}", record.key))) is None:
+        if (versions := self._versions.get(_PART_OR_REUSE.sub(b"}", record.key))) is None:
             return
         try:
             event = decode_event(record.value) if record.value else None
@@ -148,14 +145,11 @@ class UnsentRowReader:
             versions.pop(record.key, None)
         else:
             versions[record.key] = event.version
-            self._spill.execute("REPLACE INTO events VALUES (?, ?)", [record.key, record.value])
+            self._spill.put([(record.key, record.value, 0, 0)])
 
     def _read(self, key: bytes) -> UnsentRow:
-        event = decode_event(self._spill.execute("SELECT value FROM events WHERE key = ?", [key]).fetchone()[0])
+        event = decode_event(self._spill.get(key) or b"")
         return UnsentRow(bytes(event.after), event.source.schema_id)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._spill.close()

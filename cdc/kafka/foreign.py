@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from statistics import mode
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -257,11 +258,11 @@ def detect_format(settings: ForeignTopic, topic: Topic, records: Sequence[Record
             f"None of the newest records of {topic.name} can be read. Of the last, {why}.",
             "A view reads JSON with a key: Debezium's envelopes, or plain rows. See docs/guides/foreign-topics.md.",
         ) from None
-    found = _commonest(tuple(sorted(key)) for key, _ in keys)
+    found = mode(tuple(sorted(key)) for key, _ in keys)
     alike = [(key, row) for key, row in keys if tuple(sorted(key)) == found]
     with_rows = [(key, row) for key, row in alike if row] or alike
     if found == (_SCALAR,) and len(settings.key) <= 1:
-        is_id = _commonest(_same(key[_SCALAR], row.get("id")) for key, row in with_rows)
+        is_id = mode(_same(key[_SCALAR], row.get("id")) for key, row in with_rows)
         names = {settings.key[0] if settings.key else "id" if is_id else "key": _SCALAR}
     elif not settings.key or tuple(sorted(settings.key)) == found:
         names = {name: name for name in settings.key or alike[-1][0]}
@@ -272,7 +273,7 @@ def detect_format(settings: ForeignTopic, topic: Topic, records: Sequence[Record
             "Correct it, or leave it out.",
         )
     columns = tuple(
-        Column(name, _commonest(_key_type(key[field], row.get(name)) for key, row in with_rows))
+        Column(name, mode(_key_type(key[field], row.get(name)) for key, row in with_rows))
         for name, field in names.items()
     )
     return DetectedFormat(settings.asked, topic_format, columns, topic.partitions)
@@ -318,10 +319,8 @@ def _fields(payload: ForeignPayload) -> dict[str, _SampledField]:
         return {_SCALAR: _SampledField(Raw(data), declared, Raw(payload.json))}
     types = {each.name: each.type for each in declared.fields} if declared else {}
     encoded = decode_row(payload.json) if payload.json.startswith(b"{") else {}
-    return {
-        name: _SampledField(value, types.get(name), encoded.get(name, value))
-        for name, value in decode_row(data).items()
-    }
+    values = decode_row(data)
+    return {name: _SampledField(value, types.get(name), encoded.get(name, value)) for name, value in values.items()}
 
 
 def _key_type(key: _SampledField, in_row: _SampledField | None) -> Type:
@@ -353,7 +352,3 @@ def _readable(read: Callable[[Record], T | None], records: Iterable[Record]) -> 
     if not results:
         raise ValueError(failure)
     return results
-
-
-def _commonest(values: Iterable[T]) -> T:
-    return Counter(values).most_common(1)[0][0]

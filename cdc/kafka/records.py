@@ -122,9 +122,16 @@ def read_spans(
             yield [record for record in records if record.offset < ends[record.partition]], covered
 
 
-def whole_topic(kafka: Kafka, topic: topics.Topic) -> dict[int, range]:
+def whole_topic(kafka: Kafka, topic: topics.Topic, stable: bool = False) -> dict[int, range]:
     """The spans of all that it holds now."""
-    return {partition: range(end) for partition, end in topics.end_offsets(kafka, topic).items()}
+    return {partition: range(end) for partition, end in topics.end_offsets(kafka, topic, stable).items()}
+
+
+def read_topic(kafka: Kafka, name: str, stable: bool = False) -> Iterator[Record]:
+    """All of a topic's records, or none if it does not exist."""
+    if topic := topics.find(kafka, name):
+        for records, _ in read_spans(kafka, name, whole_topic(kafka, topic, stable)):
+            yield from records
 
 
 class CompactedTopic:

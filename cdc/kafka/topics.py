@@ -122,7 +122,7 @@ def create(kafka: Kafka, names: Collection[str], kind: TopicKind, validate_only:
             known = known_brokers(admin.list_topics(timeout=REQUEST_SECONDS))
         if kafka.settings.replication or replicas <= max(known, 1):
             raise TooFewBrokers(
-                f"Kafka has too few brokers up for {replicas} copies of the new topic {min(names)}.",
+                f"Kafka has too few brokers up for {replicas} replicas of the new topic {min(names)}.",
                 "It is made when they are back. If they are gone for good, lower kafka.replication.",
             )
         replicas -= 1

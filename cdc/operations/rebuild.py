@@ -17,11 +17,11 @@ from cdc.operations.wait import Deadline, Pending
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.retry import Backoff, Interval
 from cdc.sink import Generation
-from cdc.worker.consumer import MissedDeleteDetector, missed_deletes_problem
+from cdc.worker.deletes import MissedDeleteDetector, missed_deletes_problem
 from cdc.worker.feed import FeedDescription
 from cdc.worker.generations import fillable, is_as_configured, is_reopened, require_compatible
+from cdc.worker.lifecycle import SwitchRefused
 from cdc.worker.loop import ViewWorker
-from cdc.worker.switch import SwitchRefused
 
 log = structlog.get_logger()
 

@@ -24,8 +24,9 @@ from cdc.rows import has_columns
 from cdc.schema import Schema
 from cdc.sink import Batch, Generation
 from cdc.topic_names import InternalTopics
-from cdc.worker.consumer import BATCH_LIFETIME_SECONDS, DeadLetterQueue
+from cdc.worker.consumer import DeadLetterQueue
 from cdc.worker.context import ViewContext
+from cdc.worker.deletes import BATCH_LIFETIME_SECONDS
 
 _AWAITS_READER = "The table has another row under its key, which a retry tries once the reader has caught up."
 
@@ -165,7 +166,7 @@ def reapply_foreign_records(
     if topic is None or topic.id != generation.origin.topic_id:
         return list(letters)
     context.feed.describe(topic, [generation])
-    decoder, queue = context.feed.decoder(context.view, generation), DeadLetterQueue(context, generation)
+    decode, queue = context.feed.decoder(context.view, generation), DeadLetterQueue(context, generation)
     deadline = 0.0
     missing = {(letter.partition, letter.version): letter for letter in letters}
     offsets = map_reduce(letters, lambda letter: letter.partition or 0, lambda letter: letter.version or 0)
@@ -175,7 +176,7 @@ def reapply_foreign_records(
         if time.monotonic() > deadline - BATCH_LIFETIME_SECONDS / 2:
             deadline = time.monotonic() + BATCH_LIFETIME_SECONDS
             queue.load()
-        decoded = decoder.decode(wanted)
+        decoded = decode(wanted)
         # A row that has been deleted since has lost its letter, and must not come back.
         changes = [change for change in decoded.changes if queue.is_unresolved(change)]
         rejections = context.view.apply(generation, Batch.out_of_turn(changes, deadline))

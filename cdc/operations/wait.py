@@ -21,7 +21,7 @@ from cdc.reader.ownership import OtherSourceError, require_own_checkpoint
 from cdc.retry import Interval
 from cdc.sink import Generation
 from cdc.worker.generations import is_edited
-from cdc.worker.switch import switch_refusal
+from cdc.worker.lifecycle import switch_refusal
 
 POLL_SECONDS = 0.05
 RESEND_SECONDS = 1

@@ -57,7 +57,7 @@ class BatchWriter:
             if not checkpoint.exists:  # a broker that lags must not make this look like a first start
                 raise TransientError(f"Kafka has stopped listing the topic {checkpoint.name}.")
         with SchemaTopic(kafka, names) as self._published:
-            if self._published.catch_up().is_empty():
+            if not self._published.catch_up().topics():
                 time.sleep(max(0, numbering_is_known - time.monotonic()))
         self.rejected: dict[str, set[bytes]] = defaultdict(set)  # by topic, the keys that have a dead letter
         with DeadLetterTopic(kafka, names) as letters:

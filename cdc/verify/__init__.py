@@ -7,7 +7,7 @@ than lag. Both sides are being written meanwhile, so a comparison (comparison.py
 2. scan.py reads all rows and all items once, and lists the mismatches. Most of those are only lag.
 3. recheck.py reads each mismatch again between two barriers, and so tells drift from lag.
 
-With `repair`, repair.py then has the drifted rows sent again, and the view is compared once more.
+With `repair`, the comparison then has the drifted rows sent again, and the view is compared once more.
 """
 
 import time
@@ -23,7 +23,6 @@ from cdc.retry import Backoff
 from cdc.sink import View
 from cdc.spill import spill
 from cdc.verify.comparison import DriftHistory, ViewComparison
-from cdc.verify.repair import repair_drift
 from cdc.verify.report import Difference, Drift, Report, StreamReport
 from cdc.verify.target import ProgressTimeout, TargetChanged, VerifyTarget
 
@@ -97,7 +96,7 @@ def _compare_and_repair(
                         raise stream.problem
                     return
                 repairs, repaired_thoroughly = repairs + 1, False
-                repair_drift(comparison, thorough=repairs > 1)
+                comparison.repair(thorough=repairs > 1)
                 repaired_thoroughly = repairs > 1
         except (TargetChanged, TransientError) as error:
             if (restarts := restarts + 1) > RESTARTS:

@@ -1,4 +1,4 @@
-"""One whole comparison of a view with its source, and the drift that a series of them has found."""
+"""One whole comparison of a view with its source, its repair, and the drift that a series of them has found."""
 
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -10,16 +10,22 @@ from msgspec.structs import replace
 
 from cdc.connector import Rows
 from cdc.errors import FatalError
-from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic
-from cdc.kafka.records import Record
+from cdc.health.figures import counted
+from cdc.kafka.dead_letters import DeadLetter
+from cdc.kafka.records import read_topic
 from cdc.schema import Schema
+from cdc.stored import open_stored
 from cdc.stream import Stream
-from cdc.verify.recheck import DriftChecker
+from cdc.verify.differences import has_future_version
+from cdc.verify.recheck import DriftChecker, EventScanner
 from cdc.verify.report import Drift, Report, StreamReport
 from cdc.verify.scan import ExpectedItems, FullScan, Mismatches, decode_drift
 from cdc.verify.target import PipelineStalled, TargetChanged, VerifyTarget
 
 EXAMPLES = 10
+KEYS_AT_ONCE = 2000  # they wait in the reader's checkpoint
+MANY_KEYS = 10_000  # past both of these, it is quicker to refresh the whole table
+MANY_KEYS_SHARE = 0.05
 _LETTERS_AT_ONCE = 10_000
 
 
@@ -65,9 +71,55 @@ class ViewComparison:
             self.stalled = error if mismatches.has_drift() else self.stalled
         if mismatches.has_drift():
             for component in (target.connector.name, target.plan.sink):
-                _DeadLetterLoader(self._database, target, "letters", component, target.topic.name).load()
+                _load_letters(self._database, target, "letters", component, target.topic.name)
             letters = self._database.execute("SELECT key, 'Its row is dead-lettered: ' || reason FROM letters")
             mismatches.add_reasons(letters)
+
+    def repair(self, thorough: bool) -> None:
+        """The sink mends what no event can, and the reader sends the rows again. Returns once the view has them.
+
+        A sink may mend an item by deleting it. So unless `thorough`, an item that the refresh should overwrite is left.
+        """
+        target, mismatches, inspector = self.target, self.mismatches, self.expected.inspector
+        version_before = target.newest_version(stable=True)
+
+        # 1. Find the keys in the topic behind extra items. Unless those are deleted there, a rebuild brings them back.
+        # A refresh of the whole table ends by deleting such keys anyway.
+        if not self._has_many_keys() and (inspector.shared or mismatches.has_drift("extra")):
+            ends = target.end_offsets(stable=True)
+            with closing(EventScanner(target, dict.fromkeys(ends, 0))) as events:
+                for _, items in events.read(ends):
+                    mismatches.link_drifted(items)
+
+        # 2. Have the sink remove strays and lower future versions.
+        target.require_unchanged()
+        for kinds in map(dict, chunked(mismatches.drifted_items(), self.scan.page_size)):
+            target.timeout.require_time()
+            found = {item.id: item for item in inspector.fetch(list(kinds))}
+            newest, mend_all = target.newest_version(), thorough or inspector.shared
+            chosen = [
+                (name, found.get(name))
+                for name, kind in kinds.items()
+                if mend_all or kind == "extra" or name not in found or has_future_version(found[name], newest)
+            ]
+            if chosen:
+                inspector.mend(chosen, newest)
+
+        # 3. Refresh the rows, and wait until the view has them.
+        if self._has_many_keys():
+            target.connector.request_refresh(target.topic.name)
+        else:
+            for keys in chunked(mismatches.drifted_keys(), KEYS_AT_ONCE):
+                target.connector.request_refresh(target.topic.name, keys)
+                target.pass_barrier()
+        target.pass_barrier()
+        target.wait_for_view(target.end_offsets())
+        if thorough:
+            inspector.withdraw((name for name, _ in mismatches.drifted_items()), version_before)
+
+    def _has_many_keys(self) -> bool:
+        limit = max(MANY_KEYS, int(self.scan.rows * MANY_KEYS_SHARE))
+        return any(islice(self.mismatches.drifted_keys(), limit, None))
 
 
 def _columns_and_key(schema: Schema) -> object:
@@ -101,9 +153,9 @@ class _StreamComparison:
             for page in audit.wrong_results():  # no row in Postgres leads to an extra result
                 mismatches.link_drifted(expected.of_rows(page))
             for name, topic in (stream.name, stream.topic), (audit.upstream.connector.name, audit.upstream.topic):
-                _DeadLetterLoader(self._database, self._target, "input_letters", name, topic).load()
+                _load_letters(self._database, self._target, "input_letters", name, topic)
             mismatches.add_reasons(self._reasons())
-            problem = f"{wrong:,} result(s) of the stream {stream.name} itself differ from Postgres."
+            problem = f"The stream {stream.name} itself differs from Postgres in {counted(wrong, 'result')}."
             self.problem = FatalError(problem, self._remedy())
         why_not = audit.uncomputable
         self.report = StreamReport(
@@ -126,33 +178,23 @@ class _StreamComparison:
         if not count:
             return rebuild
         return (
-            f"It lacks {count:,} row(s) that are dead-lettered. The first is {key.decode()}: {reason}\n"
+            f"It lacks {counted(count, 'dead-lettered row')}. The first is {key.decode()}: {reason}\n"
             f"`cdc dlq list` shows them all. If results still differ once those are corrected, {rebuild}"
         )
 
 
-class _DeadLetterLoader(DeadLetterTopic):
+def _load_letters(database: sqlite3.Connection, target: VerifyTarget, table: str, component: str, topic: str) -> None:
     """Copies a component's dead letters about one topic into a SQLite table, since every row may have one."""
-
-    def __init__(self, database: sqlite3.Connection, target: VerifyTarget, table: str, component: str, topic: str):
-        super().__init__(target.pipeline.kafka, target.pipeline.internal_topics(component))
-        self._database = database
-        self._table = table
-        self._wanted = ((topic, None, None), (topic, target.plan.name, target.generation.id))
-
-    def load(self) -> None:
-        self._database.execute(f"CREATE TABLE IF NOT EXISTS {self._table} (id BLOB PRIMARY KEY, key BLOB, reason TEXT)")
-        with self:
-            self.catch_up(stable=True)
-
-    def apply(self, record: Record) -> None:
+    database.execute(f"CREATE TABLE IF NOT EXISTS {table} (id BLOB PRIMARY KEY, key BLOB, reason TEXT)")
+    kafka, name = target.pipeline.kafka, target.pipeline.internal_topics(component).dead_letters
+    wanted = ((topic, None, None), (topic, target.plan.name, target.generation.id))
+    for record in read_topic(kafka, name, stable=True):
         if record.value is None:
-            self._database.execute(f"DELETE FROM {self._table} WHERE id = ?", [record.key])
-            return
-        letter = self.decode(record.value, DeadLetter)
-        if (letter.topic, letter.view, letter.generation) in self._wanted:
-            values = record.key, letter.key.encode(), letter.reason
-            self._database.execute(f"REPLACE INTO {self._table} VALUES (?, ?, ?)", values)
+            database.execute(f"DELETE FROM {table} WHERE id = ?", [record.key])
+            continue
+        letter = open_stored(record.value, DeadLetter, f"A record in {name}")
+        if (letter.topic, letter.view, letter.generation) in wanted:
+            database.execute(f"REPLACE INTO {table} VALUES (?, ?, ?)", [record.key, letter.key.encode(), letter.reason])
 
 
 class DriftHistory:

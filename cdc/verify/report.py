@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
+from cdc.health.figures import counted
+
 DriftKind = Literal["missing", "extra", "different", "rejected"]
 
 ABSENT = Raw()
@@ -68,7 +70,7 @@ class Report(Struct, frozen=True):
 def report_lines(report: Report) -> Iterator[str]:
     yield f"{report.view}: {_summary(report)}"
     if (stream := report.stream) and stream.reason:
-        late = f"{stream.late:,} late event(s) are in no result."
+        late = f"Its results leave out {counted(stream.late, 'late event')}."
         yield f"  The stream {stream.name} was not compared with Postgres, since {stream.reason}. {late}"
     for drift in report.examples:
         row = f"row {_value(drift.key)}" if drift.key else ""
@@ -77,7 +79,7 @@ def report_lines(report: Report) -> Iterator[str]:
         for field in drift.fields[:FIELDS_SHOWN]:
             yield f"    {field.path or 'all of it'}: expected {_value(field.expected)}, found {_value(field.found)}"
         if len(drift.fields) > FIELDS_SHOWN:
-            yield f"    and {len(drift.fields) - FIELDS_SHOWN} more field(s)"
+            yield f"    and {counted(len(drift.fields) - FIELDS_SHOWN, 'more field')}"
         if drift.reason:
             yield f"    {drift.reason}"
     if more := report.drifted - len(report.examples):
@@ -87,8 +89,8 @@ def report_lines(report: Report) -> Iterator[str]:
 
 
 def _summary(report: Report) -> str:
-    hot = f" {report.too_hot:,} item(s) changed too often to be compared." if report.too_hot else ""
-    rows, stream = f"{report.rows:,} row(s)", report.stream
+    hot = f" {counted(report.too_hot, 'item')} changed too often to be compared." if report.too_hot else ""
+    rows, stream = counted(report.rows, "row"), report.stream
     if stream:
         rows = f"the {rows} of its stream's topic" if stream.reason else f"the {rows} that Postgres computes"
     if not report.drifted:

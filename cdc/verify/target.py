@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from cdc.connector import Connector
 from cdc.errors import FatalError, TransientError
+from cdc.health.figures import counted
 from cdc.health.observer import Observer, ViewProgress
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import Checkpoint
@@ -12,7 +13,7 @@ from cdc.kafka.groups import lag
 from cdc.operations.wait import Deadline, Pending, wait_for_reader
 from cdc.pipeline import ViewPlan
 from cdc.retry import Interval
-from cdc.worker.switch import switch_refusal
+from cdc.worker.lifecycle import switch_refusal
 
 GRACE_SECONDS = 8  # for a reader that is starting
 STALL_SECONDS = 60
@@ -109,7 +110,7 @@ class VerifyTarget:
             positions = self.require_unchanged().positions
             self.timeout.observe(positions)
             if behind := lag(positions, offsets):
-                raise Pending(f"The view {self.plan.label} is {behind:,} offset(s) behind.")
+                raise Pending(f"The view {self.plan.label} is {counted(behind, 'offset')} behind.")
 
         self.timeout.until(attempt)
 

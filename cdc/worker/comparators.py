@@ -39,16 +39,8 @@ _DATE = r"(?P<year>[+-]?\d{4,7})-(?P<month>\d\d?)-(?P<day>\d\d?)"
 _TIMESTAMP = re.compile(rf"{_DATE}(?:(?:T| +){_CLOCK})?{_ZONE}(?P<bc> +BC)?", _FLAGS)
 _TIME_OF_DAY = re.compile(_CLOCK + _ZONE, _FLAGS)
 
-# Postgres compares intervals as if every month had 30 days.
-_UNITS = {
-    "year": 360 * _DAY,
-    "month": 30 * _DAY,
-    "week": 7 * _DAY,
-    "day": _DAY,
-    "hour": 3600 * _SECOND,
-    "minute": 60 * _SECOND,
-    "second": _SECOND,
-}
+# Years, months, weeks, days, hours, minutes and seconds. Postgres compares intervals as if every month had 30 days.
+_UNITS = (360 * _DAY, 30 * _DAY, 7 * _DAY, _DAY, 3600 * _SECOND, 60 * _SECOND, _SECOND)
 _AMOUNT = r"([+-]?\d+(?:\.\d+)?)"
 _YEARS = r"([+-]?\d+)"  # Postgres would round a part of one to months
 _ISO_INTERVAL = re.compile(
@@ -56,14 +48,11 @@ _ISO_INTERVAL = re.compile(
     rf"(?:T(?=.)(?:{_AMOUNT}H)?(?:{_AMOUNT}M)?(?:{_AMOUNT}S)?)?",
     _FLAGS,
 )
-_UNIT_WORDS = ("y(?:ears?)?", "mon(?:th)?s?", "w(?:eeks?)?", "d(?:ays?)?", "h(?:ours?)?", "m(?:in(?:ute)?s?)?")
 _VERBOSE_INTERVAL = re.compile(
-    "(?=.)"
-    + "".join(
-        rf"(?:{_AMOUNT if position else _YEARS} *{word} *)?"
-        for position, word in enumerate((*_UNIT_WORDS, "s(?:ec(?:ond)?s?)?"))
-    )
-    + r"(?:([+-]?)(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?)?",
+    rf"(?=.)(?:{_YEARS} *y(?:ears?)? *)?(?:{_AMOUNT} *mon(?:th)?s? *)?"
+    rf"(?:{_AMOUNT} *w(?:eeks?)? *)?(?:{_AMOUNT} *d(?:ays?)? *)?"
+    rf"(?:{_AMOUNT} *h(?:ours?)? *)?(?:{_AMOUNT} *m(?:in(?:ute)?s?)? *)?(?:{_AMOUNT} *s(?:ec(?:ond)?s?)? *)?"
+    r"(?:([+-]?)(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?)?",
     _FLAGS,
 )
 
@@ -124,7 +113,7 @@ def _interval(text: str) -> float:
 
 
 def _microseconds(*amounts: str | None) -> int:
-    return sum(round(Fraction(amount) * unit) for amount, unit in zip(amounts, _UNITS.values(), strict=True) if amount)
+    return sum(round(Fraction(amount) * unit) for amount, unit in zip(amounts, _UNITS, strict=True) if amount)
 
 
 def _parts(pattern: re.Pattern[str], text: str) -> re.Match[str]:
@@ -214,14 +203,11 @@ def _address(text: str) -> object:
     return address.ip, address.network.prefixlen
 
 
-def _hex_digits(count: int, separators: str = "") -> Parse:
-    def read(text: str) -> str:
-        digits = text.translate(dict.fromkeys(map(ord, separators))).lower()
-        if not re.fullmatch(f"[0-9a-f]{{{count}}}", digits):
-            raise ValueError("not that many hex digits")
-        return digits
-
-    return read
+def _hex_digits(count: int, separators: str, text: str) -> str:
+    digits = text.translate(dict.fromkeys(map(ord, separators))).lower()
+    if not re.fullmatch(f"[0-9a-f]{{{count}}}", digits):
+        raise ValueError("not that many hex digits")
+    return digits
 
 
 def _unordered(read: Parse, expected: str) -> Comparator:
@@ -265,8 +251,8 @@ _BY_NAME: dict[tuple[Kind, str], Comparator] = {
     ("label", "uuid"): _ordered(UUID, "a uuid"),
     ("label", "inet"): _unordered(_address, "an address such as 10.0.0.1, 10.0.0.1/8 or ::1"),
     ("label", "cidr"): _unordered(_address, "a network such as 10.0.0.0/8"),
-    ("label", "macaddr"): _unordered(_hex_digits(12, ":-."), "an address such as 08:00:2b:01:02:03"),
-    ("label", "macaddr8"): _unordered(_hex_digits(16, ":-."), "an address such as 08:00:2b:01:02:03:04:05"),
+    ("label", "macaddr"): _unordered(partial(_hex_digits, 12, ":-."), "an address such as 08:00:2b:01:02:03"),
+    ("label", "macaddr8"): _unordered(partial(_hex_digits, 16, ":-."), "an address such as 08:00:2b:01:02:03:04:05"),
     ("time", "time without time zone"): _ordered(lambda text: _clock(_parts(_TIME_OF_DAY, text)), _A_TIME),
 }
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
@@ -276,4 +262,4 @@ _CASELESS: dict[Lowercasing, Comparator] = {
     "full": _text(str.lower),
     "other": replace(_text(_lower), incomparable="only the database knows how its locale changes case"),
 }
-_MASKED = Comparator(str, _hex_digits(64), "null, or a hash as the topic has it", "it is masked")
+_MASKED = Comparator(str, partial(_hex_digits, 64, ""), "null, or a hash as the topic has it", "it is masked")

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar, NamedTuple
 
 import msgspec
@@ -14,8 +15,9 @@ from cdc.kafka.records import Record
 from cdc.kafka.topics import Topic
 from cdc.rows import VERSION_LIMIT, decode_event, has_columns, is_former_key
 from cdc.schema import Column, Schema
-from cdc.sink import Change, Generation, Origin, Rejection, View
+from cdc.sink import Change, Generation, Origin, Rejection
 from cdc.worker.generations import TransformGuard, origin_of
+from cdc.worker.shaping import ShapedView
 
 SchemaCheck = Callable[[Schema], None]  # raises FatalError if the view's settings do not fit such rows
 
@@ -35,15 +37,7 @@ class DecodedRecords(NamedTuple):
     unreadable: Mapping[bytes, str]  # why a record is no change, by its key
 
 
-class RecordDecoder(ABC):
-    """Turns records into changes for one generation, and has the view `follow` each schema before its first row.
-
-    It stops the view if the topic's newest schema does not fit: such rows can come before the worker's next review,
-    and a renamed column would read as NULL in them. An older schema need not fit, since it may lack a later column.
-    """
-
-    @abstractmethod
-    def decode(self, records: Sequence[Record]) -> DecodedRecords: ...
+Decode = Callable[[Sequence[Record]], DecodedRecords]
 
 
 class Feed(ABC):
@@ -56,7 +50,12 @@ class Feed(ABC):
         """Returns None until the topic's writer has shown what its rows look like."""
 
     @abstractmethod
-    def decoder(self, view: View, generation: Generation) -> RecordDecoder: ...
+    def decoder(self, view: ShapedView, generation: Generation) -> Decode:
+        """The function that decodes records for one generation, and has the view `follow` each schema first.
+
+        It stops the view if the topic's newest schema does not fit: such rows can come before the worker's next review,
+        and a renamed column would read as NULL in them. An older schema need not fit, as it may lack a later column.
+        """
 
     def is_complete(self, origin: Origin) -> bool:
         """Whether the topic has every row. Until then, a switch to a generation of it could lose some."""
@@ -81,8 +80,8 @@ class EventFeed(Feed):
         schema = self.schemas.catch_up(stable=True).newest(topic.name)
         return FeedDescription(origin_of(topic, schema), schema) if schema else None
 
-    def decoder(self, view: View, generation: Generation) -> RecordDecoder:
-        return _EventDecoder(self, view, generation)
+    def decoder(self, view: ShapedView, generation: Generation) -> Decode:
+        return _EventDecoder(self, view, generation).decode
 
     def is_complete(self, origin: Origin) -> bool:
         record = self.checkpoint.catch_up(stable=True).source(origin.topic)
@@ -96,25 +95,21 @@ class EventFeed(Feed):
         self.checkpoint.close()
 
 
-class _EventDecoder(RecordDecoder):
+class _EventDecoder:
     """Decodes a reader's events, each with the schema that it names."""
 
-    def __init__(self, feed: EventFeed, view: View, generation: Generation) -> None:
+    def __init__(self, feed: EventFeed, view: ShapedView, generation: Generation) -> None:
         self._feed = feed
         self._view = view
         self._generation = generation
-        self._by_id: dict[int | None, Schema | None] = {}
+        self._schema = cache(self._follow)
         self._numbering: str | None = None
 
     def decode(self, records: Sequence[Record]) -> DecodedRecords:
         if records and (numbering := self._feed.schemas.numbering()) != self._numbering:
-            self._by_id, self._numbering = {}, numbering
+            self._schema.cache_clear()
+            self._numbering = numbering
         return newest_changes(records, self._generation.origin.key_since, self._schema)
-
-    def _schema(self, schema_id: int | None) -> Schema | None:
-        if schema_id not in self._by_id:
-            self._by_id[schema_id] = self._follow(schema_id)
-        return self._by_id[schema_id]
 
     def _follow(self, schema_id: int | None) -> Schema | None:
         """Finds a schema and readies the view for it. Returns None if such rows are to be skipped."""

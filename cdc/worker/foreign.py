@@ -26,9 +26,10 @@ from cdc.kafka.topics import Topic
 from cdc.retry import Interval
 from cdc.rows import decode_row, text_of
 from cdc.schema import Schema, ViewSchema
-from cdc.sink import Change, DetectedFormat, Generation, Origin, Rejection, View
+from cdc.sink import Change, DetectedFormat, Generation, Origin, Rejection
 from cdc.view_settings import ForeignTopic
-from cdc.worker.feed import DecodedRecords, Feed, FeedDescription, RecordDecoder, SchemaCheck
+from cdc.worker.feed import Decode, DecodedRecords, Feed, FeedDescription, SchemaCheck
+from cdc.worker.shaping import ShapedView
 
 MAX_SCHEMAS = 256
 RESAMPLE_SECONDS = 60
@@ -42,10 +43,10 @@ class ForeignFeed(Feed):
 
     offsets_of_a_delete = 1
 
-    def __init__(self, kafka: Kafka, settings: ForeignTopic, require_fit: SchemaCheck) -> None:
+    def __init__(self, kafka: Kafka, settings: ForeignTopic, check_schema: SchemaCheck) -> None:
         self._kafka = kafka
         self._settings = settings
-        self._require_fit = require_fit
+        self._check_schema = check_schema
         self._sampled: Topic | None = None
         self._sample: list[Record] = []
         self._resample = Interval(RESAMPLE_SECONDS)
@@ -62,20 +63,20 @@ class ForeignFeed(Feed):
             detected = detect_format(self._settings, topic, self._sample)
         return FeedDescription(Origin(topic.name, topic.id, 0, detected), self._schema(detected))
 
-    def decoder(self, view: View, generation: Generation) -> RecordDecoder:
+    def decoder(self, view: ShapedView, generation: Generation) -> Decode:
         detected = generation.origin.reading
         assert detected
         follow = partial(self._follow, view, generation, detected)
-        return ForeignDecoder(detected, self._schema(detected), follow, newest_rows(self._sample, detected))
+        return ForeignDecoder(detected, self._schema(detected), follow, newest_rows(self._sample, detected)).decode
 
-    def _follow(self, view: View, generation: Generation, detected: DetectedFormat, schema: Schema) -> None:
+    def _follow(self, view: ShapedView, generation: Generation, detected: DetectedFormat, schema: Schema) -> None:
         try:
-            self._require_fit(schema)
+            self._check_schema(schema)
         except FatalError:
             # Their schemas have no numbers, so only the topic's end can tell whether this one is old or new.
             if self._sampled:
                 self._sample = sample_records(self._kafka, self._sampled)
-            self._require_fit(self._schema(detected))
+            self._check_schema(self._schema(detected))
         view.follow(generation, schema)
 
     def _schema(self, detected: DetectedFormat) -> Schema:
@@ -95,7 +96,7 @@ class ForeignFeed(Feed):
         return next((each for each in recorded if each and each.asked == self._settings.asked), None)
 
 
-class ForeignDecoder(RecordDecoder):
+class ForeignDecoder:
     """Turns a foreign topic's records into changes.
 
     `newest` is the schema of deletes, which bring none. `follow` is given each schema before its first row.

@@ -4,14 +4,15 @@ A generation is one filling of a view, such as one index behind an alias. Reader
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from cdc.errors import FatalError
 from cdc.kafka.checkpoint import SchemaTopic
 from cdc.kafka.topics import Topic
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.schema import Schema
-from cdc.sink import Generation, Origin, View
-from cdc.worker.shaping import lost_dependency
+from cdc.sink import Generation, Origin
+from cdc.worker.shaping import ShapedView, lost_dependency
 
 
 def origin_of(topic: Topic, schema: Schema) -> Origin:
@@ -42,7 +43,7 @@ def require_as_configured(generations: Sequence[Generation], plan: ViewPlan) -> 
         raise FatalError(edit_problem(plan), f"Apply them with `cdc rebuild {plan.label}`, or put the old ones back.")
 
 
-def require_compatible(view: View, schema: Schema, plan: ViewPlan, outcome: str = "is stopped") -> None:
+def require_compatible(view: ShapedView, schema: Schema, plan: ViewPlan, outcome: str = "is stopped") -> None:
     """Raises if the view's settings do not fit such rows. Warnings are for `cdc check` to show, and stop nothing."""
     for finding in view.check(schema):
         if finding.level == "error":
@@ -66,7 +67,7 @@ def restored_warning(generations: Sequence[Generation], plan: ViewPlan) -> str |
     return None
 
 
-def kept_generation_ids(view: View) -> set[str]:
+def kept_generation_ids(view: ShapedView) -> set[str]:
     """The generations whose dead letters and progress still matter. The previous one may be rolled back to."""
     # Asked on both sides of the listing, since a switch or a rollback may move one from there to here.
     found = [view.previous(), *view.generations(), view.previous()]
@@ -83,7 +84,7 @@ class TransformGuard:
     def __init__(self, pipeline: LoadedPipeline, plan: ViewPlan) -> None:
         self._pipeline = pipeline
         self._plan = plan
-        self._last: tuple[Schema, list[Schema]] | None = None  # the newest schema, and the history read for it
+        self._history = lru_cache(maxsize=1)(self._read_history)  # so it is read once for each newest schema
 
     def require_compatible(self, generations: Sequence[Generation], newest: Schema) -> None:
         """Checks the generation that will serve: one that is being filled, or else the live one."""
@@ -111,10 +112,8 @@ class TransformGuard:
         """Whether rows of an older schema lack what the transform needs of the newest."""
         return bool(self._plan.shape.transform and lost_dependency(self._plan.shape, newest, schema))
 
-    def _history(self, connector: str, newest: Schema) -> list[Schema]:
+    def _read_history(self, connector: str, newest: Schema) -> list[Schema]:
         """The topic's schemas, from the newest back."""
-        if self._last is None or self._last[0] != newest:
-            with SchemaTopic(self._pipeline.kafka, self._pipeline.internal_topics(connector)) as schemas:
-                known = schemas.catch_up(stable=True).all(newest.topic)
-            self._last = newest, [each for each in reversed(known) if each.id <= newest.id or not newest.id]
-        return self._last[1]
+        with SchemaTopic(self._pipeline.kafka, self._pipeline.internal_topics(connector)) as schemas:
+            known = schemas.catch_up(stable=True).all(newest.topic)
+        return [each for each in reversed(known) if each.id <= newest.id or not newest.id]

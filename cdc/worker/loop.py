@@ -18,12 +18,12 @@ from cdc.reader.ownership import require_own_checkpoint
 from cdc.retry import Backoff, Interval
 from cdc.runtime.heartbeats import LoopHeartbeat
 from cdc.sink import Generation
-from cdc.worker.consumer import DeleteReplayer, ViewConsumer
+from cdc.worker.consumer import ViewConsumer
 from cdc.worker.context import ViewContext
+from cdc.worker.deletes import DeleteReplayer
 from cdc.worker.feed import FeedDescription
 from cdc.worker.generations import fillable, live_generation, restored_warning
-from cdc.worker.lifecycle import GenerationLifecycle
-from cdc.worker.switch import GenerationSwitch, is_live_paused
+from cdc.worker.lifecycle import GenerationLifecycle, GenerationSwitch, is_live_paused
 
 log = structlog.get_logger()
 
@@ -255,7 +255,7 @@ class _OwnershipGuard:
     def _check(self) -> None:
         try:
             # Until there is a schema there is nothing to apply, and any database could yet take the name.
-            while self._unchecked and not self._schemas.catch_up(stable=True).is_empty():
+            while self._unchecked and self._schemas.catch_up(stable=True).topics():
                 name = self._unchecked[-1]
                 with Checkpoint(self._pipeline.kafka, self._pipeline.internal_topics(name)) as checkpoint:
                     if checkpoint.catch_up(stable=True).head() is None:

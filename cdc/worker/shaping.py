@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from msgspec import Raw
@@ -14,7 +15,7 @@ from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.rows import NULL, decode_row, text_of
 from cdc.schema import Column, Schema, Type, ViewSchema
 from cdc.settings import did_you_mean
-from cdc.sink import Batch, Change, Generation, Inspector, Origin, Rejection, View
+from cdc.sink import Batch, Change, Generation, Origin, Rejection, View
 from cdc.view_settings import ShapeSettings
 from cdc.worker.transform import Transform
 from cdc.worker.where import WhereFilter, check_condition
@@ -23,13 +24,24 @@ Value = TypeVar("Value")
 _encode = msgspec.json.Encoder().encode
 
 
-class ShapedView(View):
-    """Wraps a sink's view: it takes a topic's own schemas and changes, and gives the store shaped ones."""
+class ShapedView:
+    """Wraps a sink's `View`: it takes a topic's own schemas and changes, and gives the store shaped ones."""
 
     def __init__(self, pipeline: LoadedPipeline, plan: ViewPlan, store: View | None = None) -> None:
-        self._store = store or pipeline.sinks[plan.sink].view(plan.name)
+        self._store = store = store or pipeline.sinks[plan.sink].view(plan.name)
         self._shaper = RowShaper(plan.shape, pipeline.folder)
         self._lock = threading.Lock()  # the thread that reads ahead may meet a new schema while a batch is applied
+        # These take no rows, and so go straight to the store.
+        self.generations = store.generations
+        self.offsets = store.offsets
+        self.make_readable = store.make_readable
+        self.activate = store.activate
+        self.served = store.served
+        self.as_built = store.as_built
+        self.previous = store.previous
+        self.reopen = store.reopen
+        self.discard = store.discard
+        self.inspect = store.inspect  # its schema is shaped already, since the caller shapes the rows that it compares
 
     def check(self, schema: Schema) -> list[Finding]:
         with self._lock:
@@ -58,40 +70,6 @@ class ShapedView(View):
         if deletes := [change for change in changes if change.row is None]:
             self._store.apply(generation, replace(batch, changes=deletes))
 
-    def inspect(self, generation: Generation, schema: Schema) -> Inspector:
-        """Here alone `schema` is shaped already, since the caller shapes the rows that it compares."""
-        return self._store.inspect(generation, schema)
-
-    def generations(self) -> list[Generation]:
-        return self._store.generations()
-
-    def offsets(self, generation: Generation) -> Mapping[int, int] | None:
-        return self._store.offsets(generation)
-
-    def make_readable(self, generation: Generation) -> None:
-        self._store.make_readable(generation)
-
-    def activate(self, generation: Generation) -> None:
-        self._store.activate(generation)
-
-    def served(self, keys: Sequence[bytes] | None = None) -> int | None:
-        return self._store.served(keys)
-
-    def as_built(self, generation: Generation) -> tuple[View, Mapping[str, Any]] | None:
-        return self._store.as_built(generation)
-
-    def previous(self) -> Generation | None:
-        return self._store.previous()
-
-    def reopen(self, generation: Generation) -> None:
-        self._store.reopen(generation)
-
-    def discard(self, generation: Generation) -> None:
-        self._store.discard(generation)
-
-    def destroy(self) -> None:
-        self._store.destroy()
-
 
 class RowShaper:
     """Shapes one view's changes, for one thread at a time. A transform's module may lie in `folder`."""
@@ -100,7 +78,7 @@ class RowShaper:
         self._settings = settings
         self._has_shaping = bool(settings.shaping)
         self._transform = Transform(settings.transform, folder) if settings.transform else None
-        self._shapers: dict[Schema, _SchemaShaper] = {}
+        self._shaper = cache(partial(_SchemaShaper, settings, self._transform))  # one for each schema
 
     def check(self, schema: Schema) -> list[Finding]:
         """What is wrong with the settings for such rows."""
@@ -154,25 +132,16 @@ class RowShaper:
                 schema = change.schema
                 shaper = self._shaper(schema)
             try:
-                row, unstored = shaper.shape(change)
-            except _UnknownLabel:
-                continue
+                if (result := shaper.shape(change)) is None:
+                    continue
             except (ValueError, ArithmeticError, msgspec.DecodeError, RecursionError) as error:
                 rejections.append(Rejection(change, f"{error}."))
                 continue
+            row, unstored = result
             shaped.append(
                 Change(change.key, change.version, row, shaper.schema, change.partition, change.offset, unstored)
             )
         return shaped, rejections
-
-    def _shaper(self, schema: Schema) -> "_SchemaShaper":
-        if schema not in self._shapers:
-            self._shapers[schema] = _SchemaShaper(self._settings, self._transform, schema)
-        return self._shapers[schema]
-
-
-class _UnknownLabel(Exception):
-    """The row has a label that its enum does not, so the labels have changed, and the row will be sent again."""
 
 
 class _SchemaShaper:
@@ -198,8 +167,8 @@ class _SchemaShaper:
         self._required = [name for name in used if name not in unstored]
         self._reference = settings.transform
 
-    def shape(self, change: Change) -> tuple[bytes | None, bytes | None]:
-        """Returns the change's row and its unstored columns."""
+    def shape(self, change: Change) -> tuple[bytes | None, bytes | None] | None:
+        """Returns the change's row and its unstored columns, or None if the change is to be skipped."""
         if change.row is None:
             return None, None
         fields = decode_row(change.row)
@@ -207,7 +176,7 @@ class _SchemaShaper:
         everything = fields | unstored if unstored else fields
         for name, labels in self._labels.items():
             if name in fields and text_of(fields[name], "label") not in labels:
-                raise _UnknownLabel
+                return None  # the enum's labels have changed, and the row will be sent again
         if not self._filter.passes(everything):
             return None, None
         if self._only_filters:

@@ -243,10 +243,10 @@ def check_wording(dashboard):
     rig.wait()
     closed = len(rig.documents("closed"))
     assert rig.cdc("verify").stdout.splitlines() == [
-        "search.daily: equal to the 9 row(s) that Postgres computes.",
-        f"search.closed: equal to the {closed} row(s) of its stream's topic.",
+        "search.daily: equal to the 9 rows that Postgres computes.",
+        f"search.closed: equal to the {closed} rows of its stream's topic.",
         "  The stream closed was not compared with Postgres, since its windows close, and do not follow their table. "
-        "1 late event(s) are in no result.",
+        "Its results leave out 1 late event.",
     ]
     daily, closed = (each["stream"] for each in json.loads(rig.cdc("verify", "--json").stdout)["views"])
     assert daily == {"name": "daily", "compared_with": "postgres", "reason": None, "late": 0, "wrong": 0}
@@ -315,7 +315,7 @@ def check_dead_letter_is_named(dashboard):
     assert (
         '"key":{"id":7}}, which is dead-lettered: The stream did not take it: tax is "NaN"' in report.examples[0].reason
     )
-    assert "It lacks 1 row(s) that are dead-lettered" in report.problem
+    assert "It lacks 1 dead-lettered row." in report.problem
     dashboard.rig.sql("UPDATE orders SET tax = 2.5 WHERE id = 7")
 
 
@@ -340,7 +340,8 @@ def check_wrong_results_are_found_and_damage_is_repaired(dashboard):
     assert all("own result differs from Postgres" in each.reason for each in report.examples if not each.repaired)
     fields = {field.path: json.loads(bytes(field.expected)) for each in report.examples for field in each.fields}
     assert fields.keys() == {"revenue", "mass"} and Decimal(fields["revenue"]) == Decimal(wrong["revenue"])
-    assert "4 result(s) of the stream daily itself differ" in report.problem and "`cdc rebuild daily`" in report.problem
+    assert "The stream daily itself differs from Postgres in 4 results." in report.problem
+    assert "`cdc rebuild daily`" in report.problem
 
     succeeds(rig, "rebuild", "daily")
     assert dashboard.verify().ok

@@ -6,7 +6,7 @@ def test_opening_commands_make_a_database_searchable(rig, stack):
     rig.sql((CONFIG / "shop.sql").read_text())
     output, failed = typed(with_search_type(blocks(page("tutorial"), "sh")[0], rig), rig, stack)
     assert failed == [], output
-    assert "search.products: equal to its 3 row(s)." in output
+    assert "search.products: equal to its 3 rows." in output
 
 
 def test_commands_of_the_tutorial_print_what_it_shows(rig, stack, tmp_path):

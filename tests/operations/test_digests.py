@@ -6,7 +6,7 @@ import pytest
 
 from cdc.pipeline import load
 from cdc.view_settings import ShapeSettings, code_of
-from cdc.worker.switch import is_too_many
+from cdc.worker.lifecycle import is_too_many
 
 RULES = "import json\nfrom shop_rules.prices import net\n\ndef tidy(row):\n    return net(row)\n"
 FILES = {

@@ -19,8 +19,8 @@ def test_command_reports_in_text_and_json_and_repairs(rig):
 
     text = rig.cdc("verify")
     assert text.returncode == 1, text.stderr
-    assert "search.items: equal to its 20 row(s)." in text.stdout
-    assert "cache.items: 15 missing, 1 extra, 1 different in 20 row(s)." in text.stdout
+    assert "search.items: equal to its 20 rows." in text.stdout
+    assert "cache.items: 15 missing, 1 extra, 1 different in 20 rows." in text.stdout
     assert f'  different {rig.name}:items:1 (row {{"id":1}})\n    name: expected "item 1", found "' in text.stdout
     assert "and 7 more" in text.stdout
 

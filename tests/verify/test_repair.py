@@ -51,7 +51,7 @@ def test_much_drift_refreshes_the_table_and_wrong_documents_stay_until_then(rig,
         request(self, topic, keys)
 
     monkeypatch.setattr(PostgresConnector, "request_refresh", requesting)
-    monkeypatch.setattr("cdc.verify.repair.MANY_KEYS", 10)
+    monkeypatch.setattr("cdc.verify.comparison.MANY_KEYS", 10)
     pipeline = rig.pipeline()
     report = verify(pipeline, pipeline.views[0], repair=True)
     assert (report.ok, counts(report), requests) == (True, (0, 0, 20, 0, 20), [(None, 20)])

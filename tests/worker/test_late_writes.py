@@ -5,7 +5,7 @@ import time
 from types import SimpleNamespace
 
 from cdc.errors import TransientError
-from cdc.worker import consumer
+from cdc.worker import consumer, deletes
 from cdc_elasticsearch.view import ElasticsearchView
 from tests.support.waiting import eventually
 from tests.worker.items import assert_views_equal_table, prepare, stepped_worker
@@ -29,6 +29,7 @@ class Straggler:
         monkeypatch.setattr(ElasticsearchView, "apply", hold)
         clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(self.skipped))
         monkeypatch.setattr(consumer, "time", clock)
+        monkeypatch.setattr(deletes, "time", clock)
 
     def land_after_deletes_are_forgotten(self):
         index = f"{self.rig.name}-items"

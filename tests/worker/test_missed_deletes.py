@@ -11,8 +11,8 @@ from cdc.kafka import topics
 from cdc.kafka.checkpoint import PartitionProgress
 from cdc.kafka.records import Record
 from cdc.operations.rebuild import rebuild, roll_back
-from cdc.worker.consumer import PAUSE_MS, crosses_gap, expired_before, seen_at
 from cdc.worker.context import ViewContext
+from cdc.worker.deletes import PAUSE_MS, crosses_gap, expired_before, seen_at
 from tests.support.waiting import eventually
 from tests.worker.compaction import compact_eagerly, wait_until_compacted
 from tests.worker.items import CACHE, SEARCH, cached, logged, searched, view_status
