@@ -14,7 +14,8 @@ sys.setswitchinterval(1e-6)
 together = threading.Barrier(3)
 with ThreadPoolExecutor(3) as threads:
     for _ in range(1500):
-        shape = msgspec.defstruct("Outer", [("inner", msgspec.defstruct("Inner", [("n", int | None)])), ("format", int, 1)])
+        inner = msgspec.defstruct("Inner", [("n", int | None)])
+        shape = msgspec.defstruct("Outer", [("inner", inner), ("format", int, 1)])
         assert list(threads.map(first_use, [shape] * 3)) == [7] * 3
 """
 

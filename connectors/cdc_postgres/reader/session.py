@@ -272,8 +272,8 @@ class PostgresSession(Session):
     def _resume(self, saved: WalPosition | None, accept_new_database: bool) -> WalPosition:
         """Compares the checkpoint with the server. A result with no `lsn` calls for a new slot once it is committed."""
         scope, connection, tables = self._scope, self._connection, self._tables
-        timeline, flushed = self._replication.identify()
-        database, _ = identify_database(connection)
+        system_id, timeline, flushed = self._replication.identify()
+        database = replace(identify_database(connection)[0], system_id=system_id)  # of the server that sends the WAL
         if saved and (saved.database.system_id, saved.database.oid) != (database.system_id, database.oid):
             _leave_database(saved.database, database, tables, accept_new_database)
             saved = None

@@ -74,10 +74,10 @@ class ReplicationConnection:
         """Takes the advisory lock of the slot's one reader, for as long as this connection lasts."""
         return self._rows(b"SELECT pg_try_advisory_lock(%d)" % _lock_key(slot))[0][0] == "t"
 
-    def identify(self) -> tuple[int, int]:
-        """The server's timeline, and how far the WAL is flushed."""
-        _, timeline, lsn, *_ = self._rows(b"IDENTIFY_SYSTEM")[0]
-        return int(timeline), parse_lsn(lsn)
+    def identify(self) -> tuple[str, int, int]:
+        """The server's system id, its timeline, and how far the WAL is flushed."""
+        system_id, timeline, lsn, *_ = self._rows(b"IDENTIFY_SYSTEM")[0]
+        return system_id, int(timeline), parse_lsn(lsn)
 
     def forks(self, timeline: int) -> dict[int, int]:
         """Where each of this timeline's ancestors ends."""
@@ -335,7 +335,7 @@ def can_resume(connection: PgConnection, scope: Scope, saved: WalPosition, elsew
     if saved.lsn is None:
         return False
     with closing(ReplicationConnection(connect_for_replication(scope, connection))) as replication:
-        timeline, flushed = replication.identify()
+        _, timeline, flushed = replication.identify()
         forks = replication.forks(timeline)
     database, started_us = identify_database(connection)
     if timeline == saved.timeline and elsewhere_ms and started_us < elsewhere_ms * 1000:
