@@ -51,11 +51,6 @@ def postgres(major: int) -> Path:
     return conda(f"postgres-{major}", f"postgresql {major}.*", "pgvector")
 
 
-def postgis(major: int) -> Path:
-    """Postgres with PostGIS, which takes many times the space."""
-    return conda(f"postgis-{major}", f"postgresql {major}.*", "postgis")
-
-
 def redis() -> Path:
     return conda(f"redis-{REDIS}", f"redis-server {REDIS}.*")
 

@@ -63,6 +63,7 @@ class LoadedPipeline:
 
     def __init__(self, file: PipelineFile) -> None:
         self.file = file
+        self.folder = file.folder
         settings = validated(file, PipelineSettings, file.data, ())
         self.name = settings.name
         self.rebuilds_itself = settings.rebuild == "automatic"
@@ -85,10 +86,10 @@ class LoadedPipeline:
             sink_settings = validated(file, sink.Settings, data, ("sinks", name))
             self.sinks[name] = sink(self.name, name, sink_settings)
             self._plan_views(name, sink_settings)
-        needed = {plan.source.topic for plan in self.views}
-        needed |= {each.topic for stream in self.streams.values() for each in stream.upstreams.values()}
+        self.needed_topics = {plan.source.topic for plan in self.views}
+        self.needed_topics |= {each.topic for stream in self.streams.values() for each in stream.upstreams.values()}
         for each in self.connectors.values():
-            each.needed = needed
+            each.needed = self.needed_topics
 
     @cached_property
     def stream_engine(self) -> StreamEngine:
@@ -100,10 +101,6 @@ class LoadedPipeline:
         parts |= {name: stream.digest for name, stream in self.streams.items()}
         parts |= {plan.label: plan.definition for plan in self.views}
         return Definition(parts, {name: sorted(connector.hidden()) for name, connector in self.connectors.items()})
-
-    @property
-    def folder(self) -> Path:
-        return self.file.folder
 
     def internal_topics(self, component: str) -> InternalTopics:
         return InternalTopics(self.name, component)

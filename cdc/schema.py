@@ -103,13 +103,5 @@ class ViewSchema(Schema, frozen=True):
     `key` holds the names after any renaming, in the order of the key's fields.
     """
 
-    left_out: tuple[Column, ...] = ()
-    loose: bool = False
-
-    @property
-    def unstored(self) -> tuple[Column, ...]:
-        return self.left_out
-
-    @property
-    def open(self) -> bool:
-        return self.loose
+    unstored: tuple[Column, ...] = ()
+    open: bool = False

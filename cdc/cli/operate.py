@@ -22,11 +22,10 @@ from cdc.cli.terminal import (
     load_own,
     print_json,
     print_lines,
-    printable,
     progress_bar,
 )
 from cdc.errors import ConfigError, FatalError, has_errors
-from cdc.health.figures import counted
+from cdc.health.figures import counted, printable
 from cdc.health.observer import Observer
 from cdc.health.probes import STALL_SECONDS, instance_health
 from cdc.kafka.checkpoint import Checkpoint

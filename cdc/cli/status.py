@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from typing import NoReturn
 
@@ -14,9 +15,9 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from cdc.cli.terminal import print_json, printable
+from cdc.cli.terminal import print_json
 from cdc.connector import StreamStatus
-from cdc.health.figures import ConnectorStatus, PipelineStatus, TableStatus, ViewStatus, progress_text
+from cdc.health.figures import ConnectorStatus, PipelineStatus, TableStatus, ViewStatus, printable, progress_text
 from cdc.health.status import LAGGING_SECONDS, StatusReport, StatusTracker
 from cdc.pipeline import LoadedPipeline
 
@@ -40,18 +41,16 @@ def print_status(status: PipelineStatus) -> None:
 
 def watch_status(pipeline: LoadedPipeline, as_json: bool) -> NoReturn:
     tracker, console = StatusTracker(pipeline), _console()
-
-    def repeat(show: Callable[[StatusReport], None]) -> NoReturn:
+    with Live(console=console, auto_refresh=False) if console.is_terminal and not as_json else nullcontext() as live:
         while True:
-            show(tracker.report())
+            report = tracker.report()
+            if as_json:
+                _print_as_json(report)
+            elif live:
+                live.update(frame(report, console.height), refresh=True)
+            else:
+                console.print(frame(report))
             time.sleep(REDRAW_SECONDS)
-
-    if as_json:
-        repeat(_print_as_json)
-    if not console.is_terminal:
-        repeat(lambda report: console.print(frame(report)))
-    with Live(console=console, auto_refresh=False) as live:
-        repeat(lambda report: live.update(frame(report, console.height), refresh=True))
 
 
 def frame(report: StatusReport, height: int | None = None) -> RenderableType:

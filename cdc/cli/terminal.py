@@ -16,6 +16,7 @@ from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskProgressColumn
 
 from cdc.errors import Finding
+from cdc.health.figures import printable
 from cdc.pipeline import LoadedPipeline, load
 from cdc.reader.ownership import require_own_source
 from cdc.retry import Interval
@@ -40,11 +41,6 @@ def load_own(config: Path) -> LoadedPipeline:
 
 def print_json(value: object) -> None:
     print(msgspec.json.encode(value).decode(), flush=True)
-
-
-def printable(line: str) -> str:
-    """Escapes a line that quotes data, which must not steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
 
 
 def print_lines(lines: Iterable[str], indent: str = "") -> None:

@@ -175,7 +175,7 @@ class Conformance:
     def test_shaped_rows_keep_their_identity_and_their_unstored_columns_stay_out(self, store: Store) -> None:
         """After a rename, a key's own fields have their old names. They are in the order of `schema.key`."""
         left_out = (SCORES.columns[0], Column("secret", Type("text", "text")))
-        shaped = ViewSchema(SCORES.topic, SCORES.columns, SCORES.key, id=1, left_out=left_out, loose=True)
+        shaped = ViewSchema(SCORES.topic, SCORES.columns, SCORES.key, id=1, unstored=left_out, open=True)
         topic, worker = _start(store, shaped)
         for key in (1, 2):
             row, unstored = b'{"id":%d,"team":"red","points":5}' % key, b'{"id":%d,"secret":"s"}' % key

@@ -88,3 +88,8 @@ def counted(number: int, noun: str) -> str:
 
 def first_few(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def printable(line: str) -> str:
+    """Keeps quoted data on one line, and from steering a terminal, by escapes that Python and YAML share."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)

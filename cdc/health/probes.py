@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cdc.retry import LONGEST_SECONDS
-from cdc.runtime.heartbeats import QUIET_SECONDS, LoopBeat, LoopState, ProcessHeartbeat
+from cdc.runtime.heartbeats import QUIET_SECONDS, LoopHeartbeat, LoopState, ProcessHeartbeat
 from cdc.runtime.supervisor import ChildProcess
 
 ProbeState = LoopState | Literal["stalled", "restarting", "stopping"]
@@ -79,9 +79,10 @@ def health_of_loops(
     return [_health_of_loop(beat, max(0, heartbeat.at - beat.at), stall_seconds) for beat in heartbeat.beats]
 
 
-def _health_of_loop(beat: LoopBeat, silent: float, stall_seconds: float) -> LoopHealth:
-    role = "worker" if "." in beat.loop else "reader"  # only a view's label has a dot
-    overdue = f"The {role} has made no progress for {silent:.0f} s. A server may not be answering."
+def _health_of_loop(beat: LoopHeartbeat, silent: float, stall_seconds: float) -> LoopHealth:
+    sink, is_view, _ = beat.loop.partition(".")  # only a view's label has a dot
+    server = f"the sink {sink}" if is_view else f"the source of {beat.loop}"
+    overdue = f"There has been no progress for {silent:.0f} s. Kafka or {server} may not be answering."
     backing_off = LONGEST_SECONDS if beat.problem else 0
     if silent - backing_off > stall_seconds * (1 if beat.phase == "running" else SLOW_PHASE_FACTOR):
         return LoopHealth(beat.loop, "stalled", silent, beat.retries, overdue)

@@ -62,6 +62,16 @@ class Sampler(Generic[Value]):
                 return self._sample
             return Sample(now, problem=f"There is no recent answer about {self._what}.")
 
+    def take(self) -> Sample[Value]:
+        began = time.monotonic()
+        try:
+            return Sample(began, self._read())
+        except CdcError as error:
+            return Sample(began, problem=str(error))
+        except Exception:  # or the figures would stop for good, while the pipeline runs on
+            log.exception(f"Could not measure {self._what}")
+            return Sample(began, problem=f"Measuring {self._what} failed unexpectedly. The log has the cause.")
+
     def close(self) -> None:
         """Waits for a read that is under way."""
         with self._changed:
@@ -76,7 +86,7 @@ class Sampler(Generic[Value]):
 
     def _run(self) -> None:
         while not self._closed:
-            sample = self._take()
+            sample = self.take()
             with self._changed:
                 now = time.monotonic()
                 rest = min(max(LEAST_REST_SECONDS, REST_FACTOR * (now - sample.began)), MOST_REST_SECONDS)
@@ -84,16 +94,6 @@ class Sampler(Generic[Value]):
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._wanted_since or self._closed, MOST_REST_SECONDS)
                 self._want()
-
-    def _take(self) -> Sample[Value]:
-        began = time.monotonic()
-        try:
-            return Sample(began, self._read())
-        except CdcError as error:
-            return Sample(began, problem=str(error))
-        except Exception:  # or the figures would stop for good, while the pipeline runs on
-            log.exception(f"Could not measure {self._what}")
-            return Sample(began, problem=f"Measuring {self._what} failed unexpectedly. The log has the cause.")
 
 
 class Rate:

@@ -1,9 +1,9 @@
-"""Assembles a pipeline's status from its gauges: `status` does so once, and `StatusTracker` over time."""
+"""Assembles a pipeline's status from samples of its gauges."""
 
 import time
 from collections import defaultdict, deque
 from collections.abc import Collection
-from contextlib import ExitStack, closing
+from contextlib import closing
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from cdc.errors import CdcError
 from cdc.health.figures import ConnectorStatus, DeadLetterSummary, PipelineStatus
-from cdc.health.gauges import SHOWN_LETTERS, ConnectorFigures, ConnectorGauge, SinkGauge, unmeasured
+from cdc.health.gauges import SHOWN_LETTERS, ConnectorGauge, SinkGauge, unmeasured
 from cdc.health.sampling import GAP_SECONDS, Rate, Sample, Sampler, StallTimer, reader_lag
 from cdc.kafka.checkpoint import now_ms
 from cdc.pipeline import LoadedPipeline
@@ -69,25 +69,8 @@ class StatusReport(Struct):
 
 def status(pipeline: LoadedPipeline) -> PipelineStatus:
     """An unreachable server becomes a problem in the status, and raises no error."""
-    connectors = []
-    for name, source in pipeline.connectors.items():
-        try:
-            connectors.append(ConnectorStatus(name, **asdict(source.status())))
-        except CdcError as error:
-            connectors.append(ConnectorStatus(name, problem=str(error)))
-    with ExitStack() as stack:
-        gauges = {name: stack.enter_context(closing(ConnectorGauge(pipeline, name))) for name in pipeline.connectors}
-        sinks = [stack.enter_context(closing(SinkGauge(pipeline, name, gauges))) for name in pipeline.sinks]
-        try:
-            require_own_source(pipeline)
-            for connector in connectors:
-                _add_figures(connector, gauges[connector.name].read())
-            views = [view for sink in sinks for view in sink.read().views]
-        except CdcError as error:  # the sources' figures stay, since held WAL matters most while Kafka is down
-            views = [unmeasured(plan, str(error)) for plan in pipeline.views]
-            for connector in connectors:
-                connector.problem = connector.problem or str(error)
-    return PipelineStatus(pipeline.name, connectors, views)
+    with closing(StatusTracker(pipeline)) as tracker:
+        return tracker.report_once().status
 
 
 def unmeasured_report(pipeline: LoadedPipeline, only: Collection[str], problem: str) -> StatusReport:
@@ -115,7 +98,30 @@ class StatusTracker:
     def report(self, timeout: float = SAMPLE_TIMEOUT_SECONDS) -> StatusReport:
         for sampler in self._samplers.values():
             sampler.ask()
-        samples = {key: sampler.answer(timeout) for key, sampler in self._samplers.items()}
+        return self._assemble({key: sampler.answer(timeout) for key, sampler in self._samplers.items()})
+
+    def report_once(self) -> StatusReport:
+        """Reads each gauge in this thread, however long it takes."""
+        samples: dict[tuple[str, Part], Sample[Any]] = {}
+        failure = None
+        try:
+            require_own_source(self._pipeline)
+        except CdcError as error:
+            failure = str(error)
+        for (name, part), sampler in self._samplers.items():
+            if part == "source":  # in any case, since held WAL matters most while Kafka is down
+                samples[name, part] = sampler.take()
+            else:  # Kafka's time-out is waited for only once
+                samples[name, part] = Sample(time.monotonic(), problem=failure) if failure else sampler.take()
+                failure = samples[name, part].problem
+        return self._assemble(samples)
+
+    def close(self) -> None:
+        for parts in (self._samplers, self._sinks, self._connectors):
+            for part in parts.values():
+                part.close()
+
+    def _assemble(self, samples: dict[tuple[str, Part], Sample[Any]]) -> StatusReport:
         freshness = [Freshness(*key, time.monotonic() - each.began, each.problem) for key, each in samples.items()]
         report = StatusReport(PipelineStatus(self._pipeline.name, [], []), freshness)
         for (name, part), sample in samples.items():
@@ -127,11 +133,6 @@ class StatusTracker:
         report.letters = sorted(report.letters, key=lambda letter: -letter.ts_ms)[:SHOWN_LETTERS]
         report.history = self._history_up_to(_trend_point(report))
         return report
-
-    def close(self) -> None:
-        for parts in (self._samplers, self._sinks, self._connectors):
-            for part in parts.values():
-                part.close()
 
     def _sampler(self, name: str, part: Part) -> Sampler[Any]:
         if part == "source":
@@ -145,7 +146,9 @@ class StatusTracker:
         connector.problem = connector.problem or source.problem or topics.problem
         report.status.connectors.append(connector)
         if figures := topics.value:
-            _add_figures(connector, figures)
+            connector.checkpoint_ms, connector.tables = figures.checkpoint_ms, figures.tables
+            connector.notes = connector.notes + figures.notes
+            connector.problem = connector.problem or figures.problem
             report.letters += figures.letters
             if (behind := connector.behind_bytes) is not None:
                 last_batch = figures.checkpoint_ms, figures.delay_seconds
@@ -195,12 +198,6 @@ def _parts(pipeline: LoadedPipeline, only: Collection[str]) -> list[tuple[str, P
         parts += [(name, "source"), (name, "log")]
     parts += [(name, "views") for name in pipeline.sinks]
     return [(name, part) for name, part in parts if not only or name in only]
-
-
-def _add_figures(connector: ConnectorStatus, figures: ConnectorFigures) -> None:
-    connector.checkpoint_ms, connector.tables = figures.checkpoint_ms, figures.tables
-    connector.notes = connector.notes + figures.notes
-    connector.problem = connector.problem or figures.problem
 
 
 def _trend_point(report: StatusReport) -> TrendPoint:

@@ -266,9 +266,8 @@ def _access_findings(require: Callable[[Kafka], None], kafka: Kafka) -> list[Fin
     try:
         require(kafka)
     except CdcError as error:
-        return [
-            Finding(error.problem, error.remedy, _KAFKA, "warning" if isinstance(error, TransientError) else "error")
-        ]
+        is_transient = isinstance(error, TransientError)
+        return [Finding(error.problem, error.remedy, _KAFKA, "warning" if is_transient else "error")]
     return []
 
 

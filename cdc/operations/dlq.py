@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import msgspec
+from more_itertools import map_reduce
 
 from cdc.errors import CdcError, ConfigError
 from cdc.health.observer import Observer, read_dead_letters
@@ -151,11 +152,7 @@ def dismiss(pipeline: LoadedPipeline, choice: DeadLetterFilter = EVERY) -> _Entr
 
 
 def _by_outbox(entries: Iterable[DeadLetterEntry]) -> dict[str, _Entries]:
-    found = defaultdict(list)
-    for entry in entries:
-        if entry.of_outbox and entry.connector:
-            found[entry.connector].append(entry)
-    return found
+    return map_reduce((each for each in entries if each.of_outbox), lambda each: str(each.connector))
 
 
 def _resend(pipeline: LoadedPipeline, entries: _Entries, topic: str | None) -> tuple[int, _Entries]:

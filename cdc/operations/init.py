@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from cdc.health.figures import printable
 from cdc.suggestion import Suggestion, YamlEntry
 
 CONNECTOR = "store"
@@ -98,7 +99,7 @@ def as_yaml(sections: Iterable[YamlEntry]) -> str:
 
 def _lines(entry: YamlEntry) -> Iterator[str]:
     for note in entry.notes:
-        yield f"# {_escaped(note)}".rstrip()
+        yield f"# {printable(note)}".rstrip()
     lines = [f"  {line}" for inner in entry.entries for line in _lines(inner)]
     lead = f"{_text(entry.key)}:" if entry.key else "-"
     if isinstance(entry.value, list | tuple):
@@ -140,9 +141,4 @@ def _text(text: str) -> str:
         return text
     if text.isprintable():
         return "'" + text.replace("'", "''") + "'"
-    return '"' + _escaped(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
-
-
-def _escaped(text: str) -> str:
-    """Keeps text on one line, by escapes that Python and YAML share."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return '"' + printable(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'

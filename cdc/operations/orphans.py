@@ -54,8 +54,7 @@ def orphan_topics(pipeline: LoadedPipeline) -> tuple[list[str], list[str]]:
     sinks = {label.partition(".")[0] for label in _labels_with_groups(pipeline)}
     gone = {*owners.values(), *sinks} - {*pipeline.connectors, *pipeline.sinks}
     written: set[str] = set()
-    named = {plan.source.topic for plan in pipeline.views}
-    named |= {each.topic for stream in pipeline.streams.values() for each in stream.upstreams.values()}
+    named = set(pipeline.needed_topics)
     for component in (*pipeline.connectors, *gone):
         checkpoint = read_checkpoint(pipeline, component)
         written |= _written_by(pipeline, component, _recorded(checkpoint))

@@ -20,62 +20,46 @@ QUIET_SECONDS = 15  # a longer silence is no longer normal
 RECOVERY_SECONDS = 3  # a worker's other steps succeed between two refused writes, so one success is no recovery
 
 
-class LoopBeat(Struct, frozen=True):
-    """What one reader's or view's loop last reported."""
+class LoopHeartbeat(Struct):
+    """The state of one reader's or view's loop, which the loop's own thread writes and any thread may read."""
 
-    loop: str
-    state: LoopState
-    phase: Phase
-    at: float  # on the monotonic clock, which a machine's processes share
-    retries: int
-    problem: str | None
+    loop: str = ""
+    state: LoopState = "starting"
+    phase: Phase = "running"
+    at: float = msgspec.field(default_factory=time.monotonic)  # a machine's processes share that clock
+    retries: int = 0
+    problem: str | None = None
+    recovering_since: float | None = None
+
+    def enter(self, phase: Phase) -> None:
+        self.at, self.phase = time.monotonic(), phase
+
+    def succeeded(self, state: LoopState = "working") -> None:
+        self.enter("running")
+        if self.problem:
+            self.recovering_since = self.recovering_since or self.at
+            if self.at - self.recovering_since < RECOVERY_SECONDS:
+                return
+        self.state, self.problem = state, None
+
+    def failed(self, state: LoopState, error: CdcError) -> None:
+        self.enter("running")
+        self.state, self.problem, self.recovering_since = state, str(error), None
+        self.retries += state == "retrying"
 
 
 class ProcessHeartbeat(Struct, frozen=True):
     """What a child sends to the supervisor each second."""
 
     at: float  # when it was sent, so that one that waited in the pipe does not pass for new
-    beats: list[LoopBeat]
-
-
-class LoopHeartbeat:
-    """The state of one loop, which the loop's own thread writes and any thread may read."""
-
-    def __init__(self, loop: str = "") -> None:
-        self._loop = loop
-        self._state: LoopState = "starting"
-        self._phase: Phase = "running"
-        self._at = time.monotonic()
-        self._retries = 0
-        self._problem: str | None = None
-        self._recovering_since: float | None = None
-
-    def enter(self, phase: Phase) -> None:
-        self._at, self._phase = time.monotonic(), phase
-
-    def succeeded(self, state: LoopState = "working") -> None:
-        self.enter("running")
-        if self._problem:
-            self._recovering_since = self._recovering_since or self._at
-            if self._at - self._recovering_since < RECOVERY_SECONDS:
-                return
-        self._state, self._problem = state, None
-
-    def failed(self, state: LoopState, error: CdcError) -> None:
-        self.enter("running")
-        self._state, self._problem, self._recovering_since = state, str(error), None
-        self._retries += state == "retrying"
-
-    def beat(self) -> LoopBeat:
-        return LoopBeat(self._loop, self._state, self._phase, self._at, self._retries, self._problem)
+    beats: list[LoopHeartbeat]
 
 
 def send_heartbeats(descriptor: int, loops: Collection[LoopHeartbeat]) -> None:
     def send() -> None:
         with suppress(BrokenPipeError), open(descriptor, "wb") as pipe:
             while True:
-                heartbeat = ProcessHeartbeat(time.monotonic(), [each.beat() for each in loops])
-                pipe.write(msgspec.json.encode(heartbeat) + b"\n")
+                pipe.write(msgspec.json.encode(ProcessHeartbeat(time.monotonic(), list(loops))) + b"\n")
                 pipe.flush()
                 time.sleep(HEARTBEAT_SECONDS)
 

@@ -2,7 +2,7 @@
 
 It is a process so that no crash, hang or leak in a server's client can reach the supervisor, and so that its memory and
 connections are given back when nobody asks. Its standard input is a socket, which carries lines of JSON: first the
-arguments, and then a number for each request. Each answer is that number and a report.
+arguments, and then an empty line for each request. Each answer is a report.
 """
 
 import os
@@ -10,9 +10,9 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Collection
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 import msgspec
 import structlog
@@ -47,76 +47,60 @@ class MonitorClient:
     def __init__(self, pipeline: LoadedPipeline, only: Collection[str] = ()) -> None:
         self._pipeline = pipeline
         self._arguments = _MonitorArguments(pipeline.file.filename, pipeline.file.content, list(only), LINGER_SECONDS)
-        self._lock = threading.RLock()
-        self._monitor: _MonitorProcess | None = None
+        self._lock = threading.Lock()  # held from a request to its answer
+        self._monitor: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def report(self) -> StatusReport:
-        deadline = time.monotonic() + ANSWER_SECONDS
-        with self._lock:
-            for _ in range(2):  # the first try may find that the process has ended since the last report
-                try:
-                    self._monitor = self._monitor or _MonitorProcess(self._arguments)
-                    return self._monitor.ask(deadline)
-                except TimeoutError:
-                    since = self._monitor and self._monitor.unanswered_since
-                    if since and time.monotonic() - since > HUNG_SECONDS:
-                        log.warning("The monitor hangs. Replacing it", component=NAME)
-                        self.close()
-                    break
-                except OSError:
-                    self.close()
+        # The thread outlasts a caller that gives up, so that no later caller is given an out-of-date answer.
+        answer: SimpleQueue[StatusReport | None] = SimpleQueue()
+        threading.Thread(target=lambda: answer.put(self._ask()), daemon=True).start()
+        with suppress(Empty):
+            if report := answer.get(timeout=ANSWER_SECONDS):
+                return report
         problem = "The process that measures the pipeline does not answer."
         return unmeasured_report(self._pipeline, self._arguments.only, problem)
 
     def close(self) -> None:
-        with self._lock:
-            if self._monitor:
-                self._monitor.process.kill()
-                self._monitor.socket.close()
-            self._monitor = None
+        if monitor := self._monitor:
+            self._monitor, (process, connection) = None, monitor
+            process.kill()
+            connection.close()
 
+    def _ask(self) -> StatusReport | None:
+        if not self._lock.acquire(timeout=ANSWER_SECONDS):
+            return None
+        try:
+            for _ in range(2):  # the first try may find that the process has ended since the last report
+                try:
+                    return self._request()
+                except OSError as error:
+                    self.close()
+                    if isinstance(error, TimeoutError):
+                        log.warning("The monitor hangs. Replacing it", component=NAME)
+                        break
+            return None
+        finally:
+            self._lock.release()
 
-class _MonitorProcess:
-    """One run of the monitor, and the supervisor's end of its socket."""
-
-    def __init__(self, arguments: _MonitorArguments) -> None:
-        self.socket, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-m", __name__, NAME]
-            self.process = subprocess.Popen(command, stdin=theirs.fileno(), process_group=0)
-        log.info("Started", component=NAME, pid=self.process.pid)
-        threading.Thread(target=self.process.wait, daemon=True).start()  # so that it leaves no zombie
-        self.unanswered_since: float | None = None
-        self._unsent = msgspec.json.encode(arguments) + b"\n"
-        self._received = b""
-        self._request = 0
-
-    def ask(self, deadline: float) -> StatusReport:
+    def _request(self) -> StatusReport:
         """Raises `TimeoutError`, or another `OSError` if the process has ended."""
-        self._request += 1
-        self._unsent += b"%d\n" % self._request
-        self.unanswered_since = self.unanswered_since or time.monotonic()
-        while self._unsent:
-            self._time_out_at(deadline)
-            self._unsent = self._unsent[self.socket.send(self._unsent) :]
-        while True:
-            request, report = msgspec.json.decode(self._read_line(deadline), type=tuple[int, StatusReport])
-            if request == self._request:  # any other answer came too late for its request, and is out of date
-                self.unanswered_since = None
-                return report
-            self.unanswered_since = time.monotonic()
-
-    def _read_line(self, deadline: float) -> bytes:
-        while b"\n" not in self._received:
-            self._time_out_at(deadline)
-            if not (more := self.socket.recv(1 << 16)):
+        arguments = b"" if self._monitor else msgspec.json.encode(self._arguments) + b"\n"
+        self._monitor = _, connection = self._monitor or _start()
+        connection.settimeout(HUNG_SECONDS)
+        connection.sendall(arguments + b"\n")
+        with connection.makefile("rb") as lines:
+            if not (line := lines.readline()).endswith(b"\n"):
                 raise ConnectionResetError
-            self._received += more
-        line, _, self._received = self._received.partition(b"\n")
-        return line
+        return msgspec.json.decode(line, type=StatusReport)
 
-    def _time_out_at(self, deadline: float) -> None:
-        self.socket.settimeout(max(0.001, deadline - time.monotonic()))
+
+def _start() -> tuple[subprocess.Popen[bytes], socket.socket]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen([sys.executable, "-P", "-m", __name__, NAME], stdin=theirs.fileno(), process_group=0)
+    log.info("Started", component=NAME, pid=process.pid)
+    threading.Thread(target=process.wait, daemon=True).start()  # so that it leaves no zombie
+    return process, ours
 
 
 def main() -> None:
@@ -131,8 +115,8 @@ def main() -> None:
         tracker = StatusTracker(pipeline, arguments.only)
         release_periodically()
         supervisor.settimeout(arguments.linger_seconds)
-        for request in lines:
-            supervisor.sendall(msgspec.json.encode((int(request), tracker.report())) + b"\n")
+        for _ in lines:
+            supervisor.sendall(msgspec.json.encode(tracker.report()) + b"\n")
 
 
 if __name__ == "__main__":

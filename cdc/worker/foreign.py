@@ -179,7 +179,7 @@ def schema_of(topic: str, detected: DetectedFormat, row: ConnectType | None, num
     declared = row.type.fields if row else ()
     names = {column.name for column in declared}
     columns = (*(column for column in detected.key if column.name not in names), *declared)
-    return ViewSchema(topic, columns, tuple(column.name for column in detected.key), number, loose=not declared)
+    return ViewSchema(topic, columns, tuple(column.name for column in detected.key), number, open=not declared)
 
 
 def _key_fields(data: bytes, names: Sequence[str]) -> dict[str, Raw]:

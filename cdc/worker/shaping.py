@@ -249,8 +249,8 @@ class _Projection:
             key,
             source.id,
             source.key_since,
-            left_out=tuple(Column(*each) for each in left_out.items()),
-            loose=transformed or source.open,
+            unstored=tuple(Column(*each) for each in left_out.items()),
+            open=transformed or source.open,
         )
 
     def _is_needed(self, name: str) -> bool:

@@ -11,7 +11,7 @@ from tests.elasticsearch.looking import found, inspector_of, mapped, scanned
 from tests.sinks.direct import Direct, schema_of
 
 ID = Column("id", Type("integer", "integer"))
-NO_SCHEMA = ViewSchema("items", (ID,), ("id",), loose=True)
+NO_SCHEMA = ViewSchema("items", (ID,), ("id",), open=True)
 
 
 def assert_verifies(items, changes):
@@ -64,7 +64,7 @@ def test_with_no_schema_fractions_count_and_large_integers_stay_exact(rig):
 
 
 def test_fraction_that_a_transform_puts_into_an_integer_column_is_refused(rig):
-    transformed = ViewSchema("items", (ID, Column("cents", ID.type)), ("id",), loose=True)
+    transformed = ViewSchema("items", (ID, Column("cents", ID.type)), ("id",), open=True)
     items = Direct(rig, "search", transformed)
     [rejection] = items.apply(*(items.put(1, id=n, cents=each) for n, each in enumerate([10, 10.75, -3.0, "none"])))
     assert (rejection.change.key, "cents has a fraction" in rejection.reason) == (b'{"id":1}', True)

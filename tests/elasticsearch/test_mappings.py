@@ -30,7 +30,7 @@ def test_text_is_searchable_and_sortable_and_the_longest_sorts_last(rig):
 @pytest.mark.parametrize("loose", [False, True], ids=["declared", "open"])
 def test_json_neither_clashes_nor_grows_the_mapping_and_other_fields_are_mapped_if_the_schema_is_open(rig, loose):
     declared = table(doc=JSON, lines=records(doc=JSON))
-    items = Direct(rig, "search", ViewSchema("items", declared.columns, ("id",), loose=loose))
+    items = Direct(rig, "search", ViewSchema("items", declared.columns, ("id",), open=loose))
     before = mapped(items)
     values = [*ANY_JSON, {f"key{n}": n for n in range(11_000)}]
     assert items.apply(*(items.put(1, id=n, doc=doc, lines=[{"doc": doc}]) for n, doc in enumerate(values))) == []

@@ -66,7 +66,7 @@ def test_move_that_was_cut_short_is_finished_by_the_retry_and_a_rejected_one_kee
 
 
 def test_routing_by_a_column_that_the_view_does_not_store(rig):
-    schema = ViewSchema("items", TENANTS.columns[:1], ("id",), left_out=(Column("tenant", Type("integer", "")),))
+    schema = ViewSchema("items", TENANTS.columns[:1], ("id",), unstored=(Column("tenant", Type("integer", "")),))
     items = Direct(rig, "search", schema, routing="tenant", settings=SHARDS)
     assert items.view.check(schema) == []
     for version in range(1, 6):

@@ -92,11 +92,11 @@ def test_crash_in_one_streams_loop_ends_only_its_own_job(rig, monkeypatch):
             await_results(rig, "crashing", "before")
             await_results(rig, "steady", "before")
             crashes.append(ZeroDivisionError())
-            eventually(lambda: heartbeats["crashing"].beat().retries)
+            eventually(lambda: heartbeats["crashing"].retries)
             rig.sql("INSERT INTO payments (note) VALUES ('after')")
             await_results(rig, "crashing", "before", "after")
             await_results(rig, "steady", "before", "after")
         finally:
             stop.set()
     assert running.result() and "Crashed" in [each["event"] for each in log]
-    assert (runs("crashing")[-1], runs("steady"), heartbeats["steady"].beat().retries) == ("2", ["1"], 0)
+    assert (runs("crashing")[-1], runs("steady"), heartbeats["steady"].retries) == ("2", ["1"], 0)

@@ -55,7 +55,7 @@ def problem_of(loop):
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(loop, stop, pulse)
         try:
-            return eventually(lambda: running.done() or pulse.beat().problem)
+            return eventually(lambda: running.done() or pulse.problem)
         finally:
             stop.set()
             running.result()

@@ -10,7 +10,7 @@ from cdc.schema import ViewSchema
 from tests.redis.driven import FORMS, Driven, columns_of, contents, schema_of
 from tests.support.waiting import eventually
 
-OPEN = ViewSchema("items", columns_of(id="integer"), ("id",), loose=True)
+OPEN = ViewSchema("items", columns_of(id="integer"), ("id",), open=True)
 HOUR_MS = 3_600_000
 
 
@@ -94,7 +94,7 @@ def test_expired_key_returns_with_a_change_and_not_with_a_replay_or_rebuild(rig)
 )
 def test_unstored_columns_make_keys_scores_and_sums(rig, form, expected):
     left_out = columns_of(id="integer", shop="text", price="decimal")
-    items = Driven(rig, FORMS[form], ViewSchema("items", columns_of(name="text"), ("id",), left_out=left_out))
+    items = Driven(rig, FORMS[form], ViewSchema("items", columns_of(name="text"), ("id",), unstored=left_out))
     assert items.view.check(items.schema) == []
     items.apply(items.put({"id": 1, "shop": "a", "price": "2.50"}, name="n"))
     assert (contents(rig), items.drift()) == (expected, {})

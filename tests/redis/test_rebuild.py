@@ -13,7 +13,7 @@ from tests.redis.driven import FORMS, Driven, columns_of, compact, contents, sch
 from tests.redis.test_histories import history, model
 
 RESHAPED = {"where": {"id": {"gt": -1}}}  # another definition, of the same rows
-OPEN = ViewSchema("items", columns_of(id="integer"), ("id",), loose=True)
+OPEN = ViewSchema("items", columns_of(id="integer"), ("id",), open=True)
 OTHER_TOPIC = Origin("others", "second", 0)
 
 

@@ -31,7 +31,7 @@ AREAS = [
 
 class PostGis(Postgres):
     def program(self, name):
-        return packages.postgis(self.major) / "bin" / name
+        return packages.conda(f"postgis-{self.major}", f"postgresql {self.major}.*", "postgis") / "bin" / name
 
 
 @pytest.mark.parametrize("search", ["elasticsearch", "opensearch"])

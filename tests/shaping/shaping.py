@@ -7,7 +7,7 @@ from cdc.schema import ViewSchema
 from cdc.view_settings import ShapeSettings
 from cdc.worker.shaping import RowShaper
 
-FOREIGN = ViewSchema("theirs", (Column("id", Type("integer", "integer")),), ("id",), loose=True)
+FOREIGN = ViewSchema("theirs", (Column("id", Type("integer", "integer")),), ("id",), open=True)
 
 
 def schema_of(**types):

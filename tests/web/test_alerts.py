@@ -7,8 +7,11 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from cdc.web.metrics import METRICS
+from cdc.connector import FailingWrites
+from cdc.health.probes import InstanceHealth, LoopHealth, ProcessHealth
+from cdc.web.metrics import render
 from tests.support.tools import promtool
+from tests.web.samples import large_look
 
 ROOT = Path(__file__).parents[2]
 FILE = ROOT / "config/alerts.yml"
@@ -165,13 +168,22 @@ def test_each_alert_fires_once_on_its_trouble_and_not_on_a_near_miss(tmp_path):
     promtool("test", "rules", tmp_path / "tests.yml")
 
 
+def served_metrics():
+    """The names in the scrape of a pipeline that has every figure."""
+    report = large_look(3)
+    report.reader_lags["store"], report.status.views[0].applied = 1, 1
+    report.status.connectors[0].failing_writes = [FailingWrites("public.t000", "It has no key.", "ALTER it;")]
+    health = InstanceHealth([ProcessHealth("store", 0, [LoopHealth("store", "working", 0)])])
+    return set(re.findall(r"^cdc_\w+", render(report, health).decode(), re.MULTILINE))
+
+
 def test_alerts_use_metrics_that_exist_and_link_to_sections_that_exist():
     headings = re.findall(r"^## (.*)", (ROOT / "docs/operations/runbook.md").read_text(), re.MULTILINE)
     sections = {f"docs/operations/runbook.md#{heading.lower().replace(' ', '-')}" for heading in headings}
     for rule in RULES.values():
-        assert set(re.findall(r"cdc_\w+", rule["expr"])) <= METRICS.keys()
+        assert set(re.findall(r"cdc_\w+", rule["expr"])) <= served_metrics()
         assert rule["annotations"]["runbook"] in sections
 
 
 def test_manual_lists_every_metric_and_no_other():
-    assert set(re.findall(r"`(cdc_\w+)`", (ROOT / "docs/operations/monitoring.md").read_text())) == METRICS.keys()
+    assert set(re.findall(r"`(cdc_\w+)`", (ROOT / "docs/operations/monitoring.md").read_text())) == served_metrics()

@@ -1,7 +1,6 @@
 """Lag, rates and progress, as metrics and in a terminal, and what becomes of them when they cannot be had."""
 
 import json
-import select
 import signal
 import socket
 import subprocess
@@ -168,7 +167,7 @@ def test_monitor_is_replaced_when_it_dies_or_hangs_and_ends_when_nobody_looks(sh
             blind = scrape(link.report())
             assert (blind("cdc_sample_ok", part="source"), "cdc_connector_" in blind.text) == (0, False)
         hung.resume()
-        assert select.select([link._monitor.socket], [], [], 60)[0]
+        eventually(lambda: not link._lock.locked())
         answered = now_ms()
         eventually(lambda: now_ms() > answered)
         assert link.report().history[-1].ts_ms > answered  # not the late answer to the question before

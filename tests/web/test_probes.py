@@ -10,7 +10,7 @@ from cdc.dev.servers import Redis
 from cdc.errors import ConfigError, TransientError
 from cdc.health.probes import health_of_loops
 from cdc.reader.loop import run_reader
-from cdc.runtime.heartbeats import LoopBeat, LoopHeartbeat, ProcessHeartbeat
+from cdc.runtime.heartbeats import LoopHeartbeat, ProcessHeartbeat
 from cdc.web.server import DEFAULT_ADDRESS, is_ours, parse_address
 from cdc_postgres.reader.session import PostgresSession
 from tests.support.waiting import eventually
@@ -90,17 +90,15 @@ def test_reader_falls_silent_while_its_loop_hangs_and_says_when_it_closes(rig, m
     pipeline, heartbeat, phases = rig.pipeline(), LoopHeartbeat("store"), []
     hung, stop, close = threading.Event(), threading.Event(), PostgresSession.close
     monkeypatch.setattr(PostgresSession, "read", lambda _: (hung.set(), stop.wait()))
-    monkeypatch.setattr(PostgresSession, "close", lambda self: (phases.append(heartbeat.beat().phase), close(self)))
+    monkeypatch.setattr(PostgresSession, "close", lambda self: (phases.append(heartbeat.phase), close(self)))
     reader = threading.Thread(
         target=run_reader, args=(pipeline.kafka, pipeline.connectors["store"], stop, None, heartbeat)
     )
     reader.start()
     try:
         assert hung.wait(60)
-        later = heartbeat.beat().at + 121
-        assert (
-            health_of_loops(["store"], ProcessHeartbeat(later, [heartbeat.beat()]), 0, later, 120)[0].state == "stalled"
-        )
+        later = heartbeat.at + 121
+        assert health_of_loops(["store"], ProcessHeartbeat(later, [heartbeat]), 0, later, 120)[0].state == "stalled"
     finally:
         stop.set()
         reader.join()
@@ -124,7 +122,7 @@ def test_reader_falls_silent_while_its_loop_hangs_and_says_when_it_closes(rig, m
 def test_silence_is_judged_by_what_the_loop_is_doing(state, phase, loop_silent, process_silent, judged):
     sent = 1000 - process_silent
     heartbeat = ProcessHeartbeat(
-        sent, [LoopBeat("store", state, phase, sent - loop_silent, 0, "Away." if state == "retrying" else None)]
+        sent, [LoopHeartbeat("store", state, phase, sent - loop_silent, 0, "Away." if state == "retrying" else None)]
     )
     assert [loop.state for loop in health_of_loops(["store"], heartbeat, 0, 1000, 120)] == [judged]
 
@@ -137,9 +135,9 @@ def test_good_step_between_failures_is_no_recovery():
     heartbeat = LoopHeartbeat()
     heartbeat.failed("retrying", TransientError("The index is blocked."))
     heartbeat.succeeded()
-    assert (heartbeat.beat().state, heartbeat.beat().problem) == ("retrying", "The index is blocked.")
-    eventually(lambda: heartbeat.succeeded() or heartbeat.beat().state == "working")
-    assert (heartbeat.beat().retries, heartbeat.beat().problem) == (1, None)
+    assert (heartbeat.state, heartbeat.problem) == ("retrying", "The index is blocked.")
+    eventually(lambda: heartbeat.succeeded() or heartbeat.state == "working")
+    assert (heartbeat.retries, heartbeat.problem) == (1, None)
 
 
 def test_listen_takes_a_host_and_a_port():
