@@ -1,4 +1,7 @@
-"""What the framework asks of streams. Their engine is registered under the entry point `cdc.streams`."""
+"""What the framework asks of streams. Their engine is registered under the entry point `cdc.streams`.
+
+A build is one compiled version of a stream, with its own working topics and state. A rebuild replaces it.
+"""
 
 import sqlite3
 from abc import ABC, abstractmethod
@@ -20,22 +23,22 @@ class Upstream(NamedTuple):
 
 
 class StreamAudit(Rows, Protocol):
-    """A stream's results as its source computes them. Read it as `Rows` only after `settle`."""
+    """A stream's results as its source computes them. Read it as `Rows` only after `find_wrong_results`."""
 
     upstream: Upstream
     uncomputable: str | None  # why the source was not asked, so that the results topic alone was read
     inexact: str | None  # a column that the stream uses, in which the source takes different texts for equal
 
-    def settle(self, pass_barrier: Callable[[str], None]) -> None:
-        """Finds the wrong results. `pass_barrier` waits until the connector of that name has caught up."""
+    def find_wrong_results(self, pass_barrier: Callable[[str], None]) -> None:
+        """`pass_barrier` waits until the connector of that name has caught up."""
 
-    def settle_unguarded(self) -> None:
-        """Takes every result that differs for wrong, where `settle` could pass no barrier."""
+    def take_suspects_as_wrong(self) -> None:
+        """For when a barrier did not pass: counts every result that differs as wrong, though it may only lag."""
 
     def wrong_keys(self) -> Iterator[bytes]: ...
 
     def wrong_results(self) -> Iterator[Mapping[bytes, bytes | None]]:
-        """Pages of them, as the topic has them."""
+        """Pages of the wrong results, as the topic has them."""
 
     def too_hot(self) -> Iterator[Mapping[bytes, bytes | None]]:
         """Pages of the results that differed, and whose rows changed during every reading."""

@@ -1,9 +1,8 @@
 """Runs a stream's kept history through its present logic, and then switches its views."""
 
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from cdc.errors import FatalError
 from cdc.health.observer import Observer
@@ -34,8 +33,7 @@ def rebuild_stream(
         parts = [stream.name, *(plan.label for plan in plans)]
         with Observer(pipeline) as observer, deployed_parts(pipeline, parts):
             rebuild.request()
-            with _standing_by(pipeline, stream) as standby:
-                _await_build(observer, stream, rebuild, standby, show)
+            _await_build(observer, stream, rebuild, show)
             say(f"Rebuilt the stream {stream.name}.")
             for plan in plans:
                 # Workers fill a new generation by themselves, unless the view's own settings have changed too.
@@ -49,28 +47,15 @@ def rebuild_stream(
                 rebuild_stream(pipeline, later, show, say, force)
 
 
-@contextmanager
-def _standing_by(pipeline: LoadedPipeline, stream: Stream) -> Iterator[Future[None]]:
-    """An instance lets go of a stream for a moment when it changes builds, and it should be the one to carry on."""
+def _await_build(observer: Observer, stream: Stream, rebuild: StreamRebuild, show: views.ShowProgress) -> None:
+    checkpoint, stop = observer.checkpoints[stream.name], threading.Event()
 
     def run_if_free() -> None:
+        """An instance releases the lock for a moment when it changes builds, and it should be the one to carry on."""
         unlocked = 0
         while unlocked < UNLOCKED_POLLS and not stop.wait(POLL_SECONDS):
             unlocked = 0 if stream.is_running() else unlocked + 1
-        run_reader(pipeline.kafka, stream, stop)
-
-    stop = threading.Event()
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            yield thread.submit(run_if_free)
-        finally:
-            stop.set()
-
-
-def _await_build(
-    observer: Observer, stream: Stream, rebuild: StreamRebuild, standby: Future[None], show: views.ShowProgress
-) -> None:
-    checkpoint = observer.checkpoints[stream.name]
+        run_reader(observer.pipeline.kafka, stream, stop)
 
     def watch(checkpoint: Checkpoint) -> None:
         if standby.done():
@@ -83,7 +68,12 @@ def _await_build(
         if not rebuild.has_begun():
             raise Pending
 
-    Deadline(None).until(require_begun)
-    wait_for_reader(observer, stream.name, Deadline(None), watch)
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            standby = thread.submit(run_if_free)
+            Deadline(None).until(require_begun)
+            wait_for_reader(observer, stream.name, Deadline(None), watch)
+        finally:
+            stop.set()
     if (record := checkpoint.source(stream.topic)) and (problem := record.problem):
         raise FatalError(problem, "Its views keep what they had.")

@@ -138,9 +138,9 @@ class _StreamComparison:
 
     def find_wrong_results(self) -> PipelineStalled | None:
         try:
-            self.audit.settle(self._target.pass_barrier)
+            self.audit.find_wrong_results(self._target.pass_barrier)
         except PipelineStalled as error:
-            self.audit.settle_unguarded()
+            self.audit.take_suspects_as_wrong()
             return error
         return None
 

@@ -1,4 +1,4 @@
-"""A stream's results as they should be: those of its topic, but for any that Postgres computes otherwise.
+"""For `cdc verify`: finds the results of a stream that differ from Postgres's GROUP BY, and what they should be.
 
 A result that differs is only a suspect, since the stream lags. It is wrong if it still differs, with the stream
 caught up, at a second reading of Postgres, and no row of its group changed between the two. The stream's own events
@@ -16,21 +16,22 @@ import msgspec
 from more_itertools import chunked
 from msgspec.structs import replace
 
-from cdc import FatalError, TransientError, Uncomputable
+from cdc import Aggregation, FatalError, TransientError, Uncomputable
 from cdc.kafka import topics
 from cdc_flink.audit_query import WindowGrouping
 from cdc_flink.build import StreamBuild
 from cdc_flink.context import StreamContext
 from cdc_flink.gate import InputRowKey
 from cdc_flink.input_reader import read_events
-from cdc_flink.relay import PAGE_ROWS, ResultTable
+from cdc_flink.relay import PAGE_ROWS, ResultTable, same_topic_ends
 from cdc_flink.sql_tables import BOUNDS
 
 ROUNDS = 5
+_MILLISECOND = timedelta(milliseconds=1)
 
 # `answer` is Postgres's group, if it has one. `rows` is its size, and `earlier_rows` that at the reading before.
 _TABLES = """
-    CREATE TABLE unsettled (key BLOB PRIMARY KEY, answer BLOB, rows INTEGER DEFAULT 0, earlier_rows INTEGER);
+    CREATE TABLE suspects (key BLOB PRIMARY KEY, answer BLOB, rows INTEGER DEFAULT 0, earlier_rows INTEGER);
     CREATE TABLE wrong (key BLOB PRIMARY KEY, answer BLOB);
 """
 
@@ -56,18 +57,18 @@ class PostgresAudit:
         self._results = ResultTable(context.kafka, context.names.topic)
         database.executescript(_TABLES)
 
-    def settle(self, pass_barrier: Callable[[str], None]) -> None:
+    def find_wrong_results(self, pass_barrier: Callable[[str], None]) -> None:
         if difference := self._context.difference(self._build):
             raise FatalError(difference)
         try:
             self._grouping = WindowGrouping(self._context.settings, self._build.compiled)
             self.inexact = self._grouping.inexact
-            self._settle(pass_barrier)
+            self._compare(pass_barrier)
         except Uncomputable as why:
             self.uncomputable = str(why)
-            self._database.executescript("DELETE FROM unsettled; DELETE FROM wrong")
+            self._database.executescript("DELETE FROM suspects; DELETE FROM wrong")
 
-    def settle_unguarded(self) -> None:
+    def take_suspects_as_wrong(self) -> None:
         self._mark_wrong("true")
 
     def wrong_keys(self) -> Iterator[bytes]:
@@ -78,16 +79,12 @@ class PostgresAudit:
             yield {key: row for key, row in self._results.known(keys) if row}
 
     def too_hot(self) -> Iterator[Page]:
-        for page in self._compared("unsettled"):
+        for page in self._compared("suspects"):
             yield {key: found or expected for key, expected, found in page}
 
     def keys_of(self, row_keys: Sequence[bytes]) -> Iterator[tuple[bytes, bytes]]:
-        letters = {}
-        for key in row_keys:
-            try:
-                letters[bytes(msgspec.json.decode(key, type=InputRowKey).key)] = key
-            except msgspec.DecodeError:
-                letters[key] = key  # the reader's
+        # The gate's dead letters wrap the row's key, and the reader's do not.
+        letters = {bytes(wrapped.key) if (wrapped := InputRowKey.parse(key)) else key: key for key in row_keys}
         with closing(self.upstream.connector.rows(self.upstream.topic, self._state)) as rows:
             for key, row in chain.from_iterable(page.items() for page in rows.fetch(list(letters))):
                 results = self._grouping.keys_of(row) if row and key in letters else ()
@@ -111,7 +108,7 @@ class PostgresAudit:
     def close(self) -> None:
         self._results.close()
 
-    def _settle(self, pass_barrier: Callable[[str], None]) -> None:
+    def _compare(self, pass_barrier: Callable[[str], None]) -> None:
         context, table = self._context, self.upstream.topic
         record = context.record(self.upstream.connector.name, table)
         if record and record.problem:
@@ -120,7 +117,7 @@ class PostgresAudit:
             raise TransientError(f"The topic {table} is gone.")
         self._state, self._topic = bytes(record.state), record.topic
 
-        since = self._ends(settled=True)
+        since = same_topic_ends(context.kafka, self._topic, stable=True)
         self._read_all()
         if self._drop_equal():
             pass_barrier(self.upstream.connector.name)
@@ -131,40 +128,38 @@ class PostgresAudit:
             self._catch_up()
             if not self._drop_equal():  # mere lag costs no second reading
                 return
-            next_since = self._ends(settled=True)
+            next_since = same_topic_ends(context.kafka, self._topic, stable=True)
             self._read_suspects()
             if self._drop_equal():
                 pass_barrier(self.upstream.connector.name)
                 for keys in self._written(since):
-                    self._database.executemany("UPDATE unsettled SET earlier_rows = NULL WHERE key = ?", zip(keys))
+                    self._database.executemany("UPDATE suspects SET earlier_rows = NULL WHERE key = ?", zip(keys))
                 self._mark_wrong("rows = earlier_rows")
             since = next_since
 
     def _read_all(self) -> None:
-        self._database.executemany("REPLACE INTO unsettled (answer, rows, key) VALUES (?, ?, ?)", self._groups())
+        groups = self._groups(self._grouping.aggregation)
+        self._database.executemany("REPLACE INTO suspects (answer, rows, key) VALUES (?, ?, ?)", groups)
         self._catch_up()
         keys = ((key,) for key, _ in self._results.known())
-        self._database.executemany("INSERT OR IGNORE INTO unsettled (key) VALUES (?)", keys)
+        self._database.executemany("INSERT OR IGNORE INTO suspects (key) VALUES (?)", keys)
 
     def _read_suspects(self) -> None:
-        groups = self._groups(*self._suspects_span())
-        self._database.execute("UPDATE unsettled SET earlier_rows = rows, rows = 0, answer = NULL")
-        self._database.executemany("UPDATE unsettled SET answer = ?, rows = ? WHERE key = ?", groups)
+        groups = self._groups(self._narrowed_to_suspects())
+        self._database.execute("UPDATE suspects SET earlier_rows = rows, rows = 0, answer = NULL")
+        self._database.executemany("UPDATE suspects SET answer = ?, rows = ? WHERE key = ?", groups)
 
-    def _suspects_span(self) -> tuple[datetime | None, datetime | None]:
+    def _narrowed_to_suspects(self) -> Aggregation:
         def starts() -> Iterator[datetime]:
-            for (key,) in self._database.execute("SELECT key FROM unsettled"):
+            for (key,) in self._database.execute("SELECT key FROM suspects"):
                 yield datetime.fromisoformat(msgspec.json.decode(key)[BOUNDS[0]]).replace(tzinfo=UTC)
 
         try:
-            return min(starts()), max(starts()) + timedelta(milliseconds=1)
+            return replace(self._grouping.aggregation, since=min(starts()), until=max(starts()) + _MILLISECOND)
         except (ValueError, OverflowError, LookupError, TypeError):  # a year that Python lacks, or a key not of ours
-            return None, None
+            return self._grouping.aggregation
 
-    def _groups(
-        self, since: datetime | None = None, until: datetime | None = None
-    ) -> Iterator[tuple[bytes, int, bytes]]:
-        aggregation = replace(self._grouping.aggregation, since=since, until=until)
+    def _groups(self, aggregation: Aggregation) -> Iterator[tuple[bytes, int, bytes]]:
         reading = self.upstream.connector.aggregate(self.upstream.topic, self._state, aggregation, self._heartbeat)
         with closing(reading) as groups:
             for group in groups:
@@ -173,8 +168,9 @@ class PostgresAudit:
 
     def _written(self, since: Mapping[int, int]) -> Iterator[set[bytes]]:
         """The keys of the groups that the table's events have put a row in, from these offsets on."""
-        spans = {partition: range(since[partition], end) for partition, end in self._ends().items()}
-        with closing(read_events(self._context.kafka, self._topic.name, spans)) as batches:
+        kafka = self._context.kafka
+        spans = {number: range(since[number], end) for number, end in same_topic_ends(kafka, self._topic).items()}
+        with closing(read_events(kafka, self._topic.name, spans)) as batches:
             for events in batches:
                 self._heartbeat()
                 rows = (bytes(event.after) for _, event in events if event.op != "d")
@@ -182,17 +178,17 @@ class PostgresAudit:
 
     def _drop_equal(self) -> bool:
         """Returns whether any suspect is left."""
-        for page in self._compared("unsettled"):
+        for page in self._compared("suspects"):
             equal = (key for key, expected, found in page if expected == found)
-            self._database.executemany("DELETE FROM unsettled WHERE key = ?", zip(equal))
+            self._database.executemany("DELETE FROM suspects WHERE key = ?", zip(equal))
         return self._has_suspects()
 
     def _has_suspects(self) -> bool:
-        return bool(self._database.execute("SELECT 1 FROM unsettled LIMIT 1").fetchall())
+        return bool(self._database.execute("SELECT 1 FROM suspects LIMIT 1").fetchall())
 
     def _mark_wrong(self, condition: str) -> None:
-        self._database.execute(f"INSERT INTO wrong SELECT key, answer FROM unsettled WHERE {condition}")
-        self._database.execute(f"DELETE FROM unsettled WHERE {condition}")
+        self._database.execute(f"INSERT INTO wrong SELECT key, answer FROM suspects WHERE {condition}")
+        self._database.execute(f"DELETE FROM suspects WHERE {condition}")
 
     def _compared(self, table: str) -> Iterator[list[tuple[bytes, bytes | None, bytes | None]]]:
         """Pages of keys, each with the row that it should have and the one that the topic had when last read."""
@@ -213,8 +209,3 @@ class PostgresAudit:
     def _catch_up(self) -> None:
         for _ in self._results.catching_up():
             self._heartbeat()
-
-    def _ends(self, settled: bool = False) -> dict[int, int]:
-        if topics.find(self._context.kafka, self._topic.name) != self._topic:
-            raise TransientError(f"The topic {self._topic.name} was replaced.")
-        return topics.end_offsets(self._context.kafka, self._topic, settled)

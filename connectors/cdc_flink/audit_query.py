@@ -159,9 +159,8 @@ def _require_known(name: str, node: exp.Expr, columns: dict[str, Column]) -> Non
         case _:
             known = type(node) in _KNOWN
     if not known:
-        raise Uncomputable(
-            f"{node.sql(_FlinkDialect, comments=False)} in {name} cannot be translated to Postgres's SQL"
-        )
+        text = node.sql(_FlinkDialect, comments=False)
+        raise Uncomputable(f"{text} in {name} cannot be translated to Postgres's SQL")
 
 
 def _postgres(tree: exp.Expr) -> str:

@@ -172,6 +172,19 @@ def open_position(data: bytes | Raw) -> StreamPosition:
     return open_stored(data, StreamPosition, "A stream's checkpoint")
 
 
+class BuildNames:
+    """The names of one build's Flink job and working topics."""
+
+    def __init__(self, prefix: str, build_id: str) -> None:
+        self.id = build_id
+        self.job = prefix + build_id  # also its consumer group, and the start of its transactional ids
+        self.output = f"{self.job}.out"
+        self.late = f"{self.job}.late"
+
+    def staged(self, input_name: str) -> str:
+        return f"{self.job}.{topic_name('in', input_name)}"
+
+
 class StreamNames:
     """The names of a stream's topics and of its lock's consumer group."""
 
@@ -182,16 +195,7 @@ class StreamNames:
         self.requests = f"{self.prefix}._requests"
         self.lock = f"{self.prefix}._lock"
         self.builds = f"{self.prefix}._build-"  # what the names of every build start with
+        self.cluster_folder = f"{pipeline}._flink"  # the embedded Flink's, beside the folder of each stream
 
-
-class BuildNames:
-    """The names of one build's Flink job and working topics."""
-
-    def __init__(self, stream: StreamNames, build_id: str) -> None:
-        self.id = build_id
-        self.job = stream.builds + build_id  # also its consumer group, and the start of its transactional ids
-        self.output = f"{self.job}.out"
-        self.late = f"{self.job}.late"
-
-    def staged(self, input_name: str) -> str:
-        return f"{self.job}.{topic_name('in', input_name)}"
+    def of_build(self, build_id: str) -> BuildNames:
+        return BuildNames(self.builds, build_id)

@@ -20,6 +20,7 @@ from typing import Any
 import urllib3
 
 from cdc import FatalError, TransientError
+from cdc.retry import attempts
 from cdc_flink.build import StreamNames
 from cdc_flink.jvm import EXIT_SECONDS, Jvm
 
@@ -140,14 +141,14 @@ _clusters: dict[tuple[Jvm, Path, int], _SharedCluster] = {}
 @contextmanager
 def embedded_cluster(jvm: Jvm, names: StreamNames, folder: Path, slots: int) -> Iterator[FlinkCluster]:
     """For one stream, whose jobs end with this. `slots` are those of all the pipeline's streams."""
-    deadline = time.monotonic() + EXIT_SECONDS
     with ExitStack() as stack:
-        while not stack.enter_context(_claim(jvm, folder)):
+        for _ in attempts(EXIT_SECONDS):
+            if stack.enter_context(_claim(jvm, folder)):
+                break
             stack.close()
-            if time.monotonic() > deadline:
-                raise TransientError(f"Another Flink is still using {folder}.", "The stream goes on once that ends.")
-            time.sleep(0.2)
-        cluster = stack.enter_context(_shared(jvm, folder.with_name(f"{names.pipeline}._flink"), slots))
+        else:
+            raise TransientError(f"Another Flink is still using {folder}.", "The stream goes on once that ends.")
+        cluster = stack.enter_context(_shared(jvm, folder.with_name(names.cluster_folder), slots))
         stack.callback(_end_jobs, jvm, cluster, names.builds)
         yield cluster
 
@@ -238,11 +239,9 @@ def _new_mutual_tls(jvm: Jvm, folder: Path) -> MutualTls:
     name = jvm.sun.security.x509.X500Name("CN=headrace")
     key, certificate = pair.getPrivateKey(), pair.getSelfCertificate(name, jvm.java.util.Date(0), _VALID_SECONDS)
 
-    chain, characters = (
-        jvm.array(jvm.java.security.cert.Certificate, 1),
-        jvm.java.nio.CharBuffer.allocate(len(password)),
-    )
-    chain[0], secret = certificate, characters.put(password).array()
+    secret = jvm.java.nio.CharBuffer.allocate(len(password)).put(password).array()
+    chain = jvm.array(jvm.java.security.cert.Certificate, 1)
+    chain[0] = certificate
     store = jvm.java.security.KeyStore.getInstance(_STORE_TYPE)
     store.load(None, None)
     store.setKeyEntry("headrace", key, secret, chain)

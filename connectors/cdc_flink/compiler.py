@@ -17,10 +17,11 @@ from cdc_flink.jvm import FlinkError, Jvm, running_jvm
 from cdc_flink.plan import FlinkPlan, edit_plan, open_plan
 from cdc_flink.planner import FlinkPlanner, parse_query
 from cdc_flink.settings import StreamSettings, milliseconds
+from cdc_flink.sql_compute import ComputeRewriter
 from cdc_flink.sql_review import review
 from cdc_flink.sql_rewrites import with_exact_float_sums, with_nulls_as_in_postgres, with_ties_broken
 from cdc_flink.sql_tables import ALL_FUNCTIONS, BOUNDS, MICROS, TIME, VERSION, TableDdl, insert
-from cdc_flink.sql_windows import FINAL, WindowQuery, aggregates_of
+from cdc_flink.sql_windows import FINAL, WindowQuery
 
 LOCAL_TIME = "CAST(CONVERT_TZ(DATE_FORMAT(created_at, 'yyyy-MM-dd HH:mm:ss'), 'UTC', 'Europe/Berlin') AS TIMESTAMP)"
 _DAILY = "`window: {tumbling: 1d, timezone: Europe/Berlin}`"
@@ -124,7 +125,7 @@ class _Planning:
             columns=columns,
             key=key,
             plan=edit_plan(self._unedited, query),
-            timed=plan.timed,
+            timed=bool(plan.waiting_kinds),
             updating=plan.updating or settings.provisional,
             provisional=settings.provisional,
             hop_ms=calendar.step if calendar and not inputs[0].calendar else 0,
@@ -163,7 +164,7 @@ class _Planning:
     def _in_window(self, message: str) -> SettingError:
         """Tries each entry of `compute` alone, to find the one at fault."""
         settings, source = self._settings, self._inputs[0]
-        for name, expression in aggregates_of(self._jvm, settings, source).items():
+        for name, expression in _aggregates(self._jvm, settings, source).items():
             try:
                 self._planner.columns_of(WindowQuery(settings, source).text({name: expression}))
             except (FlinkError, ConfigError) as own:
@@ -176,7 +177,13 @@ class _Planning:
 def query_of(jvm: Jvm, settings: StreamSettings, inputs: Sequence[StreamInput]) -> str:
     if settings.sql:
         return with_nulls_as_in_postgres(with_ties_broken(with_exact_float_sums(jvm, settings.query, inputs), inputs))
-    return WindowQuery(settings, inputs[0]).text(aggregates_of(jvm, settings, inputs[0]))
+    return WindowQuery(settings, inputs[0]).text(_aggregates(jvm, settings, inputs[0]))
+
+
+def _aggregates(jvm: Jvm, settings: StreamSettings, source: StreamInput) -> dict[str, str]:
+    """`compute` as Flink is to run it."""
+    rewriter = ComputeRewriter(jvm, source, sliding=bool(settings.window and settings.window.sliding))
+    return {name: rewriter.rewrite(expression) for name, expression in settings.compute.items()}
 
 
 def require_final_events(context: StreamContext, input_name: str, upstream: CompiledStream | None) -> None:

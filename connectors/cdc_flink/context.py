@@ -52,7 +52,7 @@ class StreamContext:
     def tables(self, build_id: str, secrets: bool = True) -> TableDdl:
         properties = _java_properties(self.kafka.settings)
         shown = {name: value if secrets or name not in _SECRET else "..." for name, value in properties.items()}
-        return TableDdl(BuildNames(self.names, build_id), shown, self.kafka.max_message_bytes)
+        return TableDdl(self.names.of_build(build_id), shown, self.kafka.max_message_bytes)
 
     def difference(self, build: StreamBuild, declined: str | None = None) -> str | None:
         if is_built_from(build.compiled, self.settings):
@@ -90,7 +90,7 @@ class StreamContext:
         for folder in self.folder.glob("*/"):
             if folder.name not in (but, SCRATCH):
                 shutil.rmtree(folder, ignore_errors=True)
-        kept = f"{BuildNames(self.names, but or '').job}."
+        kept = f"{self.names.of_build(but or '').job}."
         ours = [name for name in existing if name.startswith(self.names.builds) and not name.startswith(kept)]
         return topics.delete(self.kafka, ours)
 

@@ -1,7 +1,7 @@
-"""Passes a stream's inputs on to Flink, with the watermark written in among them.
+"""The gate passes a stream's inputs on to Flink, with the watermark written in among them.
 
 So lateness is decided once, in the transaction that also moves our offsets. Flink never meets a late event, an idle
-partition or a value that it cannot read, each of which it would lose without a word.
+partition or a value that it cannot read, each of which it would silently lose.
 """
 
 import time
@@ -161,6 +161,13 @@ class InputRowKey(msgspec.Struct, rename={"input": "$input"}):
     input: str
     key: Raw
 
+    @classmethod
+    def parse(cls, key: bytes) -> "InputRowKey | None":
+        try:
+            return msgspec.json.decode(key, type=cls)
+        except msgspec.DecodeError:
+            return None
+
 
 class LatenessFilter:
     """Decides what becomes of each change to one input: Flink gets it, or it is counted or dead-lettered."""
@@ -182,8 +189,9 @@ class LatenessFilter:
     def take(self, change: InputRecord) -> int | None:
         """Returns its time in milliseconds, if that may move the watermark."""
         record, event = change.record, change.event
-        if event is None:  # it is of no row, so no correction could clear a dead letter
-            self._list(record.key, f"The record at partition {record.partition}, offset {record.offset} is no event.")
+        if event is None:  # it belongs to no row, so no correction could clear a dead letter
+            place = f"partition {record.partition}, offset {record.offset}"
+            self._write_late(record.key, f"The record at {place} is not an event.")
             self._counts.unreadable += 1
             return None
         letter = self._letter_key % record.key
@@ -227,7 +235,7 @@ class LatenessFilter:
             return
         what = "was deleted" if event.op == "d" else "has changed in a column that the stream uses"
         outcome = "The results keep it as it first came, if it was in time."
-        self._list(change.record.key, f"Late: the row {what}. {outcome}")
+        self._write_late(change.record.key, f"Late: the row {what}. {outcome}")
         self._counts.late += 1
 
     def _take_row(self, change: InputRecord, event: Event) -> int | None:
@@ -296,10 +304,10 @@ class LatenessFilter:
     def _report_late(self, key: bytes, values: Values, time_us: int, outcome: str) -> None:
         time, watermark = time_text(time_us // 1000), time_text(int(self._watermark.value))
         times = f"its time is {time}Z, and the watermark was at {watermark}Z"
-        self._list(key, f"Late: {times}. {outcome}. {_encode(values).decode()}")
+        self._write_late(key, f"Late: {times}. {outcome}. {_encode(values).decode()}")
         self._counts.late += 1
 
-    def _list(self, key: bytes, reason: str) -> None:
+    def _write_late(self, key: bytes, reason: str) -> None:
         letter = DeadLetter(self._spec.schema.topic, key[:LISTED_KEY_BYTES].decode(errors="replace"), reason)
         message = Message(self._late, letter.record_key, letter.record_value, {})
         if not self._compiled.drops and (refusal := self._log.send(message)):

@@ -6,9 +6,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import copy_context
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import structlog
 
@@ -166,8 +166,7 @@ class FlinkJob:
             log.warning("The job was not ready for a savepoint. It will resume from its last checkpoint")
 
 
-@dataclass(frozen=True, order=True)
-class RestorePoint:
+class RestorePoint(NamedTuple):
     """A checkpoint or a savepoint that Flink can resume from."""
 
     rank: tuple[int, int]  # its run, and its number in that
@@ -221,7 +220,7 @@ class RestorePoints:
         return self._folder / str(max(self._runs(), default=0) + 1)
 
     def prune(self) -> None:
-        """Of the runs that are over, keep those that the next start may need."""
+        """Of the runs that are over, keeps those that the next start may need."""
         points, runs = self.all(), self._runs()
         needed = {max(runs, default=0), *(each.rank[0] for each in [*self._usable()[-2:], *points[-1:]])}
         for run in runs.keys() - needed:

@@ -7,9 +7,8 @@ import subprocess
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import structlog
 from py4j.clientserver import ClientServer, JavaParameters, PythonParameters
@@ -170,8 +169,7 @@ def _log_output(output: IO[str]) -> None:
                 log.warning("Flink reports an error", where=error[1])
 
 
-@dataclass(frozen=True)
-class FlinkInstallation:
+class FlinkInstallation(NamedTuple):
     """Where Java and Flink's jars are."""
 
     java: Path

@@ -80,10 +80,6 @@ class FlinkPlan(Struct):
     edges: list[_PlanEdge]
 
     @property
-    def timed(self) -> bool:
-        return any(node.waits for node in self.nodes)
-
-    @property
     def updating(self) -> bool:
         return any(node.input_changelog_mode != ["INSERT"] for node in self.nodes if node.kind == "sink")
 
@@ -93,6 +89,7 @@ class FlinkPlan(Struct):
 
     @property
     def waiting_kinds(self) -> set[str]:
+        """The kinds of its operators that wait for the watermark."""
         return {node.kind for node in self.nodes if node.waits}
 
     def kinds_after(self, source: StreamInput) -> set[str]:
@@ -141,9 +138,8 @@ def _frame_by_rows(plan: _Json, query: str) -> None:
     for node in plan["nodes"]:
         for group in node.get("overSpec", {}).get("groups", ()):
             lags = any(call.get("internalName") == "$LAG$1" for call in group["aggCalls"])
-            group["isRows"] |= group["lowerBound"]["kind"] == "UNBOUNDED_PRECEDING" and (
-                lags or not _RANGE.search(query)
-            )
+            if group["lowerBound"]["kind"] == "UNBOUNDED_PRECEDING" and (lags or not _RANGE.search(query)):
+                group["isRows"] = True
 
 
 def _replace_top_n(plan: _Json) -> None:

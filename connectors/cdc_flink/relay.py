@@ -1,4 +1,4 @@
-"""Turns what Flink has committed into the stream's events, in the value formats of all others.
+"""The relay turns what Flink has committed into the stream's events, in the value formats of all others.
 
 Flink writes an update as a delete and an insert, with other passing states between. All that one input record causes
 is in one of its transactions, so only each key's last state in a range of whole transactions is passed on.
@@ -13,19 +13,19 @@ from typing import Any
 
 import msgspec
 from confluent_kafka import TopicPartition
-from more_itertools import chunked
+from more_itertools import chunked, consume
 from msgspec import Raw
 
 from cdc import Column, Emitter, TransientError, Type
 from cdc.kafka import topics
 from cdc.kafka.clients import Kafka
 from cdc.kafka.records import Record, poll_records, whole_topic
-from cdc.rows import NULL, Op
+from cdc.rows import NULL, Op, decode_row
 from cdc.spill import KeyedSpill, open_spill
 from cdc_flink.build import WindowFinality
 from cdc_flink.context import BuildContext
 from cdc_flink.input_reader import read_events
-from cdc_flink.sql_tables import FREE_SCALE, KEY, NUMERIC_TEXT, digits_of
+from cdc_flink.sql_tables import BOUNDS, FREE_SCALE, KEY, NUMERIC_TEXT, digits_of
 from cdc_flink.sql_windows import FINAL
 from cdc_flink.staging import microseconds
 
@@ -208,17 +208,8 @@ class OpenWindows:
                 yield
 
 
-class _WindowEnd(msgspec.Struct):
-    """The one column of a result that decides whether it is final."""
-
-    window_end: str
-
-
-_decode_bounds = msgspec.json.Decoder(_WindowEnd).decode
-
-
 def _end_of(row: bytes) -> int:
-    return microseconds(_decode_bounds(row).window_end) // 1000
+    return microseconds(msgspec.json.decode(decode_row(row)[BOUNDS[1]])) // 1000
 
 
 def _as_final(row: bytes) -> bytes:
@@ -235,9 +226,7 @@ class ResultTable:
         self._spill = KeyedSpill()
 
     def catching_up(self) -> Iterator[None]:
-        if _existing(self._kafka, self._topic.name) != self._topic:
-            raise TransientError(f"The topic {self._topic.name} was replaced.")
-        ends = topics.end_offsets(self._kafka, self._topic)
+        ends = same_topic_ends(self._kafka, self._topic)
         spans = {partition: range(self._at[partition], end) for partition, end in ends.items()}
         for events in read_events(self._kafka, self._topic.name, spans):
             self._spill.put((each.key, None if event.op == "d" else bytes(event.after), 0, 0) for each, event in events)
@@ -255,9 +244,14 @@ class ResultTable:
 
     def pages(self, keys: Sequence[bytes] | None = None) -> Iterator[Mapping[bytes, bytes | None]]:
         """Catches up, and gives all the rows or those of these keys."""
-        for _ in self.catching_up():
-            pass
+        consume(self.catching_up())
         yield from map(dict, chunked((each for each in self.known(keys) if each[1] is not None), PAGE_ROWS))
+
+
+def same_topic_ends(kafka: Kafka, topic: topics.Topic, stable: bool = False) -> dict[int, int]:
+    if _existing(kafka, topic.name) != topic:
+        raise TransientError(f"The topic {topic.name} was replaced.")
+    return topics.end_offsets(kafka, topic, stable)
 
 
 def _existing(kafka: Kafka, name: str) -> topics.Topic:

@@ -16,7 +16,7 @@ from cdc_flink.build import CompiledStream, StreamNames
 
 
 class StreamRequest(Struct, frozen=True):
-    """A barrier, which may also ask to send results again or to rebuild."""
+    """Asks a stream to report its token once it has caught up, and perhaps to resend results or to rebuild."""
 
     token: str
     resend: bool = False

@@ -1,4 +1,4 @@
-"""A build at work: its gate, its Flink job and its relay."""
+"""Runs one build: its gate, its Flink job and its relay. The package's docstring says what each of those is."""
 
 import secrets
 import time

@@ -1,4 +1,4 @@
-"""One instance's hold on a stream: it starts builds, steps the present one, and serves requests."""
+"""Runs a stream in the instance that holds its lock: starts builds, steps the present one, and serves requests."""
 
 import secrets
 from collections.abc import Iterator
@@ -11,15 +11,7 @@ from cdc import FatalError, Log, Progress, Session, TransientError
 from cdc.kafka import topics
 from cdc.kafka.topic_config import TopicKind
 from cdc.retry import Interval
-from cdc_flink.build import (
-    BuildNames,
-    CompiledStream,
-    InputPosition,
-    StreamBuild,
-    StreamPosition,
-    open_build,
-    open_position,
-)
+from cdc_flink.build import CompiledStream, InputPosition, StreamBuild, StreamPosition, open_build, open_position
 from cdc_flink.compiler import compile_stream
 from cdc_flink.context import BuildContext, StreamContext
 from cdc_flink.input_reader import NeedsRebuild
@@ -120,7 +112,7 @@ class StreamSession(Session):
 
     def _begin(self, compiled: CompiledStream, request: str = "") -> None:
         """Views keep what they have until the new build has caught up, as after any loss of their topic."""
-        kafka, names = self._context.kafka, BuildNames(self._context.names, secrets.token_hex(4))
+        kafka, names = self._context.kafka, self._context.names.of_build(secrets.token_hex(4))
         wanted = {each.schema.topic for each in compiled.inputs}
         if missing := wanted - (found := topics.describe(kafka, wanted)).keys():
             raise TransientError(f"The topic {min(missing)} is gone.", "Its reader makes it anew.")
@@ -138,7 +130,7 @@ class StreamSession(Session):
         if self._run is None and not self._stopped_by:
             context, emitter = self._context, self._log.emitter(self._topic, {"table": self._name})
             context.remove_builds(but=build.id)  # only now that this one is committed
-            names = BuildNames(context.names, build.id)
+            names = context.names.of_build(build.id)
             self._run = RunningBuild(BuildContext(context, names, build.compiled, self._log, emitter, self._position))
         self._busy = self._resending
         while self._run and not self._resending and self._log.room and self._run.step():

@@ -78,6 +78,15 @@ def _table(value: object) -> object:
     return value
 
 
+def _whole_characters(text: str) -> str:
+    """Joins the halves of a surrogate pair, which is how JSON escapes an emoji."""
+    try:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeError:
+        raise invalid("a \\u escape is only half of a surrogate pair. Write the character itself.") from None
+
+
+Sql = Annotated[str, AfterValidator(_whole_characters)]
 Time = Annotated[Literal["commit", "processing"] | TimeColumn, BeforeValidator(_time), AlsoWritten(TEXT)]
 Table = Annotated[str, BeforeValidator(_table)]
 Form = Annotated[Literal["events", "table"], AnyCase]
@@ -219,11 +228,11 @@ class StreamSettings(Settings):
     watermark: Delay = Field(timedelta(0), description="How far out of order events may come.")
     window: WindowSettings | None = Field(None, description="The kind of window, and its length.")
     by: ColumnNames = Field((), description="Each value of these columns has windows of its own.")
-    compute: Mapping[str, str] = Field({}, description="Each result's name, and its aggregate in Flink SQL.")
+    compute: Mapping[str, Sql] = Field({}, description="Each result's name, and its aggregate in Flink SQL.")
     early: bool = Field(False, description="Whether a window has a row while it is still open.")
 
     inputs: Mapping[Name, InputSettings] = Field({}, description="The tables that `sql` reads, by their names there.")
-    sql: str | None = Field(None, description="One query, in Flink SQL.")
+    sql: Sql | None = Field(None, description="One query, in Flink SQL.")
     key: ColumnNames = Field((), description="The columns that tell the query's rows apart.")
     state_ttl: Duration | None = Field(None, description="When Flink forgets a row or a group. Never, if left out.")
 

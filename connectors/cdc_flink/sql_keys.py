@@ -171,11 +171,9 @@ class _KeyAnalysis:
         partition = [self._value(rows, each) for each in field_of["partitionKeys"]]
         if rows.identity is not None:
             rows.note(rows.identity, [value])
-            if call.getOperator().getName() == "ROW_NUMBER":
-                rows.note([*partition, value], rows.identity)
         if call.getOperator().getName() == "ROW_NUMBER":
+            rows.note([*partition, value], [*rows.columns, *(rows.identity or ())])
             rows.identity = [*partition, value]
-            rows.note(rows.identity, rows.columns)
         elif not window.isRows():
             rows.note([*partition, *(self._value(rows, each.getKey()) for each in field_of["orderKeys"])], [value])
         return value

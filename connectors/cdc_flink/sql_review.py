@@ -15,11 +15,10 @@ from cdc_flink.inputs import SettingError
 from cdc_flink.jvm import FlinkError, Jvm, running_jvm
 from cdc_flink.planner import SqlNode, parse_expression, plain_planner
 from cdc_flink.settings import suggest_zone
-from cdc_flink.sql_arithmetic import VARIANCES, Digits, typed_term
+from cdc_flink.sql_compute import AGGREGATES, COMPARISONS, VARIANCES, Digits, typed_term
 from cdc_flink.sql_keys import missing_key_columns
 from cdc_flink.sql_rewrites import sort_keys
 from cdc_flink.sql_tables import FREE_SCALE, MAX_DIGITS, literal
-from cdc_flink.sql_windows import AGGREGATES, COMPARISONS
 
 Pitfall = tuple[SqlNode, str, str]  # where, the problem, and the remedy
 
@@ -111,11 +110,8 @@ def _unknown_labels(tree: SqlNode, inputs: Sequence[StreamInput]) -> Iterator[Pi
             labels = [label for each in found for label in each or ()]
             for text in (each for each in test.operands if each.kind == "STRING"):
                 if found and all(found) and text.name not in labels:
-                    yield (
-                        text,
-                        f"{column.name} is an enum with no label '{text.name}'.",
-                        did_you_mean(text.name, labels),
-                    )
+                    problem = f"{column.name} is an enum with no label '{text.name}'."
+                    yield text, problem, did_you_mean(text.name, labels)
 
 
 def _orders_of_text(tree: SqlNode, inputs: Sequence[StreamInput], sql: str = "") -> Iterator[Pitfall]:
@@ -268,9 +264,7 @@ def _digits(node: SqlNode) -> Digits | None:
 
 def _sums_bigints(node: SqlNode, bigints: set[str]) -> bool:
     sums = (each for each in node.walk() if each.calls == "SUM" and node.calls != "CAST")
-    return any(
-        part.kind == "IDENTIFIER" and part.name.rpartition(".")[2] in bigints for each in sums for part in each.operands
-    )
+    return any(_column_name(part) in bigints for each in sums for part in each.operands)
 
 
 def _places_of_inverse(divisor: SqlNode) -> int:

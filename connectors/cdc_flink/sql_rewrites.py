@@ -8,7 +8,7 @@ from cdc_flink.build import StreamInput
 from cdc_flink.inputs import RANK_OVER_TIME, time_columns
 from cdc_flink.jvm import FlinkError, Jvm
 from cdc_flink.planner import plain_planner
-from cdc_flink.sql_arithmetic import FOR_FLOATS
+from cdc_flink.sql_compute import FOR_FLOATS
 from cdc_flink.sql_tables import TIME, VERSION
 
 Key = list[re.Match[str]]  # its tokens

@@ -132,9 +132,8 @@ class TableDdl:
     def _table(self, name: str, lines: Sequence[str], options: Mapping[str, str]) -> str:
         options = {**options, **{f"properties.{key}": value for key, value in self.kafka.items()}}
         settings = [f"{literal(key)} = {literal(value)}" for key, value in sorted(options.items())]
-        return "CREATE TEMPORARY TABLE {} (\n  {}\n) WITH (\n  {}\n)".format(
-            name, *map(",\n  ".join, (lines, settings))
-        )
+        columns, with_options = ",\n  ".join(lines), ",\n  ".join(settings)
+        return f"CREATE TEMPORARY TABLE {name} (\n  {columns}\n) WITH (\n  {with_options}\n)"
 
 
 def insert(query: str, columns: Sequence[Column], key: Sequence[str], source: StreamInput) -> str:

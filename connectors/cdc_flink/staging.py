@@ -1,4 +1,4 @@
-"""Writes an input's rows to the topic that Flink reads."""
+"""Writes an input's rows to its staged topic, which only Flink reads."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -11,22 +11,10 @@ from msgspec import Raw
 
 from cdc import Log, Message, TransientError, Type
 from cdc.rows import NULL, Event, decode_row
+from cdc_flink import sql_tables
 from cdc_flink.build import StreamInput
 from cdc_flink.event_time import Window
-from cdc_flink.sql_tables import (
-    END,
-    MICROS,
-    START,
-    TEXT,
-    TIME_COUNT,
-    VERSION,
-    WATERMARK,
-    WINDOWS,
-    digits_of,
-    element_of,
-    flink_type,
-    time_type,
-)
+from cdc_flink.sql_tables import digits_of, element_of, flink_type, time_type
 
 Convert = Callable[[bytes], bytes]
 Values = dict[str, Any]  # to be written as JSON
@@ -123,12 +111,12 @@ class StagedTopic:
         if not windows:
             self._add(row)
         for start, end in windows:  # to Flink, each is a window of its last millisecond
-            self._add(row | {START: start, END: end, TIME_COUNT: end - 1})
+            self._add(row | {sql_tables.START: start, sql_tables.END: end, sql_tables.TIME_COUNT: end - 1})
 
     def row(self, key: bytes, event: Event, values: Values, time_us: int | None, windows: tuple[Window, ...]) -> None:
         row = self._timed(values, time_us, event.version)
         if windows:
-            row[WINDOWS] = _listed(windows)
+            row[sql_tables.WINDOWS] = _listed(windows)
         self._add({"id": key.decode("latin-1"), "inserted": event.op == "c", "event": row})
 
     def events(self, rows: list[Values]) -> None:
@@ -149,11 +137,11 @@ class StagedTopic:
         """Stages it as a row that the query never sees. In a table of versions that is a delete before all time."""
         spec, before_all = self._spec, EARLIEST_MS - 1
         if spec.follows:
-            self._add({WATERMARK: max(watermark_ms, before_all)})
+            self._add({sql_tables.WATERMARK: max(watermark_ms, before_all)})
         elif spec.clock and spec.role != "rows":
             last_us = max(watermark_ms, before_all) * 1000 - 1  # Flink's watermark is the last time that is over
             last = last_us // self._count_us if spec.exact else self._format.time(last_us)
-            row = self._timed(self._format.any_key(), before_all * 1000, 0) | {WATERMARK: last}
+            row = self._timed(self._format.any_key(), before_all * 1000, 0) | {sql_tables.WATERMARK: last}
             if spec.role == "events":
                 self._add(row)
             else:
@@ -168,15 +156,15 @@ class StagedTopic:
     def _timed(self, values: Values, time_us: int | None, version: int) -> Values:
         row = values.copy()
         for name in self._spec.as_text:
-            row[TEXT + name] = row.get(name)
+            row[sql_tables.TEXT + name] = row.get(name)
         for name in self._spec.gate_only:
             row.pop(name, None)
         if self._time_column:
             row[self._time_column] = None if time_us is None else self._format.time(time_us)
         if self._counts_time and time_us is not None:
-            row[TIME_COUNT] = time_us // self._count_us
+            row[sql_tables.TIME_COUNT] = time_us // self._count_us
         if self._with_order:
-            row[MICROS], row[VERSION] = time_us, version
+            row[sql_tables.MICROS], row[sql_tables.VERSION] = time_us, version
         return row
 
     def _add(self, row: object) -> None:
@@ -287,4 +275,4 @@ def _float(value: bytes) -> bytes:
 
 @lru_cache(maxsize=512)
 def _listed(windows: tuple[Window, ...]) -> msgspec.Raw:
-    return msgspec.Raw(_encode([{START: start, END: end} for start, end in windows]))
+    return msgspec.Raw(_encode([{sql_tables.START: start, sql_tables.END: end} for start, end in windows]))

@@ -19,7 +19,7 @@ from cdc.kafka.groups import groups_with_members
 from cdc.pipeline import LoadedPipeline
 from cdc.settings import digest
 from cdc.stream import Stream, StreamAudit, StreamEngine, StreamRebuild, Upstream
-from cdc_flink.build import BuildNames, CompiledStream, StreamNames, StreamPosition, open_build, open_position
+from cdc_flink.build import CompiledStream, StreamNames, StreamPosition, open_build, open_position
 from cdc_flink.check import check_streams, input_schemas
 from cdc_flink.cluster import FlinkCluster
 from cdc_flink.compiler import compile_stream, query_of, reads_as_events, require_final_events
@@ -141,10 +141,9 @@ class FlinkStream(Stream):
         """The key of an input's row, as a dead letter has it, is passed on to that input's source."""
         of_results, of_inputs = [], defaultdict(list)
         for key in keys or ():
-            try:
-                row = msgspec.json.decode(key, type=InputRowKey)
+            if row := InputRowKey.parse(key):
                 of_inputs[row.input].append(bytes(row.key))
-            except msgspec.DecodeError:
+            else:
                 of_results.append(key)
         for name, upstream in self.upstreams.items():
             if name in of_inputs:
@@ -162,7 +161,7 @@ class FlinkStream(Stream):
         return open_position(head.position).counts.late if head else 0
 
     def late_topic(self) -> str | None:
-        return BuildNames(self.context.names, build.id).late if (build := self.context.build()) else None
+        return self.context.names.of_build(build.id).late if (build := self.context.build()) else None
 
     def status(self) -> SourceStatus:
         running, checkpoint = self.is_running(), self._checkpoint.catch_up(stable=True)
@@ -201,8 +200,9 @@ class FlinkStream(Stream):
 
     def remove_builds(self) -> list[str]:
         deleted = self.context.remove_builds() + topics.delete(self.context.kafka, [self.requests_topic])
-        with suppress(FileNotFoundError):
-            shutil.rmtree(self.context.folder)
+        for folder in (self.context.folder, self.context.folder.with_name(self.context.names.cluster_folder)):
+            with suppress(FileNotFoundError):
+                shutil.rmtree(folder)
         return deleted
 
 

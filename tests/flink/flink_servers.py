@@ -46,7 +46,7 @@ class JobManager(_Flink):
         return self.command("entrypoint.StandaloneSessionClusterEntrypoint", self, {"rest.port": self.port()})
 
     def ask(self, path):
-        return FlinkCluster(self.address)._ask("GET", path)
+        return FlinkCluster(self.address)._request("GET", path)
 
     def answers(self):
         try:

@@ -178,7 +178,7 @@ def test_lost_checkpoints_stop_the_stream_and_a_rebuild_tells_of_thinned_history
     eventually(lambda: not pipeline.streams["spend"].status().reading)
     succeeds(rig, "destroy", "--yes", "--topics")
     eventually(lambda: not [name for name in rig.kafka.list_topics(timeout=20).topics if rig.name in name])
-    assert not pipeline.streams["spend"].context.folder.exists()
+    assert not list(pipeline.streams["spend"].context.folder.parent.glob(f"{rig.name}.*"))
 
 
 @pytest.mark.long

@@ -41,6 +41,7 @@ def loaded(tmp_path, old="", new=""):
         ("late: dead_letter", "late: ignore", ":11: .*dead_letter, drop, or"),
         ("late: dead_letter", "key: [a]", ":11: .*only with `sql`"),
         ("key: id", "key: id\n    watermark: 1m", ":16: .*belongs to a window"),
+        ("SELECT * FROM p", r'''"SELECT '\ud83d' FROM p"''', ":14: .*half of a surrogate pair"),
         ("    key: id\n", "", "joined.key: this key is required"),
         ("{tumbling: 10m}", "{tumbling: 10m, session: 1m}", ":9: .*give one of"),
         ("{tumbling: 10m}", "{hopping: 10m}", ":9: .*go together"),
@@ -100,3 +101,10 @@ import sys, pathlib, cdc.cli, cdc.operations.child
 cdc.pipeline.load(pathlib.Path({str(path)!r}))
 print([name for name in sys.modules if name.startswith(("cdc_flink", "py4j"))])"""
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_escaped_surrogate_pair_in_sql_is_its_character(tmp_path):
+    def digest(text):
+        return loaded(tmp_path, "SELECT * FROM p", f'''"SELECT '{text}' AS id FROM p"''').streams["joined"].digest
+
+    assert digest(r"\ud83d\ude00") == digest("😀") != digest("?")

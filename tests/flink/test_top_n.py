@@ -98,4 +98,4 @@ def test_top_n_equals_postgres_through_updates_deletes_ties_and_a_restart(rig):
 
     plan = rig.pipeline().streams["top"].context.build().compiled.plan
     assert ALMOST_HALF in plan
-    assert (plan.count("cdc.TopN"), open_plan(plan).timed) == (len(FORMS), False)
+    assert (plan.count("cdc.TopN"), open_plan(plan).waiting_kinds) == (len(FORMS), set())

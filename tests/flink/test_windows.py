@@ -97,7 +97,7 @@ def check_unreadable_value_is_listed_until_it_is_corrected(rig):
     for name, total in {"listed": "7.00", "dropped": "1.00"}.items():
         assert windows(rig, name) == before[name] | {(4, "13:10", "13:20"): "1.00", (1, "15:00", "15:10"): total}
     added = [each for each in dlq.late(rig.pipeline()) if each not in late]
-    assert [(each.late_for, "is no event" in each.letter.reason) for each in added] == [
+    assert [(each.late_for, "is not an event" in each.letter.reason) for each in added] == [
         ("listed", True),
         ("corrected", True),
     ]

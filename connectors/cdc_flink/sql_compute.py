@@ -1,14 +1,21 @@
-"""Postgres's arithmetic and aggregates in Flink SQL. Flink's own operators do the work wherever they cannot round."""
+"""Rewrites a window's `compute`, which is Flink SQL, so that it gives what it would give in Postgres.
+
+Flink's own operators do the work wherever they cannot round. Elsewhere the functions in java/ do.
+"""
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import cached_property
 from typing import Literal, NamedTuple
 
-from cdc import Type
-from cdc_flink.planner import SqlNode
-from cdc_flink.sql_tables import FREE_DECIMAL, MAX_DIGITS, NUMERIC_TEXT, digits_of
+from cdc import ConfigError, Type
+from cdc_flink.build import StreamInput
+from cdc_flink.jvm import FlinkError, Jvm
+from cdc_flink.planner import FlinkPlanner, SqlNode, parse_expression, plain_planner
+from cdc_flink.sql_tables import BOUNDS, FREE_DECIMAL, MAX_DIGITS, NUMERIC_TEXT, TEXT, digits_of, input_columns, quoted
 
 # Postgres's types. Where two meet, the result has the later one.
 PgType = Literal["null", "integer", "bigint", "numeric", "real", "double", "other"]
@@ -25,6 +32,19 @@ _EVENT_KEY = "event_order(`$micros`, `$version`)"
 _KEY_LENGTH = 32
 _OPERATORS = {"+": "+", "-": "-", "*": "*", "/": "/", "%": "%", "MOD": "%"}
 _UNARY = {"ABS": "abs", "SIGN": "sign", "FLOOR": "floor", "CEIL": "ceil", "CEILING": "ceil"}
+COMPARISONS = {
+    *("EQUALS", "NOT_EQUALS", "LESS_THAN", "LESS_THAN_OR_EQUAL", "GREATER_THAN", "GREATER_THAN_OR_EQUAL"),
+    *("BETWEEN", "IN", "NOT_IN", "IS_DISTINCT_FROM", "IS_NOT_DISTINCT_FROM"),
+}
+_JSON_ARRAYS = {"JSON_ARRAYAGG_ABSENT_ON_NULL", "JSON_ARRAYAGG_NULL_ON_NULL"}
+AGGREGATES = {
+    *("COUNT", "SUM", "AVG", "MIN", "MAX", "FIRST_VALUE", "LAST_VALUE", "LISTAGG", "ARRAY_AGG", *VARIANCES),
+    *("COLLECT", "PERCENTILE", "APPROX_COUNT_DISTINCT", "SINGLE_VALUE", "LAG", "LEAD", "ROW_NUMBER", "RANK"),
+    *("DENSE_RANK", "JSON_OBJECTAGG_ABSENT_ON_NULL", "JSON_OBJECTAGG_NULL_ON_NULL", *_JSON_ARRAYS),
+}
+_OVER = " OVER `$window`"
+_COMMA = "','"
+_MODIFIERS = ("FILTER", "IGNORE_NULLS", "RESPECT_NULLS")
 
 
 class Digits(NamedTuple):
@@ -75,7 +95,7 @@ NULL = Term("NULL", "null", Digits(0))
 
 
 @dataclass(frozen=True)
-class AggregateCall:
+class _AggregateCall:
     """Writes one call of an aggregate. Each can take a row back and merge, so it suits every window."""
 
     distinct: bool
@@ -116,8 +136,8 @@ class AggregateCall:
         return Term(f"exact_variance('{function}', {count.sql}, {total.text}, {squares.sql})", "numeric")
 
     def of_floats(self, function: str, value: Term) -> Term:
-        result = Term(self.call(FOR_FLOATS[function], as_float(value).sql), "double")
-        return as_float(result, value.type) if function == "SUM" else result
+        result = Term(self.call(FOR_FLOATS[function], _as_float(value).sql), "double")
+        return _as_float(result, value.type) if function == "SUM" else result
 
     def extreme(self, function: str, value: Term) -> Term:
         return _extreme([value], lambda values: self.call(function, *values))
@@ -147,7 +167,116 @@ class AggregateCall:
         return Term(self.call(function, (_exact("trim", value) if one_spelling else value).text), "numeric")
 
 
-def arithmetic_term(node: SqlNode, operands: Sequence[Term]) -> Term | None:
+class ComputeRewriter:
+    """Rewrites the entries of one window's `compute`. What Flink would refuse is left for it to refuse."""
+
+    def __init__(self, jvm: Jvm, source: StreamInput, sliding: bool) -> None:
+        self._jvm = jvm
+        self._source = source
+        self._over = _OVER if sliding else ""
+        self._columns = {each.name: each.type for each in source.schema.columns}
+
+    def rewrite(self, expression: str) -> str:
+        try:
+            node = parse_expression(self._jvm, expression)
+        except FlinkError:
+            return expression + self._over
+        if not any(each.calls in AGGREGATES for each in node.walk()):
+            return expression + self._over
+        term = self._term(node)
+        return f"CAST({term.sql} AS {NUMERIC_TEXT})" if term.is_text else term.sql
+
+    def _term(self, node: SqlNode) -> Term:
+        match node.kind:
+            case "NUMBER":
+                return _literal_term(node.template)
+            case "STRING" | "LITERAL":
+                return NULL if node.sql == "NULL" else Term(node.sql)
+            case "IDENTIFIER":
+                return self._column(node)
+        if node.name in AGGREGATES or node.kind in _MODIFIERS:
+            return self._aggregate(node)
+        operands = [self._term(each) for each in node.operands]
+        return _choice_term(node, operands) or _arithmetic_term(node, operands) or self._flinks_own(node, operands)
+
+    def _column(self, node: SqlNode) -> Term:
+        name = node.name.removeprefix(f"{self._source.name}.")
+        if name not in self._columns:
+            return self._typed(node.sql) if "." in name else Term(node.sql)  # a record's field, or no column
+        term = typed_term(quoted(name), self._columns[name])
+        return replace(term, shown=quoted(TEXT + name)) if name in self._source.as_text else term
+
+    def _aggregate(self, node: SqlNode) -> Term:
+        modifiers, call = {}, node
+        while call.kind in _MODIFIERS:
+            modifiers[call.kind], call = call, call.operands[0]
+        condition = self._term(modifiers["FILTER"].operands[1]).sql if "FILTER" in modifiers else ""
+        how, values = _AggregateCall(call.distinct, condition, self._over), [self._term(each) for each in call.operands]
+        number = len(values) == 1 and values[0].type not in ("null", "other")
+        match call.name, values:
+            case "COUNT", [value]:
+                return how.count(value)
+            case name, [value] if value.type in FLOATS and name in FOR_FLOATS:
+                return how.of_floats(name, value)
+            case "SUM", [value] if number:
+                return how.sum(value)
+            case "AVG", [value] if number:
+                return how.average(value)
+            case name, [value] if number and name in VARIANCES:
+                return how.variance(name, value)
+            case "MIN" | "MAX", [value]:
+                return how.extreme(call.name, value)
+            case "FIRST_VALUE" | "LAST_VALUE", [value] if found := self._type_of(value.sql):
+                return how.end_value(call.name == "FIRST_VALUE", value, found.name)
+            case "ARRAY_AGG", [value]:
+                return Term(how.array(value, with_nulls="IGNORE_NULLS" not in modifiers))
+            case "LISTAGG", [value, *separator] if len(separator) < 2:
+                array = how.array(Term(value.text) if number else value, with_nulls=False)
+                return Term(f"ARRAY_JOIN({array}, {separator[0].sql if separator else _COMMA})")
+            case name, [value] if name in _JSON_ARRAYS:
+                array = how.array(Term(_as_flink_number(value)), with_nulls="ABSENT" not in name)
+                return Term(f"COALESCE(JSON_STRING({array}), '[]')")
+        filtered = f" FILTER (WHERE {condition})" if condition else ""
+        return self._typed(call.with_operands(*map(_as_flink_number, values)) + filtered + self._over)
+
+    def _flinks_own(self, node: SqlNode, operands: Sequence[Term]) -> Term:
+        if node.kind in COMPARISONS:
+            return Term(node.with_operands(*_comparable(operands)))
+        if node.kind in ("AND", "OR", "NOT", "IS_NULL", "IS_NOT_NULL"):
+            return Term(node.with_operands(*(each.sql for each in operands)))
+        # Flink's function may take a decimal, or only what it was given before, such as AVG's integer.
+        as_decimals = node.with_operands(*map(_as_flink_number, operands))
+        if not (found := self._type_of(as_decimals)):
+            return self._typed(node.with_operands(*map(self._as_before, node.operands, operands)))
+        if found.kind == "float":
+            return self._typed(node.with_operands(*(_as_float(e).sql if e.is_text else e.sql for e in operands)))
+        term = typed_term(as_decimals, found)
+        return replace(term, type="numeric") if node.kind == "EXTRACT" else term
+
+    def _as_before(self, node: SqlNode, term: Term) -> str:
+        before = term.type != "other" and term.sql != node.sql and self._type_of(node.sql)
+        return f"CAST({_as_flink_number(term)} AS {before.name})" if before else term.sql
+
+    def _typed(self, sql: str) -> Term:
+        found = self._type_of(sql)
+        return typed_term(sql, found) if found else Term(sql)
+
+    def _type_of(self, sql: str) -> Type | None:
+        """As Flink has it. None if it refuses the SQL."""
+        source, bounds = self._source, (f"CAST(NULL AS TIMESTAMP(3)) AS {name}" for name in BOUNDS)
+        rows = f"(SELECT *, {', '.join(bounds)} FROM {quoted(source.name)}) AS {quoted(source.name)}"
+        every_column = ", ".join(map(quoted, [*input_columns(source), *BOUNDS]))
+        for group in ("", f"GROUP BY {every_column}"):  # for a column beside an aggregate
+            with suppress(FlinkError, ConfigError):
+                return self._planner.columns_of(f"SELECT {sql.replace(_OVER, '')} FROM {rows} {group}")[0].type
+        return None
+
+    @cached_property
+    def _planner(self) -> FlinkPlanner:
+        return plain_planner(self._jvm, [self._source])
+
+
+def _arithmetic_term(node: SqlNode, operands: Sequence[Term]) -> Term | None:
     """None unless it is an operator, a cast or a rounding that Flink would do otherwise than Postgres."""
     if node.name in ("CAST", "TRY_CAST"):
         return _cast(operands[0], node.template.partition(" AS ")[2].removesuffix(")"), node.name)
@@ -161,12 +290,12 @@ def arithmetic_term(node: SqlNode, operands: Sequence[Term]) -> Term | None:
         case "-", [value] if kind in FLOATS:
             return value.map(lambda sql: f"(- {sql})")
         case "-", [value]:
-            return _calculate("-", literal_term("0"), value)
+            return _calculate("-", _literal_term("0"), value)
         case "ROUND", [value] if kind in FLOATS:
-            return as_float(_exact("round_even", value))
+            return _as_float(_exact("round_even", value))
         case "ROUND" | "TRUNCATE", [value, places] if places.type in INTEGERS:
             rounded = _exact(node.name.lower(), _as_exact(value), places)
-            return as_float(rounded) if value.type in FLOATS else rounded
+            return _as_float(rounded) if value.type in FLOATS else rounded
         case "ROUND" | "TRUNCATE", [value] if kind == "numeric":
             return _exact(node.name.lower(), value)
         case name, [value] if name in _UNARY and kind == "numeric":
@@ -174,7 +303,7 @@ def arithmetic_term(node: SqlNode, operands: Sequence[Term]) -> Term | None:
     return None
 
 
-def choice_term(node: SqlNode, operands: Sequence[Term]) -> Term | None:
+def _choice_term(node: SqlNode, operands: Sequence[Term]) -> Term | None:
     """None unless it is a function whose value is one of its operands, such as CASE."""
     if not operands:
         return None
@@ -191,7 +320,7 @@ def choice_term(node: SqlNode, operands: Sequence[Term]) -> Term | None:
         case "COALESCE" | "IFNULL":
             return _choice(operands, lambda values: node.with_operands(*values))
         case "NULLIF" if len(operands) == 2:
-            equal = " = ".join(comparable(operands))
+            equal = " = ".join(_comparable(operands))
             return operands[0].map(lambda value: f"CASE WHEN {equal} THEN NULL ELSE {value} END")
         case "GREATEST" | "LEAST":
             return _extreme(operands, _skipping_nulls(node.name))
@@ -210,7 +339,7 @@ def typed_term(sql: str, kind: Type) -> Term:
     return Term(sql, "numeric", Digits(precision - scale, scale))
 
 
-def literal_term(text: str) -> Term:
+def _literal_term(text: str) -> Term:
     number = Decimal(text)
     whole, _, fraction = f"{number.copy_abs():f}".partition(".")
     digits = Digits(len(whole), len(fraction))
@@ -239,7 +368,7 @@ def _common_digits(terms: Sequence[Term]) -> Digits | None:
     return digits if digits.fit else None
 
 
-def as_float(term: Term, kind: PgType = "double") -> Term:
+def _as_float(term: Term, kind: PgType = "double") -> Term:
     if term.type == kind:
         return term
     return Term(f"CAST({term.text if term.type == 'numeric' else term.sql} AS {FLOATS[kind]})", kind)
@@ -264,7 +393,7 @@ def _calculate(operator: str, left: Term, right: Term) -> Term:
     kind = _common_type([left, right])
     if kind in FLOATS:
         kind = kind if left.type == right.type else "double"
-        a, b = as_float(left, kind).sql, as_float(right, kind).sql
+        a, b = _as_float(left, kind).sql, _as_float(right, kind).sql
         return Term(f"({a} {operator} {f'NULLIF({b}, 0)' if operator == '/' else b})", kind)
     digits = left.digits and right.digits and _digits_after(operator, left.digits, right.digits)
     if kind != "numeric":
@@ -283,12 +412,12 @@ def _digits_after(operator: str, a: Digits, b: Digits) -> Digits:
     return Digits(max(a.whole, b.whole) + (operator in "+-"), max(a.scale, b.scale))
 
 
-def comparable(terms: Sequence[Term]) -> list[str]:
+def _comparable(terms: Sequence[Term]) -> list[str]:
     """In a form that Flink's comparisons order as Postgres's do, with NaN above all."""
     if _common_type(terms) in FLOATS:
-        return [as_float(each).sort_key for each in terms]
+        return [_as_float(each).sort_key for each in terms]
     if _common_type(terms) == "other" or _common_digits(terms):
-        return [each.sql if not each.is_text else as_float(each).sql for each in terms]
+        return [each.sql if not each.is_text else _as_float(each).sql for each in terms]
     return [each.sort_key for each in terms]
 
 
@@ -298,7 +427,7 @@ def _choice(terms: Sequence[Term], choose: Callable[[Sequence[str]], str]) -> Te
     if kind in ("null", "other"):
         return Term(choose([each.sql for each in terms]))
     if kind in FLOATS:
-        return Term(choose([as_float(each, kind).sql for each in terms]), kind)
+        return Term(choose([_as_float(each, kind).sql for each in terms]), kind)
     digits, text = _common_digits(terms), choose([each.text for each in terms])
     if not digits:
         return Term(text, kind)
@@ -314,11 +443,11 @@ def _extreme(terms: Sequence[Term], pick: Callable[[Sequence[str]], str]) -> Ter
     kind = _common_type(terms)
     if kind not in FLOATS and kind != "numeric":
         return _choice(terms, pick)
-    terms = [as_float(each, kind) for each in terms] if kind in FLOATS else terms
+    terms = [_as_float(each, kind) for each in terms] if kind in FLOATS else terms
     keyed = pick([f"({each.sort_key} || ' ' || {each.text})" for each in terms])
     text = Term(f"SPLIT_INDEX({keyed}, ' ', 1)", "numeric")
     if kind in FLOATS:
-        return as_float(text, kind)
+        return _as_float(text, kind)
     native = _choice(terms, pick)
     return text if native.is_text else replace(native, shown=native.shown and text.sql)
 
@@ -333,7 +462,7 @@ def _cast(term: Term, target: str, function: str) -> Term | None:
             return _exact("+", Term(f"TRIM({term.text})", "numeric"))
         return None
     if name in ("FLOAT", "DOUBLE"):  # which are the same to Postgres
-        return as_float(term)
+        return _as_float(term)
     if name in ("TINYINT", "SMALLINT", "INTEGER", "BIGINT"):
         # From text, Flink fails on a number that does not fit, where it would otherwise wrap around.
         whole = term if term.type in INTEGERS else _exact("round_even" if term.type in FLOATS else "round", term)
@@ -357,7 +486,7 @@ def _as_numeric(term: Term, digits: Digits, function: str) -> Term:
     return Term(f"{function}({checked.sql} AS {digits.type})", "numeric", digits) if digits.fit else checked
 
 
-def as_flink_number(term: Term) -> str:
+def _as_flink_number(term: Term) -> str:
     """For a function that only Flink has."""
     return f"CAST({_exact('within', term, 20).sql} AS {FREE_DECIMAL})" if term.is_text else term.sql
 
