@@ -212,7 +212,7 @@ class Log(Protocol):
     def send(self, message: Message) -> str | None:
         """Add it to the batch, making its topic if need be. Returns the reason if Kafka would not take it."""
 
-    def keeper(self, schema: Schema, source: Mapping[str, str]) -> UnsentRows:
+    def unsent_rows(self, schema: Schema, source: Mapping[str, str]) -> UnsentRows:
         """For rows of this shape, on the topic `<pipeline>.<connector>._outbox`."""
 
     def save(self, topic: str, state: bytes, refresh: Progress | None = None, problem: str | None = None) -> None:
@@ -367,8 +367,8 @@ class Connector(ABC):
         """The `SourceIdentity.database` that gave this position."""
         return None
 
-    def can_resume(self, position: bytes, elsewhere_ms: int | None) -> bool:
-        """Whether this server can resume from a position with no refresh. Another was read at `elsewhere_ms`."""
+    def can_resume(self, position: bytes, last_read_ms: int | None) -> bool:
+        """Whether this server can resume from a position with no refresh. Another was read at `last_read_ms`."""
         return False
 
     def plan(self, saved: Mapping[str, bytes], lost: Collection[str]) -> SourcePlan:
@@ -404,11 +404,11 @@ class Connector(ABC):
         raise FatalError(f"The connector {self.name} cannot read its source for a comparison.")
 
     def aggregate(
-        self, topic: str, state: bytes, aggregation: Aggregation, pulse: Callable[[], None]
+        self, topic: str, state: bytes, aggregation: Aggregation, check_cancelled: Callable[[], None]
     ) -> Generator[Sequence[bytes], None, None]:
         """For `verify` of a stream. Each group's `by`, its window's start and end, and its aggregates, each as JSON.
 
-        Each group is read at one moment. Call `pulse` while the source works: it raises to end the reading.
+        Each group is read at one moment. Call `check_cancelled` while the source works: it raises to end the reading.
         """
         raise Uncomputable(f"the connector {self.name} computes no aggregates")
 

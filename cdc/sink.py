@@ -214,11 +214,11 @@ class View(ABC):
         """Return once the store's readers can see all that was applied."""
         return
 
-    def served(self, keys: Sequence[bytes] | None = None) -> int | None:
+    def count_visible(self, keys: Sequence[bytes] | None = None) -> int | None:
         """How many rows readers see now: in all, or of these keys. It guards a switch. None if it cannot be told."""
         return None
 
-    def as_built(self, generation: Generation) -> "tuple[View, Mapping[str, Any]] | None":
+    def with_stored_settings(self, generation: Generation) -> "tuple[View, Mapping[str, Any]] | None":
         """This view with the older settings that made a live generation, and their `shaping`, to keep it current."""
         return None
 

@@ -88,8 +88,8 @@ class Stream(Connector):
         """The topic that lists its late events as dead letters, once it is built."""
 
     @abstractmethod
-    def audit(self, state: bytes, database: sqlite3.Connection, heartbeat: Callable[[], None]) -> StreamAudit:
-        """For `verify`, in place of `rows`. It calls `heartbeat` throughout, which raises to end the work."""
+    def audit(self, state: bytes, database: sqlite3.Connection, check_cancelled: Callable[[], None]) -> StreamAudit:
+        """For `verify`, in place of `rows`. It keeps calling `check_cancelled`, which raises to end the work."""
 
     @abstractmethod
     def remove_builds(self) -> list[str]:

@@ -152,8 +152,8 @@ def _has_address_of(connector: Connector, head: CheckpointHead) -> bool:
 
 def _has_moved_here(connector: Connector, head: CheckpointHead) -> bool:
     """Whether the source was restarted, restored or failed over. A new address counts only if it needs no refresh."""
-    elsewhere_ms = head.reader.heartbeat_ms if head.reader else None
-    return _has_address_of(connector, head) or connector.can_resume(bytes(head.position), elsewhere_ms)
+    last_read_ms = head.reader.heartbeat_ms if head.reader else None
+    return _has_address_of(connector, head) or connector.can_resume(bytes(head.position), last_read_ms)
 
 
 def _may_be_alive(head: CheckpointHead, reader_id: str | None) -> bool:

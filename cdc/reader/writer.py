@@ -157,7 +157,7 @@ class BatchWriter:
             self._add_schema(schema, key_since=last.key_since if same_keys else self.version + 1)
         return self.emitter(schema.topic, source)
 
-    keeper = declare
+    unsent_rows = declare
 
     def emitter(self, topic: str, source: Mapping[str, str]) -> "EventWriter":
         schema = self.schema(topic)

@@ -83,9 +83,9 @@ class ViewContext:
             self._reader_definition = head.definition if head else None
         return wanted in (None, self._reader_definition) and self.feed.is_complete(origin)
 
-    def as_built(self, generation: Generation) -> "ViewContext | None":
+    def with_stored_settings(self, generation: Generation) -> "ViewContext | None":
         """A context with the settings of an earlier generation, unless the store lacks them or the code was edited."""
-        if (built := self.view.as_built(generation)) is None:
+        if (built := self.view.with_stored_settings(generation)) is None:
             return None
         store, shaping = built
         shape = ShapeSettings.from_shaping(shaping, self.pipeline.folder)

@@ -282,9 +282,9 @@ def _count_losses(context: ViewContext, topic: Topic, generation: Generation) ->
         return 0, 0
     if live := live_generation(view.generations()):
         view.make_readable(live)
-    if (served := view.served()) is None:  # the store cannot count
+    if (served := view.count_visible()) is None:  # the store cannot count
         served = _count_keys(context, topic) if live else 0
-    lost = view.served(rejected) if live is None or _key_format(live) == _key_format(generation) else None
+    lost = view.count_visible(rejected) if live is None or _key_format(live) == _key_format(generation) else None
     return min(len(rejected) if lost is None else lost, served), served
 
 

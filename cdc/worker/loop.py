@@ -79,7 +79,7 @@ class ViewWorker:
         self._consumers: dict[str, ViewConsumer] = {}  # by generation, like the next two
         self._switches: dict[str, GenerationSwitch] = {}
         self._replayers: dict[str, DeleteReplayer] = {}  # these outlast a consumer
-        self._as_built: tuple[str, ViewContext | None] | None = None  # for the live generation with this id
+        self._stored_context: tuple[str, ViewContext | None] | None = None  # for the live generation with this id
         self._live_is_paused = False
         self._restored_warning: str | None = None
         self._review = Interval(REVIEW_SECONDS)
@@ -142,7 +142,7 @@ class ViewWorker:
         self._close_consumers()
         for replayer in self._replayers.values():
             replayer.close()
-        self._close_as_built()
+        self._close_stored_context()
         self._context.close()
 
     def _review_generations(self) -> None:
@@ -181,7 +181,7 @@ class ViewWorker:
         for gone in self._replayers.keys() - {generation.id for generation in generations}:
             self._replayers.pop(gone).close()
         wanted = dict.fromkeys(fillable(generations, feed.origin), self._context)
-        wanted |= self._live_as_built(live_generation(generations), topic, feed)
+        wanted |= self._live_with_stored_settings(live_generation(generations), topic, feed)
         # A live generation whose transform has lost a column gets no writes while its successor is filled.
         wanted = {each: by for each, by in wanted.items() if not by.transform_guard.refusal(each, feed.schema)}
         self._close_consumers(but={generation.id for generation in wanted})
@@ -197,25 +197,25 @@ class ViewWorker:
             self._consumers.pop(gone).close()
             self._switches.pop(gone, None)
 
-    def _live_as_built(
+    def _live_with_stored_settings(
         self, live: Generation | None, topic: Topic, feed: FeedDescription
     ) -> dict[Generation, ViewContext]:
         """After an edit, the live generation is kept up to date with its old settings until the switch."""
         if live is None or live.as_configured or live.restored or live.origin != feed.origin:
-            self._close_as_built()
+            self._close_stored_context()
             return {}
-        if self._as_built is None or self._as_built[0] != live.id:
-            self._close_as_built()
-            self._as_built = live.id, self._context.as_built(live)
-        if (context := self._as_built[1]) is None or has_errors(context.view.check(feed.schema)):
+        if self._stored_context is None or self._stored_context[0] != live.id:
+            self._close_stored_context()
+            self._stored_context = live.id, self._context.with_stored_settings(live)
+        if (context := self._stored_context[1]) is None or has_errors(context.view.check(feed.schema)):
             return {}
         context.feed.describe(topic, [live])  # which loads the schemas that its decoder needs
         return {live: context}
 
-    def _close_as_built(self) -> None:
-        if self._as_built and self._as_built[1]:
-            self._as_built[1].close()
-        self._as_built = None
+    def _close_stored_context(self) -> None:
+        if self._stored_context and self._stored_context[1]:
+            self._stored_context[1].close()
+        self._stored_context = None
 
     def _switch_if_due(self, new: Generation, live: Generation | None, topic: Topic, feed: FeedDescription) -> None:
         switch = self._switches.setdefault(new.id, GenerationSwitch(self._context, topic, new, self._force))

@@ -36,8 +36,8 @@ class ShapedView:
         self.offsets = store.offsets
         self.make_readable = store.make_readable
         self.activate = store.activate
-        self.served = store.served
-        self.as_built = store.as_built
+        self.count_visible = store.count_visible
+        self.with_stored_settings = store.with_stored_settings
         self.previous = store.previous
         self.reopen = store.reopen
         self.discard = store.discard

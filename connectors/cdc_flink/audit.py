@@ -44,7 +44,11 @@ class PostgresAudit:
     """Compares a stream's results with Postgres's GROUP BY. It implements `cdc.stream.StreamAudit`."""
 
     def __init__(
-        self, context: StreamContext, build: StreamBuild, database: sqlite3.Connection, heartbeat: Callable[[], None]
+        self,
+        context: StreamContext,
+        build: StreamBuild,
+        database: sqlite3.Connection,
+        check_cancelled: Callable[[], None],
     ) -> None:
         self.schema = build.compiled.schema(context.names.topic)
         self.upstream = next(iter(context.upstreams.values()))
@@ -53,7 +57,7 @@ class PostgresAudit:
         self._context = context
         self._build = build
         self._database = database
-        self._heartbeat = heartbeat
+        self._check_cancelled = check_cancelled
         self._results = ResultTable(context.kafka, context.names.topic)
         database.executescript(_TABLES)
 
@@ -160,10 +164,11 @@ class PostgresAudit:
             return self._grouping.aggregation
 
     def _groups(self, aggregation: Aggregation) -> Iterator[tuple[bytes, int, bytes]]:
-        reading = self.upstream.connector.aggregate(self.upstream.topic, self._state, aggregation, self._heartbeat)
+        connector, topic = self.upstream
+        reading = connector.aggregate(topic, self._state, aggregation, self._check_cancelled)
         with closing(reading) as groups:
             for group in groups:
-                self._heartbeat()
+                self._check_cancelled()
                 yield msgspec.msgpack.encode(group), int(group[-1]), self._grouping.key(group)
 
     def _written(self, since: Mapping[int, int]) -> Iterator[set[bytes]]:
@@ -172,7 +177,7 @@ class PostgresAudit:
         spans = {number: range(since[number], end) for number, end in same_topic_ends(kafka, self._topic).items()}
         with closing(read_events(kafka, self._topic.name, spans)) as batches:
             for events in batches:
-                self._heartbeat()
+                self._check_cancelled()
                 rows = (bytes(event.after) for _, event in events if event.op != "d")
                 yield {key for row in rows for key in self._grouping.keys_of(row)}
 
@@ -194,7 +199,7 @@ class PostgresAudit:
         """Pages of keys, each with the row that it should have and the one that the topic had when last read."""
         query, start = f"SELECT key, answer FROM {table} WHERE key >= ? ORDER BY key LIMIT {PAGE_ROWS}", b""
         while answers := dict(self._database.execute(query, [start])):
-            self._heartbeat()
+            self._check_cancelled()
             results = self._results.known(list(answers))
             yield [(key, self._row(key, answers[key], found), found) for key, found in results]
             start = max(answers) + b"\0"
@@ -208,4 +213,4 @@ class PostgresAudit:
 
     def _catch_up(self) -> None:
         for _ in self._results.catching_up():
-            self._heartbeat()
+            self._check_cancelled()

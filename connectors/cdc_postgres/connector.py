@@ -80,9 +80,9 @@ class PostgresConnector(cdc.Connector):
     def database_of(self, position: bytes) -> str:
         return str(WalPosition.decode(position).database)
 
-    def can_resume(self, position: bytes, elsewhere_ms: int | None) -> bool:
+    def can_resume(self, position: bytes, last_read_ms: int | None) -> bool:
         with connected(self.scope) as connection:
-            return can_resume(connection, self.scope, WalPosition.decode(position), elsewhere_ms)
+            return can_resume(connection, self.scope, WalPosition.decode(position), last_read_ms)
 
     def plan(self, saved: Mapping[str, bytes], lost: Collection[str]) -> cdc.SourcePlan:
         with connected(self.scope) as connection:
@@ -125,9 +125,9 @@ class PostgresConnector(cdc.Connector):
         return TableRows(self.scope, TableState.decode(topic, state).table)
 
     def aggregate(
-        self, topic: str, state: bytes, aggregation: cdc.Aggregation, pulse: Callable[[], None]
+        self, topic: str, state: bytes, aggregation: cdc.Aggregation, check_cancelled: Callable[[], None]
     ) -> Generator[Sequence[bytes], None, None]:
-        return groups(self.scope, TableState.decode(topic, state).table, aggregation, pulse)
+        return groups(self.scope, TableState.decode(topic, state).table, aggregation, check_cancelled)
 
     def status(self) -> cdc.SourceStatus:
         with connected(self.scope) as connection:

@@ -83,7 +83,7 @@ class TableRows:
 
 
 def groups(
-    scope: Scope, table: SourceTable, aggregation: Aggregation, heartbeat: Callable[[], None]
+    scope: Scope, table: SourceTable, aggregation: Aggregation, check_cancelled: Callable[[], None]
 ) -> Generator[Sequence[bytes], None, None]:
     """Computes an aggregation: read-only, in parts where an index allows, and never in a migration's way."""
     if table.document:
@@ -97,7 +97,8 @@ def groups(
             reader = _GroupReader(connection, table, aggregation)
             while True:
                 part = partial(reader.part, since, until, file)
-                decoders, since = _retry_while_locked(table.label, partial(reader.giving_way, part, watcher, heartbeat))
+                attempt = partial(reader.giving_way, part, watcher, check_cancelled)
+                decoders, since = _retry_while_locked(table.label, attempt)
                 file.seek(0)
                 for line in file:  # only now, so that the snapshot does not last while the caller works
                     pairs = zip(decoders, split_line(memoryview(line)), strict=True)
@@ -127,14 +128,14 @@ class _GroupReader:
         self._in_parts = can_split and connection.one_row(_IS_INDEXED, table.oid, time.number)[0]
         self._advice = f" (an index on {time.name} lets it work in parts)" if can_split and not self._in_parts else ""
 
-    def giving_way(self, work: Callable[[], T], watcher: PgConnection, heartbeat: Callable[[], None]) -> T:
+    def giving_way(self, work: Callable[[], T], watcher: PgConnection, check_cancelled: Callable[[], None]) -> T:
         """Cancels `work` once a migration waits for the table, since the application's queries queue behind that."""
-        heartbeat()
+        check_cancelled()
         with ThreadPoolExecutor(1) as thread:
             working = thread.submit(work)
             try:
                 while wait([working], WATCH_SECONDS).not_done:
-                    heartbeat()
+                    check_cancelled()
                     if is_locked(watcher, self._table):
                         raise TableLocked("a migration waits for it")
             finally:

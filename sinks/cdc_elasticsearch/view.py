@@ -170,7 +170,7 @@ class ElasticsearchView(View):
     def make_readable(self, generation: Generation) -> None:
         refresh(self._client, generation.name)
 
-    def served(self, keys: Sequence[bytes] | None = None) -> int:
+    def count_visible(self, keys: Sequence[bytes] | None = None) -> int:
         if not any(index.searched for index in self._indexes.all()):
             return 0
         if keys is None:
@@ -178,7 +178,7 @@ class ElasticsearchView(View):
         ids = (document_id(text) for key in keys for text in possible_key_texts(key))
         return sum(self._count({"ids": {"values": some}}) for some in chunked(ids, _IDS_PER_COUNT))
 
-    def as_built(self, generation: Generation) -> tuple[View, Mapping[str, Any]]:
+    def with_stored_settings(self, generation: Generation) -> tuple[View, Mapping[str, Any]]:
         shaping = dict(self._indexes.get(generation.name).meta.definition)
         settings = IndexSettings.model_construct(**{name: shaping.pop(name) for name in INDEX_KEYS if name in shaping})
         return ElasticsearchView(self._client, self._indexes.alias, self._indexes.owner, settings), shaping

@@ -141,7 +141,7 @@ class RedisView(View):
             fields |= _redefinition(meta, last, origin, layout, self._settings.definition)
         self._books.run("create", [meta.generation_id, *chain.from_iterable(fields.items())])
 
-    def served(self, keys: Sequence[bytes] | None = None) -> int | None:
+    def count_visible(self, keys: Sequence[bytes] | None = None) -> int | None:
         if keys is None:
             rows: Iterable[Argument] = (row for row, _ in self._books.scan(self._books.rows_key))
         elif self._books.meta().is_rekeyed:

@@ -54,8 +54,8 @@ def reading(rig, table):
     with Checkpoint(pipeline.kafka, pipeline.internal_topics("store")) as checkpoint:
         state = bytes(checkpoint.catch_up().source(topic).state)
 
-    def aggregate(aggregation, pulse=lambda: None):
-        found = pipeline.connectors["store"].aggregate(topic, state, aggregation, pulse)
+    def aggregate(aggregation, check_cancelled=lambda: None):
+        found = pipeline.connectors["store"].aggregate(topic, state, aggregation, check_cancelled)
         return [[json.loads(value) for value in group] for group in found]
 
     return aggregate
@@ -128,7 +128,7 @@ def test_postgres_is_only_read_and_gives_way_to_a_migration(rig, monkeypatch):
         patch.setattr("cdc_postgres.verify.STATEMENT_SECONDS", 0.3)
         assert "did not finish it in 0.3 s (an index on at" in refusal(aggregates=slow.aggregates)
     with pytest.raises(ZeroDivisionError):
-        aggregate(slow, pulse=lambda: at_work() and 1 / 0)
+        aggregate(slow, check_cancelled=lambda: at_work() and 1 / 0)
     assert not at_work()
     with ThreadPoolExecutor(1) as thread:
         found = thread.submit(aggregate, slow)
@@ -222,10 +222,10 @@ class Dashboard:
         """Runs these statements whenever Postgres computes. Gives the list of what it was asked."""
         aggregate, asked = PostgresConnector.aggregate, []
 
-        def watched(connector, topic, state, aggregation, pulse):
+        def watched(connector, topic, state, aggregation, check_cancelled):
             asked.append(aggregation)
             self.rig.sql(before)
-            yield from aggregate(connector, topic, state, aggregation, pulse)
+            yield from aggregate(connector, topic, state, aggregation, check_cancelled)
             self.rig.sql(after)
 
         with self.monkeypatch.context() as patch:

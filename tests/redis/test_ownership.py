@@ -200,7 +200,7 @@ def test_privileges_of_the_manual_serve_a_rebuild_and_spare_what_they_cannot_rea
     items.apply(items.put(id=1, shop="a", price="2"))
     items.configure(FORMS["sorted_set"] | key)
     items.rebuild()
-    assert (items.view.served(), items.sink.orphans()) == (1, [])
+    assert (items.view.count_visible(), items.sink.orphans()) == (1, [])
     rig.cache.copy(items.books("meta"), "_cdc:other:cache:items:meta")
     items.view.destroy()
     assert (set(rig.cache.keys()), rig.cache.zscore("shop:a", "1")) == ({"shop:a", "_cdc:other:cache:items:meta"}, 2)

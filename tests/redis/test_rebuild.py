@@ -65,9 +65,9 @@ def test_each_row_is_written_over_its_old_key_and_what_is_left_goes_at_the_end(r
     narrowed = [replace(each, row=compact({"id": row})) for row, each in enumerate(items.topic)]
     items.apply(narrowed[0], replace(narrowed[1], row=None), replace(narrowed[2], row=None, version=versions[2] + 9))
     assert contents(rig) == {"items:0": {"id": "0"}, "items:1": old["items:1"], "items:3": old["items:3"]}
-    assert items.view.served() == 3
+    assert items.view.count_visible() == 3
     items.view.activate(items.generation)
-    assert (contents(rig), items.view.served()) == ({"items:0": {"id": "0"}}, 1)
+    assert (contents(rig), items.view.count_visible()) == ({"items:0": {"id": "0"}}, 1)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -119,7 +119,7 @@ def test_new_primary_key_may_give_each_row_the_id_of_another(rig, seen, form):
     del items.topic[:400]
     seen.clear()
     items.replay(step=200)
-    assert (items.view.served(), items.view.served([items.topic[0].key])) == (400, None)
+    assert (items.view.count_visible(), items.view.count_visible([items.topic[0].key])) == (400, None)
     items.view.activate(items.generation)
     assert [state for state in seen if state != before] == []
 
@@ -142,7 +142,8 @@ def test_rejected_rows_are_served_as_before_and_the_old_settings_can_be_put_back
     before = contents(rig)
     items.configure(FORMS[new] | ({"score": "size"} if new == "sorted_set" else {"sum": {"total": "size"}}))
     rejected = [each.change.key for each in items.replay()]
-    assert (len(rejected), items.view.served([*rejected, compact({"id": 99})]), items.view.served()) == (3, 3, 5)
+    visible = items.view.count_visible
+    assert (len(rejected), visible([*rejected, compact({"id": 99})]), visible()) == (3, 3, 5)
     if old == new == "sorted_set":
         assert contents(rig) == {"items:a": before["items:a"] | {"0": 7, "1": 7}}
     else:
@@ -158,8 +159,8 @@ def test_rejected_rows_are_served_as_before_and_the_old_settings_can_be_put_back
 def test_served_knows_a_row_by_its_key_whatever_its_types(rig):
     items = Driven(rig, {"key": "items:{a}:{b}"}, schema_of(("a", "b"), a="text", b="json"))
     items.apply(items.put(a="x:y", b="z"), items.put(a="x", b=1), items.delete(a="x", b=2))
-    assert [items.view.served([each.key]) for each in items.topic] == [1, 1, 0]
-    assert (items.view.served([b"no key"]), items.view.served([])) == (0, 0)
+    assert [items.view.count_visible([each.key]) for each in items.topic] == [1, 1, 0]
+    assert (items.view.count_visible([b"no key"]), items.view.count_visible([])) == (0, 0)
 
 
 def test_workers_of_the_old_definition_and_of_the_last_release_are_shut_out(rig):

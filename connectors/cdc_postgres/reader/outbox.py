@@ -112,11 +112,11 @@ class OutboxSender:
         kafka, encoder = self._tables.kafka, emitter.encoder
         key, schema = encoder.key(values), encoder.schema
         if emitter.events.is_rejected(key):
-            kafka.keeper(schema, captured.source).note_reuse(key, *origin)
+            kafka.unsent_rows(schema, captured.source).note_reuse(key, *origin)
         message = doubt or self._outbox.message_of(key, _row_of(encoder, values), schema, None)
         if (reason := message if isinstance(message, str) else kafka.send(message)) is not None:
             row = _row_of(encoder, self._kept(encoder, values))
-            kafka.keeper(schema, captured.source).keep(key, row, reason, *origin)
+            kafka.unsent_rows(schema, captured.source).keep(key, row, reason, *origin)
 
     def _kept(self, encoder: RowEncoder, values: Values) -> Values:
         """If `tables` hides any column, only those of the message are kept, so that no rename can uncover it."""

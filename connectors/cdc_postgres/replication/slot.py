@@ -330,15 +330,15 @@ def require_no_gap(
     return slot
 
 
-def can_resume(connection: PgConnection, scope: Scope, saved: WalPosition, elsewhere_ms: int | None) -> bool:
-    """Whether this server can go on from a position with no gap. Another was being read at `elsewhere_ms`."""
+def can_resume(connection: PgConnection, scope: Scope, saved: WalPosition, last_read_ms: int | None) -> bool:
+    """Whether this server can go on from a position with no gap. Another was being read at `last_read_ms`."""
     if saved.lsn is None:
         return False
     with closing(ReplicationConnection(connect_for_replication(scope, connection))) as replication:
         _, timeline, flushed = replication.identify()
         forks = replication.forks(timeline)
     database, started_us = identify_database(connection)
-    if timeline == saved.timeline and elsewhere_ms and started_us < elsewhere_ms * 1000:
+    if timeline == saved.timeline and last_read_ms and started_us < last_read_ms * 1000:
         return False  # two primaries at once, and neither was promoted
     now = WalPosition(database, timeline, saved.publication)
     try:
