@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """These need Kafka's client and the whole framework, so they are imported on first use."""
+        """Imports the names of `cdc.api` on first use, since they need Kafka's client and the whole framework."""
         if name in __all__:
             return getattr(import_module("cdc.api"), name)
         raise AttributeError(f"module 'cdc' has no attribute {name!r}")

@@ -24,7 +24,7 @@ TIMEOUT_SECONDS = 120
 
 
 class VerificationError(FatalError):
-    """A view differs from its source, or could not be compared with it. `reports` has every view's, by label."""
+    """A view differs from its source, or could not be compared with it. `reports` has each view's report."""
 
     reports: Mapping[str, Report]
 
@@ -54,7 +54,7 @@ class Pipeline:
 
     @contextmanager
     def running(self, timeout: float | None = TIMEOUT_SECONDS) -> Iterator["Run"]:
-        """`cdc run`, for the length of the block. That begins once each source has a reader."""
+        """Runs `cdc run` for the length of the block, which begins once each source has a reader."""
         with tempfile.TemporaryFile() as log, tempfile.TemporaryFile() as started:
             command = [sys.executable, "-P", "-m", "cdc", "run", "--listen", "off", "--config", str(self._path)]
             command += ["--started-descriptor", str(descriptor := started.fileno())]
@@ -92,7 +92,7 @@ class Pipeline:
 
 
 class Run:
-    """A pipeline that `Pipeline.running` started. If it ends by itself, each method raises `FatalError` with why."""
+    """A pipeline that `Pipeline.running` started. If it exits, each method raises `FatalError` with the cause."""
 
     def __init__(self, pipeline: LoadedPipeline, process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
         self._pipeline = pipeline
@@ -109,13 +109,13 @@ class Run:
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
     def wait(self, timeout: float | None = TIMEOUT_SECONDS) -> None:
-        """As `Pipeline.wait`."""
+        """Works like `Pipeline.wait`."""
         wait(self._pipeline, timeout, self._require_running)
 
     def verify(
         self, view: str | None = None, *, repair: bool = False, timeout: float | None = TIMEOUT_SECONDS
     ) -> dict[str, Report]:
-        """As `Pipeline.verify`."""
+        """Works like `Pipeline.verify`."""
         self._require_running()
         try:
             return _verify(self._pipeline, view, repair, timeout)
@@ -160,7 +160,7 @@ def _verify(pipeline: LoadedPipeline, view: str | None, repair: bool, timeout: f
 
 
 def _errors(lines: Sequence[str]) -> Iterator[str]:
-    """Yields the log's errors, and each line that is no log entry, such as the findings of a check."""
+    """Yields the log's errors, and each line that is not a log entry, such as the findings of a check."""
     for line in lines:
         entry = None
         with suppress(ValueError):

@@ -3,7 +3,7 @@
 A plugin subclasses `Connector` and `Session`, which come last, and may offer `Rows`. It writes to Kafka through a
 `Log`, with its `Emitter`s and `KeyScan`s. The structs are what passes between them.
 
-A refresh is an incremental snapshot: the source is read again while its changes go on being sent.
+A refresh is an incremental snapshot: the source is read again while its changes keep streaming.
 """
 
 from abc import ABC, abstractmethod
@@ -45,12 +45,12 @@ class StreamStatus(Struct, frozen=True):
     watermark_ms: int | None = None
     newest_ms: int | None = None  # the time of its newest event
     held_by: str | None = None  # the partition that holds the watermark back, if one does
-    counted: int = 0  # events that were taken
-    corrected: int = 0  # those of them that came behind the watermark, within the allowed lateness
+    counted: int = 0  # events that were accepted
+    corrected: int = 0  # accepted events that came behind the watermark, within the allowed lateness
     late: int = 0
     unreadable: int = 0
-    ignored: int = 0  # later changes to a row that was taken as an event
-    checkpoint_ms: int | None = None  # of Flink's last
+    ignored: int = 0  # later changes to a row that was already read as an event
+    checkpoint_ms: int | None = None  # the time of Flink's last checkpoint
 
 
 class FailingWrites(Struct, frozen=True):
@@ -58,15 +58,15 @@ class FailingWrites(Struct, frozen=True):
 
     table: str
     problem: str
-    statement: str  # that ends it
+    statement: str  # the SQL that ends the failures
 
 
 class SourceStatus(Struct, frozen=True):
     """What `cdc status` shows of a source."""
 
     reading: bool  # whether some reader, anywhere, holds the source
-    behind_bytes: int | None  # of the source's log, not yet confirmed
-    held_bytes: int | None  # of the source's log, kept on its disk for us
+    behind_bytes: int | None  # the unconfirmed WAL, or its equivalent in another source
+    held_bytes: int | None  # the WAL that the source keeps on its disk for us
     notes: list[str] = []
     stream: StreamStatus | None = None
     problem: str | None = None
@@ -97,7 +97,7 @@ class SourcePlan(Struct, frozen=True):
     published: list[str] = []  # tables whose changes the source would begin to send
     dropped: list[str] = []  # and those whose changes it no longer would
     snapshots: list[PlannedSnapshot] = []
-    schemas: dict[str, Schema] = {}  # that it would declare, by topic
+    schemas: dict[str, Schema] = {}  # the schemas that it would declare, by topic
 
 
 class Message(Struct, frozen=True):
@@ -124,7 +124,7 @@ class Aggregation(Struct, frozen=True):
     correction: tuple[str, str] | None = None  # two columns. The second less the first is added to `time`.
     by: tuple[str, ...] = ()
     aggregates: tuple[str, ...] = ()  # expressions in Postgres's SQL, with no subquery
-    columns: tuple[str, ...] = ()  # that the aggregates use
+    columns: tuple[str, ...] = ()  # the columns that the aggregates use
     since: datetime | None = None  # only the windows that start then or later
     until: datetime | None = None  # and before then
 
@@ -134,7 +134,7 @@ class Uncomputable(Exception):
 
 
 class Emitter(Protocol):
-    """Writes the events of one topic and schema into the open batch."""
+    """Writes the events of one topic and schema into the open batch. See `cdc.reader.writer.EventWriter`."""
 
     def emit(self, op: Op, key: bytes, before: bytes, after: bytes, lsn: int, xid: int, commit_us: int) -> None:
         """`key`, `before` and `after` are JSON. `after` is the whole row, or `null` on a delete."""
@@ -171,7 +171,7 @@ class KeyScan(Protocol):
 
 
 class Log(Protocol):
-    """How a session writes to Kafka. All that it writes between two commits is one Kafka transaction."""
+    """How a session writes to Kafka, in one transaction per commit. See `cdc.reader.writer.BatchWriter`."""
 
     @property
     def version(self) -> int:
@@ -195,7 +195,7 @@ class Log(Protocol):
         """
 
     def replace_topic(self, schema: Schema, name: str) -> None:
-        """Delete a topic and begin it anew, with rows of this shape. Its views serve on until they are refilled."""
+        """Delete and recreate a topic, for rows of this shape. Its views keep serving until they are refilled."""
 
     def is_empty(self, topic: str) -> bool:
         """Whether nothing was written to a topic before this batch."""
@@ -207,13 +207,13 @@ class Log(Protocol):
         """Record a schema, if it is new. `source` is added to each event's `source`."""
 
     def emitter(self, topic: str, source: Mapping[str, str]) -> Emitter:
-        """An emitter for the schema last declared on this topic."""
+        """Return an emitter for the schema last declared on this topic."""
 
     def send(self, message: Message) -> str | None:
-        """Add it to the batch, making its topic if need be. Returns the reason if Kafka would not take it."""
+        """Add a message to the batch, creating its topic if need be. Returns the reason if Kafka would refuse it."""
 
     def unsent_rows(self, schema: Schema, source: Mapping[str, str]) -> UnsentRows:
-        """For rows of this shape, on the topic `<pipeline>.<connector>._outbox`."""
+        """Return the writer that keeps unsent rows of this shape, on the topic `<pipeline>.<connector>._outbox`."""
 
     def save(self, topic: str, state: bytes, refresh: Progress | None = None, problem: str | None = None) -> None:
         """Keep JSON `state` with the checkpoint. `refresh` and `problem` are what `status` and `wait` report."""
@@ -222,7 +222,7 @@ class Log(Protocol):
         """Drop a topic's state. Its events stay."""
 
     def live_keys(self, topic: str, up_to_version: int) -> KeyScan:
-        """Keys whose last event is a row no newer than this version. Ask before the batch's first event."""
+        """Scan for keys whose last event is a row no newer than this version. Call before the batch's first event."""
 
     def pass_barrier(self, token: str) -> None:
         """Tell the `wait` that sent this token that the topics hold all that it asked for."""
@@ -238,13 +238,13 @@ class Rows(Protocol):
     def schema(self) -> Schema: ...
 
     def estimate(self) -> int:
-        """How many there are, or 0 if that is not known."""
+        """Estimate the number of rows. Return 0 if that is not known."""
 
     def scan(self) -> Iterator[Mapping[bytes, bytes | None]]:
-        """All of them by key, in pages of bounded size. Each page is read at its own moment."""
+        """Yield all rows by key, in pages of bounded size. Each page is read at its own moment."""
 
     def fetch(self, keys: Sequence[bytes]) -> Iterator[Mapping[bytes, bytes | None]]:
-        """Those that exist of these keys, in such pages."""
+        """Yield the rows that exist for these keys, in pages of bounded size."""
 
     def close(self) -> None: ...
 
@@ -253,7 +253,7 @@ class Outbox(Protocol):
     """What commands ask of a connector that sends messages."""
 
     def check_first_start(self) -> list[Finding]:
-        """What must be settled before it has ever run."""
+        """Report what must be settled before the outbox runs for the first time."""
 
     def message_of(self, key: bytes, row: bytes, schema: Schema, topic: str | None) -> Message | str:
         """The row's message, or the reason why it makes none. `topic` replaces the row's own."""
@@ -329,7 +329,7 @@ class Connector(ABC):
         """
 
     def check_saved(self, needed: Collection[str], running: Collection[str], saved: Mapping[str, bytes]) -> Survey:
-        """`check`, for a connector whose verdict depends on what its session last saved for each topic."""
+        """Override this in place of `check` if the findings depend on what its session last saved for each topic."""
         return self.check(needed, running)
 
     @abstractmethod
@@ -349,7 +349,7 @@ class Connector(ABC):
 
     @classmethod
     def suggest(cls, pipeline: str | None, name: str, settings: ConnectorSettings) -> Suggestion:
-        """For `init`: settings that pass `check`, for as much as the given ones cover. Changes nothing."""
+        """Suggest settings for `init` that pass `check`, within the scope of the given ones. Changes nothing."""
         raise FatalError(f"A connector of the type {settings.type} cannot suggest its settings.")
 
     def addresses(self) -> list[str]:
@@ -360,7 +360,7 @@ class Connector(ABC):
         return []
 
     def identify(self) -> SourceIdentity | None:
-        """Ask the source which it is."""
+        """Ask the source for its identity."""
         return None
 
     def database_of(self, position: bytes) -> str | None:
@@ -368,11 +368,11 @@ class Connector(ABC):
         return None
 
     def can_resume(self, position: bytes, last_read_ms: int | None) -> bool:
-        """Whether this server can resume from a position with no refresh. Another was read at `last_read_ms`."""
+        """Whether this server can resume from a position with no refresh. The old one was read until `last_read_ms`."""
         return False
 
     def plan(self, saved: Mapping[str, bytes], lost: Collection[str]) -> SourcePlan:
-        """For `cdc plan`. `saved` is each topic's state, and `lost` lists the topics that are gone."""
+        """Say what a start would do. `saved` is each topic's state, and `lost` lists the topics that are gone."""
         return SourcePlan()
 
     def writes(self, topic: str, state: bytes) -> bool:
@@ -392,7 +392,7 @@ class Connector(ABC):
         return []
 
     def outbox(self) -> Outbox | None:
-        """None unless the connector has an outbox."""
+        """Return the connector's outbox, or None if it has none."""
         return None
 
     def notes_on(self, saved: Mapping[str, bytes]) -> list[str]:
@@ -400,13 +400,13 @@ class Connector(ABC):
         return []
 
     def rows(self, topic: str, state: bytes) -> Rows:
-        """For `verify`. `state` is what the session last saved for this topic."""
+        """Open a topic's source rows for `verify`. `state` is what the session last saved for this topic."""
         raise FatalError(f"The connector {self.name} cannot read its source for a comparison.")
 
     def aggregate(
         self, topic: str, state: bytes, aggregation: Aggregation, check_cancelled: Callable[[], None]
     ) -> Generator[Sequence[bytes], None, None]:
-        """For `verify` of a stream. Each group's `by`, its window's start and end, and its aggregates, each as JSON.
+        """Yield each group's `by`, window start and end, and aggregates, each as JSON, for `verify` of a stream.
 
         Each group is read at one moment. Call `check_cancelled` while the source works: it raises to end the reading.
         """

@@ -23,11 +23,11 @@ class ConfigError(CdcError):
 
 
 class TransientError(CdcError):
-    """May pass by itself. A running pipeline retries for ever, from its last position."""
+    """A failure that may be temporary. A running pipeline retries for ever, from its last position."""
 
 
 class FatalError(CdcError):
-    """Will not pass until someone applies the remedy."""
+    """A failure that lasts until someone applies the remedy."""
 
 
 KeyPath = tuple[str | int, ...]

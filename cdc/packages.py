@@ -96,7 +96,7 @@ def elasticsearch(version: str = ELASTICSEARCH) -> Path:
 
 
 def opensearch() -> Path:
-    """The home folder."""
+    """Returns OpenSearch's home folder."""
     home = conda(f"opensearch-{OPENSEARCH}", f"opensearch =={OPENSEARCH}") / "libexec" / "opensearch"
     if not (plugins := home / "plugins").exists():  # the package lacks it, and the server will not start without
         plugins.mkdir(exist_ok=True)
@@ -145,7 +145,7 @@ def installed(name: str, download: Callable[[Path], None]) -> Path:
 
 
 def _copy_jars(target: Path, *coordinates: str) -> None:
-    """With all that they need, and a logger."""
+    """Copies these Maven artifacts, their dependencies and a logger."""
     with _maven() as maven:
         roots = [maven.create_dependency(each) for each in (*coordinates, "org.slf4j:slf4j-simple:1.7.36")]
         direct, transitive = maven.resolver.resolve(roots)

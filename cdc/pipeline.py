@@ -163,7 +163,7 @@ def _kafka(file: PipelineFile, settings: PipelineSettings) -> Kafka:
 
 
 def _require_components(file: PipelineFile, settings: PipelineSettings) -> None:
-    """At least one, and each with a name of its own: its topics and its process are called by it."""
+    """Requires at least one component, and unique names, since topics and processes are named after them."""
     if not settings.connectors and not settings.sinks:
         raise file.error((), "there is nothing to run.", "Add `connectors:` or `sinks:`.")
     if shared := settings.connectors.keys() & settings.sinks.keys():

@@ -19,7 +19,7 @@ class Backoff:
         self._retried_at = 0.0
 
     def after_failure(self) -> float:
-        """Seconds to wait. An attempt that lasted a while before it failed starts the series anew."""
+        """Returns the seconds to wait. An attempt that lasted a while before it failed resets the back-off."""
         now = time.monotonic()
         if now - self._retried_at > HEALTHY_SECONDS:
             self._delay = 0.0
@@ -46,7 +46,7 @@ class Interval:
         self._last = float("-inf")
 
     def due(self) -> bool:
-        """True at first, and then once each time the interval has passed."""
+        """Returns True at first, and then once each time the interval has passed."""
         if time.monotonic() - self._last < self.seconds:
             return False
         self.restart()

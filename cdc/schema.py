@@ -46,8 +46,8 @@ class ValueComparison(Struct, frozen=True, omit_defaults=True):
 
     labels: tuple[str, ...] | None = None  # an enum's, in order. When they change, every row must be sent again.
     collation: str = ""  # unless it orders text by code point
-    inexact: bool = False  # the collation takes different texts for equal
-    lowercasing: Lowercasing | None = None  # of a type that ignores case
+    inexact: bool = False  # the collation treats some different strings as equal
+    lowercasing: Lowercasing | None = None  # how a type that ignores case lowers its values
     masked: bool = False
 
 

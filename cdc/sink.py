@@ -42,7 +42,7 @@ class Batch(Struct, frozen=True):
         return cls(unplaced, {change.partition: range(0) for change in changes}, deadline)
 
     def require_fresh(self) -> None:
-        """Call before each request. Stores forget deletes, so a write held up for long could undo one."""
+        """Call before each request. Stores forget deletes, so a long-delayed write could undo one."""
         if time.monotonic() > self.deadline:
             raise TransientError("A batch was held up for too long, and will be read again.")
 
@@ -92,7 +92,7 @@ class Orphan(Struct, frozen=True):
 
     view: str
     name: str  # as the store's users know it: an alias, or a template of keys
-    topic_ids: tuple[str, ...]  # of its generations' origins. Another deployment may have this pipeline's name.
+    topic_ids: tuple[str, ...]  # the topics that filled it. Another deployment may have this pipeline's name.
 
 
 class Item(Struct, frozen=True, gc=False):
@@ -104,12 +104,12 @@ class Item(Struct, frozen=True, gc=False):
 
     id: str
     content: bytes
-    version: int | None = None  # that a change must pass to replace it, if the store can tell
-    expired: bool = False  # the store has dropped it on purpose, so its absence is no drift
+    version: int | None = None  # a change needs a higher one to replace the item. None if it is unknown.
+    expired: bool = False  # the store has dropped it on purpose, so its absence is not drift
 
 
 class Inspector(ABC):
-    """How `cdc verify` reads and repairs one generation, while workers go on writing to it.
+    """How `cdc verify` reads and repairs one generation, while workers keep writing to it.
 
     Only `mend` and `withdraw` change anything.
     """
@@ -118,33 +118,33 @@ class Inspector(ABC):
 
     @abstractmethod
     def expect(self, changes: Sequence[Change]) -> list[Item | None]:
-        """What each of these upserts puts into the view, or None where that is nothing.
+        """Return what each of these upserts puts into the view, or None where that is nothing.
 
         They are shaped already. A row that was read from the source has version 0, which must make no difference.
         """
 
     def why_rejected(self, change: Change) -> str | None:
-        """Asked where `expect` gave None: the reason, if `apply` would reject this upsert rather than leave it out."""
+        """Return the reason if `apply` would reject this upsert, not skip it. Called where `expect` gave None."""
         return None
 
     def combine(self, contents: Iterable[bytes]) -> bytes:
-        """Where items are `shared`: the content that these rows, one at least, make together."""
+        """Return the content that one or more rows make together. Called only if items are `shared`."""
         raise NotImplementedError
 
     @abstractmethod
     def scan(self) -> Iterator[Sequence[Item]]:
-        """All that readers of the view can find, whoever wrote it, in pages of bounded size.
+        """Yield all that readers of the view can find, whoever wrote it, in pages of bounded size.
 
         An item that does not change must come at least once. One that is being written may be missed or out of date.
         """
 
     @abstractmethod
     def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
-        """Those of the items that exist, with every write that has been acknowledged."""
+        """Yield the items that exist for these ids. They must reflect every acknowledged write."""
 
     @abstractmethod
     def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
-        """Do for these ids, each with what `fetch` has just found, all that a refresh of their rows would not.
+        """Repair what a refresh of these items' rows would not. Each id comes with what `fetch` has just found.
 
         That refresh follows, with versions above `newest_version`. So remove what no row has written, and lower any
         version above that one, a delete's too. Deleting the item is always allowed.
@@ -170,7 +170,7 @@ class View(ABC):
     So `apply` must be idempotent: a change takes effect only if its version is above the one held for its key, and a
     delete's version is remembered for some minutes.
 
-    Raise `TransientError` for what may pass: the batch is read again, for ever. Raise `FatalError` for what needs a
+    Raise `TransientError` for a temporary failure: the batch is retried. Raise `FatalError` for what needs a
     person: this view alone stops. One thread at a time uses a view.
     """
 
@@ -215,11 +215,11 @@ class View(ABC):
         return
 
     def count_visible(self, keys: Sequence[bytes] | None = None) -> int | None:
-        """How many rows readers see now: in all, or of these keys. It guards a switch. None if it cannot be told."""
+        """Count the rows that readers see now, in all or of these keys, to guard a switch. None means unknown."""
         return None
 
     def with_stored_settings(self, generation: Generation) -> "tuple[View, Mapping[str, Any]] | None":
-        """This view with the older settings that made a live generation, and their `shaping`, to keep it current."""
+        """Return this view with the settings that built a generation, and their `shaping`, to keep it up to date."""
         return None
 
     def previous(self) -> Generation | None:

@@ -24,7 +24,7 @@ def open_spill() -> sqlite3.Connection:
 
 @contextmanager
 def spill() -> Iterator[sqlite3.Connection]:
-    """One for the length of a block, in which a full disk becomes an error with its remedy."""
+    """Opens a spill for the length of a block, in which a full disk becomes an error with its remedy."""
     try:
         with closing(open_spill()) as database:
             yield database
@@ -41,14 +41,14 @@ class KeyedSpill:
         self._buffered: dict[bytes, bytes | None] = {}
 
     def set(self, key: bytes, value: bytes | None) -> None:
-        """For small values, which only `get` reads. Writing many together is several times quicker."""
+        """Buffers a small value, which only `get` reads. Writing many together is several times quicker."""
         self._buffered[key] = value
         if len(self._buffered) >= BUFFERED_KEYS:
             self.put((*entry, 0, 0) for entry in sorted(self._buffered.items()))
             self._buffered.clear()
 
     def put(self, entries: Iterable[tuple[bytes, bytes | None, int, int]]) -> None:
-        """Each is a key, a value, a place to sort by, and a rank. A value never gives way to one of a lower rank."""
+        """Writes entries of a key, a value, a place to sort by, and a rank. A lower rank never replaces a higher."""
         self._database.executemany(_PUT, entries)
 
     def get(self, key: bytes) -> bytes | None:

@@ -27,21 +27,21 @@ class StreamAudit(Rows, Protocol):
 
     upstream: Upstream
     uncomputable: str | None  # why the source was not asked, so that the results topic alone was read
-    inexact: str | None  # a column that the stream uses, in which the source takes different texts for equal
+    inexact: str | None  # a column of the stream's in which the source treats some different strings as equal
 
     def find_wrong_results(self, pass_barrier: Callable[[str], None]) -> None:
-        """`pass_barrier` waits until the connector of that name has caught up."""
+        """Compares the results with the source. `pass_barrier` waits until the named connector has caught up."""
 
     def take_suspects_as_wrong(self) -> None:
-        """For when a barrier did not pass: counts every result that differs as wrong, though it may only lag."""
+        """Counts every result that differs as wrong, though it may only lag. Call it if a barrier did not pass."""
 
     def wrong_keys(self) -> Iterator[bytes]: ...
 
     def wrong_results(self) -> Iterator[Mapping[bytes, bytes | None]]:
-        """Pages of the wrong results, as the topic has them."""
+        """Yields pages of the wrong results, as the topic has them."""
 
     def too_hot(self) -> Iterator[Mapping[bytes, bytes | None]]:
-        """Pages of the results that differed, and whose rows changed during every reading."""
+        """Yields pages of the results that differed, and whose rows changed during every reading."""
 
     def keys_of(self, row_keys: Sequence[bytes]) -> Iterator[tuple[bytes, bytes]]:
         """Pairs the key of each dead-lettered input row with that of any wrong result that the row counts in."""
@@ -54,7 +54,7 @@ class StreamRebuild(Protocol):
     warnings: list[str]
 
     def request(self) -> None:
-        """Asks the instance that runs the stream to start it, or takes up a rebuild that was interrupted."""
+        """Asks the instance that runs the stream to start it, or resumes a rebuild that was interrupted."""
 
     def has_begun(self) -> bool:
         """Raises `FatalError` if another rebuild has taken its place."""
@@ -63,11 +63,11 @@ class StreamRebuild(Protocol):
 class Stream(Connector):
     """A connector whose source is other topics. `state` and `position` are what its session last stored."""
 
-    topic: str  # of its results
+    topic: str  # the topic of its results
     upstreams: Mapping[str, Upstream]  # by input
-    digest: str  # of all settings that decide its results
+    digest: str  # a hash of all settings that decide its results
     requests_topic: str
-    build_prefix: str  # of the names of its other topics
+    build_prefix: str  # how the names of its other topics start
 
     @abstractmethod
     def is_running(self) -> bool: ...
@@ -89,7 +89,7 @@ class Stream(Connector):
 
     @abstractmethod
     def audit(self, state: bytes, database: sqlite3.Connection, check_cancelled: Callable[[], None]) -> StreamAudit:
-        """For `verify`, in place of `rows`. It keeps calling `check_cancelled`, which raises to end the work."""
+        """Replaces `rows` for `verify`. The audit keeps calling `check_cancelled`, which raises to end the work."""
 
     @abstractmethod
     def remove_builds(self) -> list[str]:
@@ -99,8 +99,8 @@ class Stream(Connector):
 class StreamEngine(ABC):
     """Compiles and runs all of a pipeline's streams."""
 
-    Settings: ClassVar[type[BaseModel]]  # of the top-level key `flink`
-    StreamSettings: ClassVar[type[BaseModel]]  # of each entry under `streams`
+    Settings: ClassVar[type[BaseModel]]  # the model of the top-level key `flink`
+    StreamSettings: ClassVar[type[BaseModel]]  # the model of each entry under `streams`
 
     def __init__(self, pipeline: Any) -> None:
         self.pipeline = pipeline  # a `LoadedPipeline`, whose module imports this one

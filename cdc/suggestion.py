@@ -39,7 +39,7 @@ class Suggestion:
     settings: Sequence[YamlEntry]  # all but `type` and `url`
     views: Sequence[SuggestedView]
     summary: Sequence[str]
-    obstacles: Sequence[Finding]  # what an administrator must mend before any of it can run
+    obstacles: Sequence[Finding]  # what an administrator must fix before any of it can run
 
 
 def as_entries(settings: Mapping[str, object]) -> list[YamlEntry]:
@@ -47,7 +47,7 @@ def as_entries(settings: Mapping[str, object]) -> list[YamlEntry]:
 
 
 def plain_name(text: str) -> str:
-    """The nearest that YAML, Kafka and a search index all take. Empty if nothing is near."""
+    """Returns the nearest name that YAML, Kafka and a search index all accept, which may be empty."""
     letters = "".join(each for each in unicodedata.normalize("NFKD", text) if not unicodedata.combining(each))
     return re.sub(r"[^a-z0-9_]+", "_", letters.casefold()).strip("_")[:_NAME_LENGTH]
 
@@ -59,7 +59,7 @@ class UniqueNames:
         self._taken = set(taken)
 
     def take(self, *wishes: str) -> str:
-        """The first wish that is free, or else the first with a number."""
+        """Returns the first of these names that is free, or else the first with a number added."""
         plain = [name for name in map(plain_name, wishes) if name] or ["unnamed"]
         name, number = next((each for each in plain if each not in self._taken), plain[0]), 1
         while name in self._taken:

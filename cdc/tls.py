@@ -92,7 +92,7 @@ class TlsSettings(Settings):
 
 
 def tls_refusal(server: str, cause: str) -> FatalError | None:
-    """None unless `cause` is a failure of TLS that trying again cannot cure."""
+    """Returns an error if `cause` is a TLS failure that no retry can cure, and otherwise None."""
     if _WRONG_NAME.search(cause):
         return FatalError(
             f"{server} has a certificate for another host name.",
@@ -122,7 +122,7 @@ def aws_errors() -> Iterator[None]:
 
         try:
             yield
-        except (BotoCoreError, ClientError) as error:  # a machine's own credentials can be away for a moment
+        except (BotoCoreError, ClientError) as error:  # a machine's own credentials can be briefly unavailable
             raise TransientError(f"Cannot get AWS credentials: {error}", AWS_REMEDY) from None
     except ModuleNotFoundError as error:
         remedy = "Install Headrace with its `aws` extra: pip install '.[aws]' in a clone."

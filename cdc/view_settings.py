@@ -115,7 +115,7 @@ def code_of(reference: str, folder: Path | None) -> TransformCode | None:
 
 
 def _strings(nodes: Sequence[ast.AST]) -> tuple[frozenset[str], frozenset[str]]:
-    """Those that are written as a field's name, and the others."""
+    """Returns the strings that the code writes as a field's name, and all its other strings."""
     keys = {key for node in nodes if isinstance(node, ast.Dict) for key in node.keys}
     keys |= {node.slice for node in nodes if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)}
     texts = {node: node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
@@ -125,7 +125,7 @@ def _strings(nodes: Sequence[ast.AST]) -> tuple[frozenset[str], frozenset[str]]:
 
 
 def _find(name: str, own_package: str, folders: Sequence[str]) -> ModuleSpec | None:
-    """Only in the transform's own package and in those folders: a library is no part of a view."""
+    """Finds a module, but only in the transform's own package or these folders: a library is not part of a view."""
     top, *rest = name.split(".")
     if not top.isidentifier() or top in sys.stdlib_module_names or top in ("cdc", "__main__"):
         return None
@@ -144,7 +144,7 @@ def _find(name: str, own_package: str, folders: Sequence[str]) -> ModuleSpec | N
 
 
 def _imports(tree: ast.Module, package: str) -> Iterator[str]:
-    """Each name that may be a module."""
+    """Yields each imported name that may be a module."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -161,7 +161,7 @@ class ShapeSettings(Settings):
     """The keys that shape a view's rows, which are applied in this order."""
 
     where: Where = Field(default=(), description="[Conditions](../guides/shaping.md#where) that a row must pass.")
-    columns: ColumnNames = Field(default=(), description="The columns to store. All, if left out.")
+    columns: ColumnNames = Field(default=(), description="The columns to store. The default is all of them.")
     rename: Mapping[str, str] = Field(default={}, description="Each column's name in the view, as `{COLUMN: NAME}`.")
     transform: str | None = Field(
         default=None,
@@ -216,11 +216,11 @@ class ForeignTopic(Settings):
 
     topic: Annotated[str, AfterValidator(_topic_name)] = Field(description="The topic's name. It is only ever read.")
     format: Annotated[TopicFormat | None, AnyCase] = Field(
-        None, description="If left out, what most of the newest 200 records are."
+        None, description="The records' format. By default it is detected from the newest 200 records."
     )
     key: Annotated[ColumnNames, AfterValidator(_distinct)] = Field(
         (),
-        description="The key's columns, in the order for ids. If left out, the fields of most of those records' keys."
+        description="The key's columns, in the order that ids use. By default they are detected like `format`."
         " A key that is a single value is then `id` if the rows hold it there, and otherwise `key`.",
     )
 

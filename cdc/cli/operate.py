@@ -92,7 +92,7 @@ def run_command(
     config: File = DEFAULT_FILE,
     only: Annotated[list[str] | None, typer.Option(help="Run just this connector, stream or sink. Repeatable.")] = None,
     accept_new_database: Annotated[
-        bool, typer.Option("--accept-new-database", help="Make every view equal to another database than before.")
+        bool, typer.Option("--accept-new-database", help="Switch to a different database, and sync every view to it.")
     ] = False,
     rollback: Annotated[
         bool, typer.Option("--rollback", help="Go back to an earlier file, though it shows a hidden column again.")
@@ -142,7 +142,7 @@ def run_command(
 
 
 def refresh_command(table: TableName, config: File = DEFAULT_FILE, timeout: Timeout = None) -> None:
-    """Read a table again, beside the stream. It goes on if this command is stopped."""
+    """Snapshot a table again while its changes keep streaming. The refresh continues if this command is stopped."""
     unwind_on_signals()  # the bar hides the cursor
     pipeline = load_own(config)
     source = pipeline.source(table)
@@ -174,7 +174,7 @@ def rebuild_command(
         bool, typer.Option("--force", help="Switch even if the new generation rejects rows that readers see now.")
     ] = False,
 ) -> None:
-    """Fill a view or a stream anew, with the file's present settings. If stopped, run it again to resume."""
+    """Rebuild a view or a stream with the file's current settings. If stopped, run it again to resume."""
     unwind_on_signals()  # the bar hides the cursor
     pipeline, restart = load_own(config), "Restart any `cdc run` that has other settings for it."
     if stream := pipeline.streams.get(view):
@@ -208,7 +208,7 @@ def destroy_command(
         bool, typer.Option("--discard-unsent", help="Go ahead though the outbox has messages that were not sent.")
     ] = False,
 ) -> None:
-    """Drop the slot and the publication. Topics and views go only if asked."""
+    """Drop the slot and the publication. Topics and views are deleted only if you ask."""
     unwind_on_signals()
     if only_orphans and (topics or views):
         raise ConfigError("Give either --orphans, or --topics and --views.", "Those two remove the orphans as well.")
@@ -252,10 +252,10 @@ Keys = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY]...", help="Only the dead letters of these ids, or keys as JSON.")
 ]
 Of = Annotated[
-    str | None, typer.Option(metavar="PLACE", help="Only those of this view or topic, as listed, or of `outbox`.")
+    str | None, typer.Option(metavar="PLACE", help="Only dead letters of this view or topic, or of `outbox`.")
 ]
-Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Only those whose reason holds this text.")]
-All = Annotated[bool, typer.Option("--all", help="Mean every dead letter, where nothing else chooses any.")]
+Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Only dead letters whose reason contains this text.")]
+All = Annotated[bool, typer.Option("--all", help="Select every dead letter, if no key or filter is given.")]
 
 
 @dlq_commands.command("list")
@@ -295,7 +295,7 @@ def retry(
     every: All = False,
     topic: Annotated[str | None, typer.Option(help="Send the outbox's messages to this topic instead.")] = None,
 ) -> None:
-    """Have each dead letter's row applied again, and send the outbox's kept messages."""
+    """Apply each dead letter's row again, and send the outbox's unsent messages."""
     choice = dlq.DeadLetterFilter(keys or (), of, reason)
     if topic is not None:
         _require_chosen(choice, every, "go to that topic")
@@ -320,7 +320,7 @@ def retry(
 def dismiss(
     keys: Keys = None, config: File = DEFAULT_FILE, of: Of = None, reason: Reason = None, every: All = False
 ) -> None:
-    """Resolve dead letters with nothing delivered. An outbox's message is then gone for good."""
+    """Resolve dead letters without delivering them. An outbox's message is then lost permanently."""
     choice = dlq.DeadLetterFilter(keys or (), of, reason)
     _require_chosen(choice, every, "are dismissed")
     print_lines([f"Dismissed {entry}" for entry in dlq.dismiss(load_own(config), choice)] or [_none(choice)])

@@ -104,7 +104,7 @@ def wait_command(config: File = DEFAULT_FILE, timeout: Timeout = None, json: Jso
 def status_command(
     config: File = DEFAULT_FILE,
     json: Json = False,
-    watch: Annotated[bool, typer.Option("--watch", "-w", help="Go on, with rates and charts, until Ctrl-C.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep updating, with rates and charts.")] = False,
 ) -> None:
     """Show lag, held WAL, refreshes and dead letters. Exits 1 if something needs attention."""
     if watch:
@@ -121,7 +121,7 @@ def status_command(
 def tail_command(
     source: TableName,
     config: File = DEFAULT_FILE,
-    from_beginning: Annotated[bool, typer.Option("--from-beginning", help="Start with the oldest kept.")] = False,
+    from_beginning: Annotated[bool, typer.Option("--from-beginning", help="Start at the oldest event.")] = False,
     limit: Annotated[int | None, typer.Option("--limit", "-n", min=1, help="Stop after this many.")] = None,
     json: Json = False,
 ) -> None:
@@ -137,7 +137,7 @@ def tail_command(
 def verify_command(
     view: Annotated[str | None, typer.Argument(help="A view's name, or sink.name. All, if left out.")] = None,
     config: File = DEFAULT_FILE,
-    repair: Annotated[bool, typer.Option("--repair", help="Put right what differs, and verify again.")] = False,
+    repair: Annotated[bool, typer.Option("--repair", help="Repair what differs, and verify again.")] = False,
     timeout: Timeout = None,
     json: Json = False,
 ) -> None:

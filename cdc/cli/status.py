@@ -86,8 +86,8 @@ def _console() -> Console:
 def _connector_text(connector: ConnectorStatus, rates: Mapping[str, float] | None = None) -> RenderableType:
     state = "reading" if connector.reading else "see below" if connector.problem else "no reader is running"
     if connector.held_bytes is not None:
-        behind, held = filesize.decimal(connector.behind_bytes or 0), filesize.decimal(connector.held_bytes)
-        state += f", {behind} behind, {held} of WAL held"
+        unconfirmed, held = filesize.decimal(connector.behind_bytes or 0), filesize.decimal(connector.held_bytes)
+        state += f", {unconfirmed} of WAL unconfirmed, {held} of WAL held"
     lines: list[RenderableType] = [Text(f"{connector.name}: {state}", "bold")]
     if connector.stream:
         lines += [Text(f"  {printable(line)}") for line in _stream_lines(connector.stream)]
@@ -99,11 +99,11 @@ def _connector_text(connector: ConnectorStatus, rates: Mapping[str, float] | Non
 
 
 def _views_table(views: list[ViewStatus], rates: Mapping[str, float] | None = None) -> Table:
-    table = _table("view", "generation", "state", "lag", "behind", *["records/s"] * (rates is not None), "dead letters")
+    table = _table("view", "generation", "state", "lag", "delay", *["records/s"] * (rates is not None), "dead letters")
     for view in views:
         lag = "" if view.lag is None else f"{view.lag:,}"
-        behind = "" if view.lag_seconds is None else _duration_text(view.lag_seconds)
-        figures = [lag, behind, *_rate(rates, view.label), str(view.dead_letters)]
+        delay = "" if view.lag_seconds is None else _duration_text(view.lag_seconds)
+        figures = [lag, delay, *_rate(rates, view.label), str(view.dead_letters)]
         table.add_row(view.label, view.generation, _view_state(view), *figures)
     return table
 
@@ -125,7 +125,7 @@ def _duration_text(seconds: float) -> str:
 
 
 def _stream_lines(stream: StreamStatus) -> Iterator[str]:
-    yield f"reads {', '.join(stream.inputs)}" + ("" if stream.lag is None else f", {stream.lag:,} offsets behind")
+    yield f"reads {', '.join(stream.inputs)}" + ("" if stream.lag is None else f", lag {stream.lag:,} offsets")
     held = f", held back by {stream.held_by}" if stream.held_by else ""
     yield f"watermark {_time_text(stream.watermark_ms)}, newest event {_time_text(stream.newest_ms)}{held}"
     yield (
@@ -189,7 +189,7 @@ def _charts(report: StatusReport) -> Table:
 
     recent, grid = report.history[-CHART_WIDTH:], Table.grid(padding=(0, 2))
     for title, values, least, text in (
-        ("worst lag", [each.lag_seconds for each in recent], 1, _duration_text),
+        ("worst delay", [each.lag_seconds for each in recent], 1, _duration_text),
         ("into Kafka", [each.write_rate for each in recent], 1, rate),
         ("into views", [each.apply_rate for each in recent], 1, rate),
         ("WAL held", [each.held_bytes for each in recent], 1e6, lambda value: filesize.decimal(int(value))),

@@ -19,7 +19,7 @@ MAX_SECRET_BYTES = 64 << 10
 
 
 def read_secret(path: Path) -> str:
-    """Without the byte order mark and the last line breaks, which editors and `echo` add. Errors never quote it."""
+    """Reads a file, less the byte order mark and final line breaks that editors add. Errors never quote it."""
     try:
         # A pipe could block for ever, and each process of `cdc run` reads the file again.
         if not stat.S_ISREG(path.stat().st_mode):
@@ -32,9 +32,8 @@ def read_secret(path: Path) -> str:
     except ValueError:
         raise ConfigError("a file's path cannot hold this character.") from None
     if len(content) > MAX_SECRET_BYTES:
-        raise ConfigError(
-            f"{path} is larger than the limit of {MAX_SECRET_BYTES >> 10} KB.", "Name a file of only the value."
-        )
+        remedy = "Name a file of only the value."
+        raise ConfigError(f"{path} is larger than the limit of {MAX_SECRET_BYTES >> 10} KB.", remedy)
     encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
         text = content.decode(encoding).rstrip("\r\n")
@@ -62,7 +61,7 @@ _VARIABLE = re.compile(
 )
 # With a space missing after its colon, a value becomes part of its key, and that value may be a password.
 _RUN_ON = re.compile(r"(?<=[:=\s]).+", re.DOTALL)
-# And a password that starts with * or ! is taken for an alias or a tag, which the parser would name.
+# And a password that starts with * or ! is mistaken for an alias or a tag, which the parser would name.
 _ALIAS_OR_TAG = re.compile(r"(?<=undefined alias).*|(?<=tag handle).*")
 
 
@@ -81,7 +80,7 @@ class PipelineFile:
         self.data = self._value(self._parse(), ())
 
     def locate(self, at: KeyPath) -> str:
-        """`file:line: the.key`, by the nearest key that the file has."""
+        """Returns `file:line: the.key`, with the line of the nearest key that the file has."""
         line = next((self._lines[at[:end]] for end in range(len(at), 0, -1) if at[:end] in self._lines), 1)
         keys = ".".join(_RUN_ON.sub("...", step) for step in at if isinstance(step, str))
         return f"{self.filename}:{line}: {keys}" if keys else f"{self.filename}:{line}"
@@ -103,9 +102,8 @@ class PipelineFile:
                 "Indent with spaces, and quote a value that starts with * or {, or holds ': ' or, inside {}, a ${VAR}.",
             ) from None
         except YAMLError:
-            raise ConfigError(
-                f"{self.filename}: this is not UTF-8 text, or holds a control character.", "Save it as UTF-8."
-            ) from None
+            problem = f"{self.filename}: this is not UTF-8 text, or holds a control character."
+            raise ConfigError(problem, "Save it as UTF-8.") from None
         except (ValueError, OverflowError, AssertionError):  # the parser lets these through
             raise ConfigError(f"{self.filename}: a \\U escape or the %YAML version is out of range.") from None
         except RecursionError:
@@ -143,7 +141,7 @@ class PipelineFile:
         raise self.error(at, "this value, or its !tag, cannot be read.", "Put it in quotes.")
 
     def _entries(self, node: Node, at: KeyPath, depth: int) -> dict[str, tuple[int, Node]]:
-        """A mapping's own keys, over those that `<<` merges in."""
+        """Returns a mapping's entries. Its own keys override those that `<<` merges in."""
         self._count_value(at, depth)
         if not isinstance(node, MappingNode):
             raise self.error(at, "'<<' can only merge mappings.")

@@ -40,7 +40,7 @@ class _Generator(GenerateJsonSchema):
 
 
 def plain_schema() -> JsonSchemaValue:
-    """Each value in its own type, with descriptions in Markdown. The reference is written from this one."""
+    """The schema that the reference is written from: each value has its own type, and descriptions are Markdown."""
     plugins = {section: _models(section) for section in get_args(Section)}
     engine = stream_engine()
     models: list[type[BaseModel]] = [PipelineSettings, engine.StreamSettings, engine.Settings]
@@ -72,7 +72,7 @@ def plain_schema() -> JsonSchemaValue:
 
 
 def editor_schema() -> JsonSchemaValue:
-    """For the file as an editor sees it, before variables are filled in. Draft 7 is the one that all editors know."""
+    """The schema of the file as an editor sees it, before variables are filled in. All editors know draft 7."""
     about = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A Headrace pipeline"}
     return about | _as_written(plain_schema())
 
@@ -132,7 +132,7 @@ def _spellings(node: JsonSchemaValue) -> list[JsonSchemaValue]:
 
 
 def _any_of(choices: list[JsonSchemaValue]) -> JsonSchemaValue:
-    """Flat, and with the notes outside, where editors show them."""
+    """Builds one flat `anyOf`, with the description and default outside it, where editors show them."""
     notes: JsonSchemaValue = {}
     flat: list[JsonSchemaValue] = []
     for choice in map(dict, choices):
@@ -142,10 +142,15 @@ def _any_of(choices: list[JsonSchemaValue]) -> JsonSchemaValue:
 
 
 _OPENING = """\
-# Reference
+# Settings
 
-Every key of the pipeline file. [Configuration](configuration.md) has the rules for names, durations and variables.
-`make reference` writes this page from the settings' models, so change a description there."""
+Look up any key of the pipeline file here. [Configuration](configuration.md) has the rules for names, durations and
+variables. Each section says where its keys go. For example, `brokers` and `history` go under `kafka`:
+
+```yaml
+kafka: {brokers: "localhost:9092", history: 3d}
+```
+<!-- `make reference` writes this page from the settings' models, so change a description there. -->"""
 
 _WORDS = {"string": "text", "integer": "whole number", "boolean": "`true` or `false`", "object": "mapping"}
 

@@ -16,18 +16,18 @@ Section = Literal["connectors", "sinks"]
 
 
 def installed(section: Section) -> dict[str, EntryPoint]:
-    """By the `type` that names each, in lower case."""
+    """Returns the installed plugins by their `type`, in lower case."""
     return _entry_points(section, tuple(sys.path))
 
 
 @cache
 def _entry_points(section: str, _path: tuple[str, ...]) -> dict[str, EntryPoint]:
-    """Once for each search path, since it reads the metadata of every package there."""
+    """The result is cached for each search path, since this reads the metadata of every package there."""
     return {entry.name.lower(): entry for entry in entry_points(group=f"cdc.{section}")}
 
 
 def load_plugin(entry: EntryPoint) -> Any:
-    """Its subclass of `Connector` or `Sink`."""
+    """Returns the plugin's subclass of `Connector` or `Sink`."""
     try:
         return entry.load()
     except (ImportError, AttributeError) as error:

@@ -31,15 +31,13 @@ class KafkaSettings(Settings):
     brokers: Annotated[
         str, BeforeValidator(_broker_list), Field(min_length=1), AlsoWritten({"type": "array", "items": TEXT})
     ] = Field(description="`host:port`, or several as a list or joined by commas.")
-    partitions: int = Field(
-        4, ge=1, le=10_000, description="Of each new topic of a table. That many workers can share a view."
-    )
+    partitions: int = Field(4, ge=1, le=10_000, description="Per new table topic. That many workers can share a view.")
     replication: int | None = Field(
         None,
         ge=1,
         le=32,
-        description="[Copies](configuration.md#replication) of each new topic. If left out, 3, or the number of "
-        "brokers if fewer, counting those that are down.",
+        description="The [replication factor](configuration.md#replication) of each new topic. The default is 3, or "
+        "the number of brokers if that is lower. Brokers that are down count too.",
     )
     history: Duration = Field(
         timedelta(days=7),
@@ -92,11 +90,11 @@ class PipelineSettings(Settings):
     kafka: KafkaSettings = Field(description="The cluster that holds the topics.")
     connectors: dict[Name, dict[str, Any]] = Field(
         {},
-        description="Sources. With none, views can read only [topics that others write](../guides/foreign-topics.md).",
+        description="Sources. Without any, views read only [topics that others write](../guides/foreign-topics.md).",
     )
     streams: dict[Name, dict[str, Any]] = Field({}, description="[Windows, joins and patterns](../guides/streams.md).")
     flink: dict[str, Any] = Field({}, description="The Flink that runs the streams.")
-    sinks: dict[Name, dict[str, Any]] = Field({}, description="Stores. With none, the pipeline only fills topics.")
+    sinks: dict[Name, dict[str, Any]] = Field({}, description="The stores. Without any, only topics are filled.")
     rebuild: Annotated[Literal["automatic", "manual"], AnyCase] = Field(
         "automatic",
         description="Whether `cdc run` [rebuilds a view](../operations/changes.md) that needs it, or leaves that to "

@@ -27,11 +27,11 @@ class Store(ABC):
 
     @abstractmethod
     def view(self, schema: Schema) -> View:
-        """A new object each time, as another worker would have, set up for rows that are keyed by `schema.key`."""
+        """Return a new object each time, as another worker would have, set up for rows keyed by `schema.key`."""
 
     @abstractmethod
     def read(self) -> Iterable[Any]:
-        """All that an application would find, as JSON values in any order. Use the store's client, not the sink."""
+        """Return all that readers would find, as JSON values in any order. Use the store's client, not the sink."""
 
     def expected(self, rows: list[Row]) -> Iterable[Any]:
         """What `read` gives for a view of just these rows. Override it if the view holds sums, say, and not rows."""
@@ -75,7 +75,7 @@ class SimulatedTopic:
         self._ends[partition] += 1
 
     def churn(self, versions: range | list[int], keys: int = 25) -> None:
-        """A change for each version, which is the same change whenever that version comes."""
+        """Appends a random change for each version. The same version always gives the same change."""
         for version in versions:
             chance = random.Random(version)
             key = chance.randrange(keys)
@@ -136,7 +136,7 @@ class SimulatedWorker:
         return cls(store, topic, made[0])
 
     def another(self) -> Self:
-        """Of the same generation, and at the start of the topic."""
+        """Returns a second worker of the same generation, at the start of the topic."""
         return type(self)(self.store, self.topic, self.generation)
 
     def apply(self, batch: Batch) -> None:

@@ -72,7 +72,7 @@ class Conformance:
         replaced.assert_holds(topic.rows())
 
     def test_changes_that_come_again_out_of_turn_are_applied_and_move_no_offset(self, store: Store) -> None:
-        """As when a dead letter is retried."""
+        """This happens when a dead letter is retried."""
         topic, worker = _start(store)
         topic.churn(range(1, 60))
         whole = topic.batch()
@@ -269,7 +269,7 @@ class Conformance:
         topic, new = _start(store)
         topic.put(1, version=1, points=7)
         assert new.generation.live
-        assert new.generation.id != old.generation.id, "workers would go on from the old positions"
+        assert new.generation.id != old.generation.id, "workers would resume from the old positions"
         new.assert_catches_up()
 
     def test_write_after_destroy_fails_and_leaves_nothing(self, store: Store) -> None:

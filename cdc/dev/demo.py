@@ -165,7 +165,6 @@ class _Shop:
         return stored, found, int(self._cache.hget(self._key, "price"))  # type: ignore[arg-type]
 
     def close(self) -> None:
-        """Deletes the index and the key."""
         self._search.indices.delete(index=self._index, ignore_unavailable=True)
         self._cache.delete(self._key)
 

@@ -37,7 +37,7 @@ class Server(ABC):
     """One server's process. All its state is in one folder, so any later process can stop it or start it again."""
 
     name: ClassVar[str]
-    variable: ClassVar[str]  # of the environment, which holds its address
+    variable: ClassVar[str]  # the environment variable that holds its address
     stop_signal: ClassVar[signal.Signals] = signal.SIGTERM
 
     def __init__(self, directory: Path, settings: Mapping[str, Any] | None = None) -> None:
@@ -95,7 +95,7 @@ class Server(ABC):
                         member.kill()
             time.sleep(0.05)
         with suppress(psutil.TimeoutExpired):
-            process.wait(0)  # Postgres takes an unreaped process for a running one
+            process.wait(0)  # Postgres mistakes an unreaped process for a running one
         self._pid_file.unlink()
 
     def process(self) -> psutil.Process | None:
@@ -235,7 +235,7 @@ class KafkaBroker(Server):
 class SearchServer(Server):
     """What Elasticsearch and OpenSearch have in common."""
 
-    prefix: ClassVar[str]  # of the variables that its start script reads
+    prefix: ClassVar[str]  # starts the name of each variable that its start script reads
 
     @property
     def address(self) -> str:

@@ -92,7 +92,7 @@ class Stack:
         self._data.unlink(missing_ok=True)
 
     def _link_clients(self) -> None:
-        """For a machine that has none of its own."""
+        """Links psql, pgbench and redis-cli into `bin`, for a machine that lacks them."""
         (self.directory / "bin").mkdir(exist_ok=True)
         for program in (*map(self.postgres.program, ("psql", "pgbench")), packages.redis() / "bin" / "redis-cli"):
             link = self.directory / "bin" / program.name

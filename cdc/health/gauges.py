@@ -71,9 +71,8 @@ class ConnectorGauge:
             tables.append(TableStatus(record.name, topic, record.refresh, count, problem, written.get(topic)))
         other = other_reader_problem(self._connector, head.definition) if head else None
         notes = self._connector.notes_on(saved_states(records))
-        return ConnectorFigures(
-            head.ts_ms if head else None, delay, tables, shown, str(other) if other else None, notes
-        )
+        checkpoint_ms = head.ts_ms if head else None
+        return ConnectorFigures(checkpoint_ms, delay, tables, shown, str(other) if other else None, notes)
 
     def close(self) -> None:
         with self._lock:
@@ -152,7 +151,7 @@ class SinkGauge:
         return measured
 
     def _find_timestamps(self, offsets: Collection[_TopicOffset]) -> dict[_TopicOffset, int | None]:
-        """Of the first committed record from each offset on, or None if there is none. Unknown ones are left out."""
+        """Finds the time of the first committed record from each offset, or None if there is none. It may miss some."""
         found: dict[_TopicOffset, int | None] = {at: ms for at, ms in self._timestamps.items() if at in offsets}
         if waiting := set(offsets) - found.keys():
             deadline = time.monotonic() + RECORD_TIME_SECONDS

@@ -56,7 +56,7 @@ class Observer(ExitStack):
         self.checkpoints = {name: self.enter_context(Checkpoint(kafka, names(name))) for name in pipeline.connectors}
 
     def progress(self, plan: ViewPlan) -> ViewProgress | None:
-        """As `view_progress`, with missed deletes, and by the checkpoint as it was last read."""
+        """Returns `view_progress` for the checkpoint as it was last read, and adds any missed deletes."""
         context = self.contexts[plan]
         progress = view_progress(context, self.topic(plan), self._record(plan))
         if progress and context.checkpoint.catch_up().missed_deletes(progress.generation.id):
@@ -135,7 +135,7 @@ def view_progress(context: ViewContext, topic: Topic | None, record: TopicCheckp
     context.transform_guard.require_compatible(generations, feed.schema)
     if not (candidates := fillable(generations, feed.origin)):
         return None
-    # During a rebuild the live generation is no measure: the switch could take back what it alone had been given.
+    # During a rebuild, measure the new generation: a change that only the live one has would vanish at the switch.
     generation = min(candidates, key=lambda each: each.live)
     positions, reason = context.positions(topic, generation), view.needs_rebuild(generation, feed.schema)
     needs_rebuild = _with_remedy(context, reason) if reason else None

@@ -16,7 +16,7 @@ log = structlog.get_logger()
 LEAST_REST_SECONDS = 1  # between two samples, however many ask
 REST_FACTOR = 4  # or this many times what the last one took, so that a large pipeline is not kept busy
 MOST_REST_SECONDS = 10  # so that a sample which takes longer than a scrape may wait is ready for it
-FRESH_SECONDS = 30  # for which a sample is served, from its beginning
+FRESH_SECONDS = 30  # a sample is served for this long after it began
 RATE_SECONDS = 10  # a rate covers at least this long, once it can
 GAP_SECONDS = 180  # samples that are further apart belong to different series
 
@@ -73,7 +73,7 @@ class Sampler(Generic[Value]):
             return Sample(began, problem=f"Measuring {self._what} failed unexpectedly. The log has the cause.")
 
     def close(self) -> None:
-        """Waits for a read that is under way."""
+        """Waits for a read in progress."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
@@ -97,7 +97,7 @@ class Sampler(Generic[Value]):
 
 
 class Rate:
-    """The rate of a counter, which starts anew when the counter is reset or replaced."""
+    """The rate of a counter, which starts over when the counter is reset or replaced."""
 
     def __init__(self) -> None:
         self._points: deque[tuple[float, int]] = deque()

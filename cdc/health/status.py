@@ -26,7 +26,7 @@ Part = Literal["source", "log", "views"]  # the metrics' label `part`, in which 
 
 
 class Freshness(Struct, frozen=True):
-    """The age of one part's figures, or the problem because of which they are missing."""
+    """The age of one part's figures, or why they are missing."""
 
     component: str
     part: Part
@@ -38,7 +38,7 @@ class TrendPoint(Struct, frozen=True):
     """The whole pipeline in four figures, each of which is None unless all its parts were measured."""
 
     ts_ms: int
-    lag_seconds: float | None  # of the live view that is furthest behind
+    lag_seconds: float | None  # the longest delay of any live view
     write_rate: float | None
     apply_rate: float | None
     held_bytes: float | None
@@ -173,7 +173,7 @@ class StatusTracker:
                 report.standstills[view.label] = self._stalls[view.label].add(sample.began, position, bool(view.lag))
 
     def _forget_uncounted(self, status: PipelineStatus) -> None:
-        """Tables come and go, and a rate starts anew after an outage."""
+        """Tables come and go, and a rate starts over after an outage."""
         written = {table.topic for each in status.connectors for table in each.tables if table.written is not None}
         for topic in self._write_rates.keys() - written:
             del self._write_rates[topic]

@@ -21,8 +21,8 @@ from cdc.stored import StoredStruct, open_stored
 from cdc.topic_names import InternalTopics
 
 HEAD_KEY = b"head"
-# A worker trusts a look at the schemas topic for this long, so a reader lets that pass before it gives out an id.
-NUMBERING_SECONDS = 0.25
+# A worker caches `SchemaTopic.id_epoch` for this long, so a reader waits as long before it assigns the first id.
+ID_EPOCH_SECONDS = 0.25
 
 _TOPIC_PREFIX, _RETIRED_PREFIX = b"topic:", b"retired:"
 _MAX_BARRIERS = 10_000
@@ -34,12 +34,12 @@ _FAILURE_MS = 20_000  # a worker repeats such a record for as long as the failur
 class ReaderIdentity(Struct, frozen=True):
     """Which reader wrote a checkpoint, and where it was reading."""
 
-    id: str  # of one process's reader
+    id: str  # random, and new in each process
     server: str | None
     addresses: list[str]
     heartbeat_ms: int = 0
     stopped: bool = False
-    definition: str | None = None  # of its connector
+    definition: str | None = None  # the digest of its connector's settings
 
 
 class CheckpointHead(Struct, frozen=True):
@@ -48,7 +48,7 @@ class CheckpointHead(Struct, frozen=True):
     version: int
     position: Raw  # the connector's own
     ts_ms: int
-    barriers: list[str] = []  # those passed in this batch
+    barriers: list[str] = []  # the tokens of the barriers that this batch passed
     reader: ReaderIdentity | None = None  # release 0.1.0 wrote none
     format: int = 1
 
@@ -64,7 +64,7 @@ class CheckpointHead(Struct, frozen=True):
 class TopicCheckpoint(Struct, frozen=True):
     """What a reader has saved about one of its topics."""
 
-    name: str  # of the table or document
+    name: str  # the table's or document's name
     topic: Topic
     state: Raw = Raw(b"null")  # the connector's own
     schema: Schema | None = None
@@ -145,7 +145,7 @@ class SchemaTopic(CompactedTopic):
         super().__init__(kafka, names.schemas)
         self._by_topic: dict[str, dict[int, Schema]] = {}
         self._lock = threading.Lock()
-        self._numbering: tuple[float, str | None] = (0, None)  # until when it holds, and what it is
+        self._id_epoch: tuple[float, str | None] = (0, None)  # when the cached value expires, and the value
 
     def catch_up(self, stable: bool = False) -> Self:
         with self._lock:
@@ -159,14 +159,14 @@ class SchemaTopic(CompactedTopic):
     def clear(self) -> None:
         self._by_topic = {}
 
-    def numbering(self) -> str | None:
-        """Changes when schema ids may have been given out anew, as after the loss of this topic and the checkpoint."""
-        if (now := time.monotonic()) >= self._numbering[0]:
+    def id_epoch(self) -> str | None:
+        """Returns this topic's id. When that changes, the topic was lost, and schema ids may have been reused."""
+        if (now := time.monotonic()) >= self._id_epoch[0]:
             topic = topics.find(self._kafka, self.name)
             if topic != self._topic:
                 self.catch_up()
-            self._numbering = now + NUMBERING_SECONDS, topic.id if topic else None
-        return self._numbering[1]
+            self._id_epoch = now + ID_EPOCH_SECONDS, topic.id if topic else None
+        return self._id_epoch[1]
 
     def topics(self) -> set[str]:
         return set(self._by_topic)
@@ -175,7 +175,7 @@ class SchemaTopic(CompactedTopic):
         return self._by_topic.get(topic, {}).get(schema_id)
 
     def all(self, topic: str) -> list[Schema]:
-        """The oldest first."""
+        """Returns a topic's schemas, oldest first."""
         return sorted(self._by_topic.get(topic, {}).values(), key=lambda each: each.id)
 
     def newest(self, topic: str) -> Schema | None:
@@ -184,12 +184,12 @@ class SchemaTopic(CompactedTopic):
 
 
 class PartitionProgress(Struct, frozen=True):
-    """How recent a generation is in one partition."""
+    """How far a generation has read one partition, and when. `MissedDeleteDetector` uses it."""
 
-    offset: int  # it has been given all before this
-    level_ms: int  # and no delete that it still needs was written, or began to expire, before this
-    seen_ms: int  # when a worker last moved it on, or found it at the end
-    resumed_ms: int  # when one last came back to it after a pause
+    offset: int  # every record before this offset has been applied
+    read_to_ms: int = msgspec.field(name="level_ms")  # no unread tombstone was written, or began to expire, earlier
+    seen_ms: int  # when a worker last advanced the offset, or found it at the partition's end
+    resumed_ms: int  # when a worker last resumed after a pause
 
 
 class GenerationRecord(Struct, frozen=True, omit_defaults=True):
@@ -225,23 +225,23 @@ class SinkCheckpoint(CompactedTopic):
         return self._read(generation, _MISSED) is not None
 
     def all_that_missed_deletes(self) -> set[tuple[str, str]]:
-        """Each such view and generation in the whole sink."""
+        """Returns each view and generation of the whole sink that missed deletes."""
         subjects = (msgspec.json.decode(key) for key in self.latest)
         return {(view, generation) for view, generation, subject in subjects if subject == _MISSED}
 
     def write_missed_deletes(self, generation: str) -> None:
         self._write({_MISSED: GenerationRecord(self._view, generation, ts_ms=now_ms())})
 
-    def hold_ms(self, generation: str) -> int:
+    def pause_requested_ms(self, generation: str) -> int:
         """When a worker last asked for the live generation to pause, so that this one can take over."""
         record = self._read(generation, _HOLD)
         return record.ts_ms if record else 0
 
-    def write_hold(self, generation: str) -> None:
+    def request_pause(self, generation: str) -> None:
         self._write({_HOLD: GenerationRecord(self._view, generation, ts_ms=now_ms())})
 
     def failed_edit(self, generation: str, definition: str) -> str | None:
-        """Why a view of that definition could not be made to succeed this generation."""
+        """Returns why no replacement for this generation could be built with that definition."""
         last = self._read(generation, _FAILED)
         return last.problem if last and last.definition == definition and now_ms() - last.ts_ms < _FAILURE_MS else None
 

@@ -33,7 +33,7 @@ _PRODUCER = {
     "delivery.report.only.error": False,  # without reports to wake it, a flush looks only every 10 ms
 }
 _CONSUMER = {
-    "session.timeout.ms": 6000,  # how long a killed worker's partitions stand still
+    "session.timeout.ms": 6000,  # how long a killed worker's partitions go unread
     "heartbeat.interval.ms": 500,
     "fetch.wait.max.ms": 100,
     "fetch.queue.backoff.ms": 10,
@@ -95,7 +95,7 @@ class Kafka:
         self._connection_error: KafkaError | None = None
         self._connection_error_at = 0.0
         self._admin: AdminClient | None = None
-        # A client that meets a broker in the middle of its start can stay silent for good. So none outlives an outage.
+        # A client that meets a broker in the middle of its start can stay silent for ever. So none outlives an outage.
         self.outages = 0
         if settings.properties:
             self._check_properties()
@@ -118,7 +118,7 @@ class Kafka:
             return Producer(self._config(defaults, {**fixed, **self._login(), **(overrides or {})}))
 
     def consumer(self, group: str | None = None, overrides: Mapping[str, Any] | None = None) -> Consumer:
-        """With no group, a consumer that is assigned its partitions and commits nothing."""
+        """Without a group, the caller assigns the consumer's partitions, and it commits nothing."""
         fixed = {**_FIXED_FOR_CONSUMER, "group.id": group or f"{self.pipeline}._"}
         defaults = _CONSUMER if group else _CONSUMER | _SHORT_QUEUE
         with self.errors():
@@ -148,7 +148,7 @@ class Kafka:
             silent.poll(0)
         self.outages += 1
         if self._connection_error and time.monotonic() - self._connection_error_at < 3 * REQUEST_SECONDS:
-            error = self._connection_error  # an older one may be of a broker that has long been put right
+            error = self._connection_error  # an older one may be of a broker that has long since recovered
         self._connection_error = None
         return fatal_error(error, self.settings) or TransientError(
             f"Kafka at {self.settings.brokers} does not answer: {error.str()}",
@@ -208,7 +208,7 @@ def result_unless(answer: Future[Any], *harmless: int) -> Any:
 
 
 def fatal_error(error: KafkaError, settings: KafkaSettings) -> FatalError | None:
-    """With its remedy, if no retry can cure this error."""
+    """Returns a `FatalError` with its remedy if no retry can cure this error, and otherwise None."""
     server, text = f"Kafka at {settings.brokers}", error.str()
     if remedy := _REMEDIES.get(error.code()):
         return FatalError(f"Kafka refused us: {text}", remedy)
@@ -243,7 +243,7 @@ class MskTokens:
         self._signed_at = 0.0
 
     def token(self, _config: str | None = None) -> tuple[str, float]:
-        """A token, and when it expires. Each client calls this from a thread of its own, before its last runs out."""
+        """Returns a token and its expiry. Each client calls this from its own thread, before its token expires."""
         with self._lock:
             if self._last is None or time.monotonic() - self._signed_at > MSK_TOKEN_REUSE_SECONDS:
                 self._last, self._signed_at = self._sign(), time.monotonic()

@@ -64,7 +64,7 @@ def connect_type(schema: ConnectSchema) -> ConnectType:
 
 
 def converter_of(scalar: Type) -> Convert | None:
-    """For a value that comes without the schema from which `connect_type` made this type."""
+    """Returns the converter for a type that `connect_type` made, for values that come without their schema."""
     name, _, scale = scalar.name.removesuffix(")").partition("(")
     parameters = {"scale": scale} if name == _DECIMAL and scale else {}
     return connect_type(ConnectSchema("", name, parameters=parameters)).convert

@@ -36,8 +36,8 @@ class DeadLetter(Struct, frozen=True):
     reason: str
     view: str | None = None  # None if the row never reached the topic
     generation: str | None = None
-    version: int | None = None  # None there too, and for a record that is no event
-    partition: int | None = None  # of the change, where there is a version
+    version: int | None = None  # None there too, and for a record that is not an event
+    partition: int | None = None  # the change's partition, if there is a version
     ts_ms: int = msgspec.field(default_factory=now_ms)
     format: int = 1
 
@@ -125,7 +125,7 @@ class UnsentRowReader(AbstractContextManager["UnsentRowReader"]):
         return UnsentRow(b"".join(part["cdc.data"] for part in decoded), unsent.schema_id)
 
     def version(self, key: bytes) -> int:
-        """0 if no row is kept."""
+        """Returns the version of the kept row, or 0 if none is kept."""
         return self._versions[key].get(key, 0)
 
     def is_reused(self, key: bytes) -> bool:

@@ -28,7 +28,8 @@ class Definition(Struct, frozen=True):
     hidden: Mapping[str, list[str]] = {}  # what each connector excludes or masks
     number: int = 0  # in the order of their first start
     has_run: bool = True  # False while only a `cdc rebuild` has made it current
-    carried: Mapping[str, str] = {}  # former parts that stay in force, since no instance of this one runs them yet
+    # Parts of the previous definition that stay in force, since no instance of this one runs them yet.
+    inherited: Mapping[str, str] = msgspec.field(default_factory=dict, name="carried")
     format: int = 1
 
     @property
@@ -36,7 +37,7 @@ class Definition(Struct, frozen=True):
         return digest(self.parts)
 
     def in_force(self, part: str) -> str | None:
-        return self.carried.get(part) or self.parts.get(part)
+        return self.inherited.get(part) or self.parts.get(part)
 
     def is_later_than(self, other: Self) -> bool:
         """Two definitions that first start at the same moment can get one number."""
@@ -85,7 +86,7 @@ def instance_group_prefix(pipeline: str) -> str:
 
 
 def running_definitions(kafka: Kafka, pipeline: str) -> set[str]:
-    """The ids of those that have an instance. An instance that was killed counts until its session times out."""
+    """Returns the ids of the definitions that have an instance. A killed one counts until its session times out."""
     prefix = instance_group_prefix(pipeline)
     return {group.removeprefix(prefix) for group in groups_with_members(kafka) if group.startswith(prefix)}
 
@@ -112,6 +113,6 @@ class InstanceMembership:
     def close(self) -> None:
         if self._consumer is not None:
             with suppress(KafkaException):
-                self._consumer.poll(0)  # an assignment that is taken while the group closes can wait for good
+                self._consumer.poll(0)  # an assignment that is taken while the group closes can block for ever
             self._consumer.close()
         self._consumer = None

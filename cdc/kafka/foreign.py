@@ -33,11 +33,11 @@ _DELETED = "__deleted"  # of a flattened event, where Debezium is set to rewrite
 _ROW_OPS = (b'"c"', b'"u"', b'"r"')
 _NO_ROW = {
     b'"t"': "it says that the table was truncated, and names no row. The view still holds the rows from before. "
-    "Have the topic's writer send a tombstone for each, or make the topic anew and snapshot the table",
+    "Have the topic's writer send a tombstone for each, or recreate the topic and snapshot the table",
     b'"m"': "it is a logical decoding message",
 }
 
-# The envelopes of other tools are recognized, so that none is taken for a row.
+# The envelopes of other tools are recognized, so that none is mistaken for a row.
 _DEBEZIUM = "Debezium's envelope"
 _MONGODB = "Debezium's envelope for MongoDB"
 _MAXWELL = "Maxwell's envelope"
@@ -89,7 +89,7 @@ class ForeignPayload(NamedTuple):
 
 
 def parse_key(key: bytes) -> ForeignPayload:
-    """A JSON object or scalar. Any other text becomes a string."""
+    """Parses a JSON object or scalar. Any other text becomes a string."""
     text = key.decode()
     try:
         payload, schema = _unwrap(key)
@@ -108,7 +108,7 @@ def holds_only_rows(detected: DetectedFormat) -> bool:
 
 
 def parse_row(value: bytes | None, topic_format: TopicFormat, only_rows: bool = False) -> ForeignPayload | None:
-    """None for a delete."""
+    """Returns the record's row, or None for a delete."""
     payload, schema = _unwrap_value(value)
     if payload == NULL:
         return None
@@ -128,7 +128,7 @@ def parse_row(value: bytes | None, topic_format: TopicFormat, only_rows: bool = 
     if op in _ROW_OPS and after.startswith(b'"'):
         raise ValueError(f"it is {_MONGODB}, which is not read")
     if op not in _ROW_OPS or not after.startswith(b"{"):
-        raise ValueError(_NO_ROW.get(op, "it is no Debezium envelope with an `op` of c, u, r or d and its row"))
+        raise ValueError(_NO_ROW.get(op, "it is not a Debezium envelope with an `op` of c, u, r or d and its row"))
     # Only under REPLICA IDENTITY FULL has an update a `before`, from which Debezium takes what is missing.
     has_no_before = op == b'"u"' and bytes(envelope.get("before", Raw(NULL))) == NULL
     is_partial = has_no_before and b'"connector":"postgresql"' in bytes(envelope.get("source", Raw()))
@@ -159,7 +159,7 @@ def _unwrap_value(value: bytes | None) -> tuple[bytes, bytes | None]:
 
 
 def _unwrap(data: bytes) -> tuple[bytes, bytes | None]:
-    """Compact JSON, and its schema if Kafka Connect has wrapped it with one."""
+    """Returns compact JSON, and its schema if Kafka Connect has wrapped it with one."""
     compact = msgspec.json.format(data, indent=-1)
     if compact.startswith((b'{"schema":', b'{"payload":')) and (parts := decode_row(compact)).keys() == _WRAPPER:
         schema = bytes(parts["schema"])
@@ -255,7 +255,7 @@ def detect_format(settings: ForeignTopic, topic: Topic, records: Sequence[Record
         keys = _readable(lambda record: _key_and_row(record, topic_format, settings.format == "json"), records)
     except UNREADABLE as why:
         raise FatalError(
-            f"None of the newest records of {topic.name} can be read. Of the last, {why}.",
+            f"None of the newest records of {topic.name} can be read. For the last one, {why}.",
             "A view reads JSON with a key: Debezium's envelopes, or plain rows. See docs/guides/foreign-topics.md.",
         ) from None
     found = mode(tuple(sorted(key)) for key, _ in keys)

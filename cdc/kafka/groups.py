@@ -23,7 +23,7 @@ def all_groups(kafka: Kafka, states: Collection[ConsumerGroupState] = ()) -> set
             listed = admin.list_consumer_groups(states=set(states), request_timeout=REQUEST_SECONDS).result()
         if _LOADING.isdisjoint(error.code() for error in listed.errors):
             break
-    if listed.errors:  # a group on that broker would pass for empty
+    if listed.errors:  # a group on that broker would be mistaken for empty
         raise TransientError(f"A broker did not list its consumer groups: {listed.errors[0].str()}")
     return {group.group_id for group in listed.valid}
 
@@ -53,7 +53,7 @@ class GroupOffsets:
         self._outages = kafka.outages
 
     def committed(self, group: str, topic: Topic) -> dict[int, int]:
-        """By partition, and 0 where the group has no offset."""
+        """Returns each partition's committed offset, or 0 where the group has no offset."""
         if self._outages != self._kafka.outages:
             self.close()
             self._outages = self._kafka.outages
@@ -75,7 +75,7 @@ class GroupOffsets:
 
 
 def lag(at: dict[int, int], ends: dict[int, int]) -> int:
-    """In offsets, which transaction markers and tombstones take up too."""
+    """Counts the offsets yet to be read. Transaction markers and tombstones take up offsets too."""
     return sum(max(0, end - at.get(partition, 0)) for partition, end in ends.items())
 
 

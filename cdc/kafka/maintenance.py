@@ -21,7 +21,7 @@ from cdc.topic_names import definitions_topic
 
 log = structlog.get_logger()
 
-_FIRST_SECONDS = 10  # by when a reader has opened its topics
+_FIRST_SECONDS = 10  # until the first round, so that a reader has opened its topics
 _JOIN_SECONDS = 0.2  # for the producer to add the partitions to its transaction, of which it gives no sign
 _HELD_MS = 30_000
 _PARTITIONS_AT_ONCE = 1000
@@ -59,7 +59,7 @@ class TopicMaintenance:
                 self._maintain(self.kinds)
             except CdcError as error:
                 log.warning(error.problem, remedy=error.remedy or None, action="old values stay until the next try")
-            except Exception:  # or they would stay for good, while the pipeline runs on
+            except Exception:  # or they would stay for ever, while the pipeline runs on
                 log.exception("Could not look after the topics")
 
     def _maintain(self, kinds: Mapping[str, TopicKind]) -> None:
@@ -79,7 +79,7 @@ class TopicMaintenance:
         if changes := {key: value for key, value in safe.items() if key not in own}:
             with suppress(FatalError):  # the check at each start warns of it
                 topics.configure(self._kafka, name, changes)
-                log.info("Changed a topic's settings to outlast a broker", topic=name, settings=_listed(changes))
+                log.info("Changed a topic to survive a broker's failure", topic=name, settings=_listed(changes))
 
     def _set_retention(self, name: str, kind: TopicKind, config: dict[str, str], own: dict[str, str]) -> dict[str, str]:
         """Returns the settings that it has changed."""
@@ -90,13 +90,12 @@ class TopicMaintenance:
                 topics.configure(self._kafka, name, changes)
                 log.info("Changed a topic's settings to follow kafka.history", topic=name, settings=_listed(changes))
         except FatalError as error:
-            self._warn(
-                name, error.problem, f"Grant AlterConfigs on the topic, or set {_listed(changes)} on it yourself."
-            )
+            remedy = f"Grant AlterConfigs on the topic, or set {_listed(changes)} on it yourself."
+            self._warn(name, error.problem, remedy)
             return {}
         if longer := topic_config.overlong_retention(kind, history, config | changes):
             remedy = f"Unless you want that, set {_listed(longer)} on it while no view lags."
-            self._warn(name, "It has settings of its own.", remedy)
+            self._warn(name, "Its settings were made by hand, or for a longer history.", remedy)
         return changes
 
     def _warn(self, name: str, cause: str, remedy: str) -> None:

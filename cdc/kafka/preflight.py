@@ -62,7 +62,7 @@ def require_groups(kafka: Kafka) -> None:
 
 
 def require_transactions(kafka: Kafka) -> None:
-    """A new producer now and then never hears from a coordinator that is well, so one's silence proves nothing."""
+    """A new producer now and then never hears from a healthy coordinator, so one producer's silence proves nothing."""
     if not any(_coordinator_answers(kafka) for _ in range(_PRODUCERS_TRIED)):
         raise _no_coordinator("transactions", "transaction.state.log")
 

@@ -103,7 +103,7 @@ def read_until(
             at |= reached
             yield records
         elif time.monotonic() - moved > REQUEST_SECONDS:
-            raise TransientError("Kafka does not deliver the end of a topic: it is away, or a transaction is open.")
+            raise TransientError("Kafka does not deliver the end of a topic: it is down, or a transaction is open.")
 
 
 def read_spans(
@@ -128,7 +128,7 @@ def whole_topic(kafka: Kafka, topic: topics.Topic, stable: bool = False) -> dict
 
 
 def read_topic(kafka: Kafka, name: str, stable: bool = False) -> Iterator[Record]:
-    """All of a topic's records, or none if it does not exist."""
+    """Yields all of a topic's records, or none if it does not exist."""
     if topic := topics.find(kafka, name):
         for records, _ in read_spans(kafka, name, whole_topic(kafka, topic, stable)):
             yield from records
@@ -200,7 +200,7 @@ class CompactedTopic:
         if not records:
             return
         topics.ensure(self._kafka, [self.name], TopicKind.INTERNAL)
-        producer, self._producer = self._producer, None  # kept only after a success, since it may have failed for good
+        producer, self._producer = self._producer, None  # kept only after a success, since it may have failed fatally
         if producer is None:
             producer = self._kafka.producer(overrides=_NOT_IDEMPOTENT if once else None)
         with self._kafka.errors():
@@ -208,7 +208,7 @@ class CompactedTopic:
         self._producer = None if once else producer
 
     def disconnect(self) -> None:
-        """Keeps what it has read. A consumer that nobody polls goes on fetching, and queues records and errors."""
+        """Keeps what it has read. A consumer that nobody polls keeps fetching, and queues records and errors."""
         if self._consumer is not None:
             self._consumer.close()
         self._consumer = None

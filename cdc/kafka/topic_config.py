@@ -41,7 +41,7 @@ class TopicKind(Enum):
 def new_topic_config(kind: TopicKind, history: timedelta, replicas: int, max_message_bytes: int) -> dict[str, str]:
     policy = "compact" if kind in (TopicKind.EVENTS, TopicKind.INTERNAL) else "delete"
     config = {"cleanup.policy": policy, **retention_settings(kind, history), "max.message.bytes": max_message_bytes}
-    if replicas != 2:  # two cannot both outlast a failure and go on through it, so the brokers' choice holds
+    if replicas != 2:  # two replicas cannot be both durable and available in a failure, so the brokers decide
         config[MIN_IN_SYNC] = replicas // 2 + 1
     return {key: str(value) for key, value in config.items()}
 
@@ -50,7 +50,7 @@ def require_compacted(name: str, config: Mapping[str, str]) -> None:
     if config["cleanup.policy"] != "compact":
         raise FatalError(
             f"The topic {name} has cleanup.policy={config['cleanup.policy']}, so it would lose rows as they age.",
-            "Set cleanup.policy=compact on it, or delete it so that it is made anew.",
+            "Set cleanup.policy=compact on it, or delete it so that it is recreated.",
         )
 
 
@@ -132,7 +132,7 @@ def roll_period_ms(history: timedelta, config: Mapping[str, str]) -> int:
 
 
 def rolls_needed(history: timedelta, config: Mapping[str, str]) -> int:
-    """The rolls after a partition's last record. They go on for twice its tombstones' life: a cleaner can be late."""
+    """The rolls after a partition's last record. They last twice its tombstones' life: a cleaner can be late."""
     lasting_ms = max(2 * (int(config[MIN_LAG]) + int(config[DELETE_RETENTION])), _SHORTEST_ROLLING_MS)
     return min(2 + math.ceil(lasting_ms / roll_period_ms(history, config)), _MOST_ROLLS)
 

@@ -44,7 +44,7 @@ class TooFewBrokers(TransientError):
 
 
 def describe(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
-    """Those of the topics that exist."""
+    """Returns the topics that exist, by name."""
     return {each.name: Topic(each.name, str(each.topic_id), len(each.partitions)) for each in _describe(kafka, names)}
 
 
@@ -53,14 +53,14 @@ def find(kafka: Kafka, name: str) -> Topic | None:
 
 
 def replication_factors(kafka: Kafka, names: Collection[str]) -> dict[str, int]:
-    """For each topic that exists, the fewest replicas that any of its partitions has."""
+    """Returns the fewest replicas that any partition has, for each topic that exists."""
     return {topic.name: min(len(each.replicas) for each in topic.partitions) for topic in _describe(kafka, names)}
 
 
 def require_id(kafka: Kafka, topic: Topic) -> None:
     if topic.id == _NO_ID:
         raise FatalError(
-            f"Kafka at {kafka.settings.brokers} gives its topics no ids. A topic that was made anew would pass for "
+            f"Kafka at {kafka.settings.brokers} gives its topics no ids. A recreated topic would be mistaken for "
             "the former one, and views would skip its rows.",
             "Use Kafka 2.8 or later, with an inter.broker.protocol.version of at least 2.8, or a server that has "
             "topic ids as it does.",
@@ -123,7 +123,7 @@ def create(kafka: Kafka, names: Collection[str], kind: TopicKind, validate_only:
         if kafka.settings.replication or replicas <= max(known, 1):
             raise TooFewBrokers(
                 f"Kafka has too few brokers up for {replicas} replicas of the new topic {min(names)}.",
-                "It is made when they are back. If they are gone for good, lower kafka.replication.",
+                "It is created when they are back. If they were removed, lower kafka.replication.",
             )
         replicas -= 1
 
@@ -233,7 +233,7 @@ def _list_offsets(
 
 def _offsets(topic: Topic, answers: Mapping[int, Future[Any]]) -> dict[int, int]:
     offsets = {partition: int(answer.result().offset) for partition, answer in answers.items()}
-    # librdkafka gives a negative offset, and no error, when a leader does not reply. It would pass for an empty topic.
+    # librdkafka gives a negative offset, and no error, when a leader does not reply. That looks like an empty topic.
     if any(offset < 0 for offset in offsets.values()):
         raise KafkaException(KafkaError(KafkaError._TRANSPORT, f"no end of {topic.name} was given"))
     return offsets

@@ -82,7 +82,7 @@ def check(
 def _source_findings(
     pipeline: LoadedPipeline, name: str, running: set[str], saved: dict[str, bytes], schemas: dict[str, Schema]
 ) -> Iterator[Finding]:
-    """Checks a connector that is no stream, and adds its topics to `schemas`."""
+    """Checks a connector that is not a stream, and adds its topics to `schemas`."""
     plans, place = [plan for plan in pipeline.views if plan.source.connector == name], ("connectors", name)
     streamed = {each.topic for stream in pipeline.streams.values() for each in stream.upstreams.values()}
     survey = pipeline.connectors[name].check_saved({plan.source.topic for plan in plans} | streamed, running, saved)

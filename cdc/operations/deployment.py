@@ -16,11 +16,11 @@ from cdc.pipeline import LoadedPipeline
 log = structlog.get_logger()
 
 POLL_SECONDS = 1
-RESTART_SECONDS = 20  # for which an earlier instance waits, in case the later one is only restarting
+RESTART_SECONDS = 20  # an older instance waits this long, in case the newer one is only restarting
 
 
 class Deployment:
-    """Keeps one `cdc run` registered, and makes its file current when due. Until then, its loops stand by."""
+    """Keeps one `cdc run` registered, and makes its file current when due. Until then, its loops are on standby."""
 
     def __init__(self, pipeline: LoadedPipeline, only: Collection[str] = (), rollback: bool = False) -> None:
         self.problem: str | None = None  # why this instance could not take over
@@ -40,7 +40,7 @@ class Deployment:
         definitions, file = self._definitions.read(), self._pipeline.definition
         current, known = definitions.current(), definitions.get(file.id)
         own = replace(file, number=known.number if known else definitions.next_number())
-        own = replace(own, carried=_carried(own, current, self._others))
+        own = replace(own, inherited=_inherited(own, current, self._others))
         if current and own.id != current.id:
             self._take_over_if_due(own, current)
         else:
@@ -62,8 +62,8 @@ class Deployment:
                 log.warning(f"The file no longer has {first_few(dropped)}.", remedy=remedy)
         else:
             self.problem = None
-            problem = f"This file is definition {own.number}, and {current.number} is current. What differs stands by."
-            self._log_once("warning", problem, "Deploy the later file, or stop its instances to go back to this one.")
+            problem = f"A newer file is active (definition {current.number}). Parts that differ are on standby here."
+            self._log_once("warning", problem, "Deploy the newer file, or stop its instances to go back to this one.")
 
     def _later_ones_are_gone(self, own: Definition, current: Definition) -> bool:
         # After a `cdc rebuild` with a later file, that file has yet to be deployed.
@@ -73,7 +73,7 @@ class Deployment:
         return time.monotonic() >= self._waits_until
 
     def _take_over(self, own: Definition, current: Definition | None) -> None:
-        if current is None or (own.id, own.carried, own.has_run) != (current.id, current.carried, current.has_run):
+        if current is None or (own.id, own.inherited, own.has_run) != (current.id, current.inherited, current.has_run):
             self._definitions.make_current(own)
         self._waits_until = time.monotonic() + RESTART_SECONDS
         self._rollback = False  # it holds once, or this instance could undo a later exclusion
@@ -91,7 +91,7 @@ def deployed_parts(pipeline: LoadedPipeline, parts: Collection[str]) -> Iterator
     definitions, own = DefinitionTopic(pipeline.kafka, pipeline.name).read(), pipeline.definition
     current = definitions.current()
     wanted = replace(current, parts={**current.parts, **{part: own.parts[part] for part in parts}}) if current else own
-    wanted = replace(wanted, carried={part: was for part, was in wanted.carried.items() if part not in parts})
+    wanted = replace(wanted, inherited={part: was for part, was in wanted.inherited.items() if part not in parts})
     with _counted_as_running(pipeline, wanted, lambda: None):
         if wanted != current:
             definitions.make_current(replace(wanted, number=definitions.next_number(), has_run=False))
@@ -118,11 +118,11 @@ def running_later_than(pipeline: LoadedPipeline, definitions: DefinitionTopic, o
     return [each for each in running if each and each.is_later_than(own)]
 
 
-def _carried(own: Definition, current: Definition | None, others: Collection[str]) -> dict[str, str]:
+def _inherited(own: Definition, current: Definition | None, others: Collection[str]) -> dict[str, str]:
     """Gives the parts that stay in force because only other instances run their connectors and sinks."""
     if current is None:
         return {}
-    former = {**current.parts, **current.carried}
+    former = {**current.parts, **current.inherited}
     return {
         part: was for part, was in former.items() if part.partition(".")[0] in others and was != own.parts.get(part)
     }

@@ -22,7 +22,7 @@ from cdc.stored import open_stored
 from cdc.worker.generations import is_as_configured
 
 OUTBOX = "outbox"  # as a place, it means that of any connector
-READER_SECONDS = 60  # for which a retry waits for a reader that is behind
+READER_SECONDS = 60  # how long a retry waits for a reader that is behind
 
 
 @dataclass(frozen=True)
@@ -45,16 +45,16 @@ class DeadLetterEntry:
 
     @property
     def holds_no_row(self) -> bool:
-        """Whether its record was no change of a row, so that no later event need ever resolve it."""
+        """Whether its record was not a row's change, so that no later event may ever resolve it."""
         return self.sink is not None and self.letter.version is None
 
     @property
-    def spellings(self) -> set[str]:
+    def key_forms(self) -> set[str]:
         """The ways to name its key on the command line: as JSON, and as the id within that."""
-        spellings = {self.letter.key}
+        key_forms = {self.letter.key}
         with suppress(ValueError, msgspec.DecodeError, RecursionError):
-            spellings.add(":".join(text_of(each, "text") or "null" for each in decode_row(self.letter.key).values()))
-        return spellings
+            key_forms.add(":".join(text_of(each, "text") or "null" for each in decode_row(self.letter.key).values()))
+        return key_forms
 
     def __str__(self) -> str:
         return f"{self.place} {self.letter.key}: {self.letter.reason}"
@@ -69,7 +69,7 @@ class DeadLetterFilter:
 
     keys: Sequence[str] = ()
     place: str | None = None
-    reason: str | None = None  # some text of it
+    reason: str | None = None  # text that the reason must contain
 
     def among(self, entries: Iterable[DeadLetterEntry]) -> _Entries:
         """Raises `ConfigError` for a key that no dead letter has."""
@@ -78,8 +78,8 @@ class DeadLetterFilter:
         if not self.keys:
             return chosen
         wanted = set(self.keys)
-        chosen = [each for each in chosen if each.spellings & wanted]
-        if unknown := wanted.difference(*(each.spellings for each in chosen)):
+        chosen = [each for each in chosen if each.key_forms & wanted]
+        if unknown := wanted.difference(*(each.key_forms for each in chosen)):
             raise ConfigError(f"No such dead letter has the key {min(unknown)}.", "`cdc dlq list` shows the keys.")
         return chosen
 
@@ -137,7 +137,7 @@ def retry(pipeline: LoadedPipeline, choice: DeadLetterFilter = EVERY, topic: str
 
 
 def dismiss(pipeline: LoadedPipeline, choice: DeadLetterFilter = EVERY) -> _Entries:
-    """Resolves dead letters with nothing delivered. An outbox's message is then gone for good."""
+    """Resolves dead letters without delivering them. An outbox's message is then lost permanently."""
     with Observer(pipeline) as observer:
         entries = choice.among(_unresolved(observer))
         if choice.keys and len(places := sorted({entry.place for entry in entries})) > 1:

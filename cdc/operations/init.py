@@ -50,7 +50,7 @@ def draft(kind: str, url: str, suggestion: Suggestion, environment: Mapping[str,
     count = sum(not view.off for view in suggestion.views)
     kafka = [YamlEntry("brokers", _VariableReference("KAFKA_BROKERS"))]
     if count > MANY_VIEWS:
-        kafka.append(YamlEntry("partitions", 1, notes=["Of each topic. More would let several workers share a view."]))
+        kafka.append(YamlEntry("partitions", 1, notes=["Per topic. More would let several workers share a view."]))
     connector = [YamlEntry("type", kind), YamlEntry("url", address), *suggestion.settings]
     sections = [
         YamlEntry(notes=_HEADER),

@@ -69,7 +69,7 @@ def require_not_outdated(pipeline: LoadedPipeline) -> None:
     own, current = definitions.get(pipeline.definition.id), definitions.current()
     if own and current and own.id != current.id:
         raise FatalError(
-            "This is not the current version of the file, so all that the current one adds would pass for orphans.",
+            "This is not the current version of the file, so what the current one adds would be mistaken for orphans.",
             "Nothing was removed. Use the current file, or deploy this one first.",
         )
 
@@ -140,7 +140,7 @@ def _labels_with_groups(pipeline: LoadedPipeline) -> set[str]:
 
 
 def _groups_of(pipeline: LoadedPipeline, orphans: Orphans, groups: Collection[str]) -> list[str]:
-    """No prefix is a component's name alone, with which someone else's group may start too."""
+    """Finds the orphans' consumer groups. It never matches by a component's name alone: others may use that too."""
     labels = {f"{sink}.{orphan.view}" for sink, orphan in orphans.views} | _labels_with_groups(pipeline)
     of_views = (f"{pipeline.name}.{label}." for label in labels - {plan.label for plan in pipeline.views})
     prefixes = (*of_views, *(f"{pipeline.name}.{name}._" for name in orphans.components))
@@ -148,7 +148,7 @@ def _groups_of(pipeline: LoadedPipeline, orphans: Orphans, groups: Collection[st
 
 
 def _require_unused(pipeline: LoadedPipeline, orphans: Orphans) -> None:
-    """With an outdated file, all that was added since would pass for orphans."""
+    """With an outdated file, all that was added since would be mistaken for orphans."""
     remedy = "Nothing was removed. Check that this is the right file, and deploy it everywhere first."
     if running_definitions(pipeline.kafka, pipeline.name) - {pipeline.definition.id}:
         raise FatalError(f"An instance of {pipeline.name} is running with another version of the file.", remedy)

@@ -62,7 +62,7 @@ def _obstacles(pipeline: LoadedPipeline) -> Iterator[str]:
     if refusal := needs_rollback(pipeline, definitions):
         yield str(refusal)
     if (own := definitions.get(pipeline.definition.id)) and running_later_than(pipeline, definitions, own):
-        yield "This is an earlier version of the file. It would stand by until no instance of a later one runs."
+        yield "This is an earlier version of the file. It would be on standby until no instance of a later one runs."
 
 
 def _source_plan(observer: Observer, name: str) -> SourcePlan:
@@ -120,4 +120,4 @@ def _why_rebuilt(observer: Observer, plan: ViewPlan, schemas: Mapping[str, Schem
         return "it has missed deletes"
     if context.view.needs_rebuild(newest, schema):
         return "a column's type has changed"
-    return None if newest.live else "that is under way"
+    return None if newest.live else "a rebuild is already in progress"

@@ -50,7 +50,7 @@ def rebuild(pipeline: LoadedPipeline, plan: ViewPlan, show: ShowProgress, force:
                 try:
                     return fill(observer, plan, show, force)
                 except (_RebuildMissedDeletes, SwitchRefused) as error:  # whose cause may be gone
-                    log.warning("The rebuild that was under way starts again", because=error.problem, view=plan.label)
+                    log.warning("Restarting the unfinished rebuild", because=error.problem, view=plan.label)
                     known = view.generations()
             view.create(feed.origin, feed.schema, known)
             return fill(observer, plan, show, force)
@@ -64,9 +64,8 @@ def roll_back(pipeline: LoadedPipeline, plan: ViewPlan, show: ShowProgress, forc
         reopened = next((each for each in known if is_reopened(each, known)), None)
         if (previous := reopened or view.previous()) is None:
             why = "Only a search index keeps one, for kafka.history after a rebuild."
-            raise FatalError(
-                f"The view {plan.label} has no previous generation. {why}", _REBUILD_INSTEAD.format(plan.label)
-            )
+            remedy = _REBUILD_INSTEAD.format(plan.label)
+            raise FatalError(f"The view {plan.label} has no previous generation. {why}", remedy)
         _require_usable(observer, plan, previous)
         with deployed_parts(pipeline, [plan.label]):
             if reopened is None:
@@ -100,7 +99,7 @@ def _finished(
     observer: Observer, plan: ViewPlan, goals: dict[Topic, dict[int, int]], show: ShowProgress
 ) -> Generation | None:
     observer.read_checkpoint(plan)
-    if observer.contexts[plan].age() != "current":
+    if observer.contexts[plan].definition_age() != "current":
         raise FatalError(f"A later file has other settings for {plan.label} now, so this rebuild ends.")
     if (progress := observer.progress(plan)) is None:
         return None
@@ -158,7 +157,7 @@ def _require_usable(observer: Observer, plan: ViewPlan, previous: Generation) ->
         context.checkpoint.catch_up().missed_deletes(previous.id)
         or MissedDeleteDetector(context, topic, previous).would_miss_deletes()
     ):
-        reason = f"it has been away for longer than {topic.name} keeps its deletes, so it may hold rows that are gone"
+        reason = f"it is behind {topic.name} by more than delete.retention.ms, so it may hold rows that are gone"
     else:
         return
     raise FatalError(f"{refusal}: {reason}.", _REBUILD_INSTEAD.format(plan.label))

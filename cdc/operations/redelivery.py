@@ -28,7 +28,7 @@ from cdc.worker.consumer import DeadLetterQueue
 from cdc.worker.context import ViewContext
 from cdc.worker.deletes import BATCH_LIFETIME_SECONDS
 
-_AWAITS_READER = "The table has another row under its key, which a retry tries once the reader has caught up."
+_AWAITS_READER = "The table now has a different row with this key. Retry after the reader has caught up to send it."
 
 
 def resend_messages(
@@ -134,7 +134,7 @@ class _CorrectedRows:
 
     @cached_property
     def _digests(self) -> dict[bytes, bytes] | None:
-        """The digest of each row that is no later insert. They are read first, so that the reader passes them all."""
+        """The digest of each row, unless it is a later insert. Rows are read first, so the reader passes them all."""
         assert self._rows
         transaction, keys = self.retry.transaction, [each.key.encode() for each in self.retry.letters]
         if transaction.records:  # left open, it would hide what the reader writes, and could time out

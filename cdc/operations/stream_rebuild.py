@@ -17,7 +17,7 @@ from cdc.worker.generations import is_edited, require_compatible
 from cdc.worker.shaping import ShapedView
 
 POLL_SECONDS = 0.5
-UNLOCKED_POLLS = 6  # in a row, after which no instance is taken to run the stream
+UNLOCKED_POLLS = 6  # after this many in a row, we assume that no instance runs the stream
 
 
 def rebuild_stream(
@@ -51,7 +51,7 @@ def _await_build(observer: Observer, stream: Stream, rebuild: StreamRebuild, sho
     checkpoint, stop = observer.checkpoints[stream.name], threading.Event()
 
     def run_if_free() -> None:
-        """An instance releases the lock for a moment when it changes builds, and it should be the one to carry on."""
+        """An instance releases the lock for a moment when it changes builds, and it should be the one to continue."""
         unlocked = 0
         while unlocked < UNLOCKED_POLLS and not stop.wait(POLL_SECONDS):
             unlocked = 0 if stream.is_running() else unlocked + 1

@@ -18,7 +18,7 @@ from cdc.rows import decode_event, decode_row
 log = structlog.get_logger()
 
 _OPS = {"c": "insert", "u": "update", "d": "delete", "r": "read"}
-_NO_EVENT = (ValueError, msgspec.DecodeError, OverflowError, OSError, RecursionError)  # a version may be no time
+_NO_EVENT = (ValueError, msgspec.DecodeError, OverflowError, OSError, RecursionError)  # a version may not be a time
 
 
 def tail(kafka: Kafka, name: str, from_beginning: bool) -> Iterator[Record]:

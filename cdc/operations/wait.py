@@ -108,7 +108,7 @@ class _ReaderBarrier:
             self._connector.send_barrier(self._token)
             self._resend.restart()
         if head and (other := other_reader_problem(self._connector, head.definition)):
-            if self._checkpoint.barriers.get(self._token, "") is None:  # release 0.1.0 reads, and cannot step back
+            if self._checkpoint.barriers.get(self._token, "") is None:  # a 0.1.0 reader never goes on standby
                 raise other
             raise Pending(f"{other.problem} {other.remedy}")
         raise Pending(f"The reader of {self._connector.name} {_doing(self._checkpoint)}.")
@@ -132,7 +132,7 @@ def _doing(checkpoint: Checkpoint) -> str:
     refreshes = [(record.name, record.refresh) for record in checkpoint.sources().values() if record.refresh]
     if not refreshes:
         return "has not caught up" if checkpoint.head() else "has not started"
-    refreshes.sort(key=lambda each: -each[1].rows)  # those under way first
+    refreshes.sort(key=lambda each: -each[1].rows)  # those in progress first
     names = [f"{name} ({progress_text(progress)})" if progress.rows else name for name, progress in refreshes]
     return f"is refreshing {first_few(names, NAMED_REFRESHES)}"
 

@@ -22,8 +22,8 @@ from cdc.topic_names import InternalTopics
 
 log = structlog.get_logger()
 
-HEARTBEAT_SECONDS = 2
-IDLE_COMMIT_SECONDS = 2
+CHECKPOINT_HEARTBEAT_SECONDS = 2  # shows other deployments that this reader is alive: see ownership.py
+IDLE_COMMIT_SECONDS = 2  # advances an idle slot, which is what Debezium's heartbeat is for
 TOPIC_CHECK_SECONDS = 3
 DEFINITION_CHECK_SECONDS = 1
 STANDBY_SECONDS = 0.5
@@ -47,7 +47,7 @@ def run_reader(
     while not stop.is_set():
         try:
             heartbeat.enter("opening")
-            # The source first and Kafka second, so that a standby never fences a healthy reader.
+            # Take the source before fencing in Kafka, so that a standby never fences a healthy reader.
             if not (is_current := guard.is_current()) or (session := connector.open()) is None:
                 if is_current and announcement.due():
                     log.info("Another reader holds the source. Standing by")
@@ -90,7 +90,7 @@ def _stream(
     """Commits batch after batch, until told to stop or another definition becomes current."""
     commit(session, writer, session.position())
     idle_commit, topic_check = Interval(IDLE_COMMIT_SECONDS), Interval(TOPIC_CHECK_SECONDS)
-    definition_check, keepalive = Interval(DEFINITION_CHECK_SECONDS), Interval(HEARTBEAT_SECONDS)
+    definition_check, keepalive = Interval(DEFINITION_CHECK_SECONDS), Interval(CHECKPOINT_HEARTBEAT_SECONDS)
     definition_check.restart()
     keepalive.restart()
     internal = dict.fromkeys(writer.names.all, TopicKind.INTERNAL)
@@ -118,7 +118,7 @@ def _stream(
 def _fence(
     kafka: Kafka, connector: Connector, reader_id: str, accepted: AcceptedDatabase | None
 ) -> Iterator[tuple[BatchWriter, bool]]:
-    """Fences former readers, unless they read another source. Also gives whether a new source is to be accepted."""
+    """Does the fencing of former readers, unless they read another source. Also says whether to accept a new one."""
     names, found = InternalTopics(connector.pipeline, connector.name), connector.identify()
     with Checkpoint(kafka, names) as checkpoint:
         try:
@@ -153,7 +153,7 @@ class DefinitionGuard:
             return True
         is_current = self._definitions.read().age_of(self._connector.name, definition) == "current"
         if self._was_current and not is_current:
-            log.info("The current definition has other settings for this connector. Stepping back")
+            log.info("The current definition has other settings for this connector. Going on standby")
         self._was_current = is_current
         return is_current
 

@@ -17,7 +17,7 @@ from cdc.kafka.clients import REQUEST_SECONDS
 from cdc.pipeline import LoadedPipeline
 from cdc.retry import attempts
 
-SILENCE_SECONDS = 6  # without a heartbeat, after which a reader counts as gone
+SILENCE_SECONDS = 6  # a reader counts as gone after this long without a heartbeat
 SILENCE_BEFORE_ACCEPTING_SECONDS = 15
 CLOCK_SKEW_SECONDS = 60  # an older heartbeat is not watched at all
 POLL_SECONDS = 0.2
@@ -55,7 +55,7 @@ def accept_present_sources(pipeline: LoadedPipeline, only: Collection[str] = ())
 
 
 def require_own_source(pipeline: LoadedPipeline, accepted: Mapping[str, AcceptedDatabase] | None = None) -> None:
-    """Raises `OtherSourceError`, or `TransientError` if that cannot be told now. Changes nothing."""
+    """Raises `OtherSourceError`, or `TransientError` if it cannot check now. Changes nothing."""
     for _, error in ownership_errors(pipeline, accepted or {}):
         raise error
 
@@ -80,7 +80,7 @@ def ownership_errors(
 def require_own_checkpoint(
     connector: Connector, checkpoint: Checkpoint, accepted: AcceptedDatabase | None = None
 ) -> None:
-    """While the source is down, the recorded address stands in for it, so that workers and rebuilds go on."""
+    """While the source is down, the recorded address stands in for it, so that workers and rebuilds continue."""
     if not connector.addresses() or (head := checkpoint.catch_up(stable=True).head()) is None:
         return
     try:
@@ -128,7 +128,7 @@ def require_own_head(
     elif not (is_accepted or (same_database and _has_moved_here(connector, head))):
         why = f"that was {database}, and `url` leads to {found.database}"
         if same_database:
-            why = "`url` leads to a server that cannot go on from its checkpoint, and may be a copy"
+            why = "`url` leads to a server that cannot resume from its checkpoint, and may be a copy"
         raise OtherSourceError(
             f"The pipeline {connector.pipeline} belongs to the database that it last read{_place(head)}: {why}.",
             f"{_RENAME}\nTo make every view equal to this database instead, run once with --accept-new-database.",

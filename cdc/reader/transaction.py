@@ -1,4 +1,4 @@
-"""The open batch: one Kafka transaction, of events or of an outbox's messages."""
+"""The open batch: one Kafka transaction, of events or an outbox's messages. Its transactional id does the fencing."""
 
 import time
 from collections import Counter, defaultdict
@@ -30,7 +30,7 @@ BUFFER_BYTES = 256 << 10
 MAX_QUEUED = 5000  # records in the producer, so that a larger batch takes no more memory
 RECORD_OVERHEAD_BYTES = 1024  # of a batch that holds one record, with room to spare
 _FRAMING_BYTES = 40  # of one more record in a batch, or of one header
-REFUSAL_SECONDS = 1  # for which Kafka is not asked again about a topic that it refused, however many messages name it
+REFUSAL_SECONDS = 1  # how long Kafka's refusal of a topic is cached, however many messages name that topic
 
 _UNNAMED = InternalTopics("", "")
 _INTERNAL_ENDINGS = tuple(name.removeprefix(".") for name in (*_UNNAMED.all, outbox_topic(_UNNAMED)))
@@ -186,7 +186,7 @@ class KafkaTransaction:
         if self._producer.flush(REQUEST_SECONDS):
             raise TransientError(
                 f"Kafka at {self._kafka.settings.brokers} has taken no events for {REQUEST_SECONDS} s.",
-                "The reader goes on from its checkpoint when Kafka is back.",
+                "The reader resumes from its checkpoint when Kafka is back.",
             )
 
 

@@ -1,4 +1,4 @@
-"""Turns a session's changes into versioned events, and commits them together with the checkpoint."""
+"""Turns a session's changes into versioned events and tombstones, and commits them together with the checkpoint."""
 
 import time
 from collections import defaultdict
@@ -14,7 +14,7 @@ from cdc.errors import TransientError
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import (
     HEAD_KEY,
-    NUMBERING_SECONDS,
+    ID_EPOCH_SECONDS,
     Checkpoint,
     CheckpointHead,
     ReaderIdentity,
@@ -48,7 +48,7 @@ class BatchWriter:
         self._reader = reader
         self.names = names
         self._in_use = topics.ensure(kafka, names.all, TopicKind.INTERNAL)
-        numbering_is_known = time.monotonic() + NUMBERING_SECONDS
+        caches_expire = time.monotonic() + ID_EPOCH_SECONDS
         self.transaction = KafkaTransaction(kafka, f"{names.pipeline}.{names.component}", names.checkpoint)
         # Only now that former readers are fenced is the checkpoint sure to stay as we read it.
         with Checkpoint(kafka, names) as checkpoint:
@@ -58,7 +58,7 @@ class BatchWriter:
                 raise TransientError(f"Kafka has stopped listing the topic {checkpoint.name}.")
         with SchemaTopic(kafka, names) as self._published:
             if not self._published.catch_up().topics():
-                time.sleep(max(0, numbering_is_known - time.monotonic()))
+                time.sleep(max(0, caches_expire - time.monotonic()))
         self.rejected: dict[str, set[bytes]] = defaultdict(set)  # by topic, the keys that have a dead letter
         with DeadLetterTopic(kafka, names) as letters:
             for letter in letters.catch_up().unresolved():
@@ -79,7 +79,7 @@ class BatchWriter:
         self._changed, self._barriers = set(), []
 
     def heartbeat(self, stopped: bool = False) -> None:
-        """Between batches. The head keeps its time, by which a reader that makes no progress is noticed."""
+        """Rewrites the checkpoint's head between batches. `ts_ms` stays, so a lack of progress still shows."""
         if self.head and self._reader and self._reader.addresses and not self.has_news:
             self._commit_head(replace(self.head, barriers=[]), stopped)
 
@@ -123,7 +123,7 @@ class BatchWriter:
                 self._update(TopicCheckpoint(names[name], found[name], schema=self._published.newest(name)))
                 unfilled.add(name)
             elif record.topic.id != found[name].id:
-                log.error("A topic was lost. It is made anew and will be refreshed", topic=name)
+                log.error("A topic was lost. It is recreated and will be refreshed", topic=name)
                 self._update(replace(record, topic=found[name]))
                 unfilled.add(name)
             if record and record.schema and not self._published.get(name, record.schema.id):
@@ -217,7 +217,7 @@ class EventWriter:
             self._emit_too_large(op, key, before, after, lsn, xid, commit_us)
             return
         self._transaction.write(self._topic, key, value)
-        if op == b"d":  # a tombstone follows, so that compaction removes the key
+        if op == b"d":  # write the tombstone, so that compaction removes the key
             batch.version += 1
             self._transaction.write(self._topic, key, None, [(VERSION_HEADER, b"%d" % batch.version)])
         if key in self._rejected:

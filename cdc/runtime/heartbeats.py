@@ -15,9 +15,9 @@ from cdc.errors import CdcError
 LoopState = Literal["starting", "working", "standby", "waiting", "retrying", "stopped"]
 Phase = Literal["opening", "running", "closing"]
 
-HEARTBEAT_SECONDS = 1
+SEND_SECONDS = 1
 QUIET_SECONDS = 15  # a longer silence is no longer normal
-RECOVERY_SECONDS = 3  # a worker's other steps succeed between two refused writes, so one success is no recovery
+RECOVERY_SECONDS = 3  # a worker's other steps succeed between two refused writes, so one success proves nothing
 
 
 class LoopHeartbeat(Struct):
@@ -51,7 +51,7 @@ class LoopHeartbeat(Struct):
 class ProcessHeartbeat(Struct, frozen=True):
     """What a child sends to the supervisor each second."""
 
-    at: float  # when it was sent, so that one that waited in the pipe does not pass for new
+    at: float  # when it was sent, so that one that waited in the pipe is not mistaken for new
     beats: list[LoopHeartbeat]
 
 
@@ -61,7 +61,7 @@ def send_heartbeats(descriptor: int, loops: Collection[LoopHeartbeat]) -> None:
             while True:
                 pipe.write(msgspec.json.encode(ProcessHeartbeat(time.monotonic(), list(loops))) + b"\n")
                 pipe.flush()
-                time.sleep(HEARTBEAT_SECONDS)
+                time.sleep(SEND_SECONDS)
 
     os.set_inheritable(descriptor, False)
     threading.Thread(target=send, daemon=True).start()

@@ -8,7 +8,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def exit_on_signals(status: int | None = None) -> None:
-    """For work with nothing to undo. The status is the shell's 128 + signal, unless one is given.
+    """Exits at once, for work with nothing to undo. The status is the shell's 128 + signal, unless one is given.
 
     Unwinding instead would wait for each request to a silent server to time out.
     """
@@ -17,13 +17,13 @@ def exit_on_signals(status: int | None = None) -> None:
 
 
 def unwind_on_signals() -> None:
-    """For work that must clean up: SIGTERM raises `KeyboardInterrupt`, as Ctrl-C does."""
+    """Makes SIGTERM raise `KeyboardInterrupt`, as Ctrl-C does, for work that must clean up."""
     for number in _SIGNALS:
         signal.signal(number, signal.default_int_handler)
 
 
 def stop_on_signals() -> threading.Event:
-    """For work that should finish its step first."""
+    """Returns an event that a signal sets, for work that should finish its step first."""
     stop = threading.Event()
     for number in _SIGNALS:
         # From a thread, because the handler may have interrupted the very code that holds the event's lock.

@@ -76,9 +76,9 @@ class ViewComparison:
             mismatches.add_reasons(letters)
 
     def repair(self, thorough: bool) -> None:
-        """The sink mends what no event can, and the reader sends the rows again. Returns once the view has them.
+        """The sink repairs what no event can, and the reader sends the rows again. Returns once the view has them.
 
-        A sink may mend an item by deleting it. So unless `thorough`, an item that the refresh should overwrite is left.
+        A sink may repair an item by deleting it. So unless `thorough`, one that the refresh should overwrite is left.
         """
         target, mismatches, inspector = self.target, self.mismatches, self.expected.inspector
         version_before = target.newest_version(stable=True)
@@ -91,7 +91,7 @@ class ViewComparison:
                 for _, items in events.read(ends):
                     mismatches.link_drifted(items)
 
-        # 2. Have the sink remove strays and lower future versions.
+        # 2. Have the sink remove extra items and lower future versions.
         target.require_unchanged()
         for kinds in map(dict, chunked(mismatches.drifted_items(), self.scan.page_size)):
             target.timeout.require_time()
@@ -127,7 +127,7 @@ def _columns_and_key(schema: Schema) -> object:
 
 
 class _StreamComparison:
-    """For a view of a stream: compares the stream's own results with those that Postgres computes."""
+    """Compares the results of a view's stream with those that Postgres computes."""
 
     def __init__(self, database: sqlite3.Connection, target: VerifyTarget, stream: Stream) -> None:
         self.audit = stream.audit(target.state, database, target.timeout.require_time)
@@ -145,7 +145,7 @@ class _StreamComparison:
         return None
 
     def explain(self, expected: ExpectedItems, mismatches: Mismatches) -> None:
-        """Once the view has been compared: marks the drift that is the stream's fault, and makes the `report`."""
+        """Marks the drift that is the stream's fault, and makes the `report`. Call it after comparing the view."""
         audit, stream = self.audit, self._stream
         for page in audit.too_hot():
             mismatches.add_too_hot(item_id for item_id, _, _ in expected.of_rows(page))
@@ -163,7 +163,7 @@ class _StreamComparison:
         )
 
     def _reasons(self) -> Iterator[tuple[bytes, str]]:
-        """By the keys of wrong results. A later reason replaces an earlier one."""
+        """Yields reasons by the keys of wrong results. A later reason replaces an earlier one."""
         yield from ((key, "The stream's own result differs from Postgres.") for key in self.audit.wrong_keys())
         letters = self._database.execute("SELECT key, reason FROM input_letters")
         for reasons in map(dict, chunked(letters, _LETTERS_AT_ONCE)):
@@ -171,9 +171,9 @@ class _StreamComparison:
                 yield key, f"The stream lacks the row {row.decode()}, which is dead-lettered: {reasons[row]}"
 
     def _remedy(self) -> str:
-        rebuild = f"`cdc rebuild {self._stream.name}` computes them anew from the table's topic, which --repair cannot."
+        rebuild = f"`cdc rebuild {self._stream.name}` recomputes them from the table's topic, which --repair cannot."
         if inexact := self.audit.inexact:
-            rebuild += f"\nPostgres takes different texts in {inexact} for equal, and no stream does, even if rebuilt."
+            rebuild += f"\nPostgres treats some different strings in {inexact} as equal. Streams always compare bytes."
         count, key, reason = self._database.execute("SELECT count(*), min(key), reason FROM input_letters").fetchone()
         if not count:
             return rebuild
@@ -217,7 +217,7 @@ class DriftHistory:
         return self._found_and_repaired() != before
 
     def entries(self) -> Iterator[Drift]:
-        """Those that are not repaired come first."""
+        """Yields all drift, with the unrepaired first."""
         for (entry,) in self._database.execute("SELECT entry FROM drift WHERE last_seen = ?", [self._comparisons]):
             yield decode_drift(entry)
         for (entry,) in self._database.execute("SELECT entry FROM drift WHERE last_seen < ?", [self._comparisons]):

@@ -23,7 +23,7 @@ _Pair = tuple[str, bytes, bytes]  # a path and both sides' text, which is empty 
 
 
 def encode_id(item_id: str) -> bytes:
-    """For SQLite, whose text must be UTF-8, as a stray key need not be."""
+    """Encodes an id as bytes, since SQLite's text must be UTF-8 and a key that someone else wrote need not be."""
     return item_id.encode(errors="surrogatepass")
 
 
@@ -72,7 +72,7 @@ def differences(expected: bytes, found: bytes) -> tuple[Difference, ...]:
 
 
 def _shown(value: bytes) -> Raw:
-    """As compact JSON that is safe to embed. What is too long, or no JSON, becomes a string of its start."""
+    """Returns compact JSON that is safe to embed. A value that is too long, or not JSON, becomes a string."""
     if not value:
         return ABSENT
     if len(value) > MAX_VALUE_BYTES:

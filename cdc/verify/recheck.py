@@ -2,7 +2,7 @@
 
 A barrier is a message that passes through the source's WAL and the reader, as in `cdc wait`. After the first, we wait
 until the view has every change up to there. Then we read the row and the item. After the second, the topic shows every
-write that either read could have seen. If none touches the item, both sides stood still, and a difference is drift.
+write that either read could have seen. If none touches the item, neither side changed, and a difference is drift.
 Otherwise the item is hot, and is read again in the next round.
 """
 
@@ -52,7 +52,7 @@ class DriftChecker:
                     self._check_slice(ids, events)
 
     def check_without_barriers(self) -> None:
-        """For a stalled pipeline: whatever still differs on a second read counts as drift."""
+        """Counts whatever still differs on a second read as drift. It is for a stalled pipeline."""
         self._mismatches.drop_provisional_drift()
         for ids in self._mismatches.unchecked(self._page_size):
             if self._shared:
@@ -151,7 +151,7 @@ class EventScanner:
         self._consumer.assign([TopicPartition(target.topic.name, *each) for each in start.items()])
 
     def read(self, ends: Mapping[int, int]) -> Iterator[tuple[list[Record], list[RowItem]]]:
-        """Goes on from the last call, up to these offsets or a little past them."""
+        """Continues from the last call, up to these offsets or a little past them."""
         for records in read_until(self._target.pipeline.kafka, self._consumer, self._offsets, ends):
             self._target.timeout.require_time()
             yield records, list(self._items_of(records))

@@ -27,7 +27,7 @@ class Drift(Struct, frozen=True, omit_defaults=True):
 
     kind: DriftKind
     id: str | None = None
-    key: Raw = ABSENT  # of the row, where it is one and known
+    key: Raw = ABSENT  # the row's key, if the item comes from one known row
     fields: tuple[Difference, ...] = ()
     reason: str | None = None
     repaired: bool = False
@@ -39,7 +39,7 @@ class StreamReport(Struct, frozen=True):
     name: str
     compared_with: Literal["postgres", "topic"]
     reason: str | None  # why it was only the stream's own topic
-    late: int  # events that are in no result
+    late: int  # events that came too late to be counted
     wrong: int  # results that differ from Postgres in the topic itself
 
 

@@ -33,7 +33,7 @@ _SCAN_TABLES = """
     CREATE TABLE contributions (id BLOB, key BLOB, content BLOB);
     CREATE TABLE found (id BLOB, digest INTEGER, expired INTEGER, version INTEGER);
 """
-# An item matches if both sides have it with one digest, or if it has expired, unless its version is in the future.
+# A mismatch is an item with a future version, or an unexpired one that a side lacks or has with another digest.
 _FIND_MISMATCHES = """
     INSERT INTO mismatches (id) SELECT id FROM (
         SELECT id, digest, 1 AS expected, expired, 0 AS future FROM expected
@@ -44,8 +44,8 @@ _FIND_MISMATCHES = """
         OR max(expected) > min(expected) AND max(digest) = min(digest)
     )
 """
-# A link ties a mismatch to the key of a row that was ever seen to map to it. It also holds that row's contribution,
-# if it has one, which is `stale` from an event of the key until the row is read again.
+# `links` records which rows have been seen to make each mismatched item, with each row's contribution if it has one.
+# An event for the row's key marks that contribution `stale`, until the row is read again.
 _MISMATCH_TABLES = """
     CREATE TABLE mismatches (id BLOB PRIMARY KEY, checked INTEGER DEFAULT 0) WITHOUT ROWID;
     CREATE TABLE links (id BLOB, key BLOB, content BLOB, stale INTEGER, PRIMARY KEY (id, key)) WITHOUT ROWID;
@@ -216,7 +216,7 @@ class Mismatches:
         self._database.executemany("DELETE FROM drift WHERE id IN (SELECT id FROM links WHERE key = ?)", zip(keys))
 
     def add_reasons(self, by_key: Iterable[tuple[bytes, str]]) -> None:
-        """Gives them to the drifted items of these keys that have no reason yet."""
+        """Attaches each key's reason to its drifted items, unless they have a reason already."""
         self._database.executemany("REPLACE INTO reasons VALUES (?, ?)", by_key)
         self._database.execute("DROP TABLE IF EXISTS explained")
         self._database.execute(_EXPLAIN)
@@ -231,7 +231,7 @@ class Mismatches:
         return self._database.execute("SELECT id, kind, entry FROM drift")
 
     def drifted_items(self) -> Iterator[tuple[str, DriftKind]]:
-        """Each one's id in the view, and its kind. A rejected row makes no item."""
+        """Yields each drifted item's id in the view, and its kind. A rejected row makes no item."""
         found = self._database.execute("SELECT id, kind FROM drift WHERE kind != 'rejected'")
         return ((decode_id(item_id), kind) for item_id, kind in found)
 

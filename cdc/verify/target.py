@@ -39,7 +39,7 @@ class ProgressTimeout(Deadline):
         self._reader_check = Interval(1)
 
     def observe(self, progress: object) -> None:
-        """Takes any value that changes while the awaited work goes on."""
+        """Takes any value that changes while the awaited work progresses."""
         if progress != self._progress:
             self._progress, self._moved_at = progress, time.monotonic()
 
@@ -96,7 +96,7 @@ class VerifyTarget:
 
         def watch(checkpoint: Checkpoint) -> None:
             head = checkpoint.head()
-            timeout.observe(head and head.ts_ms)  # a heartbeat is no progress
+            timeout.observe(head and head.ts_ms)  # a heartbeat is not progress
 
         wait_for_reader(self._observer, timeout.connector.name, timeout, watch)
 
@@ -117,7 +117,7 @@ class VerifyTarget:
     def require_unchanged(self, reached: dict[int, int] | None = None) -> ViewProgress:
         progress, record = self._view_progress(), self._checkpoint.source(self.topic.name)
         if progress is None or progress.generation.id != self.generation.id:
-            raise TargetChanged(f"The view {self.plan.label} is being filled anew.")
+            raise TargetChanged(f"The view {self.plan.label} is being refilled.")
         if record is None or (progress.topic, record.schema) != (self.topic, self.schema):
             raise TargetChanged(f"The topic {self.topic.name} or its columns have changed.")
         if reached and lag(progress.positions, reached):

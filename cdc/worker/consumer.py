@@ -34,7 +34,7 @@ class _ConsumerState(Enum):
     """Where a `ViewConsumer` is in its loop."""
 
     JOINING = auto()  # it waits for its first assignment
-    UNASSIGNED = auto()  # other instances have all the partitions, or a rebalance is under way
+    UNASSIGNED = auto()  # other instances have all the partitions, or a rebalance is in progress
     ASSIGNED = auto()  # it has taken partitions over, and must seek to their committed offsets
     REWINDING = auto()  # something failed, and it must seek back to the committed offsets
     CONSUMING = auto()
@@ -100,7 +100,7 @@ class ViewConsumer:
         # 1. Look for deletes that compaction has removed. This is first, since step 2 may move the store's offsets.
         self._missed_deletes.check(records, spans)
 
-        # 2. Write the changes to the store. If there is a backlog, read the next batch meanwhile.
+        # 2. Filter and transform the changes, and write them to the store. With a backlog, read ahead meanwhile.
         with ThreadPoolExecutor(1) as thread:
             if len(records) >= READ_AHEAD_RECORDS:
                 self._read_ahead = thread.submit(self._fetch, 0, self._offsets | next_offsets)
@@ -121,7 +121,7 @@ class ViewConsumer:
             self._max_records = MAX_RECORDS
 
     def review(self) -> None:
-        """The periodic work. Call it every few seconds."""
+        """Does the periodic work. Call it every few seconds."""
         if self._state is not _ConsumerState.CONSUMING:
             return
         self._dead_letters.remove_obsolete_if_due()
@@ -141,7 +141,7 @@ class ViewConsumer:
             case _ConsumerState.CONSUMING if read_ahead:
                 return read_ahead.result()
             case _ConsumerState.ASSIGNED | _ConsumerState.REWINDING:
-                # The seek needs the store, which may be away. Unpaused, we would fetch the backlog only to drop it.
+                # The seek needs the store, which may be down. Unpaused, we would fetch the backlog only to drop it.
                 self._consumer.pause([TopicPartition(self._topic.name, partition) for partition in self._assigned])
                 wait_seconds = _PAUSED_POLL_SECONDS
             case _ConsumerState.JOINING:
@@ -160,7 +160,7 @@ class ViewConsumer:
     def _write(self, batch: Batch) -> list[Rejection]:
         starts = {partition: span.start for partition, span in batch.spans.items()}
         try:
-            return self._context.view.apply(self.generation, batch)
+            return self._context.view.apply(self.generation, batch)  # `ShapedView.apply` shapes the rows first
         except TransientError:
             self._replayer.replay_later(starts)
             raise

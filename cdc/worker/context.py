@@ -28,7 +28,7 @@ class ViewContext:
         self.pipeline = pipeline
         self.plan = plan
         self.kafka = pipeline.kafka
-        self.view = ShapedView(pipeline, plan, store)
+        self.view = ShapedView(pipeline, plan, store)  # applies `where`, `columns`, `rename` and `transform`
         self.transform_guard = TransformGuard(pipeline, plan)
         self.sink_topics = pipeline.internal_topics(plan.sink)
         self.checkpoint = SinkCheckpoint(self.kafka, self.sink_topics, plan.name)
@@ -62,11 +62,11 @@ class ViewContext:
         return {partition: min(offset, stored.get(partition, 0)) for partition, offset in committed.items()}
 
     def dead_letters(self) -> list[DeadLetter]:
-        """The unresolved ones, of any of the view's generations."""
+        """Returns the unresolved dead letters of all the view's generations."""
         with DeadLetterTopic(self.kafka, self.sink_topics) as topic:
             return [letter for letter in topic.catch_up().unresolved() if letter.view == self.plan.name]
 
-    def age(self) -> Age:
+    def definition_age(self) -> Age:
         """How these settings relate to the current definition. Only "current" ones may make or discard a generation."""
         return self._definitions.read().age_of(self.plan.label, self.plan.definition)
 
@@ -76,7 +76,7 @@ class ViewContext:
             return True
         wanted = self.pipeline.connectors[name].definition
         if wanted and (current := self._definitions.read().current()):
-            is_new = self.plan.label not in current.carried  # and so may need what a new reader will write
+            is_new = self.plan.label not in current.inherited  # and so may need what a new reader will write
             wanted = (current.parts.get(name) if is_new else current.in_force(name)) or wanted
         if wanted not in (None, self._reader_definition):
             head = last_head(self.kafka, self.pipeline.internal_topics(name))

@@ -48,7 +48,7 @@ class MissedDeleteDetector:
         self._progress: dict[int, PartitionProgress] = {}  # of the partitions that this worker has
         self._saved_ms = generation.created_ms
         self._reported = False
-        self._retention_ms = 0.0  # of tombstones. It is read with the progress, and then every few seconds.
+        self._retention_ms = 0.0  # how long tombstones last. It is read again every few seconds.
         self._retention_check = Interval(_READ_RETENTION_SECONDS)
 
     def resume(self, offsets: Mapping[int, int]) -> None:
@@ -68,8 +68,8 @@ class MissedDeleteDetector:
         self._progress = {partition: seen_at(progress, now) for partition, progress in self._progress.items()}
         for partition, span in spans.items():
             progress = self._progress[partition]
-            level_ms = max(progress.level_ms, min(written.get(partition, 0), now))  # a writer's clock may be ahead
-            self._progress[partition] = replace(progress, offset=max(progress.offset, span.stop), level_ms=level_ms)
+            read_to_ms = max(progress.read_to_ms, min(written.get(partition, 0), now))  # a writer's clock may be ahead
+            self._progress[partition] = replace(progress, offset=max(progress.offset, span.stop), read_to_ms=read_to_ms)
 
     def save_if_due(self) -> None:
         if self._retention_check.due():
@@ -79,12 +79,12 @@ class MissedDeleteDetector:
             return
         for partition, end in topics.end_offsets(self._context.kafka, self._topic, stable=True).items():
             if (progress := self._progress.get(partition)) and progress.offset >= end:
-                self._progress[partition] = replace(seen_at(progress, now), level_ms=now)
+                self._progress[partition] = replace(seen_at(progress, now), read_to_ms=now)
         self._context.checkpoint.write_progress(self._generation.id, self._progress)
         self._saved_ms = now
 
     def would_miss_deletes(self) -> bool:
-        """For a rollback: reads from the generation's offsets until the records are recent enough to be safe."""
+        """Tests a rollback, by reading from the generation's offsets until the records are safely recent."""
         kafka = self._context.kafka
         self._load(self._context.positions(self._topic, self._generation))
         for partition, end in topics.end_offsets(kafka, self._topic, stable=True).items():
@@ -93,7 +93,7 @@ class MissedDeleteDetector:
                 if self._has_old_gap(records, spans):
                     return True
                 self.advance(records, spans)
-                if self._progress[partition].level_ms > now_ms() - self._retention_ms:
+                if self._progress[partition].read_to_ms > now_ms() - self._retention_ms:
                     break
         return False
 
@@ -132,7 +132,7 @@ class MissedDeleteDetector:
 
 def missed_deletes_problem(plan: ViewPlan) -> str:
     return (
-        f"The view {plan.label} was away from {plan.source.topic} for longer than that topic keeps its deletes, "
+        f"The view {plan.label} fell behind {plan.source.topic} by more than that topic's delete.retention.ms, "
         "so it may hold rows that are gone."
     )
 
@@ -148,13 +148,13 @@ def expired_before(progress: PartitionProgress, retention_ms: float) -> float:
 
 def crosses_gap(start: PartitionProgress, records: Iterable[Record], stop: int, width: int, expired_ms: float) -> bool:
     """Whether `width` offsets in a row are missing before `stop`, among records that are older than `expired_ms`."""
-    offset, level_ms = start.offset, start.level_ms
+    offset, read_to_ms = start.offset, start.read_to_ms
     for record in records:
-        if level_ms >= expired_ms or record.offset - offset >= width:
-            return level_ms < expired_ms
+        if read_to_ms >= expired_ms or record.offset - offset >= width:
+            return read_to_ms < expired_ms
         if record.offset >= offset:
-            offset, level_ms = record.offset + 1, max(level_ms, record.ts_ms)
-    return level_ms < expired_ms and stop - offset >= width
+            offset, read_to_ms = record.offset + 1, max(read_to_ms, record.ts_ms)
+    return read_to_ms < expired_ms and stop - offset >= width
 
 
 class _ScheduledReplay(NamedTuple):
@@ -179,13 +179,13 @@ class DeleteReplayer:
         self._running: Generator[None, None, None] | None = None
 
     def replay_now(self, starts: Mapping[int, int]) -> None:
-        """For a write of the records from these offsets on, which ended past its deadline."""
-        log.warning("A write was held up for long. Applying later deletes again", view=self._context.plan.label)
+        """Replays the deletes from these offsets on, after a write of those records ended past its deadline."""
+        log.warning("A write missed its deadline. Applying later deletes again", view=self._context.plan.label)
         self.close()
         self._scheduled.insert(0, _ScheduledReplay(time.monotonic(), dict(starts)))
 
     def replay_later(self, starts: Mapping[int, int]) -> None:
-        """For such a write that may still be in flight. The replay waits until it can no longer arrive."""
+        """Schedules a replay after a write that may still be in flight, for when that can no longer arrive."""
         due = time.monotonic() + STRAGGLER_SECONDS
         if not self._scheduled or self._scheduled[-1].due < due:
             self._scheduled.append(_ScheduledReplay(due + _SHARED_REPLAY_SECONDS, {}))
@@ -205,7 +205,7 @@ class DeleteReplayer:
         return True
 
     def close(self) -> None:
-        """A replay that was under way resumes at the next step."""
+        """An unfinished replay resumes at the next step."""
         if self._running:
             self._running.close()
         self._running = None

@@ -34,7 +34,7 @@ class DecodedRecords(NamedTuple):
 
     changes: Sequence[Change]  # each key's newest
     rejections: Sequence[Rejection]  # changes that no store may be given
-    unreadable: Mapping[bytes, str]  # why a record is no change, by its key
+    unreadable: Mapping[bytes, str]  # why a record is not a change, by its key
 
 
 Decode = Callable[[Sequence[Record]], DecodedRecords]
@@ -69,7 +69,7 @@ class Feed(ABC):
 class EventFeed(Feed):
     """A topic that one of our readers writes."""
 
-    offsets_of_a_delete = 2  # the event and its tombstone, so a transaction's marker is never taken for a delete
+    offsets_of_a_delete = 2  # the event and its tombstone, so a transaction's marker is never mistaken for one
 
     schemas: SchemaTopic
     checkpoint: Checkpoint
@@ -103,12 +103,12 @@ class _EventDecoder:
         self._view = view
         self._generation = generation
         self._schema = cache(self._follow)
-        self._numbering: str | None = None
+        self._id_epoch: str | None = None
 
     def decode(self, records: Sequence[Record]) -> DecodedRecords:
-        if records and (numbering := self._feed.schemas.numbering()) != self._numbering:
+        if records and (id_epoch := self._feed.schemas.id_epoch()) != self._id_epoch:
             self._schema.cache_clear()
-            self._numbering = numbering
+            self._id_epoch = id_epoch
         return newest_changes(records, self._generation.origin.key_since, self._schema)
 
     def _follow(self, schema_id: int | None) -> Schema | None:

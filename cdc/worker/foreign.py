@@ -91,7 +91,7 @@ class ForeignFeed(Feed):
                 raise FatalError(
                     f"The topic {topic.name} went from {detected.partitions} partitions to {topic.partitions}, so a "
                     "key's records are split between two, and their offsets cannot tell which is newer.",
-                    "Have its writer make it anew and fill it again, or name such a topic in `from` and rebuild.",
+                    "Have its writer recreate it and fill it again, or name such a topic in `from` and rebuild.",
                 )
         return next((each for each in recorded if each and each.asked == self._settings.asked), None)
 
@@ -183,7 +183,7 @@ def schema_of(topic: str, detected: DetectedFormat, row: ConnectType | None, num
 
 
 def _key_fields(data: bytes, names: Sequence[str]) -> dict[str, Raw]:
-    """In the order of `names`, so that one key has one spelling."""
+    """Returns the key's fields in the order of `names`, so that one key has one spelling."""
     if data.startswith(b"{"):
         fields = decode_row(data)
         if fields.keys() != set(names):

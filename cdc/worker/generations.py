@@ -38,7 +38,7 @@ def edit_problem(plan: ViewPlan) -> str:
 
 
 def require_as_configured(generations: Sequence[Generation], plan: ViewPlan) -> None:
-    """For `rebuild: manual`, under which no worker applies an edit."""
+    """Raises if the view was edited. It is for `rebuild: manual`, under which no worker applies an edit."""
     if is_edited(generations, plan):
         raise FatalError(edit_problem(plan), f"Apply them with `cdc rebuild {plan.label}`, or put the old ones back.")
 
@@ -51,7 +51,7 @@ def require_compatible(view: ShapedView, schema: Schema, plan: ViewPlan, outcome
 
 
 def fillable(generations: Sequence[Generation], origin: Origin) -> list[Generation]:
-    """Those that the view's present settings and topic can go on filling. If there is none, one is needed."""
+    """Returns the generations that match the view's settings and topic. If there is none, one is needed."""
     return [each for each in generations if each.as_configured and each.origin == origin and not each.restored]
 
 

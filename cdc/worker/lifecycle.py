@@ -86,16 +86,16 @@ class GenerationLifecycle:
     def discard_obsolete(self, generations: Sequence[Generation]) -> None:
         if (live := live_generation(generations)) is None:
             return
-        # Those that an edit began, if the edit has been taken back. The definitions are read last, since a generation
+        # Discard the generations of an edit that was reverted. The definitions are read last, since a generation
         # is made only after its own definition has become current.
         begun = [each for each in generations if not (each.live or each.restored or is_as_configured(each, self._plan))]
-        if begun and is_as_configured(live, self._plan) and self._context.age() == "current":
+        if begun and is_as_configured(live, self._plan) and self._context.definition_age() == "current":
             for each in begun:
                 self._log.info("Discarding a generation that other settings began", generation=each.name)
                 self._view.discard(each)
         # The previous one holds rows that were deleted since, and after a while the topic can no longer catch it up.
         if self._expiry_check.due() and len(generations) == 1 and (previous := self._view.previous()):
-            switched_ms = max(live.created_ms, self._context.checkpoint.catch_up().hold_ms(live.id))
+            switched_ms = max(live.created_ms, self._context.checkpoint.catch_up().pause_requested_ms(live.id))
             if now_ms() - switched_ms > self._history * 1000 and self._view.generations() == generations:
                 self._log.info("Removing the previous generation: kafka.history has passed", generation=previous.name)
                 self._view.discard(previous)
@@ -134,9 +134,9 @@ class GenerationLifecycle:
         return None if self._rebuilt_for == schema else self._needs_rebuild[2]
 
     def _is_current(self) -> bool:
-        if (age := self._context.age()) == "unknown":
+        if (age := self._context.definition_age()) == "unknown":
             raise FatalError(
-                f"The view {self._plan.label} is not as `cdc run` found it: its transform's code was edited since.",
+                f"The transform of the view {self._plan.label} was edited after `cdc run` started.",
                 "Restart `cdc run` to apply the edit.",
             )
         self.is_standby = age == "earlier"
@@ -202,7 +202,7 @@ class GenerationSwitch:
             if self._is_refused():
                 return False
             context.view.make_readable(generation)  # the bulk of that work, before anything waits for it
-            context.checkpoint.write_hold(generation.id)
+            context.checkpoint.request_pause(generation.id)
             if live_at is None:
                 return True
             self._state, self._paused_at, self._live_was = _SwitchState.OVERTAKING, time.monotonic(), None
@@ -245,7 +245,7 @@ def is_live_paused(checkpoint: SinkCheckpoint, generations: Sequence[Generation]
     if len(successors) in (0, len(generations)):
         return False
     checkpoint.catch_up()
-    return any(abs(now_ms() - checkpoint.hold_ms(each.id)) < PAUSE_SECONDS * 1000 for each in successors)
+    return any(abs(now_ms() - checkpoint.pause_requested_ms(each.id)) < PAUSE_SECONDS * 1000 for each in successors)
 
 
 def switch_refusal(context: ViewContext, topic: Topic, generation: Generation) -> SwitchRefused | None:

@@ -125,7 +125,7 @@ class ViewWorker:
                     self._review.restart()  # so that a slow review leaves time for the work
             except TransientError as error:
                 failure = error  # raised later: if Kafka fails while it is being handled, the library never frees it
-            # The consumers poll even when the store is away, or their groups would take them for dead.
+            # The consumers poll even when the store is unreachable, or their groups would evict them.
             active = [each for each in self._consumers.values() if not (self._live_is_paused and each.generation.live)]
             with ExitStack() as steps:  # runs each of them, whichever fails
                 for consumer in active:
@@ -219,7 +219,7 @@ class ViewWorker:
 
     def _switch_if_due(self, new: Generation, live: Generation | None, topic: Topic, feed: FeedDescription) -> None:
         switch = self._switches.setdefault(new.id, GenerationSwitch(self._context, topic, new, self._force))
-        if switch.is_due(live, feed.schema) and self._context.age() == "current":
+        if switch.is_due(live, feed.schema) and self._context.definition_age() == "current":
             self._context.view.activate(new)
             self._log.info("Switched to a new generation", generation=new.name)
             self._live_is_paused = True  # the one that was live takes no more writes

@@ -107,7 +107,7 @@ class RowShaper:
             known = {each.name for each in self.schema(schema).usable_columns} | settings.code.written
             for name in dict.fromkeys(settings.used_fields):
                 if name not in known | settings.code.read:  # only a warning, since code can compute a name
-                    problem = f"'{name}' is no column, and the transform's code does not name it."
+                    problem = f"'{name}' is not a column, and the transform's code does not name it."
                     findings.append(Finding(problem, did_you_mean(name, known), ("transform",), "warning"))
         return findings
 

@@ -46,9 +46,8 @@ class Transform:
         except AttributeError:
             names = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
             place = getattr(module, "__file__", None) or "built in"
-            raise FatalError(
-                f"{self._module} ({place}) has no {self._name}.", did_you_mean(self._name, names)
-            ) from None
+            remedy = did_you_mean(self._name, names)
+            raise FatalError(f"{self._module} ({place}) has no {self._name}.", remedy) from None
         if not _takes_a_row(function):
             remedy = f"Write it as `def {steps[-1]}(row):`, and return a dict or None."
             raise FatalError(f"{self._reference} is not a plain function of one argument.", remedy)

@@ -75,9 +75,8 @@ def check_condition(condition: Condition, schema: Schema) -> Finding | None:
     else:
         for value in values:
             if not _parsed([value], comparator):
-                return Finding(
-                    f"{subject}, and cannot be compared with '{value}'.", f"Write {comparator.expected}.", at
-                )
+                remedy = f"Write {comparator.expected}."
+                return Finding(f"{subject}, and cannot be compared with '{value}'.", remedy, at)
             if column.type.kind == "integer" and not ordering and not _is_whole(value):
                 return Finding(f"{subject}, so it never equals '{value}'.", "Write a whole number.", at)
     return None
@@ -94,7 +93,7 @@ def _column_in(schema: Schema, name: str) -> Column:
 
 
 def _parsed(values: Sequence[str], comparator: Comparator) -> list[Any]:
-    """Leaves out any that is no value of the type."""
+    """Parses the values, and leaves out any that is not valid for the type."""
     literals = []
     for value in values:
         with suppress(ValueError):

@@ -133,7 +133,7 @@ def test_notes_of_a_sink(stored):
         notes.apply(Record(key, value.encode(), 0, 0, None))
         subjects.add("stamp" if note.progress else subject)
         assert note.progress is None or notes.progress(generation, subject) == note.progress
-        assert subject != "hold" or notes.hold_ms(generation) == note.ts_ms
+        assert subject != "hold" or notes.pause_requested_ms(generation) == note.ts_ms
         assert subject != "missed-deletes" or notes.missed_deletes(generation)
     assert subjects == {"stamp", "hold", "missed-deletes"}
 

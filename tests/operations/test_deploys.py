@@ -77,7 +77,7 @@ def test_earlier_file_stands_by_until_no_instance_of_a_later_one_runs(rig, monke
 
     later_file = rig.file.read_text()
     rig.file.write_text(earlier_file)
-    assert "It would stand by" in rig.cdc("plan").stdout
+    assert "It would be on standby" in rig.cdc("plan").stdout
     earlier = rig.start()
     rig.file.write_text(later_file)
     rig.sql("INSERT INTO notes VALUES (2)")

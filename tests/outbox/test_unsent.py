@@ -70,7 +70,7 @@ def test_rows_that_share_an_id_are_each_kept_and_none_is_taken_for_another(rig, 
     running.stop()
     rig.sql(f"DELETE FROM outbox; INSERT INTO outbox VALUES (8, '{topic}', 'k', '5')")
     retried = dlq.retry(rig.pipeline())
-    assert (retried.sent, "once the reader has caught up" in retried.unsent[0].letter.reason) == (0, True)
+    assert (retried.sent, "after the reader has caught up" in retried.unsent[0].letter.reason) == (0, True)
 
     def start_late(*arguments):  # as a reader that is behind when the command begins
         rig.start()

@@ -75,7 +75,7 @@ def workers_problem(rig):
 
 @pytest.fixture
 def quick_heartbeat(monkeypatch):
-    monkeypatch.setattr("cdc.reader.loop.HEARTBEAT_SECONDS", 0.2)
+    monkeypatch.setattr("cdc.reader.loop.CHECKPOINT_HEARTBEAT_SECONDS", 0.2)
 
 
 @pytest.fixture

@@ -60,7 +60,7 @@ def test_page_follows_a_running_pipeline_shows_rows_as_text_and_says_when_it_has
     assert page.asked() and all(url.startswith(site.url) for url in page.asked())
 
     running.stop()
-    page.shows("#verdict", ["No contact"])
+    page.shows("#verdict", ["Disconnected"])
     page.shows_within("[role=alert]", "The figures below are old.")
 
 
@@ -71,7 +71,7 @@ def test_200_tables_and_a_stream_are_drawn_with_trouble_first_and_can_be_filtere
     page.open(large_site.url)
     assert tables(25)[:3] == ["public.t199", "public.t198", "public.t000"]
     assert page.evaluate("document.querySelector('progress').position") == 0.25
-    assert "lagging5 min12,345 behind" in page.texts(".view")[0]
+    assert "delayed5 min12,345 offsets" in page.texts(".view")[0]
 
     assert page.texts(".streamed .name") == ["shop.store.public.t000", "clicks", "spend", "shop.spend", "search.spend"]
     for figure in ("Watermark2026-01-01 11:57:00 UTC", "Held back byclicks[1]", "Late31"):

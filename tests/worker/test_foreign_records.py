@@ -59,7 +59,7 @@ def test_majority_decides_the_format_and_the_rest_is_reported():
     odd = [({"id": 7}, {"id": 7}), (b"", envelope("t")), ({"prefix": "p"}, envelope("m")), ({"id": None}, None)]
     decoded = decode(records(*good, *odd))
     assert len(decoded.changes) == 4
-    words = ["offset 4 cannot be applied: it is no Debezium envelope", "truncated", "message", "null"]
+    words = ["offset 4 cannot be applied: it is not a Debezium envelope", "truncated", "message", "null"]
     assert all(word in why for word, why in zip(words, decoded.unreadable.values(), strict=True))
 
 

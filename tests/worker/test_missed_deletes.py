@@ -18,7 +18,7 @@ from tests.worker.compaction import compact_eagerly, wait_until_compacted
 from tests.worker.items import CACHE, SEARCH, cached, logged, searched, view_status
 
 DAY = 86_400_000
-MISSED = "for longer than that topic keeps its deletes"
+MISSED = "by more than that topic's delete.retention.ms"
 
 
 def delete_groups(rig, view):
@@ -71,7 +71,7 @@ def test_really_missed_deletes_are_reported_until_a_rebuild_and_nothing_else_is(
     eventually(lambda: len(cached(rig)) == 18)
     wait_until_compacted(rig, {"items": [1, 2], "quiet": [1]})
     assert view_status(rig, "cache").problem is None  # it was there all along
-    with pytest.raises(FatalError, match=r"has been away for longer than \S+ keeps its deletes"):
+    with pytest.raises(FatalError, match=r"is behind \S+ by more than delete.retention.ms"):
         roll_back(pipeline, plan, lambda *_: None)
 
     server.stop(signal.SIGKILL)
@@ -110,6 +110,6 @@ def test_really_missed_deletes_are_reported_until_a_rebuild_and_nothing_else_is(
 )
 def test_only_an_old_gap_is_a_sign_of_missed_deletes(offsets_and_days, stop, missed):
     now = 30 * DAY
-    progress = seen_at(PartitionProgress(offset=10, level_ms=0, seen_ms=now - 1, resumed_ms=0), now)
+    progress = seen_at(PartitionProgress(offset=10, read_to_ms=0, seen_ms=now - 1, resumed_ms=0), now)
     records = [Record(b"", None, 0, offset, None, day * DAY) for offset, day in offsets_and_days]
     assert crosses_gap(progress, records, stop, 2, expired_before(progress, 7 * DAY)) == missed

@@ -143,16 +143,16 @@ def test_schema_numbers_that_start_again_are_not_taken_for_the_old_ones(rig):
         work_until(lambda: {row.get("sold") for row in rig.keys("items:").values()} == {"7"})
 
 
-def test_first_schema_is_published_only_once_no_worker_trusts_an_older_numbering(rig, monkeypatch):
+def test_first_schema_is_published_only_once_no_worker_trusts_an_older_id_epoch(rig, monkeypatch):
     for module in (checkpoint, writer):
-        monkeypatch.setattr(module, "NUMBERING_SECONDS", 5)
+        monkeypatch.setattr(module, "ID_EPOCH_SECONDS", 5)
     prepare(rig, search=None, cache=None)
     pipeline = rig.pipeline()
     with checkpoint.SchemaTopic(pipeline.kafka, pipeline.internal_topics("store")) as seen:
-        assert seen.numbering() is None
+        assert seen.id_epoch() is None
         rig.start("store")
         eventually(lambda: rig.topic("items") in rig.kafka.list_topics(timeout=20).topics)
-        assert seen.numbering() is not None
+        assert seen.id_epoch() is not None
 
 
 def test_renamed_routing_column_stops_the_view_before_any_document_moves(rig, monkeypatch):

@@ -4,15 +4,15 @@ import { el, show } from "./dom.js";
 import { flow } from "./flow.js";
 import { model } from "./model.js";
 import { attention, deadLetters, processes, tiles } from "./panels.js";
-import { duration, several } from "./words.js";
+import { duration, plural } from "./words.js";
 
 const POLL_MS = 2000;
 const STALE_MS = 10_000;
-const KEPT_LAGS = 60;
+const KEPT_DELAYS = 60;
 
 const byId = (id) => document.getElementById(id);
 const opened = new Set();
-let lags = new Map();
+let delays = new Map();
 let latest = null; // the last answer, and its model
 let answeredAt = Date.now();
 let failed = false;
@@ -32,20 +32,20 @@ async function poll() {
 
 function take(report) {
   latest = { report, now: report.history.at(-1).ts_ms, ...model(report) };
-  const withNewest = (view) => [...(lags.get(view.label) ?? []).slice(1 - KEPT_LAGS), [latest.now, view.lag_seconds]];
-  lags = new Map(latest.views.map((view) => [view.label, withNewest(view)]));
+  const withNewest = (view) => [...(delays.get(view.label) ?? []).slice(1 - KEPT_DELAYS), [latest.now, view.lag_seconds]];
+  delays = new Map(latest.views.map((view) => [view.label, withNewest(view)]));
 }
 
 function draw() {
-  const { report, groups, views, concerns, now } = latest;
+  const { report, groups, views, problems, now } = latest;
   const choice = { filter: byId("filter").value.trim().toLowerCase(), troubled: byId("troubled").checked, opened };
   const topics = groups.reduce((sum, group) => sum + group.lanes.length, 0);
   show(byId("name"), report.status.pipeline);
-  show(byId("attention"), attention(concerns));
+  show(byId("attention"), attention(problems));
   show(byId("tiles"), tiles(report.history));
-  show(byId("counts"), `${several(topics, "topic")}, ${several(views.length, "view")}`);
-  show(byId("flow"), flow(groups, choice, lags, now));
-  show(byId("letters"), deadLetters(report.letters, concerns.at(-1)?.letters));
+  show(byId("counts"), `${plural(topics, "topic")}, ${plural(views.length, "view")}`);
+  show(byId("flow"), flow(groups, choice, delays, now));
+  show(byId("letters"), deadLetters(report.letters, problems.at(-1)?.letters));
   show(byId("processes"), processes(report.processes));
   document.querySelector("main").hidden = false;
 }
@@ -54,7 +54,7 @@ function drawFreshness() {
   const silence = Date.now() - answeredAt;
   const stale = failed || silence > STALE_MS;
   if (!stale && !latest) return;
-  const [tone, words] = stale ? ["bad", "No contact"] : verdict(latest);
+  const [tone, words] = stale ? ["bad", "Disconnected"] : verdict(latest);
   const sampled = Math.max(0, ...(latest?.report.freshness ?? []).map((each) => (each.problem ? 0 : each.age_seconds)));
   document.title = `${words} · ${latest?.report.status.pipeline ?? "Headrace"}`;
   document.body.classList.toggle("stale", stale);
@@ -65,8 +65,8 @@ function drawFreshness() {
   show(byId("stale"), el("code", "cdc run"), " does not answer. It has ended, is stalled, or cannot be reached.", latest && " The figures below are old.");
 }
 
-function verdict({ concerns, starting, views }) {
-  if (concerns.length) return [concerns[0].tone, "Needs attention"];
+function verdict({ problems, starting, views }) {
+  if (problems.length) return [problems[0].tone, "Needs attention"];
   return starting || views.some((view) => !view.generation) ? ["busy", "Starting"] : ["good", "Healthy"];
 }
 

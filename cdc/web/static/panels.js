@@ -1,15 +1,15 @@
-// The panels around the drawing: concerns, trends, dead letters and processes.
+// The panels around the drawing: problems, trends, dead letters and processes.
 
 import { chart, peakOf, spanOf } from "./chart.js";
 import { el } from "./dom.js";
 import { toneOfLoop } from "./model.js";
-import { bytes, count, duration, moment, rate, several } from "./words.js";
+import { bytes, count, duration, moment, plural, rate } from "./words.js";
 
 const SHOWN_NAMES = 4;
-const SHOWN_CONCERNS = 6;
+const SHOWN_PROBLEMS = 6;
 
 const TRENDS = [
-  ["Worst view lag", "lag_seconds", duration, 2],
+  ["Worst view delay", "lag_seconds", duration, 2],
   ["Records into Kafka", "write_rate", rate, 10],
   ["Records into views", "apply_rate", rate, 10],
   ["WAL held", "held_bytes", bytes, 1e6],
@@ -18,12 +18,12 @@ const TRENDS = [
 /** Our messages put commands between backticks. */
 const prose = (text) => text.split(/(`cdc [^`\n]*`)/).map((part, index) => (index % 2 ? el("code", part.slice(1, -1)) : part));
 
-export function attention(concerns) {
-  const more = concerns.length - SHOWN_CONCERNS;
+export function attention(problems) {
+  const more = problems.length - SHOWN_PROBLEMS;
   return [
-    concerns.slice(0, SHOWN_CONCERNS).map(({ tone, why, names }) => {
+    problems.slice(0, SHOWN_PROBLEMS).map(({ tone, why, names }) => {
       const rest = names.length > SHOWN_NAMES ? ` and ${count(names.length - SHOWN_NAMES)} more` : "";
-      return el(`div.card.concern.${tone}`, el("b", names.slice(0, SHOWN_NAMES).join(", ") + rest), el("p", prose(why)));
+      return el(`div.card.problem.${tone}`, el("b", names.slice(0, SHOWN_NAMES).join(", ") + rest), el("p", prose(why)));
     }),
     more > 0 && el("p.quiet", prose(`And ${count(more)} more, which \`cdc status\` lists.`)),
   ];
@@ -60,7 +60,7 @@ export function processes(listed) {
   const rows = listed.map(({ name, restarts, loops }) => {
     const states = [...new Set(loops.map((loop) => loop.state))].map((state) => {
       const number = loops.filter((loop) => loop.state === state).length;
-      return el(`span.state.${toneOfLoop({ state })}`, loops[0].name === name ? state : `${several(number, "view")} ${state}`);
+      return el(`span.state.${toneOfLoop({ state })}`, loops[0].name === name ? state : `${plural(number, "view")} ${state}`);
     });
     return [name, el("div.row", states), count(loops.reduce((sum, loop) => sum + loop.retries, 0)), count(restarts)];
   });
