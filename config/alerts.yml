@@ -43,7 +43,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.loop }} of {{ $labels.pipeline }} keeps retrying."
-          runbook: docs/operations/runbook.md#a-server-is-away
+          runbook: docs/operations/runbook.md#a-server-is-unreachable
 
       - alert: HeadraceBlind
         expr: max by (pipeline, component, part) (cdc_sample_ok) == 0
@@ -51,7 +51,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "No instance can measure {{ $labels.component }} of {{ $labels.pipeline }}, so its other alerts cannot fire."
-          runbook: docs/operations/runbook.md#a-server-is-away
+          runbook: docs/operations/runbook.md#a-server-is-unreachable
 
       - alert: HeadraceNoReader
         expr: max by (pipeline, connector) (cdc_connector_reading) == 0

@@ -8,7 +8,7 @@ from benchmarks.bench.targets import Standing
 _WIDTH, _TOP, _ROW = 900, 36, 24
 _LEFT, _MUST = 370, 120  # where bars start, and the length of one that just meets its bound
 _LONGEST = 3.4
-_COLOURS = {"aim met": "#1a7f37", "met": "#0969da", "short": "#cf222e"}
+_COLOURS = {"aim met": "#1a7f37", "met": "#0969da", "missed": "#cf222e"}
 
 
 def svg(standings: Sequence[Standing]) -> str:
@@ -17,7 +17,7 @@ def svg(standings: Sequence[Standing]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" font-family="sans-serif" '
         'font-size="12">',
         f'<rect width="{_WIDTH}" height="{height}" fill="white"/>',
-        _text(_LEFT + _MUST, 22, "Longer is better. The line is what must be reached, and ◆ the aim.", "middle"),
+        _text(_LEFT + _MUST, 22, "Longer is better. The line is the target, and ◆ the aim.", "middle"),
         *(part for number, each in enumerate(standings) for part in _row(each, _TOP + _ROW * number)),
         f'<path d="M{_LEFT + _MUST} {_TOP - 6}V{height - 8}" stroke="black"/>',
         "</svg>\n",

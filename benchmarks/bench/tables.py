@@ -11,9 +11,9 @@ BEGIN, END = "<!-- results: written by the run -->", "<!-- end of results -->"
 
 _FIGURES = {
     "rate": "{:,.0f} rows/s",
-    "late_rate": "{:,.0f} in the second half",
+    "late_rate": "second half {:,.0f}",
     "rows": "{:,.0f} rows timed",
-    "cpu_us": "{:,.1f} µs of CPU a row",
+    "cpu_us": "{:,.1f} µs CPU/row",
     "peak_mb": "{:,.0f} MB",
     "rows_a_request": "{:,.0f} rows a request",
     "update_rate": "{:,.0f} documents updated/s",
@@ -36,8 +36,8 @@ def markdown(results: Results, standings: Iterable[Standing], chart: str) -> str
     figures = [(name, who, _describe(outcome)) for name, each in measures for who, outcome in each.outcomes.items()]
     parts = [
         hardware,
-        f"![Each ratio against what it must reach]({chart})",
-        _table(("measure", "ratio", "must reach", "aim", "verdict"), map(_ratio_row, standings)),
+        f"![Each ratio against its target]({chart})",
+        _table(("measure", "ratio", "target", "aim", "verdict"), map(_ratio_row, standings)),
         _table(("measure", "contestant", "figures"), figures),
     ]
     return "\n\n".join(parts)

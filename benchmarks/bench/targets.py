@@ -34,16 +34,16 @@ class Standing:
 
 def _against_debezium(title: str, measure: str, must: float) -> list[Target]:
     return [
-        Target(f"{title}: rate over Debezium's", measure, "rate", ("debezium",), must, 3),
-        Target(f"{title}: CPU a row over Debezium's", measure, "cpu_us", ("debezium",), 1 / 4, 1 / 5),
-        Target(f"{title}: peak memory over Debezium's", measure, "peak_mb", ("debezium",), 1 / 4, 1 / 5),
+        Target(f"{title}: rate ÷ Debezium's", measure, "rate", ("debezium",), must, 3),
+        Target(f"{title}: CPU per row ÷ Debezium's", measure, "cpu_us", ("debezium",), 1 / 4, 1 / 5),
+        Target(f"{title}: peak memory ÷ Debezium's", measure, "peak_mb", ("debezium",), 1 / 4, 1 / 5),
     ]
 
 
 def _against_ourselves(title: str, ours: str, base: str) -> list[Target]:
     return [
         Target(title.format(name), "scaling", figure, (base,), 1.2, 1, ours)
-        for name, figure in (("time a row", "row_us"), ("peak memory", "peak_mb"))
+        for name, figure in (("time per row", "row_us"), ("peak memory", "peak_mb"))
     ]
 
 
@@ -55,18 +55,18 @@ TARGETS = [
     *_against_debezium("pgbench", "pgbench", 1.5),
     *_against_debezium("Wide jsonb rows", "wide", 1.5),
     *_against_debezium("Snapshot", "snapshot", 1.5),
-    Target("Elasticsearch worker: rate over prebuilt requests'", "elasticsearch", "rate", ("prebuilt",), 0.8, 0.95),
-    Target("Redis worker: rate over prebuilt calls'", "redis", "rate", ("prebuilt",), 0.6, 0.85),
-    Target("Commit to Redis: p99 over Debezium's to Kafka", "latency", "p99_ms", ("debezium to kafka",), 2, 1),
-    Target("Nested documents, load: rate over PGSync's", "nested", "rate", _PGSYNC, 2, 5),
-    Target("Nested documents, updates: rate over PGSync's", "nested", "update_rate", _PGSYNC, 2, 5),
-    *_against_ourselves("Ten times the rows: {} over the base case's", "ten times the rows", "one table"),
-    *_against_ourselves("500 tables: {} over one table's", "many tables", "ten times the rows"),
-    Target("Window that follows its table: rate over plain Flink's", "window", "rate", ("flink",), 0.5, 1),
-    Target("Closed window: rate over plain Flink's", "closed-window", "rate", ("flink",), 0.5, 1),
-    Target("spend.yaml: rate over 200,000 payments in 3 minutes", "top-n", "rate", (), 1, 3, _USERS, 200_000 / 180),
+    Target("Elasticsearch worker: rate ÷ that of prebuilt requests", "elasticsearch", "rate", ("prebuilt",), 0.8, 0.95),
+    Target("Redis worker: rate ÷ that of prebuilt calls", "redis", "rate", ("prebuilt",), 0.6, 0.85),
+    Target("Commit to Redis: p99 ÷ Debezium's p99 to Kafka", "latency", "p99_ms", ("debezium to kafka",), 2, 1),
+    Target("Nested documents, load: rate ÷ PGSync's", "nested", "rate", _PGSYNC, 2, 5),
+    Target("Nested documents, updates: rate ÷ PGSync's", "nested", "update_rate", _PGSYNC, 2, 5),
+    *_against_ourselves("Ten times the rows: {} ÷ the base case's", "ten times the rows", "one table"),
+    *_against_ourselves("500 tables: {} ÷ one table's", "many tables", "ten times the rows"),
+    Target("Window that follows its table: rate ÷ plain Flink's", "window", "rate", ("flink",), 0.5, 1),
+    Target("Closed window: rate ÷ plain Flink's", "closed-window", "rate", ("flink",), 0.5, 1),
+    Target("spend.yaml: rate ÷ 200,000 payments in 3 minutes", "top-n", "rate", (), 1, 3, _USERS, 200_000 / 180),
     Target(
-        "spend.yaml, ten times the users: CPU over the base case's",
+        "spend.yaml, ten times the users: CPU ÷ the base case's",
         "top-n",
         "cpu_us",
         (_USERS,),
@@ -92,4 +92,4 @@ def standing(target: Target, results: Results) -> Standing:
     ratio = ours / (max if target.more_is_better else min)(peers or [target.base])
     if target.margin(ratio, target.aim) >= 1:
         return Standing(target, "aim met", ratio)
-    return Standing(target, "met" if target.margin(ratio, target.must) >= 1 else "short", ratio)
+    return Standing(target, "met" if target.margin(ratio, target.must) >= 1 else "missed", ratio)

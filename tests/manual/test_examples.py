@@ -16,6 +16,16 @@ PRODUCTS = """
     INSERT INTO products VALUES (1, 'Kettle', 100, 'Acme', false), (2, 'TEST', 1, 'Acme', false),
                                 (3, 'Old', 5, 'Acme', true), (4, 'Free', 0, 'Acme', false)
 """
+VERIFY_AS_IN_0_1_0 = """
+from pathlib import Path
+
+from cdc.pipeline import load
+from cdc.verify import verify
+
+pipeline = load(Path("cdc.yaml"))
+report = verify(pipeline, pipeline.view("products"), repair=False, each_drift=print)
+assert report.ok, report
+"""
 
 
 def test_shaped_view_holds_what_its_page_says_and_verify_runs_from_python(rig, tmp_path):
@@ -27,8 +37,9 @@ def test_shaped_view_holds_what_its_page_says_and_verify_runs_from_python(rig, t
         rig.wait()
         assert rig.documents("products") == {"1": {"title": "Kettle", "price": "100.00", "brand": "Acme", "gross": 119}}
         (tmp_path / "cdc.yaml").symlink_to(rig.file)
-        [program] = blocks(page("verify"), "python")
-        subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=rig.environment, check=True)
+        [shown] = blocks(page("verify"), "python")
+        for program in (shown, VERIFY_AS_IN_0_1_0):
+            subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=rig.environment, check=True)
 
 
 def test_outbox_transaction_sends_its_message(rig):
