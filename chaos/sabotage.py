@@ -62,7 +62,7 @@ SABOTAGES = {
     ),
     "cache-versions": Sabotage(
         "cdc_redis/scripts/apply.lua",
-        "if tonumber(held.v) < tonumber(change.version) then",
+        "if tonumber(old.v) < tonumber(change.version) then",
         "if true then",
         partial(_campaign, "zombie_worker"),
         ("wrong row: order:", "wrong row: spend:", "version went back: Retreat(view='order:"),

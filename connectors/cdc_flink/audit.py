@@ -172,7 +172,7 @@ class PostgresAudit:
                 yield msgspec.msgpack.encode(group), int(group[-1]), self._grouping.key(group)
 
     def _written(self, since: Mapping[int, int]) -> Iterator[set[bytes]]:
-        """The keys of the groups that the table's events have put a row in, from these offsets on."""
+        """Yields the keys of the groups that the table's events have put a row in, from these offsets on."""
         kafka = self._context.kafka
         spans = {number: range(since[number], end) for number, end in same_topic_ends(kafka, self._topic).items()}
         with closing(read_events(kafka, self._topic.name, spans)) as batches:
@@ -196,7 +196,7 @@ class PostgresAudit:
         self._database.execute(f"DELETE FROM suspects WHERE {condition}")
 
     def _compared(self, table: str) -> Iterator[list[tuple[bytes, bytes | None, bytes | None]]]:
-        """Pages of keys, each with the row that it should have and the one that the topic had when last read."""
+        """Yields pages of keys, each with the row that it should have and the one that the topic had when last read."""
         query, start = f"SELECT key, answer FROM {table} WHERE key >= ? ORDER BY key LIMIT {PAGE_ROWS}", b""
         while answers := dict(self._database.execute(query, [start])):
             self._check_cancelled()
@@ -208,7 +208,7 @@ class PostgresAudit:
         return self._grouping.expected(key, _decode_group(answer), found) if answer else None
 
     def _wrong(self, key: bytes) -> list[bytes | None]:
-        """Its answer, if the result is wrong."""
+        """Returns a list with Postgres's answer if the result is wrong, and an empty one otherwise."""
         return [answer for (answer,) in self._database.execute("SELECT answer FROM wrong WHERE key = ?", [key])]
 
     def _catch_up(self) -> None:

@@ -51,7 +51,7 @@ _encode = msgspec.json.encode
 class WindowGrouping:
     """A window as a GROUP BY for Postgres, and the result that each of its groups stands for.
 
-    Making one may raise `Uncomputable`. `settings` must be those that the stream was compiled from.
+    The constructor may raise `Uncomputable`. `settings` must be those that the stream was compiled from.
     """
 
     def __init__(self, settings: StreamSettings, compiled: CompiledStream) -> None:
@@ -83,7 +83,7 @@ class WindowGrouping:
         return _encode(by | {BOUNDS[0]: Raw(group[len(by)])})
 
     def keys_of(self, row: bytes) -> list[bytes]:
-        """Of the results that a row of the table counts in."""
+        """Returns the keys of the results that a row of the table counts in."""
         try:
             windows = self._calendar.windows(self._times.own_time(self._times.values(row), 0) // 1000)
             starts = [time_text(start).rstrip("0").removesuffix(".") for start, _ in windows]
@@ -112,15 +112,15 @@ class _FlinkDialect(Dialect):
     TYPED_DIVISION = True
 
     class Tokenizer(tokens.Tokenizer):
-        """Takes backticks for quotes."""
+        """Reads backticks as identifier quotes."""
 
         IDENTIFIERS = ["`"]  # noqa: RUF012
 
 
 class TranslatedAggregate:
-    """One entry of `compute` in Postgres's SQL. Making one may raise `Uncomputable`.
+    """One entry of `compute` in Postgres's SQL. The constructor may raise `Uncomputable`.
 
-    Only listed kinds of node pass, and the text is written anew from those. So no subquery, statement or other
+    Only listed kinds of node pass, and the text is regenerated from those. So no subquery, statement or other
     function can reach the source.
     """
 
@@ -133,7 +133,7 @@ class TranslatedAggregate:
             self.columns = [known[each.name] for each in tree.find_all(exp.Column)]
             self.epsilon = _epsilon(tree, known)
             self.sql = _postgres(tree)
-            # What it comes to where a sum of floats is as far off as another order of summing can put it.
+            # The lowest and highest values that summing its floats in another order could give.
             self.extremes = [_postgres(each) for each in _extremes(tree, known)]
         except (SqlglotError, RecursionError):
             raise Uncomputable(f"{name} cannot be translated to Postgres's SQL") from None
@@ -193,7 +193,7 @@ def _extremes(tree: exp.Expr, columns: dict[str, Column]) -> Iterator[exp.Expr]:
 
 
 def _moved(whole: exp.Expr, term: exp.Expr, epsilon: float) -> exp.Expr:
-    """By the classic bound: an epsilon for each term, times the size of the terms."""
+    """Shifts an aggregate by its rounding error bound: an epsilon for each term, times the size of the terms."""
     call = whole.this if isinstance(whole, exp.Filter) else whole
 
     def over(aggregate: exp.Expr) -> exp.Expr:
@@ -220,7 +220,7 @@ def _epsilon(tree: exp.Expr, columns: dict[str, Column]) -> float:
 
 
 def _narrowed(source: StreamInput, *names: str | None) -> StreamInput:
-    """So that no other column can make a row unreadable."""
+    """Keeps only these columns, so that no other can make a row unreadable."""
     columns = tuple(each for each in source.schema.columns if each.name in names)
     return replace(source, schema=replace(source.schema, columns=columns))
 
@@ -259,7 +259,7 @@ def _why_uncomputable(settings: StreamSettings, compiled: CompiledStream) -> str
 
 
 def _is_inexact(column: Column) -> bool:
-    """Whether Postgres takes values for equal that differ in their bytes."""
+    """Whether Postgres treats some values with different bytes as equal."""
     comparison, name = column.comparison, column.type.underlying or column.type.name
     return bool(comparison and (comparison.inexact or comparison.lowercasing)) or name == "bpchar"
 

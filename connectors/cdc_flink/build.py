@@ -29,7 +29,7 @@ class InputClock(Struct, frozen=True):
 
     @property
     def goes_by_arrival(self) -> bool:
-        """Whether the row alone does not tell its time."""
+        """Whether an event's time depends on when it was committed or read, and not on its row alone."""
         return self.kind != "column" or bool(self.sent and not self.received)
 
 
@@ -42,12 +42,12 @@ class StreamInput(Struct, frozen=True):
     schema: Schema  # with only the columns that are used
     clock: InputClock | None
     from_stream: bool
-    labels: tuple[str, ...] = ()  # those of its enums that the SQL names
+    labels: tuple[str, ...] = ()  # the enum labels that the SQL names
     calendar: WindowCalendar | None = None  # if the gate gives each row its windows
-    exact: bool = False  # whether the clock's column keeps its microseconds, and so is not Flink's time attribute
-    fine: bool = False  # whether that attribute counts microseconds, and so can only be compared
-    ordered: bool = False  # whether SQL sees each row's full time and version
-    sorted: bool = False  # whether Flink sorts the events by those two
+    keeps_micros: bool = field(default=False, name="exact")  # the time column does, so Flink's time attribute is apart
+    micro_clock: bool = field(default=False, name="fine")  # that attribute is in microseconds, only for comparing
+    shows_order: bool = field(default=False, name="ordered")  # SQL sees each row's full time and version
+    presorted: bool = field(default=False, name="sorted")  # Flink sorts the events by those two before the query
     gate_only: tuple[str, ...] = ()  # columns of the clock that SQL does not use
     as_text: tuple[str, ...] = ()  # numerics that SQL also sees as text, since Flink's type hides each value's scale
 
@@ -61,10 +61,10 @@ class CompiledStream(Struct, frozen=True):
 
     definition: str
     inputs: tuple[StreamInput, ...]
-    columns: tuple[Column, ...]  # of the results. Their types have Flink's names.
+    columns: tuple[Column, ...]  # the result columns, with Flink's type names
     key: tuple[str, ...]
     plan: str  # Flink's own JSON. Only the same plan is sure to open a checkpoint.
-    timed: bool  # whether it acts on the watermark, and so whether an event can be late
+    uses_watermark: bool = field(name="timed")  # if so, an event can be late
     updating: bool  # whether a result can change
     provisional: bool  # whether a result has a `final` column
     hop_ms: int  # how often a window closes, if that is regular and Flink works it out
@@ -73,7 +73,7 @@ class CompiledStream(Struct, frozen=True):
 
     @property
     def logic(self) -> str:
-        """This and `to_follow` are as the settings that it was made from had them."""
+        """`StreamSettings.logic` as it was at compile time. The rest of `definition` is `to_follow`."""
         return self.definition.split("\n")[0]
 
     @property
@@ -87,8 +87,8 @@ class CompiledStream(Struct, frozen=True):
 
     @property
     def timed_inputs(self) -> list[StreamInput]:
-        """Those whose times make the watermark."""
-        return [each for each in self.inputs if each.follows or (self.timed and each.role == "events")]
+        """The inputs whose event times drive the watermark."""
+        return [each for each in self.inputs if each.follows or (self.uses_watermark and each.role == "events")]
 
     def schema(self, topic: str) -> Schema:
         return Schema(topic, self.columns, self.key)
@@ -138,7 +138,7 @@ class OutputRange(Struct):
 class WindowFinality(Struct):
     """Which results are final, in a window that follows its table."""
 
-    watermark_ms: int | None = None  # as far as it has come through Flink
+    watermark_ms: int | None = None  # the latest watermark that has passed through Flink
     first_end_ms: int | None = None  # no result that is not final ends before this
 
 
@@ -156,13 +156,13 @@ class StreamPosition(Struct):
     inputs: dict[str, InputPosition] = {}
     watermark_ms: int | None = None
     held_by: str | None = None
-    last_commit_ms: int | None = field(default=None, name="heard_ms")  # of the last event that was taken
+    last_commit_ms: int | None = field(default=None, name="heard_ms")  # the commit time of the last accepted event
     finality: WindowFinality = field(default_factory=WindowFinality)
     counts: EventCounts = field(default_factory=EventCounts)
     relayed: OutputRange = field(default_factory=OutputRange, name="lap")
-    caught_up: bool = False  # with the history that was there when the build began
+    caught_up: bool = False  # it has processed the history that existed when the build began
     results_lost: bool = False
-    restore_point: tuple[int, int] = (0, 0)  # the rank of Flink's newest, as far as we know
+    restore_point: tuple[int, int] = (0, 0)  # the rank of Flink's newest known checkpoint or savepoint
     checkpoint_ms: int | None = None
     declined: DeclinedRebuild | None = None
     format: int = 1

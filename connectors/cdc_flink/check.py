@@ -18,7 +18,7 @@ from cdc_flink.sql_rewrites import unbroken_ties
 
 
 def check_streams(streams: Sequence[StreamContext], schemas: Mapping[str, Schema], restarting: bool) -> Survey:
-    """`schemas` are what the sources would declare now. If `restarting`, a build that will stay is taken as it is."""
+    """`schemas` are what the sources would declare now. If `restarting`, a build that will stay is kept as it is."""
     findings: list[Finding] = []
     earlier: dict[str, CompiledStream] = {}
     own: dict[str, Schema] = {}
@@ -99,8 +99,8 @@ def _check_flink(context: StreamContext) -> list[Finding]:
 
 
 def _warnings(settings: StreamSettings, compiled: CompiledStream) -> Iterator[Finding]:
-    problem = "with no `time`, the rows that exist now hold only from when they are first read: older events find none."
-    remedy = "Name a column that says from when a row holds, or write `time: commit` if that is as meant."
+    problem = "with no `time`, existing rows are valid only from the snapshot, so older events will not join."
+    remedy = "Name a column that says when each row became valid, or write `time: commit` to accept this."
     dated = any(each.role == "events" and each.clock and each.clock.kind == "column" for each in compiled.inputs)
     for each in compiled.inputs:
         if dated and each.role == "versions" and "time" not in settings.inputs[each.name].model_fields_set:

@@ -26,9 +26,9 @@ from cdc_flink.jvm import EXIT_SECONDS, Jvm
 
 SERIES = "2.2"
 REQUEST_SECONDS = 20
-CONNECTIONS = 32  # that are kept, since each stream asks from a thread of its own
+CONNECTIONS = 32  # to keep open, since each stream asks from a thread of its own
 RETAINED_KEY = "execution.checkpointing.num-retained"  # which a job cannot set for itself
-RETAINED = 5  # so that one from before a pause is left when we notice that
+RETAINED = 5  # so that a checkpoint from before a pause still exists when the pause is noticed
 ENDED = ("FAILED", "CANCELED", "FINISHED", "SUSPENDED")
 LOOPBACK = "127.0.0.1"
 SCRATCH = "scratch"  # a folder beside those of the builds
@@ -37,7 +37,7 @@ WINDOW_BUFFERS_MB = 64  # at most, for each slot
 NETWORK_MB = 8  # for each slot, taken at the start
 _VALID_SECONDS = 200 * 365 * 86_400  # from 1970, so that no setting of the clock ends it
 _STORE_TYPE = "JKS"  # PKCS12 would stretch the password at each of a dozen loads
-# One that has just started answers 503 until it has made itself the leader.
+# A JobManager that has just started answers 503 until it has made itself the leader.
 _ELECTION = urllib3.Retry(
     30, connect=False, read=False, redirect=False, status_forcelist=[503], backoff_factor=0.05, backoff_max=1
 )
@@ -79,7 +79,7 @@ class FlinkCluster:
         return int(settings.get(RETAINED_KEY) or settings.get("state.checkpoints.num-retained") or 1) >= RETAINED
 
     def live_jobs(self, prefix: str) -> dict[str, str]:
-        """The name of each, by its id."""
+        """Returns the name of each running job with this prefix, by its id."""
         jobs = (self._request("GET", "/jobs/overview") or {}).get("jobs", [])
         return {job["jid"]: job["name"] for job in jobs if job["name"].startswith(prefix) and job["state"] not in ENDED}
 
@@ -87,7 +87,7 @@ class FlinkCluster:
         return str((self._request("GET", f"/jobs/{job}/status") or {}).get("status", "CANCELED"))
 
     def failure(self, job: str) -> str | None:
-        """Its innermost cause, as `Class: message`. The message may quote a row."""
+        """Returns a job's innermost exception, as `Class: message`. The message may quote a row."""
         history = (self._request("GET", f"/jobs/{job}/exceptions") or {}).get("exceptionHistory", {}).get("entries")
         causes = _CAUSE.findall(history[0]["stacktrace"]) if history else None
         return str(causes[-1][:500]) if causes else None
@@ -97,7 +97,7 @@ class FlinkCluster:
         self._await_end(job)
 
     def stop_with_savepoint(self, job: str, folder: str) -> bool:
-        """Without draining, which would close every open window."""
+        """Stops a job without draining it, since draining would close every open window."""
         started = self._request("POST", f"/jobs/{job}/stop", {"targetDirectory": folder, "formatType": "NATIVE"})
         while started and (answer := self._request("GET", f"/jobs/{job}/savepoints/{started['request-id']}")):
             if answer["status"]["id"] == "COMPLETED":
@@ -112,7 +112,7 @@ class FlinkCluster:
             time.sleep(0.1)
 
     def _request(self, method: str, path: str, body: object = None) -> Any:
-        """None if the job is unknown, or has ended."""
+        """Returns None if the job is unknown, or has ended."""
         try:
             answer = self._pool.request(method, path, json=body)
             if answer.status in (404, 409):
@@ -140,14 +140,14 @@ _clusters: dict[tuple[Jvm, Path, int], _SharedCluster] = {}
 
 @contextmanager
 def embedded_cluster(jvm: Jvm, names: StreamNames, folder: Path, slots: int) -> Iterator[FlinkCluster]:
-    """For one stream, whose jobs end with this. `slots` are those of all the pipeline's streams."""
+    """Lends the embedded Flink to one stream, whose jobs end on exit. `slots` counts all streams."""
     with ExitStack() as stack:
         for _ in attempts(EXIT_SECONDS):
             if stack.enter_context(_claim(jvm, folder)):
                 break
             stack.close()
         else:
-            raise TransientError(f"Another Flink is still using {folder}.", "The stream goes on once that ends.")
+            raise TransientError(f"Another Flink is still using {folder}.", "The stream resumes once that ends.")
         cluster = stack.enter_context(_shared(jvm, folder.with_name(names.cluster_folder), slots))
         stack.callback(_end_jobs, jvm, cluster, names.builds)
         yield cluster
@@ -202,7 +202,7 @@ def _shared(jvm: Jvm, folder: Path, slots: int) -> Iterator[FlinkCluster]:
 
 
 def _start(jvm: Jvm, folder: Path, slots: int, parts: ExitStack) -> FlinkCluster:
-    """In the first numbered folder that no other instance's Flink is using."""
+    """Starts Flink in the first numbered folder that no other instance is using."""
     own = next(each for number in count() if parts.enter_context(_claim(jvm, each := folder / str(number))))
     scratch = own / SCRATCH
     parts.callback(shutil.rmtree, scratch, ignore_errors=True)

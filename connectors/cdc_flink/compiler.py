@@ -79,7 +79,7 @@ def compile_stream(
 
 
 def _compile(jvm: Jvm, context: StreamContext, schemas: Mapping[str, Schema]) -> CompiledStream:
-    """Only a plan shows whether a query can take a row back. So SQL is planned with events first, and then anew."""
+    """Only a plan shows whether a query handles retractions. So SQL is planned with events first, and then again."""
 
     def bound(as_table: bool) -> Iterator[StreamInput]:
         for name, (connector, topic) in context.upstreams.items():
@@ -125,7 +125,7 @@ class _Planning:
             columns=columns,
             key=key,
             plan=edit_plan(self._unedited, query),
-            timed=bool(plan.waiting_kinds),
+            uses_watermark=bool(plan.waiting_kinds),
             updating=plan.updating or settings.provisional,
             provisional=settings.provisional,
             hop_ms=calendar.step if calendar and not inputs[0].calendar else 0,
@@ -153,7 +153,7 @@ class _Planning:
         sql, tables = self._settings.sql or "", [each.name for each in self._inputs if each.role == "table"]
         if tables and (found := _NEEDS_EVENTS.search(code := _code(sql))) and _ABOUT_TIME.search(message):
             name, line = found[0].rstrip("( \n").upper(), code.count("\n", 0, found.start())
-            problem = f"{name} cannot take a row back, so it cannot read {' or '.join(tables)}, which is `as: table`."
+            problem = f"{name} takes no retractions, so it cannot read {' or '.join(tables)}, which is `as: table`."
             return SettingError(("sql", line), problem, _USE_A_WINDOW if name in ("TUMBLE", "HOP") else _USE_EVENTS)
         lines, found = sql.split("\n"), _LINE.search(message)
         if not found or (line := int(found[1]) - 1) >= len(lines):
@@ -181,17 +181,17 @@ def query_of(jvm: Jvm, settings: StreamSettings, inputs: Sequence[StreamInput]) 
 
 
 def _aggregates(jvm: Jvm, settings: StreamSettings, source: StreamInput) -> dict[str, str]:
-    """`compute` as Flink is to run it."""
+    """Rewrites each entry of `compute` for Flink."""
     rewriter = ComputeRewriter(jvm, source, sliding=bool(settings.window and settings.window.sliding))
     return {name: rewriter.rewrite(expression) for name, expression in settings.compute.items()}
 
 
 def require_final_events(context: StreamContext, input_name: str, upstream: CompiledStream | None) -> None:
-    """For an input that is read as events."""
+    """Refuses to read, as events, a stream whose results can change."""
     given = context.settings.all_inputs[input_name]
     if upstream and upstream.updating:
         problem = f"the results of {given.source} can change, and as events only the first of each would count."
-        remedy = "Read it with `as: table`, in a query that can take a row back."
+        remedy = "Read it with `as: table`, in a query that supports retractions."
         if upstream.follows:
             remedy += f" Or give {given.source} `late: dead_letter`, so that its windows close."
         elif upstream.to_follow:
@@ -200,16 +200,16 @@ def require_final_events(context: StreamContext, input_name: str, upstream: Comp
 
 
 def reads_as_events(context: StreamContext, input_name: str) -> bool:
-    """As far as that can be told with no compiling."""
+    """Whether an input is read as events, as far as that is known without compiling."""
     if (build := context.build()) and is_built_from(build.compiled, context.settings):
         return any(each.name == input_name and each.role == "events" for each in build.compiled.inputs)
     return input_name not in context.settings.to_follow and context.settings.all_inputs[input_name].form != "table"
 
 
 def _options(settings: StreamSettings, inputs: Sequence[StreamInput]) -> dict[str, str]:
-    if settings.window:  # the materializer would keep every window for good, and their changes are in order without it
+    if settings.window:  # the materializer would keep every window forever, and their changes are in order without it
         return {"table.exec.sink.upsert-materialize": "NONE", **(_IN_BATCHES if settings.follows else {})}
-    checkable = not any(each.sorted or each.role == "rows" for each in inputs)  # see `input_choices` for the others
+    checkable = not any(each.presorted or each.role == "rows" for each in inputs)  # see `input_choices` for the others
     return {
         "table.exec.state.ttl": f"{milliseconds(settings.state_ttl) if settings.state_ttl else 0} ms",
         # A retraction that differs from its row, as with NOW(), would leave that row behind.
@@ -240,7 +240,7 @@ def _require_proper_use(settings: StreamSettings, inputs: Sequence[StreamInput],
 
 
 def _inherit_kinds(columns: Sequence[Column], inputs: Sequence[StreamInput]) -> tuple[Column, ...]:
-    """A string that has an input column's name is taken to be that column."""
+    """A string that has an input column's name is assumed to be that column."""
     kinds = {c.name: c.type.kind for each in inputs for c in each.schema.columns if c.type.kind in _TEXT_KINDS}
     return tuple(
         replace(each, type=replace(each.type, kind=kinds.get(each.name, "text"))) if each.type.kind == "text" else each
@@ -262,5 +262,5 @@ def _code(sql: str) -> str:
 
 
 def _plain(message: str) -> str:
-    """Without the position, which is not the file's, and the pages of tokens or of plan that may follow."""
+    """Strips from Flink's message its position, which is not the file's, and any pages of tokens or plan."""
     return _WHERE.sub("", re.split(r"\s*Was expecting|\n\n", message)[0]).strip().removesuffix(".") + "."

@@ -47,7 +47,7 @@ class StreamContext:
     upstreams: Mapping[str, Upstream]  # by input
     connectors: Mapping[str, Connector]  # all of the pipeline's, since a build may have other inputs than the file
     rebuilds_itself: bool
-    slots: int  # that all of the pipeline's streams need together
+    slots: int  # the total that the pipeline's streams need
 
     def tables(self, build_id: str, secrets: bool = True) -> TableDdl:
         properties = _java_properties(self.kafka.settings)
@@ -62,7 +62,7 @@ class StreamContext:
             remedy = "A `cdc run` with this file rebuilds it."
         return (
             f"The stream {self.names.stream} was built from other settings than the pipeline file now has, "
-            f"and runs on with those{f': {declined}' if declined else '.'}\n  {remedy}"
+            f"and still runs with those{f': {declined}' if declined else '.'}\n  {remedy}"
         )
 
     def checkpoint(self, connector: str) -> Checkpoint:
@@ -78,13 +78,13 @@ class StreamContext:
         return open_build(record.state) if record else None
 
     def ready_schemas(self) -> dict[str, Schema] | None:
-        """The inputs', by topic. None during a snapshot, whose end a build that began then could not find."""
+        """Returns the inputs' schemas by topic, or None during a snapshot: a new build could not find its end."""
         records = {each.topic: self.record(each.connector.name, each.topic) for each in self.upstreams.values()}
         schemas = {topic: each.schema for topic, each in records.items() if each and each.schema and not each.refresh}
         return schemas if len(schemas) == len(records) else None
 
     def remove_builds(self, but: str | None = None) -> list[str]:
-        """Removes their folders and topics, and returns those topics."""
+        """Removes the builds' folders and topics, and returns those topics."""
         with self.kafka.admin() as admin:
             existing = admin.list_topics(timeout=REQUEST_SECONDS).topics
         for folder in self.folder.glob("*/"):
@@ -101,7 +101,7 @@ class BuildContext(NamedTuple):
     stream: StreamContext
     names: BuildNames
     compiled: CompiledStream
-    log: Log
+    writer: Log
     emitter: Emitter  # of its results and dead letters
     position: StreamPosition
 

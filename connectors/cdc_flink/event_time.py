@@ -39,7 +39,7 @@ class WindowCalendar(Struct, frozen=True):
 
     @classmethod
     def of(cls, window: WindowSettings) -> "WindowCalendar | None":
-        """None for a sliding window or a session."""
+        """Returns None for a sliding window or a session."""
         if not (step := window.every or window.tumbling):
             return None
         if isinstance(step, Period) and step.months:
@@ -57,7 +57,7 @@ class WindowCalendar(Struct, frozen=True):
         return self.zone is not None and (self.in_months or HOUR_MS % self.step != 0)
 
     def step_of(self, time_ms: int) -> int:
-        """Moments of one step have the same windows. It is a number of months, a wall time or a moment."""
+        """Returns a moment's step, which decides its windows: a number of months, a wall time or a moment."""
         wall_ms = time_ms
         if self.zone:
             offset = datetime.fromtimestamp(time_ms // 1000, _zone(self.zone)).utcoffset()
@@ -68,7 +68,7 @@ class WindowCalendar(Struct, frozen=True):
         return (wall_ms if self.by_wall_clock else time_ms) - (wall_ms - self.origin_ms) % self.step
 
     def windows(self, time_ms: int) -> tuple[Window, ...]:
-        """The earliest first."""
+        """Returns the windows that hold a moment, the earliest first."""
         return _windows(self, self.step_of(time_ms))
 
 

@@ -26,7 +26,7 @@ Ends = Mapping[str, dict[int, int]]  # by input
 
 LISTED_KEY_BYTES = 20_000  # more than Postgres can index
 REVIEW_SECONDS = 0.5
-AHEAD_MS = 60_000  # an event dated later than this after its commit says nothing of what time it is
+AHEAD_MS = 60_000  # an event dated more than this after its commit does not advance the watermark
 _encode = msgspec.json.encode
 
 
@@ -64,18 +64,18 @@ class Gate:
         return not any(each.in_snapshot or each.behind(ends[each.spec.name]) for each in self._readers)
 
     def catching_up(self) -> Iterator[None]:
-        """Ends once other steps have read all that is in the inputs now."""
+        """Yields until calls of `step` have read all that is in the inputs now."""
         ends = self.ends()
         while not self.has_read(ends):
             yield
 
     def advance_to(self, time_ms: float) -> None:
-        """No event is still to come from before this."""
+        """Advances the watermark. The caller knows that no earlier event is still to come."""
         for partition in self._last_event_at:
             self.watermark.propose(partition, time_ms)
 
     def step(self) -> bool:
-        """True if there was work."""
+        """Returns True if there was work."""
         if any(each.scan() for each in self._readers):
             return True
         if self._unreviewed is None and not any(each.pending for each in self._events):
@@ -106,7 +106,7 @@ class Gate:
             self._unreviewed = self.ends()
 
     def _review_watermark(self) -> bool:
-        """False while a table lacks versions that the events in hand may need."""
+        """Returns False while a table lacks versions that the events in hand may need."""
         if (ends := self._unreviewed) is None:
             return True
         if any(each.behind(ends[each.spec.name]) for each in self._tables if each.spec.role == "versions"):
@@ -174,20 +174,20 @@ class LatenessFilter:
 
     def __init__(self, build: BuildContext, spec: StreamInput, watermark: Watermark) -> None:
         self._spec = spec
-        self._compiled, self._log, self._emitter = build.compiled, build.log, build.emitter
+        self._compiled, self._writer, self._emitter = build.compiled, build.writer, build.emitter
         self._late = build.names.late
         self._counts = build.position.counts
         self._watermark = watermark
         given = build.stream.settings.all_inputs.get(spec.name)  # the file may have other inputs than the build
         self._ignores_changes = given is not None and given.form == "events"
         self._format = FlinkRowFormat(spec)
-        self.staged = StagedTopic(build.log, build.names.staged(spec.name), spec, self._format)
+        self.staged = StagedTopic(build.writer, build.names.staged(spec.name), spec, self._format)
         self._letter_key = b'{"$input":%b,"key":%%b}' % _encode(spec.name)
         takers = {"rows": self._take_row, "table": self._take_upsert, "versions": self._take_version}
         self._take_change: Callable[[InputRecord, Event], int | None] | None = takers.get(spec.role)
 
     def take(self, change: InputRecord) -> int | None:
-        """Returns its time in milliseconds, if that may move the watermark."""
+        """Filters one change. Returns its time in milliseconds, if that may move the watermark."""
         record, event = change.record, change.event
         if event is None:  # it belongs to no row, so no correction could clear a dead letter
             place = f"partition {record.partition}, offset {record.offset}"
@@ -207,7 +207,7 @@ class LatenessFilter:
         except UnreadableRow as why:
             self._counts.unreadable += not was_rejected
             if not self._compiled.drops:
-                self._emitter.reject(letter, f"The stream did not take it: {why}. Correct the row.")
+                self._emitter.reject(letter, f"The stream skipped it: {why}. Correct the row.")
             return None
         if was_rejected:
             self._counts.unreadable -= event.op != "d"
@@ -221,7 +221,7 @@ class LatenessFilter:
         due_ms = windows[0][1] - 1 if windows else time_us // 1000  # such a window is due in its last millisecond
         behind = due_ms < watermark and is_late(due_ms, watermark, self._compiled.hop_ms)
         if behind and is_late(due_ms, watermark - self._compiled.lateness_ms, self._compiled.hop_ms):
-            self._report_late(key, values, time_us, "It is in no result")
+            self._report_late(key, values, time_us, "It was left out of the results")
             return None
         self.staged.event(values, time_us, event.version, windows)
         self._counts.counted += 1
@@ -229,12 +229,12 @@ class LatenessFilter:
         return time_us // 1000
 
     def _skip_change(self, change: InputRecord, event: Event) -> None:
-        """A row that came before, and that the query cannot take back."""
+        """Counts or reports an update or delete of a row that the query cannot retract."""
         if self._ignores_changes or not (event.op == "d" or change.novelty == "changed"):
             self._counts.ignored += event.op != "r"
             return
         what = "was deleted" if event.op == "d" else "has changed in a column that the stream uses"
-        outcome = "The results keep it as it first came, if it was in time."
+        outcome = "The results still count its original values, unless those were late too."
         self._write_late(change.record.key, f"Late: the row {what}. {outcome}")
         self._counts.late += 1
 
@@ -288,7 +288,7 @@ class LatenessFilter:
             raise
 
     def _time(self, values: Values, event: Event) -> int:
-        """In microseconds. The version serves as the commit time, since it never goes back."""
+        """Returns the event time in microseconds. The version serves as the commit time, since it is monotonic."""
         assert self._spec.clock
         if self._spec.clock.kind == "processing":
             return int(max(time.time() * 1000, self._watermark.value) * 1000)
@@ -310,15 +310,15 @@ class LatenessFilter:
     def _write_late(self, key: bytes, reason: str) -> None:
         letter = DeadLetter(self._spec.schema.topic, key[:LISTED_KEY_BYTES].decode(errors="replace"), reason)
         message = Message(self._late, letter.record_key, letter.record_value, {})
-        if not self._compiled.drops and (refusal := self._log.send(message)):
+        if not self._compiled.drops and (refusal := self._writer.send(message)):
             raise TransientError(f"A late event cannot be listed. {refusal}")
 
 
 def trusted_time(position: InputPosition, time_ms: int, commit_ms: int) -> int | None:
-    """What time it is by an event, which is never later than its commit.
+    """Returns the time to which an event may advance the watermark, which is never later than its commit.
 
-    One from the future tells nothing. But a table may have only those, as with local times in a `timestamp`. Once the
-    first of them has come true, their commits tell the time.
+    A future-dated event is ignored. But a table may have only those, as with local times in a `timestamp`. Once the
+    earliest of those times has passed, their commit times are used.
     """
     if time_ms <= commit_ms + AHEAD_MS:
         position.ahead_ms = None

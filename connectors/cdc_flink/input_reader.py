@@ -29,7 +29,7 @@ _OBJECT, _READ = ord("{"), b'"op":"r"'
 
 
 class NeedsRebuild(FatalError):
-    """The build cannot go on without a wrong result."""
+    """The build cannot continue without giving a wrong result."""
 
 
 class InputRecord(msgspec.Struct, gc=False):
@@ -37,8 +37,8 @@ class InputRecord(msgspec.Struct, gc=False):
 
     record: Record
     event: Event | None  # None if the record is not ours
-    novelty: Literal["new", "same", "changed"] = "new"  # of its row, in the columns that an input of events uses
-    earliest_us: int | None = None  # that it may be dated, in an input of versions
+    novelty: Literal["new", "same", "changed"] = "new"  # compared with the key's last row, in the used columns
+    earliest_us: int | None = None  # the earliest time that it may have, in an input of versions
 
 
 class InsertRun(NamedTuple):
@@ -126,7 +126,7 @@ class InputReader:
                 part.close()
 
     def _is_usable(self, record: Record, event: Event) -> bool:
-        """Rows of an older shape are not. The reader sends each of them again when their columns change."""
+        """Rows of an older schema are not usable. The reader sends each of them again when their columns change."""
         if event.version < self.spec.schema.key_since:
             return False
         if event.op == "d" and self.spec.role != "events" and is_former_key(record.key, self.spec.schema):
@@ -152,7 +152,7 @@ class InputReader:
             yield
 
     def _find_snapshot_ends(self) -> Generator[None, None, None]:
-        """After the last row that was read rather than streamed, unless it had come before."""
+        """Finds each partition's offset after the last snapshot row whose key was new."""
         # Where no row can be late, it is enough that no window is final before all that is there has been read.
         ends = self.ends() if self.spec.follows else {}
         if self.spec.role == "events" and self.clock_kind == "column":
@@ -185,12 +185,12 @@ class InsertFastPath:
 
     @classmethod
     def of(cls, spec: StreamInput) -> "InsertFastPath | None":
-        """None unless the rows are staged as they are, with their time as a number."""
+        """Returns None unless the rows are staged as they are, with their time as a number."""
         clock, types = spec.clock, {each.name: plain_type(each.type) for each in spec.schema.columns}
-        adds_more = spec.calendar or spec.ordered or spec.fine or spec.as_text or spec.from_stream
-        if not (spec.role == "events" and spec.exact and clock and clock.kind == "column") or adds_more or clock.sent:
+        adds_more = spec.calendar or spec.shows_order or spec.micro_clock or spec.as_text or spec.from_stream
+        if adds_more or spec.role != "events" or not (spec.keeps_micros and clock and clock.kind == "column"):
             return None
-        return None if None in types.values() else cls(spec, clock.column, clock.delay_ms, types)
+        return None if clock.sent or None in types.values() else cls(spec, clock.column, clock.delay_ms, types)
 
     def __init__(self, spec: StreamInput, column: str, delay_ms: int, types: dict[str, Any]) -> None:
         zoned = spec.schema.type_of(column).kind == "timestamptz"
@@ -202,7 +202,7 @@ class InsertFastPath:
         self._epoch = datetime(1970, 1, 1, tzinfo=UTC if zoned else None)
 
     def take(self, pending: deque[Record], watermark: float, newest_ms: float) -> InsertRun | None:
-        """From the first record's partition, whose newest event was at `newest_ms`."""
+        """Takes a run from the first record's partition, whose newest event was at `newest_ms`."""
         decode, time_of, column = self._decode, self._time_of, self._column
         epoch, delay_ms = self._epoch, self._delay_ms
         partition, schema_id, key_since = pending[0].partition, self._schema.id, self._schema.key_since
@@ -247,7 +247,7 @@ class _KeyHistory(KeyedSpill):
         return InputRecord(record, event, "same" if before == digest else "new" if before is None else "changed")
 
     def _note_version(self, record: Record, event: Event) -> InputRecord:
-        """A delete has only its commit time, and a row may be dated back. Still, the later change must hold."""
+        """A delete has only its commit time, and a row may be backdated. Still, the later change must win."""
         latest_us, time_us = int(text) if (text := self.get(record.key)) else None, event.version
         with suppress(UnreadableRow):
             if event.op != "d":
@@ -268,7 +268,7 @@ def open_event(record: Record) -> Event | None:
 def read_events(
     kafka: Kafka, topic: str, spans: Mapping[int, range]
 ) -> Generator[list[tuple[Record, Event]], None, None]:
-    """In batches, without tombstones and without records that are not ours."""
+    """Yields events in batches, without tombstones and without records that are not ours."""
     with closing(read_spans(kafka, topic, spans)) as batches:
         for records, _ in batches:
             yield [(record, event) for record in records if (event := open_event(record))]

@@ -15,7 +15,7 @@ from cdc_flink.planner import SqlNode
 from cdc_flink.settings import InputSettings, StreamSettings, TimeColumn, milliseconds
 from cdc_flink.sql_tables import MICROS, VERSION, declared_digits, flink_type, literal
 
-UNUSED_TIME = "$commit"  # of a table that has a clock only so as to have versions
+UNUSED_TIME = "$commit"  # the time column of a table that has a clock only to get versions
 RANK_OVER_TIME = re.compile(
     r"\bROW_NUMBER\s*\(\s*\)\s*OVER\s*\([^()']*\bORDER\s+BY\s+(?P<table>\w+\.)?`?(?P<column>\w+)`?"
     r"(?P<direction>\s+(?:ASC|DESC))?(?:\s+NULLS\s+\w+)?(?=\s*\))",
@@ -26,7 +26,7 @@ _ALL_COLUMNS = re.compile(r"(?:\bSELECT|\bDISTINCT|\bALL|[,./])\s*\*|\bNATURAL\b
 # These take the events of one millisecond as they come.
 _ORDERING_NODES = {"deduplicate", "match", "over-aggregate", "temporal-sort", "window-deduplicate"}
 _COMPARES_ROWS = re.compile(r"\b(?:DISTINCT|UNION|EXCEPT|INTERSECT|NATURAL)\b", re.IGNORECASE)
-# Flink refuses these where a row may be taken back, but cannot look for them in a plan with our functions.
+# Flink refuses these where a row may be retracted, but cannot look for them in a plan with our functions.
 _VOLATILE = {"UNIX_TIMESTAMP", "RAND", "RAND_INTEGER", "UUID"}  # besides those that read the clock
 
 
@@ -63,8 +63,8 @@ def bind_input(
         source,
         role="rows" if settings.follows else role,
         calendar=calendar if calendar and (settings.follows or not calendar.is_plain) else None,
-        exact=True,
-        ordered=any(word.lower() in text.lower() for word in (*ORDERING_AGGREGATES, MICROS, VERSION)),
+        keeps_micros=True,
+        shows_order=any(word.lower() in text.lower() for word in (*ORDERING_AGGREGATES, MICROS, VERSION)),
         as_text=tuple(
             each.name
             for each in used
@@ -79,7 +79,7 @@ def input_choices(
 ) -> list[tuple[StreamInput, ...]]:
     """The ways for a query to read its inputs, the best first, by what its `first` plan does with them as events.
 
-    Flink may refuse any but the last, as when a query calls NOW() and so cannot take a row back.
+    Flink may refuse any but the last, as when a query calls NOW() and so cannot retract a row.
     `tables` are the inputs as they would be with `as: table`, by name.
     """
     sql, plan = settings.query, open_plan(first.plan)
@@ -88,11 +88,11 @@ def input_choices(
         _followed(each, tables[each.name], sql) if each.name in settings.to_follow and plan.can_retract(each) else each
         for each in as_events
     )
-    ways = [way for each in (followed, as_events) for way in (_fine(each, sql, plan), _ranked(each, sql), each)]
+    ways = [way for each in (followed, as_events) for way in (_in_micros(each, sql, plan), _ranked(each, sql), each)]
     ways = [way for way in ways if way]
     if any(node.reads_clock or node.calls in _VOLATILE for node in query.walk()):
         # The first plan has shown only the last way to be safe.
-        ways = [way for way in ways if way == as_events or not any(each.sorted or each.role == "rows" for each in way)]
+        ways = [way for way in ways if way == as_events or not any(e.presorted or e.role == "rows" for e in way)]
     return list(dict.fromkeys(ways))
 
 
@@ -107,7 +107,7 @@ def is_built_from(compiled: CompiledStream, settings: StreamSettings) -> bool:
 
 
 def schema_changes(source: StreamInput, other: Schema, exactly: bool) -> list[str]:
-    """What rows of another shape lack of the columns that are used. Unless `exactly`, decimals' digits may differ."""
+    """Lists the used columns that another schema lacks or types otherwise. Unless `exactly`, digits may differ."""
 
     def types(schema: Schema) -> dict[str, str]:
         names = {each.name: f"{each.type.kind == 'json'} {flink_type(each.type)}" for each in schema.columns}
@@ -119,7 +119,7 @@ def schema_changes(source: StreamInput, other: Schema, exactly: bool) -> list[st
 
 
 def _renamed_labels(source: StreamInput, other: Schema) -> list[str]:
-    """Rows from before a label was only added are as good as any."""
+    """Lists the enum labels in the SQL that were renamed. A label that was merely added leaves old rows usable."""
     theirs = {each.name: set(each.labels or ()) for each in other.columns}
     return [
         f"the label '{label}' of {column.name}"
@@ -137,7 +137,7 @@ def require_columns(wanted: Iterable[str], known: list[str], at: KeyPath) -> Non
 
 
 def may_use(text: str, column: str) -> bool:
-    """In doubt it does, which only makes the stream read one column more."""
+    """Whether SQL may use a column. A false positive only makes the stream read one more column."""
     word = re.escape(column.replace("`", "``"))
     return bool(_ALL_COLUMNS.search(text) or re.search(rf"(?<!\w){word}(?!\w)", text, re.IGNORECASE))
 
@@ -167,31 +167,30 @@ def _in_order(source: StreamInput, query: SqlNode, plan: FlinkPlan) -> StreamInp
     if source.role != "events":
         return source
     if not plan.waits_on(source):
-        return replace(source, exact=True)
+        return replace(source, keeps_micros=True)
     aggregates_in_order = any(node.calls.startswith(ORDERING_AGGREGATES) for node in query.walk())
-    return replace(source, sorted=aggregates_in_order or bool(plan.kinds_after(source) & _ORDERING_NODES))
+    return replace(source, presorted=aggregates_in_order or bool(plan.kinds_after(source) & _ORDERING_NODES))
 
 
 def _followed(source: StreamInput, table: StreamInput, sql: str) -> StreamInput:
-    """Only the plainer way lets Flink know the table's key."""
+    """Reads an input as a plain table, whose key Flink knows, unless the query needs a time that is no column."""
     assert source.clock
     derived = source.clock.sent or source.clock.kind != "column"
     if derived and may_use(sql, source.clock.column):
-        return replace(source, role="rows", exact=True, sorted=False)
+        return replace(source, role="rows", keeps_micros=True, presorted=False)
     return table
 
 
-def _fine(inputs: tuple[StreamInput, ...], sql: str, plan: FlinkPlan) -> tuple[StreamInput, ...]:
-    """Empty unless temporal joins are all that go by time. They only compare times, so any unit will do."""
+def _in_micros(inputs: tuple[StreamInput, ...], sql: str, plan: FlinkPlan) -> tuple[StreamInput, ...]:
+    """Gives the inputs microsecond clocks if only temporal joins use time, since those merely compare it."""
     if plan.waiting_kinds != {"temporal-join"} or _COMPARES_ROWS.search(sql):
         return ()
-    return tuple(
-        replace(each, exact=True, fine=True) if each.role in ("events", "versions") else each for each in inputs
-    )
+    timed = ("events", "versions")
+    return tuple(replace(each, keeps_micros=True, micro_clock=True) if each.role in timed else each for each in inputs)
 
 
 def _ranked(inputs: tuple[StreamInput, ...], sql: str) -> tuple[StreamInput, ...]:
-    """With the version as a column, which `SELECT *` passes on. So the query must compare no whole rows."""
+    """Adds the version as a column, to break ties. `SELECT *` passes it on, so no whole rows may be compared."""
     columns = set() if _COMPARES_ROWS.search(sql) else {rank["column"] for rank in RANK_OVER_TIME.finditer(sql)}
     return tuple(_with_version(each) if columns & time_columns(each) else each for each in inputs)
 
@@ -199,8 +198,8 @@ def _ranked(inputs: tuple[StreamInput, ...], sql: str) -> tuple[StreamInput, ...
 def _with_version(source: StreamInput) -> StreamInput:
     if source.role == "table":
         clock = InputClock("commit", UNUSED_TIME, 0)
-        return replace(source, role="rows", exact=True, ordered=True, clock=clock, gate_only=(clock.column,))
-    return replace(source, ordered=source.exact)
+        return replace(source, role="rows", keeps_micros=True, shows_order=True, clock=clock, gate_only=(clock.column,))
+    return replace(source, shows_order=source.keeps_micros)
 
 
 def time_columns(source: StreamInput) -> set[str]:

@@ -33,7 +33,7 @@ _OPTIONS = {
     "execution.target": "remote",
     "execution.checkpointing.mode": "EXACTLY_ONCE",
     "execution.checkpointing.incremental": "true",
-    "execution.checkpointing.timeout": "5 min",  # well before Kafka gives up on its transaction
+    "execution.checkpointing.timeout": "5 min",  # well before Kafka aborts its transaction
     "execution.checkpointing.externalized-checkpoint-retention": "RETAIN_ON_CANCELLATION",
     "execution.checkpointing.unaligned.enabled": "false",  # or one record's results could span two checkpoints
     "pipeline.max-parallelism": "128",
@@ -68,7 +68,7 @@ class FlinkJob:
             self._running.result()
 
     def stop(self, with_savepoint: bool = False) -> None:
-        """Without a savepoint, a cluster's job runs on for whoever comes next."""
+        """Without a savepoint, a remote cluster's job keeps running for the next instance."""
         self._with_savepoint = with_savepoint
         self._stop.set()
         self._thread.shutdown()
@@ -133,7 +133,7 @@ class FlinkJob:
             if self._note_checkpoint():
                 if self._points.has_pause():
                     self.working = False
-                    log.warning("Flink paused for so long that Kafka may have dropped results", action="going back")
+                    log.warning("Flink paused for so long that Kafka may have dropped results", action="rewinding")
                     cluster.cancel(job)
                     return
                 self.working, checkpoints = True, checkpoints + 1
@@ -149,7 +149,7 @@ class FlinkJob:
         log.warning("Flink's job ended", why=kind, remedy=remedy, action="resuming from its checkpoint")
 
     def _note_checkpoint(self) -> bool:
-        """Whether there is a new one."""
+        """Records the newest checkpoint. Returns True if it is new."""
         if not (points := self._points.all()) or points[-1] == self.newest:
             return False
         self.newest, self._checkpoint_ms = points[-1], points[-1].written_ms
@@ -181,7 +181,7 @@ class RestorePoints:
         self._folder = folder
 
     def all(self) -> list[RestorePoint]:
-        """Oldest first."""
+        """Lists the restore points, oldest first."""
         found = []
         for run, folder in self._runs().items():
             with suppress(FileNotFoundError):  # Flink removes old ones as we look
@@ -193,10 +193,10 @@ class RestorePoints:
         return sorted(found)
 
     def choose(self, known_ms: int | None) -> RestorePoint | None:
-        """Where to resume. `known_ms` is when we last saw a checkpoint, in case the files have been copied since.
+        """Chooses where to resume. `known_ms` is when we last saw a checkpoint, in case the files were copied since.
 
-        A checkpoint's results are committed just after it is written, or else on resuming from it. If Kafka has given
-        up on them by then, Flink goes on without. So we resume from before any long pause, be it a freeze or an outage.
+        A checkpoint's results are committed just after it is written, or else on resuming from it. If Kafka has
+        aborted their transaction by then, Flink loses them. So we resume from before any long freeze or outage.
         """
         points = self.all()
         run = _last_run_of(points)
@@ -220,7 +220,7 @@ class RestorePoints:
         return self._folder / str(max(self._runs(), default=0) + 1)
 
     def prune(self) -> None:
-        """Of the runs that are over, keeps those that the next start may need."""
+        """Deletes the finished runs that the next start cannot need."""
         points, runs = self.all(), self._runs()
         needed = {max(runs, default=0), *(each.rank[0] for each in [*self._usable()[-2:], *points[-1:]])}
         for run in runs.keys() - needed:

@@ -151,7 +151,7 @@ def java_errors() -> Iterator[None]:
 
 
 def _message(exception: Any) -> str:
-    """That of the innermost cause, unless an outer one says where in the SQL. Outer ones may list a table's options."""
+    """Returns the innermost message, unless an outer one points into the SQL. Others may list a table's options."""
     messages: list[str] = []
     while exception is not None:
         messages.append(exception.getMessage() or exception.toString())
@@ -160,7 +160,7 @@ def _message(exception: Any) -> str:
 
 
 def _log_output(output: IO[str]) -> None:
-    """Of an error only the class that logged it, since its text may quote a row."""
+    """Logs only which class reported each error, since the text may quote a row."""
     with output:
         for line in output:
             if line.startswith("Terminating due to java.lang.OutOfMemoryError"):

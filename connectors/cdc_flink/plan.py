@@ -21,7 +21,7 @@ _NESTED = ("ARRAY", "MAP", "MULTISET", "ROW", "RAW", "STRUCTURED")
 _TOKEN = re.compile(r"`(?:[^`]|``)*`|'(?:[^']|'')*'|.", re.DOTALL)
 
 _PASSING = {"calc", "drop-update-before", "exchange", "watermark-assigner"}
-# These never look at the watermark. Any other is taken to, which at worst calls an event late that need not be.
+# These never look at the watermark. Any other is assumed to, which at worst marks an event as late needlessly.
 _TIMELESS = _PASSING | {
     "changelog-normalize",
     "correlate",
@@ -60,9 +60,9 @@ class _PlanNode(Struct, rename="camel"):
 
     @property
     def waits(self) -> bool:
-        """For the watermark."""
+        """Whether this operator waits for the watermark."""
         if self.kind == "deduplicate":
-            return self.output_insert_only  # one that may take a row back has no need to
+            return self.output_insert_only  # one that may retract rows need not wait
         return self.kind not in _TIMELESS and "invocation=[current_rows(" not in self.description
 
 
@@ -99,7 +99,7 @@ class FlinkPlan(Struct):
         return any(node.waits for node in self._downstream(source))
 
     def can_retract(self, source: StreamInput) -> bool:
-        """Whether all that is done with its rows has a form that takes a row back."""
+        """Whether every operator that reads this input's rows supports retractions."""
         return not any(node.waits and node.kind != "deduplicate" for node in self._downstream(source))
 
     def _scans(self, source: StreamInput) -> list[_PlanNode]:
@@ -161,7 +161,7 @@ def _replace_top_n(plan: _Json) -> None:
 
 
 def _keeps_every_row(node: _Json) -> bool:
-    """For good, that is. A row that expired from the middle of a heap would take those below it along."""
+    """Whether a node is a top-N whose state never expires. A row that expired from a heap would lose its subtree."""
     return (
         node["type"] in _RANKS
         and node["rankStrategy"]["type"] == "Retract"

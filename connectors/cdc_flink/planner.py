@@ -42,7 +42,7 @@ class SqlNode(Struct, frozen=True):
 
     @property
     def shown(self) -> str:
-        """As a user would write it, for a message."""
+        """The SQL as a user would write it, for a message."""
         if self.kind == "IDENTIFIER":
             return self.name if re.fullmatch(r"[\w.]+", self.name) else self.sql
         return self.with_operands(*(each.shown for each in self.operands))
@@ -59,7 +59,7 @@ class SqlNode(Struct, frozen=True):
         return self.calls in _CLOCK_WORDS or (self.calls in _CLOCK_CALLS and not self.operands)
 
     def with_operands(self, *operands: str) -> str:
-        """As SQL that can itself be any operand."""
+        """Returns its SQL with these operands, bracketed so that it can itself be an operand."""
         if self.kind == "STRING":
             return literal(self.name)
         template = _QUOTED_FUNCTION.sub(r"\1(", self.template)
@@ -110,7 +110,7 @@ class FlinkPlanner:
             return str(self._environment.compilePlanSql(insert).asJsonString())
 
     def generate_code(self, plan: str) -> None:
-        """Some mistakes show only then."""
+        """Generates a plan's code, since some mistakes show only then."""
         with java_errors():
             self._load(plan).explain(self._api.ExplainFormat.TEXT, self._jvm.array(self._api.ExplainDetail, 0))
 
@@ -124,7 +124,7 @@ class FlinkPlanner:
 
 
 def plain_planner(jvm: Jvm, inputs: Sequence[StreamInput]) -> FlinkPlanner:
-    """Has the inputs as a query sees them, with none of what feeds them. It serves to ask Flink about the query."""
+    """Makes a planner for questions about a query. It has the inputs as plain tables, with no Kafka behind them."""
     planner = FlinkPlanner(jvm, {})
     planner.declare([*ALL_FUNCTIONS, *map(_plain_table, inputs)])
     return planner
@@ -132,7 +132,7 @@ def plain_planner(jvm: Jvm, inputs: Sequence[StreamInput]) -> FlinkPlanner:
 
 def _plain_table(source: StreamInput) -> str:
     lines = [f"{quoted(name)} {kind}" for name, kind in input_columns(source).items()]
-    if source.clock and not source.exact:
+    if source.clock and not source.keeps_micros:
         lines.append(f"WATERMARK FOR {quoted(source.clock.column)} AS {quoted(source.clock.column)}")
     return f"CREATE TEMPORARY TABLE {quoted(source.name)} ({', '.join(lines)}) WITH ('connector' = 'datagen')"
 
@@ -143,6 +143,6 @@ def parse_expression(jvm: Jvm, text: str) -> SqlNode:
 
 
 def parse_query(jvm: Jvm, text: str) -> SqlNode:
-    """Without types."""
+    """Parses a query without working out its types."""
     with java_errors():
         return msgspec.json.decode(jvm.own.Syntax.untypedQuery(text), type=SqlNode)

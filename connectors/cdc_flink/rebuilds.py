@@ -61,7 +61,7 @@ class AutomaticRebuild:
                 self._requests.post(StreamRequest(token_hex(12), rebuild=outcome))
 
     def _current_schemas(self) -> dict[str, Schema] | None:
-        """Of the inputs, once this definition is the current one and their readers have carried it out."""
+        """Returns the inputs' schemas, once this definition is the current one and their readers have applied it."""
         context = self._context
         if self._definitions.read().age_of(context.names.stream, self._digest) != "current":
             return None
@@ -73,7 +73,7 @@ class AutomaticRebuild:
         return context.ready_schemas()
 
     def _compile(self, schemas: Mapping[str, Schema]) -> CompiledStream | str:
-        """Returns the reason instead, if the stream should not be rebuilt."""
+        """Compiles the stream, or returns why it should not be rebuilt."""
         try:
             compiled = compile_stream(self._context, schemas)
         except SettingError as error:
@@ -113,7 +113,7 @@ class RequestedRebuild:
 
 
 def is_outdated(context: StreamContext, build: StreamBuild, position: StreamPosition) -> bool:
-    """Its settings have changed, or a stream that it reads was rebuilt."""
+    """Whether a build's settings have changed, or a stream that it reads was rebuilt."""
     if not is_built_from(build.compiled, context.settings):
         return True
     read = [position.inputs[each.name].topic for each in build.compiled.inputs if each.from_stream]
@@ -135,7 +135,7 @@ def lost_history(context: StreamContext, compiled: CompiledStream) -> list[str]:
         ours, kafka = each.schema, context.kafka
         if (topic := topics.find(kafka, ours.topic)) and has_lost_records(kafka, topic):
             found.append(
-                f"compaction has thinned the history in {ours.topic}. Beyond kafka.history it has only each row's last "
+                f"compaction has removed history from {ours.topic}. Beyond kafka.history it has only each row's last "
                 "state, and no deleted row, so results for that time may differ from those of the first run."
             )
         with SchemaTopic(kafka, InternalTopics(context.names.pipeline, each.connector)) as schemas:
@@ -151,7 +151,7 @@ def lost_history(context: StreamContext, compiled: CompiledStream) -> list[str]:
 
 
 def has_lost_records(kafka: Kafka, topic: topics.Topic) -> bool:
-    """Whether compaction has removed any. Age alone proves nothing: a table that is only added to loses none.
+    """Whether compaction has removed any record. Age alone proves nothing: an append-only table loses none.
 
     A transaction marker leaves a gap of one offset. So does a removed insert, but then its row first appears as an
     update. A partition that was quiet has further markers, which closed its segments.

@@ -43,7 +43,7 @@ _PUT = """
     INSERT INTO results VALUES (?1, ?2, ?3, ?4)
     ON CONFLICT (key) DO UPDATE SET row = ?2, end_ms = ?3, by_this_run = ?4 WHERE ?4 >= by_this_run
 """
-_AMBIGUOUS = 'Its key has the text "null", which a view could not tell from NULL. Let the query give it another.'
+_AMBIGUOUS = 'Its key has the text "null", which a view could not tell from NULL. Let the query use other text.'
 
 
 class Relay:
@@ -51,7 +51,7 @@ class Relay:
 
     def __init__(self, build: BuildContext) -> None:
         self._kafka = kafka = build.stream.kafka
-        self._log, self._emitter = build.log, build.emitter
+        self._writer, self._emitter = build.writer, build.emitter
         self._compiled = compiled = build.compiled
         [self._topic] = (each for each in build.position.own_topics if each.name == build.names.output)
         self._range, self._finality = build.position.relayed, build.position.finality
@@ -66,14 +66,14 @@ class Relay:
         self._work = self._relay_range([], self._range.start) if self._range.start < self._range.end else None
 
     def end(self) -> int:
-        """Past all that Flink has written, committed or not."""
+        """Returns the offset after all that Flink has written, committed or not."""
         return topics.end_offsets(self._kafka, self._topic)[0]
 
     def has_passed(self, offset: int) -> bool:
         return self._range.start >= offset and not (self._open and self._open.are_due)
 
     def step(self) -> bool:
-        """True if there was work."""
+        """Returns True if there was work."""
         if self._work is None:
             finalized = self._finalize()  # between ranges, or a row would be final without what its range adds
             records, reached = poll_records(self._consumer, 0)
@@ -121,7 +121,7 @@ class Relay:
             elif key != self._watermark_key:
                 self._pass_on(key, self._open.note(key, row), offset)
             offsets.done = offset + 1
-            if not self._log.room:
+            if not self._writer.room:
                 yield
         self._spill.clear()
         offsets.start = offsets.done = offsets.end
@@ -182,7 +182,7 @@ class OpenWindows:
         return row
 
     def take_due(self) -> Iterator[tuple[bytes, bytes]]:
-        """Some keys with their final rows. Call it for as long as any `are_due`."""
+        """Yields some keys with their final rows. Call it for as long as any `are_due`."""
         if not next(self._earlier, True):
             return
         due = "SELECT key, row FROM results WHERE end_ms <= ? LIMIT ?"
@@ -234,7 +234,7 @@ class ResultTable:
         self._at = ends
 
     def known(self, keys: Sequence[bytes] | None = None) -> Iterator[tuple[bytes, bytes | None]]:
-        """All the rows, or these keys with or without theirs."""
+        """Yields every key with its row, or only these keys, with None for one that has no row."""
         if keys is None:
             return ((key, row) for key, row, _ in self._spill.entries() if row is not None)
         return ((key, self._spill.get(key)) for key in keys)

@@ -20,7 +20,7 @@ class StreamRequest(Struct, frozen=True):
 
     token: str
     resend: bool = False
-    keys: list[bytes] | None = None  # of the results to resend, if not all
+    keys: list[bytes] | None = None  # the keys of the results to resend, or None for all
     rebuild: CompiledStream | None = None
     format: int = 1
 
@@ -39,13 +39,13 @@ class RequestTopic(CompactedTopic):
         self.send({request.record_key: msgspec.json.encode(request)})
 
     def pending(self) -> list[StreamRequest]:
-        """Oldest first."""
+        """Lists the requests, oldest first."""
         return [self.decode(data, StreamRequest) for data in self.latest.values()]
 
-    def remove(self, request: StreamRequest, log: Log) -> None:
-        """Takes effect with the batch."""
+    def remove(self, request: StreamRequest, writer: Log) -> None:
+        """Writes the request's tombstone in the batch's transaction."""
         self.latest.pop(request.record_key, None)
-        log.send(Message(self.name, request.record_key, None, {}))
+        writer.send(Message(self.name, request.record_key, None, {}))
 
 
 class StreamLock:

@@ -34,16 +34,16 @@ OFFSETS_SECONDS = 0.2
 BARRIER_PAUSE_SECONDS = 5
 BARRIER_TIMEOUT_SECONDS = 30
 LONGEST_IDLE_SECONDS = 30  # a barrier waits out an `idle` of up to this
-SKEW_MS = 5000  # by which the source's clock may be behind ours
+SKEW_MS = 5000  # the most by which the source's clock may be behind ours
 TOPIC_CHECK_SECONDS = 2
 UNREAD_CHECK_SECONDS = 120
 QUIET_TIME_STEP_SECONDS = 0.2
 FAILURES_IN_A_ROW = 3
-SHORTEST_ABSENCE = timedelta(minutes=10)  # or with a very short history, no restart would be quick enough
+SHORTEST_DOWNTIME = timedelta(minutes=10)  # or with a very short history, no restart would be quick enough
 
 
 class RunningBuild:
-    """Steps a build's gate and relay, and watches its job. Making one, or any step, may raise `NeedsRebuild`."""
+    """Steps a build's gate and relay, and watches its job. The constructor and each step may raise `NeedsRebuild`."""
 
     def __init__(self, build: BuildContext) -> None:
         self._build = build
@@ -76,7 +76,7 @@ class RunningBuild:
         )
 
     def step(self) -> bool:
-        """True if there was work."""
+        """Returns True if there was work."""
         self._job.require_alive()
         if point := self._job.newest:
             self._position.restore_point, self._position.checkpoint_ms = point.rank, point.written_ms
@@ -89,7 +89,7 @@ class RunningBuild:
         return self._relay.step() or self._gate.step()
 
     def track_barrier(self) -> Iterator[None]:
-        """Ends once the results of all that is in the inputs now have been relayed. Commit at each step."""
+        """Yields until the results of all that is in the inputs now have been relayed. Commit at each step."""
         gate = self._gate
         yield from gate.catching_up()
         goal, all_idle_at = gate.watermark.highest, time.monotonic() + gate.idle_seconds
@@ -98,25 +98,25 @@ class RunningBuild:
                 yield
         yield  # so that what the gate wrote is committed, and counts in the ends below
         written = {topic: topics.end_offsets(self._kafka, topic)[0] for topic in self._staged}
-        yield  # the gate has written on meanwhile, and a read up to those ends would wait for our own open transaction
+        yield  # the gate has written more since, and a read up to those ends would wait for our own open transaction
         yield from self._await_flink({topic: self._end_of_rows(topic, end) for topic, end in written.items()})
         end = self._relay.end()
         while not self._relay.has_passed(end):
             yield
 
     def resend(self, keys: list[bytes] | None) -> Iterator[None]:
-        """Commit at each step, and take no other meanwhile: the topic must not move on."""
+        """Emits results again. Commit at each yield, and do not call `step` meanwhile: the topic must not change."""
         yield
         with closing(ResultTable(self._kafka, self._context.names.topic)) as results:
             yield from results.catching_up()
             for key, row in results.known(keys):
                 if not self._build.emitter.is_rejected(key):  # the topic has only an older row of that
                     emit(self._build.emitter, b"r", key, row)
-                if not self._build.log.room:
+                if not self._build.writer.room:
                     yield
 
     def progress(self) -> Progress:
-        """In the inputs' offsets."""
+        """Measures the progress in the inputs' offsets."""
         done = sum(sum(each.offsets.values()) for each in self._position.inputs.values())
         return Progress(done, sum(sum(each.values()) for each in self._gate.ends().values()))
 
@@ -133,7 +133,7 @@ class RunningBuild:
         waiting = [topic for topic, end in ends.items() if end]
         with closing(GroupOffsets(self._kafka)) as offsets:
             while True:
-                # The offsets of a former job say nothing: this one may have gone back to before them.
+                # The offsets of a former job say nothing: this one may have resumed from before them.
                 if job.working and poll.due():
                     waiting = [topic for topic in waiting if offsets.committed(job.name, topic)[0] < ends[topic]]
                 if not waiting:
@@ -141,7 +141,7 @@ class RunningBuild:
                 if checkpoint != job.newest:
                     checkpoint = job.newest
                     for topic in waiting:
-                        self._build.log.send(Message(topic.name, None, None, {}))
+                        self._build.writer.send(Message(topic.name, None, None, {}))
                 yield
 
     def _staged_rows(self, topic: Topic, offsets: range) -> Generator[Record, None, None]:
@@ -149,7 +149,7 @@ class RunningBuild:
             yield from (each for records, _ in batches for each in records if each.key or each.value)
 
     def _end_of_rows(self, topic: Topic, end: int) -> int:
-        """Flink's offset stops there, before any transaction markers and aborted records."""
+        """Finds where Flink's offset will stop: after the last row, before transaction markers and aborted records."""
         span, found = 16, 0
         while end and not found:
             start = max(0, end - span)
@@ -162,10 +162,10 @@ class RunningBuild:
         found = topics.describe(self._kafka, {each.name for each in known})
         for each in known:
             if found.get(each.name) != each:
-                raise NeedsRebuild(f"The topic {each.name} was deleted, made anew or given more partitions.")
+                raise NeedsRebuild(f"The topic {each.name} was deleted, recreated or given more partitions.")
 
     def _require_flink_keeps_up(self) -> None:
-        """Before staged records expire, since Flink would go on without them."""
+        """Stops the build before unread staged records expire, since Flink would continue without them."""
         longest = max(self._kafka.settings.history, SHORTEST_EXPIRY).total_seconds() - 2 * UNREAD_CHECK_SECONDS
         for topic in self._staged:
             with closing(GroupOffsets(self._kafka)) as offsets:
@@ -181,10 +181,10 @@ class RunningBuild:
         if position.restore_point > max((each.rank for each in RestorePoints(folder).all()), default=(0, 0)):
             remedy = "If it is only mounted elsewhere, set flink.state and start again."
             raise NeedsRebuild(f"Flink's last checkpoint is not in {folder}. {remedy}")
-        away = timedelta(seconds=time.time() - position.checkpoint_ms / 1000 if position.checkpoint_ms else 0)
-        history = max(self._kafka.settings.history, SHORTEST_ABSENCE)
-        if away > history and (away > SHORTEST_EXPIRY or not self._gate.has_read(self._gate.ends())):
-            raise NeedsRebuild("It stood still for longer than kafka.history, so changes may have expired unread.")
+        downtime = timedelta(seconds=time.time() - position.checkpoint_ms / 1000 if position.checkpoint_ms else 0)
+        history = max(self._kafka.settings.history, SHORTEST_DOWNTIME)
+        if downtime > history and (downtime > SHORTEST_EXPIRY or not self._gate.has_read(self._gate.ends())):
+            raise NeedsRebuild("It was not running for longer than kafka.history, so changes may have expired unread.")
 
 
 def _advance_quiet_time(build: BuildContext, gate: Gate) -> Generator[None, None, None]:
@@ -199,7 +199,7 @@ def _advance_quiet_time(build: BuildContext, gate: Gate) -> Generator[None, None
     connectors = [context.connectors[name] for name in sources]
     due_at = partial(quiet_watermark, compiled, build.position, context.settings)
     with ExitStack() as stack:
-        thread = stack.enter_context(ThreadPoolExecutor(1))  # a source that is away must not hold the stream up
+        thread = stack.enter_context(ThreadPoolExecutor(1))  # an unreachable source must not block the stream
         checkpoints = [stack.enter_context(context.checkpoint(name)) for name in sources]
         while True:
             while not is_worth_a_barrier(compiled, gate.watermark.value, due_at(time.time() * 1000 - SKEW_MS)):
@@ -224,7 +224,7 @@ def quiet_watermark(
 ) -> float:
     """Where the watermark may go, if all that was committed before now has passed the gate.
 
-    A column's time is taken to go on at the clock's pace from its newest event, which may be long past.
+    Event time is assumed to advance with the wall clock from the newest event, which may be long past.
     """
     inputs = [(each, each.clock, position.inputs[each.name]) for each in compiled.timed_inputs if each.clock]
     by_clock, last_commit_ms = int(now_ms) - max(clock.delay_ms for _, clock, _ in inputs), position.last_commit_ms
@@ -244,7 +244,7 @@ def quiet_watermark(
 
 
 def is_worth_a_barrier(compiled: CompiledStream, watermark: float, wanted: float) -> bool:
-    """Each is a write to the source, and regular windows care only for their bounds."""
+    """Whether advancing could close a window. Each barrier is a write to the source, so none is sent in vain."""
     calendar = compiled.inputs[0].calendar or (WindowCalendar(compiled.hop_ms) if compiled.hop_ms else None)
     if calendar is None or not NEVER < watermark < wanted:
         return watermark < wanted

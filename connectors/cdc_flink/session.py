@@ -45,16 +45,16 @@ class StreamSession(Session):
         self._input_check, self._progress = Interval(INPUT_CHECK_SECONDS), Interval(PROGRESS_SECONDS)
         self._saved: object = None
 
-    def start(self, log: Log, position: bytes | None, accept_new_source: bool) -> None:
-        self._log, self._position = log, open_position(position) if position else StreamPosition()
+    def start(self, writer: Log, position: bytes | None, accept_new_source: bool) -> None:
+        self._writer, self._position = writer, open_position(position) if position else StreamPosition()
         if rebuilds := [each for each in self._requests.catch_up().pending() if each.rebuild]:
             for request in rebuilds:
-                self._requests.remove(request, log)
+                self._requests.remove(request, writer)
             assert rebuilds[-1].rebuild
             self._begin(rebuilds[-1].rebuild, rebuilds[-1].token)
-        elif state := log.saved().get(self._topic):
+        elif state := writer.saved().get(self._topic):
             self._build = open_build(state)
-            if log.open_topics({self._topic: self._name}) or self._position.results_lost:
+            if writer.open_topics({self._topic: self._name}) or self._position.results_lost:
                 self._position.results_lost = True
                 self._stop(NeedsRebuild(f"The topic {self._topic} was lost."))
         else:
@@ -97,7 +97,7 @@ class StreamSession(Session):
         return self._stopped_by or (self._run.problem if self._run else None)
 
     def _require_no_results(self) -> None:
-        """A new build would replace them with what is left of their history."""
+        """Refuses to start over existing results, which a new build would replace from what history is left."""
         kafka, name = self._context.kafka, self._name
         if (topic := topics.find(kafka, self._topic)) and any(topics.end_offsets(kafka, topic).values()):
             problem = f"The stream {name} has results, but its checkpoint was lost."
@@ -115,12 +115,12 @@ class StreamSession(Session):
         kafka, names = self._context.kafka, self._context.names.of_build(secrets.token_hex(4))
         wanted = {each.schema.topic for each in compiled.inputs}
         if missing := wanted - (found := topics.describe(kafka, wanted)).keys():
-            raise TransientError(f"The topic {min(missing)} is gone.", "Its reader makes it anew.")
+            raise TransientError(f"The topic {min(missing)} is gone.", "Its reader recreates it.")
         inputs = {
             each.name: InputPosition(topic := found[each.schema.topic], dict.fromkeys(range(topic.partitions), 0))
             for each in compiled.inputs
         }
-        self._log.replace_topic(compiled.schema(self._topic), self._name)
+        self._writer.replace_topic(compiled.schema(self._topic), self._name)
         own = topics.ensure(kafka, [names.output, names.late, *map(names.staged, inputs)], TopicKind.EXPIRING)
         self._build, self._position = StreamBuild(names.id, compiled, request), StreamPosition([*own.values()], inputs)
         self._save()
@@ -128,14 +128,15 @@ class StreamSession(Session):
 
     def _work(self, build: StreamBuild) -> None:
         if self._run is None and not self._stopped_by:
-            context, emitter = self._context, self._log.emitter(self._topic, {"table": self._name})
+            context, writer = self._context, self._writer
+            emitter = writer.emitter(self._topic, {"table": self._name})
             context.remove_builds(but=build.id)  # only now that this one is committed
             names = context.names.of_build(build.id)
-            self._run = RunningBuild(BuildContext(context, names, build.compiled, self._log, emitter, self._position))
+            self._run = RunningBuild(BuildContext(context, names, build.compiled, writer, emitter, self._position))
         self._busy = self._resending
-        while self._run and not self._resending and self._log.room and self._run.step():
+        while self._run and not self._resending and self._writer.room and self._run.step():
             self._busy = True
-            if not self._log.has_news:
+            if not self._writer.has_news:
                 break  # a scan, which may be long
         # Until it has caught up, a new build follows a barrier of its own.
         if not self._serving and (self._requests.latest or not (self._position.caught_up or self._problem)):
@@ -155,8 +156,8 @@ class StreamSession(Session):
             yield
         self._position.caught_up |= not self._problem
         for request in requests:
-            self._requests.remove(request, self._log)
-            self._log.pass_barrier(request.token)
+            self._requests.remove(request, self._writer)
+            self._writer.pass_barrier(request.token)
 
     def _stop(self, error: NeedsRebuild) -> None:
         remedy = f"Run `cdc rebuild {self._name}`."
@@ -171,4 +172,4 @@ class StreamSession(Session):
         if self._saved != (caught_up, self._problem) or (not caught_up and self._progress.due()):
             self._saved = caught_up, self._problem
             refresh = None if caught_up else self._run.progress() if self._run else Progress(0, 0)
-            self._log.save(self._topic, msgspec.json.encode(self._build), refresh, self._problem)
+            self._writer.save(self._topic, msgspec.json.encode(self._build), refresh, self._problem)

@@ -97,7 +97,7 @@ class InputSettings(Settings):
 
     source: Table = Field(alias="from", description="A table, a document or an earlier stream.")
     form: Form | None = Field(
-        None, alias="as", description="`events` ignores a row's changes. `table` where the query allows, if left out."
+        None, alias="as", description="`events` ignores a row's changes. The default is `table`, if the query allows."
     )
     time: Time = Field("commit", description="A column, `commit` or `processing`.")
     watermark: Delay = Field(timedelta(0), description="How far out of order events may come.")
@@ -132,12 +132,12 @@ def _longest(span: timedelta | Period) -> timedelta:
 
 @cache
 def _known_zones() -> dict[str, str]:
-    """By their names in lower case. Finding them opens every file of the system's database."""
+    """Maps lower-case names to zones. Finding them opens every file of the system's database."""
     return {each.lower(): each for each in sorted(available_timezones()) if "/" in each or each == "UTC"}
 
 
 def suggest_zone(name: str) -> str:
-    """For a misspelt zone, or a city. Empty if none is close."""
+    """Suggests a zone for a misspelt name or a city. Returns an empty string if none is close."""
     cities = {key.rpartition("/")[2]: zone for key, zone in _known_zones().items()}
     advice = did_you_mean(cities.get(name.strip().lower().replace(" ", "_"), name), _known_zones().values())
     return advice if advice.startswith("Did") else ""
@@ -169,7 +169,7 @@ class WindowSettings(Settings):
     sliding: Duration | None = Field(None, description="A window of this length that ends at each event.")
     session: Duration | None = Field(None, description="Windows that end at a pause longer than this.")
     timezone: Annotated[str, AfterValidator(_zone)] | None = Field(
-        None, description="Whose days, weeks and months they are, such as Europe/Berlin. UTC, if left out."
+        None, description="The time zone of days, weeks and months, such as Europe/Berlin. UTC, if left out."
     )
 
     @property
@@ -178,7 +178,7 @@ class WindowSettings(Settings):
 
     @property
     def length(self) -> timedelta:
-        """With months at their longest."""
+        """The window's length, counting each month as 31 days."""
         return _longest(self.tumbling or self.hopping or self.sliding or self.session or timedelta(0))
 
     @property
@@ -238,11 +238,12 @@ class StreamSettings(Settings):
 
     late: Annotated[Literal["dead_letter", "drop"] | Correction, BeforeValidator(_late)] = Field(
         "dead_letter",
-        description="What becomes of a late event: `dead_letter`, `drop` or `{correct: 1h}`. It closes windows.",
+        description="What becomes of a late event: `dead_letter`, `drop` or `{correct: 1h}`. Setting this key "
+        "makes windows close, instead of following every change of their table.",
     )
     idle: Duration = Field(timedelta(seconds=5), description="When a quiet partition stops holding the watermark.")
     when_quiet: Annotated[Literal["advance", "hold"], AnyCase] = Field(
-        "advance", description="Whether a column's time goes on with the clock while no event comes."
+        "advance", description="Whether event time advances with the wall clock while no event arrives."
     )
     parallelism: int = Field(1, ge=1, le=128, description="How many of Flink's slots it uses.")
 
@@ -275,7 +276,7 @@ class StreamSettings(Settings):
 
     @property
     def logic(self) -> str:
-        """The definition, but for which inputs are to be followed."""
+        """The definition without `to_follow`."""
         inputs = {name: {"form"} for name, each in self.inputs.items() if each.form != "table"}
         apart: dict[str, Any] = {"idle": True, "when_quiet": True, "parallelism": True, "form": True, "inputs": inputs}
         return self.model_dump_json(by_alias=True, exclude_defaults=True, exclude=apart)
@@ -301,7 +302,7 @@ class StreamSettings(Settings):
         else:
             self._require(("source", "window", "compute"), without=_SQL_KEYS, why="goes only with `sql`.")
         if self.form == "table" and not self.follows:
-            problem = "only a tumbling or hopping window with no `late` can follow its table. Remove `late`, or this."
+            problem = "`as: table` needs a tumbling or hopping window with no `late`. Remove `late` or `as`."
             raise invalid(problem, "as")
         if self.provisional and (self.window is None or self.window.sliding):
             raise invalid(
@@ -339,16 +340,16 @@ class FlinkSettings(Settings):
         None, description="A JobManager's REST address. An embedded Flink, if left out."
     )
     state: Annotated[str, AfterValidator(_folder)] = Field(
-        ".cdc/streams", min_length=1, description="The folder for checkpoints, from the pipeline file's own."
+        ".cdc/streams", min_length=1, description="The folder for checkpoints, relative to the pipeline file."
     )
-    checkpoint: Duration = Field(timedelta(seconds=1), description="How often results are committed.")
+    checkpoint: Duration = Field(timedelta(seconds=1), description="How often results are committed. At most `2m`.")
 
     @model_validator(mode="after")
     def _require_shared_state(self) -> Self:
         if self.cluster and "state" not in self.model_fields_set:
             raise invalid("a cluster needs `state`: a folder at the same path here and on its machines.", "cluster")
         if self.checkpoint > timedelta(minutes=2):
-            raise invalid("at most 2m, or Kafka would give up on a checkpoint's transaction.", "checkpoint")
+            raise invalid("at most 2m, or Kafka would abort a checkpoint's transaction.", "checkpoint")
         return self
 
 

@@ -87,7 +87,7 @@ class Term:
         return f"exact_sort_key({self.sql if self.is_text else f'CAST({self.sql} AS STRING)'})"
 
     def map(self, change: Callable[[str], str]) -> "Term":
-        """For a change that keeps the type."""
+        """Applies a change to the SQL that keeps its type."""
         return replace(self, sql=change(self.sql), shown=self.shown and change(self.shown))
 
 
@@ -96,14 +96,14 @@ NULL = Term("NULL", "null", Digits(0))
 
 @dataclass(frozen=True)
 class _AggregateCall:
-    """Writes one call of an aggregate. Each can take a row back and merge, so it suits every window."""
+    """Writes one call of an aggregate. Each supports retraction and merging, so it suits every window."""
 
     distinct: bool
     condition: str  # of its FILTER
     over: str  # the OVER clause of a sliding window
 
     def call(self, function: str, first: str, *rest: str) -> str:
-        """Of a function that skips the rows where its first argument is NULL."""
+        """Writes a call of a function that skips the rows where its first argument is NULL."""
         tail = f" FILTER (WHERE {self.condition})" if self.condition else ""
         if self.condition and self.over:  # Flink does not take both
             first, tail = f"CASE WHEN {self.condition} THEN {'1' if first == '*' else first} END", ""
@@ -153,7 +153,7 @@ class _AggregateCall:
         return replace(value, sql=f"CAST({text} AS {flink_type})", shown=value.shown and text)
 
     def array(self, value: Term, with_nulls: bool) -> str:
-        """In the order of the events. Distinct values are in their own order, as in Postgres."""
+        """Writes an array in event order. Distinct values are in their own order, as in Postgres."""
         key = _EVENT_KEY if with_nulls else f"CASE WHEN {value.sql} IS NOT NULL THEN {_EVENT_KEY} END"
         element = f"CAST({value.sql} AS {NUMERIC_TEXT})" if value.is_text else value.sql
         if self.distinct and value.is_text:
@@ -262,7 +262,7 @@ class ComputeRewriter:
         return typed_term(sql, found) if found else Term(sql)
 
     def _type_of(self, sql: str) -> Type | None:
-        """As Flink has it. None if it refuses the SQL."""
+        """Asks Flink for an expression's type. Returns None if it refuses the SQL."""
         source, bounds = self._source, (f"CAST(NULL AS TIMESTAMP(3)) AS {name}" for name in BOUNDS)
         rows = f"(SELECT *, {', '.join(bounds)} FROM {quoted(source.name)}) AS {quoted(source.name)}"
         every_column = ", ".join(map(quoted, [*input_columns(source), *BOUNDS]))
@@ -277,7 +277,7 @@ class ComputeRewriter:
 
 
 def _arithmetic_term(node: SqlNode, operands: Sequence[Term]) -> Term | None:
-    """None unless it is an operator, a cast or a rounding that Flink would do otherwise than Postgres."""
+    """Rewrites an operator, cast or rounding in which Flink differs from Postgres. Otherwise returns None."""
     if node.name in ("CAST", "TRY_CAST"):
         return _cast(operands[0], node.template.partition(" AS ")[2].removesuffix(")"), node.name)
     if not operands or (kind := _common_type(operands)) in ("null", "other"):
@@ -304,7 +304,7 @@ def _arithmetic_term(node: SqlNode, operands: Sequence[Term]) -> Term | None:
 
 
 def _choice_term(node: SqlNode, operands: Sequence[Term]) -> Term | None:
-    """None unless it is a function whose value is one of its operands, such as CASE."""
+    """Rewrites a function whose value is one of its operands, such as CASE. Otherwise returns None."""
     if not operands:
         return None
     match node.name:
@@ -360,7 +360,7 @@ def _common_type(terms: Sequence[Term]) -> PgType:
 
 
 def _common_digits(terms: Sequence[Term]) -> Digits | None:
-    """None unless one of Flink's decimals holds them all."""
+    """Returns None unless one of Flink's decimals holds them all."""
     known = [each.digits for each in terms if each.digits]
     if len(known) < len(terms):
         return None
@@ -413,7 +413,7 @@ def _digits_after(operator: str, a: Digits, b: Digits) -> Digits:
 
 
 def _comparable(terms: Sequence[Term]) -> list[str]:
-    """In a form that Flink's comparisons order as Postgres's do, with NaN above all."""
+    """Rewrites terms so that Flink's comparisons order them as Postgres's do, with NaN above all."""
     if _common_type(terms) in FLOATS:
         return [_as_float(each).sort_key for each in terms]
     if _common_type(terms) == "other" or _common_digits(terms):
@@ -487,10 +487,10 @@ def _as_numeric(term: Term, digits: Digits, function: str) -> Term:
 
 
 def _as_flink_number(term: Term) -> str:
-    """For a function that only Flink has."""
+    """Converts a term for a function that only Flink has."""
     return f"CAST({_exact('within', term, 20).sql} AS {FREE_DECIMAL})" if term.is_text else term.sql
 
 
 def _skipping_nulls(function: str) -> Callable[[Sequence[str]], str]:
-    """Flink's gives NULL if any of its arguments is."""
+    """Makes GREATEST or LEAST skip NULLs. Flink's own gives NULL if any argument is NULL."""
     return lambda values: f"{function}({', '.join(f'COALESCE({each}, ' + ', '.join(values) + ')' for each in values)})"

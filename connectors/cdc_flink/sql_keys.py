@@ -1,4 +1,4 @@
-"""Works out what tells a query's rows apart, from its relational algebra. In doubt, a key is taken to be right."""
+"""Works out what tells a query's rows apart, from its relational algebra. If unsure, it accepts the key."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,6 +10,7 @@ from cdc_flink.sql_tables import BOUNDS
 
 _ONE_OF_THE_ROWS = ("MIN", "MAX", "FIRST_VALUE", "LAST_VALUE")
 _WINDOWS = ("TUMBLE", "HOP", "CUMULATE", "SESSION")
+_QUOTED = re.compile(r"(?s)'[^']*'|\{\n.*\}")  # strings and subqueries
 _FIRST_ONLY = re.compile(r"<=\(\$\d+, 1\)|<\(\$\d+, 2\)|>=\(1, \$\d+\)|>\(2, \$\d+\)")
 
 
@@ -136,7 +137,7 @@ class _KeyAnalysis:
                 rows.note([], values)
             elif kind == "INPUT_REF":
                 rows.note([], [self._value(rows, test)])
-            elif len(columns := {rows.columns[int(each)] for each in re.findall(r"\$(\d+)", _unquoted(text))}) > 1:
+            elif len(columns := {rows.columns[int(n)] for n in re.findall(r"\$(\d+)", _QUOTED.sub("", text))}) > 1:
                 compared |= columns
             # Each of these is a way to pick one row of a group.
             if "{\n" in text or (kind == "EQUALS" and any(each.aggregated for each in values)):
@@ -227,8 +228,3 @@ def _operands(expression: Any) -> list[Any]:
 
 def _uncast(expression: Any) -> Any:
     return _uncast(expression.getOperands()[0]) if expression.getKind().name() == "CAST" else expression
-
-
-def _unquoted(text: str) -> str:
-    """Without its strings and its subqueries."""
-    return re.sub(r"(?s)'[^']*'|\{\n.*\}", "", text)

@@ -22,7 +22,7 @@ from cdc_flink.sql_tables import FREE_SCALE, MAX_DIGITS, literal
 
 Pitfall = tuple[SqlNode, str, str]  # where, the problem, and the remedy
 
-PLACES = 16  # that a quotient must keep: as many as Postgres gives one between 1 and 10,000
+PLACES = 16  # the decimals that a quotient must keep: as many as Postgres gives one between 1 and 10,000
 _ZONE_ARGUMENTS = {"CONVERT_TZ": slice(1, 3), "TO_TIMESTAMP_LTZ": slice(2, 3)}
 _ORDERS = {"LESS_THAN", "LESS_THAN_OR_EQUAL", "GREATER_THAN", "GREATER_THAN_OR_EQUAL", "BETWEEN"}
 _EXTREMES = {"MIN", "MAX", "GREATEST", "LEAST"}
@@ -99,7 +99,7 @@ def _unknown_zones(tree: SqlNode, jvm: Jvm) -> Iterator[Pitfall]:
     for call in (each for each in tree.walk() if each.calls in _ZONE_ARGUMENTS):
         for zone in (text for each in call.operands[_ZONE_ARGUMENTS[call.name]] for text in _possible_texts(each)):
             if not jvm.own.Syntax.knowsZone(zone.name, call.name == "CONVERT_TZ"):
-                yield zone, f"Flink knows no zone '{zone.name}', and would not say so.", _flink_zone_advice(zone.name)
+                yield zone, f"Flink knows no zone '{zone.name}', and gives wrong times.", _flink_zone_advice(zone.name)
 
 
 def _unknown_labels(tree: SqlNode, inputs: Sequence[StreamInput]) -> Iterator[Pitfall]:
@@ -131,7 +131,7 @@ def _orders_of_text(tree: SqlNode, inputs: Sequence[StreamInput], sql: str = "")
 
 
 def _other_meanings(tree: SqlNode, in_compute: bool) -> Iterator[Pitfall]:
-    """Functions that have Postgres's name, and another result."""
+    """Finds functions that have the same name in Postgres, and another result."""
     floored = [each for node in tree.walk() if node.calls == "FLOOR" for each in node.operands]
     for node in tree.walk():
         if node.template.startswith("EXTRACT(DOW "):
@@ -155,7 +155,7 @@ def _resolver(tree: SqlNode, inputs: Sequence[StreamInput]) -> Callable[[str], I
     tables |= {name: tables[given.name] for name, given in renamings if _column_name(given) in tables}
 
     def columns(name: str, seen: frozenset[str] = frozenset()) -> Iterator[Column | None]:
-        """All that it may stand for. None is something computed."""
+        """Yields each column that a name may mean, and None for a computed value."""
         table, _, name = name.rpartition(".")
         for source in [tables[table]] if table in tables else inputs:
             yield from (each for each in source.schema.columns if each.name == name)
@@ -210,7 +210,7 @@ def _operation(node: SqlNode, bigints: set[str]) -> tuple[str, str] | None:
     if not (result and a and b):
         return None
     if node.name == "/":
-        # Postgres divides integers as Flink does, but its sum of bigints is no integer.
+        # Postgres divides integers as Flink does, but its sum of bigints is a numeric.
         whole = node.type in _INTEGERS and not any(_sums_bigints(each, bigints) for each in node.operands)
         if whole or result.scale >= min(PLACES, a.scale + _places_of_inverse(right)):
             return None
@@ -256,7 +256,7 @@ def _conversion(node: SqlNode) -> tuple[str, str] | None:
 
 
 def _digits(node: SqlNode) -> Digits | None:
-    """None unless it is an exact number."""
+    """Returns None unless the node is an exact number."""
     if found := _DECIMAL.fullmatch(node.type):
         return Digits(int(found[1]) - int(found[2]), int(found[2]))
     return Digits(_INTEGERS[node.type]) if node.type in _INTEGERS else None
@@ -268,7 +268,7 @@ def _sums_bigints(node: SqlNode, bigints: set[str]) -> bool:
 
 
 def _places_of_inverse(divisor: SqlNode) -> int:
-    """So that a division by 100 is seen to be exact."""
+    """Counts the decimals of 1 / divisor, so that a division by 100 is seen to be exact."""
     if divisor.kind != "NUMBER" or not (number := Decimal(divisor.template)):
         return PLACES
     return max(0, -int((1 / number).normalize().as_tuple().exponent))
@@ -297,7 +297,7 @@ def _write(node: SqlNode, *operands: str) -> str:
 
 
 def _bare(node: SqlNode, sql: str) -> str:
-    """Without the brackets around an operator and its operands."""
+    """Removes the brackets around an operator and its operands."""
     return sql[1:-1] if node.calls in _ARITHMETIC else sql
 
 

@@ -19,7 +19,7 @@ _AS_OF = re.compile(r"(\bSYSTEM_TIME\s+AS\s+OF\s+(?:`?\w+`?\.)?)`?\w+`?", re.IGN
 
 
 def with_exact_float_sums(jvm: Jvm, sql: str, inputs: Sequence[StreamInput]) -> str:
-    """Only the functions' names change. Flink's own would keep a trace of each row that is taken back."""
+    """Swaps in our aggregates of floats. Flink's own would keep a rounding error from each retracted row."""
     lines = sql.split("\n")
     if re.search("|".join(FOR_FLOATS), sql, re.IGNORECASE):
         with suppress(FlinkError):  # its compiler says what is wrong
@@ -35,17 +35,17 @@ def with_exact_float_sums(jvm: Jvm, sql: str, inputs: Sequence[StreamInput]) -> 
 
 def with_ties_broken(sql: str, inputs: Sequence[StreamInput]) -> str:
     """Rows that a ROW_NUMBER over a time finds equal go in commit order, and AS OF goes by the full time."""
-    if any(each.fine for each in inputs):
+    if any(each.micro_clock for each in inputs):
         sql = _AS_OF.sub(lambda found: f"{found[1]}`{TIME}`", sql)
-    times = {name for each in inputs if each.ordered for name in time_columns(each)}
+    times = {name for each in inputs if each.shows_order for name in time_columns(each)}
     by_version = rf"\g<0>, \g<table>`{VERSION}`\g<direction>"
     return RANK_OVER_TIME.sub(lambda rank: rank.expand(by_version) if rank["column"] in times else rank[0], sql)
 
 
 def unbroken_ties(sql: str, inputs: Sequence[StreamInput]) -> list[str]:
     """The time columns of those ROW_NUMBERs that `with_ties_broken` could do nothing for."""
-    times = {name for each in inputs if not (each.ordered or each.sorted) for name in time_columns(each)}
-    times -= {name for each in inputs if each.ordered or each.sorted for name in time_columns(each)}
+    times = {name for each in inputs if not (each.shows_order or each.presorted) for name in time_columns(each)}
+    times -= {name for each in inputs if each.shows_order or each.presorted for name in time_columns(each)}
     return [rank["column"] for rank in RANK_OVER_TIME.finditer(sql) if rank["column"] in times]
 
 

@@ -174,12 +174,12 @@ def quoted(name: str) -> str:
 
 
 def digits_of(decimal: Type) -> tuple[int, int]:
-    """Its precision and scale in Flink."""
+    """Returns a decimal's precision and scale in Flink."""
     return declared_digits(decimal) or (MAX_DIGITS, _QUOTIENT_SCALE if decimal.name == NUMERIC_TEXT else FREE_SCALE)
 
 
 def declared_digits(decimal: Type) -> tuple[int, int] | None:
-    """None unless Flink has a type of just those."""
+    """Returns the declared precision and scale, or None if Flink has no such type."""
     if declared := _DECLARED.match(decimal.name):
         precision, scale = int(declared[1]), int(declared[2] or 0)
         if 0 <= scale <= precision <= MAX_DIGITS:
@@ -202,7 +202,7 @@ def flink_type(ours: Type) -> str:
 
 
 def our_type(logical: Any, column: str) -> Type:
-    """For one of Flink's `LogicalType`s."""
+    """Converts one of Flink's `LogicalType`s."""
     root, name = logical.getTypeRoot().name(), logical.copy(True).asSerializableString()
     if root == "ARRAY":
         return Type("array", name, our_type(logical.getElementType(), column))
@@ -223,46 +223,46 @@ def listed(names: Iterable[str]) -> str:
 
 
 def time_type(source: StreamInput) -> str:
-    """As Flink's time attribute, which goes to the millisecond."""
+    """Returns the type of Flink's time attribute, which has millisecond precision."""
     assert source.clock
     naive = source.clock.kind == "column" and source.schema.type_of(source.clock.column).kind == "timestamp"
     return "TIMESTAMP(3)" if naive else "TIMESTAMP_LTZ(3)"
 
 
 def input_columns(source: StreamInput) -> dict[str, str]:
-    """Their names and types as SQL sees them."""
+    """Returns an input's column names and types as SQL sees them."""
     columns = {each.name: flink_type(each.type) for each in source.schema.columns}
     if clock := source.clock:
-        columns[clock.column] = time_type(source).replace("(3)", "(6)") if source.exact else time_type(source)
+        columns[clock.column] = time_type(source).replace("(3)", "(6)") if source.keeps_micros else time_type(source)
     columns = {name: kind for name, kind in columns.items() if name not in source.gate_only}
     columns |= {TEXT + name: "STRING" for name in source.as_text}
     if source.calendar and source.role == "rows":
         columns[WINDOWS] = f"ARRAY<ROW<{quoted(START)} BIGINT, {quoted(END)} BIGINT>>"
     elif source.calendar:
         columns |= {START: "BIGINT", END: "BIGINT"}
-    if source.ordered:
+    if source.shows_order:
         columns |= {MICROS: "BIGINT", VERSION: "BIGINT"}
-    if source.exact and source.role != "rows":
+    if source.keeps_micros and source.role != "rows":
         columns[TIME] = "TIMESTAMP_LTZ(3)"
     return columns
 
 
 def row_of(columns: Mapping[str, str]) -> str:
-    """All of them as one value. The casts make plain values of time attributes."""
+    """Packs the columns into one ROW. The casts make plain values of time attributes."""
     plain = ", ".join(f"CAST({quoted(name)} AS {kind})" for name, kind in columns.items())
     return f"CAST(ROW({plain}) AS {_row_type(columns)})"
 
 
 def _staged_lines(source: StreamInput) -> list[str]:
-    columns = input_columns(source) | dict.fromkeys((MICROS, VERSION) if source.sorted else (), "BIGINT")
+    columns = input_columns(source) | dict.fromkeys((MICROS, VERSION) if source.presorted else (), "BIGINT")
     lines = [f"{quoted(name)} {kind}" for name, kind in columns.items() if name != TIME]
     if source.clock:
-        time = TIME if source.exact else source.clock.column
-        of_count = "in_microseconds({})" if source.fine else "TO_TIMESTAMP_LTZ({}, 3)"
-        if source.exact:
+        time = TIME if source.keeps_micros else source.clock.column
+        of_count = "in_microseconds({})" if source.micro_clock else "TO_TIMESTAMP_LTZ({}, 3)"
+        if source.keeps_micros:
             lines += [f"{quoted(TIME_COUNT)} BIGINT", f"{quoted(TIME)} AS {of_count.format(quoted(TIME_COUNT))}"]
-        lines.append(f"{quoted(WATERMARK)} {'BIGINT' if source.exact else columns[time]}")
-        watermark = of_count.format(quoted(WATERMARK)) if source.exact else quoted(WATERMARK)
+        lines.append(f"{quoted(WATERMARK)} {'BIGINT' if source.keeps_micros else columns[time]}")
+        watermark = of_count.format(quoted(WATERMARK)) if source.keeps_micros else quoted(WATERMARK)
         lines.append(f"WATERMARK FOR {quoted(time)} AS {watermark}")
     if source.role != "events":
         lines.append(f"PRIMARY KEY ({listed(source.schema.key)}) NOT ENFORCED")
@@ -273,7 +273,7 @@ def _view(source: StreamInput) -> str:
     columns, rows = input_columns(source), quoted(staged_table(source.name))
     if source.role == "events":
         rows += f" WHERE {quoted(WATERMARK)} IS NULL"
-    if not (source.sorted and source.clock):
+    if not (source.presorted and source.clock):
         return f"SELECT {listed(columns)} FROM {rows}"
     time = source.clock.column
     fields = (f"{'s.rowtime' if name == time else f's.event.{quoted(name)}'} AS {quoted(name)}" for name in columns)

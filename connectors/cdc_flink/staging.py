@@ -68,12 +68,12 @@ class FlinkRowFormat:
         return {name: Raw(_ZEROS.get(schema.type_of(name).kind, b'""')) for name in used}
 
     def digest(self, row: Raw) -> bytes:
-        """Of the columns that are used. It holds only within this process."""
+        """Hashes the columns that are used. The hash is valid only within this process."""
         given = decode_row(row)
         return b"%x" % hash(b",".join([given.get(name, NULL) for name in self._types]))
 
     def own_time(self, values: Values, commit_us: int) -> int:
-        """In microseconds, by its time column, corrected for the error of the clock that wrote it."""
+        """Returns the time column in microseconds, corrected for the error of the clock that wrote it."""
         clock = self._source.clock
         assert clock
         time = _moment(values, clock.column)
@@ -84,9 +84,9 @@ class FlinkRowFormat:
         return time
 
     def time(self, time_us: int) -> str:
-        """As the clock's column has it."""
-        text = (_EPOCH + time_us * _US).isoformat(timespec="microseconds" if self._source.exact else "milliseconds")
-        return text.removesuffix("+00:00") + self._zone
+        """Formats a time for the time column."""
+        unit = "microseconds" if self._source.keeps_micros else "milliseconds"
+        return (_EPOCH + time_us * _US).isoformat(timespec=unit).removesuffix("+00:00") + self._zone
 
 
 class StagedTopic:
@@ -95,13 +95,13 @@ class StagedTopic:
     Its methods raise `UnreadableRow` for a row that Kafka would not take. Call `flush` before a commit.
     """
 
-    def __init__(self, log: Log, topic: str, spec: StreamInput, row_format: FlinkRowFormat) -> None:
-        self._log = log
+    def __init__(self, writer: Log, topic: str, spec: StreamInput, row_format: FlinkRowFormat) -> None:
+        self._writer = writer
         self._topic = topic
         self._spec = spec
         self._format = row_format
-        self._with_order = spec.ordered or spec.sorted
-        self._counts_time, self._count_us = spec.exact and spec.role != "rows", 1 if spec.fine else 1000
+        self._with_order = spec.shows_order or spec.presorted
+        self._counts_time, self._count_us = spec.keeps_micros and spec.role != "rows", 1 if spec.micro_clock else 1000
         self._time_column = spec.clock.column if spec.clock and spec.clock.column not in spec.gate_only else None
         self._rows: list[bytes] = []
         self._size = 0
@@ -120,7 +120,7 @@ class StagedTopic:
         self._add({"id": key.decode("latin-1"), "inserted": event.op == "c", "event": row})
 
     def events(self, rows: list[Values]) -> None:
-        """Rows that are ready as they are, and that fit in one record."""
+        """Stages rows that need no conversion, and that fit in one record."""
         self._add_text(_encode(rows)[1:-1])
 
     def no_row(self, key: bytes) -> None:
@@ -140,7 +140,7 @@ class StagedTopic:
             self._add({sql_tables.WATERMARK: max(watermark_ms, before_all)})
         elif spec.clock and spec.role != "rows":
             last_us = max(watermark_ms, before_all) * 1000 - 1  # Flink's watermark is the last time that is over
-            last = last_us // self._count_us if spec.exact else self._format.time(last_us)
+            last = last_us // self._count_us if spec.keeps_micros else self._format.time(last_us)
             row = self._timed(self._format.any_key(), before_all * 1000, 0) | {sql_tables.WATERMARK: last}
             if spec.role == "events":
                 self._add(row)
@@ -150,7 +150,7 @@ class StagedTopic:
     def flush(self) -> None:
         if rows := self._rows:
             self._rows, self._size = [], 0
-            if refusal := self._log.send(Message(self._topic, None, b"[%b]" % b",".join(rows), {})):
+            if refusal := self._writer.send(Message(self._topic, None, b"[%b]" % b",".join(rows), {})):
                 raise TransientError(f"Rows cannot be passed to Flink. {refusal}")
 
     def _timed(self, values: Values, time_us: int | None, version: int) -> Values:
@@ -180,7 +180,7 @@ class StagedTopic:
         self._size += len(text)
 
     def _send(self, key: bytes | None, value: bytes | None) -> None:
-        if refusal := self._log.send(Message(self._topic, key, value, {})):
+        if refusal := self._writer.send(Message(self._topic, key, value, {})):
             raise UnreadableRow(refusal.removesuffix("."))
 
 
@@ -189,7 +189,7 @@ def time_text(ms: int) -> str:
 
 
 def microseconds(moment: str) -> int:
-    """One with no zone is taken to be in UTC."""
+    """Parses a timestamp. One with no zone is in UTC."""
     return (datetime.fromisoformat(moment if moment.endswith("Z") else moment + "Z") - _EPOCH) // _US
 
 
@@ -230,7 +230,7 @@ def _why_unreadable(row: Raw | bytes, types: Mapping[str, Type], converters: Map
 
 
 def plain_type(kind: Type) -> Any:
-    """None for a kind that Python's own types would alter."""
+    """Returns the Python type to decode a value as, or None where that would alter the value."""
     if kind.element or kind.fields or kind.kind in ("json", "float"):
         return None
     form = _FORMS.get(kind.kind)

@@ -99,7 +99,7 @@ def check(scope: Scope, needed: Collection[str], running: Collection[str], known
 
 
 def source_status(connection: PgConnection, scope: Scope) -> SourceStatus:
-    """For `cdc status`. Its `problem` is what needs a person, whatever the reader does."""
+    """Collects the figures for `cdc status`. Their `problem` is what needs a person, whatever the reader does."""
     slot = read_slot(connection, scope.slot)
     inventory = take_inventory(scope, TypeCatalog(connection))
     failing = inventory.publication.failing_writes
@@ -145,7 +145,7 @@ def _why_read_again(state: TableState, table: SourceTable, scope: Scope) -> str:
         return "it has changed in Postgres"
     if table.children.keys() - state.table.children.keys():
         return "it has a new child table"
-    return "that is under way" if state.stale or state.refresh else ""
+    return "its refresh is in progress" if state.stale or state.refresh else ""
 
 
 def _warning_if(condition: bool, finding: Finding) -> Finding:
@@ -187,7 +187,7 @@ def _require_slot(connection: PgConnection, scope: Scope) -> None:
 
 
 def _wal_findings(connection: PgConnection, scope: Scope, running: bool) -> list[Finding]:
-    """An error only if a slot must be made. A pipeline that has run starts even then, and its reader waits."""
+    """Reports uncapped WAL, as an error only if a slot must be made. A pipeline that has run starts, and waits."""
     if (finding := unlimited_wal(connection, scope)) is None:
         return []
     with suppress(CdcError):  # the slot is another database's, which has its own finding
@@ -223,7 +223,7 @@ def _table_findings(
             continue
         # A wildcard may pass over a table, unless that leaves the connector nothing to do.
         matters = refused.named or topic in needed or not (inventory.tables or running)
-        if finding.problem.startswith(harmed):  # another finding says that it does
+        if finding.problem.startswith(harmed):  # another finding says that its writes fail already
             finding = replace(finding, remedy=finding.remedy.replace(HARM, "").strip())
         if not matters or topic in running:
             finding = replace(finding, problem=f"{finding.problem} It is skipped.", level="warning")
@@ -231,7 +231,7 @@ def _table_findings(
     yield from (_warning_if(topic in running, finding) for topic, finding in inventory.lacking_before.items())
     for index in inventory.unused_entries:
         problem = f"No table matches {scope.settings.tables[index].name} yet."
-        yield Finding(problem, "Check the spelling, unless one is to come.", ("tables", index), "warning")
+        yield Finding(problem, "Check the spelling, unless it will be created later.", ("tables", index), "warning")
 
 
 def _outbox_findings(scope: Scope) -> Iterator[Finding]:
@@ -278,7 +278,7 @@ def _compared(table: SourceTable) -> Iterator[tuple[SourceTable, Sequence[str]]]
 
 
 def _document_findings(root: SourceTable, document: DocumentPart, encoders: RowEncoders) -> Iterator[Finding]:
-    """Queries that Postgres refuses, and joins that lack an index."""
+    """Finds queries that Postgres refuses, and joins that lack an index."""
     at = ("documents", document.name)
     try:
         DocumentSelects(root, document, encoders).try_queries()

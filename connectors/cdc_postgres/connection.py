@@ -85,7 +85,7 @@ class PgConnection(psycopg.Connection[tuple[Any, ...]]):
         return str(self.one_row("SELECT current_setting(%s)", name)[0])
 
     def backend_pid(self) -> int:
-        """The true one. Neon's proxy announces another, though it pools nothing."""
+        """Asks the server for its process id. Neon's proxy announces a different one, though it pools nothing."""
         return int(self.one_row("SELECT pg_catalog.pg_backend_pid()")[0])
 
     @property
@@ -101,7 +101,7 @@ class PgConnection(psycopg.Connection[tuple[Any, ...]]):
             )
 
     def require_not_synchronous(self, scope: Scope) -> None:
-        """The reader confirms only what SELECT sees, and SELECT would then see only what the reader confirms."""
+        """Prevents a deadlock: commits would wait for the reader, which confirms only commits that are visible."""
         names = self.setting("synchronous_standby_names")
         if {"*", scope.application_name} & set(re.split(r'[\s,()"]+', names.lower())):
             raise FatalError(
@@ -114,7 +114,7 @@ class PgConnection(psycopg.Connection[tuple[Any, ...]]):
         return super().wait(self._until_silent(gen), *arguments, **options)
 
     def await_input(self, readable: selectors.BaseSelector) -> None:
-        """For code that speaks to libpq directly. `readable` watches this connection's socket."""
+        """Waits for data, for code that uses libpq directly. `readable` watches this connection's socket."""
         # A process that was frozen in its wait has not looked at the socket since.
         if not (readable.select(SILENCE_SECONDS) or readable.select(0)):
             self._give_up()
@@ -150,7 +150,7 @@ class PgConnection(psycopg.Connection[tuple[Any, ...]]):
 
     def _give_up(self) -> NoReturn:
         self.pgconn.finish()  # or a rollback would wait as long again
-        raise psycopg.OperationalError(f"no answer for {SILENCE_SECONDS} s, so the connection is taken for dead")
+        raise psycopg.OperationalError(f"no answer for {SILENCE_SECONDS} s, so the connection is assumed dead")
 
 
 def connect(scope: Scope) -> PgConnection:
@@ -308,6 +308,6 @@ def _connect_failure(text: str, parameters: Mapping[str, str], settings: Postgre
 
 
 def _some_host_is_only_down(text: str) -> bool:
-    """Then a standby's bad certificate must not end the wait for the primary. A host may have several addresses."""
+    """Whether some host failed for no TLS reason. A standby's bad certificate must not end the wait for it."""
     attempts = re.findall(r"(?ms)^- (host: .*?, port: .*?), hostaddr: (.*?)(?=^- host: |\Z)", text)
     return bool({host for host, _ in attempts} - {host for host, why in attempts if tls_refusal(host, why)})

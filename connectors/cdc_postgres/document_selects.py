@@ -14,7 +14,7 @@ from cdc_postgres.rows import RowEncoders, UnsendableRow, Values, size_of
 from cdc_postgres.selects import MAX_BYTES, TableSelects, comparable, copy_rows, literal, locked, typed
 from cdc_postgres.values import PgType, pinned_text
 
-MAX_DOCUMENTS = 2000  # that are read together. Changes wait meanwhile.
+MAX_DOCUMENTS = 2000  # read together, while changes wait
 MAX_EMBED_BYTES = 16 << 20  # of one embed's rows in memory, for all the documents that are read together
 MAX_LONE_EMBED_BYTES = 64 << 20  # the same for one document, past which it is dead-lettered
 

@@ -28,7 +28,7 @@ class TablePattern:
         return all(map(_overlap, self._parts, other._parts))
 
     def __str__(self) -> str:
-        """The same for every spelling."""
+        """Gives the same text for every spelling of the pattern."""
         return ".".join("*".join(pieces) if len(pieces) > 1 else display(*pieces) for pieces in self._parts)
 
 
@@ -41,17 +41,17 @@ def parse(text: str) -> TablePattern | None:
 
 
 def quote(*parts: str) -> str:
-    """Safe in SQL, whatever the name."""
+    """Quotes any name safely for SQL."""
     return ".".join('"' + part.replace('"', '""') + '"' for part in parts)
 
 
 def display(*parts: str) -> str:
-    """As a pipeline file would spell it."""
+    """Spells a name as a pipeline file would."""
     return ".".join(part if re.fullmatch(r"[a-z_][a-z0-9_]*", part) else quote(part) for part in parts)
 
 
 def _pieces(part: str) -> list[str]:
-    """What stands between the wildcards."""
+    """Splits a name at its wildcards."""
     if part.startswith('"'):
         return [part[1:-1].replace('""', '"')]
     return part.encode().lower().decode().split("*")  # Postgres folds only ASCII letters

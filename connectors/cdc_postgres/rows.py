@@ -166,7 +166,7 @@ class RowEncoders:
     mask_keys: Mapping[str, bytes]  # by their fingerprints
 
     def of(self, table: SourceTable) -> RowEncoder:
-        """For the rows on a table's topic."""
+        """Builds the encoder of the rows on a table's topic."""
         names, embeds = (part.columns, part.embeds) if (part := table.document) else (table.selected, ())
         oids = {each.name: each.type_oid for each in table.attributes if each.name in names}
         return self._with_comparisons(self._build(table, names, table.key, embeds), table, oids)
@@ -240,7 +240,7 @@ def _masked(mask: ColumnMask, keys: Mapping[str, bytes], kind: Kind, decode: Dec
 
     def hashed(text: bytes) -> bytes:
         if (key := keys.get(mask.key or "")) is None:
-            raise FatalError("A `mask` has another key than the reader's.", "Give both the same, or restart `cdc run`.")
+            raise FatalError("A `mask` key differs from the reader's.", "Use the same key, or restart `cdc run`.")
         value = text_of(Raw(decode(text)), kind)
         return constant if value is None else b'"%b"' % hmac.digest(key, value.encode(), "sha256").hex().encode()
 

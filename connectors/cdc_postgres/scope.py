@@ -103,7 +103,7 @@ class Scope:
         return TableRules(topic, exclude, first.columns, first.key, masks, first.only)
 
     def member_rules(self, schema: str, table: str, topic: str) -> TableRules:
-        """For a table within a document, where all that `tables` hides of it is hidden too."""
+        """Returns the rules of a table within a document, where all that `tables` hides of it is hidden too."""
         return replace(self.rules(schema, table) or TableRules(topic), topic=topic)
 
     def writes(self, topic: str) -> bool:
@@ -142,7 +142,7 @@ def hidden_columns(scope: Scope) -> frozenset[str]:
 
 
 def revealed_columns(scope: Scope, others: Collection[str]) -> list[str]:
-    """Those of another version's `hidden_columns` that these settings might let through in clear."""
+    """Lists the `hidden_columns` of another version that these settings might let through in clear."""
     return sorted(each for each in set(others) - hidden_columns(scope) if _is_revealed(scope, each))
 
 

@@ -102,7 +102,7 @@ class TableSelects:
         return self._range(self._read_marked, lambda row: row, cursor, leaf, among)
 
     def chunk_after(self, cursor: Cursor, leaf: int | None) -> tuple[Chunk, Cursor]:
-        """The same for a snapshot. The compiled decoder takes most lines straight to JSON."""
+        """Like `after`, for a snapshot. The compiled decoder takes most lines straight to JSON."""
         if self._table.children or self._table.document:  # a line is then not all that makes an event
             found, cursor = self.after(cursor, leaf)
             return {self.encoder.key(row): row for row in found}, cursor
@@ -153,7 +153,7 @@ class TableSelects:
                     extra=1,
                 )
                 marked = self._mark_ambiguous([row[1:] for row in rows])
-            # By the row's own bytes: Postgres takes 1.0 for 1.00, but in a topic those are two keys.
+            # By the row's own bytes: to Postgres 1.0 equals 1.00, but in a topic those are two keys.
             found = {self.encoder.key(row): row for row in marked}
             keys = keys if whole else keys[: int(rows[-1][0] or 0) + 1]
         return {key: found.get(key) for key in keys}
@@ -299,7 +299,7 @@ def copy_command(connection: PgConnection, query: str) -> bytes:
 
 
 def _lines(connection: PgConnection) -> Iterator[memoryview]:
-    """The lines of the COPY that is under way. psycopg's own loop costs as much as decoding a row."""
+    """The lines of the running COPY. psycopg's own loop costs as much as decoding a row."""
     with selectors.DefaultSelector() as readable:
         pgconn = connection.pgconn
         readable.register(pgconn.socket, selectors.EVENT_READ)

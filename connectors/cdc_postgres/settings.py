@@ -163,7 +163,7 @@ class PartSettings(Settings):
     )
 
     def parts(self) -> Iterator["PartSettings"]:
-        """Itself, and its embeds at any depth."""
+        """Yields this part, and its embeds at any depth."""
         yield self
         for embed in self.embed.values():
             yield from embed.parts()
@@ -241,7 +241,7 @@ class OutboxSettings(Settings):
 
     @property
     def columns(self) -> dict[str, str]:
-        """By the key that names each."""
+        """The outbox's columns, by the setting that names each."""
         named = {"topic": self.topic, "key": self.key, "payload": self.payload, "headers": self.headers}
         return {role: column for role, column in named.items() if column is not None}
 
@@ -293,7 +293,7 @@ class PostgresSettings(ConnectorSettings):
 
     @property
     def aws_region(self) -> str | None:
-        """None unless it logs in with IAM."""
+        """The region for IAM tokens, or None without `aws_iam`."""
         if isinstance(self.aws_iam, AwsIamSettings):
             return self.aws_iam.region
         named = _REGION_IN_HOST.search(str(conninfo_to_dict(self.url.get_secret_value()).get("host")))

@@ -103,7 +103,7 @@ class _Suggester:
         return {each.relation.oid: self._names.take(each.spelling) for each in ordered if each.table}
 
     def _source(self, candidate: CandidateTable) -> str:
-        """A view's `from`. A schema that is called like the connector would be taken for the connector."""
+        """A view's `from`. A schema that is called like the connector would be mistaken for it."""
         misleading = candidate.relation.schema == self._connector
         return f"{self._connector}.{candidate.spelling}" if misleading else candidate.spelling
 
@@ -222,7 +222,7 @@ class _DocumentSuggester:
         if named := self._paths.named(path[-1].end, inner):
             embeds = [YamlEntry(key, entries=self._settings(each)) for key, each in named]
             settings.append(YamlEntry("embed", entries=embeds))
-        # `check` looks for indexes only once the rest is mended, and the notes should hold all that is needed.
+        # `check` looks for indexes only once the rest is fixed, and the notes should hold all that is needed.
         notes = _as_notes([*found, *self._missing_indexes(path)] if found else []) + self._length_notes(path)
         return YamlEntry(name, entries=settings, notes=notes, off=bool(notes))
 

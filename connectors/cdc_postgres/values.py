@@ -70,7 +70,7 @@ class PgType:
     element: "PgType | None" = None  # of an array, range or multirange
     fields: tuple[tuple[str, "PgType"], ...] = ()
     underlying: str = ""  # with its size, for a domain or a record's field
-    stamp: str = ""  # changes with any label or field, at any depth, even if it was changed back
+    fingerprint: str = ""  # changes with any label or field, at any depth, even if it was changed back
     operators: IndexOperators = BUILT_IN_OPERATORS
     money_scale: int = PINNED_SCALE  # the decimals of money, and of an array of it
     labels: tuple[str, ...] = ()  # of an enum, in order
@@ -158,7 +158,7 @@ def _timestamp(text: bytes) -> bytes:
 
 
 def _money(scale: int) -> Decoder:
-    """For a currency with this many decimals."""
+    """Makes the decoder of a currency with this many decimals."""
     return lambda text: _quoted(_shifted(text.translate(None, b"$,.").decode(), -scale).encode())
 
 
@@ -311,7 +311,7 @@ def _hstore(text: bytes) -> bytes:
 
 
 def _fields(text: bytes) -> list[bytes | None]:
-    """Of a record or a range, between its brackets. Nothing at all is NULL."""
+    """Splits a record or a range into its fields. An empty, unquoted field is NULL."""
     matches = _FIELD.finditer(text[1:-1] + b",")
     return [match[2] or None if match[1] is None else _unescape(match[1]) for match in matches]
 
@@ -321,7 +321,7 @@ def _unescape(quoted: bytes) -> bytes:
 
 
 def to_text(pg_type: PgType, value: bytes) -> str | None:
-    """From our JSON back to Postgres's text, to look a key up. None for NULL. Raises `ValueError` for a wrong type."""
+    """Turns our JSON back into Postgres's text, or None for NULL. Raises `ValueError` for a wrong type."""
     output = pg_type.output
     kind = _SCALARS[output][0] if output in _SCALARS else None
     if value == NULL:

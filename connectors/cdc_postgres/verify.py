@@ -97,7 +97,7 @@ def groups(
             reader = _GroupReader(connection, table, aggregation)
             while True:
                 part = partial(reader.part, since, until, file)
-                attempt = partial(reader.giving_way, part, watcher, check_cancelled)
+                attempt = partial(reader.run_cancellable, part, watcher, check_cancelled)
                 decoders, since = _retry_while_locked(table.label, attempt)
                 file.seek(0)
                 for line in file:  # only now, so that the snapshot does not last while the caller works
@@ -128,7 +128,7 @@ class _GroupReader:
         self._in_parts = can_split and connection.one_row(_IS_INDEXED, table.oid, time.number)[0]
         self._advice = f" (an index on {time.name} lets it work in parts)" if can_split and not self._in_parts else ""
 
-    def giving_way(self, work: Callable[[], T], watcher: PgConnection, check_cancelled: Callable[[], None]) -> T:
+    def run_cancellable(self, work: Callable[[], T], watcher: PgConnection, check_cancelled: Callable[[], None]) -> T:
         """Cancels `work` once a migration waits for the table, since the application's queries queue behind that."""
         check_cancelled()
         with ThreadPoolExecutor(1) as thread:

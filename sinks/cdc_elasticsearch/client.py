@@ -49,7 +49,7 @@ class HttpRefusal(Exception):
 
 
 class IndexGone(TransientError):
-    """The index is deleted or takes no writes. A write may have left a stray index under its write alias's name."""
+    """The index is deleted or takes no writes. A write may have created an index with its write alias's name."""
 
 
 class DocumentAddress(Struct, frozen=True, gc=False):
@@ -178,7 +178,7 @@ class SearchClient(ABC):
     def bulk_delete(
         self, index: str, actions: Sequence[BulkAction], before_request: Callable[[], None] = lambda: None
     ) -> list[BulkResult]:
-        """For deletes that no change asked for. A rejection is then no row's fault, so it raises."""
+        """Sends deletes that no change asked for. A rejection is then no row's fault, so it raises."""
         results = self.bulk(index, actions, before_request)
         for result in results:
             if self.final_outcome(index, result) is BulkOutcome.REJECTED:

@@ -118,7 +118,7 @@ class DocumentBuilder:
 
 
 def document_id(key_text: str) -> str:
-    """Hashed where Elasticsearch would refuse it, and where it could be taken for a hashed one."""
+    """Returns a key's text, hashed if Elasticsearch would refuse it or it could be mistaken for a hash."""
     encoded = key_text.encode()
     if 0 < len(encoded) <= _MAX_ID_BYTES and not key_text.startswith(_HASHED):
         return key_text
@@ -133,7 +133,7 @@ class _Conversion(NamedTuple):
 
 
 def _object_conversion(columns: Sequence[Column], fields: Fields, path: str, is_open: bool) -> _Conversion | None:
-    """Of a record, whose members it also renames, or with no path of a whole row."""
+    """Builds the conversion of a record, which also renames its members, or with no `path` of a whole row."""
     names = renamed_fields((column.name for column in columns), inner=bool(path))
     renamed = names if path else {}
     types: dict[str, Type | None] = dict.fromkeys(fields) | {column.name: column.type for column in columns}
@@ -277,7 +277,7 @@ class _WkbReader:
         self._order = "<"
 
     def shape(self) -> dict[str, Any] | None:
-        """None if it is empty."""
+        """Reads one shape. Returns None if it is empty."""
         self._order = "<" if self._take("B")[0] else ">"
         [flags] = self._take("I")
         if flags & _HAS_SRID:

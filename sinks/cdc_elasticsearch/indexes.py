@@ -81,7 +81,7 @@ class ViewIndexes:
         self._numbered = rf"{re.escape(alias)}-cdc-(\d+)"
 
     def all(self) -> list[ViewIndex]:
-        """Oldest first. Anything that has one of our names and is not ours stops the view."""
+        """Lists the indexes, oldest first. Anything that has one of our names and is not ours stops the view."""
         path, query = f"/{self.alias},{self.alias}-cdc-*", {"ignore_unavailable": "true", "expand_wildcards": "all"}
         indexes = []
         for name, description in self._client.request("GET", path, None, (), **query, filter_path=_LISTED).items():
@@ -117,7 +117,7 @@ class ViewIndexes:
         settings = _DEFAULT_SETTINGS | ({} if _REPLICAS in view.settings else {_AUTO_EXPAND: "0-1"}) | view.settings
         if has_vectors(view.mappings.get("properties", {})) or "dynamic_templates" in view.mappings:
             settings[EXCLUDE_VECTORS] = False
-        self.delete_strays()
+        self.delete_accidental_indexes()
         while refused := self._put(f"/{name}", {"aliases": aliases, "mappings": mappings, "settings": settings}):
             # A setting that we chose, and not the view, gives way to what the server wants.
             if f"unknown setting [{EXCLUDE_VECTORS}]" in refused.reason and EXCLUDE_VECTORS in settings:
@@ -141,7 +141,7 @@ class ViewIndexes:
             self._client.request("PUT", f"/{name}/_mapping", {"_meta": meta})
 
     def switch_to(self, target: ViewIndex, indexes: Collection[ViewIndex]) -> None:
-        """Atomic. The index that was live becomes the previous one, and any other of ours goes."""
+        """Moves the alias atomically. The live index becomes the previous one, and any other of ours is deleted."""
         others = [index for index in indexes if index is not target]
         # If the target is live already, the others were restored beside it, and the previous one stays what it is.
         role = self.previous_alias if target.searched else self.alias
@@ -168,21 +168,21 @@ class ViewIndexes:
         self._client.request("POST", "/_aliases", {"actions": actions})
 
     def discard(self, index: ViewIndex) -> None:
-        """Deletes it, unless a rollback had reopened it. It then becomes the previous one again."""
+        """Deletes an index, unless a rollback had reopened it. It then becomes the previous one again."""
         if index.writable and self.previous_alias in index.aliases:
             self._client.request("POST", "/_aliases", {"actions": self._assign(index, self.previous_alias)})
         elif index.number is not None:
             self._client.request("DELETE", f"/{index.name}", ignore_unavailable="true")
 
     def destroy(self) -> None:
-        self.delete_strays()
+        self.delete_accidental_indexes()
         for index in self.all():
             if index.number is None:
                 self._client.request("POST", "/_aliases", {"actions": self._assign(index)})
             else:
                 self._client.request("DELETE", f"/{index.name}", ignore_unavailable="true")
 
-    def delete_strays(self) -> None:
+    def delete_accidental_indexes(self) -> None:
         """Deletes the indexes that late deletes create under a write alias's name. They hold no document."""
         path = f"/{write_alias(f'{self.alias}-cdc-*')}"
         for name in self._client.request("GET", path, expand_wildcards="all", filter_path="*.settings.index.uuid"):

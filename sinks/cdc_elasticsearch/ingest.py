@@ -60,7 +60,7 @@ class IngestPipeline:
         self._alias = write_alias(index)
 
     def write(self, actions: Sequence[BulkAction], before_request: Callable[[], None]) -> list[BulkResult]:
-        """One result for each action, in their order. Those that a processor fails on are rejected."""
+        """Returns one result for each action, in order. Documents that a processor fails on are rejected."""
         upserts = {at: action for at, action in enumerate(actions) if action.source is not None}
         # A pipeline that diverts every document is stopped before it has written one.
         self._simulate([first for first in islice(upserts.values(), 1) if _size(first) < _SIMULATED_BYTES])
@@ -83,7 +83,7 @@ class IngestPipeline:
         return results
 
     def sources(self, upserts: Sequence[BulkAction]) -> list[bytes | None]:
-        """What each would be stored as. None if it is dropped, and its own source if a processor fails on it."""
+        """Returns what each would be stored as: None if it is dropped, or its own source if a processor fails."""
         return [
             bytes(each.doc.source) if each.doc else upsert.source if each.error else None
             for upsert, each in zip(upserts, self._simulate(upserts), strict=True)

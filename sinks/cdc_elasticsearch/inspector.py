@@ -37,7 +37,7 @@ class IndexInspector(Inspector):
         self._documents = DocumentBuilder(client, index.name, settings.routing)
         self._reader = _IndexReader(client, index.name)
         self._pipeline = IngestPipeline(client, settings.pipeline, index.name) if settings.pipeline else None
-        self._volatile: set[FieldPath] = set()  # the fields that the pipeline fills anew each time, such as a timestamp
+        self._volatile: set[FieldPath] = set()  # the fields that differ at each run of the pipeline, as a timestamp
 
     def expect(self, changes: Sequence[Change]) -> list[Item | None]:
         upserts = [BulkAction(self._documents.address(change), 0, self._source(change)) for change in changes]
@@ -56,7 +56,7 @@ class IndexInspector(Inspector):
         return (self._item(address, bytes(hit.source), hit.version) for address, hit in hits if hit.address == address)
 
     def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
-        """Deletes each of them: a stray looks like any other document, and only a delete's version can be dropped."""
+        """Deletes each drifted document: an extra one looks like any other, and only a delete's version can go."""
         if self._index.drops_tombstones:
             restore_gc_deletes(self._client, self._index)
         # At the version that was fetched, so that a write which has landed since stays.
@@ -176,7 +176,7 @@ class _IndexReader:
         self._max_size = _MAX_PAGE_DOCUMENTS
 
     def scan(self) -> Iterator[list[_Hit]]:
-        """By a point in time, since a scroll can neither change its page size nor repeat a page."""
+        """Scans by a point in time, since a scroll can neither change its page size nor repeat a page."""
         window = self._client.request("GET", f"/{self._index}/_settings/index.max_result_window", flat_settings="true")
         for settings in window.values():
             self._max_size = min(self._max_size, int(settings["settings"].get("index.max_result_window", 10_000)))
@@ -184,7 +184,7 @@ class _IndexReader:
             yield from self._scan_shard(shard)
 
     def fetch(self, addresses: Sequence[DocumentAddress]) -> Iterator[tuple[DocumentAddress, _Hit]]:
-        """In real time: with the writes that no search can see yet. A hit may have another routing to its shard."""
+        """Gets documents, even those that no search sees yet. A hit may have another routing to its shard."""
         docs = [{"_id": each.id} | ({"routing": each.routing} if each.routing else {}) for each in addresses]
         done = 0
 

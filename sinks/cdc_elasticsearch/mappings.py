@@ -57,7 +57,7 @@ _RESERVED = re.compile(
 
 
 def default_root(columns: Sequence[Column], product: Product, dynamic: bool) -> dict[str, Any]:
-    """`dynamic` if documents may have fields that are no columns. Those are then mapped as a column would be."""
+    """Builds an index's mapping. With `dynamic`, a field that is not a column is mapped as a column would be."""
     return {
         "dynamic": dynamic,
         "date_detection": False,  # or the first text that looks like a date would have later ones refused
@@ -200,7 +200,7 @@ def has_vectors(fields: Mapping[str, Field]) -> bool:
 
 
 def expand(fields: Mapping[str, Field]) -> Fields:
-    """With dotted names as objects within objects, which is how the server reads them."""
+    """Turns dotted names into objects within objects, which is how the server reads them."""
     expanded = {name: field for name, field in fields.items() if "." not in name}
     for name, field in fields.items():
         first, dot, rest = name.partition(".")

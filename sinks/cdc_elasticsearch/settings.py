@@ -71,7 +71,7 @@ def _seconds(duration: str) -> float:
 
 
 def _normalized_mappings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """With every field under `properties`. Refuses what the sink could not work with."""
+    """Moves every field under `properties`, and refuses what the sink could not work with."""
     bare = {name: value for name, value in given.items() if name not in _ROOT_KEYS and not name.startswith("_")}
     root = {name: value for name, value in given.items() if name not in bare}
     for name in ("properties", "_source", "_meta", "_routing"):
@@ -104,7 +104,7 @@ def _require_fields(fields: object) -> None:
 
 
 def _as_json(value: object) -> object:
-    """As it will come back from an index's `_meta`: YAML also has dates, and keys that are no strings."""
+    """Converts a value as an index's `_meta` will, since YAML also has dates, and keys that are not strings."""
     try:
         return msgspec.json.decode(msgspec.json.encode(value))
     except TypeError:

@@ -84,7 +84,7 @@ class ElasticsearchSink(Sink):
         return {each["name"]: each["index_template"] for each in listed.get("index_templates", [])}
 
     def _ask_cluster(self, path: str, **query: str) -> Any:
-        """None if it is refused. Such a request needs privileges on the whole cluster, which we do not require."""
+        """Returns None if the request is refused. It needs privileges on the whole cluster, which we do not require."""
         with suppress(HttpRefusal):
             return self._client.request("GET", path, None, (400, 401, 403, 404, 405), **query)
 

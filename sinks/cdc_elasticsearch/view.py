@@ -110,7 +110,7 @@ class ElasticsearchView(View):
                 self._writers[generation.id] = IndexWriter(self._client, generation.name, self._settings)
             return self._writers[generation.id].write(batch)
         except IndexGone:
-            self._indexes.delete_strays()
+            self._indexes.delete_accidental_indexes()
             raise
 
     def check(self, schema: Schema) -> list[Finding]:
@@ -148,7 +148,7 @@ class ElasticsearchView(View):
                 f"The index {generation.name} was deleted, or restored from a snapshot, and cannot be caught up.",
                 "Run `cdc rebuild` with the settings that you want back.",
             )
-        self._indexes.delete_strays()
+        self._indexes.delete_accidental_indexes()
         self._indexes.fill_only(generation.name, indexes)
 
     def follow(self, generation: Generation, schema: Schema) -> None:

@@ -62,7 +62,7 @@ class KeyLayout(msgspec.Struct, frozen=True, dict=True):
 
     key: str
     row_key: tuple[str, ...] = ()
-    spellings: dict[str, str] = {}  # the types of the templated columns that cannot hold just any text
+    column_types: dict[str, str] = msgspec.field(default={}, name="spellings")  # where the type limits a key's text
     form: Form | None = msgspec.field(default=None, name="as")
 
     @classmethod
@@ -78,11 +78,11 @@ class KeyLayout(msgspec.Struct, frozen=True, dict=True):
 
     @classmethod
     def stored(cls, data: bytes | None) -> Self | None:
-        """None for one that is absent or garbled."""
+        """Decodes a stored layout. Returns None if it is absent or garbled."""
         with suppress(ValueError, msgspec.DecodeError):
             layout = msgspec.json.decode(data or b"", type=cls)
             columns = layout.template.columns
-            if all(name in columns and each in _PATTERNS for name, each in layout.spellings.items()):
+            if all(name in columns and each in _PATTERNS for name, each in layout.column_types.items()):
                 return layout
         return None
 
@@ -92,7 +92,7 @@ class KeyLayout(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def is_distinctive(self) -> bool:
-        """One that is not, such as `{sku}` or `{tenant}:{id}`, could make nearly any key of an application."""
+        """Whether the template has a fixed word. `{sku}` or `{tenant}:{id}` could make nearly any key."""
         return any(map(str.isalnum, "".join(self.template.literals)))
 
     def has_template_of(self, other: Self) -> bool:
@@ -105,10 +105,10 @@ class KeyLayout(msgspec.Struct, frozen=True, dict=True):
         return len(forms) == 1 or None in forms or forms == {"hash", "aggregate"}
 
     def values_in(self, key: str) -> dict[str, str] | None:
-        """None if no row could make this key."""
+        """Parses a key into its columns' values. Returns None if no row could make it."""
         if key.startswith(BOOKKEEPING_PREFIX) or (values := self.template.parse(key)) is None:
             return None
-        return values if all(_PATTERNS[each].fullmatch(values[name]) for name, each in self.spellings.items()) else None
+        return values if all(_PATTERNS[t].fullmatch(values[name]) for name, t in self.column_types.items()) else None
 
 
 class ViewMeta:
@@ -119,17 +119,17 @@ class ViewMeta:
         self.generation_id = fields.get(b"generation", b"")
         self.origin: Origin | None = self._decoded(b"origin", Origin)
         self.is_redefining = b"next_definition" in fields  # readers still see what an earlier definition wrote
-        self.is_unlisted = b"unlisted" in fields  # some of that has yet to be listed in `former`
+        self.must_list_former = b"unlisted" in fields  # some of that is not yet in the hash `former`
         self.is_rekeyed = b"rekeyed" in fields  # it was written for rows with other ids
         self.layout = KeyLayout.stored(fields.get(b"layout"))
         self.untyped_layout = KeyLayout.stored(fields.get(b"definition"))
         former = self._decoded(b"former_layouts", list[msgspec.Raw]) or []
         self.former_layouts = [layout for each in former if (layout := KeyLayout.stored(bytes(each)))]
-        # Of all the keys that the view may have, the newest first.
+        # The layouts of all the keys that the view may have, the newest first.
         self.layouts = [layout for layout in (self.layout or self.untyped_layout, *self.former_layouts) if layout]
 
     def generation(self, definition: bytes) -> Generation | None:
-        """None also if it is garbled or half destroyed, so that a new generation replaces it."""
+        """Returns None if it is absent, garbled or half destroyed, so that a new generation replaces it."""
         fields = self._fields
         with suppress(KeyError, ValueError):
             name, state, created_ms = fields[b"generation"].decode(), fields[b"state"], int(fields[b"created_ms"])
@@ -172,7 +172,7 @@ class Bookkeeping:
         return unless_replaced(self.run(script, arguments))
 
     def run_pages(self, script: str, generation: str, *arguments: Argument) -> bytes | None:
-        """For a script that takes a cursor, and returns the next. If it gives up, this returns why."""
+        """Runs a script that takes a cursor until it is done. If the script gives up, this returns why."""
         cursor = b"0"
         while (cursor := self.run(script, [generation, cursor, *arguments])) not in (b"0", _REPLACED):
             if not cursor.isdigit():
@@ -180,7 +180,7 @@ class Bookkeeping:
         return None
 
     def recount(self, generation: str) -> None:
-        """Works out every group's totals anew from the rows' entries, while workers go on writing."""
+        """Works out every group's totals again from the rows' entries, while workers go on writing."""
         self.run_pages("recount", generation, secrets.token_hex(4))
 
     def sweep_former(self, generation: str, state: bytes) -> None:
@@ -210,7 +210,7 @@ class Bookkeeping:
             return bool(self.client.exists(self.rows_key, self.totals_key, self._former_key))
 
     def entries(self) -> Iterator[tuple[bytes, RowEntry]]:
-        """By row. One that is garbled counts as none, as it does for the scripts."""
+        """Yields each row's id and entry. A garbled entry is skipped, as the scripts skip it."""
         for row, text in self.scan(self.rows_key):
             with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
                 if (entry := _decode_entry(text)).version.isdecimal():
@@ -221,11 +221,11 @@ class Bookkeeping:
             try:
                 yield from self.client.hscan_iter(key, count=1000)
             except redis.ResponseError as error:
-                if "WRONGTYPE" not in str(error):  # if it is no hash, the next script that writes removes it
+                if "WRONGTYPE" not in str(error):  # if it is not a hash, the next script that writes removes it
                     raise
 
     def other_views(self) -> dict[str, ViewMeta]:
-        """By owner, the layouts of the other views in this Redis, of any pipeline, as far as we may read them."""
+        """Reads the layouts of the other views in this Redis, of any pipeline, by owner, as far as we may."""
         keys = sorted(set(keys_like(self.client, f"{BOOKKEEPING_PREFIX}*:meta")) - {self.meta_key.encode()})
         with redis_errors(self.client), self.client.pipeline(transaction=False) as calls:
             for key in keys:
@@ -256,7 +256,7 @@ def unless_replaced(answer: Any) -> Any:
 
 @cache
 def script_source(name: str) -> str:
-    """All the Lua files, and then a call of one function in their table `scripts`."""
+    """Joins the files in scripts/, and appends a call of one of their functions, such as `scripts.apply`."""
     folder = files("cdc_redis") / "scripts"
     library = "".join((folder / f"{part}.lua").read_text() for part in ("apply", "totals", "generations", "verify"))
     return f"#!lua{_FLAGS.get(name, '')}\n{library}return scripts.{name}(unpack(ARGV, 2))"

@@ -55,7 +55,7 @@ def _overlaps(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str
     """Only this view's types are known here, so of two views it is the one with the wider template that warns."""
     layout = KeyLayout.of(settings, schema)
     if not layout.is_distinctive:
-        problem = "This could make nearly any key, so `cdc verify` cannot tell the view's strays from other keys."
+        problem = "This could make nearly any key, so `cdc verify` cannot tell the view's extra keys from others."
         yield Finding(problem, "Start it with a word of its own, as in product:{id}.", ("key",), "warning")
         return
     for name, theirs in siblings.items():
@@ -71,32 +71,32 @@ def _overlaps(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str
 
 def template_conflict(keyspace: Keyspace) -> Finding | None:
     """Why the view may not start to write under its template: another view has it, or someone else's keys are there."""
-    meta = keyspace.books.meta()
+    meta = keyspace.bookkeeping.meta()
     if meta.has_template_of(keyspace.layout):
         return None
     found = _other_view(keyspace, meta) or _other_keys(keyspace, meta)
     # Another worker of this view may have started it meanwhile, and the keys be its own.
-    return None if found and keyspace.books.meta().has_template_of(keyspace.layout) else found
+    return None if found and keyspace.bookkeeping.meta().has_template_of(keyspace.layout) else found
 
 
 def claim_template(keyspace: Keyspace, meta: ViewMeta) -> Finding | None:
     """Claims first and looks afterwards, so that of two views that start together, the later sees the earlier."""
     if meta.has_template_of(keyspace.layout):
         return None
-    keyspace.books.run("claim", [meta.generation_id, msgspec.json.encode(keyspace.layout)])
+    keyspace.bookkeeping.run("claim", [meta.generation_id, msgspec.json.encode(keyspace.layout)])
     if conflict := template_conflict(keyspace):
-        keyspace.books.run("claim", [meta.generation_id, ""])
+        keyspace.bookkeeping.run("claim", [meta.generation_id, ""])
     return conflict
 
 
 def _other_view(keyspace: Keyspace, meta: ViewMeta) -> Finding | None:
     layout = keyspace.layout
-    for owner, theirs in keyspace.books.other_views().items():
+    for owner, theirs in keyspace.bookkeeping.other_views().items():
         if theirs.has_template_of(layout) or theirs.claimed_at(layout) < meta.claimed_at(layout):
             scope, _, view = owner.rpartition(":")
             pipeline, _, sink = scope.partition(":")
             problem = f"The view {sink}.{view} of the pipeline {pipeline} has the keys {layout.key} in this Redis."
-            if scope != keyspace.books.owner.rpartition(":")[0]:
+            if scope != keyspace.bookkeeping.owner.rpartition(":")[0]:
                 remedy = "Give this view another prefix or another Redis database, or destroy that one first."
             elif view in keyspace.siblings:
                 remedy = "This view starts once that one has been rebuilt under its new template."
@@ -110,7 +110,7 @@ def _other_view(keyspace: Keyspace, meta: ViewMeta) -> Finding | None:
 def _other_keys(keyspace: Keyspace, meta: ViewMeta) -> Finding | None:
     """Keys that may be the view's own are no conflict: `apply` tells them apart, one by one."""
     own = meta.layouts
-    if keyspace.settings.adopt or not keyspace.layout.is_distinctive or (not own and keyspace.books.has_rows()):
+    if keyspace.settings.adopt or not keyspace.layout.is_distinctive or (not own and keyspace.bookkeeping.has_rows()):
         return None
     keys = map(key_text, keyspace.keys_of_no_other_view())
     if all(any(layout.values_in(key) is not None for layout in own) for key in keys):

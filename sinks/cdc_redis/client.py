@@ -54,7 +54,7 @@ def keys_like(client: redis.Redis, glob: str) -> Iterator[bytes]:
 
 
 def answers_of(calls: redis.client.Pipeline, despite: str) -> list[Any]:
-    """With None for each error that matches `despite`."""
+    """Executes a pipeline, with None for each error that matches `despite`."""
     answers = calls.execute(raise_on_error=False)
     for answer in answers:
         if isinstance(answer, redis.RedisError) and not re.search(despite, str(answer)):
@@ -92,7 +92,7 @@ def classify(error: exceptions.RedisError, server: str, is_sentinel: bool = Fals
         remedy = f"Check that it is running, and {address_key}. It may want rediss:// or a client certificate."
         return tls_refusal(server, cause) or TransientError(f"Cannot reach {server}: {cause}.", remedy)
     if "unknown command 'SENTINEL'" in cause:
-        return FatalError(f"{server} is a Redis, and no Sentinel.", "Correct the port in `sentinel.hosts`.")
+        return FatalError(f"{server} is a Redis, not a Sentinel.", "Correct the port in `sentinel.hosts`.")
     return TransientError(f"{server} takes no writes: {cause}.")
 
 
@@ -112,7 +112,7 @@ class _Sentinels:
         self._first = ""
 
     def discover_master(self, name: str) -> tuple[str, int]:
-        """From the first that knows, starting with the one that answered last."""
+        """Asks each Sentinel until one knows the primary, starting with the one that answered last."""
         failures: list[CdcError] = []
         for address in sorted(self._clients, key=lambda address: address != self._first):
             server = f"Sentinel at {address}"
@@ -139,7 +139,7 @@ class _PrimaryPool(SentinelConnectionPool):
         self._thread = threading.local()
 
     def get_connection(self, *arguments: Any, **options: Any) -> Any:
-        # A deposed primary that Sentinel cannot reach goes on taking writes, and never tells us.
+        # A deposed primary that Sentinel cannot reach keeps taking writes, and never tells us.
         if self.master_address and self._ask_again.due():
             with suppress(CdcError):  # the primary serves without its Sentinels
                 self.get_master_address()  # type: ignore[no-untyped-call]

@@ -56,7 +56,7 @@ class Contribution(msgspec.Struct, gc=False):
 
 
 class RowEntry(msgspec.Struct, omit_defaults=True, gc=False):
-    """A row's version, and enough to take its contribution back without the old row. A tombstone has no `form`."""
+    """A row's version, and enough to retract its contribution without the old row. A tombstone has no `form`."""
 
     version: str = msgspec.field(name="v")
     generation: str = msgspec.field(name="g")
@@ -229,7 +229,7 @@ class KeyTemplate:
             self.literals.append("")
 
     def fill(self, values: Mapping[str, str | None]) -> str | None:
-        """None if a column is NULL. In each value but the last, the separator that follows it is escaped."""
+        """Returns None if a column is NULL. In each value but the last, the separator that follows it is escaped."""
         text = self.literals[0]
         if len(self.columns) == 1:
             value = values.get(self.columns[0])
@@ -254,7 +254,7 @@ class KeyTemplate:
 
     @property
     def glob(self) -> str:
-        """For SCAN: matches all that the template makes, and more."""
+        """A pattern for SCAN, which matches all that the template makes, and more."""
         return "*".join(re.sub(r"[][*?\\]", r"\\\g<0>", literal) for literal in self.literals)
 
     @cached_property

@@ -31,7 +31,7 @@ class RedisInspector(Inspector):
 
     def __init__(self, keyspace: Keyspace, generation: str) -> None:
         self._keyspace = keyspace
-        self._books = keyspace.books
+        self._bookkeeping = keyspace.bookkeeping
         self._settings = keyspace.settings
         self._generation = generation
         self._contributions = keyspace.settings.contribution_builder()
@@ -49,7 +49,8 @@ class RedisInspector(Inspector):
     def scan(self) -> Iterator[Sequence[Item]]:
         yield from self._read(self._keyspace.scan())
         if self._settings.ttl:
-            for page in self._read(ItemAddress(entry.key.encode()) for _, entry in self._books.entries() if entry.key):
+            keys = (entry.key.encode() for _, entry in self._bookkeeping.entries() if entry.key)
+            for page in self._read(map(ItemAddress, keys)):
                 yield [item for item in page if item.expired]
 
     def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
@@ -60,17 +61,17 @@ class RedisInspector(Inspector):
         if left := self._keyspace.repair(self._generation, self._to_repair(items, newest_version), newest_version):
             problem = "The repair leaves keys or members that the view did not write"
             remedy = "Delete them yourself, or give them to the view with `adopt: true`."
-            log.warning(problem, template=self._settings.key, strays=left, remedy=remedy)
+            log.warning(problem, template=self._settings.key, extra_keys=left, remedy=remedy)
         if self._settings.member is not None:  # only its members tell whether a key that is set to expire is the view's
             members = self._keyspace.with_members(item.key for item in items if item.member is None)
             self._keyspace.repair(self._generation, members)
 
     def withdraw(self, ids: Iterable[str], version: int) -> None:
         for items in map(set, chunked(map(self._keyspace.address_of, ids), _ITEMS_PER_PASS)):
-            old = ((row, entry) for row, entry in self._books.entries() if float(entry.version) <= version)
+            old = ((row, entry) for row, entry in self._bookkeeping.entries() if float(entry.version) <= version)
             rows = (row for row, entry in old if entry.key and ItemAddress.of(entry.key, entry.member) in items)
             for page in chunked(rows, ITEMS_PER_CALL):
-                self._books.run_or_raise("withdraw", [self._generation, version, *page])
+                self._bookkeeping.run_or_raise("withdraw", [self._generation, version, *page])
 
     def _to_repair(self, items: Iterable[ItemAddress], newest_version: int) -> Iterable[ItemAddress]:
         return items
@@ -87,7 +88,8 @@ class RedisInspector(Inspector):
     def _read(self, items: Iterable[ItemAddress]) -> Iterator[list[Item]]:
         for page in chunked(items, ITEMS_PER_CALL):
             while page:
-                done, answers = self._books.run_or_raise("read", [self._generation, *self._keyspace.arguments(page)])
+                arguments = [self._generation, *self._keyspace.arguments(page)]
+                done, answers = self._bookkeeping.run_or_raise("read", arguments)
                 yield [self._item(page[number], *found) for number, *found in answers]
                 del page[:done]
 
@@ -133,9 +135,9 @@ class AggregateInspector(RedisInspector):
 
     def _to_repair(self, items: Iterable[ItemAddress], newest_version: int) -> Iterator[ItemAddress]:
         if self._rows_ahead is None:
-            self._books.recount(self._generation)
+            self._bookkeeping.recount(self._generation)
             self._rows_ahead = defaultdict(list)
-            for row, entry in self._books.entries():
+            for row, entry in self._bookkeeping.entries():
                 if float(entry.version) > newest_version:
                     self._rows_ahead[None if entry.key is None else entry.key.encode()].append(row)
         for item in items:
@@ -153,7 +155,7 @@ class AggregateInspector(RedisInspector):
     def _with_newest_row(self, item: ItemAddress) -> ItemAddress:
         if self._newest_rows is None:
             # A version that was pushed ahead is among the highest of all.
-            entries = ((float(entry.version), entry.key, row) for row, entry in self._books.entries() if entry.key)
+            entries = ((float(each.version), each.key, row) for row, each in self._bookkeeping.entries() if each.key)
             newest = heapq.nlargest(_NEWEST_ROWS_WATCHED, entries)
             self._newest_rows = {key.encode(): row for _, key, row in reversed(newest)}
         return ItemAddress(item.key, row=self._newest_rows.get(item.key))

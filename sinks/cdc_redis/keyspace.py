@@ -34,7 +34,7 @@ class ItemAddress(msgspec.Struct, frozen=True, gc=False):
 class Keyspace:
     """The keys under one view's template."""
 
-    books: Bookkeeping
+    bookkeeping: Bookkeeping
     settings: RedisViewSettings
     layout: KeyLayout
     siblings: Mapping[str, KeyLayout]  # the sink's other views
@@ -57,7 +57,7 @@ class Keyspace:
             yield from map(ItemAddress, page)
             cursors = dict.fromkeys(page, 0)
             while cursors:
-                with redis_errors(self.books.client), self.books.client.pipeline(transaction=False) as calls:
+                with redis_errors(client := self.bookkeeping.client), client.pipeline(transaction=False) as calls:
                     scan = calls.sscan if self.settings.form == "set" else calls.zscan
                     for key, cursor in cursors.items():
                         scan(key, cursor, count=max(ITEMS_PER_CALL // len(cursors), 50))
@@ -71,7 +71,7 @@ class Keyspace:
         return (key for key in self._keys() if self._ownership(key_text(key)) == "o")
 
     def arguments(self, items: Iterable[ItemAddress]) -> Iterator[Argument]:
-        """For scripts/verify.lua, which explains the flags: each item's key, member, row and flags."""
+        """Yields each item's key, member, row and flags for scripts/verify.lua, which explains the flags."""
         for item in items:
             key, row = key_text(item.key), item.row
             values = self.layout.values_in(key)
@@ -82,13 +82,13 @@ class Keyspace:
             yield from (item.key, item.member or b"", row or b"", flags)
 
     def repair(self, generation: str, items: Iterable[ItemAddress], highest_version: int | None = None) -> int:
-        """Returns how many strays it left, since the view neither wrote nor adopts them."""
+        """Repairs items. Returns how many extra keys it left, since the view neither wrote nor adopts them."""
         highest, adopts = "" if highest_version is None else highest_version, int(self.settings.adopt)
         pages = map(self.arguments, chunked(items, ITEMS_PER_CALL))
-        return sum(self.books.run_or_raise("repair", [generation, highest, adopts, *page]) for page in pages)
+        return sum(self.bookkeeping.run_or_raise("repair", [generation, highest, adopts, *page]) for page in pages)
 
     def _keys(self) -> Iterator[bytes]:
-        found = keys_like(self.books.client, self.layout.template.glob)
+        found = keys_like(self.bookkeeping.client, self.layout.template.glob)
         return (key for key in found if self.layout.values_in(key_text(key)) is not None)
 
     def _ownership(self, key: str) -> str:
@@ -114,8 +114,8 @@ class Keyspace:
 
     @cached_property
     def _similar_layouts(self) -> list[KeyLayout]:
-        """Of the other views in this Redis, of any pipeline, that may have keys like ours."""
-        metas = self.books.other_views().values()
+        """The layouts of the other views in this Redis, of any pipeline, that may have keys like ours."""
+        metas = self.bookkeeping.other_views().values()
         typed = [layout for meta in metas for layout in (meta.layout, *meta.former_layouts)]
         untyped = [*self.siblings.values(), *(meta.untyped_layout for meta in metas if not meta.layout)]
         # Without its columns' types, a template that spells out less than ours would seem to make all our keys.
@@ -130,7 +130,7 @@ def key_text(data: bytes) -> str:
 
 
 def readable(data: bytes) -> str:
-    """As text that gives the same bytes back: a backslash is doubled, and what is not UTF-8 becomes `\\xff`."""
+    """Decodes bytes reversibly: a backslash is doubled, and what is not UTF-8 becomes `\\xff`."""
     return data.replace(b"\\", b"\\\\").decode(errors="backslashreplace")
 
 

@@ -119,8 +119,8 @@ class SentinelSettings(Settings):
     ] = Field(
         description="Joined by commas, if text. The default port is 26379. The first to know the primary is believed."
     )
-    user: str | None = Field(None, description="For the Sentinels' own login. That of Redis is never sent to them.")
-    password: SecretStr | None = Field(None, description="For that login.")
+    user: str | None = Field(None, description="The Sentinels' own user. The login of Redis is never sent to them.")
+    password: SecretStr | None = Field(None, description="The Sentinels' own password.")
 
     @property
     def addresses(self) -> list[tuple[str, int]]:

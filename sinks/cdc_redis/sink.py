@@ -37,7 +37,7 @@ class RedisSink(Sink):
     def view(self, name: str) -> View:
         views = self._settings.views
         siblings = {other: KeyLayout(view.key, form=view.form) for other, view in views.items() if other != name}
-        return RedisView(self._books(name), views[name], siblings, self._reachable)
+        return RedisView(self._bookkeeping(name), views[name], siblings, self._reachable)
 
     def orphans(self) -> list[Orphan]:
         prefix = prefix_of(f"{self.pipeline}:{self.name}")
@@ -45,15 +45,15 @@ class RedisSink(Sink):
         views = {view for view, _, part in (key.partition(":") for key in keys) if part in PARTS}
         orphans = []
         for view in sorted(views - self._settings.views.keys()):
-            meta = self._books(view).meta()
+            meta = self._bookkeeping(view).meta()
             name = meta.layouts[0].key if meta.layouts else f"{prefix}{view}:*"
             orphans.append(Orphan(view, name, (meta.origin.topic_id,) if meta.origin else ()))
         return orphans
 
     def remove(self, orphan: Orphan) -> None:
         if orphan.view in self._settings.views:
-            raise FatalError(f"The view {self.name}.{orphan.view} is in the pipeline file, so it is no orphan.")
-        self._books(orphan.view).remove_view()
+            raise FatalError(f"The view {self.name}.{orphan.view} is in the pipeline file, so it is not an orphan.")
+        self._bookkeeping(orphan.view).remove_view()
 
     def _server_findings(self, info: Mapping[str, Any]) -> Iterator[Finding]:
         if int(str(info["redis_version"]).partition(".")[0]) < 7:
@@ -73,7 +73,7 @@ class RedisSink(Sink):
                 remedy = "Let readers fall back to the database, or CONFIG SET maxmemory-policy noeviction"
                 yield Finding(problem, remedy, ("views", name, "ttl"), "warning")
 
-    def _books(self, view: str) -> Bookkeeping:
+    def _bookkeeping(self, view: str) -> Bookkeeping:
         return Bookkeeping(self._client, f"{self.pipeline}:{self.name}:{view}")
 
     @cached_property

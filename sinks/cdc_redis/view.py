@@ -35,21 +35,21 @@ class RedisView(View):
     """One view: the keys under one template."""
 
     def __init__(
-        self, books: Bookkeeping, settings: RedisViewSettings, siblings: Mapping[str, KeyLayout], reachable: bool
+        self, own_keys: Bookkeeping, settings: RedisViewSettings, siblings: Mapping[str, KeyLayout], reachable: bool
     ) -> None:
-        self._books = books
+        self._bookkeeping = own_keys
         self._settings = settings
         self._siblings = siblings
         self._reachable = reachable
         self._contributions = settings.contribution_builder()
-        self._apply_script = books.client.register_script(bookkeeping.script_source("apply"))
+        self._apply_script = own_keys.client.register_script(bookkeeping.script_source("apply"))
         self._conflict_check = Interval(_CONFLICT_CHECK_SECONDS)
 
     def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
         """Idempotent: `scripts.apply` in scripts/apply.lua skips a change unless it is newer than the row's entry."""
         rejections: list[Rejection] = []
         sent: list[list[Change]] = []
-        with redis_errors(self._books.client):
+        with redis_errors(self._bookkeeping.client):
             calls = self._calls(generation, batch, sent, rejections)
             answers = list(map(bookkeeping.unless_replaced, self._send(calls)))
         if b"unlisted" in answers:
@@ -58,7 +58,7 @@ class RedisView(View):
         if b"behind" in answers:
             raise TransientError("Redis has lost writes.", "They are applied again, from the offsets that it holds.")
         # Or a quiet view would keep the keys of its deleted rows.
-        while not batch.changes and self._books.run("expire_tombstones", [ANY_GENERATION]):
+        while not batch.changes and self._bookkeeping.run("expire_tombstones", [ANY_GENERATION]):
             batch.require_fresh()
         refused = (changes[number] for changes, numbers in zip(sent, answers, strict=True) for number in numbers)
         return rejections + [Rejection(change, _OCCUPIED) for change in refused]
@@ -89,9 +89,10 @@ class RedisView(View):
 
     def _send(self, calls: Iterator[Sequence[Argument]]) -> list[Any]:
         """Sends each call as soon as it is built, so that Redis works on one while the next is built."""
-        script, keys, pool, sent = self._apply_script, self._books.keys, self._books.client.connection_pool, 0
+        script, keys, pool = self._apply_script, self._bookkeeping.keys, self._bookkeeping.client.connection_pool
         answers = [script(keys, first) for first in islice(calls, 1)]  # which loads the script, if need be
         connection: Any = pool.get_connection()
+        sent = 0
         try:
             for arguments in calls:
                 connection.send_command("EVALSHA", script.sha, len(keys), *keys, *arguments)
@@ -104,7 +105,7 @@ class RedisView(View):
             pool.release(connection)
 
     def offsets(self, generation: Generation) -> Mapping[int, int]:
-        meta = self._books.meta()
+        meta = self._bookkeeping.meta()
         return meta.offsets() if meta.generation_id == generation.id.encode() else {}
 
     def check(self, schema: Schema) -> list[Finding]:
@@ -117,11 +118,11 @@ class RedisView(View):
         return findings
 
     def generations(self) -> list[Generation]:
-        generation = self._books.meta().generation(self._settings.definition)
+        generation = self._bookkeeping.meta().generation(self._settings.definition)
         return [generation] if generation else []
 
     def create(self, origin: Origin, schema: Schema, known: Collection[Generation]) -> None:
-        meta, layout = self._books.meta(), KeyLayout.of(self._settings, schema)
+        meta, layout = self._bookkeeping.meta(), KeyLayout.of(self._settings, schema)
         last = meta.generation(self._settings.definition)
         if last and last.id not in {each.id for each in known}:
             return
@@ -135,70 +136,69 @@ class RedisView(View):
             "definition": self._settings.definition,
             "layout": msgspec.json.encode(layout),
             "created_ms": time.time_ns() // 1_000_000,
-            "state": REPLAYING if meta.generation_id or self._books.has_rows() else LIVE,
+            "state": REPLAYING if meta.generation_id or self._bookkeeping.has_rows() else LIVE,
         }
         if fields["state"] == REPLAYING:
             fields |= _redefinition(meta, last, origin, layout, self._settings.definition)
-        self._books.run("create", [meta.generation_id, *chain.from_iterable(fields.items())])
+        self._bookkeeping.run("create", [meta.generation_id, *chain.from_iterable(fields.items())])
 
     def count_visible(self, keys: Sequence[bytes] | None = None) -> int | None:
         if keys is None:
-            rows: Iterable[Argument] = (row for row, _ in self._books.scan(self._books.rows_key))
-        elif self._books.meta().is_rekeyed:
+            rows: Iterable[Argument] = (row for row, _ in self._bookkeeping.scan(self._bookkeeping.rows_key))
+        elif self._bookkeeping.meta().is_rekeyed:
             return None
         else:
             rows = chain.from_iterable(map(possible_key_texts, keys))
         pages = chunked(rows, bookkeeping.ITEMS_PER_CALL)
-        return sum(self._books.run("served", [ANY_GENERATION, *page]) for page in pages)
+        return sum(self._bookkeeping.run("served", [ANY_GENERATION, *page]) for page in pages)
 
     def activate(self, generation: Generation) -> None:
-        books = self._books
         self._list_former(generation.id)
         self._apply_deferred(generation.id)  # so that new totals are whole before any is shown
-        if books.run("advance", [generation.id, REPLAYING, FILLING]) != FILLING:
+        if self._bookkeeping.run("advance", [generation.id, REPLAYING, FILLING]) != FILLING:
             return
         self._apply_deferred(generation.id)
-        books.run_pages("sweep", generation.id, FILLING)
+        self._bookkeeping.run_pages("sweep", generation.id, FILLING)
         if self._settings.form == "aggregate":
-            books.recount(generation.id)
-            groups = (ItemAddress(key) for key, _ in books.scan(books.totals_key))
+            self._bookkeeping.recount(generation.id)
+            groups = (ItemAddress(key) for key, _ in self._bookkeeping.scan(self._bookkeeping.totals_key))
             self._keyspace(KeyLayout(self._settings.key)).repair(generation.id, groups)  # which publishes their totals
-        books.sweep_former(generation.id, FILLING)
-        # Every row has been written by now, so whatever the bookkeeping does not list is a stray. But without the
-        # columns' types, a key outside the template could be taken for one.
-        if self._settings.adopt and (layout := books.meta().layout):
+        self._bookkeeping.sweep_former(generation.id, FILLING)
+        # Every row has been written by now, so whatever the bookkeeping does not list is extra. But without the
+        # columns' types, a key outside the template could be mistaken for an extra one.
+        if self._settings.adopt and (layout := self._bookkeeping.meta().layout):
             keyspace = self._keyspace(layout)
             keyspace.repair(generation.id, keyspace.scan())
-        books.run("advance", [generation.id, FILLING, LIVE])
+        self._bookkeeping.run("advance", [generation.id, FILLING, LIVE])
 
     def destroy(self) -> None:
-        layout = self._books.meta().layout
+        layout = self._bookkeeping.meta().layout
         if layout and self._settings.adopt and layout.key == self._settings.key:
-            self._books.remove_view(adopted=self._keyspace(layout).keys_of_no_other_view())
+            self._bookkeeping.remove_view(adopted=self._keyspace(layout).keys_of_no_other_view())
         else:
-            self._books.remove_view()
+            self._bookkeeping.remove_view()
 
     def inspect(self, generation: Generation, schema: Schema) -> Inspector:
         kind = AggregateInspector if self._settings.form == "aggregate" else RedisInspector
         return kind(self._keyspace(KeyLayout.of(self._settings, schema)), generation.id)
 
     def _list_former(self, generation: str) -> None:
-        if (meta := self._books.meta()).is_unlisted:
+        if (meta := self._bookkeeping.meta()).must_list_former:
             left = [each for each in meta.former_layouts if not (meta.layout and meta.layout.has_template_of(each))]
-            self._books.run_pages("list_former", generation, *self._books.sharers_of(left))
+            self._bookkeeping.run_pages("list_former", generation, *self._bookkeeping.sharers_of(left))
 
     def _apply_deferred(self, generation: str) -> None:
-        if answer := self._books.run_pages("apply_deferred", generation, int(self._settings.adopt)):
-            note = f"{self._books.meta_key}:blocked"  # and not in our logs, since a row's key is data
-            with redis_errors(self._books.client):
-                self._books.client.set(note, answer.partition(b" ")[2], ex=_BLOCKED_NOTE_SECONDS)
+        if answer := self._bookkeeping.run_pages("apply_deferred", generation, int(self._settings.adopt)):
+            note = f"{self._bookkeeping.meta_key}:blocked"  # and not in our logs, since a row's key is data
+            with redis_errors(self._bookkeeping.client):
+                self._bookkeeping.client.set(note, answer.partition(b" ")[2], ex=_BLOCKED_NOTE_SECONDS)
             raise FatalError(
                 f"During the rebuild, someone else wrote a key under {self._settings.key} that a row needs.",
                 f"`GET {note}` names the row. Delete that key, or set `adopt: true`.",
             )
 
     def _keyspace(self, layout: KeyLayout) -> Keyspace:
-        return Keyspace(self._books, self._settings, layout, self._siblings)
+        return Keyspace(self._bookkeeping, self._settings, layout, self._siblings)
 
 
 def _redefinition(

@@ -172,7 +172,7 @@ def test_lost_checkpoints_stop_the_stream_and_a_rebuild_tells_of_thinned_history
 
     eventually(thinned, 150)
     running.stop()
-    assert f"compaction has thinned the history in {rig.topic('payments')}" in rebuild(rig, "spend")
+    assert f"compaction has removed history from {rig.topic('payments')}" in rebuild(rig, "spend")
     assert windows(rig, "spend") == {(1, "12:00", "12:10"): "70.00"}
 
     eventually(lambda: not pipeline.streams["spend"].status().reading)

@@ -54,7 +54,7 @@ def loaded(tmp_path, old="", new=""):
         ("{tumbling: 10m}", "{hopping: 1 month, every: 1d}", ":9: .*months differ in length"),
         ("{tumbling: 10m}", "{tumbling: 3 years}", ":9: .*at most 999 days"),
         ("{tumbling: 10m}", "{tumbling: monthly}", ":9: .*1 week or 1 month"),
-        ("watermark: 0s", "as: table", ":8: .*with no `late` can follow"),
+        ("watermark: 0s", "as: table", ":8: .*window with no `late`. Remove"),
         ("watermark: 0s", "watermark: 5", ":8: .*with its unit"),
         ("watermark: 0s", "time: {column: a, received: b}", ":8: .*needs `sent`"),
         ("from: payments", "from: joined", ":7: .*only the streams above it"),

@@ -291,7 +291,7 @@ def check_steady_writes_disturb_nothing(dashboard):
     def flush(staged):
         """Kafka has the rows at once, as it may have, though their transaction is open."""
         staging(staged)
-        staged._log.transaction._flush()
+        staged._writer.transaction._flush()
 
     with ThreadPoolExecutor(1) as thread, dashboard.monkeypatch.context() as patch, capture_logs() as entries:
         patch.setattr(StagedTopic, "flush", flush)
@@ -312,9 +312,7 @@ def check_dead_letter_is_named(dashboard):
     dashboard.rig.sql("UPDATE orders SET tax = 'NaN' WHERE id = 7")
     report = dashboard.verify()
     assert counts(report) == (1, 0, 0, 0, 1), report
-    assert (
-        '"key":{"id":7}}, which is dead-lettered: The stream did not take it: tax is "NaN"' in report.examples[0].reason
-    )
+    assert '"key":{"id":7}}, which is dead-lettered: The stream skipped it: tax is "NaN"' in report.examples[0].reason
     assert "It lacks 1 dead-lettered row." in report.problem
     dashboard.rig.sql("UPDATE orders SET tax = 2.5 WHERE id = 7")
 

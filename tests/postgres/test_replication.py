@@ -57,7 +57,7 @@ def test_each_change_is_taken_once_wherever_the_reader_stops_and_however_far_bac
                 continue
             history.begin(begin)
             for change in range(size):
-                if budget and history.is_new():
+                if budget and history.advance_unless_seen():
                     taken.append((begin.xid, change))
                     budget -= 1
             if budget:

@@ -211,7 +211,7 @@ def test_renamed_view_is_an_orphan_whose_removal_frees_its_template(rig):
     items.apply(items.put(id=1)), other.apply(other.put(id=1))
     rig.cache.hset(items.key("items:2"), "by", "them")
     assert items.sink.orphans() == []
-    with pytest.raises(FatalError, match="no orphan"):
+    with pytest.raises(FatalError, match="not an orphan"):
         items.sink.remove(Orphan("items", "", ()))
     rig.configure(["items"], cache={"renamed": {"from": "items", **HASH, **ADOPT}})
     sink = rig.pipeline().sinks["cache"]

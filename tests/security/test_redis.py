@@ -128,7 +128,7 @@ def test_each_mistake_about_sentinel_is_told(own_server, authority, tmp_path):
     assert "knows no primary called 'shop-cache'" in told(url="rediss://headrace@shop-cache/0")
     assert "cannot be verified" in told(tls={"ca": str(Authority(tmp_path, "stranger").ca)})
     assert "another host name" in told(sentinel={"hosts": sentinel.replace(LOOPBACK, "localhost")})
-    assert "is a Redis, and no Sentinel" in told(sentinel={"hosts": primary, "password": PASSWORD})
+    assert "is a Redis, not a Sentinel" in told(sentinel={"hosts": primary, "password": PASSWORD})
     deployment.sentinel.stop()
     assert "Cannot reach Sentinel at" in told()
 

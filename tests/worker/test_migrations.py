@@ -141,7 +141,7 @@ def test_tables_are_reloaded_and_swapped_under_their_views(rig):
 def test_views_of_an_absent_table_serve_on_and_are_unhealthy(rig):
     with shop(rig) as reader:
         rig.sql("ALTER TABLE parted RENAME TO aside")  # only a wildcard matches it, but a view reads it
-        with pytest.raises(FatalError, match=r"(?s)public\.parted was dropped or renamed.*Give a table that name"):
+        with pytest.raises(FatalError, match=r"(?s)public\.parted was dropped or renamed.*rename it back"):
             rig.wait()
         rig.sql("DELETE FROM aside WHERE id = 20; ALTER TABLE aside RENAME TO parted")
 

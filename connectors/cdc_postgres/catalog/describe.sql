@@ -1,8 +1,8 @@
 -- Takes no lock on any table, so no migration can hold it up. That rules out pg_partition_tree and pg_get_expr.
-WITH RECURSIVE descendant (root, oid, stamp) AS (
+WITH RECURSIVE descendant (root, oid, fingerprint) AS (
     SELECT inhparent, inhrelid, xmin::text FROM pg_inherits WHERE inhparent = ANY(%(oids)s::oid[])
     UNION ALL
-    SELECT root, inhrelid, concat(stamp, ' ', i.xmin) FROM descendant JOIN pg_inherits i ON inhparent = descendant.oid
+    SELECT root, inhrelid, concat(fingerprint, ' ', i.xmin) FROM descendant JOIN pg_inherits i ON inhparent = descendant.oid
 ),
 identity AS NOT MATERIALIZED (
     SELECT c.oid, json_build_object('setting', relreplident, 'columns', ARRAY(
@@ -52,7 +52,7 @@ SELECT json_build_object(
         SELECT coalesce(json_agg(json_build_object(
                    'primary', indisprimary, 'identity', indisreplident, 'immediate', indimmediate,
                    -- The constraint's oid if there is one, since REINDEX CONCURRENTLY changes the index's.
-                   'stamp', concat_ws(' ', coalesce((SELECT min(oid) FROM pg_constraint WHERE conrelid = c.oid AND conindid = indexrelid
+                   'fingerprint', concat_ws(' ', coalesce((SELECT min(oid) FROM pg_constraint WHERE conrelid = c.oid AND conindid = indexrelid
                                                         AND contype IN ('p', 'u')), indexrelid), indcollation),
                    'columns', indkey[0:indnkeyatts - 1]) ORDER BY indexrelid), '[]')
           FROM pg_index WHERE indrelid = c.oid AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL),
@@ -61,9 +61,9 @@ SELECT json_build_object(
                    'oid', leaf.oid::int8, 'name', leaf.oid::regclass::text,
                    'logged', leaf.relkind = 'r' AND leaf.relpersistence = 'p',
                    'identity', (SELECT value FROM identity WHERE identity.oid = leaf.oid),
-                   'stamp', concat(stamp, ' ', CASE WHEN leaf.relispartition THEN leaf.relfilenode END)) ORDER BY leaf.oid), '[]')
+                   'fingerprint', concat(fingerprint, ' ', CASE WHEN leaf.relispartition THEN leaf.relfilenode END)) ORDER BY leaf.oid), '[]')
           -- A child can inherit from one table by several ways.
-          FROM (SELECT oid, min(stamp) AS stamp FROM descendant WHERE root = c.oid GROUP BY oid) part
+          FROM (SELECT oid, min(fingerprint) AS fingerprint FROM descendant WHERE root = c.oid GROUP BY oid) part
           JOIN pg_class leaf ON leaf.oid = part.oid
          WHERE leaf.relkind <> 'p' AND leaf.relpersistence <> 't')
 )::text

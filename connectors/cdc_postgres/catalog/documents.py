@@ -57,7 +57,7 @@ class JoinStep:
         return (self.end, self.pairs) == (other.start, frozenset((inner, outer) for outer, inner in other.pairs))
 
     def __str__(self) -> str:
-        """As a pipeline file would say it."""
+        """Writes the join as in a pipeline file."""
         pairs = (f"{_as_yaml(outer)}: {_as_yaml(inner)}" for outer, inner in zip(self.outer, self.inner, strict=True))
         return f"join: {{{', '.join(pairs)}}}"
 
@@ -152,7 +152,7 @@ class DocumentPlanner:
         return DocumentPart(name, columns, settings.where, tuple(embeds))
 
     def _still_listed(self, columns: tuple[str, ...], table: SourceTable, planned_before: bool) -> tuple[str, ...]:
-        """The columns but those that are withheld or were dropped, as in the table's own events. One must be left."""
+        """Leaves out withheld and dropped columns, as the table's own events do, unless none would be left."""
         left_out = {*table.held_back, *table.derived}
         if planned_before:
             pairs = zip(columns, self._names_now(table.oid, columns), strict=True)

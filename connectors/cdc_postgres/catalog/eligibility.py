@@ -45,7 +45,7 @@ _TIMESCALE = """
     SELECT oid FROM hypertable UNION SELECT inhrelid FROM pg_inherits JOIN hypertable ON inhparent = oid
 """
 
-Verdict = tuple[SourceTable, list[Ineligible]]  # a table, and each thing that SQL must mend before it is captured
+Verdict = tuple[SourceTable, list[Ineligible]]  # a table, and each thing that SQL must fix before it is captured
 
 
 class InvalidSettings(Exception):
@@ -60,7 +60,7 @@ class TableNeeds:
     """What a document or the outbox asks of a table."""
 
     sent: tuple[str, ...] = ()  # columns that only the WAL can give, such as those that lead to a row's parents
-    old_values: bool = False  # of those columns, to find the parents that it had
+    old_values: bool = False  # it needs their old values too, to find a row's former parents
     keyed: bool = True
 
     def logged(self, key: tuple[str, ...]) -> tuple[str, ...]:
@@ -85,7 +85,7 @@ class CatalogScan:
         types.forget_user_types()
 
     def load(self, oids: Iterable[int]) -> list[PgRelation]:
-        """Returns those that were not loaded before, and still exist."""
+        """Describes these tables, and returns those that were not loaded before and still exist."""
         missing = list(set(oids) - self.relations.keys())
         found = describe_relations(self.connection, missing) if missing else []
         self.types.load(each.type_oid for relation in found for each in relation.attributes)
@@ -102,7 +102,7 @@ class CatalogScan:
 
     @cached_property
     def misspellings(self) -> dict[int, Finding]:
-        """By their index, the entries that hide a column which none of their tables has or had. Load those first."""
+        """The entries of `tables`, by index, that hide a column which their tables never had. Call `load` first."""
         found, exclusions = {}, self.exclusions
         for index, entry in enumerate(self.scope.settings.tables):
             if not entry.hidden:
@@ -119,7 +119,7 @@ class CatalogScan:
         return found
 
     def admit(self, relation: PgRelation, rules: TableRules, needs: TableNeeds) -> Verdict:
-        """Raises `Ineligible` for what no SQL can mend. The table has no `membership` until it is published."""
+        """Raises `Ineligible` for what no SQL can fix. The table has no `membership` until it is published."""
         name = (relation.schema, relation.name)
         entries = self.scope.entries(*name)
         for index in entries:
@@ -133,17 +133,17 @@ class CatalogScan:
         return table, fixes
 
     def admit_whole(self, relation: PgRelation, rules: TableRules, needs: TableNeeds) -> Verdict:
-        """The same, with no column hidden but by these rules."""
+        """Like `admit`, but hides only the columns that these rules name."""
         if any(oid in self.relations or self.publication.publishes_via_root(oid, of) for oid, of in relation.ancestors):
             raise Ineligible("is a partition, and its changes are published as its parent's.", "List only the parent.")
         if rules.only and not relation.partitioned:
             relation = replace(relation, leaves=[])
         _require_changes_in_wal(relation, self._undecodable)
-        table, fixes = self._describe_mended(relation, rules, needs)
+        table, fixes = self._describe_fixed(relation, rules, needs)
         fixes += self._access_fixes(relation)
-        stamps = {} if relation.partitioned else {leaf.oid: leaf.stamp for leaf in relation.leaves}
-        self.load(stamps)
-        children = [self.relations[oid] for oid in stamps if oid in self.relations]  # one may have been dropped since
+        leaves = {} if relation.partitioned else {leaf.oid: leaf.fingerprint for leaf in relation.leaves}
+        self.load(leaves)
+        children = [self.relations[oid] for oid in leaves if oid in self.relations]  # one may have been dropped since
         _require_keyed(children, table.key)
         described = {}
         for child in children:
@@ -154,20 +154,20 @@ class CatalogScan:
             fixes += [fix.of_child(child) for fix in self._access_fixes(child)]
             sent = columns_digest(each for each in child.attributes if each.generated in self._sent_kinds)
             membership = self.publication.membership(child)
-            described[child.oid] = ChildTable(child.sql_name, stamps[child.oid], membership, sent)
+            described[child.oid] = ChildTable(child.sql_name, leaves[child.oid], membership, sent)
         return replace(table, children=described), fixes
 
-    def _describe_mended(self, relation: PgRelation, rules: TableRules, needs: TableNeeds) -> Verdict:
-        """Looks past a weak replica identity, which SQL can mend, so that one script holds all that the table needs."""
+    def _describe_fixed(self, relation: PgRelation, rules: TableRules, needs: TableNeeds) -> Verdict:
+        """Looks past a weak replica identity, which SQL can fix, so that one script holds all that the table needs."""
         try:
             return self._describe(relation, rules, needs), []
         except Ineligible as weak:
             if not weak.sql:
                 raise
             full = ReplicaIdentity("f", [])
-            mended = replace(relation, identity=full, leaves=[replace(leaf, identity=full) for leaf in relation.leaves])
+            fixed = replace(relation, identity=full, leaves=[replace(leaf, identity=full) for leaf in relation.leaves])
             try:
-                table = self._describe(mended, rules, needs)
+                table = self._describe(fixed, rules, needs)
             except Ineligible:  # such as a virtual column, with which that SQL would break the application's writes
                 remedy = "Give it a replica identity that holds its key, and any column that it is joined by."
                 raise Ineligible(weak.problem, remedy) from None
@@ -178,14 +178,14 @@ class CatalogScan:
         pins = hidden_columns.pin_columns(relation, rules, self.exclusions.previous(relation))
         needs_key = needs.keyed or any(index.primary and index.immediate for index in relation.unique)
         key, index = _key(relation, rules, pins) if needs_key else ((), None)
-        key_stamp, deferrable = (index.stamp, not index.immediate) if index else ("", False)
+        of_key, deferrable = (index.fingerprint, not index.immediate) if index else ("", False)
         _require_identity(relation, key, deferrable)
         _require_old_values(relation, needs.logged(key))
         self._require_columns_sent(relation, key, needs)
         type_of = self.types.get
         attributes = tuple(
-            replace(each, stamp=each.stamp + type_of(each.type_oid).stamp + (key_stamp if each.name in key else ""))
-            for each in relation.attributes
+            replace(a, fingerprint=a.fingerprint + type_of(a.type_oid).fingerprint + (of_key if a.name in key else ""))
+            for a in relation.attributes
         )
         return SourceTable(
             relation.oid,
@@ -196,7 +196,7 @@ class CatalogScan:
             hidden_columns.selected_columns(relation, rules, pins, key),
             key,
             pins,
-            leaves={leaf.oid: leaf.stamp for leaf in relation.leaves} if relation.partitioned else None,
+            leaves={leaf.oid: leaf.fingerprint for leaf in relation.leaves} if relation.partitioned else None,
             logs_old_rows=relation.identity.full and all(leaf.identity.full for leaf in relation.leaves),
             storage=relation.storage,
             edits=relation.edits,
@@ -286,7 +286,7 @@ def _key(relation: PgRelation, rules: TableRules, pins: Pins) -> tuple[tuple[str
         raise Ineligible(
             f"allows NULL in the key column {quote(nullable[0])}.", "Make it NOT NULL, or choose another key."
         )
-    return key, min(indexes, key=lambda index: (not index.immediate, index.stamp))
+    return key, min(indexes, key=lambda index: (not index.immediate, index.fingerprint))
 
 
 def _require_identity(relation: PgRelation, key: tuple[str, ...], deferrable: bool) -> None:
@@ -304,7 +304,7 @@ def _require_identity(relation: PgRelation, key: tuple[str, ...], deferrable: bo
 
 def _require_old_values(relation: PgRelation, columns: tuple[str, ...]) -> None:
     if weak := _weak_identities(relation, columns):
-        problem = f"does not log the old {', '.join(columns)} of a row, which says what document it has left."
+        problem = f"does not log the old {', '.join(columns)} of a row, so its former document cannot be updated."
         remedy = "Give it a replica identity that holds that: USING INDEX with a unique index that has it, or"
         raise Ineligible(problem, remedy, _full_identity_sql(weak))
 

@@ -18,7 +18,7 @@ from cdc_postgres.scope import ColumnMask, TableRules
 _LIST_IT = (
     "To capture it, list it in `columns`, with the others to capture. To hide it, list it in `exclude` or `mask`."
 )
-_KEEP_APART = "To capture it in clear, hide its source only by leaving that out of `columns`."
+_KEEP_APART = "To capture it in clear, list it in `columns`, and omit its source instead of hiding it."
 
 
 def pin_columns(relation: PgRelation, rules: TableRules, previous: SourceTable | None) -> Pins:
@@ -151,7 +151,7 @@ def withhold(table: SourceTable, relation: PgRelation, predecessors: Sequence[So
 
 
 def derived_columns(table: SourceTable, relation: PgRelation) -> dict[str, tuple[str, ...]]:
-    """The columns that a table shows and that are generated from hidden ones, each with those."""
+    """The columns that a table shows and that are generated from hidden ones, each with its sources."""
     # Where `columns` lists a generated column and merely omits its source, that is a choice.
     hidden = _pinned(table, table.rules.hidden) if table.rules.columns else {each.name for each in table.hidden}
     names, shown = {each.number: each.name for each in table.attributes}, table.shown
@@ -172,7 +172,7 @@ def withheld_columns(table: SourceTable) -> Iterator[tuple[SourceTable, Finding]
             problem = f"{member.label} hides some columns, so its new column {quote(name)} is held back."
             yield member, Finding(problem, _LIST_IT, level="warning")
         for name in _inherited(member):
-            problem = f"{member.label} leaves out {quote(name)}, which the table that it came from did not show."
+            problem = f"{member.label} leaves out {quote(name)}, which was not captured from its source table."
             yield member, Finding(problem, _LIST_IT, level="warning")
 
 
@@ -186,15 +186,15 @@ def change_could_leak(connection: PgConnection, table: SourceTable, sent: Sequen
     shown, hidden = table.shown, {each.number for each in table.hidden}
     if any(each.name in shown and each.number in hidden for each in found[0].attributes):
         return True
-    return table.has_secrets and (_replaced(table, found[0], sent) or _computes_anew(table, found[0]))
+    return table.has_secrets and (_replaced(table, found[0], sent) or _is_recomputed(table, found[0]))
 
 
 def select_could_leak(connection: PgConnection, table: SourceTable) -> bool:
-    """The same for a table that is locked, and whose columns have the numbers and names that we know."""
+    """Like `change_could_leak`, for a locked table whose columns have the numbers and names that we know."""
     shown = table.shown
     if not (table.has_secrets and any(each.generated and each.name in shown for each in table.attributes)):
         return False
-    return any(_computes_anew(table, now) for now in describe_relations(connection, [table.oid]))
+    return any(_is_recomputed(table, now) for now in describe_relations(connection, [table.oid]))
 
 
 def _replaced(table: SourceTable, now: PgRelation, sent: Sequence[str]) -> bool:
@@ -210,12 +210,11 @@ def _replaced(table: SourceTable, now: PgRelation, sent: Sequence[str]) -> bool:
     )
 
 
-def _computes_anew(table: SourceTable, now: PgRelation) -> bool:
+def _is_recomputed(table: SourceTable, now: PgRelation) -> bool:
     """Whether a captured column has a new expression, or one that uses a hidden column, as release 0.1.0 allowed."""
-    stamps, shown = {each.number: each.stamp for each in now.attributes}, table.shown
-    redefined = (
-        not each.stamp.startswith(stamps.get(each.number, "")) for each in table.attributes if each.name in shown
-    )
+    current, shown = {each.number: each.fingerprint for each in now.attributes}, table.shown
+    captured = (each for each in table.attributes if each.name in shown)
+    redefined = (not each.fingerprint.startswith(current.get(each.number, "")) for each in captured)
     return any(redefined) or bool(derived_columns(table, now))
 
 
@@ -227,7 +226,7 @@ def _inherited(table: SourceTable) -> list[str]:
 
 
 def _came_later(table: SourceTable, predecessors: Sequence[SourceTable]) -> set[str]:
-    """Its columns that it lacked before, or that the table whose name it took lacked, or that either held back."""
+    """Finds the columns that it, or the table whose name it took, lacked before or held back."""
     later: set[str] = set()
     for same in (True, False):
         group = [(each, _names_now(each, table)) for each in predecessors if (each.oid == table.oid) == same]

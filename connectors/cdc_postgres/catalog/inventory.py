@@ -35,7 +35,7 @@ class TableInventory:
     refused: dict[str, RefusedTable] = field(default_factory=dict)
     unused_entries: list[int] = field(default_factory=list)  # wildcards that match no table
     misspellings: list[Finding] = field(default_factory=list)  # each is also why its entry's tables are refused
-    lacking_before: dict[str, Finding] = field(default_factory=dict)  # a table that is captured goes on all the same
+    lacking_before: dict[str, Finding] = field(default_factory=dict)  # a captured table keeps running despite this
 
     @property
     def surplus(self) -> list[PublishedTable]:

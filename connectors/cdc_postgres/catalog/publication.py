@@ -68,7 +68,7 @@ class Publication:
         self._scope = scope
         self.sql_name = quote(scope.publication)
         row = connection.execute(_READ, [scope.publication]).fetchone()
-        self.oid, self._stamp, owned, comment, self._options = row or (0, "", True, None, {})
+        self.oid, self._fingerprint, owned, comment, self._options = row or (0, "", True, None, {})
         self._has_all_tables = bool(self._options.get("puballtables"))
         self.managed = bool(owned and not scope.settings.publication and not self._has_all_tables)
         self.made_by_us = self.managed and comment == scope.owner
@@ -82,13 +82,13 @@ class Publication:
             )
 
     def membership(self, relation: PgRelation) -> str:
-        """A stamp of how a table is published, which is empty if it is not."""
+        """A fingerprint of how a table is published, which is empty if it is not."""
         if member := self._members.get(relation.oid):
-            return f"{self._stamp} {member.entry}"
+            return f"{self._fingerprint} {member.entry}"
         if not self._covers(relation.schema_oid):
             return ""
-        # It can leave and come back with no change to the publication: by SET UNLOGGED, or by SET SCHEMA.
-        return f"{self._stamp} {self._schemas.get(relation.schema_oid)} {relation.storage} {relation.placement}"
+        # A table can leave and come back with no change to the publication: by SET UNLOGGED, or by SET SCHEMA.
+        return f"{self._fingerprint} {self._schemas.get(relation.schema_oid)} {relation.storage} {relation.placement}"
 
     def publishes_via_root(self, parent: int, schema: int) -> bool:
         """Whether a DBA's publication sends the changes of this table's partitions under its name."""

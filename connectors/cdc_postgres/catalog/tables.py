@@ -1,6 +1,6 @@
 """A table as the catalog describes it now (`PgRelation`), and as it is captured and checkpointed (`SourceTable`).
 
-A stamp is a text, made of the catalog's oids and transaction ids, that changes whenever some DDL has happened.
+A fingerprint is a text, made of the catalog's oids and transaction ids, that changes with certain DDL.
 """
 
 import hashlib
@@ -45,9 +45,9 @@ class TableColumn(Struct, frozen=True, array_like=True):
     declared: str
     not_null: bool
     generated: str  # "s" for stored, "v" for virtual, or empty
-    stamp: str  # changes when its values can have changed with no write
+    fingerprint: str  # changes when its values can have changed with no write
     collation: str = ""  # as SQL, unless it is the database's
-    inexact: bool = False  # its collation takes different texts for equal
+    inexact: bool = False  # its collation is nondeterministic
 
 
 class UniqueIndex(Struct, frozen=True):
@@ -56,7 +56,7 @@ class UniqueIndex(Struct, frozen=True):
     primary: bool
     identity: bool
     immediate: bool
-    stamp: str  # changes if the columns were not unique for a moment, or are now in another order
+    fingerprint: str  # changes if the columns were not unique for a moment, or are now in another order
     columns: list[int]
 
 
@@ -81,7 +81,7 @@ class LeafTable(Struct, frozen=True):
     name: str
     logged: bool
     identity: ReplicaIdentity
-    stamp: str  # changes when it is attached again, and when a partition is truncated or rewritten
+    fingerprint: str  # changes when it is attached again, and when a partition is truncated or rewritten
 
 
 class PgRelation(Struct, frozen=True):
@@ -140,7 +140,7 @@ def list_relations(connection: PgConnection) -> list[tuple[int, str, str, bool]]
 
 
 def describe_relations(connection: PgConnection, oids: list[int]) -> list[PgRelation]:
-    # Planning takes ten times as long as running. With a parameter, Postgres would plan anew for each scan.
+    # Planning takes ten times as long as running. With a parameter, Postgres would plan again for each scan.
     query = _DESCRIBE % {b"oids": b"'{%s}'" % b",".join(b"%d" % oid for oid in sorted(oids))}
     return [msgspec.json.decode(text, type=PgRelation) for (text,) in connection.execute(query, prepare=True)]
 
@@ -183,7 +183,7 @@ class ChildTable(Struct, frozen=True, array_like=True):
     """A table that inherits from the captured one. Its changes arrive under its own oid, with its own columns."""
 
     sql_name: str
-    stamp: str
+    fingerprint: str
     membership: str
     columns: str  # a digest of those that pgoutput sends
 
@@ -204,7 +204,7 @@ class SourceTable(Struct, frozen=True):
     selected: tuple[str, ...]
     key: tuple[str, ...]
     pins: Pins
-    leaves: dict[int, str] | None  # the stamp of each partition, or None unless it is partitioned
+    leaves: dict[int, str] | None  # the fingerprint of each partition, or None unless it is partitioned
     logs_old_rows: bool
     storage: int  # its relfilenode
     edits: str  # changes with any DDL on its columns
@@ -260,7 +260,7 @@ class SourceTable(Struct, frozen=True):
 
     @property
     def members(self) -> "list[SourceTable]":
-        """Itself, and each table that its documents embed."""
+        """This table, and each table that its documents embed."""
         return [self, *(hops[-1].table for hops, _ in (self.document.paths() if self.document else ()))]
 
     @property
@@ -277,22 +277,22 @@ class SourceTable(Struct, frozen=True):
 
     @property
     def parts(self) -> dict[int, str]:
-        """The stamp of each partition or child."""
-        return self.leaves or {oid: child.stamp for oid, child in self.children.items()}
+        """The fingerprint of each partition or child."""
+        return self.leaves or {oid: child.fingerprint for oid, child in self.children.items()}
 
     @property
     def memberships(self) -> dict[int, str]:
-        """The stamp of each table that the publication must have. A partition is published through its root."""
+        """The fingerprint of each table that the publication must have. A partition is published through its root."""
         found = {oid: child.membership for member in self.members for oid, child in member.children.items()}
         return found | {member.oid: member.membership for member in self.members}
 
     @property
     def rows_can_share_keys(self) -> bool:
-        """Whether they can for a while, at least. A key may then still have a row after one has left it."""
+        """Whether two rows can have one key, if only briefly. A key may then keep a row after another has left."""
         return self.deferrable or bool(self.children)
 
     def without_oids(self) -> "SourceTable":
-        """The same for another database, where only names mean anything."""
+        """Returns this table for use in another database, where only names mean anything."""
 
         def stripped(part: DocumentPart) -> DocumentPart:
             hops = tuple(replace(hop, table=hop.table.without_oids()) for hop in part.hops)
@@ -338,13 +338,13 @@ class SourceTable(Struct, frozen=True):
     @property
     def _shape(self) -> object:
         selected = [each for each in self.attributes if each.name in self.selected]
-        columns = [(each.number, each.name, each.type_oid, each.type_modifier, each.stamp) for each in selected]
+        columns = [(each.number, each.name, each.type_oid, each.type_modifier, each.fingerprint) for each in selected]
         return self.oid, self.membership, self.key, columns, self.masks
 
 
 @dataclass(eq=False)
 class Ineligible(Exception):
-    """Why a table cannot be captured, and what would mend that. `problem` follows the table's name."""
+    """Why a table cannot be captured, and what would fix that. `problem` follows the table's name."""
 
     problem: str
     remedy: str
@@ -354,12 +354,12 @@ class Ineligible(Exception):
         return Finding(f"{subject} {self.problem}", self.remedy, at, sql=self.sql)
 
     def of_child(self, child: PgRelation) -> "Ineligible":
-        """The same, said of the table that the child inherits from."""
+        """Restates a child's problem as its parent's."""
         return Ineligible(f"has the child table {child.label}, which {self.problem}", self.remedy, self.sql)
 
     @staticmethod
     def first_of(found: "Sequence[Ineligible]") -> "Ineligible":
-        """The first, with the SQL of all."""
+        """Returns the first problem, with the SQL that fixes them all."""
         return Ineligible(found[0].problem, found[0].remedy, "\n".join(dict.fromkeys(each.sql for each in found)))
 
 

@@ -94,19 +94,21 @@ class TypeCatalog:
     def _build(self, oid: int) -> PgType:
         if (row := self._rows[oid]) is None:
             return _DROPPED
-        name, output, delimiter, base, element, fields, stamp, operators, labels = row
+        name, output, delimiter, base, element, fields, fingerprint, operators, labels = row
         if base:
             return self._declared_as(base, name)
         if output == "cash_out":
             scale = self._money_scale()
-            return PgType(name, output, stamp="" if scale == PINNED_SCALE else f"scale {scale}", money_scale=scale)
+            fingerprint = "" if scale == PINNED_SCALE else f"scale {scale}"
+            return PgType(name, output, fingerprint=fingerprint, money_scale=scale)
         fields = tuple((field, self._declared_as(field_type, sized)) for field, field_type, sized in fields)
         inner = self.get(element) if element else None
         built = PgType(name, output, delimiter.encode(), inner, fields, operators=IndexOperators(*operators))
-        stamp += "".join(part.stamp for part in built.parts)
-        digest = hashlib.sha256(stamp.encode()).hexdigest()[:16] if stamp else ""
+        fingerprint += "".join(part.fingerprint for part in built.parts)
+        digest = hashlib.sha256(fingerprint.encode()).hexdigest()[:16] if fingerprint else ""
         labels = tuple(label.decode(errors="replace") for label in labels)
-        return replace(built, stamp=digest, money_scale=inner.money_scale if inner else PINNED_SCALE, labels=labels)
+        scale = inner.money_scale if inner else PINNED_SCALE
+        return replace(built, fingerprint=digest, money_scale=scale, labels=labels)
 
     def _money_scale(self) -> int:
         """The decimals of money, by the `lc_monetary` that this session started with."""

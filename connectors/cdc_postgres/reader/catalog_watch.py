@@ -31,10 +31,10 @@ log = structlog.get_logger()
 SCAN_SECONDS = 1.0
 SCAN_SHARE = 0.02  # of the reader's time, at most, where the catalog is large
 LONG_LOCK_WAIT_SECONDS = 15  # between two long waits for a table's lock
-DROPPING_SECONDS = 60  # that a restore may take from dropping the publication to dropping a table
+DROPPING_SECONDS = 60  # the time that a restore may take from dropping the publication to dropping a table
 FOLLOWS_PARTITIONS = 150000
 
-# Of another role's session, no more than this can be seen.
+# Only these columns are visible for another role's session.
 _RESTORERS = """
     SELECT pid, application_name FROM pg_stat_activity
      WHERE datname = current_database() AND application_name IN ('psql', 'pg_restore') ORDER BY pid
@@ -47,7 +47,7 @@ class _PendingInventory:
 
     watermark: str
     inventory: TableInventory
-    strays: dict[str, list[int]]
+    unknown_partitions: dict[str, list[int]]
     reached: bool = False
 
 
@@ -64,24 +64,24 @@ class CatalogWatcher:
         self._pending: _PendingInventory | None = None
         self._reported: set[str] = set()
         self._has_declared = False
-        self.settled = False  # the last scan found nothing that we have yet to act on
+        self.settled = False  # all that the last scan found has been applied
 
     def scan_soon(self) -> None:
         self.settled = False
         self._scan.expire()
 
-    def reach(self, watermark: str) -> bool:
-        """True if a scan waited for this watermark. The batch should then end here."""
+    def on_watermark(self, watermark: str) -> bool:
+        """Returns True if a scan waited for this watermark. The batch should then end here."""
         if self._pending and self._pending.watermark == watermark:
             self._pending.reached = True
             return True
         return False
 
     def step(self) -> None:
-        """Between batches, after `adopt`: scans the catalog, if that is due."""
+        """Between batches, after `apply_scan`: scans the catalog, if that is due."""
         tables = self._tables
-        urgent = not self._pending and any(each.state.stale or each.state.strays for each in tables.busy.values())
-        if not self._scan.due() and not (urgent and self.settled):
+        urgent = any(each.state.stale or each.state.unknown_partitions for each in tables.busy.values())
+        if not self._scan.due() and not (urgent and self.settled and not self._pending):
             return
         started = time.monotonic()
         tables.connection.require_not_synchronous(tables.scope)
@@ -92,11 +92,11 @@ class CatalogWatcher:
         self._report(inventory)
         if not self._pending and self._differs(inventory):
             _forget_moved_partitions(tables, inventory.tables, self._slot_is_new)
-            strays = {each.table.topic: list(each.state.strays) for each in tables}
-            self._pending = _PendingInventory(tables.control.write_watermark(), inventory, strays)
+            unknown = {each.table.topic: list(each.state.unknown_partitions) for each in tables}
+            self._pending = _PendingInventory(tables.control.write_watermark(), inventory, unknown)
         postponing = any(each.state.postponed for each in tables.busy.values())
         self.settled = not (self._pending or inventory.unpublished or postponing)
-        if self.settled and not self._has_declared:  # a release may say more of a quiet table than the last one did
+        if self.settled and not self._has_declared:  # a new release may add to a quiet table's schema
             for each in tables:
                 each.declare_schema()
             self._has_declared = True
@@ -139,9 +139,8 @@ class CatalogWatcher:
         self._reported = set(lines)
 
     def _differs(self, inventory: TableInventory) -> bool:
-        if inventory.tables.keys() - inventory.unpublished.keys() - self._tables.by_topic.keys():
-            return True
-        return any(self._outdated(each, inventory) for each in self._tables)
+        new = inventory.tables.keys() - inventory.unpublished.keys() - self._tables.by_topic.keys()
+        return bool(new) or any(self._outdated(each, inventory) for each in self._tables)
 
     def _outdated(self, captured: CapturedTable, inventory: TableInventory) -> bool:
         state, topic = captured.state, captured.table.topic
@@ -150,11 +149,11 @@ class CatalogWatcher:
         if state.postponed:
             return False  # until those are emitted, by the description of their time, which says what to mask
         if table := inventory.tables.get(topic):
-            return bool(table != state.table or state.stale or state.strays or not state.is_live)
+            return bool(table != state.table or state.stale or state.unknown_partitions or not state.is_live)
         return replace(state, refresh=None) != self._uncaptured(state.table, inventory)
 
     def _uncaptured(self, table: SourceTable, inventory: TableInventory) -> TableState:
-        """A table's absence is not its emptiness, unless nothing but a wildcard ever asked for it."""
+        """A missing table keeps its rows in Kafka, unless only a wildcard matched it and nothing reads it."""
         refused = inventory.refused.get(table.topic)
         if refused and refused.exists:
             return TableState(table, problem=str(refused.finding))
@@ -162,7 +161,7 @@ class CatalogWatcher:
             return TableState(table, problem=_absence(table))
         return TableState(table, dropped=True)
 
-    def adopt(self) -> bool:
+    def apply_scan(self) -> bool:
         """Between batches: acts on a scan whose watermark has come. If True, tables may have been replaced."""
         if not ((pending := self._pending) and pending.reached):
             return False
@@ -170,43 +169,43 @@ class CatalogWatcher:
         ready = {topic: table for topic, table in inventory.tables.items() if topic not in inventory.unpublished}
         new = {topic: table for topic, table in ready.items() if topic not in tables.by_topic}
         outdated = [each for each in tables if self._outdated(each, inventory)]
-        tables.kafka.open_topics({topic: table.title for topic, table in new.items()})
+        tables.writer.open_topics({topic: table.title for topic, table in new.items()})
         for table in new.values():
             log.info("Capturing a table", table=table.title, topic=table.topic)
             self._follow(TableState(table, stale=True), table, [])
         for captured in outdated:
             topic, state = captured.table.topic, captured.state
             if topic in ready and _has_only_a_new_file(state, ready[topic]):
-                captured.table = state.table = ready[topic]  # it is not replaced, so that its sweep goes on
+                captured.table = state.table = ready[topic]  # it is not replaced, so that its sweep continues
                 captured.save()
             elif topic in ready:
-                self._follow(state, ready[topic], pending.strays.get(topic, []))
+                self._follow(state, ready[topic], pending.unknown_partitions.get(topic, []))
             elif (state := self._uncaptured(captured.table, inventory)).problem:
-                log.error("A table is no longer captured, and its views stand still", problem=state.problem)
+                log.error("A table is no longer captured, and its views get no updates", problem=state.problem)
                 tables.replace(state)
             else:
-                log.warning("A table that nothing names is gone, so its topic is emptied", table=captured.table.label)
+                log.warning("A wildcard's table is gone, so its topic is emptied", table=captured.table.label)
                 tables.replace(replace(state, refresh=SnapshotProgress.sweep()))
         self._pending, self._slot_is_new = None, False
         self.scan_soon()
         return True
 
-    def _follow(self, state: TableState, table: SourceTable, strays: list[int]) -> None:
+    def _follow(self, state: TableState, table: SourceTable, unknown: list[int]) -> None:
         if table.outbox:
             follow_outbox(self._tables, table)
             return
-        kafka = self._tables.kafka
-        version = None if kafka.is_empty(table.topic) else kafka.version
-        declared = kafka.schema(table.topic)
+        writer = self._tables.writer
+        version = None if writer.is_empty(table.topic) else writer.version
+        declared = writer.schema(table.topic)
         # The new key is declared first. Live generations stop there, and never see the sweep delete the old keys.
         state.stale |= bool(declared and declared.key_kinds != self._tables.encoders.of(table).schema.key_kinds)
-        refresh = state.snapshot_after(table, strays, version)
+        refresh = state.snapshot_after(table, unknown, version)
         if refresh and refresh is not state.refresh:
             log.info("Refreshing", table=table.title)
-        unseen = [oid for oid in state.strays if oid not in strays]
+        unseen = [oid for oid in state.unknown_partitions if oid not in unknown]
         keys = [] if state.stale else state.keys
         fan_outs = state.fan_outs if refresh is state.refresh else []  # else every document is read anyway
-        followed = TableState(table, strays=unseen, refresh=refresh, keys=keys, fan_outs=fan_outs)
+        followed = TableState(table, unknown_partitions=unseen, refresh=refresh, keys=keys, fan_outs=fan_outs)
         self._tables.replace(followed).declare_schema()
 
 
@@ -234,7 +233,7 @@ class RestoreGuard:
             listed = ", ".join(f"{name} (pid {pid})" for pid, name in sessions)
             raise TransientError(
                 f"The publication {tables.scope.publication} was dropped, and {listed} may be restoring a dump.",
-                "The reader goes on once the publication is back, or no such session is left in this database.",
+                "The reader resumes once the publication is back, or no such session is left in this database.",
             )
 
 
@@ -249,12 +248,12 @@ def follow_settings(tables: CapturedTables) -> None:
             tables.forget(table.topic)
     for topic, table in carried.items():
         if topic not in tables.by_topic:
-            tables.kafka.open_topics({topic: table.title})
+            tables.writer.open_topics({topic: table.title})
         elif is_listed(tables.by_topic[topic].table, scope):
             continue
         moved = replace(table, rules=replace(table.rules, topic=topic))
         tables.replace(TableState(moved, stale=True, suspended=True))
-    lost = tables.kafka.open_topics({each.table.topic: each.table.title for each in tables})
+    lost = tables.writer.open_topics({each.table.topic: each.table.title for each in tables})
     for captured in tables:
         if not is_as_configured(captured.table, scope):
             tables.suspend(captured)  # a newly excluded column must not pass even once
@@ -273,16 +272,16 @@ def _topics_now(table: SourceTable, scope: Scope, connection: PgConnection) -> l
 
 
 def _has_only_a_new_file(state: TableState, table: SourceTable) -> bool:
-    """As after a TRUNCATE."""
+    """Whether only the table's relfilenode changed, as after a TRUNCATE."""
     same = replace(state.table, storage=table.storage) == table
-    return same and state.is_live and not (state.stale or state.strays)
+    return same and state.is_live and not (state.stale or state.unknown_partitions)
 
 
 def _forget_moved_partitions(tables: CapturedTables, found: Mapping[str, SourceTable], slot_is_new: bool) -> None:
     """Postgres 14 caches whether a table is published, also after it is attached or detached. This empties that cache.
 
-    Otherwise a new partition's changes would never come, and a former one's would go on coming as its root's.
-    Call it before the watermark that `found` waits for, so that the snapshot after it covers all that went astray.
+    Otherwise a new partition's changes would never come, and a former one's would keep coming as its root's.
+    Call it before the watermark that `found` waits for, so that the snapshot after it covers all that was misrouted.
     """
     connection = tables.connection
     if connection.info.server_version >= FOLLOWS_PARTITIONS:
@@ -290,10 +289,10 @@ def _forget_moved_partitions(tables: CapturedTables, found: Mapping[str, SourceT
     moved = False
     for captured in tables:
         old, new = captured.table, found.get(captured.table.topic)
-        if new is None or (_leaves(new) == _leaves(old) and not captured.state.strays):
+        if new is None or (_leaves(new) == _leaves(old) and not captured.state.unknown_partitions):
             continue
         moved = True
-        if {*(old.leaves or ()), *captured.state.strays} - (new.leaves or {}).keys():
+        if {*(old.leaves or ()), *captured.state.unknown_partitions} - (new.leaves or {}).keys():
             captured.mark_stale()  # a former partition's writes may have overwritten any row
     if not moved:
         return
@@ -310,8 +309,8 @@ def _leaves(table: SourceTable) -> list[dict[int, str]]:
 
 
 def _absence(table: SourceTable) -> str:
-    outcome = "no messages are sent" if table.outbox else "its views keep their rows and stand still"
+    outcome = "no messages are sent" if table.outbox else "its views keep their rows and get no updates"
     return (
         f"The table {table.label} was dropped or renamed, so {outcome}.\n"
-        "  Give a table that name again. If it is gone for good, take all that names it out of the pipeline file."
+        "  Recreate it, or rename it back. If it is gone for good, remove each mention of it from the pipeline file."
     )

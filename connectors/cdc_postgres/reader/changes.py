@@ -1,8 +1,8 @@
 """Turns pgoutput's row changes into events that carry the whole row.
 
-Changes come with the columns that their table had at the time, which a layout matches with the table as we know it.
-Once a change of a table has been emitted here with nothing amiss, the compiled decoder takes its ordinary changes
-straight from frame to event.
+`ChangeEmitter.emit` finds a change's layouts. `ColumnLayout.emit` picks its columns, key and op. `RowEmitter.put`
+encodes it as JSON, and `cdc.Emitter.emit` (the framework's `EventWriter`) writes the Kafka record. After a table's
+first ordinary change, `emit_compiled` takes its frames straight to that last step.
 """
 
 from collections import deque
@@ -16,7 +16,7 @@ from cdc.rows import Op
 from cdc_postgres import compiled
 from cdc_postgres.catalog.hidden_columns import change_could_leak
 from cdc_postgres.catalog.tables import SourceTable, columns_digest
-from cdc_postgres.reader.tables import CapturedTable, CapturedTables, ChangeOrigin, RowEmitter
+from cdc_postgres.reader.tables import CapturedTable, CapturedTables, RowEmitter, WalLocation
 from cdc_postgres.reader.toast import HeldChange, ToastResolver
 from cdc_postgres.replication.pgoutput import UNCHANGED_TOAST, Begin, RelationColumn, RelationMessage, RowChange, Tuple
 from cdc_postgres.replication.slot import PositionTracker
@@ -44,7 +44,7 @@ class ColumnLayout:
     # If a partition logs less than its root, the places in a tuple that such a partition leaves NULL.
     unlogged: Sequence[int] | None = None
 
-    def emit(self, change: RowChange, origin: ChangeOrigin, toast: ToastResolver) -> None:
+    def emit(self, change: RowChange, wal: WalLocation, toast: ToastResolver) -> None:
         """Emits one event for a change, or a delete and an insert if it changed the key."""
         emitter = self.emitter
         if not self.current:
@@ -55,7 +55,7 @@ class ColumnLayout:
         new = change.new and self._pick(change.new)
         if old is None:
             assert new is not None
-            self._put(b"c" if change.is_insert else b"u", emitter.encoder.key(new), None, new, origin, toast)
+            self._put(b"c" if change.is_insert else b"u", emitter.encoder.key(new), None, new, wal, toast)
             return
         if any(old[index] is None for index in emitter.encoder.key_indexes):
             self.captured.mark_stale()  # from a partition whose identity lacked the key at the time
@@ -65,26 +65,26 @@ class ColumnLayout:
         before = old if is_whole else None
         key = None if new is None else emitter.encoder.key(new)
         if key == old_key:
-            self._put(b"u", old_key, before, new, origin, toast)
+            self._put(b"u", old_key, before, new, wal, toast)
             return
         if self.captured.table.rows_can_share_keys:  # the old key is read, and deleted only if no other row has it
-            self._put(b"u", old_key, before, [UNCHANGED_TOAST for _ in self.columns], origin, toast)
+            self._put(b"u", old_key, before, [UNCHANGED_TOAST for _ in self.columns], wal, toast)
         else:
-            self._put(b"d", old_key, before, None, origin, toast)
+            self._put(b"d", old_key, before, None, wal, toast)
         if key is not None:
-            self._put(b"c", key, None, new, origin, toast)
+            self._put(b"c", key, None, new, wal, toast)
 
     def _put(
-        self, op: Op, key: bytes, old: Tuple | None, new: Tuple | None, origin: ChangeOrigin, toast: ToastResolver
+        self, op: Op, key: bytes, old: Tuple | None, new: Tuple | None, wal: WalLocation, toast: ToastResolver
     ) -> None:
         captured = self.captured
         assert self.emitter
         if captured.chunk:
             captured.chunk.pop(key, None)  # this change is at least as new as what the snapshot read
         if toast.held or captured.state.postponed or captured.needs_lookup(new):
-            toast.hold(HeldChange(captured, self.emitter, self.columns, op, key, old, new, origin))
+            toast.hold(HeldChange(captured, self.emitter, self.columns, op, key, old, new, wal))
         else:
-            self.emitter.put(op, key, old, new, origin)
+            self.emitter.put(op, key, old, new, wal)
 
     def _is_whole(self, old: Tuple) -> bool:
         """Postgres calls an old row whole by the root's identity, whatever its partition has logged."""
@@ -109,7 +109,7 @@ class ChangeEmitter:
         self.index_tables()
 
     def index_tables(self) -> None:
-        """Starts anew from the tables as they are now."""
+        """Rebuilds the lookups from the tables as they are now."""
         self._names_read_us = 0
         self._layouts: dict[int, list[ColumnLayout]] = {}
         self._compiled: dict[bytes, _CompiledTable] = {}
@@ -121,15 +121,15 @@ class ChangeEmitter:
             for child in each.table.children:
                 self._holders.setdefault(child, []).append(each)
 
-    def emit(self, change: RowChange, origin: ChangeOrigin, may_compile: bool) -> None:
+    def emit(self, change: RowChange, wal: WalLocation, may_compile: bool) -> None:
         """A table that is not captured yet has no layout. Its first snapshot will cover the change."""
         if (layouts := self._layouts.get(change.oid)) is None:
             holders = self._holders.get(change.oid, [])
             if holders:  # so that the catalog shows any DDL that came before this change
-                wait_until_visible(self._tables.connection, [origin[1]])
+                wait_until_visible(self._tables.connection, [wal[1]])
             layouts = self._layouts[change.oid] = [self._layout(each, change.oid) for each in holders]
         for layout in layouts:
-            layout.emit(change, origin, self.toast)
+            layout.emit(change, wal, self.toast)
         if may_compile and len(layouts) == 1:
             self._compile(change.oid, layouts[0])
 
@@ -141,7 +141,7 @@ class ChangeEmitter:
             if captured.state.postponed or (event := decode(frames[0])) is None:
                 break
             frames.popleft()
-            if tracker.is_new():
+            if tracker.advance_unless_seen():
                 op, key, before, after, lsn = event
                 if captured.chunk:
                     captured.chunk.pop(key, None)
@@ -166,14 +166,14 @@ class ChangeEmitter:
         if captured or root is None or root.table.leaves is None:
             return
         if not _is_keyed(root.table, relation.columns):
-            root.mark_stale()  # a change of key would pass for an update
+            root.mark_stale()  # a change of key would be mistaken for an update
         # A partition that came and went between two scans of the catalog would leave its rows behind.
-        if relation.oid not in root.table.leaves and relation.oid not in root.state.strays:
-            root.state.strays.append(relation.oid)
+        if relation.oid not in root.table.leaves and relation.oid not in root.state.unknown_partitions:
+            root.state.unknown_partitions.append(relation.oid)
             root.save()
 
     def find_renames(self, commit_us: int) -> None:
-        """Before a transaction. The changes of partitions and children do not show that their parent was renamed."""
+        """Looks for renamed parents before a transaction, since their partitions' and children's changes hide that."""
         if not self._parents or commit_us < self._names_read_us:  # so one query serves a whole backlog
             return
         names = {}

@@ -16,7 +16,7 @@ from cdc.retry import Backoff, Interval
 from cdc.rows import Op
 from cdc_postgres.catalog.tables import DocumentPart, SourceTable, columns_digest
 from cdc_postgres.document_selects import DocumentSelects, JoinValues
-from cdc_postgres.reader.tables import CapturedTable, CapturedTables, ChangeOrigin, FanOut
+from cdc_postgres.reader.tables import CapturedTable, CapturedTables, FanOut, WalLocation
 from cdc_postgres.replication.pgoutput import UNCHANGED_TOAST, RelationColumn, RelationMessage, RowChange
 from cdc_postgres.rows import size_of
 from cdc_postgres.selects import MAX_KEYS, TableUnreadable
@@ -79,7 +79,7 @@ class _DocumentTracer:
 class _TouchedDocuments:
     """What one batch's changes have touched of one topic's documents."""
 
-    origin: ChangeOrigin
+    wal: WalLocation
     roots: dict[bytes, Op] = field(default_factory=dict)
     values: dict[int, set[tuple[bytes, ...]]] = field(default_factory=lambda: defaultdict(set))  # by path
 
@@ -97,7 +97,7 @@ class DocumentUpdater:
         self.index_tables()
 
     def index_tables(self) -> None:
-        """Starts anew from the tables as they are now."""
+        """Rebuilds the lookups from the tables as they are now."""
         self._tracers: dict[int, tuple[list[RelationColumn], list[_DocumentTracer]]] = {}
         self._uses: dict[int, list[_TableUse]] = {}
         for use in (use for captured in self._tables for use in _uses(captured)):
@@ -108,8 +108,8 @@ class DocumentUpdater:
     def full(self) -> bool:
         return self._noted >= self._most_noted
 
-    def note(self, change: RowChange, sent: list[RelationColumn], origin: ChangeOrigin) -> bool:
-        """False if the table is in no document."""
+    def note(self, change: RowChange, sent: list[RelationColumn], wal: WalLocation) -> bool:
+        """Notes the documents that a change touches. Returns False if its table is in no document."""
         if not (uses := self._uses.get(change.oid)):
             return False
         if change.oid not in self._tracers or self._tracers[change.oid][0] is not sent:
@@ -119,8 +119,8 @@ class DocumentUpdater:
                 use.captured.mark_stale()
             if not values:
                 continue
-            touched = self.touched.setdefault(use.captured, _TouchedDocuments(origin))
-            touched.origin = origin
+            touched = self.touched.setdefault(use.captured, _TouchedDocuments(wal))
+            touched.wal = wal
             self._noted += 1
             if use.path != _ROOT:
                 touched.values[use.path] |= values
@@ -144,21 +144,21 @@ class DocumentUpdater:
         """Emits the touched documents, or queues those that would hold up the batch. True if any was read."""
         touched, self.touched, size = self.touched, {}, 0
         for captured, each in touched.items():
-            _find_roots(captured, each, self._tables.kafka.version)
+            _find_roots(captured, each, self._tables.writer.version)
             size += _emit_documents(captured, each)
         if size:  # where documents are large the reader slows down, and no queue grows
             self._most_noted = max(1, min(MAX_NOTED, self._noted * MAX_BATCH_BYTES // (2 * size)))
         self._noted = 0
         return bool(touched)
 
-    def step(self, origin: ChangeOrigin) -> bool:
+    def step(self, wal: WalLocation) -> bool:
         """Between batches: emits one chunk of a fan-out. They take turns, so none waits for a large one."""
         due = [each for each in self._tables.busy.values() if each.state.fan_outs and each.state.is_live]
         captured = min(due, key=lambda each: self._next_turn[each.table.topic], default=None)
         if captured is None or time.monotonic() < self._next_turn[captured.table.topic]:
             return False
         try:
-            _advance_fan_out(captured, origin)
+            _advance_fan_out(captured, wal)
         except TableUnreadable as obstacle:
             self._next_turn[captured.table.topic] = time.monotonic() + self._backoff.after_failure()
             if self._log_pace.due():
@@ -218,7 +218,7 @@ def _emit_documents(captured: CapturedTable, touched: _TouchedDocuments) -> int:
         except TableUnreadable:
             break
         for key, document in documents.items():
-            captured.put_read(touched.roots[key], key, document, touched.origin)
+            captured.put_read(touched.roots[key], key, document, touched.wal)
             size += size_of(document)
         del keys[: len(documents)]
     if keys:
@@ -238,14 +238,14 @@ def _queue_fan_out(captured: CapturedTable, path: int, values: Iterable[JoinValu
     captured.save()
 
 
-def _advance_fan_out(captured: CapturedTable, origin: ChangeOrigin) -> None:
+def _advance_fan_out(captured: CapturedTable, wal: WalLocation) -> None:
     queued = captured.state.fan_outs
     running = [each.path for each in queued if each.cursor]
     job = next(each for each in queued if each.cursor or running.count(each.path) < MAX_RUNNING)
     among = "true" if job.values is None else _selects(captured).reaching(job.path, job.values)
     documents, cursor = captured.selects.after(job.cursor, None, among)
     for document in documents:
-        captured.put_read(b"u", captured.encoder.key(document), document, origin)
+        captured.put_read(b"u", captured.encoder.key(document), document, wal)
     queued.remove(job)
     if cursor is not None:
         job.cursor, job.rows = cursor, job.rows + len(documents)

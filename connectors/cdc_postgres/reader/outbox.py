@@ -13,7 +13,7 @@ from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.connection import connected
 from cdc_postgres.identifiers import display, quote
 from cdc_postgres.reader.outbox_catch_up import CatchUpReader, SlotCopy, Undecodable, report_unsent
-from cdc_postgres.reader.tables import CapturedTable, CapturedTables, ChangeOrigin, OutboxBacklog, RowEmitter
+from cdc_postgres.reader.tables import CapturedTable, CapturedTables, OutboxBacklog, RowEmitter, WalLocation
 from cdc_postgres.replication.pgoutput import RelationColumn, RowChange
 from cdc_postgres.replication.slot import WalPosition, flushed_lsn, read_slot
 from cdc_postgres.replication.watermarks import (
@@ -56,39 +56,39 @@ class OutboxSender:
         self._last_emitter: tuple[CapturedTable, list[RelationColumn], RowEmitter] | None = None
         self._writers: list[int] | None = None
 
-    def note(self, change: RowChange, sent: list[RelationColumn], origin: ChangeOrigin) -> bool:
+    def note(self, change: RowChange, sent: list[RelationColumn], wal: WalLocation) -> bool:
         """Sends an insert, unless the backlog or the catch-up has it. False if the table is not the outbox."""
         captured = self._captured
         if not (captured and change.oid == captured.table.oid):
             return False
-        state, xid, catch_up = captured.state, origin[1], self.catch_up.under_way
+        state, xid, catch_up = captured.state, wal[1], self.catch_up.progress
         in_backlog = state.backlog_due or (state.backlog and not still_running(state.backlog.snapshot, [xid]))
         if change.is_insert and change.new and not in_backlog and (catch_up is None or xid == catch_up.streamed_xid):
-            self._send(captured, self._emitter(captured, sent), change.new, origin)
+            self._send(captured, self._emitter(captured, sent), change.new, wal)
         return True
 
-    def reach(self, watermark: str) -> None:
-        self.catch_up.reach(watermark)
+    def on_watermark(self, watermark: str) -> None:
+        self.catch_up.on_watermark(watermark)
         if (captured := self._captured) and captured.state.backlog and captured.state.backlog.watermark == watermark:
             captured.state.backlog = None
             captured.save()
 
-    def step(self, origin: ChangeOrigin) -> bool:
+    def step(self, wal: WalLocation) -> bool:
         """Between batches: sends the backlog, and what the catch-up has read. True if anything was read."""
-        has_read = False
+        has_selected = False
         if captured := self._captured:
             if captured.state.keys:  # anyone can ask for a refresh of any key, and no message may be sent twice
                 captured.state.keys = []
                 captured.save()
             if captured.state.backlog_due:
                 with suppress(TableUnreadable):  # the next step tries again
-                    has_read = self._send_backlog(captured, origin)
+                    has_selected = self._send_backlog(captured, wal)
         for insert in self.catch_up.step():
             captured = self._tables.by_topic[self._scope.outbox_topic]
             doubt = _MAYBE_COPIED if insert.with_ddl else ""
             emitter = self._emitter(captured, insert.columns)
-            self._send(captured, emitter, insert.values, (insert.lsn, insert.xid, origin[2]), doubt)
-        return has_read
+            self._send(captured, emitter, insert.values, (insert.lsn, insert.xid, wal[2]), doubt)
+        return has_selected
 
     @property
     def _captured(self) -> CapturedTable | None:
@@ -96,7 +96,7 @@ class OutboxSender:
         return captured if captured and captured.state.is_live else None
 
     def _emitter(self, captured: CapturedTable, sent: list[RelationColumn]) -> RowEmitter:
-        """For the columns as they were at the insert: its row may be gone, and no snapshot can make up for it."""
+        """Returns an emitter for the columns as they were at the insert, since the row may be gone by now."""
         if self._last_emitter is None or self._last_emitter[:2] != (captured, sent):
             names, key = [column.name for column in sent], captured.table.key
             if not set(key) <= set(names):
@@ -106,17 +106,17 @@ class OutboxSender:
         return self._last_emitter[2]
 
     def _send(
-        self, captured: CapturedTable, emitter: RowEmitter, values: Values, origin: ChangeOrigin, doubt: str = ""
+        self, captured: CapturedTable, emitter: RowEmitter, values: Values, wal: WalLocation, doubt: str = ""
     ) -> None:
         """A row that is not sent is kept whole, since the application may have deleted it. A `doubt` holds it back."""
-        kafka, encoder = self._tables.kafka, emitter.encoder
+        writer, encoder = self._tables.writer, emitter.encoder
         key, schema = encoder.key(values), encoder.schema
         if emitter.events.is_rejected(key):
-            kafka.unsent_rows(schema, captured.source).note_reuse(key, *origin)
+            writer.unsent_rows(schema, captured.source).note_reuse(key, *wal)
         message = doubt or self._outbox.message_of(key, _row_of(encoder, values), schema, None)
-        if (reason := message if isinstance(message, str) else kafka.send(message)) is not None:
+        if (reason := message if isinstance(message, str) else writer.send(message)) is not None:
             row = _row_of(encoder, self._kept(encoder, values))
-            kafka.unsent_rows(schema, captured.source).keep(key, row, reason, *origin)
+            writer.unsent_rows(schema, captured.source).keep(key, row, reason, *wal)
 
     def _kept(self, encoder: RowEncoder, values: Values) -> Values:
         """If `tables` hides any column, only those of the message are kept, so that no rename can uncover it."""
@@ -126,7 +126,7 @@ class OutboxSender:
         shown = {*encoder.key_names, *self._settings.columns.values()}
         return [value if name in shown else None for name, value in zip(encoder.names, values, strict=True)]
 
-    def _send_backlog(self, captured: CapturedTable, origin: ChangeOrigin) -> bool:
+    def _send_backlog(self, captured: CapturedTable, wal: WalLocation) -> bool:
         if self._settings.existing_rows == "skip":
             captured.state.backlog_due = False
             captured.save()
@@ -144,7 +144,7 @@ class OutboxSender:
         if not whole:
             report_unsent(captured, self._tables, "The outbox held too many rows at its start, so none was sent.")
         for values in rows if whole else ():
-            self._send(captured, captured.emitter, values, origin)
+            self._send(captured, captured.emitter, values, wal)
         captured.state.backlog_due = False
         captured.state.backlog = OutboxBacklog(snapshot, self._tables.control.write_watermark())
         captured.save()

@@ -33,7 +33,7 @@ from cdc_postgres.scope import Scope
 log = structlog.get_logger()
 
 PAGE_SECONDS = 0.2  # between two reads of the copy, once it has caught up
-# Of all tables, in one query. Postgres ends it only between transactions.
+# One query reads this much, counting all tables. Postgres ends it only between transactions.
 PAGE_CHANGES = 50_000
 PAGE_WAL_BYTES = 32 << 20
 
@@ -101,7 +101,7 @@ class _NameHolder(NamedTuple):
     """The table that has the outbox's name now, if any."""
 
     oid: int = 0
-    stamp: str = ""
+    fingerprint: str = ""
     plain: bool = True  # its inserts are in the WAL, under its own name
     creator: int | None = None  # the transaction that made it, in case Postgres's notices miss its DDL
 
@@ -110,7 +110,7 @@ class _NameHolder(NamedTuple):
 class _Handover:
     """The way back to pgoutput, which lacks what a transaction wrote before the table was published."""
 
-    stamp: str
+    fingerprint: str
     writers: list[int]
     watermark: str | None = None  # written once those have ended
     reached: bool = False
@@ -131,31 +131,31 @@ class CatchUpReader:
         self._begin_if_needed(starting=True)
 
     @property
-    def under_way(self) -> OutboxCatchUp | None:
+    def progress(self) -> OutboxCatchUp | None:
         return self._position.outbox.catch_up if self._position.outbox else None
 
     @property
     def is_behind(self) -> bool:
         """Whether the reader has passed messages that the copy has yet to give."""
-        return bool((catch_up := self.under_way) and catch_up.lsn < (self._position.lsn or 0))
+        return bool((catch_up := self.progress) and catch_up.lsn < (self._position.lsn or 0))
 
     def require_same_table(self) -> None:
-        """Called before a batch commits."""
+        """Keeps a batch from committing if the outbox was replaced or republished."""
         known = self._position.outbox
-        if known and not known.catch_up and self._holder().stamp != known.stamp:
+        if known and not known.catch_up and self._holder().fingerprint != known.fingerprint:
             raise TransientError(
                 f"The outbox {display(*self._name)} was replaced, or its publication has changed.",
                 "The reader starts again, and reads the missing inserts from a copy of the slot.",
             )
 
-    def reach(self, watermark: str) -> None:
+    def on_watermark(self, watermark: str) -> None:
         if self._handover and self._handover.watermark == watermark:
             self._handover.reached = True
 
     def step(self) -> list[DecodedInsert]:
-        """Between batches. The batch must send what this returns."""
+        """Between batches: reads the next inserts from the copy. The batch must send them."""
         self._begin_if_needed(starting=False)
-        catch_up, end = self.under_way, self._position.lsn
+        catch_up, end = self.progress, self._position.lsn
         if not (catch_up and end and self._pace.due()):
             return []
         captured = self._tables.by_topic[self._scope.outbox_topic]
@@ -177,7 +177,7 @@ class CatchUpReader:
         if self.is_behind:
             self._pace.expire()
         elif self._can_hand_over(captured, holder) and catch_up.lsn == end and self._is_between_transactions():
-            log.info("The slot sends the outbox again", table=captured.table.label)
+            log.info("The outbox has caught up, and is read from the slot", table=captured.table.label)
             self._end(holder)
         return [each._replace(with_ddl=True) if each.xid == holder.creator else each for each in inserts]
 
@@ -193,7 +193,7 @@ class CatchUpReader:
             position.outbox = None
         elif known is None:  # a first start, a gap, or a checkpoint of 0.1.0
             holder = self._holder()
-            position.outbox = OutboxPosition(self._name, holder.stamp)
+            position.outbox = OutboxPosition(self._name, holder.fingerprint)
             if not captured.state.is_live:
                 report_unsent(captured, self._tables, _BROKEN)
             if not self._is_replicated(captured, holder):
@@ -202,7 +202,7 @@ class CatchUpReader:
             if self._name not in known.catch_up.names:
                 known.catch_up.names.append(self._name)
                 self._report(captured, "the file named another table when they were written")
-        elif starting and (holder := self._holder()).stamp != known.stamp:
+        elif starting and (holder := self._holder()).fingerprint != known.fingerprint:
             self._begin(captured, holder, known.name)
         elif captured.state.is_live:
             self._has_reported = False
@@ -211,7 +211,7 @@ class CatchUpReader:
 
     def _begin(self, captured: CapturedTable, holder: _NameHolder, former_name: tuple[str, str]) -> None:
         position, state, commit = self._position, captured.state, self._position.commit
-        position.outbox = OutboxPosition(self._name, holder.stamp)
+        position.outbox = OutboxPosition(self._name, holder.fingerprint)
         if not holder.plain or captured.table.partitioned:
             self._report(captured, _NOT_PLAIN)
             return
@@ -227,7 +227,7 @@ class CatchUpReader:
         position.outbox.catch_up = OutboxCatchUp(lsn, names, begun, state.backlog.snapshot if state.backlog else None)
 
     def _end(self, holder: _NameHolder) -> None:
-        self._position.outbox = OutboxPosition(self._name, holder.stamp)
+        self._position.outbox = OutboxPosition(self._name, holder.fingerprint)
         self._handover = None
         self.close()
 
@@ -236,8 +236,8 @@ class CatchUpReader:
         if not self._is_replicated(captured, holder):
             self._handover = None
             return False
-        if self._handover is None or self._handover.stamp != holder.stamp:
-            self._handover = _Handover(holder.stamp, open_writers(connection, captured.table.oids))
+        if self._handover is None or self._handover.fingerprint != holder.fingerprint:
+            self._handover = _Handover(holder.fingerprint, open_writers(connection, captured.table.oids))
         if self._handover.watermark is None and not unfinished(connection, self._handover.writers):
             self._handover.watermark = self._tables.control.write_watermark()
         return self._handover.reached
@@ -247,7 +247,7 @@ class CatchUpReader:
         return position.commit is None or position.commit.lsn < (position.lsn or 0)
 
     def _is_replicated(self, captured: CapturedTable, holder: _NameHolder) -> bool:
-        """Whether the reader has taken up this very table, as it is published now."""
+        """Whether the reader is capturing this very table, as it is published now."""
         connection = self._tables.connection
         if not (captured.state.is_live and captured.table.oid == holder.oid):
             return False
@@ -330,13 +330,13 @@ class SlotCopy:
 
 
 def follow_outbox(tables: CapturedTables, table: SourceTable) -> None:
-    """Takes up an outbox whose table is described anew. A snapshot would send its messages twice."""
+    """Applies a new description of the outbox's table, with no snapshot: that would send its messages twice."""
     former = tables.by_topic.get(table.topic)
-    if former is None and tables.kafka.schema(table.topic) is None:
+    if former is None and tables.writer.schema(table.topic) is None:
         tables.replace(TableState(table, backlog_due=True)).declare_schema()
         return
     old = former.state if former else TableState(table, suspended=True)  # the checkpoint was lost
-    # After a gap its watermark never comes, and its snapshot would pass for newer than the messages of another server.
+    # After a gap, forget the backlog: its watermark never comes, and its xids may be those of another server.
     backlog = old.backlog if old.is_live else None
     captured = tables.replace(TableState(table, backlog_due=old.backlog_due, backlog=backlog))
     captured.declare_schema()
@@ -351,8 +351,8 @@ def report_unsent(captured: CapturedTable, tables: CapturedTables, problem: str)
     """Writes a dead letter, which stays unresolved until someone dismisses it."""
     log.error(problem, table=captured.table.label)
     remedy = "Insert again those that consumers lack. Then resolve this dead letter with `cdc dlq dismiss`."
-    emitter = tables.kafka.emitter(captured.table.topic, captured.source)
-    emitter.reject(msgspec.json.encode({"after_version": tables.kafka.version}), f"{problem} {remedy}")
+    emitter = tables.writer.emitter(captured.table.topic, captured.source)
+    emitter.reject(msgspec.json.encode({"after_version": tables.writer.version}), f"{problem} {remedy}")
 
 
 def parse_columns(text: bytes) -> list[tuple[str, str, bytes | None]]:

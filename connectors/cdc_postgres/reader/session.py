@@ -26,7 +26,7 @@ from cdc_postgres.reader.changes import ChangeEmitter
 from cdc_postgres.reader.documents import DocumentUpdater
 from cdc_postgres.reader.outbox import OutboxSender
 from cdc_postgres.reader.snapshot import IncrementalSnapshots
-from cdc_postgres.reader.tables import CapturedTables, ChangeOrigin
+from cdc_postgres.reader.tables import CapturedTables, WalLocation
 from cdc_postgres.replication import pgoutput
 from cdc_postgres.replication.pgoutput import LogicalMessage
 from cdc_postgres.replication.slot import (
@@ -99,9 +99,9 @@ class PostgresSession(Session):
     _owned: ExitStack
 
     @postgres_errors()
-    def start(self, log: Log, position: bytes | None, accept_new_source: bool) -> None:
+    def start(self, writer: Log, position: bytes | None, accept_new_source: bool) -> None:
         saved = WalPosition.decode(position) if position else None
-        self._tables = tables = CapturedTables(self._scope, self._connection, log)
+        self._tables = tables = CapturedTables(self._scope, self._connection, writer)
         self._position = self._resume(saved, accept_new_source)
         self._tracker: PositionTracker | None = None  # until replication has started
         self._making_slot: Interval | None = None
@@ -118,14 +118,14 @@ class PostgresSession(Session):
         self._barriers: dict[str, int | None] = {}  # each token, with the newest version at the end of its batch
 
         self._frames: deque[bytes] = deque()
-        self._xids: set[int] = set()  # of the transactions that the batch took anything from
-        self._has_read = False  # the batch holds what a SELECT saw
+        self._xids: set[int] = set()  # the transactions that the batch took anything from
+        self._has_selected = False  # the batch holds what a SELECT saw
         self._behind = False  # Postgres is working off a backlog, so large batches matter more than quick ones
         self._last_relation: int | None = None
 
     @postgres_errors()
     def read(self) -> None:
-        # A quiet slot and a dead one sound alike. But Postgres ends a sender that no longer hears from us.
+        # A dead connection is as silent as an idle one. But Postgres then ends its WAL sender, so look for that.
         if self._sender_check.due() and not self._connection.one_row(_BACKEND_EXISTS, self._replication.sender_pid)[0]:
             raise TransientError("Postgres has ended our replication connection.")
         if self._tracker is None:
@@ -134,24 +134,25 @@ class PostgresSession(Session):
         if self._position.lsn is None:
             raise TransientError("Starting again, with a new slot.")
         commit = self._position.commit
-        origin = (commit.lsn, commit.xid, commit.time_us) if commit else (0, 0, time.time_ns() // 1000)
-        try:
-            if self._watcher.adopt():
+        wal = (commit.lsn, commit.xid, commit.time_us) if commit else (0, 0, time.time_ns() // 1000)
+        try:  # an ordinary change needs only `_fill_batch`. The steps before it are for DDL, snapshots and queues.
+            if self._watcher.apply_scan():
                 self._changes.index_tables()
                 self._documents.index_tables()
             self._watcher.step()
-            self._has_read = self._documents.step(origin)
+            self._has_selected = self._documents.step(wal)
             if self._outbox:
-                self._has_read |= self._outbox.step(origin)
-            eager = self._snapshots.step()
+                self._has_selected |= self._outbox.step(wal)
+            has_work = self._snapshots.step()
             self._pass_barriers()
-            self._fill_batch(self._tracker, eager)
+            self._fill_batch(self._tracker, has_work)
         except WalGap as gap:
             self._finish_batch()
             self._position = self._after_gap(gap, self._position)
 
     @postgres_errors()
     def position(self) -> bytes:
+        """Finishes the batch, which may emit more events, and returns the position to commit with it."""
         self._finish_batch()
         if self._outbox:
             self._outbox.catch_up.require_same_table()
@@ -160,16 +161,16 @@ class PostgresSession(Session):
     @postgres_errors()
     def confirm(self) -> None:
         if self._tracker and (lsn := self._position.lsn):
-            catch_up = self._outbox and self._outbox.catch_up.under_way
+            catch_up = self._outbox and self._outbox.catch_up.progress
             self._replication.confirm(min(lsn, catch_up.lsn) if catch_up else lsn)
 
     def close(self) -> None:
         self._owned.close()
 
-    def _fill_batch(self, tracker: PositionTracker, eager: bool) -> None:
-        """`eager` if other work is waiting, and a quiet slot should not be waited for."""
+    def _fill_batch(self, tracker: PositionTracker, has_work: bool) -> None:
+        """Takes changes from the slot until the batch is full or due. With `has_work`, it does not wait for any."""
         deadline = time.monotonic() + IDLE_SECONDS
-        frames, kafka, changes, toast = self._frames, self._tables.kafka, self._changes, self._changes.toast
+        frames, writer, changes, toast = self._frames, self._tables.writer, self._changes, self._changes.toast
         while True:
             while frames:
                 transaction = tracker.transaction
@@ -180,9 +181,9 @@ class PostgresSession(Session):
                 elif not self._dispatch(frames.popleft(), tracker) or toast.full or self._documents.full:
                     return
             left = deadline - time.monotonic()
-            if left <= (-OVERTIME_SECONDS if self._behind else 0) or not kafka.room:
+            if left <= (-OVERTIME_SECONDS if self._behind else 0) or not writer.room:
                 return
-            if eager or kafka.has_news or toast.held or self._documents.touched:
+            if has_work or writer.has_news or toast.held or self._documents.touched:
                 left = MORE_COMING_SECONDS if tracker.transaction or self._behind else 0
             try:
                 frames += self._replication.receive(left, gather=self._behind)
@@ -196,7 +197,7 @@ class PostgresSession(Session):
         """Hands a frame's message to the part of the reader that it is for. False if the batch should end here."""
         (lsn,) = _lsn_of(frame)
         if frame[0] == _KEEPALIVE:
-            tracker.reach(lsn)
+            tracker.advance_to(lsn)
             return True
         message = pgoutput.parse(frame, _HEADER_BYTES)
         if isinstance(message, pgoutput.RelationMessage):
@@ -213,30 +214,30 @@ class PostgresSession(Session):
         elif message and (transaction := tracker.transaction):
             self._last_relation = None
             is_foreign = isinstance(message, LogicalMessage) and not self._tables.control.is_ours(message)
-            if is_foreign or not tracker.is_new():
+            if is_foreign or not tracker.advance_unless_seen():
                 return True
             self._xids.add(transaction.xid)
-            origin = (lsn, transaction.xid, transaction.time_us)
+            wal = (lsn, transaction.xid, transaction.time_us)
             if isinstance(message, pgoutput.RowChange):
                 sent = self._changes.sent[message.oid]
-                in_document = self._documents.note(message, sent, origin)
-                in_outbox = self._outbox and self._outbox.note(message, sent, origin)
-                self._changes.emit(message, origin, may_compile=not (in_document or in_outbox))
+                in_document = self._documents.note(message, sent, wal)
+                in_outbox = self._outbox and self._outbox.note(message, sent, wal)
+                self._changes.emit(message, wal, may_compile=not (in_document or in_outbox))
             elif isinstance(message, pgoutput.Truncate):
                 self._changes.note_truncate(message.oids)
                 self._documents.note_truncate(message.oids)
                 return False
             else:
-                return self._dispatch_control(message, origin, tracker)
+                return self._dispatch_control(message, wal, tracker)
         return True
 
-    def _dispatch_control(self, message: LogicalMessage, origin: ChangeOrigin, tracker: PositionTracker) -> bool:
+    def _dispatch_control(self, message: LogicalMessage, wal: WalLocation, tracker: PositionTracker) -> bool:
         match self._tables.control.parse(message):
             case WatermarkMessage(token):
                 tracker.saw_watermark(token)
                 if self._outbox:
-                    self._outbox.reach(token)
-                return not (self._snapshots.reach(token, origin) or self._watcher.reach(token))
+                    self._outbox.on_watermark(token)
+                return not (self._snapshots.on_watermark(token, wal) or self._watcher.on_watermark(token))
             case BarrierMessage(token) if token not in self._barriers:
                 if len(self._barriers) >= MAX_BARRIERS:
                     del self._barriers[next(iter(self._barriers))]  # a `wait` that is pushed out asks again
@@ -254,20 +255,20 @@ class PostgresSession(Session):
         """Kafka takes only what a SELECT can see, and only what a crash of Postgres cannot undo."""
         wait_until_visible(self._connection, self._xids)
         self._xids.clear()
-        has_read, self._has_read = self._has_read, False
-        if self._changes.toast.release() | self._documents.release() or has_read:
+        has_selected, self._has_selected = self._has_selected, False
+        if any([self._changes.toast.release(), self._documents.release(), has_selected]):  # a list, since both must run
             watermark = self._tables.control.write_watermark()  # which flushes the commits that those SELECTs saw
             self._position.durable_read = DurableRead(watermark, flushed_lsn(self._connection))
 
     def _pass_barriers(self) -> None:
         """Answers each `cdc wait` whose work is done. Work queued after it does not hold it, or it might never pass."""
-        kafka, busy = self._tables.kafka, self._tables.busy.values()
+        writer, busy = self._tables.writer, self._tables.busy.values()
         settled = self._watcher.settled and not (self._outbox and self._outbox.catch_up.is_behind)
         for token, known in list(self._barriers.items()):
-            version = self._barriers[token] = kafka.version if known is None else known
+            version = self._barriers[token] = writer.version if known is None else known
             if settled and not any(each.state.has_work(version) for each in busy):
                 del self._barriers[token]
-                kafka.pass_barrier(token)
+                writer.pass_barrier(token)
 
     def _resume(self, saved: WalPosition | None, accept_new_database: bool) -> WalPosition:
         """Compares the checkpoint with the server. A result with no `lsn` calls for a new slot once it is committed."""
@@ -311,7 +312,7 @@ class PostgresSession(Session):
             if self._making_slot is None:
                 if read_slot(self._connection, slot):
                     self._replication.drop_slot(slot)
-                if cap := unlimited_wal(self._connection, self._scope):  # the reader goes on once there is a cap
+                if cap := unlimited_wal(self._connection, self._scope):  # the reader retries until there is a cap
                     raise TransientError(f"No slot is made: {cap.problem}", f"{cap.remedy}\n{cap.sql}")
                 self._replication.begin_creating_slot(slot)
                 self._making_slot = Interval(10)

@@ -18,7 +18,7 @@ import structlog
 
 from cdc import KeyScan
 from cdc.retry import Backoff, Interval
-from cdc_postgres.reader.tables import CapturedTable, CapturedTables, ChangeOrigin, SnapshotProgress
+from cdc_postgres.reader.tables import CapturedTable, CapturedTables, SnapshotProgress, WalLocation
 from cdc_postgres.replication.watermarks import open_writers, unfinished
 from cdc_postgres.rows import Chunk
 from cdc_postgres.selects import MAX_KEYS, TableUnreadable
@@ -38,7 +38,7 @@ class _PendingChunk(NamedTuple):
 
 @dataclass
 class _SnapshotJob:
-    """What a snapshot needs beyond its saved progress. It starts anew when the table is described anew."""
+    """What a snapshot needs beyond its saved progress. It is reset when the table's description changes."""
 
     captured: CapturedTable
     backoff: Backoff = field(default_factory=lambda: Backoff(1))
@@ -91,12 +91,12 @@ class IncrementalSnapshots:
             return self._pending is None
         return False
 
-    def reach(self, watermark: str, origin: ChangeOrigin) -> bool:
+    def on_watermark(self, watermark: str, wal: WalLocation) -> bool:
         """Emits the chunk that waits for this watermark. False if none does."""
         pending = self._pending
         if pending is None or pending.watermark != watermark or pending.captured.chunk is None:
             return False
-        pending.captured.put_chunk(pending.captured.chunk, origin)
+        pending.captured.put_chunk(pending.captured.chunk, wal)
         pending.captured.chunk = self._pending = None
         pending.advance()
         pending.captured.save()
@@ -169,11 +169,11 @@ class IncrementalSnapshots:
         def advance() -> None:
             del job.unchecked[:covered]
 
-        # With a watermark even if none has gone: a row that saves its key must be on disk before we rely on it.
+        # Even with no key to delete, wait for a watermark: it makes the rows that we found durable in Postgres.
         self._await_watermark(captured, {key: None for key, row in rows.items() if row is None}, advance)
 
     def _scan(self, job: _SnapshotJob, up_to_version: int) -> bool:
-        job.scan = job.scan or self._tables.kafka.live_keys(job.captured.table.topic, up_to_version)
+        job.scan = job.scan or self._tables.writer.live_keys(job.captured.table.topic, up_to_version)
         deadline = time.monotonic() + SCAN_SECONDS
         while not job.scan.advance():
             if time.monotonic() > deadline:

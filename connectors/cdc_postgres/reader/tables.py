@@ -25,7 +25,7 @@ from cdc_postgres.selects import TableSelects
 
 log = structlog.get_logger()
 
-ChangeOrigin = tuple[int, int, int]  # the LSN, the transaction id, and the commit time in microseconds
+WalLocation = tuple[int, int, int]  # the LSN, the transaction id, and the commit time in microseconds
 
 WHOLE_TABLE = 0
 # Both are part of one record of the checkpoint.
@@ -74,7 +74,7 @@ class PostponedChange(Struct, frozen=True, array_like=True):
     key: bytes
     old: Tuple | None
     new: Tuple | None
-    origin: ChangeOrigin
+    wal: WalLocation
 
 
 class TableState(Struct):
@@ -86,9 +86,9 @@ class TableState(Struct):
     clearing: bool = False  # 0.1.0 was deleting every live key. It is only ever read.
     dropped: bool = False  # it is gone, and nothing names it, so its rows are deleted
     problem: str | None = None  # why it can no longer be captured
-    strays: list[int] = []  # partitions that pgoutput has described and the catalog had not shown
+    unknown_partitions: list[int] = msgspec.field(default=[], name="strays")  # seen in the WAL, not yet in the catalog
     refresh: SnapshotProgress | None = None
-    keys: list[str] = []  # to be read again
+    keys: list[str] = []  # the keys of rows to read again
     postponed: list[PostponedChange] = []
     fan_outs: list[FanOut] = []
     backlog_due: bool = False  # an outbox has yet to deal with the rows that it held at first
@@ -101,21 +101,21 @@ class TableState(Struct):
         return not (self.suspended or self.dropped or self.problem)
 
     def has_work(self, up_to_version: int = VERSION_LIMIT) -> bool:
-        """Leaves out the fan-outs and sweeps that were queued later, of which a busy table may never run out."""
+        """Whether work is pending, apart from later fan-outs and sweeps, of which a busy table may never run out."""
         queued: Sequence[FanOut | SnapshotProgress] = [*self.fan_outs, self.refresh] if self.refresh else self.fan_outs
-        has_rows_to_read = self.keys or self.postponed or self.backlog_due
-        return bool(self.stale or self.strays or has_rows_to_read or any(job.since <= up_to_version for job in queued))
+        has_rows_to_read = self.stale or self.unknown_partitions or self.keys or self.postponed or self.backlog_due
+        return bool(has_rows_to_read or any(job.since <= up_to_version for job in queued))
 
-    def snapshot_after(self, new: SourceTable, strays: list[int], version: int | None) -> SnapshotProgress | None:
+    def snapshot_after(self, new: SourceTable, unknown: list[int], version: int | None) -> SnapshotProgress | None:
         """The snapshot that the table needs once `new` describes it.
 
-        `strays` are those that pgoutput had described before the scan. `version` is None if the topic is empty.
+        `unknown` are the partitions that pgoutput described before the scan. `version` is None for an empty topic.
         """
         old, running = self.table, self.refresh
         changed = new.changed_parts(old)
         if self.stale or not self.is_live or new.reads_differently_from(old) or (changed and new.hashed):
             return SnapshotProgress([WHOLE_TABLE], version)
-        known = {*(old.leaves or ()), *strays}
+        known = {*(old.leaves or ()), *unknown}
         lost_rows = bool(known - (new.leaves or {}).keys() or changed & (old.leaves or {}).keys())
         if not changed and not lost_rows:
             return running
@@ -123,12 +123,12 @@ class TableState(Struct):
         progress.since = 0
         remaining = [part for part in progress.parts if part == WHOLE_TABLE or part in new.parts]
         progress.parts, progress.cursor = remaining, progress.cursor if remaining[:1] == progress.parts[:1] else None
-        # A part that is under way is read again from its start, after it ends.
+        # A part that is in progress is read again from its start, after it ends.
         waiting = progress.parts[1:] if progress.cursor else progress.parts
         if WHOLE_TABLE not in waiting:
             progress.parts += sorted(changed - set(waiting))
         # A new partition that has sent rows may have been truncated since, even before the scan that found it.
-        if lost_rows or changed & set(self.strays):
+        if lost_rows or changed & set(self.unknown_partitions):
             progress.sweep_up_to = version
         return progress
 
@@ -155,18 +155,18 @@ class RowEmitter:
     encoder: RowEncoder
     events: Emitter
 
-    def put(self, op: Op, key: bytes, old: Values | None, new: Values | None, origin: ChangeOrigin) -> None:
+    def put(self, op: Op, key: bytes, old: Values | None, new: Values | None, wal: WalLocation) -> None:
         """Emits a delete if there is no `new`."""
         before = self.encoder.row_or_none(old) if old else None
         if new is None:
-            _emit_delete(self.events, key, origin, before)
+            _emit_delete(self.events, key, wal, before)
             return
         try:
             after = self.encoder.row(new)
         except UnsendableRow as reason:
             self.events.reject(key, str(reason))
         else:
-            self.events.emit(op, key, before or NULL, after, *origin)
+            self.events.emit(op, key, before or NULL, after, *wal)
 
 
 class CapturedTable:
@@ -205,10 +205,10 @@ class CapturedTable:
         return self._tables.encoders.as_sent(self.table, columns, self.table.key)
 
     def emitter_for(self, encoder: RowEncoder) -> RowEmitter:
-        return RowEmitter(encoder, self._tables.kafka.declare(encoder.schema, self.source))
+        return RowEmitter(encoder, self._tables.writer.declare(encoder.schema, self.source))
 
     def declare_schema(self) -> None:
-        """Declares it now, so that views exist before the first row does."""
+        """Declares the schema now, so that views exist before the first row does."""
         if self.state.is_live:
             self.emitter = self.emitter_for(self.encoder)
 
@@ -216,24 +216,24 @@ class CapturedTable:
         """Whether a row must be read by key: for unchanged TOAST values, or to see that no child table has its key."""
         return new is not None and (UNCHANGED_TOAST in new or bool(self.table.children))
 
-    def put_read(self, op: Op, key: bytes, values: Values | None, origin: ChangeOrigin) -> None:
+    def put_read(self, op: Op, key: bytes, values: Values | None, wal: WalLocation) -> None:
         """Emits what was read just now, and so is newer than any chunk that waits."""
         if self.chunk:
             self.chunk.pop(key, None)
-        self.emitter.put(op, key, None, values, origin)
+        self.emitter.put(op, key, None, values, wal)
 
-    def put_chunk(self, rows: Chunk, origin: ChangeOrigin) -> None:
+    def put_chunk(self, rows: Chunk, wal: WalLocation) -> None:
         if self.state.dropped:
-            events = self._tables.kafka.emitter(self.table.topic, self.source)  # its types may have gone with it
+            events = self._tables.writer.emitter(self.table.topic, self.source)  # its types may have gone with it
             for key in rows:
-                _emit_delete(events, key, origin)
+                _emit_delete(events, key, wal)
             return
-        emit, (lsn, xid, commit_us) = self.emitter.events.emit, origin
+        emit, (lsn, xid, commit_us) = self.emitter.events.emit, wal
         for key, row in rows.items():
             if isinstance(row, bytes):
                 emit(b"r", key, NULL, row, lsn, xid, commit_us)
             else:
-                self.emitter.put(b"r", key, None, row, origin)
+                self.emitter.put(b"r", key, None, row, wal)
 
     def mark_stale(self) -> None:
         """Asks for a whole snapshot."""
@@ -249,7 +249,7 @@ class CapturedTable:
             return
         if self.chunk:
             self.chunk = {key: None for key, row in self.chunk.items() if row is None}
-        version = self._tables.kafka.version
+        version = self._tables.writer.version
         if running := self.state.refresh:
             running.sweep_up_to = VERSION_LIMIT
             # Starting over could keep a table that is reloaded often from ever being swept.
@@ -292,19 +292,19 @@ class CapturedTable:
             self._tables.busy[topic] = self
         else:
             self._tables.busy.pop(topic, None)
-        self._tables.kafka.save(topic, state.encode(), progress, state.problem)
+        self._tables.writer.save(topic, state.encode(), progress, state.problem)
 
 
 class CapturedTables:
     """All of a session's tables, with what each part of the reader needs to reach Postgres and Kafka."""
 
-    def __init__(self, scope: Scope, connection: PgConnection, kafka: Log) -> None:
+    def __init__(self, scope: Scope, connection: PgConnection, writer: Log) -> None:
         self.scope = scope
         self.connection = connection
-        self.kafka = kafka
+        self.writer = writer
         self.control = ControlMessages(connection, scope.slot)
         self.encoders = RowEncoders(TypeCatalog(connection), scope.mask_keys)
-        states = (TableState.decode(*each) for each in kafka.saved().items())
+        states = (TableState.decode(*each) for each in writer.saved().items())
         self.by_topic = {state.table.topic: CapturedTable(state, self) for state in states}
         self.busy = {topic: each for topic, each in self.by_topic.items() if each.state.has_work()}
 
@@ -328,11 +328,11 @@ class CapturedTables:
     def forget(self, topic: str) -> None:
         del self.by_topic[topic]
         self.busy.pop(topic, None)
-        self.kafka.forget(topic)
+        self.writer.forget(topic)
 
 
-def _emit_delete(emitter: Emitter, key: bytes, origin: ChangeOrigin, before: bytes | None = None) -> None:
+def _emit_delete(emitter: Emitter, key: bytes, wal: WalLocation, before: bytes | None = None) -> None:
     if key.startswith(UNREADABLE_KEY):
         emitter.clear(key)  # it never was more than a dead letter
     else:
-        emitter.emit(b"d", key, before or key, NULL, *origin)
+        emitter.emit(b"d", key, before or key, NULL, *wal)

@@ -1,7 +1,7 @@
 """Reads by key the unchanged TOAST values that Postgres leaves out of an update, so that each event has its whole row.
 
 Once a change lacks a value, it and all that follow are held until the batch ends, to keep their order. If its table
-is locked then, that row's changes are postponed: they wait in the checkpoint, and other rows go on.
+is locked then, that row's changes are postponed: they wait in the checkpoint, and other rows continue.
 """
 
 from collections import defaultdict, deque
@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 
 from cdc.retry import Backoff, Interval
 from cdc.rows import Op
-from cdc_postgres.reader.tables import CapturedTable, CapturedTables, ChangeOrigin, PostponedChange, RowEmitter
+from cdc_postgres.reader.tables import CapturedTable, CapturedTables, PostponedChange, RowEmitter, WalLocation
 from cdc_postgres.replication.pgoutput import UNCHANGED_TOAST, RelationColumn, Tuple
 from cdc_postgres.rows import AmbiguousRow, Values, size_of
 from cdc_postgres.selects import MAX_BYTES, MAX_KEYS, TableAltered, TableLocked, is_locked
@@ -39,7 +39,7 @@ class HeldChange(NamedTuple):
     key: bytes
     old: Tuple | None
     new: Tuple | None
-    origin: ChangeOrigin
+    wal: WalLocation
 
     @property
     def incomplete(self) -> bool:
@@ -103,13 +103,13 @@ class ToastResolver:
             self.held.popleft()
             if waits or (lacks_values and captured in locked):
                 waiting.add((captured, held.key))
-                change = PostponedChange(held.columns, held.op, held.key, held.old, held.new, held.origin)
+                change = PostponedChange(held.columns, held.op, held.key, held.old, held.new, held.wal)
                 postponed[captured].append(change)
             elif lacks_values:
                 unreadable[captured].append(held.key)
             else:
                 new = held.completed(fetched[emitter][held.key]) if held.incomplete else held.new
-                emitter.put(held.op, held.key, held.old, new, held.origin)
+                emitter.put(held.op, held.key, held.old, new, held.wal)
         for captured, changes in postponed.items():
             captured.postpone(changes)
         for captured, keys in unreadable.items():
@@ -135,7 +135,7 @@ class ToastResolver:
                 if each.columns:
                     columns, emitter = each.columns, captured.emitter_for(captured.encoder_as_sent(each.columns))
                 op = cast(Op, each.op)
-                resumed.append(HeldChange(captured, emitter, columns, op, each.key, each.old, each.new, each.origin))
+                resumed.append(HeldChange(captured, emitter, columns, op, each.key, each.old, each.new, each.wal))
             self.held.extendleft(reversed(resumed))
             self._incomplete += sum(held.incomplete for held in resumed)
             captured.state.postponed = []

@@ -19,7 +19,7 @@ from cdc_postgres.identifiers import quote
 from cdc_postgres.replication.pgoutput import POSTGRES_EPOCH_US, Begin
 from cdc_postgres.scope import Scope
 
-HEARTBEAT_SECONDS = 1
+STATUS_UPDATE_SECONDS = 1
 GATHER_SECONDS = 0.003
 _LARGE_READ_BYTES = 128 << 10
 FAILOVER_SLOTS = 170000
@@ -105,7 +105,7 @@ class ReplicationConnection:
         names = "'" + quote(publication).replace("'", "''") + "'"
         options = f"proto_version '1', publication_names {names}, messages 'true'"
         self._rows(f"START_REPLICATION SLOT {quote(slot)} LOGICAL 0/0 ({options})".encode())
-        threading.Thread(target=self._send_heartbeats, daemon=True).start()
+        threading.Thread(target=self._send_status_updates, daemon=True).start()
 
     def receive(self, wait_seconds: float, gather: bool = False) -> list[bytes]:
         """The frames that have arrived. Reads the socket once or twice, so they take bounded memory.
@@ -151,10 +151,10 @@ class ReplicationConnection:
             self._pq.put_copy_data(_status(b"r", *[self._confirmed] * 3, now, ask_for_position))
             self._pq.flush()
 
-    def _send_heartbeats(self) -> None:
+    def _send_status_updates(self) -> None:
         """Runs in a thread, so that a slow query does not cost us the connection."""
         with suppress(psycopg.OperationalError):  # `receive` meets the same error
-            while not self._closed.wait(HEARTBEAT_SECONDS):
+            while not self._closed.wait(STATUS_UPDATE_SECONDS):
                 self._send_status(ask_for_position=True)
 
     def _rows(self, command: bytes) -> list[list[str]]:
@@ -189,7 +189,7 @@ class DatabaseIdentity(Struct, frozen=True):
 
 
 class DurableRead(Struct, frozen=True):
-    """A watermark written after a SELECT whose result is in Kafka. Unless it comes before `lsn`, WAL was lost."""
+    """A watermark written after a SELECT whose result is in Kafka. If `lsn` is reached without it, WAL was lost."""
 
     token: str
     lsn: int
@@ -208,7 +208,7 @@ class OutboxPosition(Struct):
     """Which table the outbox was when the checkpoint was written."""
 
     name: tuple[str, str]
-    stamp: str  # changes when another table takes the name, or the table's place in the publication changes
+    fingerprint: str = field(name="stamp")  # changes if another table takes the name, or it is republished
     catch_up: OutboxCatchUp | None = None
 
 
@@ -220,7 +220,7 @@ class WalPosition(Struct):
     publication: int
     lsn: int | None = None  # the slot may be confirmed up to here; None until there is a slot to follow
     commit: Begin | None = None  # the last transaction that we took anything from
-    changes_done: int | None = None  # of that transaction; None once it is finished
+    changes_done: int | None = None  # how many of its changes are in Kafka; None once all are
     durable_read: DurableRead | None = field(default=None, name="witness")
     outbox: OutboxPosition | None = None
     format: int = 1
@@ -242,7 +242,7 @@ class PositionTracker:
         self.position = position
         position.lsn = self.lsn = slot_lsn
         self.transaction: Begin | None = None
-        # A restored disk keeps its system id and timeline. Only this commit's coming again shows it is ours.
+        # A restored disk keeps its system id and timeline. The WAL is ours only if it replays this commit.
         self._awaited = position.commit if position.commit and position.commit.lsn >= slot_lsn else None
         self._to_skip: float = 0
         self._seen = 0
@@ -257,8 +257,8 @@ class PositionTracker:
         else:
             self._require_nothing_overdue(begin.lsn + 1)
 
-    def is_new(self) -> bool:
-        """Counts the transaction's next change, and says whether the checkpoint lacks it."""
+    def advance_unless_seen(self) -> bool:
+        """Moves the position past the transaction's next change. Returns False if the checkpoint already has it."""
         self._seen += 1
         if self._seen <= self._to_skip:
             return False
@@ -273,10 +273,10 @@ class PositionTracker:
         if self.position.commit == self.transaction:
             self.position.changes_done = None
         self.transaction = None
-        self.reach(end_lsn)
+        self.advance_to(end_lsn)
 
-    def reach(self, lsn: int) -> None:
-        """All that committed before `lsn` has been sent."""
+    def advance_to(self, lsn: int) -> None:
+        """Advances the position, given that Postgres has sent all that committed before `lsn`."""
         if self.transaction is None and lsn > self.lsn:
             self._require_nothing_overdue(lsn)
             self.position.lsn = self.lsn = lsn
@@ -331,7 +331,7 @@ def require_no_gap(
 
 
 def can_resume(connection: PgConnection, scope: Scope, saved: WalPosition, last_read_ms: int | None) -> bool:
-    """Whether this server can go on from a position with no gap. Another was being read at `last_read_ms`."""
+    """Whether this server can resume from a position with no gap. Another was being read at `last_read_ms`."""
     if saved.lsn is None:
         return False
     with closing(ReplicationConnection(connect_for_replication(scope, connection))) as replication:
@@ -364,7 +364,7 @@ def _lock_key(slot: str) -> int:
 
 
 def unlimited_wal(connection: PgConnection, scope: Scope) -> Finding | None:
-    """A finding unless the server caps the WAL that a slot may hold, or the file accepts that it does not."""
+    """Returns a finding unless the server caps the WAL that a slot may hold, or the file accepts that it does not."""
     if scope.settings.wal_limit == "unlimited" or connection.setting("max_slot_wal_keep_size") != "-1":
         return None
     # The cap holds for every slot of the server, so it must not invalidate one that is behind now.

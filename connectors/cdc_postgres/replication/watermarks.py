@@ -82,7 +82,7 @@ class ControlMessages:
         if len(message.content) <= MAX_MESSAGE_BYTES:
             with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 return _decode(message.content)
-        log.warning("Ignored a logical message that has our prefix and is no request", size=len(message.content))
+        log.warning("Ignored a logical message that has our prefix and is not a request", size=len(message.content))
         return None
 
 
@@ -108,7 +108,7 @@ def current_snapshot(connection: PgConnection) -> str:
 
 
 def still_running(snapshot: str, xids: Collection[int]) -> list[int]:
-    """Those of pgoutput's 32-bit ids that a snapshot, `xmin:xmax:running` in 64 bits, does not see as ended."""
+    """Returns the 32-bit xids that a snapshot, `xmin:xmax:running` in 64 bits, does not see as ended."""
     _, next_id, listed = snapshot.split(":")
     running = {int(xid) % 2**32 for xid in listed.split(",") if xid}
     return [xid for xid in xids if xid in running or (xid - int(next_id)) % 2**32 < 2**31]

@@ -1,7 +1,7 @@
 -- Applies changes to a view. `scripts.apply`, at the end, holds the version check that makes a write idempotent.
 --
--- The other files follow this one in every script. docs/guides/redis.md describes the bookkeeping, any of which may
--- have been damaged by hand. A script that fails keeps its earlier writes, so each checks before it writes.
+-- `script_source` in bookkeeping.py joins the four files and appends a call, such as the one for `RedisView.apply`.
+-- Any bookkeeping (docs/guides/redis.md) may be damaged. A failed script keeps its writes, so each checks first.
 -- Versions and offsets stay strings: Lua compares them exactly below 2^53, but would round them when printing.
 local meta, rows, deleted, totals, recounted, deferred, former = unpack(KEYS)
 local scripts = {}
@@ -29,7 +29,7 @@ local function page_of(hash, cursor, count)
   return unpack(redis.call('HSCAN', hash, cursor, 'COUNT', count))
 end
 
--- Nil where the field is absent, or the key is no hash.
+-- Nil where the field is absent, or the key is not a hash.
 local function field_of(key, field)
   local value = redis.pcall('HGET', key, field)
   if type(value) == 'string' then
@@ -88,7 +88,7 @@ local function staged(key)
   return former .. ':' .. key
 end
 
--- How each form of view adds a row's contribution to the users' keys, and takes it back.
+-- How each form of view adds a row's contribution to the users' keys, and retracts it.
 local function read_hash(key) return redis.call('HGETALL', key) end
 local function read_string(key) return redis.call('GET', key) end
 local function read_member(key, member) return redis.call('SISMEMBER', key, member) == 1 and '' end
@@ -113,8 +113,8 @@ local function remove_member(form, key, member)
   end
 end
 
--- For an aggregate, only when all its rows go. Otherwise see `regroup`.
-local function take_back(form, entry)
+-- Removes a row's item. An aggregate uses `regroup` instead, unless all its rows go.
+local function retract(form, entry)
   if form.has_members then
     remove_member(form, target_of(form, entry.key), entry.member)
   else
@@ -158,7 +158,7 @@ function forms.sorted_set.add(entry)
   redis.call('ZADD', key, entry.score, entry.member)
 end
 
--- A row's entry in `rows`, as RowEntry in contributions.py describes it. Nil for one that is absent or garbled.
+-- Decodes a RowEntry: `v` is its version, `g` its generation, `as` its form (nil for a tombstone). Nil if garbled.
 local function entry_from(text)
   local entry = decoded(text)
   if not entry or not is_whole_number(entry.v) then
@@ -183,16 +183,16 @@ local function entry_of(row)
 end
 
 -- Whether the bookkeeping says that this is there. An aggregate's key belongs to no one row.
-local function is_claimed(key, member, held)
+local function is_claimed(key, member, old)
   if definition.as == 'aggregate' then
     return field_of(totals, key) ~= nil
   end
-  return held ~= nil and held.as == definition.as and held.key == key and (held.member or '') == member
+  return old ~= nil and old.as == definition.as and old.key == key and (old.member or '') == member
 end
 
 -- Whether writing this entry would replace something that the view did not write.
-local function is_occupied(held, new)
-  if not new.as or is_claimed(new.key, new.member or '', held) then
+local function is_occupied(old, new)
+  if not new.as or is_claimed(new.key, new.member or '', old) then
     return false
   end
   local form, found = forms[new.as], type_of(new.key)
@@ -204,22 +204,22 @@ local function is_occupied(held, new)
   return form.read(new.key, new.member) and not former_form(new.key, new.member)
 end
 
-local function expire(held, new)
+local function expire(old, new)
   -- A rebuild writes the same version again, which must not lengthen its life.
-  local kept = held and held.v == new.v and held.expires
+  local kept = old and old.v == new.v and old.expires
   local latest = now_ms + definition.ttl_ms
   new.expires = string.format('%.0f', math.min(tonumber(kept) or latest, latest))
   redis.call('PEXPIREAT', new.key, new.expires)
 end
 
--- Replaces the held contribution by the new one. Either may be nil, or a delete.
-local function replace(held, new, values)
-  held, new = held and held.as and held, new and new.as and new
+-- Replaces the old contribution by the new one. Either may be nil, or a delete.
+local function replace(old, new, values)
+  old, new = old and old.as and old, new and new.as and new
   if definition.as == 'aggregate' and state ~= 'clearing' then
-    return regroup(held, new)
+    return regroup(old, new)
   end
-  if held and not (new and is_claimed(new.key, new.member or '', held)) then
-    take_back(forms[held.as], held)
+  if old and not (new and is_claimed(new.key, new.member or '', old)) then
+    retract(forms[old.as], old)
   end
   if new then
     forms[new.as].add(new, values)
@@ -228,32 +228,32 @@ local function replace(held, new, values)
       written_over(new.key, new.member)
     end
     if definition.ttl_ms then
-      expire(held, new)
+      expire(old, new)
     end
   end
 end
 
 -- The row's item under an earlier definition stays, unless the row has been deleted since.
-local function carry_former(held, new)
-  local form = held and held.former and state == 'replaying' and not rekeyed and field_of(former, held.former)
-  if form and form ~= 'aggregate' and not new.as and tonumber(new.v) > tonumber(held.v) then
-    remove_former(held.former)
+local function carry_former(old, new)
+  local form = old and old.former and state == 'replaying' and not rekeyed and field_of(former, old.former)
+  if form and form ~= 'aggregate' and not new.as and tonumber(new.v) > tonumber(old.v) then
+    remove_former(old.former)
   elseif form then
-    new.former = held.former
+    new.former = old.former
   end
 end
 
 -- Returns false, and changes nothing, if it would replace what the view neither wrote nor `adopts`.
-local function write(row, held, change, adopts)
+local function write(row, old, change, adopts)
   local new = cjson.decode(change.entry)
-  if not adopts and is_occupied(held, new) then
+  if not adopts and is_occupied(old, new) then
     return false
   end
-  replace(held, new, change.values)
-  carry_former(held, new)
+  replace(old, new, change.values)
+  carry_former(old, new)
   if not new.as then
     redis.call('ZADD', deleted, clock[1], row)
-  elseif not (held and held.as) then
+  elseif not (old and old.as) then
     redis.call('ZREM', deleted, row)
   end
   -- Last: if an ACL refuses a write above, the change must not count as applied when it comes again.
@@ -267,25 +267,25 @@ local function deferred_change(packed)
 end
 
 -- Whether it would replace what readers still see of another row.
-local function displaces(held, new)
+local function displaces(old, new)
   local form = new.as and not withholds_totals and former_form(new.key, new.member)
-  return form and (form == 'aggregate' or held.former ~= item_of(new.key, new.member))
+  return form and (form == 'aggregate' or old.former ~= item_of(new.key, new.member))
 end
 
--- For a row that this generation has yet to write. While history is replayed, a change that is older than what readers
+-- Handles a row that this generation has yet to write. During a replay, a change that is older than what readers
 -- see, or whose row they do not see, is deferred: a later one will nearly always overtake it.
-local function write_or_defer(row, held, change, adopts)
+local function write_or_defer(row, old, change, adopts)
   local version, waiting = tonumber(change.version), deferred_change(field_of(deferred, row))
   if waiting and tonumber(waiting.version) >= version then
     return true
   end
   local new = cjson.decode(change.entry)
-  if state == 'replaying' and (rekeyed or not held or version < tonumber(held.v) or displaces(held, new)) then
-    if not adopts and is_occupied(held, new) then
+  if state == 'replaying' and (rekeyed or not old or version < tonumber(old.v) or displaces(old, new)) then
+    if not adopts and is_occupied(old, new) then
       return false
     end
     redis.call('HSET', deferred, row, cmsgpack.pack(change))
-  elseif write(row, held, change, adopts) then
+  elseif write(row, old, change, adopts) then
     redis.call('HDEL', deferred, row)
   else
     return false
@@ -311,7 +311,7 @@ function scripts.expire_tombstones()
   return expire_tombstones()
 end
 
--- Applies a range of one partition, and stores its end as the offset. For each change, ARGV goes on with the row's id,
+-- Applies a range of one partition, and stores its end as the offset. For each change, ARGV continues with the row's id,
 -- its version, its entry, and its values as a MessagePack array.
 -- Returns the numbers, from 0, of the changes that were refused because their key or member is someone else's.
 function scripts.apply(partition, first_offset, next_offset, adopt)
@@ -326,15 +326,15 @@ function scripts.apply(partition, first_offset, next_offset, adopt)
   drop_mistyped_bookkeeping()
   for at = 6, #ARGV, 4 do
     local change = { version = ARGV[at + 1], entry = ARGV[at + 2], values = cmsgpack.unpack(ARGV[at + 3]) }
-    local row, held, taken = ARGV[at], entry_of(ARGV[at]), true
-    if held and held.g == generation then
-      if tonumber(held.v) < tonumber(change.version) then -- idempotent: a repeated or older change is skipped
-        taken = write(row, held, change, adopts)
+    local row, old, taken = ARGV[at], entry_of(ARGV[at]), true
+    if old and old.g == generation then
+      if tonumber(old.v) < tonumber(change.version) then -- idempotent: a repeated or older change is skipped
+        taken = write(row, old, change, adopts)
       end
     elseif state == 'live' then
-      taken = write(row, held, change, adopts)
+      taken = write(row, old, change, adopts)
     else
-      taken = write_or_defer(row, held, change, adopts)
+      taken = write_or_defer(row, old, change, adopts)
     end
     if not taken then
       refused[#refused + 1] = (at - 6) / 4

@@ -33,14 +33,14 @@ function scripts.advance(from, to)
 end
 
 -- Whether one of the views with these bookkeeping prefixes has written the same item, or may have for all we can read.
-local function is_shared(row, held, prefixes)
+local function is_shared(row, old, prefixes)
   for _, prefix in ipairs(prefixes) do
     if not redis.acl_check_cmd('HGET', prefix .. 'rows', row) then
       return true
     end
     local theirs = entry_from(field_of(prefix .. 'rows', row)) or {}
-    local listed = field_of(prefix .. 'former', item_of(held.key, held.member))
-    if listed or field_of(prefix .. 'totals', held.key) or theirs.key == held.key and theirs.member == held.member then
+    local listed = field_of(prefix .. 'former', item_of(old.key, old.member))
+    if listed or field_of(prefix .. 'totals', old.key) or theirs.key == old.key and theirs.member == old.member then
       return true
     end
   end
@@ -54,15 +54,15 @@ function scripts.list_former(cursor, ...)
   end
   local next_cursor, page = page_of(rows, cursor, 250)
   for at = 1, #page, 2 do
-    local row, held = page[at], entry_from(page[at + 1])
-    if held and held.as then
-      local item = held.former and field_of(former, held.former) and held.former or nil
-      if type_of(held.key) == forms[held.as].type and not is_shared(row, held, { ... }) then
-        redis.call('HSET', former, item_of(held.key), held.as, item_of(held.key, held.member), held.as)
-        item = item or item_of(held.key, held.member)
+    local row, old = page[at], entry_from(page[at + 1])
+    if old and old.as then
+      local item = old.former and field_of(former, old.former) and old.former or nil
+      if type_of(old.key) == forms[old.as].type and not is_shared(row, old, { ... }) then
+        redis.call('HSET', former, item_of(old.key), old.as, item_of(old.key, old.member), old.as)
+        item = item or item_of(old.key, old.member)
       end
-      redis.call('UNLINK', staged(held.key)) -- of a rebuild that was given up
-      redis.call('HSET', rows, row, cjson.encode({ v = held.v, g = held.g, former = item }))
+      redis.call('UNLINK', staged(old.key)) -- of a rebuild that was given up
+      redis.call('HSET', rows, row, cjson.encode({ v = old.v, g = old.g, former = item }))
     end
   end
   if next_cursor == '0' then
@@ -84,23 +84,23 @@ function scripts.apply_deferred(cursor, adopts)
   return next_cursor
 end
 
--- Takes back what other generations wrote, unless a view with one of the prefixes shares it.
+-- Removes what other generations wrote, unless a view with one of the prefixes shares it.
 function scripts.sweep(cursor, required_state, ...)
   if state ~= required_state then
     return '0'
   end
   local next_cursor, page = page_of(rows, cursor, 500)
   for at = 1, #page, 2 do
-    local row, held = page[at], entry_from(page[at + 1])
-    if not held or held.g ~= generation then
-      if not (held and held.as and is_shared(row, held, { ... })) then
-        replace(held, nil)
+    local row, old = page[at], entry_from(page[at + 1])
+    if not old or old.g ~= generation then
+      if not (old and old.as and is_shared(row, old, { ... })) then
+        replace(old, nil)
       end
       redis.call('HDEL', rows, row)
       redis.call('ZREM', deleted, row)
-    elseif held.former then
-      held.former = nil
-      redis.call('HSET', rows, row, cjson.encode(held))
+    elseif old.former then
+      old.former = nil
+      redis.call('HSET', rows, row, cjson.encode(old))
     end
   end
   return next_cursor
@@ -129,16 +129,16 @@ end
 function scripts.served(...)
   local count = 0
   for _, row in ipairs({ ... }) do
-    local held = entry_of(row) or {}
-    local written = held.as and not withholds_totals and (tonumber(held.expires) or math.huge) > now_ms
-    if written or held.former and field_of(former, held.former) then
+    local old = entry_of(row) or {}
+    local written = old.as and not withholds_totals and (tonumber(old.expires) or math.huge) > now_ms
+    if written or old.former and field_of(former, old.former) then
       count = count + 1
     end
   end
   return count
 end
 
--- Puts in a generation that wrote nothing, so that a sweep takes back all the rest.
+-- Puts in a generation that wrote nothing, so that a sweep removes all the rest.
 function scripts.retire(id)
   drop_mistyped_bookkeeping()
   redis.call('HSET', meta, 'generation', id, 'state', 'clearing')

@@ -144,13 +144,13 @@ local function publish(key, group)
   group.published = true -- which a group that was only recounted is not
 end
 
--- Takes the held entry out of its group, and counts the new one into its own. Either may be nil.
-function regroup(held, new) -- a local of apply.lua
+-- Takes the old entry out of its group, and counts the new one into its own. Either may be nil.
+function regroup(old, new) -- a local of apply.lua
   local groups, recounted_groups = {}, {}
-  if held then
-    count_row(totals, groups, held, -1)
-    if recount and held.recount == recount then
-      count_row(recounted, recounted_groups, held, -1)
+  if old then
+    count_row(totals, groups, old, -1)
+    if recount and old.recount == recount then
+      count_row(recounted, recounted_groups, old, -1)
     end
   end
   if new then
@@ -170,7 +170,7 @@ end
 
 -- Adds one page of the rows' entries into new totals, which replace the old at the end. Returns '0' once they have.
 -- An entry that has been counted bears the recount's id. So none is counted twice, and a worker that writes meanwhile
--- knows whether to take it back from the new totals too. The cursor is kept here, so that callers share one recount.
+-- knows whether to retract it from the new totals too. The cursor is kept here, so that callers share one recount.
 function scripts.recount(start, id)
   if start == '0' then
     recount = id

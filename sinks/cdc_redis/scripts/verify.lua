@@ -48,7 +48,7 @@ local function read(key, member, whole_key, expires)
   return odd_expiry(key, expires) or lost and 'lacks bookkeeping' or '', form.read(key)
 end
 
--- Returns how many items fit into one answer, and for each of those that exists: its number, the version held, what is
+-- Returns how many items fit into one answer, and for each of those that exists: its number, its stored version, what is
 -- odd about it, and its value.
 function scripts.read()
   local found, size = {}, 0
@@ -57,13 +57,13 @@ function scripts.read()
       return { (at - 2) / 4, found }
     end
     local key, member, row, flags = unpack(ARGV, at, at + 3)
-    local held = flags:find('r') and entry_of(row) or nil
-    local claimed = is_claimed(key, member, held)
+    local old = flags:find('r') and entry_of(row) or nil
+    local claimed = is_claimed(key, member, old)
     if claimed or is_covered(key, flags) then
-      local expires = claimed and held and tonumber(held.expires) or nil
+      local expires = claimed and old and tonumber(old.expires) or nil
       local oddity, value = read(key, member, not flags:find('m'), expires)
       if oddity then
-        found[#found + 1] = { (at - 2) / 4, held and held.v or '', oddity, value }
+        found[#found + 1] = { (at - 2) / 4, old and old.v or '', oddity, value }
         size = size + #(type(value) == 'table' and table.concat(value) or value)
       end
     end
@@ -72,18 +72,18 @@ function scripts.read()
 end
 
 -- Brings items in line with the bookkeeping, as far as that can be done without their rows, and lowers any version
--- above the highest, if that is given. Returns how many strays it left, since the view did not write them.
+-- above the highest, if that is given. Returns how many extra keys it left, since the view did not write them.
 function scripts.repair(highest_version, adopt)
   drop_mistyped_bookkeeping()
   local highest, adopts, left = tonumber(highest_version), adopt == '1', 0
   for at = 4, #ARGV, 4 do
     local key, member, row, flags = unpack(ARGV, at, at + 3)
-    local held = flags:find('r') and entry_of(row) or nil
-    if held and highest and tonumber(held.v) > highest then
-      held.v = highest_version
-      redis.call('HSET', rows, row, cjson.encode(held))
+    local old = flags:find('r') and entry_of(row) or nil
+    if old and highest and tonumber(old.v) > highest then
+      old.v = highest_version
+      redis.call('HSET', rows, row, cjson.encode(old))
     end
-    local claimed, covered = is_claimed(key, member, held), is_covered(key, flags)
+    local claimed, covered = is_claimed(key, member, old), is_covered(key, flags)
     local ours = covered and adopts
     if covered and not (claimed or ours) and type_of(key) ~= 'none' and (flags:find('m') or not form.has_members) then
       left = left + 1
@@ -100,10 +100,10 @@ function scripts.repair(highest_version, adopt)
         redis.call('PERSIST', key)
       end
     elseif claimed and form.has_members then
-      pcall(form.add, held) -- fails for a garbled score, which the row's next change replaces
+      pcall(form.add, old) -- fails for a garbled score, which the row's next change replaces
       redis.call('PERSIST', key)
     elseif ours and not claimed then
-      take_back(form, { key = key, member = member })
+      retract(form, { key = key, member = member })
     end
   end
   return left
@@ -113,9 +113,9 @@ end
 function scripts.withdraw(highest_version, ...)
   drop_mistyped_bookkeeping()
   for _, row in ipairs({ ... }) do
-    local held = entry_of(row)
-    if held and tonumber(held.v) <= tonumber(highest_version) then
-      write(row, held, { entry = cjson.encode({ v = held.v, g = generation }) })
+    local old = entry_of(row)
+    if old and tonumber(old.v) <= tonumber(highest_version) then
+      write(row, old, { entry = cjson.encode({ v = old.v, g = generation }) })
     end
   end
 end
