@@ -3,12 +3,14 @@
 import gc
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 import psycopg
 import pytest
 from filelock import FileLock
@@ -45,12 +47,23 @@ def _in_memory():
 
 
 def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        # Linux shares the processor out by session, and each server has its own. In one session, all the workers
+        # and their JVMs together would get no more than one server.
+        os.setsid()
     if SERVERS not in os.environ:  # parallel workers inherit it
         directory = os.environ[SERVERS] = tempfile.mkdtemp(prefix="headrace-test-", dir=_in_memory())
         Path(directory).chmod(0o755)  # or under root the data would go elsewhere, where the servers' user can reach it
         stack = Stack(Path(directory))
         for step in (lambda: shutil.rmtree(directory), stack.delete_data, stack.down):  # they run in reverse
             config.add_cleanup(step)
+
+
+def pytest_keyboard_interrupt():
+    """The terminal's Ctrl-C does not reach the workers' sessions."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        for worker in psutil.Process().children():
+            worker.send_signal(signal.SIGINT)
 
 
 @pytest.hookimpl(wrapper=True)

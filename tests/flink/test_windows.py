@@ -80,8 +80,9 @@ def check_unreadable_value_is_listed_until_it_is_corrected(rig):
     rig.sql("INSERT INTO payments (user_id, amount, paid_at) VALUES (1, 8, 'infinity')")
     with pytest.raises(FatalError, match=r'^6 .*amount is "NaN", which Flink\'s DECIMAL\(12, 2\) cannot'):
         rig.wait(240)
-    reasons = [entry.letter.reason.split(": ")[1][:16] for entry in dlq.unresolved(rig.pipeline())]
-    assert reasons == ['amount is "NaN",', "paid_at is NULL,", 'paid_at is "infi'] * 2
+    letters = [entry.letter for entry in dlq.unresolved(rig.pipeline())]
+    reasons = {'{"id":10}': 'amount is "NaN",', '{"id":11}': "paid_at is NULL,", '{"id":12}': 'paid_at is "infi'}
+    assert sorted((each.key, each.reason.split(": ")[1][:16]) for each in letters) == sorted([*reasons.items()] * 2)
     assert dlq.retry(rig.pipeline()).asked == 6
     with pytest.raises(FatalError, match=r"^6 "):
         rig.wait()

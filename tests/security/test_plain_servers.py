@@ -50,7 +50,7 @@ def test_tls_trouble_on_a_standby_does_not_end_the_wait_for_the_primary(rig):
 @pytest.mark.parametrize(("age", "kind"), [(0, FatalError), (3600, TransientError)])
 def test_only_a_recent_tls_error_explains_a_silent_kafka(monkeypatch, age, kind):
     kafka, now = Kafka(KafkaSettings(brokers="127.0.0.1:1"), "shop"), time.monotonic()
-    kafka._note(KafkaError(KafkaError._SSL, "certificate verify failed"))
+    kafka._on_error(KafkaError(KafkaError._SSL, "certificate verify failed"))
     monkeypatch.setattr(clients, "time", SimpleNamespace(monotonic=lambda: now + age))
     with pytest.raises(kind), kafka.errors():
         raise KafkaException(KafkaError(KafkaError._TIMED_OUT))

@@ -19,7 +19,7 @@ from tests.web.serving import Site
 ROUTES = ("/", "/status.json", "/metrics", "/healthz", "/readyz")
 CRASHES = """
 import threading, structlog
-from cdc.diagnostics import configure_logging
+from cdc.runtime.logs import configure_logging
 
 def crash(value="pri" + "vate"):
     try:

@@ -6,6 +6,7 @@ import re
 import struct
 
 from cdc_postgres.catalog.types import TypeCatalog
+from cdc_postgres.connection import PgConnection
 from cdc_postgres.values import to_text
 from tests.values.carrying import carry
 from tests.values.cases import CASES, TEXTS, TYPES, literal, string
@@ -23,7 +24,7 @@ def assert_json(rig, cases, **options):
 
 
 def assert_postgres_reads_back(rig, arrivals):
-    with rig.connect(autocommit=True) as connection:
+    with PgConnection.connect(rig.url, autocommit=True, client_encoding="UTF8") as connection:
         described = "SELECT attname, atttypid, format_type(atttypid, atttypmod) FROM pg_attribute WHERE attrelid = %s"
         [(table,)] = connection.execute("SELECT 'items'::regclass::oid")
         columns = {name: rest for name, *rest in connection.execute(described, [table])}
