@@ -58,7 +58,7 @@ _SECRET_TEXT = _words(
     r"salt|bcrypt|scrypt|argon|pbkdf|(auth|login|reset|remember|activation|session) (hash|digest)",
     r"encrypted[^_]*|crypted|cipher text|enc$|jwt|bearer|cookies?$|cookie (value|jar)|^authorization$",
     r"auth(orization)? (header|data)|basic auth|session (id|data)|sessid|magic link|(reset|webhook) (link|url)",
-    r"(seed|recovery) (phrase|words)|wallet seed|mnemonic|security (answers?|questions?|fingerprint)|maiden name",
+    r"(seed|recovery) (phrase|words)|wallet seed|mnemonic|security (answers?|questions?|stamp)|maiden name",
     r"dsn|conn(ection)? (string|str|uri|url)|(database|db|jdbc|redis|mongo|amqp) ur[il]",
     r"mfa|2 fa|tfa|two factor|two fa|pan|sin|tin",
 )
