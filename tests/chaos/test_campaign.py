@@ -9,7 +9,7 @@ from chaos.faults import KINDS
 
 
 @pytest.mark.early
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.servers
 @pytest.mark.timeout(900)
 def test_every_promise_holds_through_each_quick_kind_of_fault():

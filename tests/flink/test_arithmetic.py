@@ -81,7 +81,7 @@ UP_TO_EVENT = "sold_at >= %(window_start)s AND sold_at < %(window_end)s::timesta
 WINDOWS = [
     pytest.param({"window": {"tumbling": "10m"}}, id="following"),
     *(
-        pytest.param(settings, id=name, marks=pytest.mark.long)
+        pytest.param(settings, id=name, marks=pytest.mark.extended)
         for name, settings in {
             "hopping": {"window": {"hopping": "10m", "every": "5m"}, **CLOSED},
             "early": {"window": {"tumbling": "10m"}, "early": True, **CLOSED},
@@ -175,7 +175,7 @@ def test_compute_equals_postgres(rig, settings):
     assert not wrong, json.dumps(wrong, indent=1, default=str)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_later_stream_reads_a_quotient_and_an_overflow_is_never_silent(rig):
     rig.sql(SALES)
     window = {"from": "sales", "time": "sold_at", "window": {"tumbling": "1d"}}

@@ -14,7 +14,7 @@ from tests.support.waiting import eventually
 pytestmark = IN_SECOND_JVM
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_quiet_stream_resumes_after_all_that_it_had_read_has_expired(rig, monkeypatch):
     monkeypatch.setattr(run, "UNREAD_CHECK_SECONDS", 1)
     rig.sql(PAYMENTS)
@@ -35,7 +35,7 @@ def test_quiet_stream_resumes_after_all_that_it_had_read_has_expired(rig, monkey
     assert [event["after"]["note"] for event in results(rig, "notes")] == ["before", "after"]
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_stream_stops_before_what_flink_has_not_read_expires(rig, monkeypatch):
     monkeypatch.setattr(run, "UNREAD_CHECK_SECONDS", 1)
     monkeypatch.setattr(run, "SHORTEST_EXPIRY", timedelta())

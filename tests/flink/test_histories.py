@@ -137,7 +137,7 @@ def in_view(rig, name, stream):
     }
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_windows_end_equal_to_postgres(rig, seed):

@@ -27,7 +27,7 @@ def stream(sql, key, **logins):
     return {"inputs": {"logins": {"from": "logins", "watermark": "1s", **logins}}, "sql": sql, "key": key}
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_patterns_and_ranks_see_the_order_that_postgres_has_and_an_alert_needs_no_later_row(rig):
     rig.sql("CREATE TABLE logins (id int PRIMARY KEY, user_id int, kind text, tried_at timestamptz, number serial)")
     streams = {

@@ -109,10 +109,10 @@ REFUSED_BY_FLINK = [
     ("SELECT id, created_at - interval '7 days' t FROM orders", "INTERVAL '7' DAY"),
     (
         f"SELECT MIN(id) id\nFROM {TUMBLE} GROUP BY window_start, window_end",
-        r"^\('sql', 1\) TUMBLE cannot.*follows its table",
+        r"^\('sql', 1\) TUMBLE takes no.*follows its table",
     ),
-    ("SELECT MIN(id) id FROM orders GROUP BY TUMBLE(created_at, INTERVAL '1' DAY)", "TUMBLE cannot.*follows its table"),
-    (f"SELECT id FROM orders {PATTERN}", "MATCH_RECOGNIZE cannot.*leave `as` out"),
+    ("SELECT MIN(id) id FROM orders GROUP BY TUMBLE(created_at, INTERVAL '1' DAY)", "TUMBLE takes no.*follows its table"),
+    (f"SELECT id FROM orders {PATTERN}", "MATCH_RECOGNIZE takes no.*leave `as` out"),
 ]
 ROUNDED = [
     "AVG(q)",
@@ -199,7 +199,7 @@ def test_silent_mistakes_are_refused_and_nothing_else(outcome):
     assert "CAST(weight AS DECIMAL(18, 9))" in mended(outcome, "SUM(price * weight)")
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_what_check_names_gives_what_postgres_gives(rig, outcome):
     pairs = {mended(outcome, each): each for each in ROUNDED} | {
         each: each for each in ("SUM(f)", "avg(f)", "stddev(f)")
@@ -229,7 +229,7 @@ def test_what_check_names_gives_what_postgres_gives(rig, outcome):
             assert abs(Decimal(ours) - Decimal(theirs)) <= abs(Decimal(theirs)) * Decimal("1e-15"), sql
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_stream_that_was_built_before_it_was_refused_still_starts(rig, monkeypatch):
     sql = "SELECT shop, AVG(q) AS basket FROM orders GROUP BY shop"
     rig.sql(TABLES + "; INSERT INTO orders (id, shop, q, created_at) VALUES (1, 1, 2, now())")

@@ -15,7 +15,7 @@ from cdc_flink.session import StreamSession
 from tests.flink.streaming import IN_SECOND_JVM, PAYMENTS, configure, results
 from tests.support.waiting import eventually
 
-pytestmark = [*IN_SECOND_JVM, pytest.mark.long]
+pytestmark = [*IN_SECOND_JVM, pytest.mark.extended]
 
 STARTS = "Flink runs the stream"
 

@@ -81,8 +81,8 @@ def check_unreadable_value_is_listed_until_it_is_corrected(rig):
     with pytest.raises(FatalError, match=r'^6 .*amount is "NaN", which Flink\'s DECIMAL\(12, 2\) cannot'):
         rig.wait(240)
     letters = [entry.letter for entry in dlq.unresolved(rig.pipeline())]
-    reasons = {'{"id":10}': 'amount is "NaN",', '{"id":11}': "paid_at is NULL,", '{"id":12}': 'paid_at is "infi'}
-    assert sorted((each.key, each.reason.split(": ")[1][:16]) for each in letters) == sorted([*reasons.items()] * 2)
+    reasons = sorted((json.loads(each.key)["key"]["id"], each.reason.split(": ")[1][:16]) for each in letters)
+    assert reasons == sorted([(10, 'amount is "NaN",'), (11, "paid_at is NULL,"), (12, 'paid_at is "infi')] * 2)
     assert dlq.retry(rig.pipeline()).asked == 6
     with pytest.raises(FatalError, match=r"^6 "):
         rig.wait()
