@@ -111,7 +111,10 @@ REFUSED_BY_FLINK = [
         f"SELECT MIN(id) id\nFROM {TUMBLE} GROUP BY window_start, window_end",
         r"^\('sql', 1\) TUMBLE takes no.*follows its table",
     ),
-    ("SELECT MIN(id) id FROM orders GROUP BY TUMBLE(created_at, INTERVAL '1' DAY)", "TUMBLE takes no.*follows its table"),
+    (
+        "SELECT MIN(id) id FROM orders GROUP BY TUMBLE(created_at, INTERVAL '1' DAY)",
+        "TUMBLE takes no.*follows its table",
+    ),
     (f"SELECT id FROM orders {PATTERN}", "MATCH_RECOGNIZE takes no.*leave `as` out"),
 ]
 ROUNDED = [
