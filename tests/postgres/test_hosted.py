@@ -8,6 +8,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 from structlog.testing import capture_logs
 
+from cdc.dev.servers import Postgres
 from cdc.errors import ConfigError, FatalError, TransientError
 from cdc_postgres import connection
 from cdc_postgres.connection import connect
@@ -109,7 +110,8 @@ def test_region_is_that_of_the_host_and_what_cannot_take_a_token_is_refused(offl
             settings(url)
 
 
-def test_patronis_setting_is_named_before_the_slot_is_made_and_when_it_is_gone(rig):
+def test_patronis_setting_is_named_before_the_slot_is_made_and_when_it_is_gone(make_rig, own_server):
+    rig = make_rig(own_server(Postgres))  # or every other test would see Patroni too
     setting = f"ignore_slots: [{{name: {rig.slot}, type: logical}}]"
     streaming(rig, ITEMS).stop()
     with rig.connect(application_name="Patroni heartbeat", autocommit=True), capture_logs() as logged:
