@@ -44,9 +44,10 @@ class AutomaticRebuild:
         self._tried: Mapping[str, Schema] | None = None
         self._compiling: Future[CompiledStream | str] | None = None
 
-    def step(self, build: StreamBuild, position: StreamPosition) -> None:
+    def step(self, build: StreamBuild, position: StreamPosition, stopped: bool) -> None:
         """Asks for the rebuild as `cdc rebuild` does, or notes in the position why not."""
-        if not (self._context.rebuilds_itself and self._poll.due() and is_outdated(self._context, build, position)):
+        context = self._context
+        if not (context.rebuilds_itself and self._poll.due() and is_outdated(context, build, position, stopped)):
             return
         if self._compiling is None:
             if (schemas := self._current_schemas()) and schemas != self._tried:
@@ -112,11 +113,17 @@ class RequestedRebuild:
         return True
 
 
-def is_outdated(context: StreamContext, build: StreamBuild, position: StreamPosition) -> bool:
+def is_outdated(context: StreamContext, build: StreamBuild, position: StreamPosition, stopped: bool) -> bool:
     """Whether a build's settings have changed, or a stream that it reads was rebuilt."""
     if not is_built_from(build.compiled, context.settings):
         return True
-    read = [position.inputs[each.name].topic for each in build.compiled.inputs if each.from_stream]
+    inputs = [each for each in build.compiled.inputs if each.from_stream]
+    # A stream replaces its topic before it commits the new schema. A build that was compiled in between stops.
+    for each in inputs if stopped else ():
+        record = context.record(each.connector, each.schema.topic)
+        if record and record.schema and record.schema.key_since != each.schema.key_since:
+            return True
+    read = [position.inputs[each.name].topic for each in inputs]
     return set(read) != set(topics.describe(context.kafka, {each.name for each in read}).values())
 
 

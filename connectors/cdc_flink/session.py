@@ -71,7 +71,7 @@ class StreamSession(Session):
             self._work(self._build)
         except NeedsRebuild as error:
             self._stop(error)
-        self._automatic.step(self._build, self._position)
+        self._automatic.step(self._build, self._position, stopped=bool(self._stopped_by))
         self._save()
 
     def position(self) -> bytes:

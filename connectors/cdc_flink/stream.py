@@ -186,7 +186,7 @@ class FlinkStream(Stream):
         build, at = open_build(state), open_position(position)
         if at.inputs.keys() != {each.name for each in build.compiled.inputs}:
             return True  # the checkpoint was read while the build was being replaced
-        return is_outdated(self.context, build, at) and not why_declined(self.context, at)
+        return is_outdated(self.context, build, at, stopped=True) and not why_declined(self.context, at)
 
     def destroy(self) -> list[str]:
         """A cluster's job outlives a `cdc run` that was killed."""

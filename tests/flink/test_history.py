@@ -10,6 +10,7 @@ from cdc.kafka import topics
 from cdc.operations.check import check
 from cdc.operations.plan import plan
 from cdc.operations.stream_rebuild import rebuild_stream
+from cdc_flink.context import StreamContext
 from cdc_flink.rebuilds import has_lost_records
 from cdc_flink.session import StreamSession
 from tests.examples.example import succeeds
@@ -115,7 +116,7 @@ def test_rebuild_applies_new_logic_while_the_old_results_serve(rig):
 
 
 @pytest.mark.long
-def test_edited_stream_is_rebuilt_by_a_restart_with_those_that_read_it_unless_history_is_lacking(rig):
+def test_edited_stream_is_rebuilt_by_a_restart_with_those_that_read_it_unless_history_is_lacking(rig, monkeypatch):
     rig.sql(PAYMENTS)
     count = {"inputs": {"s": {"from": "spend", "as": "table"}}, "sql": "SELECT 0 id, COUNT(*) n FROM s", "key": "id"}
     configure(rig, ["payments"], {"spend": SPEND, "rows": count})
@@ -130,8 +131,12 @@ def test_edited_stream_is_rebuilt_by_a_restart_with_those_that_read_it_unless_hi
     rows = rig.pipeline().streams["rows"]
     with rows.context.checkpoint("rows") as checkpoint:
         earlier = bytes(checkpoint.catch_up().source(rows.topic).state), bytes(checkpoint.head().position)
+    # As if `rows` had looked after the topic of `spend` was replaced, and before its new schema was committed.
+    stale, ready_schemas = {"rows": rows.context.ready_schemas()}, StreamContext.ready_schemas
+    monkeypatch.setattr(StreamContext, "ready_schemas", lambda it: stale.pop(it.names.stream, {}) or ready_schemas(it))
     running = rig.start()
     rig.wait(240)
+    assert not stale
     assert rows.awaits_rebuild(*earlier)  # or a wait would take what stopped the old build for the last word
     assert (windows(rig, "spend"), rig.documents("rows")["0"]["n"]) == ({(1, "12:00", "12:30"): "150.00"}, 1)
 
