@@ -19,7 +19,7 @@ def site(own_server, authority, tmp_path):
     return Site(tmp_path, authority, *servers)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.timeout(900)
 def test_secured_servers(site, subtests):
     """One test, or each parallel worker would start the servers for itself."""
