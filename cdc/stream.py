@@ -77,8 +77,8 @@ class Stream(Connector):
         """The problem to report if it was built from other settings than the file has."""
 
     @abstractmethod
-    def awaits_rebuild(self, state: bytes, position: bytes) -> bool:
-        """Whether a `cdc run` with this file replaces that build."""
+    def awaits_rebuild(self, state: bytes, position: bytes, stopped: bool) -> bool:
+        """Whether a `cdc run` with this file replaces that build, which is `stopped` if it has reported a problem."""
 
     @abstractmethod
     def late_events(self) -> int: ...

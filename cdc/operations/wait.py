@@ -170,7 +170,7 @@ class _PipelineWait:
         found = topics.describe(kafka, read | records.keys())
         for stream in self._pipeline.streams.values():
             built, head = records.get(stream.topic), checkpoints[stream.name].head()
-            if built and head and stream.awaits_rebuild(bytes(built.state), bytes(head.position)):
+            if built and head and stream.awaits_rebuild(bytes(built.state), bytes(head.position), bool(built.problem)):
                 self._start()
                 raise Pending(f"The stream {stream.name} is yet to be rebuilt by a `cdc run` with this file.")
         for name, record in records.items():

@@ -180,13 +180,13 @@ class FlinkStream(Stream):
         declined = why_declined(self.context, open_position(head.position)) if head else None
         return self.context.difference(build, declined)
 
-    def awaits_rebuild(self, state: bytes, position: bytes) -> bool:
+    def awaits_rebuild(self, state: bytes, position: bytes, stopped: bool) -> bool:
         if not self.context.rebuilds_itself:
             return False
         build, at = open_build(state), open_position(position)
         if at.inputs.keys() != {each.name for each in build.compiled.inputs}:
             return True  # the checkpoint was read while the build was being replaced
-        return is_outdated(self.context, build, at, stopped=True) and not why_declined(self.context, at)
+        return is_outdated(self.context, build, at, stopped) and not why_declined(self.context, at)
 
     def destroy(self) -> list[str]:
         """A cluster's job outlives a `cdc run` that was killed."""

@@ -137,7 +137,7 @@ def test_edited_stream_is_rebuilt_by_a_restart_with_those_that_read_it_unless_hi
     running = rig.start()
     rig.wait(240)
     assert not stale
-    assert rows.awaits_rebuild(*earlier)  # or a wait would take what stopped the old build for the last word
+    assert rows.awaits_rebuild(*earlier, stopped=False)  # or a wait would take the old build's problem for final
     assert (windows(rig, "spend"), rig.documents("rows")["0"]["n"]) == ({(1, "12:00", "12:30"): "150.00"}, 1)
 
     rig.sql("ALTER TABLE payments ADD tip numeric(8, 2) DEFAULT 1")
