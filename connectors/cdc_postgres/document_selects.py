@@ -11,7 +11,7 @@ from cdc_postgres.catalog.tables import DocumentPart, JoinHop, SourceTable, Tabl
 from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.identifiers import quote
 from cdc_postgres.rows import RowEncoders, UnsendableRow, Values, size_of
-from cdc_postgres.selects import MAX_BYTES, TableSelects, comparable, copy_rows, literal, locked, typed
+from cdc_postgres.selects import MAX_BYTES, Cursor, TableSelects, comparable, copy_rows, literal, locked, typed
 from cdc_postgres.values import PgType, pinned_text
 
 MAX_DOCUMENTS = 2000  # read together, while changes wait
@@ -59,6 +59,15 @@ class DocumentSelects(TableSelects):
                 rows, whole = copy_rows(self._connection, f"{query} LIMIT {limit + 1}", MAX_BYTES)
                 found.append(list(map(self.key_encoder.key, rows)) if whole and len(rows) <= limit else None)
         return found
+
+    def keys_after(self, among: str, cursor: Cursor, limit: int) -> tuple[list[bytes], Cursor]:
+        """The next keys of the documents that meet a condition, and the cursor past them."""
+        where = f"{self._beyond(cursor) if cursor else 'true'} AND {among} AND {self._filter}"
+        query = f"SELECT {self._order} FROM {self._table.sql_rows} t WHERE {where} ORDER BY {self._order} LIMIT {limit}"
+        with locked(self._connection, self._table.members):
+            rows, whole = copy_rows(self._connection, query, MAX_BYTES)
+        last = whole and len(rows) < limit
+        return list(map(self.key_encoder.key, rows)), None if last else self.key_encoder.key_values(rows[-1])
 
     def try_queries(self) -> None:
         """Raises `TableAltered`, with Postgres's reason, for a join, filter or order that it cannot carry out."""

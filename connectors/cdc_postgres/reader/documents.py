@@ -7,18 +7,18 @@ touches many becomes a fan-out, which is kept in the checkpoint and worked off b
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import structlog
 
 from cdc.retry import Backoff, Interval
 from cdc.rows import Op
-from cdc_postgres.catalog.tables import DocumentPart, SourceTable, columns_digest
-from cdc_postgres.document_selects import DocumentSelects, JoinValues
+from cdc_postgres.document_selects import JoinValues
 from cdc_postgres.reader.tables import CapturedTable, CapturedTables, FanOut, WalLocation
-from cdc_postgres.replication.pgoutput import UNCHANGED_TOAST, RelationColumn, RelationMessage, RowChange
-from cdc_postgres.rows import size_of
+from cdc_postgres.reader.tracing import ChangeTracer, TableUse, Untraced, find_keys, page_of_keys, table_uses
+from cdc_postgres.replication.pgoutput import RelationColumn, RelationMessage, RowChange
+from cdc_postgres.rows import Values, size_of
 from cdc_postgres.selects import MAX_KEYS, TableUnreadable
 
 log = structlog.get_logger()
@@ -29,50 +29,6 @@ MAX_BATCH_BYTES = 32 << 20  # so that the batch's Kafka transaction stays short
 MAX_VALUES_BYTES = 64 << 10  # of one fan-out, which the checkpoint holds
 MAX_RUNNING = 2  # for one embed. Later changes gather in a third, so a hot row costs no more than that.
 RETRY_SECONDS = 0.2
-
-_ROOT = -1
-
-
-@dataclass(frozen=True, eq=False)
-class _TableUse:
-    """One use of a table in a document. The root is found by its key, and any other by its join columns."""
-
-    captured: CapturedTable  # the document's
-    path: int  # _ROOT, or its number among the document's paths
-    table: SourceTable
-    leads: tuple[str, ...]  # the columns whose values lead to its documents
-    needs_old: bool
-    watched: frozenset[str]  # the columns whose change can change a document
-
-    def logs_enough(self, sent: Sequence[RelationColumn]) -> bool:
-        return not self.needs_old or set(self.leads) <= {column.name for column in sent if column.in_identity}
-
-
-class _DocumentTracer:
-    """Traces the changes of one use of a table, by the columns that pgoutput now sends for it."""
-
-    def __init__(self, use: _TableUse, oid: int, sent: Sequence[RelationColumn]) -> None:
-        at = {column.name: index for index, column in enumerate(sent)}
-        known = [(a.name, a.type_oid) for a in use.table.attributes if a.name in at or not a.generated]
-        child = use.table.children.get(oid)
-        same = child.columns == columns_digest(sent) if child else known == [(c.name, c.type_oid) for c in sent]
-        self._as_known = same and set(use.leads) <= at.keys()
-        self._logs_enough = use.logs_enough(sent)
-        self._leads = [at.get(name, 0) for name in use.leads]
-        comparable = use.watched <= at.keys() and (not use.table.partitioned or use.table.logs_old_rows)
-        self._watched = [at[name] for name in use.watched] if comparable else None
-
-    def values(self, change: RowChange) -> set[tuple[bytes, ...]] | None:
-        """The values that lead to the documents of the old row and of the new. None if the change does not say."""
-        old, new = change.old, change.new
-        if not self._as_known or not (self._logs_enough or change.is_insert):
-            return None
-        if old and new and change.old_is_whole and self._watched and all(old[at] == new[at] for at in self._watched):
-            return set()  # nothing changed that a document shows
-        found = [[row[at] for at in self._leads] for row in (old, new) if row]
-        if any(UNCHANGED_TOAST in each for each in found):
-            return None
-        return {tuple(value or b"" for value in each) for each in found if None not in each}
 
 
 @dataclass
@@ -98,9 +54,9 @@ class DocumentUpdater:
 
     def index_tables(self) -> None:
         """Rebuilds the lookups from the tables as they are now."""
-        self._tracers: dict[int, tuple[list[RelationColumn], list[_DocumentTracer]]] = {}
-        self._uses: dict[int, list[_TableUse]] = {}
-        for use in (use for captured in self._tables for use in _uses(captured)):
+        self._tracers: dict[int, tuple[list[RelationColumn], list[ChangeTracer]]] = {}
+        self._uses: dict[int, list[TableUse]] = {}
+        for use in (use for captured in self._tables for use in table_uses(captured)):
             for oid in (use.table.oid, *use.table.children):
                 self._uses.setdefault(oid, []).append(use)
 
@@ -113,19 +69,20 @@ class DocumentUpdater:
         if not (uses := self._uses.get(change.oid)):
             return False
         if change.oid not in self._tracers or self._tracers[change.oid][0] is not sent:
-            self._tracers[change.oid] = sent, [_DocumentTracer(use, change.oid, sent) for use in uses]
+            self._tracers[change.oid] = sent, [ChangeTracer(use, change.oid, sent) for use in uses]
         for use, tracer in zip(uses, self._tracers[change.oid][1], strict=True):
-            if (values := tracer.values(change)) is None:
+            if isinstance(values := tracer.values(change), Untraced):
                 use.captured.mark_stale()
+                continue
             if not values:
                 continue
             touched = self.touched.setdefault(use.captured, _TouchedDocuments(wal))
             touched.wal = wal
             self._noted += 1
-            if use.path != _ROOT:
+            if not use.holds_key:
                 touched.values[use.path] |= values
                 continue
-            for key in map(_selects(use.captured).key_encoder.key, sorted(values)):
+            for key in map(use.own_key, sorted(values)):
                 touched.roots.setdefault(key, b"c" if change.is_insert else b"u")
         return True
 
@@ -168,43 +125,17 @@ class DocumentUpdater:
         return True
 
 
-def _uses(captured: CapturedTable) -> Iterator[_TableUse]:
-    root, document = captured.table, captured.table.document
-    if not (document and captured.state.is_live):
-        return
-    yield _TableUse(captured, _ROOT, root, root.key, True, _watched(document, root, document.columns, document.embeds))
-    for number, (path, embed) in enumerate(document.paths()):
-        hop, last = path[-1], embed.hops[-1]
-        columns, embeds = (embed.columns, embed.embeds) if hop is last else (last.outer, ())
-        watched = _watched(embed, hop.table, (*columns, *hop.inner), embeds)
-        yield _TableUse(captured, number, hop.table, hop.inner, not hop.referenced, watched)
-
-
-def _watched(
-    part: DocumentPart, table: SourceTable, columns: Sequence[str], embeds: Sequence[DocumentPart]
-) -> frozenset[str]:
-    named = [*columns, *table.key, *(each.column for each in part.where), *(column for column, _ in part.order)]
-    named += [column for embed in embeds for column in embed.hops[0].outer]
-    return frozenset(filter(table.attribute, named))
-
-
-def _selects(captured: CapturedTable) -> DocumentSelects:
-    assert isinstance(captured.selects, DocumentSelects)
-    return captured.selects
-
-
 def _find_roots(captured: CapturedTable, touched: _TouchedDocuments, version: int) -> None:
     """Adds the keys that the touched join values lead to, or queues a fan-out where they are too many."""
     if not touched.values:
         return
-    conditions = [_selects(captured).reaching(path, values) for path, values in touched.values.items()]
     try:
-        found = _selects(captured).keys(conditions, MAX_AT_ONCE)
+        found = find_keys(captured, touched.values, MAX_AT_ONCE)
     except TableUnreadable:
-        found = [None] * len(conditions)
-    for (path, values), keys in zip(touched.values.items(), found, strict=True):
+        found = dict.fromkeys(touched.values)
+    for path, keys in found.items():
         if keys is None:
-            _queue_fan_out(captured, path, values, version)
+            _queue_fan_out(captured, path, touched.values[path], version)
         for key in keys or ():
             touched.roots.setdefault(key, b"u")
 
@@ -242,10 +173,16 @@ def _advance_fan_out(captured: CapturedTable, wal: WalLocation) -> None:
     queued = captured.state.fan_outs
     running = [each.path for each in queued if each.cursor]
     job = next(each for each in queued if each.cursor or running.count(each.path) < MAX_RUNNING)
-    among = "true" if job.values is None else _selects(captured).reaching(job.path, job.values)
-    documents, cursor = captured.selects.after(job.cursor, None, among)
-    for document in documents:
-        captured.put_read(b"u", captured.encoder.key(document), document, wal)
+    documents: dict[bytes, Values | None] = {}
+    if job.values is None:
+        rows, cursor = captured.selects.after(job.cursor, None)
+        documents = {captured.encoder.key(row): row for row in rows}
+    else:
+        keys, cursor = page_of_keys(captured, job.path, job.values, job.cursor, MAX_KEYS)
+        while unread := [key for key in keys if key not in documents]:
+            documents |= captured.selects.by_keys(unread)
+    for key, document in documents.items():
+        captured.put_read(b"u", key, document, wal)
     queued.remove(job)
     if cursor is not None:
         job.cursor, job.rows = cursor, job.rows + len(documents)

@@ -1,0 +1,112 @@
+"""Traces a change to the documents that it can touch: from its row to join values, and from those to keys."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from cdc_postgres.catalog.tables import DocumentPart, SourceTable, columns_digest
+from cdc_postgres.document_selects import DocumentSelects, JoinValues
+from cdc_postgres.reader.tables import CapturedTable
+from cdc_postgres.replication.pgoutput import UNCHANGED_TOAST, RelationColumn, RowChange
+from cdc_postgres.selects import Cursor
+
+_ROOT = -1
+
+
+class Untraced(Enum):
+    """Why a change has no join values."""
+
+    CANNOT_TELL = auto()  # its table is not as we know it, or did not log enough. The topic is refreshed.
+    ALL_DOCUMENTS = auto()  # no path leads from its table to a key. Every document is read again.
+
+
+@dataclass(frozen=True, eq=False)
+class TableUse:
+    """One use of a table in a document. The root is found by its key, and any other by its join columns."""
+
+    captured: CapturedTable  # the document's
+    path: int  # _ROOT, or its number among the document's paths
+    table: SourceTable
+    leads: tuple[str, ...]  # the columns whose values lead to its documents
+    needs_old: bool
+    watched: frozenset[str]  # the columns whose change can change a document
+
+    @property
+    def holds_key(self) -> bool:
+        """Whether its join values are a document's key, which `own_key` then gives with no query."""
+        return self.path == _ROOT
+
+    def own_key(self, values: JoinValues) -> bytes:
+        return _selects(self.captured).key_encoder.key(values)
+
+    def logs_enough(self, sent: Sequence[RelationColumn]) -> bool:
+        return not self.needs_old or set(self.leads) <= {column.name for column in sent if column.in_identity}
+
+
+class ChangeTracer:
+    """Traces the changes of one use of a table, by the columns that pgoutput now sends for it."""
+
+    def __init__(self, use: TableUse, oid: int, sent: Sequence[RelationColumn]) -> None:
+        at = {column.name: index for index, column in enumerate(sent)}
+        known = [(a.name, a.type_oid) for a in use.table.attributes if a.name in at or not a.generated]
+        child = use.table.children.get(oid)
+        same = child.columns == columns_digest(sent) if child else known == [(c.name, c.type_oid) for c in sent]
+        self._as_known = same and set(use.leads) <= at.keys()
+        self._logs_enough = use.logs_enough(sent)
+        self._leads = [at.get(name, 0) for name in use.leads]
+        comparable = use.watched <= at.keys() and (not use.table.partitioned or use.table.logs_old_rows)
+        self._watched = [at[name] for name in use.watched] if comparable else None
+
+    def values(self, change: RowChange) -> set[tuple[bytes, ...]] | Untraced:
+        """The values that lead to the documents of the old row and of the new."""
+        old, new = change.old, change.new
+        if not self._as_known or not (self._logs_enough or change.is_insert):
+            return Untraced.CANNOT_TELL
+        if old and new and change.old_is_whole and self._watched and all(old[at] == new[at] for at in self._watched):
+            return set()  # nothing changed that a document shows
+        found = [[row[at] for at in self._leads] for row in (old, new) if row]
+        if any(UNCHANGED_TOAST in each for each in found):
+            return Untraced.CANNOT_TELL
+        return {tuple(value or b"" for value in each) for each in found if None not in each}
+
+
+def table_uses(captured: CapturedTable) -> Iterator[TableUse]:
+    root, document = captured.table, captured.table.document
+    if not (document and captured.state.is_live):
+        return
+    yield TableUse(captured, _ROOT, root, root.key, True, _watched(document, root, document.columns, document.embeds))
+    for number, (path, embed) in enumerate(document.paths()):
+        hop, last = path[-1], embed.hops[-1]
+        columns, embeds = (embed.columns, embed.embeds) if hop is last else (last.outer, ())
+        watched = _watched(embed, hop.table, (*columns, *hop.inner), embeds)
+        yield TableUse(captured, number, hop.table, hop.inner, not hop.referenced, watched)
+
+
+def find_keys(
+    captured: CapturedTable, values: Mapping[int, Collection[JoinValues]], limit: int
+) -> dict[int, list[bytes] | None]:
+    """By path, the keys that its join values lead to, or None where they are more than `limit`."""
+    selects = _selects(captured)
+    found = selects.keys([selects.reaching(path, each) for path, each in values.items()], limit)
+    return dict(zip(values, found, strict=True))
+
+
+def page_of_keys(
+    captured: CapturedTable, path: int, values: Collection[JoinValues], cursor: Cursor, limit: int
+) -> tuple[list[bytes], Cursor]:
+    """The next keys that join values lead to, in key order, and the cursor past them. That is None at the end."""
+    selects = _selects(captured)
+    return selects.keys_after(selects.reaching(path, values), cursor, limit)
+
+
+def _watched(
+    part: DocumentPart, table: SourceTable, columns: Sequence[str], embeds: Sequence[DocumentPart]
+) -> frozenset[str]:
+    named = [*columns, *table.key, *(each.column for each in part.where), *(column for column, _ in part.order)]
+    named += [column for embed in embeds for column in embed.hops[0].outer]
+    return frozenset(filter(table.attribute, named))
+
+
+def _selects(captured: CapturedTable) -> DocumentSelects:
+    assert isinstance(captured.selects, DocumentSelects)
+    return captured.selects
