@@ -23,7 +23,8 @@ _SENTINEL_ANSWER_SECONDS = 2
 _QUOTED_ARGUMENTS = re.compile(r" '.*'(?= key)|, with args beginning with: .*", re.DOTALL)  # which hold rows' values
 
 
-def connect(settings: RedisSettings) -> redis.Redis:
+def connect(settings: RedisSettings, node: tuple[str, int] | None = None) -> redis.Redis:
+    """A `node` of a Cluster takes the place of the host and port in `url`."""
     options: dict[str, Any] = {
         "socket_timeout": 30,
         "socket_connect_timeout": 10,
@@ -32,6 +33,8 @@ def connect(settings: RedisSettings) -> redis.Redis:
         "retry": Retry(NoBackoff(), 1),
         **parse_url(settings.url.get_secret_value()),  # type: ignore[no-untyped-call]
     }
+    if node:
+        options["host"], options["port"] = node
     if "path" in options:  # of a Unix socket
         del options["socket_keepalive"]
     if settings.password:
@@ -93,6 +96,10 @@ def classify(error: exceptions.RedisError, server: str, is_sentinel: bool = Fals
         return tls_refusal(server, cause) or TransientError(f"Cannot reach {server}: {cause}.", remedy)
     if "unknown command 'SENTINEL'" in cause:
         return FatalError(f"{server} is a Redis, not a Sentinel.", "Correct the port in `sentinel.hosts`.")
+    if "SELECT is not allowed" in cause:
+        return FatalError(f"{server} is a Cluster, which has only database 0.", "Correct the number in `url`.")
+    if isinstance(error, exceptions.ClusterCrossSlotError):
+        return FatalError(f"{server} has become sharded.", "Restart Headrace, and give its views `adopt: true`.")
     return TransientError(f"{server} takes no writes: {cause}.")
 
 

@@ -1,14 +1,14 @@
 """The sink for Redis, and what `cdc check` asks of its server."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
 import redis
 
 from cdc import CdcError, FatalError, Finding, Orphan, Sink, View
 from cdc_redis.bookkeeping import PARTS, Bookkeeping, KeyLayout, prefix_of
-from cdc_redis.client import connect, keys_like, redis_errors
+from cdc_redis.client import keys_like, redis_errors
+from cdc_redis.deployment import RedisDeployment
 from cdc_redis.settings import RedisSettings
 from cdc_redis.view import RedisView
 
@@ -21,6 +21,7 @@ class RedisSink(Sink):
     def __init__(self, pipeline: str, name: str, settings: RedisSettings) -> None:
         super().__init__(pipeline, name, settings)
         self._settings = settings
+        self._deployment = RedisDeployment(settings, pipeline)
         self._reachable = True  # if Redis failed our own check, the views' checks do not wait for it again
 
     def check(self) -> list[Finding]:
@@ -76,6 +77,6 @@ class RedisSink(Sink):
     def _bookkeeping(self, view: str) -> Bookkeeping:
         return Bookkeeping(self._client, f"{self.pipeline}:{self.name}:{view}")
 
-    @cached_property
+    @property
     def _client(self) -> redis.Redis:
-        return connect(self._settings)
+        return self._deployment.client
