@@ -33,7 +33,8 @@ def init_command(
     config: File = DEFAULT_FILE,
     name: Annotated[str | None, typer.Option(help="The pipeline's name.", show_default="the database's")] = None,
     table: Annotated[
-        list[str] | None, typer.Option(help="Only this table, or those of a wildcard such as 'sales.*'. Repeatable.")
+        list[str] | None,
+        typer.Option(help="This table with its related rows, or those of a wildcard such as 'sales.*'. Repeatable."),
     ] = None,
     publication: Annotated[str | None, typer.Option(help="A publication that a DBA keeps for the pipeline.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,

@@ -99,8 +99,12 @@ class Scope:
         exclude = tuple(sorted({column for entry in entries for column in entry.exclude}))
         masks = {column: _mask(mask) for entry in reversed(entries) for column, mask in entry.mask.items()}
         first = entries[0]
-        topic = first.topic or topic_name(*self._prefix, schema, table)
+        topic = first.topic or self.topic_of(schema, table)
         return TableRules(topic, exclude, first.columns, first.key, masks, first.only)
+
+    def topic_of(self, schema: str, table: str) -> str:
+        """A table's topic, unless its entry names another."""
+        return topic_name(*self._prefix, schema, table)
 
     def member_rules(self, schema: str, table: str, topic: str) -> TableRules:
         """Returns the rules of a table within a document, where all that `tables` hides of it is hidden too."""

@@ -1,4 +1,4 @@
-"""What `cdc init` writes for a database: its tables, and a document for each of the most connected ones.
+"""What `cdc init` writes for a database: its tables and their documents, or of a large one the few that matter.
 
 Tables and embeds are put through `check` itself, so what is suggested and what is accepted cannot differ. An embed
 is commented out unless it works as things stand.
@@ -25,10 +25,11 @@ from cdc_postgres.connection import PgConnection, connected
 from cdc_postgres.identifiers import display, quote
 from cdc_postgres.scope import Scope
 from cdc_postgres.settings import PostgresSettings
+from cdc_postgres.suggest_ranking import is_log, most_searched
 from cdc_postgres.suggest_tables import CandidateTable, TopicChooser, find_candidates
 
 SHOWN = 10  # of a list on the terminal. The file has all.
-MAX_DOCUMENTS = 25
+MANY_TABLES = 20  # past this, only what --table asks for and the most searched get a view
 MAX_EMBEDS = 12  # of a document
 MAX_INNER_EMBEDS = 3
 MAX_ARRAY = 100  # a document is one Kafka record, so a long array would become a dead letter
@@ -71,23 +72,18 @@ class _Suggester:
         candidates = find_candidates(CatalogScan(self._scope, TypeCatalog(self._connection), ()), self._topics)
         obstacles, awaits_rights = _leave_out_refused(candidates, self._scope_with, self._connection)
         names = self._name_tables(candidates)
+        documents = self._choose(candidates, names, with_documents=not awaits_rights)
         settings = [YamlEntry("publication", self._settings.publication)] if self._settings.publication else []
-        notes = ["Only the listed columns are captured. After a migration, add a new one here and in its documents."]
-        settings.append(YamlEntry("tables", entries=_table_entries(candidates), notes=notes))
+        settings += [_tables_section(candidates), *_documents_section(documents)]
         views = [
-            SuggestedView(names[each.relation.oid], self._source(each), off=bool(each.problem))
+            SuggestedView(names[each.relation.oid], self._source(each), off=not _is_on(each))
             for each in candidates
             if each.table
         ]
-        summary = _table_summary(candidates)
+        views += [SuggestedView(each.key, each.key, each.off) for each in documents]
+        summary = _summary(candidates, documents)
         if awaits_rights:
             summary.append("To have documents suggested, run `cdc init --force` once the role has its rights.")
-        else:
-            section, of_documents = self._documents(candidates, names)
-            settings, views = settings + section, views + of_documents
-            if of_documents:
-                off = sum(view.off for view in of_documents)
-                summary.insert(1, f"Nested documents: {len(of_documents) - off}, and {off} more commented out.")
         if self._connection.one_row(_SLOT_EXISTS, self._scope.slot)[0]:
             summary.append("A pipeline of this name has run on this server. For a second one, give --name.")
         secret = not conninfo_to_dict(self._settings.url.get_secret_value()).keys() <= _NO_SECRETS
@@ -107,25 +103,34 @@ class _Suggester:
         misleading = candidate.relation.schema == self._connector
         return f"{self._connector}.{candidate.spelling}" if misleading else candidate.spelling
 
-    def _documents(
-        self, candidates: Sequence[CandidateTable], names: Mapping[int, str]
-    ) -> tuple[list[YamlEntry], list[SuggestedView]]:
-        documents, entries, views = _DocumentSuggester(self._connection, candidates), [], []
-        for root, embeds in documents.suggest(self._scope_with):
-            name = self._names.take(f"{names[root.relation.oid][:45]}_document")
-            topic = self._topics.option(topic_name(self._pipeline, self._connector, name))
-            if off := all(embed.off for embed in embeds):  # then one # on each line turns all of it on
-                embeds = [replace(embed, off=False) for embed in embeds]
-            settings = as_entries({"table": root.spelling, "columns": root.columns, **topic})
-            entries.append(YamlEntry(name, entries=[*settings, YamlEntry("embed", entries=embeds)], off=off))
-            views.append(SuggestedView(name, name, off))
-        notes = [
-            "Rows with their related rows nested in them. A change to an embedded row has every document that holds",
-            "it read again, so keep only the embeds that you will search by.",
-        ]
-        if documents.passed_over:
-            notes.append(f"{documents.passed_over} less connected tables have none. `cdc init --table` chooses others.")
-        return [YamlEntry("documents", entries=entries, notes=notes)] if entries else [], views
+    def _choose(
+        self, candidates: Sequence[CandidateTable], names: Mapping[int, str], with_documents: bool
+    ) -> list[YamlEntry]:
+        """Returns the documents. In a large schema, it also unlists all tables but the few that need a view."""
+        roots = [each for each in candidates if _is_on(each)]
+        if large := len(roots) > MANY_TABLES:
+            best = most_searched(self._connection, [each.relation for each in roots])
+            for each in roots:
+                each.listed = each.asked or each.relation.oid in best
+            roots = [each for each in roots if each.relation.oid in best or self._is_named(each)]
+        if not with_documents:
+            return []
+        documents = []
+        for root, embeds in _DocumentSuggester(self._connection, candidates, roots).suggest(self._scope_with):
+            documents.append(document := self._document(root, embeds, names[root.relation.oid]))
+            if large and not (document.off or root.asked):
+                root.listed = False  # its document has all of its columns
+        return documents
+
+    def _is_named(self, candidate: CandidateTable) -> bool:
+        return (candidate.relation.schema, candidate.relation.name) in self._scope.named
+
+    def _document(self, root: CandidateTable, embeds: list[YamlEntry], view: str) -> YamlEntry:
+        name = self._names.take(f"{view[:45]}_document")
+        topic = self._topics.option(topic_name(self._pipeline, self._connector, name))
+        off, embeds = _off_as_one(embeds)
+        settings = as_entries({"table": root.spelling, "columns": root.columns, **topic})
+        return YamlEntry(name, entries=[*settings, YamlEntry("embed", entries=embeds)], off=off)
 
 
 def _leave_out_refused(
@@ -134,14 +139,14 @@ def _leave_out_refused(
     """Leaves out what `check` refuses. If that is all, those stay that a DBA has only to grant and publish."""
     possible = [each for each in candidates if each.table]
     refused = _try_out(scope_with, possible, [], {}) if possible else {}
-    awaits_rights = all(each.relation.oid in refused for each in possible)
+    awaits_rights = all(each.relation.oid in refused for each in possible if not each.related)
     for each in possible:
         if (findings := refused.get(each.relation.oid)) and not (awaits_rights and each.lacks_only_rights):
             each.problem, *each.notes = [*_as_notes(findings), *each.notes]
     database = display(connection.info.dbname)
     if not candidates:
         raise FatalError(f"The database {database} has no tables.", "Create them, or check its name in the URL.")
-    if not possible or all(each.problem for each in candidates):
+    if not any(map(_is_on, candidates)):
         reasons = [line for each in candidates for line in (each.problem, *(f"  {note}" for note in each.notes))]
         shown = (line.encode("unicode_escape").decode() if not line.isprintable() else line for line in reasons)
         raise FatalError(f"No table of the database {database} can be captured.", "\n".join(shown))
@@ -150,21 +155,50 @@ def _leave_out_refused(
     return refused.get(None, []) + ([Finding(problem, remedy)] if awaits_rights else []), awaits_rights
 
 
-def _table_entries(candidates: Sequence[CandidateTable]) -> list[YamlEntry]:
-    entries = [YamlEntry(entries=as_entries(each.entry), notes=each.notes) for each in candidates if not each.problem]
+def _is_on(candidate: CandidateTable) -> bool:
+    return candidate.listed and not candidate.problem
+
+
+def _off_as_one(entries: list[YamlEntry]) -> tuple[bool, list[YamlEntry]]:
+    """A key with nothing under it is commented out itself. Then one # on each line turns all of it on."""
+    off = all(each.off for each in entries)
+    return off, [replace(each, off=False) for each in entries] if off else entries
+
+
+def _documents_section(documents: list[YamlEntry]) -> list[YamlEntry]:
+    notes = [
+        "Rows with their related rows nested in them. A change to an embedded row has every document that holds",
+        "it read again, so keep only the embeds that you will search by.",
+    ]
+    return [YamlEntry("documents", entries=documents, notes=notes)] if documents else []
+
+
+def _tables_section(candidates: Sequence[CandidateTable]) -> YamlEntry:
+    possible = sorted((each for each in candidates if not each.problem), key=lambda each: not each.listed)
+    entries = [YamlEntry(entries=as_entries(each.entry), notes=each.notes, off=not each.listed) for each in possible]
     for each in (each for each in candidates if each.problem):
         notes = [f"Left out: {each.problem}", *each.notes]
         entries.append(YamlEntry(entries=as_entries(each.entry if each.table else {}), notes=notes, off=True))
-    return entries
+    notes = ["Only the listed columns are captured. After a migration, add a new one here and in its documents."]
+    off, entries = _off_as_one(entries)
+    return YamlEntry("tables", entries=entries, notes=notes, off=off)
 
 
-def _table_summary(candidates: Sequence[CandidateTable]) -> list[str]:
+def _summary(candidates: Sequence[CandidateTable], documents: Sequence[YamlEntry]) -> list[str]:
     captured = [each for each in candidates if not each.problem]
+    on = [each.key for each in documents if not each.off]
+    unlisted = sum(not each.listed and not each.related for each in captured)
+    related = [each.relation.label for each in captured if each.related]
+    frameworks = [each.problem for each in candidates if each.bookkeeping]
     secrets = [f"{each.relation.label}: {', '.join(each.secrets)}" for each in captured if each.secrets]
-    unfit = [each.problem for each in candidates if each.problem and not each.sensitive]
+    unfit = [each.problem for each in candidates if each.problem and not (each.sensitive or each.bookkeeping)]
     sensitive = [each.problem for each in candidates if each.sensitive]
     return [
-        f"Tables: {len(captured)}, each with a search view.",
+        f"Tables: {sum(each.listed for each in captured)}, each with a search view.",
+        *([f"Nested documents: {len(on)}, and {len(documents) - len(on)} more commented out."] if documents else []),
+        *([f"Other tables, commented out: {unlisted}. To choose what is searched, use --table."] if unlisted else []),
+        *_listed("Related tables, which documents may embed:", related),
+        *_listed("Left out as bookkeeping, unless --table names them:", frameworks),
         *_listed("Left out, with a note in the file:", unfit),
         *_listed("Left out as sensitive, unless --table names them:", sensitive),
         *_listed("Columns excluded, since they sound like secrets. Look for others:", secrets),
@@ -177,19 +211,18 @@ def _listed(title: str, lines: Sequence[str]) -> list[str]:
 
 
 class _DocumentSuggester:
-    """Chooses the tables that get a document, and the embeds of each."""
+    """Chooses the embeds of each root table's document."""
 
-    def __init__(self, connection: PgConnection, candidates: Sequence[CandidateTable]) -> None:
+    def __init__(
+        self, connection: PgConnection, candidates: Sequence[CandidateTable], roots: Sequence[CandidateTable]
+    ) -> None:
         self._connection = connection
         self._length = cache(self._count_rows)
-        self._known = {each.relation.oid: each for each in candidates if not each.sensitive}
+        self._known = {each.relation.oid: each for each in candidates if not (each.sensitive or each.bookkeeping)}
         self._captured = [each for each in candidates if not each.problem]
         relations = {oid: each.relation for oid, each in self._known.items()}
         self._paths = _JoinPaths(connection, relations, {each.relation.oid for each in self._captured})
-        related = {oid: paths for each in self._captured if (paths := self._paths.of(oid := each.relation.oid))}
-        chosen = sorted(related, key=lambda oid: -len(related[oid]))[:MAX_DOCUMENTS]
-        self._roots = {oid: paths for oid, paths in related.items() if oid in chosen}
-        self.passed_over = len(related) - len(chosen)
+        self._roots = {oid: paths for each in roots if (paths := self._paths.of(oid := each.relation.oid))}
 
     def suggest(self, scope_with: _ScopeWith) -> list[tuple[CandidateTable, list[YamlEntry]]]:
         """Each root table with its embeds, any of which may be commented out."""
@@ -260,12 +293,13 @@ class _JoinPaths:
                 self._from[step.start].append(step)
 
     def of(self, oid: int) -> list[JoinPath]:
-        """The paths from a table, first to what it refers to. A link table has none."""
+        """The paths from a table, first to what it refers to. A link table has none, and none leads to a log."""
         paths: list[JoinPath] = []
         for step in [] if self._only_links(oid) else self._from[oid]:
             across = not step.forward and self._only_links(step.end)
             paths += two_hops([step], self._references(step.end)) if across else [(step,)]
-        return [path for path in paths if path[-1].end in self._captured]
+        kept = (path for path in paths if path[-1].end in self._captured)
+        return [path for path in kept if path[0].forward or not is_log(self._relations[path[-1].end])]
 
     def onward(self, path: JoinPath) -> list[JoinPath]:
         """What an embedded child refers to besides its parent, as an order's line does to its product."""

@@ -12,11 +12,15 @@ from dataclasses import dataclass, field
 
 from cdc import ConfigError
 from cdc.topic_names import collision_key
+from cdc_postgres.catalog.documents import ForeignKeys
 from cdc_postgres.catalog.eligibility import CatalogScan, TableNeeds
 from cdc_postgres.catalog.tables import Ineligible, PgRelation, SourceTable
 from cdc_postgres.connection import PgConnection
 from cdc_postgres.identifiers import display
 from cdc_postgres.scope import Scope, TableRules
+from cdc_postgres.suggest_ranking import bookkeeping
+
+EVERY_TABLE = "*.*"  # what `cdc init` means with no --table
 
 _ORIGINS = """
     SELECT c.oid, relispartition, relrowsecurity, (
@@ -107,6 +111,10 @@ class CandidateTable:
     lacks_only_rights: bool = False
     secrets: list[str] = field(default_factory=list)  # its columns that are excluded
     sensitive: bool = False  # all of it is left out, as secret
+    bookkeeping: bool = False  # it is left out, as a framework's own
+    asked: bool = False  # --table names it, or has a wildcard for it that is narrower than EVERY_TABLE
+    related: bool = False  # it is here only for the documents of tables that --table names
+    listed: bool = True  # False if it is to have no topic and view of its own
 
     @property
     def spelling(self) -> str:
@@ -140,10 +148,13 @@ class TopicChooser:
 
 
 def find_candidates(scan: CatalogScan, topics: TopicChooser) -> list[CandidateTable]:
-    """All that the settings' names and wildcards mean. A partition is its parent's, unless it is named."""
+    """All that the settings mean, and what is related to a named table. A partition is its parent's, unless named."""
     scope = scan.scope
-    meant = {oid: (schema, name) for oid, schema, name, _ in scan.names if scope.entries(schema, name)}
     _require_matches(scan)
+    related = _related(scan.connection, [scan.oids[name] for name in scope.named])
+    meant = {
+        oid: (schema, name) for oid, schema, name, _ in scan.names if oid in related or scope.entries(schema, name)
+    }
     origins = {
         oid: (row_security, extension)
         for oid, partition, row_security, extension in scan.connection.execute(_ORIGINS, [list(meant)])
@@ -154,6 +165,7 @@ def find_candidates(scan: CatalogScan, topics: TopicChooser) -> list[CandidateTa
     for relation in scan.load(origins):
         row_security, extension = origins[relation.oid]
         named = meant[relation.oid] in scope.named
+        columns = [each.name for each in relation.attributes]
         if extension and not named:
             problem = f"{relation.label} belongs to the extension {extension}."
             candidates += [CandidateTable(relation, problem=problem)] if relation.is_table else []
@@ -161,15 +173,30 @@ def find_candidates(scan: CatalogScan, topics: TopicChooser) -> list[CandidateTa
             why = "has row-level security, which a view would not keep" if row_security else "sounds like secrets"
             problem = f"{relation.label} {why}."
             candidates.append(CandidateTable(relation, problem=problem, notes=[_HOW_TO_CAPTURE], sensitive=True))
-        elif rules := scope.rules(*meant[relation.oid]):
+        elif relation.is_table and not named and (kind := bookkeeping(*meant[relation.oid], columns)):
+            problem = f"{relation.label} {kind}."
+            candidates.append(CandidateTable(relation, problem=problem, notes=[_HOW_TO_CAPTURE], bookkeeping=True))
+        else:
             secrets = _secret_columns(relation, referring[relation.oid])
+            rules = TableRules(scope.topic_of(*meant[relation.oid]))
             candidates.append(_candidate(scan, relation, rules, topics, secrets))
+    for each in candidates:
+        patterns = {scope.settings.tables[index].name for index in scope.entries(*meant[each.relation.oid])}
+        each.asked, each.related, each.listed = bool(patterns - {EVERY_TABLE}), not patterns, bool(patterns)
     return candidates
+
+
+def _related(connection: PgConnection, oids: Collection[int]) -> set[int]:
+    """What a document of these tables could embed: their parents and children, and what those children refer to."""
+    steps = [step for step in ForeignKeys(connection, oids).steps if step.start in oids]
+    children = {step.end for step in steps if not step.forward}
+    onward = [step for step in ForeignKeys(connection, children).steps if step.start in children and step.forward]
+    return {step.end for step in (*steps, *onward)}
 
 
 def _require_matches(scan: CatalogScan) -> None:
     for index, entry in enumerate(scan.scope.settings.tables):
-        if entry.name != "*.*" and not any(entry.pattern.matches(*name) for name in scan.oids):
+        if entry.name != EVERY_TABLE and not any(entry.pattern.matches(*name) for name in scan.oids):
             if entry.pattern.exact:
                 finding = scan.no_table(entry.pattern.exact, ("tables", index))
                 raise ConfigError(finding.problem, finding.remedy)

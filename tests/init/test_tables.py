@@ -107,12 +107,12 @@ def test_database_with_nothing_to_capture_gets_no_file(rig, init):
     assert not rig.file.exists()
 
 
-def test_hundreds_of_tables_get_few_partitions_and_a_bounded_number_of_documents(rig, init):
+def test_hundreds_of_tables_that_were_asked_for_get_few_partitions_and_few_documents(rig, init):
     rig.sql("CREATE TABLE hub (id int PRIMARY KEY)")
     rig.sql("".join(f"CREATE TABLE t{n} (id int PRIMARY KEY REFERENCES hub);" for n in range(200)))
-    init()
+    init(table=["public.*"])
     settings = connector(rig)
-    assert (len(settings["tables"]), len(settings["documents"])) == (201, 25)
+    assert (len(settings["tables"]), list(settings["documents"])) == (201, ["hub_document"])
     assert len(settings["documents"]["hub_document"]["embed"]) == 12
     assert "188 more could be embedded" in rig.file.read_text()
     assert rig.pipeline().kafka.settings.partitions == 1

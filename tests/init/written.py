@@ -9,7 +9,7 @@ def connector(rig):
 
 def tables(rig):
     """The entries that are on, by name."""
-    return {entry["name"]: entry for entry in connector(rig)["tables"]}
+    return {entry["name"]: entry for entry in connector(rig).get("tables", [])}
 
 
 def embeds(rig):
