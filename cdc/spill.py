@@ -33,7 +33,7 @@ def spill() -> Iterator[sqlite3.Connection]:
 
 
 class KeyedSpill:
-    """Each key's last value, on disk. Write to one with either `set` or `put`."""
+    """Each key's last value, on disk."""
 
     def __init__(self) -> None:
         self._database = open_spill()
@@ -41,14 +41,14 @@ class KeyedSpill:
         self._buffered: dict[bytes, bytes | None] = {}
 
     def set(self, key: bytes, value: bytes | None) -> None:
-        """Buffers a small value, which only `get` reads. Writing many together is several times quicker."""
+        """Buffers a small value, since writing many together is several times quicker."""
         self._buffered[key] = value
         if len(self._buffered) >= BUFFERED_KEYS:
-            self.put((*entry, 0, 0) for entry in sorted(self._buffered.items()))
-            self._buffered.clear()
+            self._flush()
 
     def put(self, entries: Iterable[tuple[bytes, bytes | None, int, int]]) -> None:
         """Writes entries of a key, a value, a place to sort by, and a rank. A lower rank never replaces a higher."""
+        self._flush()
         self._database.executemany(_PUT, entries)
 
     def get(self, key: bytes) -> bytes | None:
@@ -58,10 +58,17 @@ class KeyedSpill:
         return bytes(found[0]) if found and found[0] is not None else None
 
     def entries(self, since: int = 0) -> Iterator[tuple[bytes, bytes | None, int]]:
+        self._flush()
         return self._database.execute("SELECT key, value, place FROM entries WHERE place >= ? ORDER BY place", [since])
 
     def clear(self) -> None:
+        self._buffered.clear()
         self._database.execute("DELETE FROM entries")
 
     def close(self) -> None:
         self._database.close()
+
+    def _flush(self) -> None:
+        if self._buffered:
+            self._database.executemany(_PUT, ((*entry, 0, 0) for entry in sorted(self._buffered.items())))
+            self._buffered.clear()
