@@ -17,7 +17,7 @@ _WRONG_NAME = re.compile(r"(?:hostname|IP address) mismatch|does not match host 
 _UNVERIFIED = re.compile(r"certificate verify failed(?:: ([\w -]+))?")
 CLIENT_REFUSED = re.compile(r"alert (?:unknown ca|bad certificate|certificate (?:required|unknown|expired|revoked))")
 _NO_TLS = re.compile(r"wrong version number|packet length too long|does not support SSL")
-AWS_REMEDY = "Give this machine or container an IAM role, or set AWS_PROFILE or AWS_ACCESS_KEY_ID."
+_AWS_REMEDY = "Give this machine or container an IAM role, or set AWS_PROFILE or AWS_ACCESS_KEY_ID."
 
 
 def _path_text(value: object) -> object:
@@ -114,6 +114,11 @@ def tls_refusal(server: str, cause: str) -> FatalError | None:
     return None
 
 
+def no_aws_credentials() -> TransientError:
+    """It is retried, since botocore also finds none when a machine's metadata service is slow to answer."""
+    return TransientError("`aws_iam` is set, and no AWS credentials were found.", _AWS_REMEDY)
+
+
 @contextmanager
 def aws_errors() -> Iterator[None]:
     """Wrap the import and the use of AWS's libraries in this. They are an optional extra."""
@@ -123,7 +128,7 @@ def aws_errors() -> Iterator[None]:
         try:
             yield
         except (BotoCoreError, ClientError) as error:  # a machine's own credentials can be briefly unavailable
-            raise TransientError(f"Cannot get AWS credentials: {error}", AWS_REMEDY) from None
+            raise TransientError(f"Cannot get AWS credentials: {error}", _AWS_REMEDY) from None
     except ModuleNotFoundError as error:
         remedy = "Install Headrace with its `aws` extra: pip install '.[aws]' in a clone."
         raise FatalError(f"`aws_iam` needs the package {error.name}.", remedy) from None

@@ -12,7 +12,7 @@ from confluent_kafka.admin import AdminClient
 
 from cdc.config.settings import KafkaSettings
 from cdc.errors import CdcError, ConfigError, FatalError, TransientError
-from cdc.tls import AWS_REMEDY, CLIENT_REFUSED, aws_errors
+from cdc.tls import CLIENT_REFUSED, aws_errors, no_aws_credentials
 
 REQUEST_SECONDS = 10
 MSK_TOKEN_REUSE_SECONDS = 30  # of a token's 15 minutes. Each signing may ask AWS for credentials.
@@ -256,5 +256,5 @@ class MskTokens:
             try:
                 token, expires_ms = generate_auth_token(self._region)
             except (AttributeError, ValueError):  # how the signer fails with no credentials, and with empty ones
-                raise TransientError("`aws_iam` is set, and no AWS credentials were found.", AWS_REMEDY) from None
+                raise no_aws_credentials() from None
         return token, expires_ms / 1000

@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from cdc import FatalError
-from cdc.tls import AWS_REMEDY, aws_errors
+from cdc.tls import aws_errors, no_aws_credentials
 from cdc_elasticsearch.client import REQUEST_SECONDS, LimitedPool, SearchClient
 from cdc_elasticsearch.sink import ElasticsearchSink
 
@@ -50,7 +50,7 @@ class OpenSearchClient(SearchClient):
             from botocore.awsrequest import AWSRequest
 
             if (credentials := self._aws_session.get_credentials()) is None:
-                raise FatalError("`aws_iam` is set, and no AWS credentials were found.", AWS_REMEDY)
+                raise no_aws_credentials()
             frozen = credentials.get_frozen_credentials()
         request = AWSRequest(method, self._settings.base_url + target, data=body)
         SigV4Auth(frozen, "es", self._settings.aws_region).add_auth(request)
