@@ -27,6 +27,7 @@ from cdc.errors import CdcError, ConfigError, FatalError, Finding, TransientErro
 from cdc.schema import Column, Kind, Schema, Type
 from cdc.settings import ConnectorSettings, Settings
 from cdc.sink import Batch, Change, Generation, Inspector, Item, Origin, Orphan, Rejection, Sink, View
+from cdc.stateless import ChangeEvent, ContentRefused, StatelessView, StatelessViewSettings
 from cdc.view_settings import SinkSettings, ViewSettings
 
 if TYPE_CHECKING:
@@ -46,10 +47,12 @@ __all__ = [
     "Batch",
     "CdcError",
     "Change",
+    "ChangeEvent",
     "Column",
     "ConfigError",
     "Connector",
     "ConnectorSettings",
+    "ContentRefused",
     "Emitter",
     "FailingWrites",
     "FatalError",
@@ -79,6 +82,8 @@ __all__ = [
     "SourceIdentity",
     "SourcePlan",
     "SourceStatus",
+    "StatelessView",
+    "StatelessViewSettings",
     "Survey",
     "TransientError",
     "Type",

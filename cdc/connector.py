@@ -35,6 +35,7 @@ class Survey(Struct, frozen=True):
     findings: list[Finding]
     schemas: dict[str, Schema] = {}
     unique: dict[str, list[list[str]]] = {}  # by topic, its other unique keys
+    old_rows_sql: dict[str, str] = {}  # by topic, what would give `before` to the events that lack it
 
 
 class StreamStatus(Struct, frozen=True):

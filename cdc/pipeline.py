@@ -1,6 +1,7 @@
 """A pipeline file, checked, with its connectors and sinks made and each view tied to its topic."""
 
 import os
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -64,6 +65,7 @@ class LoadedPipeline:
     def __init__(self, file: PipelineFile) -> None:
         self.file = file
         self.folder = file.folder
+        self.loaded_ms = time.time_ns() // 1_000_000
         settings = validated(file, PipelineSettings, file.data, ())
         self.name = settings.name
         self.rebuilds_itself = settings.rebuild == "automatic"

@@ -1,6 +1,7 @@
 """The interface between a topic and a store. Register a sink under the entry point `cdc.sinks`.
 
-A plugin subclasses `Sink` and `View`, which come last, and `Inspector` if its views can be verified.
+A plugin subclasses `Sink` and `View`, which come last, and `Inspector` if its views can be verified. For a
+destination that holds no state, `cdc.stateless` has a smaller view.
 """
 
 import time
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from cdc.errors import FatalError, Finding, TransientError
 from cdc.schema import Column, Schema
+from cdc.stateless import StatelessView
 from cdc.view_settings import SinkSettings, TopicFormat
 
 
@@ -237,22 +239,29 @@ class View(ABC):
     def inspect(self, generation: Generation, schema: Schema) -> Inspector:
         raise FatalError("This type of sink cannot be verified.")
 
+    def close(self) -> None:
+        """Release what this object holds. It is not used again."""
+        return
+
 
 class Sink(ABC):
     """One entry under `sinks:`. Making one must not touch the network."""
 
     Settings: ClassVar[type[SinkSettings]]
+    settings: SinkSettings
 
     def __init__(self, pipeline: str, name: str, settings: SinkSettings) -> None:
         self.pipeline = pipeline
         self.name = name
+        vars(self).setdefault("settings", settings)  # a subclass may have an attribute or a property of this name
 
-    @abstractmethod
     def check(self) -> list[Finding]:
         """Test the connection and the server's settings. Changes nothing."""
+        return []
 
     @abstractmethod
-    def view(self, name: str) -> View: ...
+    def view(self, name: str) -> View | StatelessView:
+        """Make a new object for one of its views, without touching the network. A sink may have both kinds."""
 
     def orphans(self) -> list[Orphan]:
         """What the store holds under this pipeline's and sink's name that no view accounts for. Changes nothing."""
@@ -261,3 +270,7 @@ class Sink(ABC):
     def remove(self, orphan: Orphan) -> None:
         """Remove all that was written for one of the `orphans`, and nothing else."""
         raise NotImplementedError
+
+    def close(self) -> None:
+        """Release what its views share. Called when its worker stops, after their own `close`."""
+        return

@@ -15,7 +15,7 @@ from chaos.campaign import campaign
 from chaos.faults import KINDS
 from chaos.soak import soak
 
-PACKAGES = ("cdc", "cdc_postgres", "cdc_elasticsearch", "cdc_redis")
+PACKAGES = ("cdc", "cdc_postgres", "cdc_elasticsearch", "cdc_redis", "cdc_webhook")
 MOST_FAULTS, PER_ROUND = 60, 4
 
 

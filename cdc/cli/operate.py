@@ -82,6 +82,7 @@ def _steps(found: StartPlan) -> Iterator[str]:
             yield f"leave the {build.kind} {build.name} to `cdc rebuild`: {build.reason}"
         else:
             yield f"rebuild the {build.kind} {build.name}: {build.reason}"
+    yield from map(str, found.deliveries)
 
 
 def _orphan_lines(found: orphans.Orphans) -> list[str]:
@@ -171,7 +172,7 @@ def rebuild_command(
         bool, typer.Option("--rollback", help="Catch the previous generation up instead, and switch back to it.")
     ] = False,
     force: Annotated[
-        bool, typer.Option("--force", help="Switch even if the new generation rejects rows that readers see now.")
+        bool, typer.Option("--force", help="Switch despite rejected rows, or send a webhook everything again.")
     ] = False,
 ) -> None:
     """Rebuild a view or a stream with the file's current settings. If stopped, run it again to resume."""

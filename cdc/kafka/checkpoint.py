@@ -17,6 +17,7 @@ from cdc.kafka.clients import Kafka
 from cdc.kafka.records import CompactedTopic, Record, read_spans
 from cdc.kafka.topics import Topic
 from cdc.schema import Schema
+from cdc.sink import Origin
 from cdc.stored import StoredStruct, open_stored
 from cdc.topic_names import InternalTopics
 
@@ -28,6 +29,7 @@ _TOPIC_PREFIX, _RETIRED_PREFIX = b"topic:", b"retired:"
 _MAX_BARRIERS = 10_000
 _LAST_OFFSETS = 10  # a transaction ends with a head and a marker
 _MISSED, _HOLD, _FAILED = "missed-deletes", "hold", "failed-edit"
+_START = "start"
 _FAILURE_MS = 20_000  # a worker repeats such a record for as long as the failure lasts
 
 
@@ -70,6 +72,8 @@ class TopicCheckpoint(Struct, frozen=True):
     schema: Schema | None = None
     refresh: Progress | None = None
     problem: str | None = None
+    filled_version: int = 0  # the last of its first snapshot under the present key, or VERSION_LIMIT until that ends
+    refreshed_version: int = 0  # the last of the latest refresh that has ended
     format: int = 1
 
 
@@ -192,6 +196,18 @@ class PartitionProgress(Struct, frozen=True):
     resumed_ms: int  # when a worker last resumed after a pause
 
 
+class StatelessStart(Struct, frozen=True):
+    """Where a stateless view began in its topic."""
+
+    origin: Origin
+    created_ms: int
+    number: int = 0  # of the generation, which grows whenever events are sent again on purpose
+    offsets: dict[int, int] = {}  # the first to send, where that is not 0
+    history_ends: dict[int, int] = {}  # if it began at the beginning, the topic's end at that time
+    sends_first_snapshot: bool = False
+    server_id: str | None = None
+
+
 class GenerationRecord(Struct, frozen=True, omit_defaults=True):
     """One fact about a generation. The record's key says which."""
 
@@ -201,6 +217,7 @@ class GenerationRecord(Struct, frozen=True, omit_defaults=True):
     ts_ms: int = 0
     definition: str = ""
     problem: str = ""
+    start: StatelessStart | None = None
     format: int = msgspec.field(default_factory=lambda: 1)  # a plain default would be omitted
 
 
@@ -248,11 +265,25 @@ class SinkCheckpoint(CompactedTopic):
     def write_failed_edit(self, generation: str, definition: str, problem: str) -> None:
         self._write({_FAILED: GenerationRecord(self._view, generation, None, now_ms(), definition, problem)})
 
+    def start(self, topic: str) -> StatelessStart | None:
+        record = self._read(topic, _START)
+        return record.start if record else None
+
+    def write_start(self, start: StatelessStart) -> None:
+        """Its record names the topic in place of a generation, and so is replaced by the next start there."""
+        self._write({_START: GenerationRecord(self._view, start.origin.topic, start=start)})
+
+    def clear_view(self) -> None:
+        self.send(dict.fromkeys(self._own_records()))
+
     def clear_all_but(self, kept: Callable[[], Collection[str]]) -> None:
-        records = {key: self.decode(value, GenerationRecord) for key, value in self.latest.items()}
-        generations = {key: record.generation for key, record in records.items() if record.view == self._view}
+        generations = {key: record.generation for key, record in self._own_records().items() if not record.start}
         existing = kept() if generations else ()
         self.send({key: None for key, generation in generations.items() if generation not in existing})
+
+    def _own_records(self) -> dict[bytes, GenerationRecord]:
+        records = {key: self.decode(value, GenerationRecord) for key, value in self.latest.items()}
+        return {key: record for key, record in records.items() if record.view == self._view}
 
     def _read(self, generation: str, subject: str | int) -> GenerationRecord | None:
         return self.value_of(self._key(generation, subject), GenerationRecord)

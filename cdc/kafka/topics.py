@@ -191,6 +191,14 @@ def end_offsets(kafka: Kafka, topic: Topic, stable: bool = False) -> dict[int, i
         return _offsets(topic, answers[topic])
 
 
+def offsets_since(kafka: Kafka, topic: Topic, since_ms: int) -> dict[int, int]:
+    """Each partition's first offset from that time on, or else its last stable offset."""
+    ends = end_offsets(kafka, topic, stable=True)
+    with _list_offsets(kafka, {topic: OffsetSpec.for_timestamp(since_ms)}) as answers:
+        found = {partition: int(answer.result().offset) for partition, answer in answers[topic].items()}
+    return {partition: found[partition] if 0 <= found[partition] < end else end for partition, end in ends.items()}
+
+
 def total_ends(kafka: Kafka, wanted: Collection[Topic]) -> dict[str, int]:
     """The sum of each topic's end offsets. Leaves out a topic with a partition that does not answer."""
     totals: dict[str, int] = {}

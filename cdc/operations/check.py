@@ -17,6 +17,7 @@ from cdc.kafka.definitions import DefinitionTopic
 from cdc.kafka.topic_config import MIN_IN_SYNC, TopicKind
 from cdc.operations.deployment import needs_rollback
 from cdc.operations.orphans import find_orphans, out_of_reach
+from cdc.operations.stateless import at_start, old_row_findings
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.reader.ownership import AcceptedDatabase, ownership_errors
 from cdc.schema import Schema
@@ -66,7 +67,8 @@ def check(
             findings += _ownership_findings(pipeline, accepted or {}, about_kafka)
 
     for name in sinks:
-        findings += _under(("sinks", name), sink_checks[name].result())
+        of_sink = sink_checks[name].result()
+        findings += _under(("sinks", name), at_start(pipeline, name, of_sink) if restarting else of_sink)
         reachable = not has_errors(sink_checks[name].result())
         for plan in (each for each in pipeline.views if each.sink == name):
             if plan.source.foreign:
@@ -87,6 +89,7 @@ def _source_findings(
     streamed = {each.topic for stream in pipeline.streams.values() for each in stream.upstreams.values()}
     survey = pipeline.connectors[name].check_saved({plan.source.topic for plan in plans} | streamed, running, saved)
     yield from _under(place, survey.findings)
+    yield from old_row_findings(pipeline, plans, survey, running)
     for topic in survey.schemas.keys() & schemas.keys():
         yield Finding(f"Another connector writes {topic} too.", "Give one another `topic:`.", place)
     schemas |= survey.schemas
@@ -125,6 +128,8 @@ def _view_findings(
                 TransformGuard(pipeline, plan).require_compatible(generations, schema)
     except CdcError as error:
         findings.append(Finding.of(error))
+    finally:
+        view.close()
     if generations and lenient:
         findings = [replace(finding, level="warning") for finding in findings]
     return _under(plan.place, findings)

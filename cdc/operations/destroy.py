@@ -1,7 +1,7 @@
 """Removes what a pipeline made, unless that would lose an outbox's messages. Each step yields a line for the user."""
 
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from cdc.connector import Connector, Outbox
 from cdc.errors import CdcError, FatalError, TransientError
@@ -15,6 +15,7 @@ from cdc.operations import orphans
 from cdc.pipeline import LoadedPipeline
 from cdc.reader.ownership import OtherSourceError, accept_present_sources, require_own_checkpoint, require_own_source
 from cdc.topic_names import definitions_topic
+from cdc.worker.stateless_store import open_store
 
 _STOP_FIRST = "Stop every `cdc run` of this pipeline first."
 _OR_DISCARD = "To lose them instead, add --discard-unsent. Nothing was removed."
@@ -91,7 +92,8 @@ def _destroy_sources(
 
 def _destroy_views(pipeline: LoadedPipeline, sinks: Collection[str]) -> Iterator[str]:
     for plan in (each for each in pipeline.views if each.sink in sinks):
-        pipeline.sinks[plan.sink].view(plan.name).destroy()
+        with closing(open_store(pipeline, plan)) as view:
+            view.destroy()
         yield f"Removed the view {plan.label}."
     ours, unproven = orphans.orphan_views(pipeline, sinks)
     yield from orphans.remove_views(pipeline, ours)

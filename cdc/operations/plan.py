@@ -11,6 +11,7 @@ from cdc.kafka import topic_config, topics
 from cdc.kafka.definitions import DefinitionTopic
 from cdc.operations.deployment import needs_rollback, running_later_than
 from cdc.operations.orphans import Orphans, find_orphans
+from cdc.operations.stateless import PlannedDelivery, planned_deliveries
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.schema import Schema
 from cdc.worker.generations import fillable, is_edited
@@ -35,6 +36,7 @@ class StartPlan(Struct, frozen=True):
     builds: list[PlannedBuild]
     rebuild: Literal["automatic", "manual"]
     orphans: Orphans
+    deliveries: list[PlannedDelivery]  # to stateless views, which are never built
 
 
 def plan(pipeline: LoadedPipeline) -> StartPlan:
@@ -45,6 +47,7 @@ def plan(pipeline: LoadedPipeline) -> StartPlan:
         streams = list(_stream_builds(observer))
         replaced = {pipeline.streams[build.name].topic for build in streams}
         views = list(_view_builds(observer, schemas, replaced))
+        deliveries = list(planned_deliveries(observer, schemas, replaced))
     return StartPlan(
         list(_obstacles(pipeline)),
         [table for source in sources for table in source.published],
@@ -54,6 +57,7 @@ def plan(pipeline: LoadedPipeline) -> StartPlan:
         streams + views,
         "automatic" if pipeline.rebuilds_itself else "manual",
         find_orphans(pipeline),
+        deliveries,
     )
 
 
@@ -97,6 +101,8 @@ def _stream_builds(observer: Observer) -> Iterator[PlannedBuild]:
 
 def _view_builds(observer: Observer, schemas: Mapping[str, Schema], replaced: set[str]) -> Iterator[PlannedBuild]:
     for plan, view in observer.views.items():
+        if view.stateless:
+            continue
         if not view.generations():
             yield PlannedBuild(plan.label, "view", None)
         elif plan.source.topic in replaced:

@@ -43,7 +43,13 @@ def rebuild(pipeline: LoadedPipeline, plan: ViewPlan, show: ShowProgress, force:
         view, guard = observer.views[plan], observer.contexts[plan].transform_guard
         _, feed = _require_feed(observer, plan, view.generations())
         require_compatible(view, feed.schema, plan, "cannot be built")
+        if view.stateless and not force:
+            problem = f"The view {plan.label} holds no rows, so a rebuild would send it all that its topic has."
+            raise FatalError(problem, "`cdc run` applies an edit without that. To send it all, add --force.")
         with deployed_parts(pipeline, [plan.label]):
+            if view.stateless:
+                view.stateless.start_over(feed.origin)
+                return fill(observer, plan, show, force)
             known = view.generations()
             begun = [each for each in fillable(known, feed.origin) if not (each.live or is_reopened(each, known))]
             if begun and not (view.needs_rebuild(begun[0], feed.schema) or guard.refusal(begun[0], feed.schema)):

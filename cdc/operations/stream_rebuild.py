@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 from cdc.errors import FatalError
 from cdc.health.observer import Observer
@@ -29,7 +30,8 @@ def rebuild_stream(
         for warning in rebuild.warnings:
             say(f"Warning: {warning}")
         for plan in plans:
-            require_compatible(ShapedView(pipeline, plan), rebuild.schema, plan, "cannot be built")
+            with closing(ShapedView(pipeline, plan)) as view:
+                require_compatible(view, rebuild.schema, plan, "cannot be built")
         parts = [stream.name, *(plan.label for plan in plans)]
         with Observer(pipeline) as observer, deployed_parts(pipeline, parts):
             rebuild.request()

@@ -31,7 +31,7 @@ from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic, as_events, repea
 from cdc.kafka.records import LiveKeys, newest_version
 from cdc.kafka.topic_config import TopicKind, require_compacted
 from cdc.reader.transaction import RECORD_OVERHEAD_BYTES, KafkaTransaction
-from cdc.rows import NULL, VERSION_HEADER, Op, envelope_template
+from cdc.rows import NULL, VERSION_HEADER, VERSION_LIMIT, Op, envelope_template
 from cdc.schema import Schema
 from cdc.topic_names import InternalTopics
 
@@ -119,14 +119,15 @@ class BatchWriter:
             record = self._sources.get(name)
             if record is None:
                 # If the checkpoint was lost, only the topic itself knows how far versions had come.
-                self.version = max(self.version, newest_version(self._kafka, found[name]))
-                self._update(TopicCheckpoint(names[name], found[name], schema=self._published.newest(name)))
+                self.version = max(self.version, held := newest_version(self._kafka, found[name]))
+                record = TopicCheckpoint(names[name], found[name], schema=self._published.newest(name))
+                self._update(replace(record, filled_version=0 if held else VERSION_LIMIT))
                 unfilled.add(name)
             elif record.topic.id != found[name].id:
                 log.error("A topic was lost. It is recreated and will be refreshed", topic=name)
-                self._update(replace(record, topic=found[name]))
+                self._update(replace(record, topic=found[name], filled_version=VERSION_LIMIT))
                 unfilled.add(name)
-            if record and record.schema and not self._published.get(name, record.schema.id):
+            if record.schema and not self._published.get(name, record.schema.id):
                 self._publish(record.schema)
         self._in_use |= found
         return unfilled
@@ -168,7 +169,11 @@ class BatchWriter:
         return self.transaction.send(message)
 
     def save(self, topic: str, state: bytes, refresh: Progress | None = None, problem: str | None = None) -> None:
-        self._update(replace(self._sources[topic], state=Raw(state), refresh=refresh, problem=problem))
+        record = self._sources[topic]
+        if (record.refresh or record.problem or record.filled_version == VERSION_LIMIT) and not (refresh or problem):
+            filled = min(record.filled_version, self.version)
+            record = replace(record, filled_version=filled, refreshed_version=self.version)
+        self._update(replace(record, state=Raw(state), refresh=refresh, problem=problem))
 
     def forget(self, topic: str) -> None:
         self._in_use.pop(topic, None)
@@ -184,6 +189,8 @@ class BatchWriter:
 
     def _add_schema(self, schema: Schema, key_since: int) -> None:
         record = self._sources[schema.topic]
+        if record.schema and record.schema.key_since != key_since:
+            record = replace(record, filled_version=VERSION_LIMIT)
         number = record.schema.id + 1 if record.schema else 1
         schema = replace(schema, id=number, key_since=key_since, declared_ms=now_ms())
         self._publish(schema)

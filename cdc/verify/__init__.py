@@ -12,6 +12,7 @@ With `repair`, the comparison then has the drifted rows sent again, and the view
 
 import time
 from collections.abc import Callable
+from contextlib import closing
 
 import structlog
 
@@ -63,8 +64,11 @@ def verify(
 def why_unverifiable(pipeline: LoadedPipeline, plan: ViewPlan) -> str | None:
     if plan.source.connector is None:
         return "Someone else writes its topic, so there is no source to compare it with."
-    if type(pipeline.sinks[plan.sink].view(plan.name)).inspect is View.inspect:
-        return "Its type of sink offers no way to look into a view."
+    with closing(pipeline.sinks[plan.sink].view(plan.name)) as view:
+        if not isinstance(view, View):
+            return "It is told of changes, and holds no rows to compare."
+        if type(view).inspect is View.inspect:
+            return "Its type of sink offers no way to look into a view."
     return None
 
 

@@ -17,6 +17,9 @@ from cdc.worker.feed import EventFeed, Feed
 from cdc.worker.foreign import ForeignFeed
 from cdc.worker.generations import TransformGuard, require_compatible
 from cdc.worker.shaping import ShapedView
+from cdc.worker.stateless_delivery import StatelessDelivery
+from cdc.worker.stateless_events import UnfoldedFeed
+from cdc.worker.stateless_store import StatelessStore, open_store
 
 
 class ViewContext:
@@ -28,7 +31,12 @@ class ViewContext:
         self.pipeline = pipeline
         self.plan = plan
         self.kafka = pipeline.kafka
-        self.view = ShapedView(pipeline, plan, store)  # applies `where`, `columns`, `rename` and `transform`
+        store = store or open_store(pipeline, plan)
+        self.view: ShapedView  # applies `where`, `columns`, `rename` and `transform`
+        if isinstance(store, StatelessStore):
+            self.view = StatelessDelivery(pipeline, plan, store, lambda: self.feed, self.dead_letters)
+        else:
+            self.view = ShapedView(pipeline, plan, store)
         self.transform_guard = TransformGuard(pipeline, plan)
         self.sink_topics = pipeline.internal_topics(plan.sink)
         self.checkpoint = SinkCheckpoint(self.kafka, self.sink_topics, plan.name)
@@ -46,7 +54,8 @@ class ViewContext:
             names = pipeline.internal_topics(plan.source.connector)
             if schemas is None:
                 schemas = self._own_schemas = SchemaTopic(self.kafka, names)
-            self.feed = EventFeed(schemas, Checkpoint(self.kafka, names), check_schema, self.transform_guard)
+            kind = UnfoldedFeed if self.view.stateless else EventFeed
+            self.feed = kind(schemas, Checkpoint(self.kafka, names), check_schema, self.transform_guard)
 
     def group(self, generation: Generation) -> str:
         return group_name(self.pipeline.name, self.plan.label, generation.id)
@@ -55,6 +64,8 @@ class ViewContext:
         """The next offset to apply in each partition. A client is kept for the next call, unless it is made `once`."""
         with closing(GroupOffsets(self.kafka)) if once else nullcontext(self._groups) as groups:
             committed = groups.committed(self.group(generation), topic)
+        if self.view.stateless:
+            return self.view.stateless.positions(generation, committed)
         if (stored := self.view.offsets(generation)) is None:
             return committed
         # The store is behind the group once it has lost writes. It is ahead after a crash between the write and the
@@ -94,6 +105,6 @@ class ViewContext:
         return ViewContext(self.pipeline, replace(self.plan, shape=shape), self._shared_schemas, store)
 
     def close(self) -> None:
-        for client in (self.checkpoint, self.feed, self._groups, self._own_schemas):
+        for client in (self.checkpoint, self.feed, self._groups, self._own_schemas, self.view):
             if client:
                 client.close()

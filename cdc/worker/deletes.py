@@ -17,6 +17,7 @@ from cdc.retry import Interval
 from cdc.sink import Batch, Generation
 from cdc.worker.context import ViewContext
 from cdc.worker.generations import kept_generation_ids
+from cdc.worker.stateless_store import OVERTAKEN
 
 log = structlog.get_logger()
 
@@ -59,7 +60,10 @@ class MissedDeleteDetector:
 
     def check(self, records: Sequence[Record], spans: Mapping[int, range]) -> None:
         """Marks the generation for a rebuild if deletes may have been removed from this batch."""
-        if not self._reported and self._has_old_gap(records, spans):
+        if stateless := self._context.view.stateless:
+            if self._has_old_gap(records, spans):
+                stateless.report_missed_changes(self._generation.id, OVERTAKEN)
+        elif not self._reported and self._has_old_gap(records, spans):
             self._context.checkpoint.write_missed_deletes(self._generation.id)
             self._report()
 

@@ -91,6 +91,32 @@ class EventFeed(Feed):
             self.checkpoint.close()  # it is a busy topic, and will not be asked again
         return complete
 
+    def require_usable(self, generation: Generation, newest: Schema) -> None:
+        """Stops the view if its settings or its transform do not fit the topic's newest rows."""
+        self.check_schema(newest)
+        if refusal := self.transform_guard.refusal(generation, newest):
+            raise refusal
+
+    def is_outdated(self, schema: Schema, newest: Schema) -> bool:
+        """Whether a column that such rows lack had another name then. It would read as NULL, and take rows away.
+
+        The reader sends every row again after a rename. A column that was merely added later is NULL.
+        """
+        if not (lacking := _names(newest) - _names(schema)):
+            return False
+        earlier = filter(None, (self.schemas.get(schema.topic, number) for number in range(1, schema.id)))
+        if any(lacking & _names(each) for each in earlier):
+            return True  # the column went and came back. A transform may need it, which no check can tell.
+        if _names(schema) <= _names(newest):
+            return False
+        if self.transform_guard.outdates(schema, newest):
+            return True
+        try:
+            self.check_schema(schema)
+        except FatalError:
+            return True
+        return False
+
     def close(self) -> None:
         self.checkpoint.close()
 
@@ -120,43 +146,24 @@ class _EventDecoder:
             raise TransientError(f"The schemas of {topic} were lost.", "The reader publishes them again.")
         if newest.key_since != self._generation.origin.key_since:
             raise TransientError(f"The key of {topic} has changed.", "A new generation takes over.")
-        self._feed.check_schema(newest)
-        if refusal := self._feed.transform_guard.refusal(self._generation, newest):
-            raise refusal
+        self._feed.require_usable(self._generation, newest)
         if schema is None or schema.key_since != newest.key_since:
             schema = newest  # a tombstone names none, and old ones are gone if their topic was lost
         if schema is not newest:
-            schema = _with_comparisons_of(newest, schema)
-            if self._is_outdated(schema, newest):
+            schema = with_comparisons_of(newest, schema)
+            if self._feed.is_outdated(schema, newest):
                 return None
             # The newest first: where a store can take only one type for a column, it should be the one that stays.
             self._view.follow(self._generation, newest)
         self._view.follow(self._generation, schema)
         return schema
 
-    def _is_outdated(self, schema: Schema, newest: Schema) -> bool:
-        """Whether a column that such rows lack had another name then. It would read as NULL, and take rows away.
 
-        The reader sends every row again after a rename. A column that was merely added later is NULL.
-        """
-        if not (lacking := _names(newest) - _names(schema)):
-            return False
-        earlier = filter(None, (self._feed.schemas.get(schema.topic, number) for number in range(1, schema.id)))
-        if any(lacking & _names(each) for each in earlier):
-            return True  # the column went and came back. A transform may need it, which no check can tell.
-        if _names(schema) <= _names(newest):
-            return False
-        if self._feed.transform_guard.outdates(schema, newest):
-            return True
-        try:
-            self._feed.check_schema(schema)
-        except FatalError:
-            return True
-        return False
-
-
-class _InvalidEvent(Exception):
+class InvalidEvent(Exception):
     """Why a record cannot have come from a reader."""
+
+    def about(self, record: Record) -> str:
+        return f"The record at partition {record.partition}, offset {record.offset} is not an event: {self}."
 
 
 def newest_changes(
@@ -172,7 +179,7 @@ def newest_changes(
     for record in records:
         key = record.key
         try:
-            version, row, schema_id = _parse(record)
+            version, row, schema_id = parse_record(record)
             if version < key_since:
                 continue
             schema = schema_for(schema_id)
@@ -181,10 +188,9 @@ def newest_changes(
             if schema is None or (row is None and is_former_key(key, schema)):
                 continue
             if key not in newest and not has_columns(key, schema.key):
-                raise _InvalidEvent(f"its key is not a JSON object of {', '.join(schema.key)}")
-        except _InvalidEvent as why:
-            place = f"partition {record.partition}, offset {record.offset}"
-            unreadable[key] = f"The record at {place} is not an event: {why}."
+                raise InvalidEvent(f"its key is not a JSON object of {', '.join(schema.key)}")
+        except InvalidEvent as why:
+            unreadable[key] = why.about(record)
             continue
         if held := newest.get(key):
             if held.version >= version:
@@ -196,7 +202,7 @@ def newest_changes(
     return DecodedRecords(list(newest.values()), (), unreadable)
 
 
-def _parse(record: Record) -> tuple[int, bytes | None, int | None]:
+def parse_record(record: Record) -> tuple[int, bytes | None, int | None]:
     """A record's version, row and schema id. What passes here must not be able to fail a whole batch."""
     if record.value is None:
         version, row, schema_id = record.tombstone_version, None, None
@@ -204,17 +210,17 @@ def _parse(record: Record) -> tuple[int, bytes | None, int | None]:
         try:
             event = decode_event(record.value)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
-            raise _InvalidEvent(error) from None
+            raise InvalidEvent(error) from None
         version, schema_id = event.version, event.source.schema_id
         row = None if event.op == "d" else bytes(event.after)
         if row is not None and (not row.startswith(b"{") or b"\n" in row):
-            raise _InvalidEvent("its `after` is not a JSON object on one line")
+            raise InvalidEvent("its `after` is not a JSON object on one line")
     if version is None or not 0 <= version < VERSION_LIMIT:
-        raise _InvalidEvent("it has no version between 0 and 2^53")
+        raise InvalidEvent("it has no version between 0 and 2^53")
     return version, row, schema_id
 
 
-def _with_comparisons_of(newest: Schema, schema: Schema) -> Schema:
+def with_comparisons_of(newest: Schema, schema: Schema) -> Schema:
     """Old rows are filtered by today's enum labels and collations, as Postgres would filter them."""
     today = {(each.name, each.type.kind, each.type.name): each for each in newest.columns}
 

@@ -13,6 +13,7 @@ from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.schema import Schema
 from cdc.sink import Generation, Origin
 from cdc.worker.shaping import ShapedView, lost_dependency
+from cdc.worker.stateless_store import CHANGES
 
 
 def origin_of(topic: Topic, schema: Schema) -> Origin:
@@ -63,6 +64,8 @@ def is_reopened(generation: Generation, generations: Sequence[Generation]) -> bo
 def restored_warning(generations: Sequence[Generation], plan: ViewPlan) -> str | None:
     """What to tell the user while a generation that came from a backup is live."""
     if restored := next((each for each in generations if each.live and each.restored), None):
+        if restored.name == CHANGES:
+            return f"The server of {plan.label} has restarted, and may have lost the last changes. They are sent again."
         return f"{restored.name} was restored from a backup. It serves {plan.label} until a new generation is filled."
     return None
 

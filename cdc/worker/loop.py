@@ -43,6 +43,7 @@ def run_sink(
     """Returns when told to stop. An unexpected error in one view ends them all, so that the process restarts."""
     plans = [plan for plan in pipeline.views if plan.sink == sink]
     with ExitStack() as stack:
+        stack.callback(pipeline.sinks[sink].close)
         schemas: dict[str | None, SchemaTopic] = {
             connector: stack.enter_context(SchemaTopic(pipeline.kafka, pipeline.internal_topics(connector)))
             for connector in {plan.source.connector for plan in plans}

@@ -17,6 +17,7 @@ from cdc.schema import Column, Schema, Type, ViewSchema
 from cdc.settings import did_you_mean
 from cdc.sink import Batch, Change, Generation, Origin, Rejection, View
 from cdc.view_settings import ShapeSettings
+from cdc.worker.stateless_store import StatelessStore, open_store
 from cdc.worker.transform import Transform
 from cdc.worker.where import WhereFilter, check_condition
 
@@ -28,7 +29,9 @@ class ShapedView:
     """Wraps a sink's `View`: it takes a topic's own schemas and changes, and gives the store shaped ones."""
 
     def __init__(self, pipeline: LoadedPipeline, plan: ViewPlan, store: View | None = None) -> None:
-        self._store = store = store or pipeline.sinks[plan.sink].view(plan.name)
+        self._store = store = store or open_store(pipeline, plan)
+        self.stateless = store if isinstance(store, StatelessStore) else None
+        self._filters = bool(plan.shape.where or plan.shape.transform)
         self._shaper = RowShaper(plan.shape, pipeline.folder)
         self._lock = threading.Lock()  # the thread that reads ahead may meet a new schema while a batch is applied
         # These take no rows, and so go straight to the store.
@@ -48,6 +51,16 @@ class ShapedView:
             if has_errors(findings := self._shaper.check(schema)):
                 return findings  # there is no shaped schema to ask the store about
             return findings + self._store.check(self._shaper.schema(schema))
+
+    def needs_before(self, schema: Schema) -> bool:
+        return bool(self.stateless and self.stateless.destination.needs_before(self._shaper.schema(schema)))
+
+    def uses_before(self, schema: Schema) -> bool:
+        """A stateless view with a filter needs the old row too, to tell whether a row has left."""
+        return bool(self.stateless and self._filters) or self.needs_before(schema)
+
+    def close(self) -> None:
+        self._store.close()
 
     def create(self, origin: Origin, schema: Schema, known: Collection[Generation]) -> None:
         self._store.create(origin, self._shaper.schema(schema), known)

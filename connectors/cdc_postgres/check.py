@@ -93,7 +93,7 @@ def check(scope: Scope, needed: Collection[str], running: Collection[str], known
             for topic, table in inventory.tables.items():
                 findings += (_warning_if(topic in running, each) for each in _query_findings(scope, table, encoders))
             schemas = {topic: encoders.of(table).schema for topic, table in inventory.tables.items()}
-            return Survey(findings, schemas, _unique_columns(connection, inventory.tables))
+            return Survey(findings, schemas, _unique_columns(connection, inventory.tables), inventory.old_rows_sql)
     except CdcError as error:
         return Survey(grants or [Finding.of(error, ("url",))])  # the checks call some of those functions too
 

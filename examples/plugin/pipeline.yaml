@@ -1,4 +1,4 @@
-# Keeps the lines of app.log in app.db, both in the folder $FOLDER.
+# Keeps the lines of app.log in app.db, and their events in added.jsonl, all in the folder $FOLDER.
 name: ${NAME:-logs}
 kafka:
   brokers: ${KAFKA_BROKERS}
@@ -13,3 +13,8 @@ sinks:
     path: ${FOLDER:-.}/app.db
     views:
       lines: {from: app}
+  trail:
+    type: audit
+    folder: ${FOLDER:-.}
+    views:
+      added: {from: app}

@@ -17,10 +17,13 @@ _SCORES: tuple[Kind, ...] = (*_AMOUNTS, "date", "timestamp", "timestamptz")
 
 
 def check_settings(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str, KeyLayout]) -> list[Finding]:
-    return list(_columns(settings, schema)) or [*_row_key(settings, schema), *_overlaps(settings, schema, siblings)]
+    return list(column_findings(settings, schema)) or [
+        *_row_key(settings, schema),
+        *_overlaps(settings, schema, siblings),
+    ]
 
 
-def _columns(settings: RedisViewSettings, schema: Schema) -> Iterator[Finding]:
+def column_findings(settings: RedisViewSettings, schema: Schema) -> Iterator[Finding]:
     uses: list[tuple[KeyPath, str, tuple[Kind, ...]]] = []
     for setting, template in (("key", settings.key), ("member", settings.member)):
         uses += [((setting,), name, ()) for name in KeyTemplate(template or "").columns]

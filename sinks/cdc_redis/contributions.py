@@ -18,7 +18,7 @@ from cdc.rows import RowTexts, decode_row, escape, joined_key, key_parts, text_o
 
 T = TypeVar("T")
 Argument = bytes | str | int  # of a script
-Form = Literal["hash", "json", "set", "sorted_set", "aggregate"]
+Form = Literal["hash", "json", "set", "sorted_set", "aggregate", "invalidate"]
 Texts = Mapping[str, str | None]
 
 BOOKKEEPING_PREFIX = "_cdc:"

@@ -70,6 +70,8 @@ class RedisViewSettings(ViewSettings):
                 raise invalid(f"a {self.form} needs `{name}: {_EXAMPLES_OF_REQUIRED[name]}`.", "as")
         if self.form == "aggregate" and self.count is None and not self.sum:
             raise invalid("an aggregate needs `count: FIELD`, `sum: {FIELD: COLUMN}`, or both.", "as")
+        if self.form == "invalidate" and (needless := self.model_fields_set & {"columns", "adopt"}):
+            raise invalid("`as: invalidate` writes nothing, so this would have no effect.", min(needless))
         if self.count in self.sum:
             raise invalid("`count` has this field already. Give the sum another name.", "sum", self.count or "")
         if KeyTemplate(self.key).literals[0].startswith(BOOKKEEPING_PREFIX):
@@ -158,6 +160,10 @@ class RedisSettings(SinkSettings):
         """With Sentinel, what stands in place of the host. Its letter case counts."""
         return urlsplit(self.url.get_secret_value()).netloc.rpartition("@")[2]
 
+    @property
+    def stored_views(self) -> dict[str, RedisViewSettings]:
+        return {name: view for name, view in self.views.items() if view.form != "invalidate"}
+
     @field_validator("url")
     @classmethod
     def _readable(cls, url: SecretStr) -> SecretStr:
@@ -191,7 +197,8 @@ class RedisSettings(SinkSettings):
     def _views_keep_apart(self) -> Self:
         taken: dict[tuple[str, ...], str] = {}
         for name, view in self.views.items():
-            if (other := taken.setdefault(tuple(KeyTemplate(view.key).literals), name)) != name:
+            other = taken.setdefault(tuple(KeyTemplate(view.key).literals), name)
+            if other != name and {view.form, self.views[other].form} != {"invalidate"}:
                 message = f"the view {other} would write the same keys. Give each its own prefix."
                 raise invalid(message, "views", name, "key")
         return self

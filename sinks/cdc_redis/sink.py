@@ -9,6 +9,7 @@ from cdc import CdcError, FatalError, Finding, Orphan, Sink, View
 from cdc_redis.bookkeeping import PARTS, Bookkeeping, KeyLayout, prefix_of
 from cdc_redis.client import keys_like, redis_errors
 from cdc_redis.deployment import RedisDeployment
+from cdc_redis.invalidate import InvalidatingView
 from cdc_redis.settings import RedisSettings
 from cdc_redis.view import RedisView
 
@@ -35,9 +36,11 @@ class RedisSink(Sink):
         self._reachable = True
         return list(self._server_findings(info))
 
-    def view(self, name: str) -> View:
-        views = self._settings.views
+    def view(self, name: str) -> View | InvalidatingView:
+        views = self._settings.stored_views
         siblings = {other: KeyLayout(view.key, form=view.form) for other, view in views.items() if other != name}
+        if name not in views:
+            return InvalidatingView(self._deployment, self._settings.views[name], siblings)
         return RedisView(self._bookkeeping(name), views[name], siblings, self._reachable)
 
     def orphans(self) -> list[Orphan]:
@@ -45,14 +48,14 @@ class RedisSink(Sink):
         keys = (key.decode(errors="replace").removeprefix(prefix) for key in keys_like(self._client, f"{prefix}*"))
         views = {view for view, _, part in (key.partition(":") for key in keys) if part in PARTS}
         orphans = []
-        for view in sorted(views - self._settings.views.keys()):
+        for view in sorted(views - self._settings.stored_views.keys()):
             meta = self._bookkeeping(view).meta()
             name = meta.layouts[0].key if meta.layouts else f"{prefix}{view}:*"
             orphans.append(Orphan(view, name, (meta.origin.topic_id,) if meta.origin else ()))
         return orphans
 
     def remove(self, orphan: Orphan) -> None:
-        if orphan.view in self._settings.views:
+        if orphan.view in self._settings.stored_views:
             raise FatalError(f"The view {self.name}.{orphan.view} is in the pipeline file, so it is not an orphan.")
         self._bookkeeping(orphan.view).remove_view()
 
@@ -65,7 +68,7 @@ class RedisSink(Sink):
         if info.get("role") == "slave":
             yield Finding("This Redis is a replica.", "Name its primary in `url`, or use `sentinel`.", ("url",))
         policy = info.get("maxmemory_policy", "")
-        if policy.startswith("allkeys-"):
+        if policy.startswith("allkeys-") and self._settings.stored_views:
             problem = f"With maxmemory-policy {policy}, Redis may drop rows of a view unnoticed."
             yield Finding(problem, "CONFIG SET maxmemory-policy noeviction (or a volatile-* one)", ("url",))
         for name, view in self._settings.views.items():

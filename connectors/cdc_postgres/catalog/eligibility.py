@@ -254,6 +254,14 @@ def partitions_without_old_rows(relation: PgRelation) -> Ineligible | None:
     )
 
 
+def old_rows_sql(relation: PgRelation) -> str:
+    """What would have the table log whole old rows. It is empty if it does, or must not."""
+    if any(each.generated == "v" for each in relation.attributes):
+        return ""
+    parts = {relation.sql_name: relation.identity, **{leaf.name: leaf.identity for leaf in relation.leaves}}
+    return _full_identity_sql(name for name, identity in parts.items() if not identity.full)
+
+
 def _key(relation: PgRelation, rules: TableRules, pins: Pins) -> tuple[tuple[str, ...], UniqueIndex]:
     """The key's columns, and the index that keeps it unique."""
     by_number = {each.number: each for each in relation.attributes}

@@ -8,7 +8,13 @@ from msgspec.structs import replace
 from cdc import Finding
 from cdc.topic_names import collision_key
 from cdc_postgres.catalog.documents import DocumentPlanner, ForeignKeys, definition_of
-from cdc_postgres.catalog.eligibility import CatalogScan, InvalidSettings, TableNeeds, partitions_without_old_rows
+from cdc_postgres.catalog.eligibility import (
+    CatalogScan,
+    InvalidSettings,
+    TableNeeds,
+    old_rows_sql,
+    partitions_without_old_rows,
+)
 from cdc_postgres.catalog.publication import Publication, PublishedTable
 from cdc_postgres.catalog.tables import Ineligible, PgRelation, SourceTable, unknown_column
 from cdc_postgres.catalog.types import TypeCatalog
@@ -36,6 +42,7 @@ class TableInventory:
     unused_entries: list[int] = field(default_factory=list)  # wildcards that match no table
     misspellings: list[Finding] = field(default_factory=list)  # each is also why its entry's tables are refused
     lacking_before: dict[str, Finding] = field(default_factory=dict)  # a captured table keeps running despite this
+    old_rows_sql: dict[str, str] = field(default_factory=dict)
 
     @property
     def surplus(self) -> list[PublishedTable]:
@@ -100,6 +107,7 @@ def _add_tables(inventory: TableInventory, scan: CatalogScan, listed: list[PgRel
             if fixes:
                 raise Ineligible.first_of(fixes)
             inventory.tables[rules.topic] = table
+            inventory.old_rows_sql[rules.topic] = old_rows_sql(relation)
             if weak := partitions_without_old_rows(relation):
                 inventory.lacking_before[rules.topic] = weak.finding(label, at)
         except (Ineligible, InvalidSettings) as error:

@@ -1,5 +1,6 @@
 """Needs a Kafka at $KAFKA_BROKERS, such as that of `cdc dev up`."""
 
+import json
 import secrets
 import sqlite3
 from contextlib import closing
@@ -31,6 +32,9 @@ def test_whole_lines_reach_sqlite_and_damage_is_repaired(pipeline, tmp_path):
 
         log.write(b"ee\n")
         run.wait()
+        events = [json.loads(line) for line in (tmp_path / "added.jsonl").read_text().splitlines()]
+        assert [event["after"]["text"] for event in events] == ["one", "two", "three"]
+
         sql("DELETE FROM items WHERE key = '1'")
-        assert run.verify(repair=True)["archive.lines"].repaired == 1
+        assert run.verify("lines", repair=True)["archive.lines"].repaired == 1
         assert sql(texts) == [("one",), ("two",), ("three",)]

@@ -1,0 +1,193 @@
+"""Sends a batch's events to a stateless view, in order, and finds those that it refuses."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from cdc.errors import TransientError
+from cdc.kafka import topics
+from cdc.kafka.checkpoint import StatelessStart, now_ms
+from cdc.kafka.dead_letters import DeadLetter
+from cdc.kafka.topic_config import MIN_LAG
+from cdc.pipeline import LoadedPipeline, ViewPlan
+from cdc.retry import Interval
+from cdc.sink import Batch, Generation, Rejection
+from cdc.stateless import ChangeEvent, ContentRefused, StatelessView
+from cdc.worker.feed import Feed
+from cdc.worker.previous_events import PreviousEvents
+from cdc.worker.shaping import RowShaper, ShapedView
+from cdc.worker.stateless_events import EventSelection, LoggedChange, UnfoldedFeed
+from cdc.worker.stateless_rows import RowPresenter, UnshapedRow
+from cdc.worker.stateless_store import OVERTAKEN, UNREAD_OLD_ROW, StatelessStore
+
+MAX_BYTES = 512 << 10  # of the rows in one `send`, unless one event alone has more
+SAFE_DELAY_MS = 10_000  # whatever a topic's settings, a view that is this close has not been overtaken
+_READ_SETTINGS_SECONDS = 5
+_REPORT_SECONDS = 60
+
+
+class PlacedEvent(NamedTuple):
+    """An event, the change that it tells of, and its place in that change's partition."""
+
+    event: ChangeEvent
+    change: LoggedChange
+    place: tuple[int, int]  # the offset, and its number among the change's events
+
+
+class EventSender:
+    """Sends events in parts that the destination takes. It keeps its progress when a batch fails and comes again.
+
+    So a failure repeats only the last part, and a rate limit cannot keep the search for a refused event from ending.
+    """
+
+    def __init__(self, destination: StatelessView) -> None:
+        self._destination = destination
+        self._size = destination.batch_size
+        self._reached: dict[int, tuple[int, int]] = {}  # by partition, the last place that was sent or refused
+        self._refused: dict[tuple[int, int], Rejection] = {}  # by partition and offset
+
+    def send(self, events: Sequence[PlacedEvent], batch: Batch) -> list[Rejection]:
+        unsent = [each for each in events if each.place > self._reached.get(each.change.partition, (-1, 0))]
+        while unsent:
+            batch.require_fresh()
+            part = _within_bytes(unsent[: self._size])
+            try:
+                self._send(part)
+                self._size = min(2 * self._size, self._destination.batch_size)
+            except ContentRefused as refusal:
+                if len(part) > 1:
+                    self._size = len(part) // 2
+                    continue
+                change = part[0].change
+                self._refused[change.partition, change.offset] = Rejection(change, str(refusal))
+            self._reached |= {each.change.partition: each.place for each in part}
+            del unsent[: len(part)]
+        committed = [(p, offset) for p, offset in self._refused if p in batch.spans and offset < batch.spans[p].start]
+        for place in committed:
+            del self._refused[place]
+        return [each for (partition, at), each in self._refused.items() if at in batch.spans.get(partition, ())]
+
+    def _send(self, part: Sequence[PlacedEvent]) -> None:
+        try:
+            self._destination.send([each.event for each in part])
+        except OSError as error:  # its own text may quote an address with a secret
+            cause = error.strerror or type(error).__name__
+            raise TransientError(f"The view {part[0].event.view} cannot send: {cause}.") from None
+
+
+class StatelessDelivery(ShapedView):
+    """Takes the place of a `ShapedView` for a view that holds no state. Its changes come from an `UnfoldedFeed`."""
+
+    def __init__(
+        self,
+        pipeline: LoadedPipeline,
+        plan: ViewPlan,
+        store: StatelessStore,
+        feed: Callable[[], Feed],
+        dead_letters: Callable[[], list[DeadLetter]],
+    ) -> None:
+        super().__init__(pipeline, plan, store)
+        self._pipeline = pipeline
+        self._plan = plan
+        self._stateless = store
+        self._feed = feed
+        self._dead_letters = dead_letters
+        self._row_shaper = RowShaper(plan.shape, pipeline.folder)
+        self._presenter: RowPresenter | None = None
+        self._compaction_lag_ms = 0
+        self._settings_check, self._report = Interval(_READ_SETTINGS_SECONDS), Interval(_REPORT_SECONDS)
+        self._begin("")
+
+    def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
+        if (start := self._stateless.start_of(generation)) is None:
+            raise TransientError(f"The view {self._plan.label} has started again.")
+        if generation.id != self._generation_id:
+            self._previous.close()
+            self._begin(generation.id)
+        changes = [each for each in batch.changes if isinstance(each, LoggedChange)]
+        selection = self._selection(generation, start, batch, changes)
+        self._previous.begin(batch.spans, [each.record for each in changes], may_close=not selection.needs_before)
+        events, rejections = [], []
+        for change in changes:
+            try:
+                told = selection.events_of(change)
+            except UnshapedRow as why:
+                rejections.append(Rejection(change, str(why)))
+            else:
+                events += [PlacedEvent(event, change, (change.offset, n)) for n, event in enumerate(told)]
+        if selection.lacks_old_row and self.needs_before(selection.presenter.newest):
+            self._stateless.report_missed_changes(generation.id, UNREAD_OLD_ROW)
+        rejections += self._sender.send(events, batch)
+        self._unresolved |= {each.change.key for each in rejections}
+        self._next_offsets |= {partition: span.stop for partition, span in batch.spans.items()}
+        return rejections
+
+    def apply_deletes(self, generation: Generation, batch: Batch) -> None:
+        """No late write can bring a row back here."""
+
+    def close(self) -> None:
+        self._previous.close()
+        super().close()
+
+    def _begin(self, generation_id: str) -> None:
+        self._generation_id = generation_id
+        self._sender = EventSender(self._stateless.destination)
+        self._previous = PreviousEvents(self._pipeline.kafka, self._plan.source.topic)
+        self._unresolved: set[bytes] = set()  # the keys that may have a dead letter
+        self._next_offsets: dict[int, int] = {}
+
+    def _selection(
+        self, generation: Generation, start: StatelessStart, batch: Batch, changes: Sequence[LoggedChange]
+    ) -> EventSelection:
+        feed = self._feed()
+        assert isinstance(feed, UnfoldedFeed)
+        newest = feed.newest_schema(self._plan.source.topic)
+        if self._presenter is None or self._presenter.newest is not newest:
+            feed.require_usable(generation, newest)
+            self._presenter = RowPresenter(feed, self._row_shaper, newest)
+        if not (self.uses_before(newest) or any(each.op == "r" for each in changes)):
+            feed.checkpoint.disconnect()  # it is a busy topic, which only a refresh makes us read
+        follows = all(self._next_offsets.get(partition) == span.start for partition, span in batch.spans.items())
+        if not follows or any(each.key in self._unresolved for each in changes):
+            letters = (each for each in self._dead_letters() if each.generation == generation.id)
+            self._unresolved = {each.key.encode() for each in letters}
+        return EventSelection(
+            self._plan,
+            generation,
+            start,
+            feed,
+            self._row_shaper,
+            self._presenter,
+            self._previous,
+            needs_before=self.uses_before(newest),
+            is_stream=self._plan.source.connector in self._pipeline.streams,
+            unresolved=self._unresolved,
+            compacted_before_ms=self._check_compaction(generation, start, changes),
+        )
+
+    def _check_compaction(self, generation: Generation, start: StatelessStart, changes: Sequence[LoggedChange]) -> int:
+        """Returns the time before which an event may have replaced another, and reports if the batch has one.
+
+        No offset can tell, since a transaction's marker leaves the same gap as a record that was removed.
+        """
+        now = now_ms()
+        times = (each.record.ts_ms for each in changes if each.offset >= start.history_ends.get(each.partition, 0))
+        if (oldest := min(times, default=now)) > now - SAFE_DELAY_MS:
+            return 0
+        if self._settings_check.due() or not self._compaction_lag_ms:
+            [config] = topics.configs(self._pipeline.kafka, [self._plan.source.topic]).values()
+            self._compaction_lag_ms = max(int(config[MIN_LAG]), SAFE_DELAY_MS)
+        if oldest < now - self._compaction_lag_ms and self._report.due():
+            try:
+                self._stateless.report_missed_changes(generation.id, OVERTAKEN)
+            except TransientError:
+                self._report.expire()
+                raise
+        return now - self._compaction_lag_ms
+
+
+def _within_bytes(events: Sequence[PlacedEvent]) -> Sequence[PlacedEvent]:
+    size = 0
+    for count, each in enumerate(events):
+        if (size := size + len(each.event.before or b"") + len(each.event.after or b"")) > MAX_BYTES and count:
+            return events[:count]
+    return events

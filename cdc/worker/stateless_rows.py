@@ -1,0 +1,98 @@
+"""What a stateless view may be shown of a row that was written under any of its topic's schemas."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from cdc.rows import decode_row
+from cdc.schema import Column, Schema, Type
+from cdc.sink import Change
+from cdc.worker.feed import EventFeed, with_comparisons_of
+from cdc.worker.shaping import RowShaper
+
+OUTDATED = "The change was written before a column or a label that the view uses was renamed."
+
+
+class TopicRow(NamedTuple):
+    """A row as an event has it."""
+
+    json: bytes
+    schema: Schema
+
+
+class Unshown(Enum):
+    """Why there is no row to show."""
+
+    ABSENT = auto()  # it does not exist, or the view leaves it out
+    UNKNOWN = auto()  # it may have been in the view
+
+
+class UnshapedRow(Exception):
+    """Why a row cannot be shaped."""
+
+
+class RowPresenter:
+    """Shapes rows, after it has taken out the columns that the topic's newest schema no longer shows."""
+
+    def __init__(self, feed: EventFeed, shaper: RowShaper, newest: Schema) -> None:
+        self.newest = newest
+        self._feed = feed
+        self._shaper = shaper
+        self._visible: dict[tuple[int, bool], tuple[Schema, set[str]] | None] = {}
+
+    def show(self, key: bytes, row: TopicRow, keeps_renamed: bool) -> TopicRow | Unshown:
+        """With `keeps_renamed`, a column that was renamed since is shown, as no later event would make up for it."""
+        if (visible := self._visible_part(row.schema, keeps_renamed)) is None:
+            raise UnshapedRow(OUTDATED)
+        schema, hidden = visible
+        data = _encode({n: v for n, v in decode_row(row.json).items() if n not in hidden}) if hidden else row.json
+        shaped, rejections = self._shaper.apply([Change(key, 0, data, schema, 0, 0)])
+        if not shaped:
+            raise UnshapedRow(rejections[0].reason if rejections else OUTDATED)
+        return TopicRow(shaped[0].row, shaped[0].schema) if shaped[0].row else Unshown.ABSENT
+
+    def _visible_part(self, schema: Schema, keeps_renamed: bool) -> tuple[Schema, set[str]] | None:
+        if (schema.id, keeps_renamed) not in self._visible:
+            hidden = hidden_since(schema, self.newest, keeps_renamed)
+            today = with_comparisons_of(self.newest, schema)
+            visible = replace(today, columns=tuple(each for each in today.columns if each.name not in hidden))
+            is_outdated = self._feed.is_outdated(today, self.newest)
+            self._visible[schema.id, keeps_renamed] = None if is_outdated else (visible, hidden)
+        return self._visible[schema.id, keeps_renamed]
+
+
+def hidden_since(old: Schema, new: Schema, keeps_renamed: bool) -> set[str]:
+    """The columns that may have been excluded or masked since. A schema does not tell an exclusion from a drop."""
+    now, names = {each.name: each for each in new.columns}, {each.name for each in old.columns}
+    hidden = {each.name for each in old.columns if each.name not in now or _shows_less(each, now[each.name])}
+    if keeps_renamed and len(old.columns) == len(new.columns):
+        pairs = zip(old.columns, new.columns, strict=True)
+        hidden -= {was.name for was, is_ in pairs if is_.name not in names and replace(was, name=is_.name) == is_}
+    return hidden - set(old.key)
+
+
+def has_same_values(old: TopicRow, new: TopicRow) -> bool:
+    """Whether they agree in each column that both have in one form. A migration changes the others in every row."""
+    if old.json == new.json or old.schema.columns == new.schema.columns:
+        return old.json == new.json
+    was, now = decode_row(old.json), decode_row(new.json)
+    return all(was.get(each.name) == now.get(each.name) for each in old.schema.columns if each in new.schema.columns)
+
+
+def _shows_less(old: Column, new: Column) -> bool:
+    if new.comparison and new.comparison.masked:
+        return not (old.comparison and old.comparison.masked)
+    # A field of an embed does not say that it is masked, but has another type then.
+    return not _fields(old.type) <= _fields(new.type)
+
+
+def _fields(of: Type) -> set[tuple[str, ...]]:
+    """The path and the kind of each field within a record, or within an array's records."""
+    if of.element:
+        return _fields(of.element)
+    return {(each.name, *path) for each in of.fields for path in {(each.type.kind,), *_fields(each.type)}}
+
+
+_encode = msgspec.json.Encoder().encode
