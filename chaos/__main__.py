@@ -87,7 +87,7 @@ def _describe(outcome: Outcome) -> None:
         print(f"{times:6} {name}")
     print(
         f"{outcome.faults.total()} faults, and {outcome.misses} more that met nothing. "
-        f"{outcome.transactions} transactions, {outcome.streamed} streamed changes, "
+        f"{outcome.transactions} transactions, {outcome.streamed} streamed changes, {outcome.posted} posted events, "
         f"{outcome.quiet_points} quiet points, {outcome.unhealed_rounds} rounds with no fault that heals, "
         f"{outcome.rows_compared} rows compared, {outcome.looks} looks for a row that went back or missing."
     )

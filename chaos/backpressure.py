@@ -46,7 +46,12 @@ TROUBLES = {"absent": Link.cut, "stalled": Link.stall, "slow": _slow}
 def backpressure(troubles: Iterable[str], rows: int = CHANGES, product: Mapping[str, str] | None = None) -> list[str]:
     """`rows` change in each table during each trouble. Returns the problems."""
     with trial(
-        seed=0, rate=1, definition=Definition(has_products=False), brokers=1, instances=1, product=product
+        seed=0,
+        rate=1,
+        definition=Definition(has_products=False, has_stateless_views=False),
+        brokers=1,
+        instances=1,
+        product=product,
     ) as running:
         running.cluster.databases.query(_PREPARE)
         if _settle(running):

@@ -24,6 +24,7 @@ class Outcome:
     unhealed_rounds: int = 0
     transactions: int = 0
     streamed: int = 0
+    posted: int = 0
     rows_compared: int = 0
     looks: int = 0
     problems: list[str] = field(default_factory=list)
@@ -76,6 +77,7 @@ def campaign(
                 cards[:0] = [] if met else [kind]
         outcome.transactions, outcome.streamed = running.workload.committed, checker.streamed
         outcome.rows_compared, outcome.looks = checker.rows_compared, checker.watcher.looks
+        outcome.posted = checker.posted
         outcome.problems = running.problems
     return outcome
 

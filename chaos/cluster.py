@@ -9,6 +9,7 @@ from pathlib import Path
 
 from cdc.dev.servers import LOOPBACK, Elasticsearch, Redis, Server
 from chaos.brokers import make_brokers
+from chaos.checker.receiver import Receiver
 from chaos.databases import Databases
 from chaos.definition import Definition
 from chaos.instances import Instance, command
@@ -32,7 +33,8 @@ class Cluster:
         self.definitions: list[Definition] = []  # in the order of their deployment
         self.file = self.add_definition(definition)  # the newest
         self.instances: list[Instance] = []
-        self._product = dict(product or {})
+        self.receiver = Receiver()
+        self._product = {**(product or {}), **self.receiver.environment}
         self._network = Network()
         self._links = {
             f"instance{number}": {service: self._network.link() for service in SERVICES} for number in range(instances)
@@ -93,6 +95,7 @@ class Cluster:
         for server in (self.search, *self.brokers, *self.databases.servers, self.cache):
             server.stop(signal.SIGKILL)
         self._network.close()
+        self.receiver.close()
 
     def _addresses(self, name: str, links: Mapping[str, Link]) -> dict[str, str]:
         return {

@@ -17,15 +17,20 @@ def priced(row):
 
 @dataclass(frozen=True)
 class Definition:
-    """All but `embedded` are of the table `products` and its two views."""
+    """The settings after `embedded` are of the table `products` and its two views."""
 
     has_products: bool = True  # the soak and the test of backpressure measure the pipeline without them
+    has_stateless_views: bool = True  # and without these
     embedded: tuple[str, ...] = ("name",)  # an invoice's columns of its account
     name_type: str = "keyword"
     shelves: tuple[int, ...] = (0, 1, 2)  # that pass the filter
     columns: tuple[str, ...] = ()  # all, if there are none
     excluded: tuple[str, ...] = ()
     factor: int = 2  # in the transform's code
+
+    @property
+    def sinks(self) -> list[str]:
+        return list(self._settings()["sinks"])
 
     def write(self, folder: Path) -> Path:
         folder.mkdir(parents=True)
@@ -47,4 +52,10 @@ class Definition:
             mappings = {"properties": {"name": {"type": self.name_type}}}
             sinks["search"]["views"]["products"] = {**shape, "index": "chaos-products", "mappings": mappings}
             sinks["cache"]["views"]["product"] = {**shape, "as": "hash", "key": "product:{id}"}
+        if self.has_stateless_views:
+            changes = {"from": "orders", "start": "beginning"}
+            solvent = {"from": "accounts", "start": "beginning", "where": {"balance": {"gte": 0}}}
+            views = {"changes": changes, "solvent": solvent}
+            sinks["hooks"] = {"type": "webhook", "url": "${HOOK_URL}", "secret": "${HOOK_SECRET}", "views": views}
+            sinks["cache"]["views"]["pages"] = {"from": "orders", "as": "invalidate", "key": "page:{amount}:{id}"}
         return settings

@@ -67,6 +67,20 @@ SABOTAGES = {
         partial(_campaign, "zombie_worker"),
         ("wrong row: order:", "wrong row: spend:", "version went back: Retreat(view='order:"),
     ),
+    "webhook-retries": Sabotage(
+        "cdc_webhook/sink.py",
+        "        if failure := self._endpoint.failure_of(answer):",
+        "        if answer.status < 429 and (failure := self._endpoint.failure_of(answer)):",
+        partial(_campaign, "fail_requests"),
+        ("not posted",),
+    ),
+    "restored-cache": Sabotage(
+        "cdc_redis/invalidate.py",
+        'info.get("run_id")',
+        "None",
+        partial(_campaign, "crash_redis"),
+        ("stale key",),
+    ),
     "early-switch": Sabotage(
         "cdc/worker/loop.py",
         "switch.is_due(live, feed.schema)",

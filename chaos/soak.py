@@ -28,7 +28,9 @@ def soak(
     seed: int, minutes: float = MINUTES, rate: float = RATE, product: Mapping[str, str] | None = None
 ) -> list[str]:
     """Returns the problems."""
-    with trial(seed, rate, Definition(has_products=False), brokers=1, instances=1, product=product) as running:
+    with trial(
+        seed, rate, Definition(has_products=False, has_stateless_views=False), brokers=1, instances=1, product=product
+    ) as running:
         if running.quiet_point():
             ended = threading.Event()
             with running.workload.writing(), ThreadPoolExecutor(1) as thread:

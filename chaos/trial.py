@@ -22,7 +22,9 @@ class Trial:
     def __init__(self, cluster: Cluster, stores: Stores, workload: Workload) -> None:
         self.cluster = cluster
         self.workload = workload
-        self.checker = Checker(cluster.databases.query, cluster.bootstrap, stores, cluster.definitions)
+        self.checker = Checker(
+            cluster.databases.query, cluster.bootstrap, stores, cluster.definitions, cluster.receiver
+        )
         self.scene = Scene(cluster, stores, self.checker.watcher)
         self.problems: list[str] = []
 

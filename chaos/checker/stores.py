@@ -55,6 +55,14 @@ class Stores:
             raise Unreadable(error) from None
         return {key.removeprefix(prefix): dict(zip(flat[::2], flat[1::2], strict=True)) for key, flat in found.items()}
 
+    def strings(self, prefix: str) -> dict[str, str]:
+        try:
+            keys = cast(list[str], self.cache.keys(f"{prefix}*"))
+            values = cast(list[str], self.cache.mget(keys)) if keys else []
+        except redis.RedisError as error:
+            raise Unreadable(error) from None
+        return {key.removeprefix(prefix): value for key, value in zip(keys, values, strict=True) if value}
+
     def close(self) -> None:
         self._http.clear()
         self.cache.close()

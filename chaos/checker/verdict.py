@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from chaos.checker import expected
+from chaos.checker import expected, stateless
 from chaos.checker.history import Entry, History, Row, Topic
 from chaos.checker.presence import Round
+from chaos.checker.receiver import Receiver
 from chaos.checker.stores import Stores
 from chaos.checker.topics import TopicConsumer
 from chaos.checker.watcher import WATCHED, Miss, Retreat, Watcher
@@ -18,7 +19,9 @@ PARTITIONS = 2
 
 
 class Checker:
-    def __init__(self, query: Query, brokers: str, stores: Stores, definitions: Sequence[Definition]) -> None:
+    def __init__(
+        self, query: Query, brokers: str, stores: Stores, definitions: Sequence[Definition], receiver: Receiver
+    ) -> None:
         """`definitions` grows with each edit."""
         topics = expected.topics(definitions[0])
         self.watcher = Watcher(stores, expected.views(definitions[0]))
@@ -30,6 +33,9 @@ class Checker:
         self._topics = {name: Topic(name) for name in topics}
         tables = (name.rpartition(".")[2] for name in topics if ".public." in name)
         self._histories = {table: History(table) for table in tables}
+        self._receiver = receiver
+        posted = stateless.POSTED if definitions[0].has_stateless_views else ()
+        self._deliveries = {view: stateless.Deliveries(view) for view in posted}
         self._journal_read = 0
         self._first_definition = 0  # of the round
         self._keys: dict[str, set[int]] = {}  # of each view, at the last check
@@ -38,12 +44,17 @@ class Checker:
     def streamed(self) -> int:
         return sum(history.streamed for history in self._histories.values())
 
+    @property
+    def posted(self) -> int:
+        return sum(each.delivered for each in self._deliveries.values())
+
     def check(self, had_gap: bool, lost_commits: bool) -> list[str]:
         """The arguments say what faults have done to Postgres since the last check."""
         first_keys = dict(self._keys)
         problems = self.check_views() + self._check_mapping()
         deleted = self._read_journal()
         problems += self._check_topics(had_gap, lost_commits)
+        problems += self._check_webhook() + self._check_pages() if self._deliveries else []
         for view in self._keys:
             self.watcher.look(view)  # so that this round's deletes are not seen in the next
         sightings = self.watcher.take_sightings()
@@ -71,6 +82,19 @@ class Checker:
             if (name := found["mappings"]["properties"]["name"])["type"] != definition.name_type
         ]
 
+    def _check_webhook(self) -> list[str]:
+        events, problems = self._receiver.take(), []
+        for view, deliveries in self._deliveries.items():
+            problems += deliveries.take(events) + deliveries.close_round(dict(self._query(stateless.POSTED[view])))
+        return problems
+
+    def _check_pages(self) -> list[str]:
+        """It then caches every page, as the application would by reading them."""
+        current = dict(self._query(stateless.PAGES))
+        problems = stateless.stale_pages(self._stores.strings(stateless.PAGE_PREFIX), current)
+        self._stores.cache.mset({stateless.PAGE_PREFIX + page: revision for page, revision in current.items()})
+        return problems
+
     def _read_journal(self) -> set[tuple[str, int]]:
         """Returns the rows that have left their tables, if only for a moment."""
         deleted = set()
@@ -88,6 +112,8 @@ class Checker:
         problems = []
         for name, record in self._consumer.new_records():
             problems += self._topics[name].take(record)
+            if deliveries := self._deliveries.get(stateless.UNFILTERED.get(name, "")):
+                deliveries.expect(record)
             if history := self._histories.get(name.rpartition(".")[2]):
                 problems += history.take(record)
         for history in self._histories.values():

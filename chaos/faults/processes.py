@@ -9,7 +9,7 @@ from random import Random
 import psutil
 
 from chaos.faults.scene import Scene
-from chaos.instances import READER, SINKS, Instance
+from chaos.instances import READER, Instance
 from chaos.waiting import within
 
 FIND_SECONDS = 10
@@ -24,12 +24,16 @@ def kill_reader(scene: Scene, chance: Random) -> bool:
 
 
 def kill_worker(scene: Scene, chance: Random) -> bool:
-    return _signal(scene, chance.choice(scene.cluster.instances), chance.choice(SINKS), signal.SIGKILL)
+    return _signal(
+        scene, chance.choice(scene.cluster.instances), chance.choice(scene.cluster.definition.sinks), signal.SIGKILL
+    )
 
 
 def rebalance(scene: Scene, chance: Random) -> bool:
     """A worker leaves its groups in good order, and its successor joins them."""
-    return _signal(scene, chance.choice(scene.cluster.instances), chance.choice(SINKS), signal.SIGTERM)
+    return _signal(
+        scene, chance.choice(scene.cluster.instances), chance.choice(scene.cluster.definition.sinks), signal.SIGTERM
+    )
 
 
 def kill_copy(scene: Scene, chance: Random) -> bool:
@@ -79,14 +83,16 @@ def long_zombie_reader(scene: Scene, chance: Random) -> bool:
 
 def zombie_worker(scene: Scene, chance: Random) -> bool:
     """Frozen, often with a write on its way, which lands after the next owner's later ones."""
-    sink, instance = chance.choice(SINKS), chance.choice(scene.cluster.instances)
-    with _frozen(scene, instance, sink, sink if chance.random() < 0.7 else None) as frozen:
+    sink, instance = chance.choice(scene.cluster.definition.sinks), chance.choice(scene.cluster.instances)
+    with _frozen(scene, instance, sink, sink if chance.random() < 0.7 and sink in instance.links else None) as frozen:
         time.sleep(TAKEOVER_SECONDS + chance.uniform(0, 3) if frozen else 0)
         return frozen
 
 
 def long_zombie_worker(scene: Scene, chance: Random) -> bool:
-    with _frozen(scene, chance.choice(scene.cluster.instances), chance.choice(SINKS), None) as frozen:
+    with _frozen(
+        scene, chance.choice(scene.cluster.instances), chance.choice(scene.cluster.definition.sinks), None
+    ) as frozen:
         time.sleep(PAST_BATCH_LIFETIME_SECONDS if frozen else 0)
         return frozen
 
