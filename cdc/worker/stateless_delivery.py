@@ -106,14 +106,7 @@ class StatelessDelivery(ShapedView):
         changes = [each for each in batch.changes if isinstance(each, LoggedChange)]
         selection = self._selection(generation, start, batch, changes)
         self._previous.begin(batch.spans, [each.record for each in changes], may_close=not selection.needs_before)
-        events, rejections = [], []
-        for change in changes:
-            try:
-                told = selection.events_of(change)
-            except UnshapedRow as why:
-                rejections.append(Rejection(change, str(why)))
-            else:
-                events += [PlacedEvent(event, change, (change.offset, n)) for n, event in enumerate(told)]
+        events, rejections = self._select(selection, changes)
         if selection.lacks_old_row and self.needs_before(selection.presenter.newest):
             self._stateless.report_missed_changes(generation.id, UNREAD_OLD_ROW)
         rejections += self._sender.send(events, batch)
@@ -134,6 +127,22 @@ class StatelessDelivery(ShapedView):
         self._previous = PreviousEvents(self._pipeline.kafka, self._plan.source.topic)
         self._unresolved: set[bytes] = set()  # the keys that may have a dead letter
         self._next_offsets: dict[int, int] = {}
+
+    def _select(
+        self, selection: EventSelection, changes: Sequence[LoggedChange]
+    ) -> tuple[list[PlacedEvent], list[Rejection]]:
+        events, rejections = [], {}
+        for change in changes:
+            try:
+                told = selection.events_of(change)
+            except UnshapedRow as why:
+                rejections[change.key] = Rejection(change, str(why))
+                self._unresolved.add(change.key)
+                continue
+            events += [PlacedEvent(event, change, (change.offset, n)) for n, event in enumerate(told)]
+            if told and change.op == "r":  # as after a rename. It is what `cdc dlq retry` would ask for.
+                rejections.pop(change.key, None)
+        return events, list(rejections.values())
 
     def _selection(
         self, generation: Generation, start: StatelessStart, batch: Batch, changes: Sequence[LoggedChange]

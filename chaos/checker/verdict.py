@@ -90,7 +90,7 @@ class Checker:
 
     def _check_pages(self) -> list[str]:
         """It then caches every page, as the application would by reading them."""
-        current = dict(self._query(stateless.PAGES))
+        current: dict[str, str] = dict(self._query(stateless.PAGES))
         problems = stateless.stale_pages(self._stores.strings(stateless.PAGE_PREFIX), current)
         self._stores.cache.mset({stateless.PAGE_PREFIX + page: revision for page, revision in current.items()})
         return problems

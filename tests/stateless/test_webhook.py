@@ -117,6 +117,7 @@ def test_search_for_a_refused_event_ends_though_every_other_request_is_limited(r
     assert next(filter(None, (attempt() for _ in range(30)))) == [3]
     assert [each["version"] for each in receiver.accepted()] == [n for n in range(20) if n != 3]
     assert send(sender, events) == [3]  # as when the commit has failed
+    receiver.answer = refusing_poison
     assert send(sender, [event(20)], start=20) == []
 
 

@@ -66,6 +66,9 @@ class Receiver(ThreadingHTTPServer):
             by_view.setdefault(event["view"], []).append((event["op"], event["before"], event["after"]))
         return by_view
 
+    def handle_error(self, *_):
+        """A client that does not read a huge answer resets its connection."""
+
     def close(self):
         self.closing.set()
         self.shutdown()
