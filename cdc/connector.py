@@ -219,8 +219,14 @@ class Log(Protocol):
     def save(self, topic: str, state: bytes, refresh: Progress | None = None, problem: str | None = None) -> None:
         """Keep JSON `state` with the checkpoint. `refresh` and `problem` are what `status` and `wait` report."""
 
+    def save_job(self, topic: str, number: int, job: bytes | None) -> None:
+        """Keep a piece of queued work as a record of its own, beside the topic's state. None removes it."""
+
+    def saved_jobs(self, topic: str) -> Mapping[int, bytes]:
+        """The jobs that a topic has, by their numbers."""
+
     def forget(self, topic: str) -> None:
-        """Drop a topic's state. Its events stay."""
+        """Drop a topic's state and jobs. Its events stay."""
 
     def live_keys(self, topic: str, up_to_version: int) -> KeyScan:
         """Scan for keys whose last event is a row no newer than this version. Call before the batch's first event."""

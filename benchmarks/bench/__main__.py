@@ -17,6 +17,7 @@ import psutil
 from benchmarks.bench import chart, results, tables
 from benchmarks.bench.bench import Bench
 from benchmarks.bench.measures import (
+    document_cost,
     idle,
     latency,
     nested,
@@ -43,6 +44,7 @@ MEASURES: dict[str, Callable[[Bench], Outcomes]] = {
     "latency": latency.measure,
     "idle": idle.measure,
     "nested": nested.measure,
+    "document-cost": document_cost.measure,
     "scaling": scaling.measure,
     "window": windows.following,
     "closed-window": windows.closed,

@@ -47,6 +47,11 @@ def _against_ourselves(title: str, ours: str, base: str) -> list[Target]:
     ]
 
 
+def _embedded(title: str, case: str, figure: str, peer: str | None, must: float, aim: float) -> Target:
+    peers = (peer,) if peer else ()
+    return Target(f"Embedded {case}: {title}", "document-cost", figure, peers, must, aim, f"embedded {case}, 10N", 1)
+
+
 _PGSYNC = ("pgsync", "pgsync --wal")
 _USERS = "10,000 users"
 
@@ -60,6 +65,11 @@ TARGETS = [
     Target("Commit to Redis: p99 ÷ Debezium's p99 to Kafka", "latency", "p99_ms", ("debezium to kafka",), 2, 1),
     Target("Nested documents, load: rate ÷ PGSync's", "nested", "rate", _PGSYNC, 2, 5),
     Target("Nested documents, updates: rate ÷ PGSync's", "nested", "update_rate", _PGSYNC, 2, 5),
+    _embedded("events a document", "UPDATE", "events_a_document", None, 3, 1),
+    _embedded("reads a row", "UPDATE", "reads_a_row", None, 5, 2),
+    _embedded("CPU at 10N ÷ that at N", "UPDATE", "cpu_seconds", "embedded UPDATE, N", 12, 10),
+    _embedded("other table's delay ÷ a plain one's", "UPDATE", "other_table_ms", "plain UPDATE, 10N", 2, 1),
+    _embedded("CPU ÷ a plain table's", "transactions", "cpu_seconds", "plain transactions, 10N", 10, 3),
     *_against_ourselves("Ten times the rows: {} ÷ the base case's", "ten times the rows", "one table"),
     *_against_ourselves("500 tables: {} ÷ one table's", "many tables", "ten times the rows"),
     Target("Window that follows its table: rate ÷ plain Flink's", "window", "rate", ("flink",), 0.5, 1),

@@ -1,6 +1,7 @@
 """The checkpoint topics of connectors and of sinks, and a connector's schemas topic.
 
 A connector's checkpoint is one head record, written with every batch, and one record for each of its topics.
+A topic with queued work also has one for each job.
 """
 
 import threading
@@ -25,7 +26,7 @@ HEAD_KEY = b"head"
 # A worker caches `SchemaTopic.id_epoch` for this long, so a reader waits as long before it assigns the first id.
 ID_EPOCH_SECONDS = 0.25
 
-_TOPIC_PREFIX, _RETIRED_PREFIX = b"topic:", b"retired:"
+_TOPIC_PREFIX, _RETIRED_PREFIX, _JOB_PREFIX = b"topic:", b"retired:", b"job:"
 _MAX_BARRIERS = 10_000
 _LAST_OFFSETS = 10  # a transaction ends with a head and a marker
 _MISSED, _HOLD, _FAILED = "missed-deletes", "hold", "failed-edit"
@@ -92,6 +93,10 @@ def retired_key(topic: str) -> bytes:
     return _RETIRED_PREFIX + topic.encode()
 
 
+def job_key(topic: str, number: int) -> bytes:
+    return _JOB_PREFIX + f"{topic}:{number}".encode()
+
+
 def schema_key(schema: Schema) -> bytes:
     return msgspec.json.encode({"topic": schema.topic, "id": schema.id})
 
@@ -127,6 +132,15 @@ class Checkpoint(CompactedTopic):
     def sources(self) -> dict[str, TopicCheckpoint]:
         names = (key.removeprefix(_TOPIC_PREFIX).decode() for key in self.latest if key.startswith(_TOPIC_PREFIX))
         return {name: record for name in sorted(names) if (record := self.source(name))}
+
+    def jobs(self) -> dict[str, dict[int, bytes]]:
+        """By topic and number. Their form is the connector's own."""
+        found: dict[str, dict[int, bytes]] = {}
+        for key, value in self.latest.items():
+            if key.startswith(_JOB_PREFIX):
+                _, topic, number = key.decode().split(":")
+                found.setdefault(topic, {})[int(number)] = value
+        return found
 
     def retired(self) -> set[Topic]:
         values = (value for key, value in self.latest.items() if key.startswith(_RETIRED_PREFIX))

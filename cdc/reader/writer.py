@@ -21,6 +21,7 @@ from cdc.kafka.checkpoint import (
     RetiredTopic,
     SchemaTopic,
     TopicCheckpoint,
+    job_key,
     now_ms,
     retired_key,
     schema_key,
@@ -54,6 +55,7 @@ class BatchWriter:
         with Checkpoint(kafka, names) as checkpoint:
             self.head = checkpoint.catch_up().head()
             self._sources = checkpoint.sources()
+            self._jobs = checkpoint.jobs()
             if not checkpoint.exists:  # a broker that lags must not make this look like a first start
                 raise TransientError(f"Kafka has stopped listing the topic {checkpoint.name}.")
         with SchemaTopic(kafka, names) as self._published:
@@ -175,7 +177,19 @@ class BatchWriter:
             record = replace(record, filled_version=filled, refreshed_version=self.version)
         self._update(replace(record, state=Raw(state), refresh=refresh, problem=problem))
 
+    def save_job(self, topic: str, number: int, job: bytes | None) -> None:
+        self.transaction.write(self.names.checkpoint, job_key(topic, number), job)
+        if job is None:
+            del self._jobs[topic][number]
+        else:
+            self._jobs.setdefault(topic, {})[number] = job
+
+    def saved_jobs(self, topic: str) -> Mapping[int, bytes]:
+        return self._jobs.get(topic, {})
+
     def forget(self, topic: str) -> None:
+        for number in list(self.saved_jobs(topic)):
+            self.save_job(topic, number, None)
         self._in_use.pop(topic, None)
         retired = RetiredTopic(self._sources.pop(topic).topic)
         self.transaction.write(self.names.checkpoint, retired_key(topic), msgspec.json.encode(retired))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
 from tempfile import TemporaryFile
@@ -18,6 +19,7 @@ from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.connection import PgConnection, connect, connected, postgres_errors, reason
 from cdc_postgres.document_selects import selects_of
 from cdc_postgres.identifiers import quote
+from cdc_postgres.replication.watermarks import verifying
 from cdc_postgres.rows import RowEncoders, Values, split_line
 from cdc_postgres.scope import Scope
 from cdc_postgres.selects import MAX_KEYS, TABLE_ERRORS, TableAltered, TableLocked, copy_command, is_locked, locked
@@ -47,8 +49,12 @@ class TableRows:
     def __init__(self, scope: Scope, table: SourceTable) -> None:
         self._label = table.label
         self._connection = connect(scope)
+        self._release = ExitStack()
+        self._release.callback(self._connection.close)
         try:
             with postgres_errors():
+                if table.document:
+                    self._release.enter_context(verifying(self._connection, table.topic))
                 self._selects = selects_of(table, RowEncoders(TypeCatalog(self._connection), scope.mask_keys))
         except BaseException:
             self.close()
@@ -75,7 +81,7 @@ class TableRows:
             yield self._page(row for row in found.values() if row is not None)
 
     def close(self) -> None:
-        self._connection.close()
+        self._release.close()
 
     def _page(self, rows: Iterable[Values]) -> dict[bytes, bytes | None]:
         encoder = self._selects.encoder

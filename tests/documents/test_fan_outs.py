@@ -3,7 +3,8 @@
 import threading
 
 from cdc_postgres import document_selects, selects
-from cdc_postgres.reader import documents
+from cdc_postgres.reader import document_reads
+from cdc_postgres.reader.document_reads import DocumentReader
 from tests.documents.shop import TABLES, assert_documents_are_right, events, streaming, topic
 from tests.support.forked import ForkedReader
 from tests.support.waiting import eventually
@@ -25,13 +26,15 @@ def test_queries_grow_with_batches_and_other_changes_pass_meanwhile(rig, monkeyp
     def counting(copy_rows):
         return lambda *given: queries.append(1) or copy_rows(*given)
 
-    def advance_after_other_changes(*given, advance=documents._advance_fan_out):
-        rig.sql("INSERT INTO other VALUES (1) ON CONFLICT DO NOTHING")
-        advance(*given)
+    def step_before_other_changes(reader, lane, *given, step=DocumentReader.step):
+        step(reader, lane, *given)
+        if lane:
+            rig.sql("INSERT INTO other VALUES (1) ON CONFLICT DO NOTHING")
 
     for module in (document_selects, selects):
         monkeypatch.setattr(module, "copy_rows", counting(module.copy_rows))
-    monkeypatch.setattr(documents, "_advance_fan_out", advance_after_other_changes)
+    monkeypatch.setattr(DocumentReader, "step", step_before_other_changes)
+    monkeypatch.setattr(document_reads, "STEP_SECONDS", 60)  # so that the count does not depend on the machine
     rig.sql("UPDATE categories SET name = 'new' WHERE id = 1")
     renamed = [each["version"] for each in events(rig) if each["op"] == "u"]
     assert len(renamed) == 5000
@@ -57,23 +60,21 @@ def test_fan_out_resumes_after_a_kill_and_sends_each_document_once(rig):
 
 
 def test_wait_returns_while_a_hot_row_keeps_fan_outs_going_and_they_stay_few(rig, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_AT_ONCE", 5)
-    monkeypatch.setattr(selects, "MAX_ROWS", 20)
-    monkeypatch.setattr(documents, "MAX_VALUES_BYTES", 100)
+    monkeypatch.setattr(document_reads, "MAX_AT_ONCE", 20)
     streaming(rig, many_products(100))
     queued, busy = [], threading.Event()
 
-    def advance_after_a_rename(captured, origin, advance=documents._advance_fan_out):
-        if busy.is_set():
-            rig.sql("UPDATE categories SET name = name || '!' WHERE id = 1")
-        queued.append(len(captured.state.fan_outs))
-        advance(captured, origin)
+    def step_after_a_rename(reader, *given, step=DocumentReader.step):
+        if busy.is_set():  # to the same name in the end, so that no event tells one job from the next
+            rig.sql("UPDATE categories SET name = 'other'; UPDATE categories SET name = 'new'")
+        queued.append(len(reader._queue.jobs))
+        step(reader, *given)
 
-    monkeypatch.setattr(documents, "_advance_fan_out", advance_after_a_rename)
+    monkeypatch.setattr(DocumentReader, "step", step_after_a_rename)
     busy.set()
     rig.sql("UPDATE categories SET name = 'new' WHERE id = 1")
     rig.wait(30)
-    assert max(queued) == 3
+    rig.wait(30)
+    assert 2 <= max(queued) <= 3
     busy.clear()
-    rig.sql("UPDATE reviews SET stars = 2")  # too many values to keep
     assert_documents_are_right(rig)

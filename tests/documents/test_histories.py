@@ -1,4 +1,7 @@
-"""Random changes over five tables, with kills. Each document, set, ranking and sum must equal one SQL query's."""
+"""Random changes over five tables, with kills. Each document, set, ranking and sum must equal one SQL query's.
+
+A later change would hide one that was skipped. So the second kind of history is compared after every few changes.
+"""
 
 import json
 import os
@@ -9,7 +12,9 @@ from contextlib import closing, suppress
 import psycopg
 import pytest
 
+from cdc_postgres.reader import document_queue, document_reads, documents
 from tests.documents import shop
+from tests.documents.stepping import SteppedReader
 from tests.support.forked import ForkedReader
 from tests.support.rig import in_order
 
@@ -134,3 +139,90 @@ def test_documents_sets_rankings_and_sums_end_equal_to_sql(rig, seed):
         assert verified.returncode == 0, verified.stdout + verified.stderr
     finally:
         reader.close()
+
+
+EPISODES = 40
+COUNTERS = "ALTER TABLE categories ADD hits int DEFAULT 0; ALTER TABLE products ADD hits int DEFAULT 0;"
+NAME = "UPDATE categories SET name = '{%s}' WHERE id = {c}"
+STARS = "UPDATE reviews SET stars = ascii('{%s}') WHERE product_id = {p}"
+PRICE = "UPDATE products SET price = ascii('{%s}') WHERE id = {p}"
+REFRESH = "refresh"
+# Values come back, since only then does a digest match.
+EPISODE_CHANGES = [
+    *([change % "a", change % "b", change % "a"] for change in (NAME, STARS, PRICE)),
+    *([change % "a", change % "b"] for change in (NAME, STARS, PRICE)),
+    [PRICE % "a", STARS % "b", NAME % "a", "UPDATE tags SET label = '{b}' WHERE id = {c}"],
+    [NAME % "a", "UPDATE categories SET hits = hits + 1", "UPDATE products SET hits = hits + 1", NAME % "b"],
+    [
+        PRICE % "a",
+        "DELETE FROM products WHERE id = {p}; INSERT INTO products VALUES ({p}, 'p', ascii('{a}'), true, {c})",
+        "DELETE FROM products WHERE id = {p}",
+        "INSERT INTO products VALUES ({p}, 'p', ascii('{a}'), true, {c})",
+    ],
+    [
+        "UPDATE products SET name = 'p' WHERE id = {p}",
+        "UPDATE products SET id = id + 100 WHERE id = {p}",
+        "UPDATE products SET id = id - 100 WHERE id = {p} + 100",
+    ],
+    ["UPDATE products SET active = false WHERE id = {p}", STARS % "a", "UPDATE products SET active = true"],
+    ["UPDATE reviews SET product_id = {p} WHERE id % 7 = {c}", "UPDATE reviews SET stars = ascii('{a}')"],
+    [PRICE % "a", PRICE % "b", REFRESH, PRICE % "a"],
+    [NAME % "a", NAME % "b", REFRESH, NAME % "a"],
+    [NAME % "a", "ALTER TABLE categories ALTER name TYPE text USING translate(name, 'ab', 'ba')", NAME % "a"],
+]
+
+
+def play_episode(reader, first, second, chance):
+    """The reader is anywhere from level with the changes to far behind, in the slot and in its queue."""
+    eagerness, shortness = chance.choice([0.1, 0.5, 1]), chance.choice([0, 0, 0.3])
+    reader.may_read, reader.ends_batch = lambda: chance.random() < eagerness, lambda: chance.random() < shortness
+    a, b = chance.sample("ab", 2)
+    values = {"a": a, "b": b, "c": chance.randint(1, 5), "p": chance.randint(1, 15)}
+    for change in chance.choice(EPISODE_CHANGES):
+        if change == REFRESH:
+            reader.connector.request_refresh(reader.topic)
+            for _ in range(chance.randint(2, 8)):
+                reader.batch()
+            continue
+
+        def apply(statement=change.format(**values)):  # noqa: B008
+            with suppress(psycopg.IntegrityError):
+                first.execute(statement)
+
+        match chance.choice(["between", "between", "within", "open", "level"]):
+            case "between":
+                apply()
+            case "within":
+                reader.batch(meanwhile=apply)
+            case "open" if not change.startswith("ALTER"):  # a snapshot lists it, and sees a later transaction
+                with first.transaction():
+                    with first.transaction():
+                        apply()
+                    second.execute("UPDATE tags SET label = translate(label, 'tT', 'Tt') WHERE id = 6")
+                    for _ in range(chance.randint(1, 6)):
+                        reader.batch()
+            case _:
+                reader.catch_up()
+                apply()
+        for _ in range(chance.choice([0, 1, 1, 3])):
+            reader.batch(abort=chance.random() < 0.04)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_shortcut_skips_a_change(rig, monkeypatch, seed):
+    chance = random.Random(seed)
+    for module, name, value in [
+        (document_reads, "MAX_AT_ONCE", 6),
+        (document_reads, "FEWEST_KEYS", 4),
+        (document_reads, "MAX_KEYS", 4),
+        (document_queue, "MAX_JOB_MARKS", 5),
+        (documents, "MAX_QUEUED_BYTES", 5000),
+    ]:
+        monkeypatch.setattr(module, name, value)
+    rig.sql(shop.TABLES + shop.ROWS + COUNTERS)
+    shop.configure(rig, product=shop.PRODUCT)
+    reader = SteppedReader(rig, monkeypatch)
+    with closing(rig.connect(autocommit=True)) as first, closing(rig.connect(autocommit=True)) as second:
+        for _ in range(EPISODES):
+            play_episode(reader, first, second, chance)
+            reader.assert_documents_equal()

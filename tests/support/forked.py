@@ -14,7 +14,7 @@ import psycopg
 from cdc.pipeline import load
 from cdc.reader import loop, transaction, writer
 from cdc_postgres import selects
-from cdc_postgres.reader import documents, snapshot
+from cdc_postgres.reader import document_queue, document_reads, snapshot
 from tests.support.fork_server import Forked
 
 
@@ -61,7 +61,8 @@ def _read(path, crash, meddle):
     if meddle:
         _meddle(os.environ["DATABASE_URL"])
     selects.MAX_ROWS, transaction.MAX_RECORDS, snapshot.MAX_KEYS = 7, 10, 4
-    documents.MAX_AT_ONCE = 5
+    document_reads.MAX_AT_ONCE, document_reads.FEWEST_KEYS, document_reads.MAX_KEYS = 5, 2, 4
+    document_queue.MAX_JOB_MARKS = 3
     if crash:
         step, countdown = crash
         commit = writer.BatchWriter.commit

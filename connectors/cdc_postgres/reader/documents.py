@@ -1,89 +1,172 @@
-"""Keeps nested documents up to date: traces each change to the documents that it touches, and reads those again.
+"""Keeps documents up to date: each change marks those that it touches, and the marked ones are read again.
 
 A document is only ever read whole, and what was read later is sent later. So a read that is ahead of the changes does
-no harm, and one that is overtaken is followed by another. Most are read before the batch commits. A change that
-touches many becomes a fan-out, which is kept in the checkpoint and worked off between batches.
+no harm, and one that is overtaken is followed by another. A few marks are read before their batch commits. The rest
+wait in a queue (document_queue.py), where later changes fold into them, and are read between batches.
+
+A read that is ahead also saves work. Each topic keeps a Postgres snapshot that sees every transaction that has marked
+it. Whatever is read after that snapshot was taken holds those transactions, so until one comes that the snapshot does
+not see, no document is read twice. A transaction of a million rows thus costs one read of each document.
 """
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from itertools import count
 
 import structlog
 
 from cdc.retry import Backoff, Interval
-from cdc.rows import Op
-from cdc_postgres.document_selects import JoinValues
-from cdc_postgres.reader.tables import CapturedTable, CapturedTables, FanOut, WalLocation
-from cdc_postgres.reader.tracing import ChangeTracer, TableUse, Untraced, find_keys, page_of_keys, table_uses
-from cdc_postgres.replication.pgoutput import RelationColumn, RelationMessage, RowChange
-from cdc_postgres.rows import Values, size_of
-from cdc_postgres.selects import MAX_KEYS, TableUnreadable
+from cdc_postgres.reader.digests import ROW_CACHE_BYTES, BoundedCache, RowDigests
+from cdc_postgres.reader.document_queue import (
+    ALL_DOCUMENTS,
+    FIRST_SNAPSHOT,
+    MARK_BYTES,
+    DocumentQueue,
+    JobStage,
+    Mark,
+    MarkKind,
+)
+from cdc_postgres.reader.document_reads import DocumentReader
+from cdc_postgres.reader.tables import CapturedTable, CapturedTables, WalLocation
+from cdc_postgres.reader.tracing import ChangeTracer, TableUse, Untraced, table_uses
+from cdc_postgres.replication.pgoutput import Begin, RelationColumn, RelationMessage, RowChange
+from cdc_postgres.replication.watermarks import TransactionSnapshot
+from cdc_postgres.rows import size_of
+from cdc_postgres.selects import TableUnreadable
 
 log = structlog.get_logger()
 
-MAX_NOTED = 1000
-MAX_AT_ONCE = 2000  # documents that one table's changes may touch in a batch. More become a fan-out.
-MAX_BATCH_BYTES = 32 << 20  # so that the batch's Kafka transaction stays short
-MAX_VALUES_BYTES = 64 << 10  # of one fan-out, which the checkpoint holds
-MAX_RUNNING = 2  # for one embed. Later changes gather in a third, so a hot row costs no more than that.
+SHARE = 0.2  # of the reader's time, while the slot has a backlog. Otherwise documents get all that they need.
+MAX_QUEUED_BYTES = 48 << 20  # of all queues. Past that the slot waits for them.
+MAX_REMEMBERED = 50_000  # marks of one topic. One that is forgotten is only traced again.
 RETRY_SECONDS = 0.2
 
+_CHANGED_KEYS, _CREATED_KEYS = MarkKind(JobStage.KEYS), MarkKind(JobStage.KEYS, created=True)
 
-@dataclass
-class _TouchedDocuments:
-    """What one batch's changes have touched of one topic's documents."""
 
-    wal: WalLocation
-    roots: dict[bytes, Op] = field(default_factory=dict)
-    values: dict[int, set[tuple[bytes, ...]]] = field(default_factory=lambda: defaultdict(set))  # by path
+class _TopicDocuments:
+    """One topic's marks on their way: from the batch's changes into the queue, and from there to its reader."""
+
+    def __init__(self, queue: DocumentQueue, tables: CapturedTables) -> None:
+        self.queue = queue
+        self.reader = DocumentReader(queue, tables)
+        self.snapshot: TransactionSnapshot | None = None  # None until the batch ends, if it missed a transaction
+        self.snapshot_number = FIRST_SNAPSHOT
+        self.transaction: Begin | None = None  # the last one that marked anything
+        self.marked: dict[MarkKind, set[Mark]] = defaultdict(set)  # by the transactions that the snapshot sees
+        self.noted: dict[MarkKind, list[Mark]] = defaultdict(list)  # by this batch
+        self.turns: dict[MarkKind | None, float] = defaultdict(float)  # when each lane last had one
+        self.not_before = 0.0
+        self.backoff = Backoff(RETRY_SECONDS)
+
+    def enter(self, transaction: Begin) -> None:
+        self.transaction = transaction
+        if self.snapshot and not self.snapshot.sees(transaction):
+            self.forget_snapshot()
+
+    def forget_snapshot(self) -> None:
+        self.snapshot = None
+        self.marked.clear()
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.queue.jobs) and self.queue.captured.state.is_live and time.monotonic() >= self.not_before
+
+
+class _UseMarker:
+    """Turns the changes of one use of a table into marks, by the columns that pgoutput now sends for it."""
+
+    def __init__(
+        self, use: TableUse, topic: _TopicDocuments, oid: int, sent: Sequence[RelationColumn], cache: BoundedCache
+    ) -> None:
+        self._use = use
+        self.topic = topic
+        self._values = ChangeTracer(use, oid, sent).values
+        can_serve = RowDigests.can_serve(use.table, use.watched, sent)
+        self._rows = RowDigests(cache, use.watched, sent) if can_serve else None
+        self._kind = None if use.holds_key else MarkKind(JobStage.TRACE, use.path)
+
+    def mark(self, change: RowChange, transaction: Begin) -> int:
+        """Returns about how much memory its new marks take."""
+        if self._rows and self._rows.is_unchanged(change):
+            return 0
+        topic, kind, marks = self.topic, self._kind, self._values(change)
+        if marks is Untraced.CANNOT_TELL:
+            self._use.captured.mark_stale()
+            return 0
+        if marks is Untraced.ALL_DOCUMENTS:
+            kind, marks = ALL_DOCUMENTS, {()}
+        elif not marks:
+            return 0
+        elif kind is None:
+            kind = _CREATED_KEYS if change.is_insert else _CHANGED_KEYS
+            marks = {(self._use.own_key(values),) for values in marks}
+        if transaction is not topic.transaction:
+            topic.enter(transaction)
+        if marks <= (marked := topic.marked[kind]):
+            return 0
+        new = sorted(marks - marked)
+        marked.update(new)
+        topic.noted[kind] += new
+        return sum(map(size_of, new)) + MARK_BYTES * len(new)
 
 
 class DocumentUpdater:
-    """Notes which documents a batch's changes touch, and emits those."""
+    """Notes which documents a batch's changes touch, and shares the reader's time between the slot and the queues."""
 
     def __init__(self, tables: CapturedTables) -> None:
-        self.touched: dict[CapturedTable, _TouchedDocuments] = {}
+        self.touched: dict[_TopicDocuments, WalLocation] = {}  # by this batch, with the last change that did so
         self._tables = tables
-        self._noted = 0
-        self._most_noted = MAX_NOTED
-        self._next_turn: dict[str, float] = defaultdict(float)  # of each topic's fan-outs
-        self._backoff, self._log_pace = Backoff(RETRY_SECONDS), Interval(30)
+        saved = (number for each in tables for number in tables.writer.saved_jobs(each.table.topic))
+        self._numbers = count(max(saved, default=0) + 1)
+        self._topics: dict[str, _TopicDocuments] = {}
+        self._queued_bytes = self._noted_bytes = 0
+        self._next_turn = 0.0  # while the slot has a backlog
+        self._log_pace = Interval(30)
         self.index_tables()
 
     def index_tables(self) -> None:
-        """Rebuilds the lookups from the tables as they are now."""
-        self._tracers: dict[int, tuple[list[RelationColumn], list[ChangeTracer]]] = {}
+        """Rebuilds the lookups from the tables as they are now. DDL may have changed rows, so their digests go."""
+        self._row_cache = BoundedCache(ROW_CACHE_BYTES)
+        self._markers: dict[int, tuple[list[RelationColumn], list[_UseMarker]]] = {}
         self._uses: dict[int, list[TableUse]] = {}
-        for use in (use for captured in self._tables for use in table_uses(captured)):
-            for oid in (use.table.oid, *use.table.children):
-                self._uses.setdefault(oid, []).append(use)
+        for name in self._topics.keys() - self._tables.by_topic.keys():
+            self._topics.pop(name).reader.close()
+        for captured in self._tables:
+            if captured.table.document:
+                self._follow(captured)
+            for use in table_uses(captured):
+                for oid in (use.table.oid, *use.table.children):
+                    self._uses.setdefault(oid, []).append(use)
+        self._save()
 
     @property
     def full(self) -> bool:
-        return self._noted >= self._most_noted
+        return self._queued_bytes + self._noted_bytes >= MAX_QUEUED_BYTES
 
-    def note(self, change: RowChange, sent: list[RelationColumn], wal: WalLocation) -> bool:
+    @property
+    def has_work(self) -> bool:
+        return self._queued_bytes > 0 and any(topic.is_ready for topic in self._topics.values())
+
+    def next_job_number(self) -> int:
+        """A number past those of the jobs that are queued now, and before those of all later ones."""
+        return next(self._numbers)
+
+    def has_jobs_before(self, number: int) -> bool:
+        return any(each < number for topic in self._topics.values() for each in topic.queue.jobs)
+
+    def note(self, change: RowChange, sent: list[RelationColumn], transaction: Begin, wal: WalLocation) -> bool:
         """Notes the documents that a change touches. Returns False if its table is in no document."""
-        if not (uses := self._uses.get(change.oid)):
+        if change.oid not in self._uses:
             return False
-        if change.oid not in self._tracers or self._tracers[change.oid][0] is not sent:
-            self._tracers[change.oid] = sent, [ChangeTracer(use, change.oid, sent) for use in uses]
-        for use, tracer in zip(uses, self._tracers[change.oid][1], strict=True):
-            if isinstance(values := tracer.values(change), Untraced):
-                use.captured.mark_stale()
-                continue
-            if not values:
-                continue
-            touched = self.touched.setdefault(use.captured, _TouchedDocuments(wal))
-            touched.wal = wal
-            self._noted += 1
-            if not use.holds_key:
-                touched.values[use.path] |= values
-                continue
-            for key in map(use.own_key, sorted(values)):
-                touched.roots.setdefault(key, b"c" if change.is_insert else b"u")
+        known = self._markers.get(change.oid)
+        if known is None or known[0] is not sent:
+            known = self._markers[change.oid] = sent, self._markers_for(change.oid, sent)
+        for marker in known[1]:
+            if size := marker.mark(change, transaction):
+                self._noted_bytes += size
+                self.touched[marker.topic] = wal
         return True
 
     def note_truncate(self, oids: list[int]) -> None:
@@ -97,94 +180,79 @@ class DocumentUpdater:
             if leaves is not None and not (partition.oid in leaves and use.logs_enough(partition.columns)):
                 use.captured.mark_stale()
 
-    def release(self) -> bool:
-        """Emits the touched documents, or queues those that would hold up the batch. True if any was read."""
-        touched, self.touched, size = self.touched, {}, 0
-        for captured, each in touched.items():
-            _find_roots(captured, each, self._tables.writer.version)
-            size += _emit_documents(captured, each)
-        if size:  # where documents are large the reader slows down, and no queue grows
-            self._most_noted = max(1, min(MAX_NOTED, self._noted * MAX_BATCH_BYTES // (2 * size)))
-        self._noted = 0
-        return bool(touched)
+    def release(self, has_backlog: bool) -> bool:
+        """Ends a batch, once SELECT sees its changes: queues its marks, and reads the first. True if it read any."""
+        touched, self.touched, self._noted_bytes = self.touched, {}, 0
+        may_read, has_read = self._is_due(has_backlog), False
+        for topic, wal in touched.items():
+            must_wait = topic.queue.has_short_jobs  # those are for `step`, so that this batch can commit
+            self._enqueue(topic)
+            if may_read and not must_wait and topic.is_ready and topic.queue.has_short_jobs:
+                self._work(topic, None, wal)
+                has_read = True
+        self._save()
+        return has_read
 
-    def step(self, wal: WalLocation) -> bool:
-        """Between batches: emits one chunk of a fan-out. They take turns, so none waits for a large one."""
-        due = [each for each in self._tables.busy.values() if each.state.fan_outs and each.state.is_live]
-        captured = min(due, key=lambda each: self._next_turn[each.table.topic], default=None)
-        if captured is None or time.monotonic() < self._next_turn[captured.table.topic]:
+    def step(self, has_backlog: bool, wal: WalLocation) -> bool:
+        """Between batches: works on the lane that has waited longest. True if it read anything."""
+        if not (self.has_work and (self.full or self._is_due(has_backlog))):
             return False
-        try:
-            _advance_fan_out(captured, wal)
-        except TableUnreadable as obstacle:
-            self._next_turn[captured.table.topic] = time.monotonic() + self._backoff.after_failure()
-            if self._log_pace.due():
-                log.info("A fan-out is waiting", table=captured.table.title, because=str(obstacle))
-            return False
-        self._next_turn[captured.table.topic] = time.monotonic()
+        ready = (topic for topic in self._topics.values() if topic.is_ready)
+        lanes = [(topic, job.lane) for topic in ready for job in topic.queue.jobs.values()]
+        topic, lane = min(lanes, key=lambda each: each[0].turns[each[1]])
+        self._work(topic, lane, wal)
         return True
 
+    def close(self) -> None:
+        for topic in self._topics.values():
+            topic.reader.close()
 
-def _find_roots(captured: CapturedTable, touched: _TouchedDocuments, version: int) -> None:
-    """Adds the keys that the touched join values lead to, or queues a fan-out where they are too many."""
-    if not touched.values:
-        return
-    try:
-        found = find_keys(captured, touched.values, MAX_AT_ONCE)
-    except TableUnreadable:
-        found = dict.fromkeys(touched.values)
-    for path, keys in found.items():
-        if keys is None:
-            _queue_fan_out(captured, path, touched.values[path], version)
-        for key in keys or ():
-            touched.roots.setdefault(key, b"u")
+    def _follow(self, captured: CapturedTable) -> None:
+        if (topic := self._topics.get(captured.table.topic)) is None:
+            queue = DocumentQueue(captured, self._tables.writer, self._numbers)
+            topic = self._topics[captured.table.topic] = _TopicDocuments(queue, self._tables)
+        elif topic.queue.captured is not captured:
+            topic.queue.captured = captured
+            topic.forget_snapshot()
+            topic.transaction = None
+            if not captured.state.fan_outs:  # a refresh has taken the queue's place
+                topic.queue.clear()
+                topic.reader.close()
+        if not captured.state.is_live:  # only a refresh makes it live again
+            topic.queue.clear()
 
+    def _markers_for(self, oid: int, sent: list[RelationColumn]) -> list[_UseMarker]:
+        if (known := self._markers.get(oid)) and known[0] == sent:  # Postgres describes a table again after ANALYZE
+            return known[1]
+        uses = self._uses[oid]
+        return [_UseMarker(use, self._topics[use.captured.table.topic], oid, sent, self._row_cache) for use in uses]
 
-def _emit_documents(captured: CapturedTable, touched: _TouchedDocuments) -> int:
-    """Returns the size of what it emitted."""
-    keys, size = list(touched.roots), 0
-    while keys and size < MAX_BATCH_BYTES:
+    def _enqueue(self, topic: _TopicDocuments) -> None:
+        if topic.snapshot is None:
+            topic.snapshot = TransactionSnapshot.take(self._tables.connection)
+            topic.snapshot_number += 1
+        for kind in sorted(topic.noted, key=lambda each: not each.created):  # so that a new document's op is `c`
+            topic.queue.add(kind, topic.noted.pop(kind), topic.snapshot_number)
+        if sum(map(len, topic.marked.values())) > MAX_REMEMBERED:
+            topic.marked.clear()
+
+    def _is_due(self, has_backlog: bool) -> bool:
+        return not has_backlog or time.monotonic() >= self._next_turn
+
+    def _work(self, topic: _TopicDocuments, lane: MarkKind | None, wal: WalLocation) -> None:
+        started = time.monotonic()
         try:
-            documents = captured.selects.by_keys(keys[:MAX_KEYS])
-        except TableUnreadable:
-            break
-        for key, document in documents.items():
-            captured.put_read(touched.roots[key], key, document, touched.wal)
-            size += size_of(document)
-        del keys[: len(documents)]
-    if keys:
-        captured.queue_keys(keys)
-    return size
+            topic.reader.step(lane, topic.snapshot_number, wal)
+        except TableUnreadable as obstacle:
+            topic.not_before = time.monotonic() + topic.backoff.after_failure()
+            if self._log_pace.due():
+                log.info("Documents are waiting", table=topic.queue.captured.table.title, because=str(obstacle))
+            if self.full and 2 * len(self._topics) * topic.queue.size >= MAX_QUEUED_BYTES:
+                topic.queue.collapse()  # the slot must not wait for a migration
+        topic.turns[lane] = time.monotonic()
+        self._next_turn = started + (time.monotonic() - started) / SHARE
 
-
-def _queue_fan_out(captured: CapturedTable, path: int, values: Iterable[JoinValues], version: int) -> None:
-    queued = captured.state.fan_outs
-    waiting = next((each for each in queued if each.path == path and each.cursor is None), None)
-    if waiting is None:
-        queued.append(waiting := FanOut(path, [], version))
-    if waiting.values is not None:
-        merged = sorted({tuple(each) for each in (*waiting.values, *values)})
-        too_many = sum(size_of(each) + 8 for each in merged) > MAX_VALUES_BYTES
-        waiting.values = None if too_many else [list(each) for each in merged]
-    captured.save()
-
-
-def _advance_fan_out(captured: CapturedTable, wal: WalLocation) -> None:
-    queued = captured.state.fan_outs
-    running = [each.path for each in queued if each.cursor]
-    job = next(each for each in queued if each.cursor or running.count(each.path) < MAX_RUNNING)
-    documents: dict[bytes, Values | None] = {}
-    if job.values is None:
-        rows, cursor = captured.selects.after(job.cursor, None)
-        documents = {captured.encoder.key(row): row for row in rows}
-    else:
-        keys, cursor = page_of_keys(captured, job.path, job.values, job.cursor, MAX_KEYS)
-        while unread := [key for key in keys if key not in documents]:
-            documents |= captured.selects.by_keys(unread)
-    for key, document in documents.items():
-        captured.put_read(b"u", key, document, wal)
-    queued.remove(job)
-    if cursor is not None:
-        job.cursor, job.rows = cursor, job.rows + len(documents)
-        queued.append(job)
-    captured.save()
+    def _save(self) -> None:
+        for topic in self._topics.values():
+            topic.queue.save()
+        self._queued_bytes = sum(topic.queue.size for topic in self._topics.values())

@@ -108,14 +108,15 @@ class PostgresSession(Session):
         self._sender_check = Interval(SENDER_CHECK_SECONDS)
 
         self._changes = ChangeEmitter(tables)
-        self._documents = DocumentUpdater(tables)
+        self._documents = self._owned.enter_context(closing(DocumentUpdater(tables)))
         self._watcher = CatalogWatcher(tables, self._needed, self._position)
         self._snapshots = self._owned.enter_context(closing(IncrementalSnapshots(tables)))
         outbox = self._scope.settings.outbox
         self._outbox = OutboxSender(tables, outbox, self._position) if outbox else None
         if self._outbox:
             self._owned.callback(self._outbox.catch_up.close)
-        self._barriers: dict[str, int | None] = {}  # each token, with the newest version at the end of its batch
+        # Each token, with the newest version and the next job's number at the end of its batch.
+        self._barriers: dict[str, tuple[int, int] | None] = {}
 
         self._frames: deque[bytes] = deque()
         self._xids: set[int] = set()  # the transactions that the batch took anything from
@@ -140,7 +141,7 @@ class PostgresSession(Session):
                 self._changes.index_tables()
                 self._documents.index_tables()
             self._watcher.step()
-            self._has_selected = self._documents.step(wal)
+            self._has_selected = self._documents.step(self._has_backlog, wal)
             if self._outbox:
                 self._has_selected |= self._outbox.step(wal)
             has_work = self._snapshots.step()
@@ -167,9 +168,15 @@ class PostgresSession(Session):
     def close(self) -> None:
         self._owned.close()
 
+    @property
+    def _has_backlog(self) -> bool:
+        """Whether the last batch left changes in the slot."""
+        return bool(self._frames or self._behind or (self._tracker and self._tracker.transaction))
+
     def _fill_batch(self, tracker: PositionTracker, has_work: bool) -> None:
         """Takes changes from the slot until the batch is full or due. With `has_work`, it does not wait for any."""
         deadline = time.monotonic() + IDLE_SECONDS
+        has_documents = self._documents.has_work
         frames, writer, changes, toast = self._frames, self._tables.writer, self._changes, self._changes.toast
         while True:
             while frames:
@@ -181,9 +188,9 @@ class PostgresSession(Session):
                 elif not self._dispatch(frames.popleft(), tracker) or toast.full or self._documents.full:
                     return
             left = deadline - time.monotonic()
-            if left <= (-OVERTIME_SECONDS if self._behind else 0) or not writer.room:
+            if left <= (-OVERTIME_SECONDS if self._behind and not has_documents else 0) or not writer.room:
                 return
-            if has_work or writer.has_news or toast.held or self._documents.touched:
+            if has_work or has_documents or writer.has_news or toast.held or self._documents.touched:
                 left = MORE_COMING_SECONDS if tracker.transaction or self._behind else 0
             try:
                 frames += self._replication.receive(left, gather=self._behind)
@@ -220,7 +227,7 @@ class PostgresSession(Session):
             wal = (lsn, transaction.xid, transaction.time_us)
             if isinstance(message, pgoutput.RowChange):
                 sent = self._changes.sent[message.oid]
-                in_document = self._documents.note(message, sent, wal)
+                in_document = self._documents.note(message, sent, transaction, wal)
                 in_outbox = self._outbox and self._outbox.note(message, sent, wal)
                 self._changes.emit(message, wal, may_compile=not (in_document or in_outbox))
             elif isinstance(message, pgoutput.Truncate):
@@ -256,7 +263,9 @@ class PostgresSession(Session):
         wait_until_visible(self._connection, self._xids)
         self._xids.clear()
         has_selected, self._has_selected = self._has_selected, False
-        if any([self._changes.toast.release(), self._documents.release(), has_selected]):  # a list, since both must run
+        has_selected |= self._changes.toast.release()
+        has_selected |= self._documents.release(self._has_backlog)
+        if has_selected:
             watermark = self._tables.control.write_watermark()  # which flushes the commits that those SELECTs saw
             self._position.durable_read = DurableRead(watermark, flushed_lsn(self._connection))
 
@@ -265,8 +274,9 @@ class PostgresSession(Session):
         writer, busy = self._tables.writer, self._tables.busy.values()
         settled = self._watcher.settled and not (self._outbox and self._outbox.catch_up.is_behind)
         for token, known in list(self._barriers.items()):
-            version = self._barriers[token] = writer.version if known is None else known
-            if settled and not any(each.state.has_work(version) for each in busy):
+            version, job = self._barriers[token] = known or (writer.version, self._documents.next_job_number())
+            has_work = any(each.state.has_work(version) for each in busy) or self._documents.has_jobs_before(job)
+            if settled and not has_work:
                 del self._barriers[token]
                 writer.pass_barrier(token)
 

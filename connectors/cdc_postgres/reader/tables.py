@@ -17,6 +17,7 @@ from cdc_postgres.catalog.tables import SourceTable
 from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.connection import PgConnection
 from cdc_postgres.document_selects import selects_of
+from cdc_postgres.reader.digests import DOCUMENT_CACHE_BYTES, BoundedCache, DocumentDigests
 from cdc_postgres.replication.pgoutput import UNCHANGED_TOAST, RelationColumn, Tuple
 from cdc_postgres.replication.watermarks import ControlMessages
 from cdc_postgres.rows import UNREADABLE_KEY, Chunk, RowEncoder, RowEncoders, UnsendableRow, Values
@@ -50,7 +51,10 @@ class SnapshotProgress(Struct):
 
 
 class FanOut(Struct):
-    """A queued job that reads again, in key order, the documents that some join values lead to."""
+    """How 0.1.0 queued the documents that some join values lead to.
+
+    Now a topic has one while its `DocumentQueue` has jobs, with `since` at the limit. Dropping it empties that queue.
+    """
 
     path: int  # which of the document's paths leads to that table
     values: list[list[bytes]] | None  # None if they grew too many, and every document is read
@@ -143,8 +147,6 @@ class TableState(Struct):
         if self.postponed:  # their keys too, for an instance of 0.1.0, which knows only those
             keys = dict.fromkeys([*self.keys, *(each.key.decode() for each in self.postponed)])
             stored = replace(stored, postponed=[] if self.table.masks else self.postponed, keys=list(keys))
-        if self.fan_outs and any(a.name in columns for table, columns in self.table.join_sides for a in table.hidden):
-            stored = replace(stored, fan_outs=[replace(each, values=None) for each in self.fan_outs])
         return msgspec.json.encode(stored)
 
 
@@ -179,6 +181,7 @@ class CapturedTable:
         self.chunk: Chunk | None = None  # rows that a snapshot has read, which wait for their watermark
         # Changes made after a rename belong on this topic no longer: a migration may be emptying the old table.
         self.renamed_in_wal = self.renamed_in_catalog = False
+        self.digests = DocumentDigests(tables.document_cache)
         self._tables = tables
         self._narrow_selects: TableSelects | None = None
 
@@ -223,6 +226,9 @@ class CapturedTable:
         self.emitter.put(op, key, None, values, wal)
 
     def put_chunk(self, rows: Chunk, wal: WalLocation) -> None:
+        if self.table.document:
+            for key, row in rows.items():
+                self.digests.record(key, row)
         if self.state.dropped:
             events = self._tables.writer.emitter(self.table.topic, self.source)  # its types may have gone with it
             for key in rows:
@@ -304,6 +310,7 @@ class CapturedTables:
         self.writer = writer
         self.control = ControlMessages(connection, scope.slot)
         self.encoders = RowEncoders(TypeCatalog(connection), scope.mask_keys)
+        self.document_cache = BoundedCache(DOCUMENT_CACHE_BYTES)
         states = (TableState.decode(*each) for each in writer.saved().items())
         self.by_topic = {state.table.topic: CapturedTable(state, self) for state in states}
         self.busy = {topic: each for topic, each in self.by_topic.items() if each.state.has_work()}

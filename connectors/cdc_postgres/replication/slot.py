@@ -72,7 +72,7 @@ class ReplicationConnection:
 
     def try_lock(self, slot: str) -> bool:
         """Takes the advisory lock of the slot's one reader, for as long as this connection lasts."""
-        return self._rows(b"SELECT pg_try_advisory_lock(%d)" % _lock_key(slot))[0][0] == "t"
+        return self._rows(b"SELECT pg_try_advisory_lock(%d)" % lock_key(slot))[0][0] == "t"
 
     def identify(self) -> tuple[str, int, int]:
         """The server's system id, its timeline, and how far the WAL is flushed."""
@@ -355,12 +355,12 @@ def identify_database(connection: PgConnection) -> tuple[DatabaseIdentity, int]:
 
 
 def has_reader(connection: PgConnection, slot: str) -> bool:
-    return bool(connection.one_row(_LOCKED, _lock_key(slot))[0])
+    return bool(connection.one_row(_LOCKED, lock_key(slot))[0])
 
 
-def _lock_key(slot: str) -> int:
-    """The slot itself cannot serve as the lock, since it may be missing when two readers start."""
-    return int.from_bytes(hashlib.sha256(b"headrace reader " + slot.encode()).digest()[:8]) >> 1
+def lock_key(name: str) -> int:
+    """The advisory lock of a slot or topic. A slot cannot be its own lock, since it may be missing at the start."""
+    return int.from_bytes(hashlib.sha256(b"headrace reader " + name.encode()).digest()[:8]) >> 1
 
 
 def unlimited_wal(connection: PgConnection, scope: Scope) -> Finding | None:

@@ -7,17 +7,19 @@ such messages as well. Any role can write one, so they can only ask for work tha
 
 import secrets
 import time
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Annotated
 
 import msgspec
+import psycopg
 import structlog
 from msgspec import Meta, Struct
 
 from cdc import TransientError
 from cdc_postgres.connection import PgConnection
-from cdc_postgres.replication.pgoutput import LogicalMessage
+from cdc_postgres.replication.pgoutput import Begin, LogicalMessage
+from cdc_postgres.replication.slot import lock_key, parse_lsn
 
 log = structlog.get_logger()
 
@@ -84,6 +86,40 @@ class ControlMessages:
                 return _decode(message.content)
         log.warning("Ignored a logical message that has our prefix and is not a request", size=len(message.content))
         return None
+
+
+class TransactionSnapshot(Struct, frozen=True):
+    """Which transactions a SELECT saw at one moment. Every later SELECT sees those too."""
+
+    text: str
+    lsn: int  # how far the WAL was written just afterwards
+
+    @classmethod
+    def take(cls, connection: PgConnection) -> "TransactionSnapshot":
+        text, lsn = connection.one_row("SELECT pg_current_snapshot()::text, pg_current_wal_lsn()::text")
+        return cls(text, parse_lsn(lsn))
+
+    def sees(self, transaction: Begin) -> bool:
+        """The slot sends a subtransaction as part of its parent, which is also what a snapshot lists.
+
+        Its xids have 32 bits, so two billion transactions later they look old again. The LSN tells those apart.
+        """
+        return transaction.lsn < self.lsn and not still_running(self.text, [transaction.xid])
+
+
+@contextmanager
+def verifying(connection: PgConnection, topic: str) -> Iterator[None]:
+    """Meanwhile the reader emits each document of the topic that it reads, even one that has not changed."""
+    connection.one_row("SELECT pg_advisory_lock_shared(%s::int8)", lock_key(topic))
+    try:
+        yield
+    finally:
+        with suppress(psycopg.Error):  # a broken connection has lost its locks
+            connection.one_row("SELECT pg_advisory_unlock_shared(%s::int8)", lock_key(topic))
+
+
+def is_being_verified(connection: PgConnection, topic: str) -> bool:
+    return not connection.one_row("SELECT pg_try_advisory_xact_lock(%s::int8)", lock_key(topic))[0]
 
 
 def wait_until_visible(connection: PgConnection, xids: Collection[int]) -> None:

@@ -1,0 +1,76 @@
+"""A real reader that a test drives batch by batch, so that it decides what happens between any two steps."""
+
+import secrets
+import time
+from contextlib import ExitStack, closing
+
+from cdc.reader import loop
+from cdc_postgres.reader import documents, session
+from tests.documents import shop
+from tests.support.rig import in_order
+from tests.support.topics import compacted
+from tests.support.waiting import eventually
+
+
+class SteppedReader:
+    """`may_read` says whether documents get a turn, and `ends_batch` whether a batch ends after a message."""
+
+    def __init__(self, rig, monkeypatch, name="product"):
+        self.may_read, self.ends_batch = lambda: True, lambda: False
+        self._rig, self.topic, self._open = rig, shop.topic(rig, name), ExitStack()
+        self._pipeline = rig.pipeline()
+        self.connector = self._pipeline.connectors["store"]
+        dispatch = session.PostgresSession._dispatch
+        monkeypatch.setattr(session, "IDLE_SECONDS", 0.01)
+        monkeypatch.setattr(session.PostgresSession, "_dispatch", lambda *a: dispatch(*a) and not self.ends_batch())
+        monkeypatch.setattr(documents.DocumentUpdater, "_is_due", lambda *_: self.may_read())
+        rig.adopt(self)
+        self.restart()
+        self.catch_up()
+
+    def restart(self):
+        """Like a kill: what is in memory is lost, and the open Kafka transaction is aborted."""
+        self._open.close()
+        self.session = self._open.enter_context(closing(eventually(self.connector.open)))
+        self.writer, _ = self._open.enter_context(loop._fence(self._pipeline.kafka, self.connector, "stepped", None))
+        self.session.start(self.writer, self.writer.position, False)
+        loop.commit(self.session, self.writer, self.session.position())
+        self.batch()  # starts replication
+
+    def batch(self, meanwhile=lambda: None, abort=False):
+        """`meanwhile` runs when the batch has taken its changes, and has yet to read their documents."""
+        self.session.read()
+        meanwhile()
+        position = self.session.position()
+        if abort:
+            self.writer.transaction._flush()
+            self.restart()
+        elif self.writer.has_news:
+            loop.commit(self.session, self.writer, position)
+
+    def until(self, condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline
+            self.batch()
+
+    def take_changes(self):
+        """Takes all that is committed from the slot, whether or not it reads their documents."""
+        self.connector.send_barrier(token := secrets.token_hex(8))
+        self.until(lambda: token in self.session._barriers)
+
+    def catch_up(self):
+        """Stops at the very batch that passes a barrier."""
+        self.until(lambda: self.session._tracker)
+        self.connector.send_barrier(token := secrets.token_hex(8))
+        self.until(lambda: token in self.writer.head.barriers)
+
+    def records(self):
+        return self._rig.records(self.topic)
+
+    def assert_documents_equal(self, query=shop.PRODUCTS):
+        self.catch_up()
+        assert in_order(compacted(self.records()).values()) == shop.selected(self._rig, query)
+
+    def close(self):
+        self._open.close()

@@ -1,0 +1,109 @@
+"""Work follows what differs: how many events a change causes, and how many rows the reader takes from Postgres."""
+
+from collections import Counter
+
+import pytest
+
+from cdc_postgres import selects
+from cdc_postgres.reader import documents
+from tests.documents import shop
+from tests.documents.stepping import SteppedReader
+
+CUSTOMERS, ORDERS = 200, 10_000
+TABLES = f"""
+    CREATE TABLE regions (id int PRIMARY KEY, name text, visits int DEFAULT 0);
+    CREATE TABLE customers (id int PRIMARY KEY, region_id int REFERENCES regions, logins int DEFAULT 0);
+    CREATE TABLE orders (id int PRIMARY KEY, customer_id int REFERENCES customers, amount int, paid bool);
+    CREATE TABLE lines (order_id int REFERENCES orders, n int, count int, PRIMARY KEY (order_id, n));
+    CREATE TABLE other (id serial PRIMARY KEY);
+    ALTER TABLE orders REPLICA IDENTITY FULL;
+    CREATE INDEX ON orders (customer_id);
+    INSERT INTO regions VALUES (1, 'north');
+    INSERT INTO customers SELECT n, 1 FROM generate_series(0, {CUSTOMERS - 1}) n;
+    INSERT INTO orders SELECT n, n % {CUSTOMERS}, 1, n = 1 OR n > {CUSTOMERS} FROM generate_series(1, {ORDERS}) n;
+    INSERT INTO lines SELECT n, 1, 1 FROM generate_series(1, {ORDERS}) n;
+    ANALYZE
+"""
+LINES = {"table": "lines", "columns": "count"}
+CUSTOMER = {
+    "table": "customers",
+    "columns": "id",
+    "embed": {
+        "region": {"table": "regions", "columns": "name"},
+        "orders": {"table": "orders", "columns": "amount", "where": {"paid": True}, "embed": {"lines": LINES}},
+    },
+}
+QUERY = """
+    SELECT jsonb_build_object('id', c.id, 'region', jsonb_build_object('name', name), 'orders', ARRAY(
+        SELECT jsonb_build_object('amount', amount, 'lines', ARRAY(
+            SELECT jsonb_build_object('count', count) FROM lines WHERE order_id = o.id))
+          FROM orders o WHERE customer_id = c.id AND paid ORDER BY id))
+      FROM customers c JOIN regions r ON r.id = region_id
+"""
+ONE_PASS = CUSTOMERS + 2 * ORDERS  # rows
+
+
+class Meter:
+    def __init__(self, rig, monkeypatch):
+        rig.sql(TABLES)
+        shop.configure(rig, ["other"], customer=CUSTOMER)
+        self.reader = SteppedReader(rig, monkeypatch, "customer")
+        self._rig, self._rows = rig, 0
+        lines = selects._lines
+
+        def counted_lines(connection):
+            for line in lines(connection):
+                self._rows += 1
+                yield line
+
+        monkeypatch.setattr(selects, "_lines", counted_lines)
+
+    def cost(self, *transactions):
+        """The events of each key, and the rows read."""
+        version, self._rows = self.reader.writer.version, 0
+        for each in transactions:
+            self._rig.sql(each)
+        self.reader.assert_documents_equal(QUERY)
+        return Counter(each.key for each in self.reader.records() if each.version > version), self._rows
+
+
+@pytest.fixture
+def meter(rig, monkeypatch):
+    return Meter(rig, monkeypatch)
+
+
+def test_bulk_update_reads_and_sends_each_document_once(meter):
+    messages = iter(range(10**9))
+    meter.reader.ends_batch = lambda: next(messages) % 500 == 0  # each batch then touches every document
+    by_thousands = [f"UPDATE orders SET amount = 0 WHERE (id - 1) / 1000 = {n}" for n in range(ORDERS // 1000)]
+    for transactions in (["UPDATE orders SET amount = amount + 1"], by_thousands, ["UPDATE lines SET count = 2"]):
+        events, rows = meter.cost(*transactions)
+        assert (len(events), max(events.values())) == (CUSTOMERS, 1)
+        assert rows < 1.3 * ONE_PASS
+
+
+def test_change_that_no_document_shows_costs_one_pass_and_then_nothing(meter, rig):
+    for counter in ("UPDATE regions SET visits = visits + 1", "UPDATE customers SET logins = logins + 1"):
+        events, rows = meter.cost(counter)
+        assert not events and 0 < rows < 1.1 * ONE_PASS
+        rig.sql("ANALYZE")  # after which Postgres describes each table again
+        assert meter.cost(*[counter] * 19) == ({}, 0)
+
+    events, _ = meter.cost(f"UPDATE orders SET amount = 7 WHERE id <= {CUSTOMERS}")  # of which one is paid
+    assert events == {b'{"id":1}': 1}
+
+
+def test_other_tables_pass_a_backlog_of_documents_until_the_queue_is_full(meter, rig, monkeypatch):
+    reader = meter.reader
+    reader.may_read = lambda: False
+    for limit, passes in [(documents.MAX_QUEUED_BYTES, True), (10_000, False)]:
+        monkeypatch.setattr(documents, "MAX_QUEUED_BYTES", limit)
+        version, others = reader.writer.version, len(rig.events("other"))
+        rig.sql(f"UPDATE orders SET amount = amount + 1 WHERE id > {ORDERS - CUSTOMERS}")
+        rig.sql("INSERT INTO other DEFAULT VALUES")
+        reader.take_changes()
+        assert len(rig.events("other")) == others + 1
+        assert all(each.version <= version for each in reader.records()) == passes
+        reader.may_read = lambda: True
+        reader.assert_documents_equal(QUERY)
+        reader.may_read = lambda: False

@@ -1,0 +1,140 @@
+"""The moments at which skipping a read or an event would be wrong, and the queue's life in the checkpoint."""
+
+import json
+from contextlib import closing
+
+import pytest
+
+from cdc.kafka.checkpoint import Checkpoint
+from cdc_postgres.reader import document_reads, documents
+from cdc_postgres.reader.digests import BoundedCache
+from cdc_postgres.reader.document_reads import StepSize
+from cdc_postgres.replication.pgoutput import Begin
+from cdc_postgres.replication.watermarks import TransactionSnapshot
+from tests.documents import shop
+from tests.documents.stepping import SteppedReader
+
+PRICE = "UPDATE products SET price = {} WHERE id = 1"
+
+
+@pytest.fixture
+def reader(rig, monkeypatch):
+    rig.sql(shop.TABLES + shop.ROWS)
+    shop.configure(rig, ["tags"], product=shop.PRODUCT)
+    return SteppedReader(rig, monkeypatch)
+
+
+def captured(reader):
+    return reader.session._tables.by_topic[reader.topic]
+
+
+def keys_sent_by(reader, action):
+    version = reader.writer.version
+    action()
+    reader.assert_documents_equal()
+    return sorted(json.loads(each.key)["id"] for each in reader.records() if each.version > version)
+
+
+def stored_jobs(rig):
+    pipeline = rig.pipeline()
+    with Checkpoint(pipeline.kafka, pipeline.internal_topics("store")) as checkpoint:
+        return [json.loads(job) for jobs in checkpoint.catch_up().jobs().values() for job in jobs.values()]
+
+
+def test_snapshot_sees_only_what_had_committed_whatever_becomes_of_32_bit_xids():
+    wrap = 3 * 2**32
+    snapshot = TransactionSnapshot(f"{wrap - 5}:{wrap + 5}:{wrap - 5},{wrap + 2}", lsn=1000)
+    xids = [2**32 - 6, 2**32 - 5, 2**32 - 1, 2, 3, 4, 5, 6]
+    assert [xid for xid in xids if snapshot.sees(Begin(999, 0, xid))] == [2**32 - 6, 2**32 - 1, 3, 4]
+    assert not snapshot.sees(Begin(10**12, 0, 3))  # the same xid, after it has come round again
+
+
+def test_cache_keeps_the_newest_entries_in_bounded_memory():
+    cache = BoundedCache(100_000)
+    for number in range(10_000):
+        cache.put(b"%d" % number, b"old")
+        cache.put(b"hot", b"%d" % number)
+    kept = [number for number in range(10_000) if cache.get(b"%d" % number)]
+    assert kept == list(range(10_000 - len(kept), 10_000)) and 300 < len(kept) < 700
+    assert cache.get(b"hot") == b"9999"
+
+
+@pytest.mark.parametrize(
+    ("fixed", "each", "keys"), [(0.002, 1e-5, 1000), (0.002, 5e-4, 196), (0.5, 1e-4, 1000), (0, 0.1, 50)]
+)
+def test_step_is_short_unless_that_would_only_repeat_a_fixed_cost(fixed, each, keys):
+    size = StepSize()
+    for _ in range(20):
+        size.observe(size.keys, fixed + each * size.keys)
+    assert size.keys == pytest.approx(keys, abs=2)
+
+
+def test_unchanged_document_is_sent_for_a_refresh_a_verify_and_a_dead_letter(rig, reader):
+    def there_and_back():
+        rig.sql(f"{PRICE.format(0)}; {PRICE.format(1)}")
+
+    assert keys_sent_by(reader, there_and_back) == []
+    assert keys_sent_by(reader, lambda: reader.connector.request_refresh(reader.topic, [b'{"id":1}'])) == [1]
+
+    # Verify can read the state in between, and takes a difference with no event for drift.
+    with closing(reader.connector.rows(reader.topic, reader.writer.saved()[reader.topic])):
+        assert keys_sent_by(reader, there_and_back) == [1]
+    assert keys_sent_by(reader, there_and_back) == []
+
+    captured(reader).emitter.events.reject(b'{"id":1}', "A reason that has passed.")
+    assert keys_sent_by(reader, there_and_back) == [1]
+    assert not reader.writer.rejected[reader.topic]
+
+
+@pytest.mark.parametrize("chunk_is_sent", [False, True])
+def test_state_that_only_a_refresh_saw_does_not_stay(rig, reader, chunk_is_sent):
+    reader.may_read, reader.ends_batch = lambda: False, lambda: True
+    rig.sql(PRICE.format(0))
+    reader.connector.request_refresh(reader.topic, [b'{"id":1}'])
+    reader.until(lambda: captured(reader).chunk)
+    reader.until(lambda: not (chunk_is_sent and captured(reader).chunk))
+    rig.sql(PRICE.format(1))
+    reader.may_read = lambda: True
+    reader.assert_documents_equal()
+
+
+def test_queue_outlasts_restarts_and_leaves_nothing_in_the_checkpoint(rig, reader):
+    reader.may_read = lambda: False
+    rig.sql("DELETE FROM products WHERE id = 2; INSERT INTO products VALUES (50); UPDATE tags SET label = id")
+    reader.take_changes()
+    assert {job["stage"] for job in stored_jobs(rig)} == {"keys", "trace"}
+    reader.restart()
+    reader.may_read = lambda: True
+    reader.batch(abort=True)
+    reader.assert_documents_equal()
+    assert [each.event["op"] for each in reader.records() if each.key == b'{"id":50}'] == ["c"]
+    assert stored_jobs(rig) == [] and not captured(reader).state.has_work()
+
+
+def test_full_queue_of_a_locked_table_becomes_one_pass_and_lets_other_tables_go_on(rig, reader, monkeypatch):
+    monkeypatch.setattr(documents, "MAX_QUEUED_BYTES", 1000)
+    rig.sql("DELETE FROM products WHERE id < 4; UPDATE products SET price = 0; INSERT INTO tags VALUES (9, 'new')")
+    with rig.connect() as migration:
+        migration.execute("LOCK categories")
+        reader.take_changes()
+        assert rig.events("tags")[-1]["after"]["label"] == "new"
+        assert "all" in {job["stage"] for job in stored_jobs(rig)}
+    reader.assert_documents_equal()
+
+
+def test_fan_outs_of_the_first_release_are_carried_out(rig, reader, monkeypatch):
+    monkeypatch.setattr(document_reads, "MAX_AT_ONCE", 2)
+    for fan_out, sent in [
+        ({"path": 0, "values": [["MQ=="]], "since": 5, "cursor": None, "rows": 0}, [1, 7, 13, 19]),
+        ({"path": 0, "values": [["Mg=="], ["Mw=="]], "since": 5, "cursor": ["OQ=="], "rows": 4}, [14, 15, 20]),
+        ({"path": 2, "values": None, "since": 5, "cursor": None, "rows": 0}, list(range(1, 21))),
+    ]:
+
+        def resume_with(fan_out=fan_out):
+            state = json.loads(reader.writer.saved()[reader.topic]) | {"fan_outs": [fan_out]}
+            reader.writer.save(reader.topic, json.dumps(state).encode())
+            reader.writer.commit(reader.writer.position)
+            reader.restart()
+
+        assert keys_sent_by(reader, resume_with) == sent
+        assert captured(reader).state.fan_outs == []
