@@ -26,6 +26,7 @@ from cdc.connector import (
 from cdc.errors import CdcError, ConfigError, FatalError, Finding, TransientError
 from cdc.schema import Column, Kind, Schema, Type
 from cdc.settings import ConnectorSettings, Settings
+from cdc.silence import ServerWait
 from cdc.sink import Batch, Change, Generation, Inspector, Item, Origin, Orphan, Rejection, Sink, View
 from cdc.stateless import ChangeEvent, ContentRefused, StatelessView, StatelessViewSettings
 from cdc.view_settings import SinkSettings, ViewSettings
@@ -75,6 +76,7 @@ __all__ = [
     "Rows",
     "Run",
     "Schema",
+    "ServerWait",
     "Session",
     "Settings",
     "Sink",

@@ -52,6 +52,7 @@ class StreamStatus(Struct, frozen=True):
     unreadable: int = 0
     ignored: int = 0  # later changes to a row that was already read as an event
     checkpoint_ms: int | None = None  # the time of Flink's last checkpoint
+    delay_seconds: float | None = None  # for how long the next one, which commits results, has been overdue
 
 
 class FailingWrites(Struct, frozen=True):
@@ -70,8 +71,9 @@ class SourceStatus(Struct, frozen=True):
     held_bytes: int | None  # the WAL that the source keeps on its disk for us
     notes: list[str] = []
     stream: StreamStatus | None = None
-    problem: str | None = None
+    problem: str | None = None  # what needs a person
     failing_writes: list[FailingWrites] = []
+    obstacle: str | None = None  # what keeps the reader from reading, and may end by itself
 
 
 class SourceIdentity(Struct, frozen=True):
@@ -404,6 +406,10 @@ class Connector(ABC):
 
     def notes_on(self, saved: Mapping[str, bytes]) -> list[str]:
         """What `status` should say of the state that the session last saved for each topic. Touches no network."""
+        return []
+
+    def tables_of(self, topic: str, state: bytes) -> list[str]:
+        """The tables that a document is made from, by the state last saved for its topic. Touches no network."""
         return []
 
     def rows(self, topic: str, state: bytes) -> Rows:

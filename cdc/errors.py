@@ -45,10 +45,11 @@ class Finding(Struct, frozen=True):
     at: KeyPath = ()
     level: Literal["error", "warning"] = "error"
     sql: str = ""
+    transient: bool = False  # a server did not answer, so the check may pass later
 
     @classmethod
     def of(cls, error: CdcError, at: KeyPath = ()) -> Self:
-        return cls(error.problem, error.remedy, at)
+        return cls(error.problem, error.remedy, at, transient=isinstance(error, TransientError))
 
     def __str__(self) -> str:
         return "\n  ".join([self.problem, *self.remedy.splitlines(), *self.sql.splitlines()])

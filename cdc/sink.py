@@ -263,6 +263,10 @@ class Sink(ABC):
     def view(self, name: str) -> View | StatelessView:
         """Make a new object for one of its views, without touching the network. A sink may have both kinds."""
 
+    def data_loss(self) -> FatalError | None:
+        """Say so if the store is dropping what it has acknowledged. Health asks every few seconds, so be quick."""
+        return None
+
     def orphans(self) -> list[Orphan]:
         """What the store holds under this pipeline's and sink's name that no view accounts for. Changes nothing."""
         return []

@@ -52,5 +52,9 @@ def definitions_topic(pipeline: str) -> str:
     return topic_name(pipeline, "_definitions")
 
 
+def failures_topic(pipeline: str) -> str:
+    return topic_name(pipeline, "_failures")
+
+
 def group_name(pipeline: str, view_label: str, generation_id: str) -> str:
     return f"{pipeline}.{view_label}.{generation_id}"

@@ -2,6 +2,7 @@
 # Each `runbook` is a section of the manual: put the address of your manual in front of it.
 #
 # Several instances report the same source and views, so those rules take the worst of them, and fire once.
+# `cdc_cause` names only the step at fault, so an outage fires one alert, and not one for each view that it reaches.
 
 groups:
   - name: headrace
@@ -53,12 +54,20 @@ groups:
           summary: "No instance can measure {{ $labels.component }} of {{ $labels.pipeline }}, so its other alerts cannot fire."
           runbook: docs/operations/runbook.md#a-server-is-unreachable
 
-      - alert: HeadraceNoReader
-        expr: max by (pipeline, connector) (cdc_connector_reading) == 0
+      - alert: HeadraceSourceNeedsAttention
+        expr: max by (pipeline, step, at) (cdc_cause{step="source",state=~"failing|stopped"})
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "Nothing reads {{ $labels.connector }} of {{ $labels.pipeline }}."
+          summary: "The source of {{ $labels.at }} of {{ $labels.pipeline }} cannot be read. `cdc status` says why."
+          runbook: docs/operations/runbook.md#a-server-is-unreachable
+
+      - alert: HeadraceNoReader
+        expr: max by (pipeline, step, at) (cdc_cause{step="reader",state=~"failing|stopped"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No reader of {{ $labels.at }} of {{ $labels.pipeline }} is working."
           runbook: docs/operations/runbook.md#the-slot-grows
 
       - alert: HeadraceSlotGrowing
@@ -70,39 +79,35 @@ groups:
           runbook: docs/operations/runbook.md#the-slot-grows
 
       - alert: HeadraceReaderLagging
-        expr: max by (pipeline, connector) (cdc_connector_lag_seconds) > 60
+        expr: max by (pipeline, step, at) (cdc_cause{step="reader",state="delayed"})
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The reader of {{ $labels.connector }} of {{ $labels.pipeline }} is {{ $value | humanizeDuration }} behind."
+          summary: "The reader of {{ $labels.at }} of {{ $labels.pipeline }} has a delay of over a minute."
           runbook: docs/operations/runbook.md#the-slot-grows
 
       - alert: HeadraceViewLagging
-        # A rebuild starts at the topic's oldest record, so its lag says nothing about what readers see.
-        expr: max by (pipeline, sink, view) (cdc_view_lag_seconds unless cdc_view_rebuilding == 1) > 60
+        expr: max by (pipeline, step, at) (cdc_cause{step="view",state="delayed"})
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.sink }}.{{ $labels.view }} of {{ $labels.pipeline }} is {{ $value | humanizeDuration }} behind."
+          summary: "{{ $labels.at }} of {{ $labels.pipeline }} has a delay of over a minute, or its filling stands still."
           runbook: docs/operations/runbook.md#a-view-lags
 
       - alert: HeadraceViewStuck
-        # These are not in the rule above: one that was never set up, and a rebuild that does not move.
-        expr: >
-          max by (pipeline, sink, view) (cdc_view_set_up) == 0
-          or max by (pipeline, sink, view) (changes(cdc_view_records_total[5m]) and cdc_view_rebuilding == 1 and cdc_view_lag_records > 0) == 0
+        expr: max by (pipeline, step, at) (cdc_cause{state=~"starting|waiting"})
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.sink }}.{{ $labels.view }} of {{ $labels.pipeline }} is not being filled."
+          summary: "The {{ $labels.step }} {{ $labels.at }} of {{ $labels.pipeline }} has yet to start. `cdc status` says what it waits for."
           runbook: docs/operations/runbook.md#a-view-lags
 
       - alert: HeadraceViewStopped
-        expr: max by (pipeline, sink, view) (cdc_view_problem) == 1
+        expr: max by (pipeline, step, at) (cdc_cause{step=~"view|store",state=~"failing|stopped"})
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.sink }}.{{ $labels.view }} of {{ $labels.pipeline }} is stopped, unreachable or in need of a rebuild."
+          summary: "The {{ $labels.step }} {{ $labels.at }} of {{ $labels.pipeline }} is not being written. `cdc status` says why."
           runbook: docs/operations/runbook.md#a-table-or-view-is-stopped
 
       - alert: HeadraceWorkerStopped
@@ -114,12 +119,20 @@ groups:
           runbook: docs/operations/runbook.md#a-table-or-view-is-stopped
 
       - alert: HeadraceTableStopped
-        expr: max by (pipeline, connector, table) (cdc_table_problem) == 1
+        expr: max by (pipeline, step, at) (cdc_cause{step=~"topic|stream",state=~"failing|stopped"})
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.table }} of {{ $labels.pipeline }} cannot be captured as it is."
+          summary: "No change of {{ $labels.pipeline }} gets past {{ $labels.at }}. `cdc status` says why."
           runbook: docs/operations/runbook.md#a-table-or-view-is-stopped
+
+      - alert: HeadraceNotCurrent
+        expr: min by (pipeline) (cdc_healthy) == 0
+        for: 1h  # set it to more than your longest rebuild
+        labels: {severity: warning}
+        annotations:
+          summary: "Some view of {{ $labels.pipeline }} has not been current for an hour."
+          runbook: docs/operations/runbook.md#a-view-lags
 
       - alert: HeadraceDeadLetters
         expr: >
@@ -131,21 +144,13 @@ groups:
           summary: "{{ $value }} of the rows of {{ $labels.topic }} could not be written. `cdc dlq list` shows why."
           runbook: docs/operations/runbook.md#dead-letters
 
-      - alert: HeadraceSourceNeedsAttention
-        expr: max by (pipeline, connector) (cdc_connector_problem) == 1
-        for: 15m
-        labels: {severity: warning}
-        annotations:
-          summary: "{{ $labels.connector }} of {{ $labels.pipeline }} needs attention. A stream may be waiting for its rebuild."
-          runbook: docs/operations/runbook.md#a-table-or-view-is-stopped
-
       - alert: HeadraceStreamHeldBack
         expr: >
           max by (pipeline, stream) (cdc_stream_newest_event_timestamp_seconds - cdc_stream_watermark_timestamp_seconds) > 3600
         for: 15m  # set the hour above to more than your streams' watermark delay
         labels: {severity: warning}
         annotations:
-          summary: "The watermark of {{ $labels.stream }} of {{ $labels.pipeline }} is {{ $value | humanizeDuration }} behind its newest event."
+          summary: "The watermark of {{ $labels.stream }} of {{ $labels.pipeline }} is {{ $value | humanizeDuration }} older than its newest event."
           runbook: docs/operations/runbook.md#a-stream-falls-behind
 
       - alert: HeadraceStreamLateEvents
@@ -156,9 +161,9 @@ groups:
           runbook: docs/operations/runbook.md#a-stream-falls-behind
 
       - alert: HeadraceStreamNotCheckpointing
-        expr: time() - max by (pipeline, stream) (cdc_stream_checkpoint_timestamp_seconds) > 600
+        expr: max by (pipeline, step, at) (cdc_cause{step="stream",state="delayed"})
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.stream }} of {{ $labels.pipeline }} has completed no checkpoint for {{ $value | humanizeDuration }}."
+          summary: "{{ $labels.at }} of {{ $labels.pipeline }} completes no checkpoint, and so commits no result."
           runbook: docs/operations/runbook.md#a-stream-falls-behind

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Annotated
 
@@ -27,7 +27,8 @@ from cdc.cli.terminal import (
 from cdc.errors import ConfigError, FatalError, has_errors
 from cdc.health.figures import counted, printable
 from cdc.health.observer import Observer
-from cdc.health.probes import STALL_SECONDS, instance_health
+from cdc.health.probes import STALL_SECONDS, InstanceHealth, instance_health
+from cdc.health.recorder import recording_failures
 from cdc.kafka.checkpoint import Checkpoint
 from cdc.operations import dlq, orphans
 from cdc.operations.check import check
@@ -36,6 +37,7 @@ from cdc.operations.deployment import Deployment
 from cdc.operations.destroy import destroy, destroy_one, require_no_unsent_rows
 from cdc.operations.plan import StartPlan, plan
 from cdc.operations.rebuild import rebuild, roll_back
+from cdc.operations.startup import check_at_start
 from cdc.operations.stream_rebuild import rebuild_stream
 from cdc.operations.wait import Deadline, wait_for_reader
 from cdc.pipeline import LoadedPipeline, load
@@ -125,17 +127,25 @@ def run_command(
     pipeline = load(config)
     _require_known(pipeline, only)
     accepted = accept_present_sources(pipeline, only) if accept_new_database else {}
-    if has_errors(findings := check(pipeline, only, restarting=True, accepted=accepted)):
+    children, deployment = children_of(pipeline, only, accepted), Deployment(pipeline, only, rollback)
+
+    def health() -> InstanceHealth:
+        return instance_health(children, stall_after, deployment.problem)
+
+    @cache  # the port opens once the check has passed, or has to wait
+    def serve() -> None:
+        if serves:
+            client = monitor.MonitorClient(pipeline, only)
+            server.serve(address, client.report, health, host_names, client.recent)
+
+    if has_errors(findings := check_at_start(pipeline, only, accepted, waiting=serve)):
         raise FatalError(describe_findings(pipeline, findings))
     for finding in findings:
         log.warning(finding.problem, remedy=finding.remedy, where=pipeline.file.locate(finding.at))
-    children, deployment = children_of(pipeline, only, accepted), Deployment(pipeline, only, rollback)
-    if serves:
-        report = monitor.MonitorClient(pipeline, only).report
-        server.serve(address, report, lambda: instance_health(children, stall_after, deployment.problem), host_names)
+    serve()
     stop = stop_on_signals()
     release_periodically()  # an outage leaves Kafka's former client in a cycle, with its threads
-    with deployment.running():
+    with deployment.running(), recording_failures(pipeline, health):
         if started_descriptor is not None:
             os.write(started_descriptor, b"\n")
         if not supervise(children, stop):

@@ -17,8 +17,20 @@ from rich.text import Text
 
 from cdc.cli.terminal import print_json
 from cdc.connector import StreamStatus
-from cdc.health.figures import ConnectorStatus, PipelineStatus, TableStatus, ViewStatus, printable, progress_text
-from cdc.health.status import LAGGING_SECONDS, StatusReport, StatusTracker
+from cdc.health.figures import (
+    ConnectorStatus,
+    Health,
+    PipelineStatus,
+    StatusReport,
+    TableStatus,
+    Verdict,
+    ViewStatus,
+    duration_text,
+    printable,
+    progress_text,
+)
+from cdc.health.model import FILLING
+from cdc.health.status import StatusTracker
 from cdc.pipeline import LoadedPipeline
 
 REDRAW_SECONDS = 2
@@ -27,6 +39,12 @@ SHOWN_LETTERS = 5
 LEAST_ROWS = 3
 
 _BARS = "▁▂▃▄▅▆▇█"
+_VERDICTS: dict[Verdict, tuple[str, str]] = {
+    "healthy": ("healthy", "green"),
+    "busy": ("not current yet", "cyan"),
+    "starting": ("starting", "cyan"),
+    "attention": ("needs attention", "bold red"),
+}
 
 
 def print_status(status: PipelineStatus) -> None:
@@ -55,13 +73,13 @@ def watch_status(pipeline: LoadedPipeline, as_json: bool) -> NoReturn:
 
 def frame(report: StatusReport, height: int | None = None) -> RenderableType:
     """Draws one screen. In a window of limited `height`, each list keeps its troubled and its busiest rows."""
-    status, notes = report.status, [*_remarks(report.status), *_delays(report)]
+    status, notes = report.status, _remarks(report.status)
     letters = [printable(f"{each.place} {each.key}: {each.reason}") for each in report.letters[:SHOWN_LETTERS]]
     lists = len(status.connectors) + 1
     fixed = 7 + sum(10 if each.stream else 6 for each in status.connectors) + 5 + len(letters) + 2 * len(notes)
     rows = None if height is None else max(LEAST_ROWS, (height - fixed) // lists)
 
-    verdict = Text("healthy", "green") if report.healthy else Text("needs attention", "bold red")
+    verdict = Text(*_VERDICTS[status.verdict])
     parts: list[RenderableType] = [Text.assemble((status.pipeline, "bold"), "  ", verdict, time.strftime("  %H:%M:%S"))]
     parts += [_charts(report), ""]
     for connector in status.connectors:
@@ -71,7 +89,7 @@ def frame(report: StatusReport, height: int | None = None) -> RenderableType:
         )
         shown = sorted(tables[:rows], key=lambda table: table.topic)
         parts += [_connector_text(replace(connector, tables=shown), report.write_rates), *_rest(tables, rows)]
-    views = sorted(status.views, key=lambda v: (not v.problem, not v.dead_letters, v.live, -(v.lag_seconds or 0)))
+    views = sorted(status.views, key=lambda v: (not v.problem, not v.dead_letters, v.health == Health(), -(v.lag_seconds or 0)))
     if views:
         listed = sorted(views[:rows], key=lambda view: view.label)
         parts += [_views_table(listed, report.apply_rates), *_rest(views, rows)]
@@ -102,26 +120,20 @@ def _views_table(views: list[ViewStatus], rates: Mapping[str, float] | None = No
     table = _table("view", "generation", "state", "lag", "delay", *["records/s"] * (rates is not None), "dead letters")
     for view in views:
         lag = "" if view.lag is None else f"{view.lag:,}"
-        delay = "" if view.lag_seconds is None else _duration_text(view.lag_seconds)
+        delay = "" if view.lag_seconds is None else duration_text(view.lag_seconds)
         figures = [lag, delay, *_rate(rates, view.label), str(view.dead_letters)]
         table.add_row(view.label, view.generation, _view_state(view), *figures)
     return table
 
 
 def _remarks(status: PipelineStatus) -> list[str]:
-    found = []
+    """The tables say enough of a fill."""
+    found = [cause.problem for cause in status.causes if cause.state not in FILLING]
     for connector in status.connectors:
         found += [connector.problem, *(table.problem for table in connector.tables), *connector.notes]
     for view in status.views:
         found += [view.problem, view.note]
     return ["\n".join(map(printable, remark.splitlines())) for remark in dict.fromkeys(filter(None, found))]
-
-
-def _duration_text(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.1f} s"
 
 
 def _stream_lines(stream: StreamStatus) -> Iterator[str]:
@@ -153,29 +165,27 @@ def _rate(rates: Mapping[str, float] | None, name: str) -> list[str]:
 
 
 def _table_state(table: TableStatus) -> str:
-    if table.problem:
-        return "stopped"
-    return f"refreshing: {progress_text(table.refresh)}" if table.refresh else "streaming"
+    if table.refresh and table.health.state in ("current", "incomplete", *FILLING):
+        return f"refreshing: {progress_text(table.refresh)}"
+    return "streaming" if table.health.state in ("current", "incomplete") else _state_text(table.health, "topic")
 
 
 def _view_state(view: ViewStatus) -> str:
-    if view.problem:
-        return "see below"
-    return "live" if view.live else "rebuilding" if view.generation else "not set up"
+    if (progress := view.progress) and view.health.state in FILLING:
+        total = f" of {'about ' * (progress.unit == 'rows')}{progress.total:,}" if progress.total else ""
+        return f"{view.health.state}: {progress.done:,}{total} {progress.unit}"
+    if view.set_up is False and view.health.state != "waiting":
+        return "not set up"
+    return "live" if view.health.state == "current" else _state_text(view.health, "view")
+
+
+def _state_text(health: Health, own_step: str) -> str:
+    return health.state if health.step in (None, own_step) else f"{health.state} at the {health.step}"
 
 
 def _print_as_json(report: StatusReport) -> None:
     rest = {name: getattr(report, name) for name in ("write_rates", "apply_rates", "reader_lags", "standstills")}
-    print_json({"ok": report.healthy, **msgspec.to_builtins(report.status), **rest})
-
-
-def _delays(report: StatusReport) -> Iterator[str]:
-    """Describes the delays that no table shows."""
-    for name, seconds in report.reader_lags.items():
-        if seconds > LAGGING_SECONDS:
-            yield f"The reader of {name} is {_duration_text(seconds)} behind."
-    if stuck := [label for label, seconds in report.standstills.items() if seconds > LAGGING_SECONDS]:
-        yield f"The rebuild of {', '.join(stuck)} has not moved for over {LAGGING_SECONDS} s. Check its workers."
+    print_json({"ok": report.status.healthy, **msgspec.to_builtins(report.status), **rest})
 
 
 def _rest(listed: Sequence[object], rows: int | None) -> Iterator[Text]:
@@ -189,7 +199,7 @@ def _charts(report: StatusReport) -> Table:
 
     recent, grid = report.history[-CHART_WIDTH:], Table.grid(padding=(0, 2))
     for title, values, least, text in (
-        ("worst delay", [each.lag_seconds for each in recent], 1, _duration_text),
+        ("worst delay", [each.lag_seconds for each in recent], 1, duration_text),
         ("into Kafka", [each.write_rate for each in recent], 1, rate),
         ("into views", [each.apply_rate for each in recent], 1, rate),
         ("WAL held", [each.held_bytes for each in recent], 1e6, lambda value: filesize.decimal(int(value))),

@@ -1,10 +1,52 @@
-"""What is known of a pipeline at one moment. `cdc status --json` prints these structs."""
+"""What is known of a pipeline at one moment. `cdc status --json` and `/status.json` print these structs."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from msgspec import Struct
 
 from cdc.connector import FailingWrites, Progress, StreamStatus
+from cdc.kafka.failures import LoopFailure
+
+Step = Literal["source", "reader", "topic", "stream", "view", "store"]  # a change's way, in order
+State = Literal[  # the worst comes first
+    "stopped",  # it needs a person
+    "failing",  # it recovers by itself, once a server or a process is back
+    "delayed",
+    "unknown",  # it has not been measured
+    "starting",
+    "waiting",  # for this file's settings to come into force, or for a table or topic to exist
+    "rebuilding",
+    "filling",  # for the first time, or after its contents were lost
+    "refreshing",
+    "incomplete",  # it has dead letters
+    "current",
+]
+Verdict = Literal["attention", "starting", "busy", "healthy"]
+Part = Literal["source", "log", "views"]  # the metrics' label `part`, in which "log" is a connector's topics
+
+
+class Health(Struct, frozen=True):
+    """A state, and unless that is "current", the step that causes it."""
+
+    state: State = "current"
+    step: Step | None = None
+    at: str | None = None  # the connector, topic, stream, view or sink of that step, or "Kafka"
+    problem: str | None = None
+
+
+class Cause(Health, frozen=True):
+    """One reason why something is not current, however many parts it reaches."""
+
+    affects: list[str] = []  # the names of connectors and streams, and the labels of views
+
+
+class Completion(Struct, frozen=True):
+    """How far a fill, a rebuild or a refresh is."""
+
+    done: int
+    total: int | None  # None if there is no estimate
+    unit: Literal["rows", "offsets"]
 
 
 class TableStatus(Struct):
@@ -16,6 +58,9 @@ class TableStatus(Struct):
     dead_letters: int
     problem: str | None
     written: int | None = None  # offsets of its topic, over all partitions
+    tables: list[str] = []  # those that a document is made from
+    read_by: list[str] = []  # the labels of its views and the names of its streams, whichever instance runs them
+    health: Health = Health()
 
 
 class ConnectorStatus(Struct):
@@ -31,6 +76,8 @@ class ConnectorStatus(Struct):
     problem: str | None = None
     stream: StreamStatus | None = None
     failing_writes: list[FailingWrites] = []
+    inputs: list[str] = []  # the topics that a stream reads, by the file
+    health: Health = Health()
 
 
 class ViewStatus(Struct):
@@ -40,13 +87,16 @@ class ViewStatus(Struct):
     name: str
     topic: str
     generation: str | None = None
-    live: bool = False
+    live: bool = False  # readers see that generation. Only `health` says whether it is current.
     lag: int | None = None
-    dead_letters: int = 0
+    dead_letters: int = 0  # of the live generation, and of any that is being filled
     problem: str | None = None
     note: str | None = None
     lag_seconds: float | None = None  # the age of the oldest record that it has not applied
     applied: int | None = None  # offsets that it has passed, over all partitions
+    set_up: bool | None = None  # whether it has a generation to fill, if its store has answered
+    progress: Completion | None = None
+    health: Health = Health()
 
     @property
     def label(self) -> str:
@@ -59,13 +109,12 @@ class PipelineStatus(Struct):
     pipeline: str
     connectors: list[ConnectorStatus]
     views: list[ViewStatus]
+    verdict: Verdict = "starting"
+    causes: list[Cause] = []  # the worst comes first
 
     @property
     def healthy(self) -> bool:
-        parts: list[TableStatus | ViewStatus] = [*self.views, *(t for each in self.connectors for t in each.tables)]
-        readers = all(each.reading and not each.problem for each in self.connectors)
-        set_up = all(view.generation for view in self.views)
-        return readers and set_up and not any(part.problem or part.dead_letters for part in parts)
+        return self.verdict == "healthy"
 
 
 class DeadLetterSummary(Struct, frozen=True):
@@ -75,11 +124,61 @@ class DeadLetterSummary(Struct, frozen=True):
     key: str
     reason: str
     ts_ms: int
+    live: bool = True  # False if it is of a generation that is being rebuilt
+
+
+class Freshness(Struct, frozen=True):
+    """The age of one part's figures, or why they are missing."""
+
+    component: str
+    part: Part
+    age_seconds: float
+    problem: str | None
+
+
+class TrendPoint(Struct, frozen=True):
+    """The whole pipeline in four figures, each of which is None unless all its parts were measured."""
+
+    ts_ms: int
+    lag_seconds: float | None  # the longest delay of any view that is not being filled
+    write_rate: float | None
+    apply_rate: float | None
+    held_bytes: float | None
+
+
+class StatusReport(Struct):
+    """A status with its rates and history.
+
+    As it is measured, each `health` holds only what was found at that very step. `cdc.health.model` adds the rest.
+    """
+
+    status: PipelineStatus
+    freshness: list[Freshness] = []
+    write_rates: dict[str, float] = {}  # offsets a second, by topic
+    apply_rates: dict[str, float] = {}  # offsets a second, by a view's label
+    reader_lags: dict[str, float] = {}  # seconds, by connector
+    letters: list[DeadLetterSummary] = []  # the newest few of each place, newest first
+    history: list[TrendPoint] = []
+    standstills: dict[str, float] = {}  # seconds for which a fill has not moved, by label. Its delay says nothing.
+    writers: dict[str, str] = {}  # the connector or stream of each topic that a view or a stream reads
+    barriers_ms: dict[str, int] = {}  # when each connector's reader last passed a barrier
+    without_worker: list[str] = []  # the views that lag, and whose consumer group is empty
+    failures: list[LoopFailure] = []  # what instances with this file's settings have recorded
+
+    def knows(self, component: str, part: Part) -> bool:
+        return any((each.component, each.part, each.problem) == (component, part, None) for each in self.freshness)
 
 
 def progress_text(progress: Progress) -> str:
     total = f" of about {progress.total:,}" if progress.total >= progress.rows > 0 else ""
     return f"{progress.rows:,}{total} rows"
+
+
+def duration_text(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.1f} s"
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,215 +1,106 @@
-"""Measures a connector's topics and a sink's views."""
+"""Measures a connector's side of Kafka, and holds what the gauge of a sink shares with that."""
 
 import threading
-import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
-from confluent_kafka import Consumer, KafkaError, TopicPartition
-
-from cdc.errors import CdcError, TransientError
-from cdc.health.figures import DeadLetterSummary, TableStatus, ViewStatus
-from cdc.health.observer import ViewProgress, no_topic_problem, pending_edit, saved_states, topic_problem, view_progress
+from cdc.health.figures import DeadLetterSummary, Health, Step, TableStatus
+from cdc.health.observer import saved_states, topic_problem
 from cdc.kafka import topics
-from cdc.kafka.checkpoint import HEAD_KEY, Checkpoint, CheckpointHead, SinkCheckpoint, TopicCheckpoint, now_ms
+from cdc.kafka.checkpoint import HEAD_KEY, Checkpoint, CheckpointHead, TopicCheckpoint, now_ms
 from cdc.kafka.clients import Kafka
 from cdc.kafka.dead_letters import DeadLetterTopic
-from cdc.kafka.groups import lag
 from cdc.kafka.records import Record
 from cdc.kafka.topics import Topic
-from cdc.pipeline import LoadedPipeline, ViewPlan
+from cdc.pipeline import LoadedPipeline
 from cdc.reader.loop import other_reader_problem
+from cdc.rows import VERSION_LIMIT
 from cdc.topic_names import InternalTopics
-from cdc.worker.context import ViewContext
-from cdc.worker.generations import is_edited, restored_warning
-from cdc.worker.lifecycle import switch_refusal
 
 SHOWN_LETTERS = 20
-TIMED_OUT_SECONDS = 5  # a failure that took this long would take as long for every other view
-CAUGHT_UP_SECONDS = 5
-RECORD_TIME_SECONDS = 5  # for finding the timestamps of all of a sink's next records
+BRIEF_REFRESH_SECONDS = 5  # ordinary changes queue some reads too, and those are over before this
 
 Value = TypeVar("Value")
-_TopicOffset = tuple[Topic, int, int]  # with its partition and offset
 
 
 class ConnectorFigures(NamedTuple):
     """What a connector's checkpoint, topics and dead letters show."""
 
-    checkpoint_ms: int | None
+    head: CheckpointHead | None
     delay_seconds: float  # from the commit of the last batch's newest change to its checkpoint. 0 if it had none.
+    barrier_ms: int  # when its reader last passed a barrier
     tables: list[TableStatus]
     letters: list[DeadLetterSummary]
-    problem: str | None
+    other_settings: str | None  # says so if the reader's settings were not this file's
     notes: list[str]
 
 
 class ConnectorGauge:
-    """Measures a connector's side of Kafka."""
+    """Measures a connector's side of Kafka, in the same few requests however many topics it has."""
 
     def __init__(self, pipeline: LoadedPipeline, name: str) -> None:
         self._kafka, names = pipeline.kafka, pipeline.internal_topics(name)
-        self._connector = pipeline.connectors[name]
+        self._connector, self._stream = pipeline.connectors[name], pipeline.streams.get(name)
         self._checkpoint = _TimedCheckpoint(pipeline.kafka, names)
         self._lock = threading.RLock()  # the sinks' gauges call `sources` from their own threads
-        self._letters = _CachedTopic(pipeline.kafka, names.dead_letters, lambda: _DeadLetterTally(self._kafka, names))
+        self._letters = CachedTopic(pipeline.kafka, names.dead_letters, lambda: DeadLetterTally(self._kafka, names))
+        self._of_states: dict[str, tuple[bytes, list[str], list[str]]] = {}  # by topic: its state, notes and tables
+        self._read_by: dict[str, list[str]] = defaultdict(list)
+        for plan in pipeline.views:
+            self._read_by[plan.source.topic].append(plan.label)
+        for stream in pipeline.streams.values():
+            for topic in {each.topic for each in stream.upstreams.values()}:
+                self._read_by[topic].append(stream.name)
 
-    def sources(self) -> dict[str, TopicCheckpoint]:
+    def sources(self) -> Mapping[str, TopicCheckpoint]:
         with self._lock:
-            return self._checkpoint.catch_up(stable=True).sources()
+            return self._checkpoint.catch_up(stable=True).cached_sources()
 
     def read(self) -> ConnectorFigures:
         with self._lock:
             records, head, delay = self.sources(), self._checkpoint.head(), self._checkpoint.delay_seconds()
         found = topics.describe(self._kafka, records)
-        written, letters = topics.total_ends(self._kafka, found.values()), self._letters.current()
-        tables, shown = [], [letter for topic in records for letter in letters.newest[topic]]
+        ends, letters = topics.ends_by_topic(self._kafka, found.values()), self._letters.current()
+        self._of_states = {topic: self._of_state(topic, state) for topic, state in saved_states(records).items()}
+        tables = []
         for topic, record in records.items():
-            count, problem = letters.counts[topic], topic_problem(record, found.get(topic))
-            tables.append(TableStatus(record.name, topic, record.refresh, count, problem, written.get(topic)))
+            health = self._health(record, found.get(topic), head)
+            problem = health.problem if health.state == "failing" else topic_problem(record, found.get(topic))
+            written = sum(ends[topic].values()) if topic in ends else None
+            lineage = self._of_states[topic][2], self._read_by[topic]
+            count = letters.counts[topic]
+            tables.append(TableStatus(record.name, topic, record.refresh, count, problem, written, *lineage, health))
+        shown = [letter for topic in records for letter in letters.newest.get(topic, ())]
         other = other_reader_problem(self._connector, head.definition) if head else None
-        notes = self._connector.notes_on(saved_states(records))
-        checkpoint_ms = head.ts_ms if head else None
-        return ConnectorFigures(checkpoint_ms, delay, tables, shown, str(other) if other else None, notes)
+        notes = list(dict.fromkeys(note for _, notes, _ in self._of_states.values() for note in notes))
+        barrier_ms = self._checkpoint.barrier_ms
+        return ConnectorFigures(head, delay, barrier_ms, tables, shown, str(other) if other else None, notes)
 
     def close(self) -> None:
         with self._lock:
             self._checkpoint.close()
 
+    def _of_state(self, topic: str, state: bytes) -> tuple[bytes, list[str], list[str]]:
+        if (known := self._of_states.get(topic)) and known[0] == state:
+            return known
+        return state, self._connector.notes_on({topic: state}), self._connector.tables_of(topic, state)
 
-class SinkFigures(NamedTuple):
-    """A sink's views, and their newest dead letters."""
-
-    views: list[ViewStatus]
-    letters: list[DeadLetterSummary]
-
-
-class _MeasuredView(NamedTuple):
-    """A view that has a generation, and the next offset of each partition in which it lags."""
-
-    context: ViewContext
-    view: ViewStatus
-    progress: ViewProgress
-    at_ms: int
-    behind: list[_TopicOffset]
-
-
-class SinkGauge:
-    """Measures one sink's views. A failure of the store becomes each view's problem, and one of Kafka is raised."""
-
-    def __init__(self, pipeline: LoadedPipeline, sink: str, connectors: Mapping[str, ConnectorGauge]) -> None:
-        kafka, names = pipeline.kafka, pipeline.internal_topics(sink)
-
-        def missed_deletes() -> set[tuple[str, str]]:
-            with SinkCheckpoint(kafka, names, view="") as checkpoint:
-                return checkpoint.catch_up().all_that_missed_deletes()
-
-        self._kafka = kafka
-        self._contexts = [ViewContext(pipeline, plan) for plan in pipeline.views if plan.sink == sink]
-        self._connectors = {connectors[name] for each in self._contexts if (name := each.plan.source.connector)}
-        self._letters = _CachedTopic(kafka, names.dead_letters, lambda: _DeadLetterTally(kafka, names))
-        self._missed_deletes = _CachedTopic(kafka, names.checkpoint, missed_deletes)
-        self._timestamps: dict[_TopicOffset, int] = {}  # a stalled view is asked about again and again
-
-    def read(self) -> SinkFigures:
-        figures = SinkFigures([unmeasured(context.plan) for context in self._contexts], [])
-        measured = self._measure_all(figures.views)
-        letters, missed = self._letters.current(), self._missed_deletes.current()
-        written = self._find_timestamps({offset for each in measured for offset in each.behind})
-        for context, view, progress, at_ms, behind in measured:
-            owner = (view.name, progress.generation.id)
-            if owner in missed:
-                progress = progress.with_missed_deletes(context)
-            view.problem, view.dead_letters = progress.needs_rebuild, letters.counts[owner]
-            if all(offset in written for offset in behind):
-                view.lag_seconds = (at_ms - min([at_ms, *(written[offset] or at_ms for offset in behind)])) / 1000
-            may_be_refused = view.dead_letters or context.plan.source.foreign
-            if may_be_refused and not (view.live or view.problem) and (view.lag_seconds or 0) < CAUGHT_UP_SECONDS:
-                view.problem = _switch_problem(context, progress)
-            figures.letters.extend(letters.newest[owner])
-        return figures
-
-    def close(self) -> None:
-        for context in self._contexts:
-            context.close()
-
-    def _measure_all(self, views: Sequence[ViewStatus]) -> list[_MeasuredView]:
-        found = topics.describe(self._kafka, {view.topic for view in views})
-        records = {topic: record for gauge in self._connectors for topic, record in gauge.sources().items()}
-        measured, timed_out = [], None
-        for context, view in zip(self._contexts, views, strict=True):
-            view.problem, began = timed_out, time.monotonic()
-            try:
-                if not timed_out and (one := _measure(context, view, found.get(view.topic), records.get(view.topic))):
-                    measured.append(one)
-            except CdcError as error:
-                view.problem = str(error)
-                if isinstance(error, TransientError) and time.monotonic() - began > TIMED_OUT_SECONDS:
-                    timed_out = view.problem
-        return measured
-
-    def _find_timestamps(self, offsets: Collection[_TopicOffset]) -> dict[_TopicOffset, int | None]:
-        """Finds the time of the first committed record from each offset, or None if there is none. It may miss some."""
-        found: dict[_TopicOffset, int | None] = {at: ms for at, ms in self._timestamps.items() if at in offsets}
-        if waiting := set(offsets) - found.keys():
-            deadline = time.monotonic() + RECORD_TIME_SECONDS
-            with self._kafka.errors(), closing(self._kafka.consumer()) as consumer:
-                while waiting and time.monotonic() < deadline:
-                    # A consumer reads a partition from one offset at a time.
-                    by_partition = {(at[0].name, at[1]): at for at in waiting}
-                    waiting -= set(by_partition.values())
-                    found |= _first_timestamps(consumer, by_partition, deadline)
-        self._timestamps = {at: ms for at, ms in found.items() if ms is not None}
-        return found
-
-
-def unmeasured(plan: ViewPlan, problem: str | None = None) -> ViewStatus:
-    return ViewStatus(plan.sink, plan.name, plan.source.topic, problem=problem)
-
-
-def _measure(
-    context: ViewContext, view: ViewStatus, topic: Topic | None, record: TopicCheckpoint | None
-) -> _MeasuredView | None:
-    plan = context.plan
-    if (progress := view_progress(context, topic, record)) is None:
-        view.note = restored_warning(generations := context.view.generations(), plan)
-        view.problem = no_topic_problem(plan) if plan.source.foreign and topic is None else None
-        if is_edited(generations, plan):
-            view.problem = pending_edit(context)
-        return None
-    at_ms, at, ends = now_ms(), progress.positions, topics.end_offsets(context.pipeline.kafka, progress.topic)
-    view.generation, view.live, view.note = progress.generation.name, progress.generation.live, progress.note
-    view.lag, view.applied = lag(at, ends), sum(at.values())
-    behind = [(progress.topic, partition, offset) for partition, offset in at.items() if offset < ends[partition]]
-    return _MeasuredView(context, view, progress, at_ms, behind)
-
-
-def _switch_problem(context: ViewContext, progress: ViewProgress) -> str | None:
-    try:
-        refusal = switch_refusal(context, progress.topic, progress.generation)
-    except CdcError as error:
-        return str(error)
-    return str(refusal) if refusal else None
-
-
-def _first_timestamps(
-    consumer: Consumer, wanted: dict[tuple[str, int], _TopicOffset], deadline: float
-) -> dict[_TopicOffset, int | None]:
-    found: dict[_TopicOffset, int | None] = {}
-    consumer.incremental_assign([TopicPartition(*partition, at[2]) for partition, at in wanted.items()])
-    while wanted and time.monotonic() < deadline:
-        if (message := consumer.poll(0.1)) is None:
-            continue
-        partition = message.topic() or "", message.partition() or 0
-        if offset := wanted.pop(partition, None):
-            consumer.incremental_unassign([TopicPartition(*partition)])
-            if (error := message.error()) and error.code() == KafkaError._PARTITION_EOF:
-                found[offset] = None
-            elif not error and (ms := message.timestamp()[1]) > 0:
-                found[offset] = ms
-    return found
+    def _health(self, record: TopicCheckpoint, topic: Topic | None, head: CheckpointHead | None) -> Health:
+        step: Step = "stream" if self._stream else "topic"
+        name = record.topic.name
+        at = self._stream.name if self._stream else name
+        if problem := topic_problem(record, topic):
+            stream = self._stream
+            is_replaced = stream and head and stream.awaits_rebuild(bytes(record.state), bytes(head.position), True)
+            return Health("waiting" if is_replaced else "stopped", step, at, problem)
+        if topic is None or topic.id != record.topic.id:
+            return Health("failing", "topic", name, f"The topic {name} was lost, and has yet to be refilled.")
+        if record.refresh and record.filled_version == VERSION_LIMIT:
+            return Health("filling", step, at, f"The topic {name} is being filled.")
+        if record.refresh and now_ms() - record.refresh_began_ms > BRIEF_REFRESH_SECONDS * 1000:
+            return Health("refreshing", step, at, f"The topic {name} is being refreshed.")
+        return Health()
 
 
 class _TimedCheckpoint(Checkpoint):
@@ -217,16 +108,28 @@ class _TimedCheckpoint(Checkpoint):
 
     def __init__(self, kafka: Kafka, names: InternalTopics) -> None:
         super().__init__(kafka, names)
+        self.barrier_ms = 0
         self._heads: deque[bytes] = deque(maxlen=2)
+        self._sources: dict[str, TopicCheckpoint] | None = None
 
     def apply(self, record: Record) -> None:
         super().apply(record)
-        if record.key == HEAD_KEY and record.value:
+        if record.key != HEAD_KEY:
+            self._sources = None
+        elif record.value:
             self._heads.append(record.value)
+            if b'"barriers":["' in record.value:
+                self.barrier_ms = record.ts_ms
 
     def clear(self) -> None:
         super().clear()
         self._heads.clear()
+        self._sources = None
+
+    def cached_sources(self) -> Mapping[str, TopicCheckpoint]:
+        if self._sources is None:
+            self._sources = self.sources()
+        return self._sources
 
     def delay_seconds(self) -> float:
         """A version is its change's commit time, in microseconds."""
@@ -236,7 +139,7 @@ class _TimedCheckpoint(Checkpoint):
         return max(0, heads[-1].ts_ms / 1e3 - heads[-1].version / 1e6)
 
 
-class _CachedTopic(Generic[Value]):
+class CachedTopic(Generic[Value]):
     """A summary of a quiet topic, which is read again only when the topic has changed. It keeps no consumer."""
 
     def __init__(self, kafka: Kafka, topic: str, read: Callable[[], Value]) -> None:
@@ -253,15 +156,19 @@ class _CachedTopic(Generic[Value]):
         return self._known[1]
 
 
-class _DeadLetterTally:
+class DeadLetterTally:
     """The number of unresolved dead letters and the newest few, by topic, or by view and generation."""
 
     def __init__(self, kafka: Kafka, names: InternalTopics) -> None:
         self.counts: Counter[object] = Counter()
-        self.newest: dict[object, deque[DeadLetterSummary]] = defaultdict(lambda: deque(maxlen=SHOWN_LETTERS))
+        self.newest: dict[object, deque[DeadLetterSummary]] = {}
+        self.generations: dict[str, set[str]] = {}  # those that have any, by view
         with DeadLetterTopic(kafka, names) as topic:
             for letter in topic.catch_up(stable=True).unresolved():
                 owner = letter.topic if letter.view is None else (letter.view, letter.generation)
                 place = letter.topic if letter.view is None else f"{names.component}.{letter.view}"
+                if letter.view and letter.generation:
+                    self.generations.setdefault(letter.view, set()).add(letter.generation)
                 self.counts[owner] += 1
-                self.newest[owner].append(DeadLetterSummary(place, letter.key, letter.reason, letter.ts_ms))
+                summary = DeadLetterSummary(place, letter.key, letter.reason, letter.ts_ms)
+                self.newest.setdefault(owner, deque(maxlen=SHOWN_LETTERS)).append(summary)

@@ -1,6 +1,6 @@
 """Reads a pipeline's checkpoints, its dead letters and each view's progress from outside, and changes nothing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Self
@@ -58,7 +58,8 @@ class Observer(ExitStack):
     def progress(self, plan: ViewPlan) -> ViewProgress | None:
         """Returns `view_progress` for the checkpoint as it was last read, and adds any missed deletes."""
         context = self.contexts[plan]
-        progress = view_progress(context, self.topic(plan), self._record(plan))
+        topic, record = self.topic(plan), self._record(plan)
+        progress = view_progress(context, context.view.generations(), topic, record, context.positions)
         if progress and context.checkpoint.catch_up().missed_deletes(progress.generation.id):
             return progress.with_missed_deletes(context)
         return progress
@@ -114,13 +115,18 @@ def saved_states(records: Mapping[str, TopicCheckpoint]) -> dict[str, bytes]:
     return {topic: bytes(record.state) for topic, record in records.items()}
 
 
-def view_progress(context: ViewContext, topic: Topic | None, record: TopicCheckpoint | None) -> ViewProgress | None:
+def view_progress(
+    context: ViewContext,
+    generations: Sequence[Generation],
+    topic: Topic | None,
+    record: TopicCheckpoint | None,
+    positions: Callable[[Topic, Generation], dict[int, int]],
+) -> ViewProgress | None:
     """Returns None while no generation has the view's settings and topic. Raises `FatalError` if the view is stopped.
 
     Missed deletes are recorded before the positions move, so look for them after this call.
     """
     plan, view = context.plan, context.view
-    generations = view.generations()
     if not context.pipeline.rebuilds_itself:
         require_as_configured(generations, plan)
     elif is_edited(generations, plan):
@@ -137,9 +143,9 @@ def view_progress(context: ViewContext, topic: Topic | None, record: TopicCheckp
         return None
     # During a rebuild, measure the new generation: a change that only the live one has would vanish at the switch.
     generation = min(candidates, key=lambda each: each.live)
-    positions, reason = context.positions(topic, generation), view.needs_rebuild(generation, feed.schema)
+    at, reason = positions(topic, generation), view.needs_rebuild(generation, feed.schema)
     needs_rebuild = _with_remedy(context, reason) if reason else None
-    return ViewProgress(generation, topic, positions, needs_rebuild, restored_warning(generations, plan))
+    return ViewProgress(generation, topic, at, needs_rebuild, restored_warning(generations, plan))
 
 
 def _describe_feed(

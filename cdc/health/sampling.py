@@ -4,17 +4,20 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
+from copy import copy
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import structlog
 
-from cdc.errors import CdcError
+from cdc.errors import CdcError, TransientError
+from cdc.runtime.heartbeats import QUIET_SECONDS
+from cdc.silence import longest_silence
 
 log = structlog.get_logger()
 
 LEAST_REST_SECONDS = 1  # between two samples, however many ask
-REST_FACTOR = 4  # or this many times what the last one took, so that a large pipeline is not kept busy
+REST_FACTOR = 200  # or this many times the processor time that a sample takes, so that measuring stays nearly free
 MOST_REST_SECONDS = 10  # so that a sample which takes longer than a scrape may wait is ready for it
 FRESH_SECONDS = 30  # a sample is served for this long after it began
 RATE_SECONDS = 10  # a rate covers at least this long, once it can
@@ -25,11 +28,13 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Sample(Generic[Value]):
-    """One reading of a gauge, which has either a value or a problem."""
+    """One reading of a gauge, which has either a value or a problem. A problem with no error means "not known"."""
 
     began: float
     value: Value | None = None
     problem: str | None = None
+    error: CdcError | None = None
+    is_silence: bool = False  # the read is still waiting for its server
 
 
 class Sampler(Generic[Value]):
@@ -45,8 +50,9 @@ class Sampler(Generic[Value]):
         self._closed = False
         self._thread = threading.Thread(target=self._run, daemon=True)
 
-    def ask(self) -> None:
+    def ask(self, once: bool = False) -> None:
         with self._changed:
+            self._closed |= once
             if time.monotonic() >= self._rested_at:
                 self._want()
             if self._thread.ident is None:
@@ -57,42 +63,62 @@ class Sampler(Generic[Value]):
         with self._changed:
             if self._wanted_since:
                 self._changed.wait_for(lambda: not self._wanted_since, self._wanted_since + timeout - time.monotonic())
+            if silence := self._silence():
+                return silence
             now = time.monotonic()
             if self._sample and (self._sample.problem or now - self._sample.began <= FRESH_SECONDS):
                 return self._sample
             return Sample(now, problem=f"There is no recent answer about {self._what}.")
+
+    def final_answer(self) -> Sample[Value]:
+        """Call `ask` with `once` first. It waits however long the read takes, unless a server falls silent."""
+        with self._changed:
+            while not (sample := self._sample or self._silence()):
+                self._changed.wait(1)
+            return sample
 
     def take(self) -> Sample[Value]:
         began = time.monotonic()
         try:
             return Sample(began, self._read())
         except CdcError as error:
-            return Sample(began, problem=str(error))
+            # A copy, which has no traceback to keep the read's clients alive.
+            return Sample(began, problem=str(error), error=copy(error))
         except Exception:  # or the figures would stop for good, while the pipeline runs on
             log.exception(f"Could not measure {self._what}")
             return Sample(began, problem=f"Measuring {self._what} failed unexpectedly. The log has the cause.")
 
     def close(self) -> None:
-        """Waits for a read in progress."""
+        """Waits for a read in progress, unless that is waiting for a server."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        if self._thread.is_alive():
-            self._thread.join()
+        while self._thread.is_alive() and not ((wait := longest_silence(self._thread.ident)) and wait.seconds > 1):
+            self._thread.join(0.2)
+
+    def _silence(self) -> Sample[Value] | None:
+        silence = longest_silence(self._thread.ident) if self._wanted_since else None
+        if silence is None or silence.seconds < QUIET_SECONDS:
+            return None
+        return Sample(time.monotonic(), problem=str(silence), error=TransientError(str(silence)), is_silence=True)
 
     def _want(self) -> None:
         self._wanted_since = self._wanted_since or time.monotonic()
         self._changed.notify_all()
 
     def _run(self) -> None:
-        while not self._closed:
+        costs = deque([0.0], maxlen=2)  # the lesser counts, since a first sample also imports and connects
+        while True:
+            spent = time.thread_time()
             sample = self.take()
+            costs.append(time.thread_time() - spent)
             with self._changed:
-                now = time.monotonic()
-                rest = min(max(LEAST_REST_SECONDS, REST_FACTOR * (now - sample.began)), MOST_REST_SECONDS)
-                self._sample, self._wanted_since, self._rested_at = sample, None, now + rest
+                rest = min(max(LEAST_REST_SECONDS, REST_FACTOR * min(costs)), MOST_REST_SECONDS)
+                self._sample, self._wanted_since, self._rested_at = sample, None, time.monotonic() + rest
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._wanted_since or self._closed, MOST_REST_SECONDS)
+                if self._closed:
+                    return
                 self._want()
 
 

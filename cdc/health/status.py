@@ -1,82 +1,61 @@
-"""Assembles a pipeline's status from samples of its gauges."""
+"""Takes samples of a pipeline's gauges, and puts them together for the model."""
 
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection
 from contextlib import closing
-from typing import Any, Literal
+from typing import Any
 
-from msgspec import Struct
-from msgspec.structs import asdict
-
-from cdc.errors import CdcError
-from cdc.health.figures import ConnectorStatus, DeadLetterSummary, PipelineStatus
-from cdc.health.gauges import SHOWN_LETTERS, ConnectorGauge, SinkGauge, unmeasured
+from cdc.connector import SourceStatus
+from cdc.errors import TransientError
+from cdc.health.figures import (
+    ConnectorStatus,
+    DeadLetterSummary,
+    Freshness,
+    Health,
+    Part,
+    PipelineStatus,
+    StatusReport,
+    Step,
+    TrendPoint,
+)
+from cdc.health.gauges import SHOWN_LETTERS, ConnectorFigures, ConnectorGauge
+from cdc.health.model import DELAYED_SECONDS, FILLING, assess, failure_at, worst
 from cdc.health.sampling import GAP_SECONDS, Rate, Sample, Sampler, StallTimer, reader_lag
+from cdc.health.view_gauges import SinkGauge, unmeasured
 from cdc.kafka.checkpoint import now_ms
+from cdc.kafka.failures import LoopFailure, recent_failures
 from cdc.pipeline import LoadedPipeline
-from cdc.reader.ownership import require_own_source
+from cdc.reader.ownership import OtherSourceError, require_own_source
+from cdc.retry import attempts
+from cdc.runtime.heartbeats import QUIET_SECONDS
 
 SAMPLE_TIMEOUT_SECONDS = 4
+CONFIRM_SECONDS = 5  # a reader confirms within this long even WAL that holds nothing for it
 HISTORY_MS = 15 * 60_000
 HISTORY_STEP_MS = 1500
-LAGGING_SECONDS = 60  # as on the status page
+ALL_SHOWN_LETTERS = 200  # shared out among the places that have any
+LEAST_SHOWN_LETTERS = 3
 
-Part = Literal["source", "log", "views"]  # the metrics' label `part`, in which "log" is a connector's topics
-
-
-class Freshness(Struct, frozen=True):
-    """The age of one part's figures, or why they are missing."""
-
-    component: str
-    part: Part
-    age_seconds: float
-    problem: str | None
-
-
-class TrendPoint(Struct, frozen=True):
-    """The whole pipeline in four figures, each of which is None unless all its parts were measured."""
-
-    ts_ms: int
-    lag_seconds: float | None  # the longest delay of any live view
-    write_rate: float | None
-    apply_rate: float | None
-    held_bytes: float | None
-
-
-class StatusReport(Struct):
-    """A status with its rates and history, for the metrics, the status page and `cdc status --watch`."""
-
-    status: PipelineStatus
-    freshness: list[Freshness] = []
-    write_rates: dict[str, float] = {}  # offsets a second, by topic
-    apply_rates: dict[str, float] = {}  # offsets a second, by a view's label
-    reader_lags: dict[str, float] = {}  # seconds, by connector
-    letters: list[DeadLetterSummary] = []  # the newest few, newest first
-    history: list[TrendPoint] = []
-    standstills: dict[str, float] = {}  # seconds for which a rebuild has not moved, by label. Its lag says nothing.
-
-    @property
-    def healthy(self) -> bool:
-        """Seen from outside, a process that has stalled shows only as lag."""
-        lags = (view.lag_seconds or 0 for view in self.status.views if view.live)
-        worst = max([*self.reader_lags.values(), *lags, *self.standstills.values()], default=0)
-        return self.status.healthy and worst <= LAGGING_SECONDS
-
-    def knows(self, component: str, part: Part) -> bool:
-        return any((each.component, each.part, each.problem) == (component, part, None) for each in self.freshness)
+_Samples = dict[tuple[str, Part], Sample[Any]]
 
 
 def status(pipeline: LoadedPipeline) -> PipelineStatus:
     """An unreachable server becomes a problem in the status, and raises no error."""
     with closing(StatusTracker(pipeline)) as tracker:
-        return tracker.report_once().status
+        return assess(tracker.measure_once()).status
+
+
+def loop_failures(pipeline: LoadedPipeline) -> list[LoopFailure]:
+    """Those of an instance with other settings for the part do not count: this file may be what mends them."""
+    parts = pipeline.definition.parts
+    return [each for each in recent_failures(pipeline.kafka, pipeline.name) if each.definition == parts.get(each.loop)]
 
 
 def unmeasured_report(pipeline: LoadedPipeline, only: Collection[str], problem: str) -> StatusReport:
-    parts = _parts(pipeline, only)
-    connectors = [ConnectorStatus(name, problem=problem) for name, part in parts if part == "source"]
-    views = [unmeasured(plan, problem) for plan in pipeline.views if (plan.sink, "views") in parts]
+    parts, health = _parts(pipeline, only), Health("unknown", problem=problem)
+    connectors = [ConnectorStatus(name, problem=problem, health=health) for name, part in parts if part == "source"]
+    views = [unmeasured(plan, health) for plan in pipeline.views if (plan.sink, "views") in parts]
     freshness = [Freshness(name, part, 0, problem) for name, part in parts]
     history = [TrendPoint(now_ms(), None, None, None, None)]
     return StatusReport(PipelineStatus(pipeline.name, connectors, views), freshness, history=history)
@@ -86,53 +65,88 @@ class StatusTracker:
     """Follows a pipeline over time. It touches no server before the first report, and serves one thread at a time."""
 
     def __init__(self, pipeline: LoadedPipeline, only: Collection[str] = ()) -> None:
-        self._pipeline = pipeline
+        self._pipeline, self._only = pipeline, only
         self._connectors = {name: ConnectorGauge(pipeline, name) for name in pipeline.connectors}
         self._sinks = {n: SinkGauge(pipeline, n, self._connectors) for n in pipeline.sinks if not only or n in only}
         self._samplers = {key: self._sampler(*key) for key in _parts(pipeline, only)}
+        self._failures = Sampler("the workers", lambda: loop_failures(pipeline))
+        self._writers = {each.source.topic: each.source.connector for each in pipeline.views if each.source.connector}
+        for stream in pipeline.streams.values():
+            self._writers |= {each.topic: each.connector.name for each in stream.upstreams.values()}
         self._stalls: dict[str, StallTimer] = defaultdict(StallTimer)  # by connector, or by a view's label
         self._write_rates: dict[str, Rate] = defaultdict(Rate)
         self._apply_rates: dict[str, Rate] = defaultdict(Rate)
         self._history: deque[TrendPoint] = deque()
 
     def report(self, timeout: float = SAMPLE_TIMEOUT_SECONDS) -> StatusReport:
-        for sampler in self._samplers.values():
-            sampler.ask()
-        return self._assemble({key: sampler.answer(timeout) for key, sampler in self._samplers.items()})
+        return assess(self.measure(timeout))
 
-    def report_once(self) -> StatusReport:
-        """Reads each gauge in this thread, however long it takes."""
-        samples: dict[tuple[str, Part], Sample[Any]] = {}
-        failure = None
-        try:
-            require_own_source(self._pipeline)
-        except CdcError as error:
-            failure = str(error)
-        for (name, part), sampler in self._samplers.items():
-            if part == "source":  # in any case, since held WAL matters most while Kafka is down
-                samples[name, part] = sampler.take()
-            else:  # Kafka's time-out is waited for only once
-                samples[name, part] = Sample(time.monotonic(), problem=failure) if failure else sampler.take()
-                failure = samples[name, part].problem
-        return self._assemble(samples)
+    def measure(self, timeout: float = SAMPLE_TIMEOUT_SECONDS) -> StatusReport:
+        """What has no answer by the time-out keeps its last recent one, or is unknown."""
+        for sampler in (*self._samplers.values(), self._failures):
+            sampler.ask()
+        samples = {key: sampler.answer(timeout) for key, sampler in self._samplers.items()}
+        return self._assemble(samples, self._failures.answer(timeout))
+
+    def measure_once(self) -> StatusReport:
+        """Waits for every gauge, unless its server has fallen silent."""
+        ownership = Sampler("the source's identity", lambda: require_own_source(self._pipeline))
+        for sampler in (*self._samplers.values(), self._failures, ownership):
+            sampler.ask(once=True)
+        samples = {key: sampler.final_answer() for key, sampler in self._samplers.items()}
+        refusal = ownership.final_answer()
+        if refusal.error and not (refusal.is_silence or refusal.error.problem.startswith("Kafka")):
+            # What Kafka holds under this name may be another database's. Held WAL is this one's in any case.
+            samples = {key: each if key[1] == "source" else refusal for key, each in samples.items()}
+        report = self._assemble(samples, self._failures.final_answer())
+        for connector in report.status.connectors:
+            if (seconds := self._unconfirmed_seconds(connector)) is not None:
+                report.reader_lags[connector.name] = seconds
+        return report
 
     def close(self) -> None:
+        self._failures.close()
         for parts in (self._samplers, self._sinks, self._connectors):
             for part in parts.values():
                 part.close()
 
-    def _assemble(self, samples: dict[tuple[str, Part], Sample[Any]]) -> StatusReport:
+    def _unconfirmed_seconds(self, connector: ConnectorStatus) -> float | None:
+        """One sample cannot tell a stuck reader from one whose quiet database was written just now, so this waits."""
+        age = (now_ms() - (connector.checkpoint_ms or now_ms())) / 1000
+        if not (connector.reading and connector.behind_bytes and age > DELAYED_SECONDS):
+            return None
+        for _ in attempts(CONFIRM_SECONDS, longest=1):
+            source, log = (self._samplers[connector.name, part].take().value for part in ("source", "log"))
+            if not (source and source.behind_bytes and log and log.head and log.head.ts_ms == connector.checkpoint_ms):
+                return None
+        return age
+
+    def _assemble(self, samples: _Samples, failures: Sample[list[LoopFailure]]) -> StatusReport:
         freshness = [Freshness(*key, time.monotonic() - each.began, each.problem) for key, each in samples.items()]
-        report = StatusReport(PipelineStatus(self._pipeline.name, [], []), freshness)
+        status = PipelineStatus(self._pipeline.name, [], [])
+        report = StatusReport(status, freshness, writers=self._writers, failures=failures.value or [])
+        # Each gauge words an outage of Kafka a little differently, and it is one cause.
+        found = (_unanswered(each, "topic", name) for (name, _), each in samples.items() if each.problem)
+        of_kafka = next((each for each in found if each.at == "Kafka"), None)
+
+        def unanswered(sample: Sample[Any], step: Step, at: str) -> Health | None:
+            health = _unanswered(sample, step, at) if sample.problem else None
+            return of_kafka if health and health.at == "Kafka" else health
+
         for (name, part), sample in samples.items():
             if part == "source":
-                self._add_connector(report, name, sample, samples[name, "log"])
+                log, step = samples[name, "log"], self._step(name)
+                missing = unanswered(sample, step, name), unanswered(log, "topic", name)
+                self._add_connector(report, name, sample, log, *missing)
             elif part == "views":
-                self._add_views(report, name, sample)
-        self._forget_uncounted(report.status)
-        report.letters = sorted(report.letters, key=lambda letter: -letter.ts_ms)[:SHOWN_LETTERS]
+                self._add_views(report, name, sample, unanswered(sample, "store", name))
+        self._forget_uncounted(status)
+        report.letters = _newest_of_each_place(report.letters)
         report.history = self._history_up_to(_trend_point(report))
         return report
+
+    def _step(self, connector: str) -> Step:
+        return "stream" if connector in self._pipeline.streams else "source"
 
     def _sampler(self, name: str, part: Part) -> Sampler[Any]:
         if part == "source":
@@ -141,36 +155,59 @@ class StatusTracker:
             return Sampler(f"the topics of {name}", self._connectors[name].read)
         return Sampler(f"the views of {name}", self._sinks[name].read)
 
-    def _add_connector(self, report: StatusReport, name: str, source: Sample[Any], topics: Sample[Any]) -> None:
-        connector = ConnectorStatus(name, **asdict(source.value)) if source.value else ConnectorStatus(name)
-        connector.problem = connector.problem or source.problem or topics.problem
+    def _add_connector(
+        self,
+        report: StatusReport,
+        name: str,
+        source: Sample[SourceStatus],
+        log: Sample[ConnectorFigures],
+        without_source: Health | None,
+        without_log: Health | None,
+    ) -> None:
+        connector, stream, found = ConnectorStatus(name), self._pipeline.streams.get(name), []
         report.status.connectors.append(connector)
-        if figures := topics.value:
-            connector.checkpoint_ms, connector.tables = figures.checkpoint_ms, figures.tables
+        connector.inputs = list(dict.fromkeys(each.topic for each in stream.upstreams.values())) if stream else []
+        if given := source.value:
+            connector.reading, connector.stream, connector.notes = given.reading, given.stream, given.notes
+            connector.behind_bytes, connector.held_bytes = given.behind_bytes, given.held_bytes
+            connector.failing_writes = given.failing_writes
+            if given.problem:  # a stream's is that its settings were edited
+                found.append(Health("waiting" if stream else "stopped", self._step(name), name, given.problem))
+            if given.obstacle:
+                found.append(Health("failing", self._step(name), name, given.obstacle))
+        elif self._only and name not in self._only and log.value and _has_live_reader(log.value):
+            connector.reading, without_source = True, None  # an instance need not reach a source that it does not read
+        found += filter(None, [without_source, without_log])
+        if figures := log.value:
+            connector.checkpoint_ms, connector.tables = figures.head.ts_ms if figures.head else None, figures.tables
             connector.notes = connector.notes + figures.notes
-            connector.problem = connector.problem or figures.problem
+            if figures.other_settings:
+                found.append(Health("waiting", "reader", name, figures.other_settings))
             report.letters += figures.letters
+            report.barriers_ms[name] = figures.barrier_ms
             if (behind := connector.behind_bytes) is not None:
-                last_batch = figures.checkpoint_ms, figures.delay_seconds
+                last_batch = connector.checkpoint_ms, figures.delay_seconds
                 report.reader_lags[name] = reader_lag(self._stalls[name], source.began, behind, *last_batch)
+        connector.health = worst(found)
+        connector.problem = connector.health.problem
         for table in connector.tables:
-            rate = None if table.written is None else self._write_rates[table.topic].add(topics.began, table.written)
+            rate = None if table.written is None else self._write_rates[table.topic].add(log.began, table.written)
             if rate is not None:
                 report.write_rates[table.topic] = rate
 
-    def _add_views(self, report: StatusReport, sink: str, sample: Sample[Any]) -> None:
-        plans = (plan for plan in self._pipeline.views if plan.sink == sink)
-        views, letters = sample.value or ([unmeasured(plan, sample.problem) for plan in plans], [])
+    def _add_views(self, report: StatusReport, sink: str, sample: Sample[Any], missing: Health | None) -> None:
+        views, letters, without_worker = self._sinks[sink].without_store(missing) if missing else sample.value
         report.status.views += views
         report.letters += letters
+        report.without_worker += without_worker
         for view in views:
-            if view.applied is None:
-                continue
-            if (rate := self._apply_rates[view.label].add(sample.began, view.applied, view.generation)) is not None:
-                report.apply_rates[view.label] = rate
-            if not view.live:
-                position = view.generation, view.applied
-                report.standstills[view.label] = self._stalls[view.label].add(sample.began, position, bool(view.lag))
+            if view.applied is not None:
+                rate = self._apply_rates[view.label].add(sample.began, view.applied, view.generation)
+                report.apply_rates |= {} if rate is None else {view.label: rate}
+            is_filling, position = view.health.state in FILLING, (view.generation, view.applied)
+            seconds = self._stalls[view.label].add(sample.began, position, is_filling and bool(view.lag))
+            if is_filling:
+                report.standstills[view.label] = seconds
 
     def _forget_uncounted(self, status: PipelineStatus) -> None:
         """Tables come and go, and a rate starts over after an outage."""
@@ -193,11 +230,39 @@ class StatusTracker:
 
 
 def _parts(pipeline: LoadedPipeline, only: Collection[str]) -> list[tuple[str, Part]]:
+    """The components that an instance runs, and every step before them."""
+    wanted = set(only or [*pipeline.connectors, *pipeline.sinks])
+    wanted |= {plan.source.connector for plan in pipeline.views if plan.sink in wanted and plan.source.connector}
+    for stream in reversed(pipeline.streams.values()):
+        wanted |= {each.connector.name for each in stream.upstreams.values() if stream.name in wanted}
     parts: list[tuple[str, Part]] = []
     for name in pipeline.connectors:
         parts += [(name, "source"), (name, "log")]
     parts += [(name, "views") for name in pipeline.sinks]
-    return [(name, part) for name, part in parts if not only or name in only]
+    return [(name, part) for name, part in parts if name in wanted]
+
+
+def _unanswered(sample: Sample[Any], step: Step, at: str) -> Health:
+    if sample.error is None:
+        return Health("unknown", step, at, sample.problem)
+    step = "source" if isinstance(sample.error, OtherSourceError) else step
+    return failure_at(step, at, str(sample.error), "failing" if isinstance(sample.error, TransientError) else "stopped")
+
+
+def _has_live_reader(figures: ConnectorFigures) -> bool:
+    reader = figures.head.reader if figures.head else None
+    return reader is not None and not reader.stopped and now_ms() - reader.heartbeat_ms < 2 * QUIET_SECONDS * 1000
+
+
+def _newest_of_each_place(letters: list[DeadLetterSummary]) -> list[DeadLetterSummary]:
+    places = len({each.place for each in letters}) or 1
+    most, seen = min(SHOWN_LETTERS, max(LEAST_SHOWN_LETTERS, ALL_SHOWN_LETTERS // places)), Counter[object]()
+    shown = []
+    for letter in sorted(letters, key=lambda each: -each.ts_ms):
+        seen[letter.place, letter.live] += 1
+        if seen[letter.place, letter.live] <= most:
+            shown.append(letter)
+    return shown
 
 
 def _trend_point(report: StatusReport) -> TrendPoint:
@@ -205,7 +270,8 @@ def _trend_point(report: StatusReport) -> TrendPoint:
         is_complete = not any(each.problem for each in report.freshness if each.part == part)
         return sum(figures) if figures and is_complete else None
 
-    lags = [view.lag_seconds for view in report.status.views if view.live or (view.problem and not view.generation)]
+    views = (view for view in report.status.views if view.health.state not in FILLING)
+    lags = [view.lag_seconds for view in views if view.live or (view.problem and not view.generation)]
     return TrendPoint(
         now_ms(),
         max(lag or 0 for lag in lags) if lags and None not in lags else None,

@@ -75,6 +75,8 @@ class TopicCheckpoint(Struct, frozen=True):
     problem: str | None = None
     filled_version: int = 0  # the last of its first snapshot under the present key, or VERSION_LIMIT until that ends
     refreshed_version: int = 0  # the last of the latest refresh that has ended
+    filled_ms: int = 0  # when that first snapshot ended
+    refresh_began_ms: int = 0
     format: int = 1
 
 

@@ -199,14 +199,14 @@ def offsets_since(kafka: Kafka, topic: Topic, since_ms: int) -> dict[int, int]:
     return {partition: found[partition] if 0 <= found[partition] < end else end for partition, end in ends.items()}
 
 
-def total_ends(kafka: Kafka, wanted: Collection[Topic]) -> dict[str, int]:
-    """The sum of each topic's end offsets. Leaves out a topic with a partition that does not answer."""
-    totals: dict[str, int] = {}
+def ends_by_topic(kafka: Kafka, wanted: Collection[Topic]) -> dict[str, dict[int, int]]:
+    """Each topic's end offsets, in one request. Leaves out a topic with a partition that does not answer."""
+    ends: dict[str, dict[int, int]] = {}
     with _list_offsets(kafka, dict.fromkeys(wanted, _LATEST)) as answers:
         for topic in wanted:
             with suppress(KafkaException):
-                totals[topic.name] = sum(_offsets(topic, answers[topic]).values())
-    return totals
+                ends[topic.name] = _offsets(topic, answers[topic])
+    return ends
 
 
 def idle_ends(kafka: Kafka, since_ms: Mapping[Topic, int]) -> dict[Topic, dict[int, int]]:

@@ -14,7 +14,7 @@ from cdc.kafka.groups import all_groups, delete_groups, groups_with_members
 from cdc.operations import orphans
 from cdc.pipeline import LoadedPipeline
 from cdc.reader.ownership import OtherSourceError, accept_present_sources, require_own_checkpoint, require_own_source
-from cdc.topic_names import definitions_topic
+from cdc.topic_names import definitions_topic, failures_topic
 from cdc.worker.stateless_store import open_store
 
 _STOP_FIRST = "Stop every `cdc run` of this pipeline first."
@@ -108,7 +108,7 @@ def _destroy_topics(pipeline: LoadedPipeline) -> Iterator[str]:
         yield from orphans.delete_topics(pipeline, read_checkpoint(pipeline, name).sources())
     # The internal topics go last, since the checkpoint is what lists the others.
     own = [topic for name in [*pipeline.connectors, *pipeline.sinks] for topic in pipeline.internal_topics(name).all]
-    yield from orphans.delete_topics(pipeline, [*own, definitions_topic(pipeline.name)])
+    yield from orphans.delete_topics(pipeline, [*own, failures_topic(pipeline.name), definitions_topic(pipeline.name)])
     delete_groups(pipeline.kafka, _own_groups(pipeline, all_groups(pipeline.kafka)))
 
 

@@ -1,17 +1,21 @@
 """Waits until all that was committed before the call can be read in every view.
 
 A barrier goes through each source to its reader. Once the checkpoint shows it, every view must reach its topic's end.
+While that takes long, the model of health says why.
 """
 
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import closing
 
 from cdc.errors import FatalError, TransientError
 from cdc.health.figures import counted, first_few, progress_text
+from cdc.health.model import BROKEN
 from cdc.health.observer import Observer, no_topic_problem, pending_edit, read_dead_letters
+from cdc.health.status import StatusTracker, loop_failures
 from cdc.kafka import topics
-from cdc.kafka.checkpoint import Checkpoint
+from cdc.kafka.checkpoint import Checkpoint, now_ms
 from cdc.kafka.dead_letters import outbox_topic
 from cdc.kafka.groups import lag
 from cdc.kafka.topics import Topic
@@ -27,6 +31,8 @@ POLL_SECONDS = 0.05
 RESEND_SECONDS = 1
 TELL_SECONDS = 5
 NAMED_REFRESHES = 3
+FAILURE_CHECK_SECONDS = 1
+CATALOG_SECONDS = 3  # for a reader to find DDL that has just mended a view
 
 
 class Pending(Exception):
@@ -34,12 +40,21 @@ class Pending(Exception):
 
 
 class Deadline:
-    """Polls until a time-out. In a long wait, it gives the obstacle to `tell` every few seconds."""
+    """Polls until a time-out. In a long wait, it gives the obstacle to `tell` every few seconds.
 
-    def __init__(self, timeout: float | None, tell: Callable[[str], None] = lambda _: None) -> None:
+    `diagnose` may know why the obstacle lasts. It is asked only when that would be shown.
+    """
+
+    def __init__(
+        self,
+        timeout: float | None,
+        tell: Callable[[str], None] | None = None,
+        diagnose: Callable[[], str | None] = lambda: None,
+    ) -> None:
         self._timeout = timeout
         self._started = time.monotonic()
         self._tell = tell
+        self._diagnose = diagnose
         self._telling = Interval(TELL_SECONDS)
         self._telling.restart()
 
@@ -48,25 +63,48 @@ class Deadline:
         while True:
             try:
                 return attempt()
-            except (Pending, TransientError) as obstacle:
-                waited = time.monotonic() - self._started
-                if self._timeout is not None and waited >= self._timeout:
-                    remedy = "Is `cdc run` running? `cdc status` shows the state of each part."
-                    raise FatalError(f"Gave up after {self._timeout:g} s. {obstacle}", remedy) from None
-                if self._telling.due():
-                    self._tell(str(obstacle))
-                time.sleep(min(0.5, POLL_SECONDS + waited / 10))
+            except (Pending, TransientError) as raised:
+                obstacle, is_pending = str(raised), isinstance(raised, Pending)  # an error names its own cause
+            waited = time.monotonic() - self._started
+            if self._timeout is not None and waited >= self._timeout:
+                remedy = "`cdc status` shows the state of each part."
+                if is_pending:
+                    remedy = self._diagnose() or f"Is `cdc run` running? {remedy}"
+                raise FatalError(f"Gave up after {self._timeout:g} s. {obstacle}", remedy)
+            if self._tell and self._telling.due():
+                self._tell(" ".join(filter(None, [obstacle, is_pending and self._diagnose()])))
+            time.sleep(min(0.5, POLL_SECONDS + waited / 10))
 
 
 def wait(
     pipeline: LoadedPipeline,
     timeout: float | None = None,
     watch: Callable[[], None] = lambda: None,
-    tell: Callable[[str], None] = lambda _: None,
+    tell: Callable[[str], None] | None = None,
 ) -> None:
     """Raises `FatalError` at the time-out, and where waiting cannot help. `watch` may raise, to end it sooner."""
-    with Observer(pipeline) as observer:
-        Deadline(timeout, tell).until(_PipelineWait(observer, watch).attempt)
+    with Observer(pipeline) as observer, closing(_Diagnosis(pipeline)) as diagnosis:
+        Deadline(timeout, tell, diagnosis.worst_cause).until(_PipelineWait(observer, watch).attempt)
+
+
+class _Diagnosis:
+    """Asks the model which step holds a wait up. A wait that ends soon measures nothing."""
+
+    def __init__(self, pipeline: LoadedPipeline) -> None:
+        self._pipeline = pipeline
+        self._tracker: StatusTracker | None = None
+
+    def worst_cause(self) -> str | None:
+        self._tracker = self._tracker or StatusTracker(self._pipeline)
+        for cause in self._tracker.report().status.causes:
+            if cause.state in (*BROKEN, "delayed"):
+                problem = (cause.problem or "").replace("\n  ", "\n")
+                return problem if cause.at == "Kafka" else f"The {cause.step} {cause.at} is {cause.state}. {problem}"
+        return None
+
+    def close(self) -> None:
+        if self._tracker:
+            self._tracker.close()
 
 
 def wait_for_reader(observer: Observer, name: str, deadline: Deadline, watch: Callable[[Checkpoint], None]) -> None:
@@ -89,7 +127,7 @@ class _ReaderBarrier:
         self._connector = observer.pipeline.connectors[connector]
         self._checkpoint = observer.checkpoints[connector]
         self._token = secrets.token_hex(12)
-        self._resend, self._made_at = Interval(RESEND_SECONDS), time.monotonic()
+        self._resend = Interval(RESEND_SECONDS)
         self._reader: str | None = None
         self._is_own_source = False
 
@@ -99,8 +137,7 @@ class _ReaderBarrier:
         head = self._checkpoint.catch_up(stable=True).head()
         if self._has_passed():
             return
-        # A barrier that passes quickly proves by itself that the checkpoint is of this source.
-        if not self._is_own_source and time.monotonic() - self._made_at >= RESEND_SECONDS:
+        if not self._is_own_source:  # first, since a barrier is a write, and `url` may lead to another's database
             self._require_own_source()
         reader = head.reader_id if head else None
         if self._resend.due() or reader != self._reader:  # it is lost if there is no slot, or if the reader restarts
@@ -145,18 +182,42 @@ class _PipelineWait:
         self._pipeline = observer.pipeline
         self._watch = watch
         self._ends: dict[str, tuple[Topic, dict[int, int]]] | None
+        self._began_ms = self._passed_ms = now_ms()
+        self._failure_check = Interval(FAILURE_CHECK_SECONDS)
+        self._failure_check.restart()
         self._start()
 
     def attempt(self) -> None:
         self._watch()
-        for barrier in self._barriers:
-            barrier.require_passed()
+        try:
+            for barrier in self._barriers:
+                barrier.require_passed()
+        except Pending:
+            # What the reader has yet to send may mend a view that serves, but hardly one that could not be made.
+            self._require_no_stopped_worker(self._pipeline.views, self._began_ms + CATALOG_SECONDS * 1000, unmade=True)
+            raise
         if self._ends is None:
-            self._ends = self._take_ends()
-        for plan in self._pipeline.views:
-            if plan not in self._reached:
-                self._reached[plan] = self._require_reached(plan, *self._ends[plan.source.topic])
+            self._ends, self._passed_ms = self._take_ends(), now_ms()
+        unreached = [plan for plan in self._pipeline.views if plan not in self._reached]
+        self._require_no_stopped_worker(unreached, self._passed_ms)
+        for plan in unreached:
+            self._reached[plan] = self._require_reached(plan, *self._ends[plan.source.topic])
+        for sink in self._pipeline.sinks.values():
+            if loss := sink.data_loss():
+                raise loss
         self._require_no_dead_letters()
+
+    def _require_no_stopped_worker(self, plans: Collection[ViewPlan], since_ms: int, unmade: bool = False) -> None:
+        """A stopped worker tries again every few seconds. Only a new try counts, since the cause may be mended."""
+        if not (plans and self._failure_check.due()):
+            return
+        failures = loop_failures(self._pipeline)
+        stopped = {each.loop: each for each in failures if each.kind == "stopped" and each.failed_ms > since_ms}
+        for plan in (each for each in plans if each.label in stopped):
+            if not (unmade and self._observer.views[plan].generations()):
+                problem, _, remedy = stopped[plan.label].problem.partition("\n  ")
+                named = problem if plan.label in problem else f"The view {plan.label} is stopped. {problem}"
+                raise FatalError(named, remedy.replace("\n  ", "\n"))
 
     def _start(self) -> None:
         self._barriers = [_ReaderBarrier(self._observer, name) for name in self._pipeline.connectors]

@@ -173,8 +173,12 @@ class BatchWriter:
     def save(self, topic: str, state: bytes, refresh: Progress | None = None, problem: str | None = None) -> None:
         record = self._sources[topic]
         if (record.refresh or record.problem or record.filled_version == VERSION_LIMIT) and not (refresh or problem):
+            if record.filled_version == VERSION_LIMIT:
+                record = replace(record, filled_ms=now_ms())
             filled = min(record.filled_version, self.version)
             record = replace(record, filled_version=filled, refreshed_version=self.version)
+        elif refresh and not record.refresh:
+            record = replace(record, refresh_began_ms=now_ms())
         self._update(replace(record, state=Raw(state), refresh=refresh, problem=problem))
 
     def save_job(self, topic: str, number: int, job: bytes | None) -> None:

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from cdc.errors import CdcError
+from cdc.silence import Silence, longest_silence
 
 LoopState = Literal["starting", "working", "standby", "waiting", "retrying", "stopped"]
 Phase = Literal["opening", "running", "closing"]
@@ -30,6 +31,8 @@ class LoopHeartbeat(Struct):
     retries: int = 0
     problem: str | None = None
     recovering_since: float | None = None
+    failed_ms: int = 0  # by the wall clock, since other machines are told of it
+    failed_in: Phase = "running"
 
     def enter(self, phase: Phase) -> None:
         self.at, self.phase = time.monotonic(), phase
@@ -43,6 +46,7 @@ class LoopHeartbeat(Struct):
         self.state, self.problem = state, None
 
     def failed(self, state: LoopState, error: CdcError) -> None:
+        self.failed_ms, self.failed_in = time.time_ns() // 1_000_000, self.phase
         self.enter("running")
         self.state, self.problem, self.recovering_since = state, str(error), None
         self.retries += state == "retrying"
@@ -53,13 +57,15 @@ class ProcessHeartbeat(Struct, frozen=True):
 
     at: float  # when it was sent, so that one that waited in the pipe is not mistaken for new
     beats: list[LoopHeartbeat]
+    silence: Silence | None = None  # the process's oldest request that has had no answer
 
 
 def send_heartbeats(descriptor: int, loops: Collection[LoopHeartbeat]) -> None:
     def send() -> None:
         with suppress(BrokenPipeError), open(descriptor, "wb") as pipe:
             while True:
-                pipe.write(msgspec.json.encode(ProcessHeartbeat(time.monotonic(), list(loops))) + b"\n")
+                heartbeat = ProcessHeartbeat(time.monotonic(), list(loops), longest_silence())
+                pipe.write(msgspec.json.encode(heartbeat) + b"\n")
                 pipe.flush()
                 time.sleep(SEND_SECONDS)
 

@@ -8,9 +8,8 @@ from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 
 from cdc.connector import StreamStatus
-from cdc.health.figures import ConnectorStatus, TableStatus, ViewStatus
+from cdc.health.figures import ConnectorStatus, StatusReport, TableStatus, ViewStatus
 from cdc.health.probes import InstanceHealth, ProbeState
-from cdc.health.status import StatusReport
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -39,9 +38,13 @@ class _Scrape:
         return self.metrics.values()
 
 
-def render(report: StatusReport, health: InstanceHealth) -> bytes:
+def render(report: StatusReport, health: InstanceHealth, ready: bool = False) -> bytes:
+    """Give it a report that the model has assessed."""
     scrape = _Scrape({"pipeline": report.status.pipeline}, {})
-    _add_health(scrape, health)
+    _add_health(scrape, health, ready)
+    scrape("cdc_healthy", report.status.healthy, "1 if all that this instance measures is current.")
+    for state, step, at in dict.fromkeys((x.state, x.step or "", x.at or "") for x in report.status.causes):
+        scrape("cdc_cause", 1, "1 for each step that keeps something from being current.", state=state, step=step, at=at)
     for each in report.freshness:
         add = scrape.of(component=each.component, part=each.part)
         add("cdc_sample_ok", not each.problem, "1 if this part's figures are served, and 0 if they could not be had.")
@@ -51,14 +54,13 @@ def render(report: StatusReport, health: InstanceHealth) -> bytes:
         if connector.stream:
             _add_stream(scrape.of(stream=connector.name), connector.stream)
     for view in report.status.views:
-        if report.knows(view.sink, "views"):
-            _add_view(scrape.of(sink=view.sink, view=view.name, topic=view.topic), view)
+        _add_view(scrape.of(sink=view.sink, view=view.name, topic=view.topic), view)
     return generate_latest(scrape)
 
 
-def _add_health(add: _Scrape, health: InstanceHealth) -> None:
+def _add_health(add: _Scrape, health: InstanceHealth, ready: bool) -> None:
     add("cdc_alive", not health.stalled, "1 if /healthz answers 200.")
-    add("cdc_ready", not health.unready, "1 if /readyz answers 200.")
+    add("cdc_ready", ready, "1 if /readyz answers 200.")
     for process in health.processes:
         of_process = add.of(component=process.name)
         of_process("cdc_process_restarts_total", process.restarts, "Times that a component's process was restarted.")
@@ -98,15 +100,20 @@ def _add_table(add: _Scrape, table: TableStatus) -> None:
 
 
 def _add_view(add: _Scrape, view: ViewStatus) -> None:
-    add("cdc_view_problem", bool(view.problem), "1 if the view is stopped, cannot be reached, or needs a rebuild.")
-    if view.generation or not view.problem:
-        add("cdc_view_set_up", bool(view.generation), "1 if the view has a generation to fill.")
+    state, step = view.health.state, view.health.step or ""
+    add("cdc_view_state", 1, "1 for the view's state, and the step that causes it.", state=state, step=step)
+    if state != "unknown":
+        add("cdc_view_problem", bool(view.problem), "1 if the view or a step before it is broken, or needs a rebuild.")
+    if view.generation or view.dead_letters:
+        add("cdc_view_dead_letters", view.dead_letters, "Rows that the view refused.")
+    if view.progress and view.progress.total:
+        add("cdc_view_filled_ratio", view.progress.done / view.progress.total, "How far a fill or a rebuild is.")
+    add("cdc_view_set_up", view.set_up, "1 if the view has a generation to fill.")
     if view.generation:
         add("cdc_view_rebuilding", not view.live, "1 while the view's figures are of a generation that is not live.")
         add("cdc_view_lag_seconds", view.lag_seconds, "The age of the oldest record that the view has not applied.")
         add("cdc_view_lag_records", view.lag, "Offsets that the view has yet to pass.")
         add("cdc_view_records_total", view.applied, "Offsets that the view has passed.")
-        add("cdc_view_dead_letters", view.dead_letters, "Rows that the view refused.")
 
 
 def _add_stream(add: _Scrape, stream: StreamStatus) -> None:

@@ -1,4 +1,4 @@
-"""The process that measures the pipeline for the page and the metrics, and the supervisor's client of it.
+"""The process that measures the pipeline for the page, /readyz and the metrics, and the supervisor's client of it.
 
 It is a process so that no crash, hang or leak in a server's client can reach the supervisor, and so that its memory and
 connections are given back when nobody asks. Its standard input is a socket, which carries lines of JSON: first the
@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -19,7 +20,9 @@ import structlog
 
 from cdc.config.file import PipelineFile
 from cdc.errors import CdcError
-from cdc.health.status import StatusReport, StatusTracker, unmeasured_report
+from cdc.health.figures import StatusReport
+from cdc.health.sampling import LEAST_REST_SECONDS
+from cdc.health.status import StatusTracker, unmeasured_report
 from cdc.pipeline import LoadedPipeline
 from cdc.runtime.logs import configure_logging
 from cdc.runtime.memory import release_periodically, use_one_heap
@@ -30,6 +33,7 @@ NAME = "_monitor"  # no connector or sink can have it
 ANSWER_SECONDS = 8  # under the 10 s that Prometheus gives a scrape
 HUNG_SECONDS = 60
 LINGER_SECONDS = 180  # with no request for this long, the process ends
+PROBED_SECONDS = 10  # between two reports, while only probes ask
 
 
 class _MonitorArguments(msgspec.Struct, frozen=True):
@@ -49,6 +53,17 @@ class MonitorClient:
         self._arguments = _MonitorArguments(pipeline.file.filename, pipeline.file.content, list(only), LINGER_SECONDS)
         self._lock = threading.Lock()  # held from a request to its answer
         self._monitor: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._recent: StatusReport | None = None
+        self._has_recent, self._probed = threading.Event(), threading.Event()
+        threading.Thread(target=self._serve_probes, daemon=True).start()
+
+    def recent(self, wait: bool) -> StatusReport | None:
+        """A probe has a short time-out, so it gets the last report, and a new one is made in the background.
+
+        There is none at the first probe, nor at one after a long pause. That one may `wait`.
+        """
+        self._probed.set()
+        return self._recent if self._has_recent.wait(ANSWER_SECONDS + 1 if wait else 0) else None
 
     def report(self) -> StatusReport:
         # The thread outlasts a caller that gives up, so that no later caller is given an out-of-date answer.
@@ -65,6 +80,18 @@ class MonitorClient:
             self._monitor, (process, connection) = None, monitor
             process.kill()
             connection.close()
+
+    def _serve_probes(self) -> None:
+        while self._probed.wait():
+            probed_at = time.monotonic()
+            while time.monotonic() - probed_at < self._arguments.linger_seconds:
+                self._probed.clear()
+                self._recent = self.report()
+                self._has_recent.set()
+                time.sleep(LEAST_REST_SECONDS)
+                if self._probed.wait(PROBED_SECONDS):
+                    probed_at = time.monotonic()
+            self._has_recent.clear()
 
     def _ask(self) -> StatusReport | None:
         if not self._lock.acquire(timeout=ANSWER_SECONDS):
@@ -116,7 +143,7 @@ def main() -> None:
         release_periodically()
         supervisor.settimeout(arguments.linger_seconds)
         for _ in lines:
-            supervisor.sendall(msgspec.json.encode(tracker.report()) + b"\n")
+            supervisor.sendall(msgspec.json.encode(tracker.measure()) + b"\n")
 
 
 if __name__ == "__main__":

@@ -17,8 +17,10 @@ import msgspec
 import structlog
 
 from cdc.errors import ConfigError, FatalError
-from cdc.health.probes import InstanceHealth, LoopHealth
-from cdc.health.status import StatusReport
+from cdc.health.figures import StatusReport
+from cdc.health.model import FILLING, assess
+from cdc.health.probes import InstanceHealth
+from cdc.health.readiness import Readiness
 from cdc.web import DEFAULT_HOST, DEFAULT_PORT
 
 log = structlog.get_logger()
@@ -26,6 +28,7 @@ log = structlog.get_logger()
 WITHHELD = "The cause is not shown here, since others can reach this page. `cdc status` and the log have it."
 
 _FOR_MACHINES = {"/healthz", "/readyz", "/metrics"}  # these hold no row data, and no error's text
+_INPUTS_OF_THE_MODEL = {"writers", "barriers_ms", "without_worker", "failures"}
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<name>[A-Za-z0-9._-]+))(?::(?P<port>[0-9]{1,5}))?")
 _HEADERS = {
@@ -53,18 +56,26 @@ class ListenAddress(NamedTuple):
 DEFAULT_ADDRESS = ListenAddress(DEFAULT_HOST, DEFAULT_PORT)
 
 _Report = Callable[[], StatusReport]
+_Recent = Callable[[bool], StatusReport | None]  # given whether it may wait
 _Health = Callable[[], InstanceHealth]
 
 
 def serve(
-    address: ListenAddress | None, report: _Report, health: _Health, names: Collection[str] = ()
+    address: ListenAddress | None,
+    report: _Report,
+    health: _Health,
+    names: Collection[str] = (),
+    recent: _Recent | None = None,
 ) -> ListenAddress:
-    """Serves until the process ends. With no address it takes the default one, or a free port if that is in use."""
+    """Serves until the process ends. With no address it takes the default one, or a free port if that is in use.
+
+    `report` measures the pipeline, and `recent` does so quickly enough for a probe.
+    """
     try:
-        server = _HttpServer(address or DEFAULT_ADDRESS, report, health, names)
+        server = _HttpServer(address or DEFAULT_ADDRESS, report, recent or (lambda _: report()), health, names)
     except OSError as error:
         if address is None:
-            return serve(ListenAddress(DEFAULT_HOST, 0), report, health, names)
+            return serve(ListenAddress(DEFAULT_HOST, 0), report, health, names, recent)
         remedy = "Give --listen an address of this machine, and a port that is free. Port 0 takes any free one."
         raise FatalError(f"Cannot listen on {address}: {error.strerror}.", remedy) from None
     threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 3600}, daemon=True).start()
@@ -108,10 +119,10 @@ class _HttpServer(ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 64
 
-    def __init__(self, address: ListenAddress, report: _Report, health: _Health, names: Collection[str]) -> None:
+    def __init__(self, address: ListenAddress, report: _Report, recent: _Recent, health: _Health, names: Collection[str]) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         super().__init__(address, _RequestHandler)
-        self.report, self.health = report, health
+        self.report, self.recent, self.health, self.readiness = report, recent, health, Readiness()
         self.address = ListenAddress(*self.socket.getsockname()[:2])
         self._names = {address.host.lower(), *names}
         self._on_loopback = ipaddress.ip_address(self.address.host).is_loopback
@@ -134,20 +145,26 @@ class _RequestHandler(BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
-        path, report, health = self.path.partition("?")[0], self.server.report, self.server.health
+        (path, _, query), report, health = self.path.partition("?"), self.server.report, self.server.health
         if not self.server.admits(self.headers["Host"], path):
             message = "This server does not know that host name. Use its IP address, or `cdc run --allow-host NAME`."
             self._send_text(HTTPStatus.MISDIRECTED_REQUEST, message)
         elif path == "/healthz":
-            self._send_probe("alive", health().stalled)
+            stalled = [f"{loop.name}: {loop.state}" for loop in health().stalled]
+            self._send_probe(not stalled, "\n".join(["not alive" if stalled else "alive", *stalled]))
         elif path == "/readyz":
-            self._send_probe("ready", health().unready)
+            answer = self.server.readiness.answer(self.server.recent(not health().unready), health())
+            self._send_probe(answer.ready and not (answer.reasons and "strict" in query.split("&")), answer.text)
         elif path == "/metrics":
             from cdc.web import metrics  # slow to import, and many runs are never scraped
 
-            self._send(metrics.CONTENT_TYPE, metrics.render(report(), health()))
+            measured, instance = report(), health()
+            ready = self.server.readiness.answer(measured, instance).ready
+            self._send(metrics.CONTENT_TYPE, metrics.render(assess(measured, instance.loops), instance, ready))
         elif path == "/status.json":
-            shown = {**msgspec.structs.asdict(report()), "processes": health().processes}
+            measured, instance = report(), health()
+            shown = {**msgspec.structs.asdict(assess(measured, instance.loops)), "processes": instance.processes}
+            shown = {name: value for name, value in shown.items() if name not in _INPUTS_OF_THE_MODEL}
             if not self.server.is_local:
                 shown = _without_causes(msgspec.to_builtins(shown | {"letters": []}))
             self._send("application/json", msgspec.json.encode(shown))
@@ -167,9 +184,8 @@ class _RequestHandler(BaseHTTPRequestHandler):
     def log_message(self, *_: object, **__: object) -> None:
         return
 
-    def _send_probe(self, word: str, failing: list[LoopHealth]) -> None:
-        lines = [f"not {word}" if failing else word, *(f"{loop.name}: {loop.state}" for loop in failing)]
-        self._send_text(HTTPStatus.SERVICE_UNAVAILABLE if failing else HTTPStatus.OK, "\n".join(lines))
+    def _send_probe(self, passes: bool, message: str) -> None:
+        self._send_text(HTTPStatus.OK if passes else HTTPStatus.SERVICE_UNAVAILABLE, message)
 
     def _send_file(self, name: str) -> None:
         """The name is compared with the files that exist, so that no path is ever made from a request."""
@@ -194,5 +210,7 @@ class _RequestHandler(BaseHTTPRequestHandler):
 def _without_causes(part: Any) -> Any:
     """A server's or a plugin's error may quote a row."""
     if isinstance(part, dict):
+        if part.get("state") in ("starting", *FILLING, "incomplete"):
+            return part  # the reasons for these are our own words
         return {key: WITHHELD if key == "problem" and each else _without_causes(each) for key, each in part.items()}
     return [_without_causes(each) for each in part] if isinstance(part, list | tuple) else part

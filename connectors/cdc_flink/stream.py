@@ -2,9 +2,11 @@
 
 import shutil
 import sqlite3
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 from secrets import token_hex
 
@@ -168,7 +170,7 @@ class FlinkStream(Stream):
         head, record = checkpoint.head(), checkpoint.source(self.topic)
         if head is None or record is None:
             return SourceStatus(running, None, None, stream=StreamStatus([e.topic for e in self.upstreams.values()]))
-        figures = _figures(self.context.kafka, open_position(head.position))
+        figures = _figures(self.context.kafka, open_position(head.position), self.context.flink.checkpoint)
         return SourceStatus(running, None, None, stream=figures, problem=self.difference(bytes(record.state)))
 
     def difference(self, state: bytes) -> str | None:
@@ -220,7 +222,8 @@ def _upstreams(pipeline: LoadedPipeline, settings: StreamSettings, later: Collec
     return upstreams
 
 
-def _figures(kafka: Kafka, position: StreamPosition) -> StreamStatus:
+def _figures(kafka: Kafka, position: StreamPosition, interval: timedelta) -> StreamStatus:
+    due = position.checkpoint_ms and position.checkpoint_ms / 1000 + interval.total_seconds()
     inputs = position.inputs.values()
     found = topics.describe(kafka, {each.topic.name for each in inputs})
     ends = [(each, topics.end_offsets(kafka, each.topic)) for each in inputs if each.topic in found.values()]
@@ -228,8 +231,9 @@ def _figures(kafka: Kafka, position: StreamPosition) -> StreamStatus:
         list(dict.fromkeys(each.topic.name for each in inputs)),
         sum(max(0, end - each.offsets[number]) for each, offsets in ends for number, end in offsets.items()),
         position.watermark_ms,
-        max((time for each in inputs for time in each.newest_ms.values()), default=None),
+        max((ms for each in inputs for ms in each.newest_ms.values()), default=None),
         position.held_by,
         checkpoint_ms=position.checkpoint_ms,
+        delay_seconds=max(0, time.time() - due) if due else None,
         **msgspec.structs.asdict(position.counts),
     )

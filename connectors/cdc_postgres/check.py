@@ -19,7 +19,7 @@ from cdc_postgres.connection import PgConnection, connect, connect_for_replicati
 from cdc_postgres.document_selects import DocumentSelects
 from cdc_postgres.identifiers import quote
 from cdc_postgres.reader.tables import TableState
-from cdc_postgres.replication.slot import has_reader, patroni_warning, read_slot, unlimited_wal
+from cdc_postgres.replication.slot import blocked_creation, has_reader, patroni_warning, read_slot, unlimited_wal
 from cdc_postgres.rows import RowEncoders
 from cdc_postgres.scope import Scope
 from cdc_postgres.selects import TableAltered, TableLocked
@@ -110,7 +110,8 @@ def source_status(connection: PgConnection, scope: Scope) -> SourceStatus:
     behind, held = (slot.behind_bytes, slot.held_bytes) if slot else (None, None)
     findings = [*map(_failing_finding, failing), *_wal_findings(connection, scope, running=False)]
     problem = "\n".join(str(each) for each in findings if each.level == "error") or None
-    return SourceStatus(reading, behind, held, notes, problem=problem, failing_writes=failing)
+    obstacle = str(blocked) if (blocked := blocked_creation(connection, scope.slot, slot)) else None
+    return SourceStatus(reading, behind, held, notes, problem=problem, failing_writes=failing, obstacle=obstacle)
 
 
 def plan(connection: PgConnection, scope: Scope, saved: Mapping[str, bytes], lost: Collection[str]) -> SourcePlan:

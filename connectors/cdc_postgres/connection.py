@@ -15,7 +15,7 @@ from psycopg import errors, pq, sql
 from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 
-from cdc import CdcError, FatalError, TransientError
+from cdc import CdcError, FatalError, ServerWait, TransientError
 from cdc.tls import aws_errors, tls_refusal
 from cdc_postgres.identifiers import quote
 from cdc_postgres.scope import Scope
@@ -74,6 +74,7 @@ class PgConnection(psycopg.Connection[tuple[Any, ...]]):
     TCP's keepalives do not find every dead one: a proxy or load balancer that has lost the server still answers them.
     """
 
+    server = "Postgres"  # with its address, once that is known
     is_working: Callable[[], bool] | None = None  # asked after each silence, where there is no statement_timeout
 
     def one_row(self, query: str, *parameters: object) -> tuple[Any, ...]:
@@ -111,13 +112,15 @@ class PgConnection(psycopg.Connection[tuple[Any, ...]]):
             )
 
     def wait(self, gen: PQGen[T], *arguments: Any, **options: Any) -> T:
-        return super().wait(self._until_silent(gen), *arguments, **options)
+        with ServerWait(self.server):
+            return super().wait(self._until_silent(gen), *arguments, **options)
 
     def await_input(self, readable: selectors.BaseSelector) -> None:
         """Waits for data, for code that uses libpq directly. `readable` watches this connection's socket."""
         # A process that was frozen in its wait has not looked at the socket since.
-        if not (readable.select(SILENCE_SECONDS) or readable.select(0)):
-            self._give_up()
+        with ServerWait(self.server):
+            if not (readable.select(SILENCE_SECONDS) or readable.select(0)):
+                self._give_up()
         self.pgconn.consume_input()
 
     def await_results(self, readable: selectors.BaseSelector) -> list[pq.abc.PGresult]:
@@ -228,9 +231,11 @@ def _open(scope: Scope, overrides: dict[str, str]) -> PgConnection:
         host, port = parameters["host"], int(parameters.get("port") or os.environ.get("PGPORT") or 5432)
         parameters["password"] = _iam_token(host, port, parameters["user"], region)
     try:
-        return PgConnection.connect(autocommit=True, **parameters)
+        connection = PgConnection.connect(autocommit=True, **parameters)
     except psycopg.Error as error:
         raise _connect_failure(str(error), parameters, scope.settings) from None
+    connection.server = f"Postgres at {connection.info.host}:{connection.info.port}"
+    return connection
 
 
 def _given(settings: PostgresSettings) -> dict[str, Any]:

@@ -105,6 +105,10 @@ class PostgresConnector(cdc.Connector):
         findings = (finding for state in states if state.is_live for _, finding in withheld_columns(state.table))
         return list(dict.fromkeys(map(str, findings)))
 
+    def tables_of(self, topic: str, state: bytes) -> list[str]:
+        table = TableState.decode(topic, state).table
+        return list(dict.fromkeys(each.label for each in table.members)) if table.document else []
+
     def send_barrier(self, token: str) -> None:
         with connected(self.scope) as connection:
             ControlMessages(connection, self.scope.slot).send(BarrierMessage(token))

@@ -13,7 +13,7 @@ from urllib.parse import quote, urlencode
 import msgspec
 from msgspec import Struct
 
-from cdc import CdcError, FatalError, TransientError
+from cdc import CdcError, FatalError, ServerWait, TransientError
 from cdc.tls import tls_refusal
 from cdc_elasticsearch.mappings import Product
 from cdc_elasticsearch.settings import ElasticsearchSettings
@@ -193,7 +193,8 @@ class SearchClient(ABC):
         content_type = "application/x-ndjson" if isinstance(body, bytes) else "application/json"
         data = body if body is None or isinstance(body, bytes) else _encode(body)
         target = f"{path}?{urlencode(query, quote_via=quote)}" if query else path
-        status, answer = self._http(method, target, data, content_type)
+        with ServerWait(self.server):
+            status, answer = self._http(method, target, data, content_type)
         if status < 300:
             return answer
         refused = HttpRefusal.of(status, _error_in(answer))

@@ -13,7 +13,7 @@ from redis.connection import SSLConnection, parse_url
 from redis.retry import Retry
 from redis.sentinel import SentinelConnectionPool
 
-from cdc import CdcError, FatalError, TransientError
+from cdc import CdcError, FatalError, ServerWait, TransientError
 from cdc.retry import Interval
 from cdc.tls import tls_refusal
 from cdc_redis.settings import RedisSettings, SentinelSettings
@@ -68,16 +68,21 @@ def answers_of(calls: redis.client.Pipeline, despite: str) -> list[Any]:
 @contextmanager
 def redis_errors(client: redis.Redis) -> Iterator[None]:
     try:
-        yield
+        with ServerWait(_server(client)):
+            yield
     except exceptions.RedisError as error:
-        pool, options = client.connection_pool, client.connection_pool.connection_kwargs
         if isinstance(error, exceptions.ReadOnlyError):
             # After a failover behind one address, only a new connection leads to the primary.
-            pool.disconnect(inuse_connections=False)
-        address = options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
-        if isinstance(pool, _PrimaryPool):
-            address = "{}:{}".format(*pool.master_address or (pool.service_name, "?"))
-        raise classify(error, f"Redis at {address}") from None
+            client.connection_pool.disconnect(inuse_connections=False)
+        raise classify(error, _server(client)) from None
+
+
+def _server(client: redis.Redis) -> str:
+    pool, options = client.connection_pool, client.connection_pool.connection_kwargs
+    if isinstance(pool, _PrimaryPool):
+        return "Redis at {}:{}".format(*pool.master_address or (pool.service_name, "?"))
+    address = options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
+    return f"Redis at {address}"
 
 
 def classify(error: exceptions.RedisError, server: str, is_sentinel: bool = False) -> CdcError:

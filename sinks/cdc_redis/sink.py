@@ -6,6 +6,7 @@ from typing import Any
 import redis
 
 from cdc import CdcError, FatalError, Finding, Orphan, Sink, View
+from cdc.errors import has_errors
 from cdc_redis.bookkeeping import PARTS, Bookkeeping, KeyLayout, prefix_of
 from cdc_redis.client import keys_like, redis_errors
 from cdc_redis.deployment import RedisDeployment
@@ -42,6 +43,18 @@ class RedisSink(Sink):
         if name not in views:
             return InvalidatingView(self._deployment, self._settings.views[name], siblings)
         return RedisView(self._bookkeeping(name), views[name], siblings, self._reachable)
+
+    def data_loss(self) -> FatalError | None:
+        with redis_errors(self._client):
+            info = self._client.info()
+        about_policy = (each for each in self._server_findings(info) if "maxmemory-policy" in each.problem)
+        if not (info.get("evicted_keys") and has_errors(about_policy)):
+            return None
+        return FatalError(
+            f"Redis has evicted keys under maxmemory-policy {info['maxmemory_policy']}, so the views of {self.name} "
+            "may lack rows.",
+            "Give it more memory, run CONFIG SET maxmemory-policy noeviction, and then `cdc verify --repair`.",
+        )
 
     def orphans(self) -> list[Orphan]:
         prefix = prefix_of(f"{self.pipeline}:{self.name}")

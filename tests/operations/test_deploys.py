@@ -101,7 +101,7 @@ def test_new_instance_is_not_ready_while_a_reader_that_cannot_step_back_holds_th
     new = rig.run("--listen", "127.0.0.1:0")
     site = Site.of(new)
     eventually(lambda: "other settings" in new.log)
-    eventually(lambda: site.get("/readyz").text.splitlines() == ["not ready", "store: waiting"])
+    assert site.says("/readyz", "not ready", "store: waiting") == 503
     frozen.resume()
     assert site.says("/readyz", "ready") == 200
     rig.wait()

@@ -68,7 +68,7 @@ def test_keys_reasons_and_errors_are_served_only_to_this_machine(host, names, sh
         [ProcessHealth("search", 0, [LoopHealth("search.t000", "retrying", 0, 1, "private cause")])]
     )
     site = Site(f"http://127.0.0.1:{serve(ListenAddress(host, 0), lambda: look, lambda: health, names).port}/")
-    assert [site.get(route).text.count("private") for route in ROUTES] == [0, 5 * shown, 0, 0, 0]
+    assert [site.get(route).text.count("private") for route in ROUTES] == [0, 7 * shown, 0, 0, 0]
     assert [view["problem"] for view in site.report()["status"]["views"][:2]] == [
         "private cause" if shown else WITHHELD,
         None,

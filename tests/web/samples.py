@@ -1,8 +1,7 @@
 """Figures that would be slow to bring about: hundreds of tables, and a stream in a given state."""
 
 from cdc.connector import Progress, StreamStatus
-from cdc.health.figures import ConnectorStatus, PipelineStatus, TableStatus, ViewStatus
-from cdc.health.status import Freshness, StatusReport, TrendPoint
+from cdc.health.figures import ConnectorStatus, Freshness, Health, PipelineStatus, StatusReport, TableStatus, TrendPoint, ViewStatus
 
 NOON_MS = 1_767_268_800_000  # 2026-01-01
 
@@ -11,6 +10,7 @@ def large_look(tables=200):
     names = [f"t{number:03}" for number in range(tables)]
     listed = [TableStatus(f"public.{name}", f"shop.store.public.{name}", None, 0, None, 10) for name in names]
     listed[-2].refresh = Progress(250, 1000)
+    listed[-2].health = Health("refreshing", "topic", listed[-2].topic, "It is being refreshed.")
     views = [ViewStatus("search", name, f"shop.store.public.{name}", "g", True, 0, lag_seconds=0) for name in names]
     views[-1].lag, views[-1].lag_seconds = 12_345, 300
     views.append(ViewStatus("search", "spend", "shop.spend", "g", True, 0, lag_seconds=0))
@@ -27,9 +27,10 @@ def large_look(tables=200):
         ignored=5,
         checkpoint_ms=NOON_MS - 8000,
     )
+    results = TableStatus("spend", "shop.spend", None, 0, None, 3)
     connectors = [
         ConnectorStatus("store", True, 0, 5000, NOON_MS, listed),
-        ConnectorStatus("spend", True, tables=[TableStatus("spend", "shop.spend", None, 0, None, 3)], stream=stream),
+        ConnectorStatus("spend", True, checkpoint_ms=NOON_MS, tables=[results], stream=stream, inputs=stream.inputs),
     ]
     parts = [(name, part) for name in ("store", "spend") for part in ("source", "log")] + [("search", "views")]
     freshness = [Freshness(*part, 0, None) for part in parts]

@@ -1,6 +1,7 @@
 """Asks a `cdc run` what a probe, Prometheus or a person would."""
 
 import json
+import re
 from contextlib import closing
 from http.client import HTTPConnection
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from urllib.parse import urlsplit
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.waiting import eventually
+
+STEP = re.compile(r"\w+ \S+: \w+$")
 
 
 class Answer(NamedTuple):
@@ -48,8 +51,13 @@ class Site:
             return Answer(answer.status, answer.read().decode(), dict(answer.headers))
 
     def says(self, path, *lines):
-        """Waits until a probe answers so. Returns its status."""
-        return eventually(lambda: (answer := self.get(path)).text.splitlines() == list(lines) and answer.status)
+        """Waits until a probe answers so. Returns its status. The steps that /readyz lists next are not compared."""
+
+        def answered():
+            answer = self.get(path)
+            return [line for line in answer.text.splitlines() if not STEP.match(line)] == list(lines) and answer.status
+
+        return eventually(answered)
 
     def report(self):
         return json.loads(self.get("/status.json").text)

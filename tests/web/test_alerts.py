@@ -8,6 +8,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from cdc.connector import FailingWrites
+from cdc.health.model import assess
 from cdc.health.probes import InstanceHealth, LoopHealth, ProcessHealth
 from cdc.web.metrics import render
 from tests.support.tools import promtool
@@ -18,6 +19,19 @@ FILE = ROOT / "config/alerts.yml"
 RULES = {rule["alert"]: rule for rule in YAML(typ="safe", pure=True).load(FILE)["groups"][0]["rules"]}
 
 VIEW = 'sink="search",view="items"'
+
+
+def cause(step, at, state, near_step, near_state, summary):
+    """The case of a rule about one kind of cause, which two instances report."""
+
+    def series(step, state, instance="a"):
+        return f'cdc_cause{{step="{step}",at="{at}",state="{state}",instance="{instance}"}}'
+
+    near_misses = {series(near_step, near_state): "1x30", series(step, state): "_x27 1x3"}
+    return {series(step, state, each): "1x30" for each in "ab"}, near_misses, {"step": step, "at": at}, summary
+
+
+WHY = "`cdc status` says why."
 # For each alert: series that raise it, series that come close and must not, its labels and its summary.
 CASES = {
     "HeadraceDown": ({'up{job="headrace"}': "1x9 0x20"}, {'up{job="headrace"}': "1x28 0 0"}, {"job": "headrace"}, None),
@@ -51,48 +65,22 @@ CASES = {
         {"component": "store", "part": "log"},
         "No instance can measure store of shop, so its other alerts cannot fire.",
     ),
-    "HeadraceNoReader": (
-        {'cdc_connector_reading{connector="store"}': "0x30"},
-        {'cdc_connector_reading{connector="store"}': "1x27 0x3"},
-        {"connector": "store"},
-        "Nothing reads store of shop.",
-    ),
+    "HeadraceNoReader": cause("reader", "store", "failing", "source", "failing", "No reader of store of shop is working."),
     "HeadraceSlotGrowing": (
         {f'cdc_connector_held_bytes{{connector="store",instance="{copy}"}}': "6e9x30" for copy in "ab"},
         {'cdc_connector_held_bytes{connector="store"}': "4e9x30"},
         {"connector": "store"},
         "Postgres holds 6GB of WAL for store of shop.",
     ),
-    "HeadraceReaderLagging": (
-        {'cdc_connector_lag_seconds{connector="store"}': "90x30"},
-        {'cdc_connector_lag_seconds{connector="store"}': "59x30"},
-        {"connector": "store"},
-        "The reader of store of shop is 1m 30s behind.",
-    ),
-    "HeadraceViewLagging": (
-        {f"cdc_view_lag_seconds{{{VIEW}}}": "90x30", f"cdc_view_rebuilding{{{VIEW}}}": "0x30"},
-        {f"cdc_view_lag_seconds{{{VIEW}}}": "90x30", f"cdc_view_rebuilding{{{VIEW}}}": "1x30"},
-        {"sink": "search", "view": "items"},
-        "search.items of shop is 1m 30s behind.",
-    ),
-    "HeadraceViewStuck": (
-        *(
-            {
-                f"cdc_view_records_total{{{VIEW}}}": passed,
-                f"cdc_view_rebuilding{{{VIEW}}}": "1x30",
-                f"cdc_view_lag_records{{{VIEW}}}": "500x30",
-                f"cdc_view_set_up{{{VIEW}}}": "1x30",
-            }
-            for passed in ("7x30", "7+1x30")
-        ),
-        {"sink": "search", "view": "items"},
-        "search.items of shop is not being filled.",
-    ),
-    "HeadraceViewStopped": (
-        {f"cdc_view_problem{{{VIEW}}}": "1x30"},
-        {f"cdc_view_problem{{{VIEW}}}": "0x27 1x3"},
-        {"sink": "search", "view": "items"},
-        "search.items of shop is stopped, unreachable or in need of a rebuild.",
+    "HeadraceReaderLagging": cause("reader", "store", "delayed", "view", "delayed", "The reader of store of shop has a delay of over a minute."),
+    "HeadraceViewLagging": cause("view", "search.items", "delayed", "view", "rebuilding", "search.items of shop has a delay of over a minute, or its filling stands still."),
+    "HeadraceViewStuck": cause("view", "search.items", "starting", "view", "filling", "The view search.items of shop has yet to start. `cdc status` says what it waits for."),
+    "HeadraceViewStopped": cause("store", "search", "failing", "topic", "stopped", f"The store search of shop is not being written. {WHY}"),
+    "HeadraceNotCurrent": (
+        {'cdc_healthy{instance="a"}': "0x90", 'cdc_healthy{instance="b"}': "1x90"},
+        {'cdc_healthy{instance="a"}': "0x50 1 0x40"},
+        {},
+        "Some view of shop has not been current for an hour.",
     ),
     "HeadraceWorkerStopped": (
         {'cdc_loop_state{loop="search.items",state="stopped"}': "1x30"},
@@ -100,24 +88,14 @@ CASES = {
         {"loop": "search.items", "state": "stopped"},
         "A worker of shop has stopped search.items.",
     ),
-    "HeadraceTableStopped": (
-        {'cdc_table_problem{table="public.items"}': "1x30"},
-        {'cdc_table_problem{table="public.items"}': "0x30"},
-        {"table": "public.items"},
-        "public.items of shop cannot be captured as it is.",
-    ),
+    "HeadraceTableStopped": cause("stream", "spend", "stopped", "topic", "refreshing", f"No change of shop gets past spend. {WHY}"),
     "HeadraceDeadLetters": (
         {f'cdc_view_dead_letters{{topic="t",{VIEW}}}': "2x30", 'cdc_table_dead_letters{topic="t"}': "0x30"},
         {f'cdc_view_dead_letters{{topic="t",{VIEW}}}': "2x20 0x10", 'cdc_table_dead_letters{topic="t"}': "0x30"},
         {"topic": "t", "sink": "search", "view": "items"},
         "2 of the rows of t could not be written. `cdc dlq list` shows why.",
     ),
-    "HeadraceSourceNeedsAttention": (
-        {'cdc_connector_problem{connector="spend"}': "1x30"},
-        {'cdc_connector_problem{connector="spend"}': "0x20 1x10"},
-        {"connector": "spend"},
-        "spend of shop needs attention. A stream may be waiting for its rebuild.",
-    ),
+    "HeadraceSourceNeedsAttention": cause("source", "store", "failing", "source", "unknown", f"The source of store of shop cannot be read. {WHY}"),
     "HeadraceStreamHeldBack": (
         *(
             {
@@ -127,7 +105,7 @@ CASES = {
             for watermark in ("1800x30", "8820x30")
         ),
         {"stream": "spend"},
-        "The watermark of spend of shop is 2h 0m 0s behind its newest event.",
+        "The watermark of spend of shop is 2h 0m 0s older than its newest event.",
     ),
     "HeadraceStreamLateEvents": (
         {f'cdc_stream_events_total{{stream="spend",outcome="late",instance="{copy}"}}': "7x25 8x5" for copy in "ab"},
@@ -139,18 +117,13 @@ CASES = {
         {"stream": "spend"},
         "Events came too late for spend of shop, and its results lack them.",
     ),
-    "HeadraceStreamNotCheckpointing": (
-        {'cdc_stream_checkpoint_timestamp_seconds{stream="spend"}': "0x30"},
-        {'cdc_stream_checkpoint_timestamp_seconds{stream="spend"}': "0+60x30"},
-        {"stream": "spend"},
-        "spend of shop has completed no checkpoint for 30m 0s.",
-    ),
+    "HeadraceStreamNotCheckpointing": cause("stream", "spend", "delayed", "stream", "filling", "spend of shop completes no checkpoint, and so commits no result."),
 }
 
 
 def rule_test(alert, series, expected):
     listed = [{"series": name.replace("{", '{pipeline="shop",'), "values": values} for name, values in series.items()]
-    check = {"eval_time": "30m", "alertname": alert, "exp_alerts": expected}
+    check = {"eval_time": "90m" if alert == "HeadraceNotCurrent" else "30m", "alertname": alert, "exp_alerts": expected}
     return {"interval": "1m", "input_series": listed, "alert_rule_test": [check]}
 
 
@@ -172,9 +145,10 @@ def served_metrics():
     """The names in the scrape of a pipeline that has every figure."""
     report = large_look(3)
     report.reader_lags["store"], report.status.views[0].applied = 1, 1
+    report.status.views[0].set_up = True
     report.status.connectors[0].failing_writes = [FailingWrites("public.t000", "It has no key.", "ALTER it;")]
     health = InstanceHealth([ProcessHealth("store", 0, [LoopHealth("store", "working", 0)])])
-    return set(re.findall(r"^cdc_\w+", render(report, health).decode(), re.MULTILINE))
+    return set(re.findall(r"^cdc_\w+", render(assess(report), health).decode(), re.MULTILINE))
 
 
 def test_alerts_use_metrics_that_exist_and_link_to_sections_that_exist():

@@ -17,6 +17,7 @@ from cdc.cli.status import frame, print_status
 from cdc.connector import SourceStatus, StreamStatus
 from cdc.errors import TransientError
 from cdc.health.gauges import ConnectorGauge
+from cdc.health.model import assess
 from cdc.health.probes import InstanceHealth
 from cdc.health.sampling import Rate, Sampler, StallTimer, reader_lag
 from cdc.health.status import StatusTracker, status
@@ -95,7 +96,7 @@ def test_lag_in_seconds_is_the_age_of_the_oldest_record_that_a_view_lacks(shop, 
 
 
 def test_rebuild_that_no_worker_fills_needs_attention(shop, watching, monkeypatch):
-    monkeypatch.setattr("cdc.health.status.LAGGING_SECONDS", 0.5)
+    monkeypatch.setattr("cdc.health.model.DELAYED_SECONDS", 0.5)
     shop.start("store")
     worker = shop.start("cache")
     shop.wait()
@@ -106,11 +107,9 @@ def test_rebuild_that_no_worker_fills_needs_attention(shop, watching, monkeypatc
         context.view.create(supply.origin, supply.schema, known)
 
     watch = watching()
-    stuck = eventually(lambda: (report := watch.report(60)).standstills["cache.item"] > 0.5 and report)
-    stuck.reader_lags.clear()
-    assert stuck.status.healthy and not stuck.healthy
+    eventually(lambda: "has not moved" in watch.report(60).status.views[0].health.problem)
     shop.start("cache")
-    eventually(lambda: (report := watch.report(60)).healthy and not report.standstills)
+    eventually(lambda: (report := watch.report(60)).status.healthy and not report.standstills)
 
 
 def test_reader_that_catches_up_reports_how_late_its_batch_was(shop):
@@ -195,7 +194,7 @@ def test_held_wal_is_served_while_kafka_is_silent_and_the_views_figures_are_not(
     metric = scrape(report)
     assert metric("cdc_connector_held_bytes") > 0
     assert [metric("cdc_sample_ok", part=part) for part in ("source", "log", "views")] == [1, 0, 0]
-    assert "cdc_view_" not in metric.text
+    assert (metric("cdc_view_lag_records"), metric("cdc_view_state", state="current")) == (None, None)
     assert not report.status.healthy
 
 
@@ -274,22 +273,15 @@ def test_status_shows_a_stream_even_with_an_absurd_time(capsys):
     assert f"watermark none yet, newest event {2**63 - 1} ms" in capsys.readouterr().out
 
 
-def test_watch_calls_no_pipeline_healthy_that_lags_by_minutes():
-    report = large_look()
-    assert report.status.healthy and not report.healthy
-    report.status.views[-2].lag_seconds = 1
-    assert report.healthy
-    report.reader_lags["store"] = 61
-    assert not report.healthy
-
-
 def test_watch_names_a_late_reader_and_a_rebuild_that_stands_still(capsys):
     report = large_look(tables=2)
     report.reader_lags, report.standstills = {"store": 180, "spend": 3}, {"search.t000": 61, "search.t001": 3}
-    Console(width=120).print(frame(report))
-    assert capsys.readouterr().out.splitlines()[-2:] == [
-        "The reader of store is 3 min behind.",
-        "The rebuild of search.t000 has not moved for over 60 s. Check its workers.",
+    Console(width=120).print(frame(assess(report)))
+    printed = capsys.readouterr().out.splitlines()
+    assert "needs attention" in printed[0]
+    assert printed[-4:-2] == [
+        "The reader of store has a delay of 3 min.",
+        "The filling of search.t000 has not moved for over 60 s.",
     ]
 
 
@@ -297,10 +289,10 @@ def test_watch_fits_200_tables_in_a_window_and_keeps_those_that_matter():
     report, console = large_look(), Console(width=120, markup=False)
     report.status.views[5].problem = "Row data \x1b[2J"
     with console.capture() as captured:
-        console.print(frame(report, height=50))
+        console.print(frame(assess(report), height=50))
     lines = captured.get().splitlines()
     assert len(lines) <= 50
-    assert [line.split()[3:6] for line in lines if "search.t199" in line] == [["12,345", "5", "min"]]
+    assert next(line.split()[2:6] for line in lines if "search.t199" in line) == ["delayed", "12,345", "5", "min"]
     assert any("refreshing: 250 of about 1,000 rows" in line for line in lines)
     assert lines[-1] == r"Row data \x1b[2J"
 

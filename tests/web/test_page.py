@@ -3,6 +3,7 @@
 import pytest
 from selenium.common import JavascriptException
 
+from cdc.health.figures import Health
 from cdc.health.probes import InstanceHealth
 from cdc.web.server import ListenAddress, serve
 from tests.support.waiting import eventually
@@ -104,11 +105,12 @@ def test_only_a_rebuild_that_stands_still_needs_attention(page):
     look = large_look(tables=3)
     for view, seconds in zip(look.status.views, [61, 5], strict=False):
         view.live, look.standstills[view.label] = False, seconds
+        view.health = Health("rebuilding", "view", view.label, "It is being rebuilt.")
     sources = lambda: look, lambda: InstanceHealth([])
     page.open(f"http://{serve(ListenAddress('127.0.0.1', 0), *sources, [])}/")
-    page.shows_within(".view", "search.t000rebuild stuck")
+    page.shows_within(".view", "search.t000delayed")
     page.shows_within(".view", "search.t001rebuilding")
-    page.shows_within("#attention", "The rebuild has not moved for over 60 s")
+    page.shows_within("#attention", "The filling of search.t000 has not moved for over 60 s")
 
 
 def test_server_refuses_other_hosts_other_methods_and_other_files(large_site):

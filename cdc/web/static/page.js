@@ -37,7 +37,7 @@ function take(report) {
 }
 
 function draw() {
-  const { report, groups, views, problems, now } = latest;
+  const { report, groups, views, problems, letters, now } = latest;
   const choice = { filter: byId("filter").value.trim().toLowerCase(), troubled: byId("troubled").checked, opened };
   const topics = groups.reduce((sum, group) => sum + group.lanes.length, 0);
   show(byId("name"), report.status.pipeline);
@@ -45,7 +45,7 @@ function draw() {
   show(byId("tiles"), tiles(report.history));
   show(byId("counts"), `${plural(topics, "topic")}, ${plural(views.length, "view")}`);
   show(byId("flow"), flow(groups, choice, delays, now));
-  show(byId("letters"), deadLetters(report.letters, problems.at(-1)?.letters));
+  show(byId("letters"), deadLetters(report.letters, letters));
   show(byId("processes"), processes(report.processes));
   document.querySelector("main").hidden = false;
 }
@@ -65,9 +65,9 @@ function drawFreshness() {
   show(byId("stale"), el("code", "cdc run"), " does not answer. It has ended, is stalled, or cannot be reached.", latest && " The figures below are old.");
 }
 
-function verdict({ problems, starting, views }) {
+function verdict({ problems, report }) {
   if (problems.length) return [problems[0].tone, "Needs attention"];
-  return starting || views.some((view) => !view.generation) ? ["busy", "Starting"] : ["good", "Healthy"];
+  return { starting: ["busy", "Starting"], busy: ["busy", "Not current yet"], healthy: ["good", "Healthy"] }[report.status.verdict];
 }
 
 byId("filter").addEventListener("input", draw);

@@ -44,6 +44,9 @@ _LOCKED = """
                     WHERE locktype = 'advisory' AND granted AND (classid::int8 << 32 | objid::int8) = %s
                       AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))
 """
+_BLOCKERS = """
+    SELECT pg_blocking_pids(pid) FROM pg_locks WHERE pid = %s AND NOT granted AND waitstart < now() - interval '3 s'
+"""
 _MOST_HELD = "SELECT coalesce(max(pg_current_wal_lsn() - restart_lsn), 0)::int8 FROM pg_replication_slots"
 # Patroni's settings are not in Postgres. Any role can see the names of its sessions.
 _HAS_PATRONI = "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE application_name ~ '^Patroni( |$)')"
@@ -307,6 +310,19 @@ def read_slot(connection: PgConnection, name: str) -> ReplicationSlot | None:
             "Check the database's name in `url`, or name another slot with `slot:`.",
         )
     return ReplicationSlot(parse_lsn(confirmed or "0/0"), active_pid, bool(lost), behind_bytes, held_bytes)
+
+
+def blocked_creation(connection: PgConnection, name: str, slot: ReplicationSlot | None) -> Finding | None:
+    """Postgres finishes a new slot only once the transactions that were open have ended."""
+    if not (slot and slot.active_pid and not slot.confirmed):
+        return None
+    if not ((row := connection.execute(_BLOCKERS, [slot.active_pid]).fetchone()) and row[0]):
+        return None
+    holder = f"the open transaction of process {row[0][0]}" if row[0][0] else "a prepared transaction"
+    return Finding(
+        f"No change is read, since Postgres cannot make the slot {name} before {holder} ends.",
+        "Commit it or roll it back. The reader then goes on by itself.",
+    )
 
 
 def require_no_gap(

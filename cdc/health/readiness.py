@@ -1,0 +1,54 @@
+"""Decides what /readyz answers.
+
+It fails for all that is broken on the way to what this instance runs. But it also paces rolling deploys, so it must
+not fail for what lasts by design, nor for what only the rest of the deploy can mend. Those are listed, and pass:
+
+- A fill, a refresh, a rebuild, or the wait for one.
+- Dead letters.
+- The failure of another instance's worker, and a delay that was there before this instance first saw the part current.
+"""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from cdc.health.figures import State, StatusReport
+from cdc.health.model import BROKEN, assess
+from cdc.health.probes import InstanceHealth
+
+_UNREADY: tuple[State, ...] = (*BROKEN, "unknown", "starting")
+
+
+class ReadinessAnswer(NamedTuple):
+    """Whether an instance is ready, and a line for each loop and step that is not as it should be."""
+
+    ready: bool
+    reasons: list[str]  # only names and states, since an error's text may quote a row
+
+    @property
+    def text(self) -> str:
+        verdict = "not ready" if not self.ready else "ready, but not current" if self.reasons else "ready"
+        return "\n".join([verdict, *self.reasons])
+
+
+class Readiness:
+    """One instance's readiness over its life. Any thread may ask."""
+
+    def __init__(self) -> None:
+        self._caught_up: set[str] = set()
+
+    def answer(self, measured: StatusReport | None, instance: InstanceHealth) -> ReadinessAnswer:
+        """`measured` may be left out if the instance's own loops have settled the answer."""
+        ready, reasons = not instance.unready, [f"{loop.name}: {loop.state}" for loop in instance.unready]
+        if measured is None:
+            return ReadinessAnswer(False, reasons)
+        own = {loop.name for loop in instance.loops}
+        status = assess(replace(measured, failures=[]), instance.loops).status
+        healths = {each.name: each.health for each in status.connectors} | {x.label: x.health for x in status.views}
+        self._caught_up |= {name for name in own & healths.keys() if healths[name].state in ("current", "incomplete")}
+        for cause in status.causes:
+            is_new_delay = cause.state == "delayed" and not self._caught_up.isdisjoint(cause.affects)
+            ready &= not (is_new_delay or (cause.state in _UNREADY and not own.isdisjoint(cause.affects)))
+        causes = assess(measured, instance.loops).status.causes if measured.failures else status.causes
+        reasons += (f"{each.step} {each.at}: {each.state}" if each.step else each.state for each in causes)
+        return ReadinessAnswer(ready, list(dict.fromkeys(reasons)))
