@@ -89,7 +89,9 @@ def frame(report: StatusReport, height: int | None = None) -> RenderableType:
         )
         shown = sorted(tables[:rows], key=lambda table: table.topic)
         parts += [_connector_text(replace(connector, tables=shown), report.write_rates), *_rest(tables, rows)]
-    views = sorted(status.views, key=lambda v: (not v.problem, not v.dead_letters, v.health == Health(), -(v.lag_seconds or 0)))
+    views = sorted(
+        status.views, key=lambda v: (not v.problem, not v.dead_letters, v.health == Health(), -(v.lag_seconds or 0))
+    )
     if views:
         listed = sorted(views[:rows], key=lambda view: view.label)
         parts += [_views_table(listed, report.apply_rates), *_rest(views, rows)]

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import get_args
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from cdc.health.figures import (
     Cause,
@@ -77,7 +77,7 @@ class _Assessment:
         connectors = [self._connector(each) for each in measured.connectors]
         views = [self._view(each) for each in measured.views]
         ranked = sorted(self._affected, key=lambda each: _RANKS[each.state])
-        causes = [Cause(*astuple(each), affects=list(self._affected[each])) for each in ranked]
+        causes = [Cause(x.state, x.step, x.at, x.problem, list(self._affected[x])) for x in ranked]
         states = {each.state for each in causes}
         verdict = next((name for name, own in _VERDICTS.items() if not states.isdisjoint(own)), None)
         return PipelineStatus(measured.pipeline, connectors, views, verdict or "healthy", causes)
@@ -97,7 +97,7 @@ class _Assessment:
         if found.state == "failing":
             return  # a server is away, so the rest is unknown or follows from that
         # A standby's trouble does not matter while another reader works, and a passed barrier shows a recovery.
-        failures = [*filter(None, [own and own.failure]), *self._recorded[name]]
+        failures = _own_failures(own) + self._recorded[name]
         passed_ms = self._report.barriers_ms.get(name, 0)
         failures = [each for each in failures if not connector.reading or (each.active and each.failed_ms > passed_ms)]
         if failures:
@@ -152,7 +152,7 @@ class _Assessment:
             return
         # A record may be seconds old. It no longer counts once the view has been seen to hold everything.
         is_caught_up = view.lag == 0 and view.live and found.state == "current"
-        if failures := [*filter(None, [own and own.failure]), *([] if is_caught_up else self._recorded[label])]:
+        if failures := _own_failures(own) + ([] if is_caught_up else self._recorded[label]):
             yield _of_worker_failure(failures[0], view)
         elif label in self._report.without_worker and own is None:
             yield Health("failing", "view", label, f"No worker of {label} is running.\n  Start `cdc run`.")
@@ -186,6 +186,10 @@ class _Assessment:
 
 def _holds_up(causes: Iterable[Health]) -> bool:
     return any(each.state not in ("current", "incomplete") for each in causes)
+
+
+def _own_failures(loop: LoopHealth | None) -> list[LoopFailure]:
+    return [failure] if loop and (failure := loop.failure) else []
 
 
 def _of_failure(failure: LoopFailure, step: Step, at: str) -> Health:

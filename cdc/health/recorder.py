@@ -71,4 +71,6 @@ class _FailureRecorder:
     def _encode(self, failures: list[LoopFailure]) -> bytes:
         most = min(MAX_PROBLEM_LENGTH, MAX_RECORD_BYTES // len(failures))
         shortened = (x if len(x.problem) <= most else replace(x, problem=f"{x.problem[:most]} [...]") for x in failures)
-        return msgspec.json.encode(InstanceFailures([replace(x, definition=self._definitions[x.loop]) for x in shortened]))
+        return msgspec.json.encode(
+            InstanceFailures([replace(x, definition=self._definitions[x.loop]) for x in shortened])
+        )

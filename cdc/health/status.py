@@ -22,7 +22,7 @@ from cdc.health.figures import (
 from cdc.health.gauges import SHOWN_LETTERS, ConnectorFigures, ConnectorGauge
 from cdc.health.model import DELAYED_SECONDS, FILLING, assess, failure_at, worst
 from cdc.health.sampling import GAP_SECONDS, Rate, Sample, Sampler, StallTimer, reader_lag
-from cdc.health.view_gauges import SinkGauge, unmeasured
+from cdc.health.view_gauges import SinkFigures, SinkGauge, unmeasured
 from cdc.kafka.checkpoint import now_ms
 from cdc.kafka.failures import LoopFailure, recent_failures
 from cdc.pipeline import LoadedPipeline
@@ -195,8 +195,8 @@ class StatusTracker:
             if rate is not None:
                 report.write_rates[table.topic] = rate
 
-    def _add_views(self, report: StatusReport, sink: str, sample: Sample[Any], missing: Health | None) -> None:
-        views, letters, without_worker = self._sinks[sink].without_store(missing) if missing else sample.value
+    def _add_views(self, report: StatusReport, sink: str, sample: Sample[SinkFigures], missing: Health | None) -> None:
+        views, letters, without_worker = sample.value or self._sinks[sink].without_store(missing or Health("unknown"))
         report.status.views += views
         report.letters += letters
         report.without_worker += without_worker

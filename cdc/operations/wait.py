@@ -72,7 +72,7 @@ class Deadline:
                     remedy = self._diagnose() or f"Is `cdc run` running? {remedy}"
                 raise FatalError(f"Gave up after {self._timeout:g} s. {obstacle}", remedy)
             if self._tell and self._telling.due():
-                self._tell(" ".join(filter(None, [obstacle, is_pending and self._diagnose()])))
+                self._tell(f"{obstacle} {cause}" if is_pending and (cause := self._diagnose()) else obstacle)
             time.sleep(min(0.5, POLL_SECONDS + waited / 10))
 
 

@@ -44,7 +44,9 @@ def render(report: StatusReport, health: InstanceHealth, ready: bool = False) ->
     _add_health(scrape, health, ready)
     scrape("cdc_healthy", report.status.healthy, "1 if all that this instance measures is current.")
     for state, step, at in dict.fromkeys((x.state, x.step or "", x.at or "") for x in report.status.causes):
-        scrape("cdc_cause", 1, "1 for each step that keeps something from being current.", state=state, step=step, at=at)
+        scrape(
+            "cdc_cause", 1, "1 for each step that keeps something from being current.", state=state, step=step, at=at
+        )
     for each in report.freshness:
         add = scrape.of(component=each.component, part=each.part)
         add("cdc_sample_ok", not each.problem, "1 if this part's figures are served, and 0 if they could not be had.")

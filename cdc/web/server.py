@@ -119,7 +119,9 @@ class _HttpServer(ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 64
 
-    def __init__(self, address: ListenAddress, report: _Report, recent: _Recent, health: _Health, names: Collection[str]) -> None:
+    def __init__(
+        self, address: ListenAddress, report: _Report, recent: _Recent, health: _Health, names: Collection[str]
+    ) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         super().__init__(address, _RequestHandler)
         self.report, self.recent, self.health, self.readiness = report, recent, health, Readiness()

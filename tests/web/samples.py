@@ -1,7 +1,16 @@
 """Figures that would be slow to bring about: hundreds of tables, and a stream in a given state."""
 
 from cdc.connector import Progress, StreamStatus
-from cdc.health.figures import ConnectorStatus, Freshness, Health, PipelineStatus, StatusReport, TableStatus, TrendPoint, ViewStatus
+from cdc.health.figures import (
+    ConnectorStatus,
+    Freshness,
+    Health,
+    PipelineStatus,
+    StatusReport,
+    TableStatus,
+    TrendPoint,
+    ViewStatus,
+)
 
 NOON_MS = 1_767_268_800_000  # 2026-01-01
 

@@ -65,17 +65,37 @@ CASES = {
         {"component": "store", "part": "log"},
         "No instance can measure store of shop, so its other alerts cannot fire.",
     ),
-    "HeadraceNoReader": cause("reader", "store", "failing", "source", "failing", "No reader of store of shop is working."),
+    "HeadraceNoReader": cause(
+        "reader", "store", "failing", "source", "failing", "No reader of store of shop is working."
+    ),
     "HeadraceSlotGrowing": (
         {f'cdc_connector_held_bytes{{connector="store",instance="{copy}"}}': "6e9x30" for copy in "ab"},
         {'cdc_connector_held_bytes{connector="store"}': "4e9x30"},
         {"connector": "store"},
         "Postgres holds 6GB of WAL for store of shop.",
     ),
-    "HeadraceReaderLagging": cause("reader", "store", "delayed", "view", "delayed", "The reader of store of shop has a delay of over a minute."),
-    "HeadraceViewLagging": cause("view", "search.items", "delayed", "view", "rebuilding", "search.items of shop has a delay of over a minute, or its filling stands still."),
-    "HeadraceViewStuck": cause("view", "search.items", "starting", "view", "filling", "The view search.items of shop has yet to start. `cdc status` says what it waits for."),
-    "HeadraceViewStopped": cause("store", "search", "failing", "topic", "stopped", f"The store search of shop is not being written. {WHY}"),
+    "HeadraceReaderLagging": cause(
+        "reader", "store", "delayed", "view", "delayed", "The reader of store of shop has a delay of over a minute."
+    ),
+    "HeadraceViewLagging": cause(
+        "view",
+        "search.items",
+        "delayed",
+        "view",
+        "rebuilding",
+        "search.items of shop has a delay of over a minute, or its filling stands still.",
+    ),
+    "HeadraceViewStuck": cause(
+        "view",
+        "search.items",
+        "starting",
+        "view",
+        "filling",
+        "The view search.items of shop has yet to start. `cdc status` says what it waits for.",
+    ),
+    "HeadraceViewStopped": cause(
+        "store", "search", "failing", "topic", "stopped", f"The store search of shop is not being written. {WHY}"
+    ),
     "HeadraceNotCurrent": (
         {'cdc_healthy{instance="a"}': "0x90", 'cdc_healthy{instance="b"}': "1x90"},
         {'cdc_healthy{instance="a"}': "0x50 1 0x40"},
@@ -88,14 +108,18 @@ CASES = {
         {"loop": "search.items", "state": "stopped"},
         "A worker of shop has stopped search.items.",
     ),
-    "HeadraceTableStopped": cause("stream", "spend", "stopped", "topic", "refreshing", f"No change of shop gets past spend. {WHY}"),
+    "HeadraceTableStopped": cause(
+        "stream", "spend", "stopped", "topic", "refreshing", f"No change of shop gets past spend. {WHY}"
+    ),
     "HeadraceDeadLetters": (
         {f'cdc_view_dead_letters{{topic="t",{VIEW}}}': "2x30", 'cdc_table_dead_letters{topic="t"}': "0x30"},
         {f'cdc_view_dead_letters{{topic="t",{VIEW}}}': "2x20 0x10", 'cdc_table_dead_letters{topic="t"}': "0x30"},
         {"topic": "t", "sink": "search", "view": "items"},
         "2 of the rows of t could not be written. `cdc dlq list` shows why.",
     ),
-    "HeadraceSourceNeedsAttention": cause("source", "store", "failing", "source", "unknown", f"The source of store of shop cannot be read. {WHY}"),
+    "HeadraceSourceNeedsAttention": cause(
+        "source", "store", "failing", "source", "unknown", f"The source of store of shop cannot be read. {WHY}"
+    ),
     "HeadraceStreamHeldBack": (
         *(
             {
@@ -117,7 +141,14 @@ CASES = {
         {"stream": "spend"},
         "Events came too late for spend of shop, and its results lack them.",
     ),
-    "HeadraceStreamNotCheckpointing": cause("stream", "spend", "delayed", "stream", "filling", "spend of shop completes no checkpoint, and so commits no result."),
+    "HeadraceStreamNotCheckpointing": cause(
+        "stream",
+        "spend",
+        "delayed",
+        "stream",
+        "filling",
+        "spend of shop completes no checkpoint, and so commits no result.",
+    ),
 }
 
 
