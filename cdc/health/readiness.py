@@ -5,7 +5,8 @@ not fail for what lasts by design, nor for what only the rest of the deploy can 
 
 - A fill, a refresh, a rebuild, or the wait for one.
 - Dead letters.
-- The failure of another instance's worker, and a delay that was there before this instance first saw the part current.
+- The failure of another instance's worker.
+- A delay, or trouble with a reader or stream that another instance runs, until this one has seen the part current.
 """
 
 from typing import NamedTuple
@@ -44,11 +45,13 @@ class Readiness:
             return ReadinessAnswer(False, reasons)
         own = {loop.name for loop in instance.loops}
         status = assess(replace(measured, failures=[]), instance.loops).status
-        healths = {each.name: each.health for each in status.connectors} | {x.label: x.health for x in status.views}
-        self._caught_up |= {name for name in own & healths.keys() if healths[name].state in ("current", "incomplete")}
+        self._caught_up |= own - {name for each in status.causes if each.state != "incomplete" for name in each.affects}
+        on_standby = {loop.name for loop in instance.loops if loop.state == "standby"}
         for cause in status.causes:
-            is_new_delay = cause.state == "delayed" and not self._caught_up.isdisjoint(cause.affects)
-            ready &= not (is_new_delay or (cause.state in _UNREADY and not own.isdisjoint(cause.affects)))
+            # The first part that a cause affects is the one at which it arises.
+            may_be_inherited = cause.state == "delayed" or (cause.state in BROKEN and cause.affects[0] in on_standby)
+            if may_be_inherited or cause.state in _UNREADY:
+                ready &= (self._caught_up if may_be_inherited else own).isdisjoint(cause.affects)
         causes = assess(measured, instance.loops).status.causes if measured.failures else status.causes
         reasons += (f"{each.step} {each.at}: {each.state}" if each.step else each.state for each in causes)
         return ReadinessAnswer(ready, list(dict.fromkeys(reasons)))

@@ -14,7 +14,8 @@ from tests.web.serving import Site
 
 TABLES = """
     CREATE TABLE brands (id int PRIMARY KEY, label text); INSERT INTO brands VALUES (1, 'one');
-    CREATE TABLE items (id serial PRIMARY KEY, brand_id int DEFAULT 1 REFERENCES brands, stock text DEFAULT '7', note text);
+    CREATE TABLE items (
+        id serial PRIMARY KEY, brand_id int DEFAULT 1 REFERENCES brands, stock text DEFAULT '7', note text);
     CREATE INDEX ON items (brand_id); INSERT INTO items DEFAULT VALUES
 """
 HANG = """
@@ -26,7 +27,11 @@ def while_held(row):
     return row
 """
 DOCUMENT = {"table": "items", "columns": ["stock"], "embed": {"brand": {"table": "brands", "columns": ["label"]}}}
-STREAM = {"inputs": {"i": {"from": "items", "as": "events"}}, "sql": "SELECT id, CAST(note AS INT) n FROM i", "key": "id"}
+STREAM = {
+    "inputs": {"i": {"from": "items", "as": "events"}},
+    "sql": "SELECT id, CAST(note AS INT) n FROM i",
+    "key": "id",
+}
 SEARCH, CACHE, COUNTS = "search.listed", "cache.item", "search.numbers"
 EVERY = {SEARCH, CACHE, COUNTS}
 
@@ -176,7 +181,9 @@ def redis_is_cut_off(shop):
         yield
 
 
-@fault("store", "failing", r"Redis at 127.0.0.1:\d+ has not answered for \d+ s|Cannot reach Redis at", {CACHE}, slow=True)
+@fault(
+    "store", "failing", r"Redis at 127.0.0.1:\d+ has not answered for \d+ s|Cannot reach Redis at", {CACHE}, slow=True
+)
 def redis_hangs(shop):
     with shop.to_redis.stall():
         yield

@@ -38,7 +38,9 @@ def test_signals_agree_with_wait_on_a_random_fault(network, make_rig, own_server
 
 @pytest.mark.extended
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("names", [QUICK, ["reader_is_frozen", "transform_hangs", "redis_hangs"]], ids=["quick", "silent"])
+@pytest.mark.parametrize(
+    "names", [QUICK, ["reader_is_frozen", "transform_hangs", "redis_hangs"]], ids=["quick", "silent"]
+)
 def test_signals_agree_with_wait_on_each_fault(network, make_rig, own_server, names):
     shop = Shop(make_rig(own_server(Postgres), own_server(Redis)), network)
     assert_agreement(shop, random.Random(FIRST_SEED).sample(names, len(names)))
@@ -89,7 +91,8 @@ def assert_named_everywhere(shop, fault):
     def names_it(status):
         healths = {f"{view['sink']}.{view['name']}": view["health"] for view in status["views"]}
         return status["verdict"] == "attention" and all(
-            (health["state"], health["step"]) == (fault.state, fault.step) and re.search(fault.reason, health["problem"])
+            (health["state"], health["step"]) == (fault.state, fault.step)
+            and re.search(fault.reason, health["problem"])
             if label in fault.views
             else health["state"] == "current"
             for label, health in healths.items()
@@ -128,7 +131,9 @@ def until(look, is_right, timeout=60):
 def alert_test(scrape, labels, fires):
     """Prometheus finds this scrape for ten minutes."""
     samples = [line.rsplit(" ", 1) for line in scrape.text.splitlines() if not line.startswith("#")]
-    series = [{"series": name, "values": f"{float(value):f}x10"} for name, value in [*samples, ('up{job="headrace"}', 1)]]
+    series = [
+        {"series": name, "values": f"{float(value):f}x10"} for name, value in [*samples, ('up{job="headrace"}', 1)]
+    ]
     question = f'max(ALERTS{{alertstate="firing"{labels}}}) or vector(0)'
     check = {"expr": question, "eval_time": "10m", "exp_samples": [{"labels": "{}", "value": fires}]}
     return {"interval": "1m", "input_series": series, "promql_expr_test": [check]}

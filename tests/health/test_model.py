@@ -5,7 +5,15 @@ import threading
 import pytest
 
 from cdc import Progress, StreamStatus
-from cdc.health.figures import Completion, ConnectorStatus, Health, PipelineStatus, StatusReport, TableStatus, ViewStatus
+from cdc.health.figures import (
+    Completion,
+    ConnectorStatus,
+    Health,
+    PipelineStatus,
+    StatusReport,
+    TableStatus,
+    ViewStatus,
+)
 from cdc.health.model import assess
 from cdc.health.probes import InstanceHealth, LoopHealth, ProcessHealth, health_of_loops
 from cdc.health.readiness import Readiness
@@ -23,7 +31,9 @@ class Shop:
         self.orders, self.users, self.results = (TableStatus(x, x, None, 0, None) for x in ("orders", "users", "daily"))
         self.reader = ConnectorStatus("store", True, checkpoint_ms=1, tables=[self.orders, self.users])
         self.stream = ConnectorStatus("daily", True, checkpoint_ms=1, tables=[self.results], inputs=["orders"])
-        views = [ViewStatus("search", x, x, "g", True, 0, lag_seconds=0, applied=9) for x in ("orders", "users", "daily")]
+        views = [
+            ViewStatus("search", x, x, "g", True, 0, lag_seconds=0, applied=9) for x in ("orders", "users", "daily")
+        ]
         self.view = views[0]
         writers = {"orders": "store", "users": "store", "daily": "daily"}
         self.report = StatusReport(PipelineStatus("shop", [self.reader, self.stream], views), writers=writers)
@@ -106,6 +116,15 @@ def test_delay_fails_readiness_only_once_the_instance_has_caught_up(shop):
     assert answers == [True, True, False, True]
 
 
+def test_standby_is_ready_to_replace_a_reader_that_was_in_trouble_before_it(shop):
+    shop.users.health = Health("stopped", "topic", "users", "The other instance's role may not read it.")
+    instance = InstanceHealth([ProcessHealth("store", 0, [LoopHealth("store", "standby", 0)])])
+    readiness, answers = Readiness(), []
+    for shop.users.health in (shop.users.health, Health(), shop.users.health):
+        answers.append(readiness.answer(shop.report, instance).ready)
+    assert answers == [True, True, False]
+
+
 def test_other_instances_failure_counts_while_the_view_lags_but_not_against_this_ones_readiness(shop):
     shop.report.failures = [LoopFailure("search.orders", "retrying", "The index is blocked.", 5)]
     assert shop.states() == {}
@@ -118,7 +137,9 @@ def test_other_instances_failure_counts_while_the_view_lags_but_not_against_this
     ("active", "reading", "barrier_ms", "counts"),
     [(True, True, 4, True), (True, True, 6, False), (False, True, 4, False), (False, False, 6, True)],
 )
-def test_readers_failure_counts_unless_it_is_a_standbys_or_a_barrier_has_passed(shop, active, reading, barrier_ms, counts):
+def test_readers_failure_counts_unless_it_is_a_standbys_or_a_barrier_has_passed(
+    shop, active, reading, barrier_ms, counts
+):
     shop.report.failures = [LoopFailure("store", "retrying", "It timed out.", 5, active)]
     shop.reader.reading, shop.report.barriers_ms["store"] = reading, barrier_ms
     assert assess(shop.report).status.views[0].problem == ("It timed out." if counts else None)

@@ -34,7 +34,7 @@ def test_known_file_starts_without_a_store_and_an_edited_one_waits_for_it(rig):
 
 def test_start_waits_for_kafka_if_the_source_has_the_pipelines_slot(rig, monkeypatch):
     streaming(rig, search=None).stop()
-    monkeypatch.setattr("cdc.kafka.preflight.REQUEST_SECONDS", 0.5)
+    monkeypatch.setattr("cdc.kafka.preflight._ROUND_SECONDS", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(InterruptedError):
         rig.environment["KAFKA_BROKERS"] = f"127.0.0.1:{silent.getsockname()[1]}"
         check_at_start(rig.pipeline(), (), {}, waiting=Mock(side_effect=InterruptedError))

@@ -86,13 +86,17 @@ def test_idle_views_are_asked_in_turn_and_a_changed_one_at_once(rig, monkeypatch
 
 
 def test_instance_that_runs_only_the_reader_knows_each_topics_tables_and_views(rig):
-    rig.sql("CREATE TABLE brands (id int PRIMARY KEY); CREATE TABLE items (id int PRIMARY KEY, brand_id int REFERENCES brands)")
+    rig.sql("CREATE TABLE brands (id int PRIMARY KEY)")
+    rig.sql("CREATE TABLE items (id int PRIMARY KEY, brand_id int REFERENCES brands)")
     documents = {"listing": {"table": "items", "embed": {"brand": {"table": "brands"}}}}
     rig.configure(["brands"], {"listed": {"from": "listing"}}, documents=documents)
     rig.start("store")
     with closing(StatusTracker(rig.pipeline(), ["store"])) as tracker:
         found = eventually(lambda: (status := tracker.report(60).status).healthy and status.connectors[0].tables)
-    assert [(each.tables, each.read_by) for each in found] == [(["public.items", "public.brands"], ["search.listed"]), ([], [])]
+    assert [(each.tables, each.read_by) for each in found] == [
+        (["public.items", "public.brands"], ["search.listed"]),
+        ([], []),
+    ]
 
 
 def test_wait_writes_no_barrier_to_another_database(rig, monkeypatch):
