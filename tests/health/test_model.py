@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from cdc import Progress, StreamStatus
+from cdc.connector import Progress, StreamStatus
 from cdc.health.figures import (
     Completion,
     ConnectorStatus,
@@ -117,10 +117,10 @@ def test_delay_fails_readiness_only_once_the_instance_has_caught_up(shop):
 
 
 def test_standby_is_ready_to_replace_a_reader_that_was_in_trouble_before_it(shop):
-    shop.users.health = Health("stopped", "topic", "users", "The other instance's role may not read it.")
+    stopped = Health("stopped", "topic", "users", "The other instance's role may not read it.")
     instance = InstanceHealth([ProcessHealth("store", 0, [LoopHealth("store", "standby", 0)])])
     readiness, answers = Readiness(), []
-    for shop.users.health in (shop.users.health, Health(), shop.users.health):
+    for shop.users.health in (stopped, Health(), stopped):
         answers.append(readiness.answer(shop.report, instance).ready)
     assert answers == [True, True, False]
 
