@@ -216,7 +216,11 @@ class _PipelineWait:
         for plan in (each for each in plans if each.label in stopped):
             if not (unmade and self._observer.views[plan].generations()):
                 problem, _, remedy = stopped[plan.label].problem.partition("\n  ")
-                named = problem if plan.label in problem else f"The view {plan.label} is stopped. {problem}"
+                named = (
+                    problem
+                    if problem.startswith(f"The view {plan.label} ")
+                    else f"The view {plan.label} is stopped. {problem}"
+                )
                 raise FatalError(named, remedy.replace("\n  ", "\n"))
 
     def _start(self) -> None:
