@@ -107,9 +107,9 @@ class SinkGauge:
         return figures
 
     def _ask_kafka(self) -> None:
-        records = {topic: record for gauge in self._connectors for topic, record in gauge.sources().items()}
         found = topics.describe(self._kafka, {each.plan.source.topic for each in self._views})
         at_ms, ends = now_ms(), topics.ends_by_topic(self._kafka, found.values())
+        records = {topic: record for gauge in self._connectors for topic, record in gauge.sources().items()}
         consumed: dict[str, set[str]] | None = None
         with suppress(CdcError):  # one broker is away, or the groups may not be listed
             groups, consumed = groups_with_members(self._kafka), defaultdict(set)
