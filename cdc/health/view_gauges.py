@@ -194,7 +194,7 @@ class _ViewGauge:
         else:
             self.is_idle = self.health.state == "current" and not self.behind()
         if self.is_idle and self.measured_at - self._grew_at > KEPT_CLIENT_SECONDS:
-            self.context.close()
+            self.context.disconnect()
 
     def behind(self) -> list[_TopicOffset]:
         """Its next offset in each partition in which it lags."""

@@ -104,6 +104,11 @@ class ViewContext:
             return None
         return ViewContext(self.pipeline, replace(self.plan, shape=shape), self._shared_schemas, store)
 
+    def disconnect(self) -> None:
+        """Closes the Kafka clients that a look at the view's progress makes. The next look makes them again."""
+        self._groups.close()
+        self.checkpoint.disconnect()
+
     def close(self) -> None:
         for client in (self.checkpoint, self.feed, self._groups, self._own_schemas, self.view):
             if client:
