@@ -17,7 +17,7 @@ from cdc.operations.destroy import destroy
 from cdc.operations.wait import Deadline, Pending, wait
 from cdc.pipeline import LoadedPipeline
 from cdc.pipeline import load as load_file
-from cdc.verify import Report, verify, why_unverifiable
+from cdc.verify import Report, Verifier, why_unverifiable
 from cdc.verify.report import report_lines
 
 TIMEOUT_SECONDS = 120
@@ -49,7 +49,7 @@ class Pipeline:
         self._loaded = load_file(path, environment)
 
     def check(self) -> list[Finding]:
-        """Test every connection, privilege and table. Changes nothing."""
+        """Test every connection, privilege, table and view. Changes nothing that stays."""
         return check(self._loaded)
 
     @contextmanager
@@ -153,7 +153,8 @@ def _verify(pipeline: LoadedPipeline, view: str | None, repair: bool, timeout: f
         raise ConfigError("\n".join(skipped) or "The pipeline has no view to verify.")
     for reason in skipped:
         warnings.warn(reason, stacklevel=3)
-    reports = {plan.label: verify(pipeline, plan, repair, timeout) for plan in plans if plan not in reasons}
+    with Verifier(pipeline, timeout) as verifier:
+        reports = {plan.label: verifier.verify(plan, repair) for plan in plans if plan not in reasons}
     if not all(report.ok for report in reports.values()):
         raise VerificationError.of(reports)
     return reports

@@ -8,6 +8,7 @@ A refresh is an incremental snapshot: the source is read again while its changes
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 from typing import ClassVar, Protocol
 
@@ -36,6 +37,13 @@ class Survey(Struct, frozen=True):
     schemas: dict[str, Schema] = {}
     unique: dict[str, list[list[str]]] = {}  # by topic, its other unique keys
     old_rows_sql: dict[str, str] = {}  # by topic, what would give `before` to the events that lack it
+
+
+class Sample(Struct, frozen=True):
+    """A few of a topic's rows, by key, in the bytes that events would carry."""
+
+    schema: Schema
+    rows: Mapping[bytes, bytes]
 
 
 class StreamStatus(Struct, frozen=True):
@@ -415,6 +423,14 @@ class Connector(ABC):
     def rows(self, topic: str, state: bytes) -> Rows:
         """Open a topic's source rows for `verify`. `state` is what the session last saved for this topic."""
         raise FatalError(f"The connector {self.name} cannot read its source for a comparison.")
+
+    def reading_rows(self) -> AbstractContextManager[object]:
+        """Within this block `rows` is called for one topic after another, and may keep its connection between them."""
+        return nullcontext()
+
+    def sample(self, topics: Collection[str], saved: Mapping[str, bytes], count: int) -> Iterator[Sample]:
+        """Yield up to `count` rows of each of these topics for `check`, as a reader with these settings would."""
+        return iter(())
 
     def aggregate(
         self, topic: str, state: bytes, aggregation: Aggregation, check_cancelled: Callable[[], None]

@@ -130,8 +130,12 @@ class Inspector(ABC):
         return None
 
     def combine(self, contents: Iterable[bytes]) -> bytes:
-        """Return the content that one or more rows make together. Called only if items are `shared`."""
+        """Return what one or more rows, or earlier results of this, make together. Called only if `shared`."""
         raise NotImplementedError
+
+    def require_visible(self) -> None:
+        """Raise `FatalError` if the view's readers find other items than `scan` does, as through a filter."""
+        return
 
     @abstractmethod
     def scan(self) -> Iterator[Sequence[Item]]:
@@ -178,6 +182,13 @@ class View(ABC):
 
     def check(self, schema: Schema) -> list[Finding]:
         """What is wrong with this view's settings for such rows. Changes nothing."""
+        return []
+
+    def try_out(self, schema: Schema, changes: Sequence[Change]) -> list[Rejection]:
+        """For `cdc check`: have the store judge the settings and these upserts, if any. Leave nothing behind.
+
+        Raise `FatalError` if it would refuse to `create` a generation.
+        """
         return []
 
     @abstractmethod

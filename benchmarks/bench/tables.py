@@ -29,6 +29,7 @@ _FIGURES = {
     "transaction_rate": "at {:,.0f} transactions/s",
     "idle_percent": "{:.1f}% of a core",
     "whole_seconds": "{:,.0f} s in all",
+    "command_seconds": "{:,.2f} s for the command",
     "resting_mb": "{:,.0f} MB at rest",
     "start_cpu_seconds": "{:,.0f} s of CPU to start",
 }

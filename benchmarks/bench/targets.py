@@ -72,6 +72,18 @@ TARGETS = [
     _embedded("CPU ÷ a plain table's", "transactions", "cpu_seconds", "plain transactions, 10N", 10, 3),
     *_against_ourselves("Ten times the rows: {} ÷ the base case's", "ten times the rows", "one table"),
     *_against_ourselves("500 tables: {} ÷ one table's", "many tables", "ten times the rows"),
+    *(
+        Target(
+            f"Verify of 100 views{size}: time ÷ one view's",
+            "verify-views",
+            "command_seconds",
+            (f"one view{size}",),
+            3,
+            1.5,
+            f"100 views{size}",
+        )
+        for size in ("", ", ten times the rows")
+    ),
     Target("Window that follows its table: rate ÷ plain Flink's", "window", "rate", ("flink",), 0.5, 1),
     Target("Closed window: rate ÷ plain Flink's", "closed-window", "rate", ("flink",), 0.5, 1),
     Target("spend.yaml: rate ÷ 200,000 payments in 3 minutes", "top-n", "rate", (), 1, 3, _USERS, 200_000 / 180),

@@ -1,5 +1,6 @@
 """The commands that report on a pipeline: check, wait, status, tail and verify."""
 
+import faulthandler
 import os
 import re
 import sys
@@ -34,11 +35,15 @@ from cdc.operations.check import check
 from cdc.operations.tail import as_json, as_text, tail
 from cdc.operations.wait import wait
 from cdc.pipeline import ViewPlan, load
+from cdc.retry import Interval
 from cdc.runtime.signals import unwind_on_signals
-from cdc.verify import Drift, Report, verify, why_unverifiable
+from cdc.verify import Drift, Report, Verifier, why_unverifiable
 from cdc.verify.report import report_lines
 
 log = structlog.get_logger()
+
+BACKSTOP_SECONDS = 4  # past the time-out of `verify`
+_YEAR_SECONDS = 365 * 86400
 
 # A quoted name may hold a semicolon or a line break. A comment after the statement stays with it.
 _STATEMENT = re.compile(r"""\s*((?:"[^"]*"|'[^']*'|[^"';])+;(?: *--.*)?)""")
@@ -49,7 +54,7 @@ def check_command(
     sql: Annotated[bool, typer.Option("--sql", help="Print the fixes as one script for a DBA.")] = False,
     json: Json = False,
 ) -> None:
-    """Test every connection, privilege and table. Changes nothing."""
+    """Test every connection, privilege, table and view. Changes nothing that stays."""
     if sql and json:
         raise ConfigError("Give either --sql or --json.", "With --json, each finding holds its own `sql`.")
     try:
@@ -58,7 +63,7 @@ def check_command(
         if json:
             _print_findings([Finding.of(error)], lambda _: str(config), notes=[])
         raise
-    findings = check(pipeline)
+    findings = check(pipeline, before_trials=unwind_on_signals)
     notes = list(dict.fromkeys(note for connector in pipeline.connectors.values() for note in connector.notes()))
     if json:
         _print_findings(findings, pipeline.file.locate, notes)
@@ -143,7 +148,7 @@ def verify_command(
 ) -> None:
     """Compare views with Postgres. Exits 1 if anything is missing, extra or different."""
     unwind_on_signals()  # the bar hides the cursor
-    pipeline, started = load(config), time.monotonic()
+    pipeline = load(config)
     write = partial(print, end="", file=sys.stdout)  # the file as it is now, before a progress bar takes it over
     plans = pipeline.views if view is None else [pipeline.view(view)]
     skipped = {plan.label: why for plan in plans if (why := why_unverifiable(pipeline, plan))}
@@ -151,10 +156,11 @@ def verify_command(
         raise ConfigError(f"The view {plans[0].label} cannot be verified. {skipped[plans[0].label]}")
     plans = [plan for plan in plans if plan.label not in skipped]
 
+    verifier, backstop = Verifier(pipeline, timeout), _Backstop(timeout)
+
     def run(plan: ViewPlan, each_drift: Callable[[Drift], None] | None) -> Report:
-        left = None if timeout is None else timeout - (time.monotonic() - started)
         with progress_bar(f"Verifying {plan.label}", LINE_SECONDS) as show:  # or lines would bury the results
-            return verify(pipeline, plan, repair, left, each_drift, show)
+            return verifier.verify(plan, repair, each_drift, show)
 
     def run_as_text(plan: ViewPlan) -> bool:
         print_lines(report_lines(report := run(plan, None)))
@@ -164,21 +170,51 @@ def verify_command(
         """Writes each drifted item as it is found, since there may be millions."""
         write(("" if plan == plans[0] else ",\n") + f'{{"view":{_encode(plan.label)},"drift":[')
         commas = chain([""], repeat(","))
-        report = run(plan, lambda drift: write(f"{next(commas)}\n{_encode(drift)}"))
+
+        def write_drift(drift: Drift) -> None:
+            backstop.postpone()
+            write(f"{next(commas)}\n{_encode(drift)}")
+
+        report = run(plan, write_drift)
         rest = {name: getattr(report, name) for name in report.__struct_fields__ if name not in ("view", "examples")}
         write(f"],{_encode({'ok': report.ok, **rest})[1:]}")
         return report.ok
 
-    if json:
-        write('{"views":[')
-        passed = [run_as_json(plan) for plan in plans]
-        listed = [{"view": label, "reason": why} for label, why in skipped.items()]
-        print(f"],{_encode({'not_verifiable': listed, 'ok': all(passed)})[1:]}", flush=True)
-    else:
-        passed = [run_as_text(plan) for plan in plans]
-        for label, why in skipped.items():
-            print(f"{label}: not verifiable. {why}")
+    try:
+        with verifier:
+            if json:
+                write('{"views":[')
+                passed = [run_as_json(plan) for plan in plans]
+                listed = [{"view": label, "reason": why} for label, why in skipped.items()]
+                print(f"],{_encode({'not_verifiable': listed, 'ok': all(passed)})[1:]}", flush=True)
+            else:
+                passed = [run_as_text(plan) for plan in plans]
+                print_lines(f"{label}: not verifiable. {why}" for label, why in skipped.items())
+    except KeyboardInterrupt:
+        if verifier.has_abandoned_work:
+            os._exit(130)
+        raise
+    if verifier.has_abandoned_work:
+        os._exit(1)  # Python would wait for any thread that the work has started
     raise typer.Exit(int(not all(passed)))
+
+
+class _Backstop:
+    """Ends the process with status 1 and each thread's stack, soon after a time-out that went unheeded.
+
+    That takes a transform which keeps the interpreter to itself, as a runaway regular expression does.
+    """
+
+    def __init__(self, timeout: float | None) -> None:
+        self._expires = None if timeout is None else time.monotonic() + min(timeout, _YEAR_SECONDS)
+        self._pace = Interval(1)
+        self.postpone()
+
+    def postpone(self) -> None:
+        """A long report is written to its end."""
+        if self._expires is not None and self._pace.due():
+            seconds = max(0, self._expires - time.monotonic()) + BACKSTOP_SECONDS
+            faulthandler.dump_traceback_later(seconds, exit=True, file=2)
 
 
 def _encode(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Tests all that a pipeline needs, and changes nothing."""
+"""Tests all that a pipeline needs, and changes nothing that stays."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from cdc.errors import CdcError, FatalError, Finding, KeyPath, TransientError, has_errors
 from cdc.health.figures import counted
-from cdc.health.observer import no_topic_problem, read_checkpoint, saved_states
+from cdc.health.observer import no_topic_problem, read_checkpoint, saved_states, topic_problem
 from cdc.kafka import preflight, topic_config, topics
+from cdc.kafka.checkpoint import TopicCheckpoint
 from cdc.kafka.clients import ACL_REMEDY, Kafka
 from cdc.kafka.dead_letters import outbox_topic
 from cdc.kafka.definitions import DefinitionTopic
@@ -18,6 +19,7 @@ from cdc.kafka.topic_config import MIN_IN_SYNC, TopicKind
 from cdc.operations.deployment import needs_rollback
 from cdc.operations.orphans import find_orphans, out_of_reach
 from cdc.operations.stateless import at_start, old_row_findings
+from cdc.operations.trials import trial_findings
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.reader.ownership import AcceptedDatabase, ownership_errors
 from cdc.schema import Schema
@@ -35,10 +37,12 @@ def check(
     only: Collection[str] = (),
     restarting: bool = False,
     accepted: Mapping[str, AcceptedDatabase] | None = None,
+    before_trials: Callable[[], None] = lambda: None,
 ) -> list[Finding]:
     """Returns findings whose `at` starts at the top of the file.
 
-    If `restarting`, trouble with one table or view that has run before is a warning, and stops no other.
+    If `restarting`, trouble with one table or view that has run before is a warning, and stops no other. Otherwise
+    the views are tried out at the end. Only that step has anything to clean up, and `before_trials` announces it.
     """
     connectors = [name for name in pipeline.connectors if not only or name in only]
     sinks = [name for name in pipeline.sinks if not only or name in only]
@@ -47,10 +51,11 @@ def check(
         # In parallel, since each unreachable server takes its time-out.
         sink_checks = {name: threads.submit(pipeline.sinks[name].check) for name in sinks}
         cluster, findings = survey_brokers(pipeline)
-        saved = {}
+        saved, records = {}, dict[str, TopicCheckpoint]()
         for name in connectors if cluster else ():
             with suppress(CdcError):  # `ownership_errors` reads the checkpoint too, and reports why it cannot
-                saved[name] = saved_states(read_checkpoint(pipeline, name).sources())
+                records |= (sources := read_checkpoint(pipeline, name).sources())
+                saved[name] = saved_states(sources)
         running = {topic for states in saved.values() for topic in states} if restarting else set()
         schemas: dict[str, Schema] = {}
         for name in (each for each in connectors if each not in streams):
@@ -60,12 +65,14 @@ def check(
             findings, schemas = findings + survey.findings, schemas | survey.schemas
         if cluster:
             findings += (about_kafka := _kafka_findings(pipeline, cluster, [*connectors, *sinks], schemas))
+            findings += _partition_findings(pipeline.kafka, cluster, schemas, records, restarting)
             for name, states in saved.items():
                 outbox, topic = pipeline.connectors[name].outbox(), outbox_topic(pipeline.internal_topics(name))
                 if outbox and topic in schemas and topic not in states:
                     findings += _under(("connectors", name), outbox.check_first_start())
             findings += _ownership_findings(pipeline, accepted or {}, about_kafka)
 
+    view_schemas = {}
     for name in sinks:
         of_sink = sink_checks[name].result()
         findings += _under(("sinks", name), at_start(pipeline, name, of_sink) if restarting else of_sink)
@@ -75,9 +82,15 @@ def check(
                 schema, about_topic = _survey_foreign_topic(pipeline, plan, reachable) if cluster else (None, [])
                 findings += _view_findings(pipeline, plan, schema, reachable, restarting, about_topic)
             else:
-                findings += _view_findings(pipeline, plan, schemas.get(plan.source.topic), reachable, bool(running), [])
+                schema = schemas.get(plan.source.topic)
+                findings += _view_findings(pipeline, plan, schema, reachable, bool(running), [])
+            if schema:
+                view_schemas[plan] = schema
     if not (restarting or has_errors(findings)):
         findings += _definition_findings(pipeline)
+    if not (restarting or has_errors(findings)):  # so no row is read by a file that would reveal a hidden column
+        before_trials()
+        findings += trial_findings(pipeline, view_schemas, saved)
     return findings
 
 
@@ -216,6 +229,27 @@ def _kafka_findings(
     for require in (preflight.require_groups, preflight.require_transactions):
         findings += _access_findings(require, kafka)
     return findings
+
+
+def _partition_findings(
+    kafka: Kafka,
+    cluster: ClusterMetadata,
+    event_topics: Collection[str],
+    records: Mapping[str, TopicCheckpoint],
+    restarting: bool,
+) -> Iterator[Finding]:
+    counts = {name: len(cluster.topics[name].partitions) for name in event_topics if name in cluster.topics}
+    grown = [name for name in counts if name in records and counts[name] != records[name].topic.partitions]
+    with suppress(CdcError):  # `_kafka_findings` has met it too
+        for name, topic in topics.describe(kafka, grown).items():
+            if topic.id == records[name].topic.id:
+                problem, _, remedy = (topic_problem(records[name], topic) or "").partition("\n")
+                yield Finding(problem, remedy.strip(), ("kafka", "partitions"), "warning" if restarting else "error")
+    wanted = kafka.settings.partitions
+    if not restarting and (others := [name for name in counts if counts[name] != wanted and name not in grown]):
+        problem = f"This applies only to new topics, so {_some(others)} will not get {counted(wanted, 'partition')}."
+        remedy = "To change a topic's count, delete it: it is created again, and refilled. Never add partitions to it."
+        yield Finding(problem, remedy, ("kafka", "partitions"), "warning")
 
 
 def _internal_topics(pipeline: LoadedPipeline, components: Collection[str]) -> dict[str, bool]:

@@ -5,19 +5,21 @@ than lag. Both sides are being written meanwhile, so a comparison (comparison.py
 
 1. target.py waits until the view has a live generation to compare.
 2. scan.py reads all rows and all items once, and lists the mismatches. Most of those are only lag.
-3. recheck.py reads each mismatch again between two barriers, and so tells drift from lag.
+3. recheck.py reads each mismatch again, follows its rows through the topic, and so tells drift from lag.
 
 With `repair`, the comparison then has the drifted rows sent again, and the view is compared once more.
 """
 
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
+from typing import Self
 
 import structlog
 
-from cdc.errors import ConfigError, FatalError, TransientError
+from cdc.errors import CdcError, ConfigError, FatalError, TransientError
 from cdc.health.observer import Observer
+from cdc.operations.time_limit import KeepWaiting, Overdue, run_until
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.reader.ownership import require_own_source
 from cdc.retry import Backoff
@@ -25,15 +27,16 @@ from cdc.sink import View
 from cdc.spill import spill
 from cdc.verify.comparison import DriftHistory, ViewComparison
 from cdc.verify.report import Difference, Drift, Report, StreamReport
-from cdc.verify.target import ProgressTimeout, TargetChanged, VerifyTarget
+from cdc.verify.target import ProgressTimeout, TargetChanged, VerifyTarget, timed_out
 
-__all__ = ["Difference", "Drift", "Report", "StreamReport", "verify", "why_unverifiable"]
+__all__ = ["Difference", "Drift", "Report", "StreamReport", "Verifier", "verify", "why_unverifiable"]
 
 log = structlog.get_logger()
 
 RESTARTS = 4
 RESTART_SECONDS = 0.25  # at first, so that a brief outage does not use up the restarts
 REPAIRS = 3
+OVERRUN_SECONDS = 1  # in which work that has not hung notices the time-out, and reports what it has found
 
 
 def verify(
@@ -45,20 +48,8 @@ def verify(
     show: Callable[[int, int], None] = lambda done, total: None,
 ) -> Report:
     """A failure becomes the report's `problem`. `each_drift` is given every drifted item at the end, one at a time."""
-    if (why := why_unverifiable(pipeline, plan)) or plan.source.connector is None:
-        raise ConfigError(f"The view {plan.label} cannot be verified. {why}")
-    expires = None if timeout is None else time.monotonic() + timeout
-    progress_timeout = ProgressTimeout(pipeline.connectors[plan.source.connector], expires)
-    with spill() as database, Observer(pipeline) as observer:
-        history, problem = DriftHistory(database), None
-        try:
-            _compare_and_repair(observer, plan, progress_timeout, history, repair, show)
-        except (FatalError, TransientError) as error:
-            problem = str(error)
-        if each_drift:
-            for drift in history.entries():
-                each_drift(drift)
-        return history.report(plan.label, problem)
+    with Verifier(pipeline, timeout) as verifier:
+        return verifier.verify(plan, repair, each_drift, show)
 
 
 def why_unverifiable(pipeline: LoadedPipeline, plan: ViewPlan) -> str | None:
@@ -72,39 +63,132 @@ def why_unverifiable(pipeline: LoadedPipeline, plan: ViewPlan) -> str | None:
     return None
 
 
-def _compare_and_repair(
-    observer: Observer,
-    plan: ViewPlan,
-    timeout: ProgressTimeout,
-    history: DriftHistory,
-    repair: bool,
-    show: Callable[[int, int], None],
-) -> None:
-    backoff, restarts, repairs, repaired_thoroughly = Backoff(first=RESTART_SECONDS), 0, 0, False
-    while True:
-        try:
-            require_own_source(observer.pipeline)
-            # The first comparison needs no reader. The others follow a change, which it may have yet to notice.
-            target = VerifyTarget(observer, plan, timeout, await_reader=bool(restarts or repairs))
+class Verifier:
+    """Verifies views one after another, within one time-out. They share their clients, and what was asked once."""
+
+    def __init__(self, pipeline: LoadedPipeline, timeout: float | None = None) -> None:
+        self.has_abandoned_work = False  # a thread hangs, and holds the clients
+        self._pipeline = pipeline
+        self._expires = None if timeout is None else time.monotonic() + timeout
+        self._clients = ExitStack()
+        self._observer = self._clients.enter_context(Observer(pipeline))
+        for connector in pipeline.connectors.values():
+            self._clients.enter_context(connector.reading_rows())
+        self._refusals: dict[str, CdcError | None] = {}  # by connector
+
+    def verify(
+        self,
+        plan: ViewPlan,
+        repair: bool = False,
+        each_drift: Callable[[Drift], None] | None = None,
+        show: Callable[[int, int], None] = lambda done, total: None,
+    ) -> Report:
+        """Works like the function `verify`."""
+        if (why := why_unverifiable(self._pipeline, plan)) or plan.source.connector is None:
+            raise ConfigError(f"The view {plan.label} cannot be verified. {why}")
+        timeout = ProgressTimeout(self._pipeline.connectors[plan.source.connector], self._expires)
+
+        def work(keep_waiting: KeepWaiting) -> Report:
             with spill() as database:
-                comparison = ViewComparison(database, target)
-                comparison.run(show)
-                is_futile = not history.add(comparison) and repaired_thoroughly
-                if stalled := comparison.stalled:
-                    cannot = "--repair needs a running pipeline." if repair else "What differs may be mere lag."
-                    raise FatalError(f"{stalled.problem} {cannot}", stalled.remedy)
-                if stream := comparison.stream:  # a wrong result would only be sent again as it is
-                    comparison.mismatches.drop_drift_of(stream.audit.wrong_keys())
-                if not (repair and comparison.mismatches.has_drift()) or is_futile or repairs == REPAIRS:
-                    if stream and stream.problem:
-                        raise stream.problem
-                    return
-                repairs, repaired_thoroughly = repairs + 1, False
-                comparison.repair(thorough=repairs > 1)
-                repaired_thoroughly = repairs > 1
-        except (TargetChanged, TransientError) as error:
-            if (restarts := restarts + 1) > RESTARTS:
-                remedy = error.remedy or "Verify it again when things have settled."
-                raise FatalError(f"The comparison was cut short {restarts} times. {error.problem}", remedy) from None
-            log.info("Starting the comparison again", because=error.problem)
-            time.sleep(backoff.after_failure())
+                history, problem = DriftHistory(database), None
+                try:
+                    self._compare_and_repair(plan, timeout, history, repair, show)
+                except (FatalError, TransientError) as error:
+                    problem = str(error)
+                finally:
+                    self._observer.contexts[plan].close()  # or the clients of all views would add up
+                if keep_waiting() and each_drift:
+                    for drift in history.entries():
+                        each_drift(drift)
+                return history.report(plan.label, problem)
+
+        if self._expires is None:
+            return work(lambda: True)
+        if time.monotonic() >= self._expires:
+            return Report(plan.label, problem=str(timed_out("The comparison has not begun.")))
+        try:
+            return run_until(self._expires + OVERRUN_SECONDS, work)
+        except Overdue as overdue:
+            self.has_abandoned_work = True
+            return Report(plan.label, problem=str(timed_out(self._what_hangs(plan, overdue))))
+        except KeyboardInterrupt:
+            self.has_abandoned_work = True
+            timeout.expires = 0
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self.has_abandoned_work:
+            self._clients.close()
+
+    def _what_hangs(self, plan: ViewPlan, overdue: Overdue) -> str:
+        if overdue.in_transform:
+            return f"The transform {plan.shape.transform} has not returned."
+        parts: dict[str, object] = {f"The sink {plan.sink}": self._pipeline.sinks[plan.sink]}
+        parts |= {f"The source of {name}": each for name, each in self._pipeline.connectors.items()}
+        packages = {type(part).__module__.partition(".")[0]: name for name, part in reversed(parts.items())}
+        for module in overdue.modules:
+            if server := "Kafka" if module.startswith("cdc.kafka.") else packages.get(module.partition(".")[0]):
+                return f"{server} has not answered."
+        return "The comparison is unfinished."
+
+    def _require_source(self, name: str) -> None:
+        """Fails at once if the source cannot be reached or is another's, where a barrier would wait for it."""
+        stream = self._pipeline.streams.get(name)
+        for upstream in stream.upstreams.values() if stream else ():
+            self._require_source(upstream.connector.name)
+        if name not in self._refusals:
+            try:
+                self._pipeline.connectors[name].identify()
+                if not any(refusal is None for refusal in self._refusals.values()):
+                    require_own_source(self._pipeline)
+                self._refusals[name] = None
+            except CdcError as error:
+                self._refusals[name] = error
+        if refusal := self._refusals[name]:
+            raise refusal
+
+    def _compare_and_repair(
+        self,
+        plan: ViewPlan,
+        timeout: ProgressTimeout,
+        history: DriftHistory,
+        repair: bool,
+        show: Callable[[int, int], None],
+    ) -> None:
+        self._require_source(timeout.connector.name)
+        backoff, restarts, repairs, repaired_thoroughly = Backoff(first=RESTART_SECONDS), 0, 0, False
+        while True:
+            try:
+                if restarts:
+                    require_own_source(self._pipeline)
+                # The first comparison needs no reader. The others follow a change, which it may have yet to notice.
+                target = VerifyTarget(self._observer, plan, timeout, await_reader=bool(restarts or repairs))
+                with spill() as database:
+                    comparison = ViewComparison(database, target)
+                    comparison.run(show)
+                    is_futile = not history.add(comparison) and repaired_thoroughly
+                    if stalled := comparison.stalled:
+                        cannot = "--repair needs a running pipeline." if repair else "What differs may be mere lag."
+                        raise FatalError(f"{stalled.problem} {cannot}", stalled.remedy)
+                    if stream := comparison.stream:  # a wrong result would only be sent again as it is
+                        comparison.mismatches.drop_drift_of(stream.audit.wrong_keys())
+                    if not (repair and comparison.mismatches.has_drift()) or is_futile or repairs == REPAIRS:
+                        if stream and stream.problem:
+                            raise stream.problem
+                        comparison.expected.inspector.require_visible()
+                        return
+                    require_own_source(self._pipeline)
+                    repairs, repaired_thoroughly = repairs + 1, False
+                    comparison.repair(thorough=repairs > 1)
+                    repaired_thoroughly = repairs > 1
+            except (TargetChanged, TransientError) as error:
+                timeout.require_time(error.problem)
+                if (restarts := restarts + 1) > RESTARTS:
+                    remedy = error.remedy or "Verify it again when things have settled."
+                    problem = f"The comparison was cut short {restarts} times. {error.problem}"
+                    raise FatalError(problem, remedy) from None
+                log.info("Starting the comparison again", because=error.problem)
+                time.sleep(backoff.after_failure())

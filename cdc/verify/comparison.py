@@ -57,7 +57,7 @@ class ViewComparison:
                 self._recheck(rows, start)
             if self.stream:
                 self.stream.explain(self.expected, self.mismatches)
-        target.require_unchanged()
+        target.require_same_generation()
 
     def _recheck(self, rows: Rows, start: dict[int, int]) -> None:
         target, mismatches = self.target, self.mismatches
@@ -88,8 +88,8 @@ class ViewComparison:
         if not self._has_many_keys() and (inspector.shared or mismatches.has_drift("extra")):
             ends = target.end_offsets(stable=True)
             with closing(EventScanner(target, dict.fromkeys(ends, 0))) as events:
-                for _, items in events.read(ends):
-                    mismatches.link_drifted(items)
+                for records in events.read(ends):
+                    mismatches.link_drifted(events.every_item(records))
 
         # 2. Have the sink remove extra items and lower future versions.
         target.require_unchanged()
@@ -224,6 +224,9 @@ class DriftHistory:
             yield replace(decode_drift(entry), repaired=True)
 
     def report(self, view: str, problem: str | None) -> Report:
+        if self._too_hot and not problem:
+            hot = f"{counted(self._too_hot, 'item')} changed too often to be judged."
+            problem = str(FatalError(hot, "Verify the view again when its rows are written less often."))
         return Report(
             view,
             self._rows,

@@ -53,7 +53,7 @@ class Report(Struct, frozen=True):
     different: int = 0
     rejected: int = 0
     repaired: int = 0
-    too_hot: int = 0  # items that were written each time that they were compared
+    too_hot: int = 0  # items that changed too often to be judged
     examples: tuple[Drift, ...] = ()  # the first few, with the repaired ones last
     problem: str | None = None  # why the verification is unfinished or in doubt, with the remedy
     stream: StreamReport | None = None
@@ -64,7 +64,7 @@ class Report(Struct, frozen=True):
 
     @property
     def ok(self) -> bool:
-        return self.drifted == self.repaired and self.problem is None
+        return self.drifted == self.repaired and not self.too_hot and self.problem is None
 
 
 def report_lines(report: Report) -> Iterator[str]:
@@ -89,16 +89,15 @@ def report_lines(report: Report) -> Iterator[str]:
 
 
 def _summary(report: Report) -> str:
-    hot = f" {counted(report.too_hot, 'item')} changed too often to be compared." if report.too_hot else ""
     rows, stream = counted(report.rows, "row"), report.stream
     if stream:
         rows = f"the {rows} of its stream's topic" if stream.reason else f"the {rows} that Postgres computes"
     if not report.drifted:
-        return "not verified." if report.problem else f"equal to {rows if stream else f'its {rows}'}.{hot}"
+        return f"equal to {rows if stream else f'its {rows}'}." if report.ok else "not verified."
     counts = f"{report.missing:,} missing, {report.extra:,} extra, {report.different:,} different"
     rejected = f", {report.rejected:,} rejected" if report.rejected else ""
     repaired = f" Repaired {report.repaired:,}{', and now equal' * report.ok}." if report.repaired else ""
-    return f"{counts}{rejected} in {rows}.{repaired}{hot}"
+    return f"{counts}{rejected} in {rows}.{repaired}"
 
 
 def _value(value: Raw) -> str:

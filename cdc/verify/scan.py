@@ -1,6 +1,7 @@
 """Reads all of the source and all of the view once, and keeps the items that differ in a temporary SQLite file."""
 
 import sqlite3
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
@@ -44,18 +45,18 @@ _FIND_MISMATCHES = """
         OR max(expected) > min(expected) AND max(digest) = min(digest)
     )
 """
-# `links` records which rows have been seen to make each mismatched item, with each row's contribution if it has one.
-# An event for the row's key marks that contribution `stale`, until the row is read again.
+# `links` records which rows have been seen to make each mismatched item, and what each puts into it now, if anything.
+# `fetched` has the items that are being judged, and `earlier` what their rows put into them while they were fetched.
 _MISMATCH_TABLES = """
     CREATE TABLE mismatches (id BLOB PRIMARY KEY, checked INTEGER DEFAULT 0) WITHOUT ROWID;
-    CREATE TABLE links (id BLOB, key BLOB, content BLOB, stale INTEGER, PRIMARY KEY (id, key)) WITHOUT ROWID;
+    CREATE TABLE links (id BLOB, key BLOB, content BLOB, expired INTEGER, PRIMARY KEY (id, key)) WITHOUT ROWID;
+    CREATE TABLE fetched (id BLOB PRIMARY KEY, content BLOB, version INTEGER, expired INTEGER);
+    CREATE TABLE earlier (id BLOB, key BLOB, content BLOB, expired INTEGER);
+    CREATE INDEX earlier_by_id ON earlier (id);
     CREATE TABLE drift (id BLOB UNIQUE, kind TEXT, entry BLOB);
     CREATE TABLE reasons (key BLOB PRIMARY KEY, reason TEXT);
 """
-_LINK = """
-    INSERT INTO links SELECT id, ?2, ?3, 0 FROM mismatches WHERE id = ?1 AND NOT checked
-    ON CONFLICT (id, key) DO UPDATE SET content = excluded.content WHERE excluded.content IS NOT NULL
-"""
+_LINK = "INTO links SELECT id, ?2, ?3, ?4 FROM mismatches WHERE id = ?1 AND NOT checked"
 # Through a table, since a query must not see the rows that are replaced while it runs.
 _EXPLAIN = """
     CREATE TABLE explained AS
@@ -136,7 +137,6 @@ class FullScan:
         links = "id, key, content, 0 FROM contributions" if self._inspector.shared else "id, key, NULL, 0 FROM expected"
         execute(f"INSERT OR REPLACE INTO links SELECT {links} WHERE id IN (SELECT id FROM mismatches) ORDER BY 1, 2")
         execute("CREATE INDEX links_by_key ON links (key)")
-        execute("CREATE INDEX stale_links ON links (key) WHERE stale")
         return True
 
     def _fit_page_size(self, items: Iterable[Item]) -> None:
@@ -168,19 +168,45 @@ class Mismatches:
     def count_unchecked(self) -> int:
         return int(self._database.execute("SELECT count(*) FROM mismatches WHERE NOT checked").fetchone()[0])
 
-    def mark_checked(self, ids: Iterable[bytes], hot: Collection[bytes] = ()) -> None:
-        """The `hot` ones stay unchecked, and any drift that was recorded for them is void."""
-        self._database.executemany("DELETE FROM drift WHERE id = ?", zip(hot))
-        checked = (item_id for item_id in ids if item_id not in hot)
-        self._database.executemany("UPDATE mismatches SET checked = 1 WHERE id = ?", zip(checked))
+    def mark_checked(self, item_id: bytes, drift: Drift | None) -> None:
+        self._database.execute("UPDATE mismatches SET checked = 1 WHERE id = ?", [item_id])
+        if drift:
+            self._record_drift(item_id, drift)
 
     def add_too_hot(self, ids: Iterable[bytes]) -> None:
         statement = "REPLACE INTO mismatches SELECT ?1, 0 WHERE NOT EXISTS (SELECT 1 FROM drift WHERE id = ?1)"
         self._database.executemany(statement, zip(ids))
 
-    def link(self, items: Iterable[RowItem], contributions: bool = False) -> None:
-        links = ((item_id, key, item.content if contributions else None) for item_id, key, item in items)
-        self._database.executemany(_LINK, links)
+    def set_rows(self, keys: Iterable[bytes], items: Iterable[RowItem]) -> None:
+        """Records that the rows with these keys now make these items, and no others."""
+        self._database.executemany("UPDATE links SET content = NULL WHERE key = ?", zip(keys))
+        links = ((item_id, key, item.content, +item.expired) for item_id, key, item in items)
+        self._database.executemany(f"REPLACE {_LINK}", links)
+
+    def supersede_rows(self, keys: Collection[bytes], items: Sequence[RowItem]) -> None:
+        """Works like `set_rows`, for changes that the fetched items may or may not have had yet."""
+        self._database.executemany(f"INSERT OR IGNORE {_LINK}", ((*each[:2], None, 0) for each in items))
+        self._database.executemany("INSERT INTO earlier SELECT * FROM links WHERE key = ?", zip(keys))
+        self.set_rows(keys, items)
+
+    def set_fetched(self, items: Iterable[Item]) -> None:
+        self._database.executescript("DELETE FROM fetched; DELETE FROM earlier")
+        found = ((encode_id(item.id), item.content, item.version, +item.expired) for item in items)
+        self._database.executemany("REPLACE INTO fetched VALUES (?, ?, ?, ?)", found)
+
+    def fetched(self, item_id: bytes) -> Item | None:
+        query = "SELECT content, version, expired FROM fetched WHERE id = ?"
+        found = self._database.execute(query, [item_id]).fetchone()
+        return Item(decode_id(item_id), found[0], found[1], bool(found[2])) if found else None
+
+    def row_states(self, item_id: bytes) -> Iterator[tuple[bytes, list[Item | None]]]:
+        """Yields the key of each row behind an item, with all that it has put into the item since that was fetched."""
+        earlier: dict[bytes, list[Item | None]] = defaultdict(list)
+        query = "SELECT key, content, expired FROM {} WHERE id = ?"
+        for key, *state in self._database.execute(query.format("earlier") + " ORDER BY rowid", [item_id]):
+            earlier[key].append(_state(*state))
+        for key, *state in self._database.execute(query.format("links"), [item_id]):
+            yield key, [*earlier.get(key, ()), _state(*state)]
 
     def link_drifted(self, items: Iterable[RowItem]) -> None:
         statement = "INSERT OR IGNORE INTO links SELECT id, ?2, NULL, 0 FROM drift WHERE id = ?1"
@@ -188,29 +214,6 @@ class Mismatches:
 
     def keys_of(self, item_id: bytes) -> list[bytes]:
         return list(self._column("SELECT key FROM links WHERE id = ?", item_id))
-
-    def ids_of(self, key: bytes) -> list[bytes]:
-        return list(self._column("SELECT id FROM links WHERE key = ?", key))
-
-    def contributions_to(self, item_id: bytes) -> Iterator[bytes]:
-        return self._column("SELECT content FROM links WHERE id = ? AND content IS NOT NULL", item_id)
-
-    def mark_stale(self, keys: Iterable[bytes]) -> None:
-        self._database.executemany("UPDATE links SET content = NULL, stale = 1 WHERE key = ?", zip(keys))
-
-    def take_stale(self, size: int) -> Iterator[list[bytes]]:
-        """The keys whose contributions the caller must now read again."""
-        query = "SELECT DISTINCT key FROM links INDEXED BY stale_links WHERE stale LIMIT ?"
-        while keys := list(self._column(query, size)):
-            self._database.executemany("UPDATE links SET stale = 0 WHERE key = ?", zip(keys))
-            yield keys
-
-    def record_drift(self, item_id: bytes, drift: Drift) -> None:
-        """It is provisional until `mark_checked`."""
-        self._database.execute("REPLACE INTO drift VALUES (?, ?, ?)", (item_id, drift.kind, msgspec.json.encode(drift)))
-
-    def drop_provisional_drift(self) -> None:
-        self._database.execute("DELETE FROM drift WHERE id IN (SELECT id FROM mismatches WHERE NOT checked)")
 
     def drop_drift_of(self, keys: Iterable[bytes]) -> None:
         self._database.executemany("DELETE FROM drift WHERE id IN (SELECT id FROM links WHERE key = ?)", zip(keys))
@@ -222,7 +225,7 @@ class Mismatches:
         self._database.execute(_EXPLAIN)
         for item_id, entry, reason in self._database.execute("SELECT * FROM explained"):
             drift = decode_drift(entry)
-            self.record_drift(item_id, replace(drift, reason=drift.reason or reason))
+            self._record_drift(item_id, replace(drift, reason=drift.reason or reason))
 
     def has_drift(self, kind: DriftKind | None = None) -> bool:
         return bool(list(self._column("SELECT id FROM drift WHERE kind = coalesce(?, kind) LIMIT 1", kind)))
@@ -238,5 +241,12 @@ class Mismatches:
     def drifted_keys(self) -> Iterator[bytes]:
         return self._column("SELECT DISTINCT key FROM drift CROSS JOIN links USING (id)")
 
+    def _record_drift(self, item_id: bytes, drift: Drift) -> None:
+        self._database.execute("REPLACE INTO drift VALUES (?, ?, ?)", (item_id, drift.kind, msgspec.json.encode(drift)))
+
     def _column(self, query: str, *parameters: object) -> Iterator[bytes]:
         return (value for (value,) in self._database.execute(query, parameters))
+
+
+def _state(content: bytes | None, expired: int) -> Item | None:
+    return None if content is None else Item("", content, expired=bool(expired))

@@ -8,11 +8,14 @@ from cdc.errors import FatalError, TransientError
 from cdc.health.figures import counted
 from cdc.health.observer import Observer, ViewProgress
 from cdc.kafka import topics
-from cdc.kafka.checkpoint import Checkpoint
+from cdc.kafka.checkpoint import Checkpoint, TopicCheckpoint
 from cdc.kafka.groups import lag
 from cdc.operations.wait import Deadline, Pending, wait_for_reader
 from cdc.pipeline import ViewPlan
 from cdc.retry import Interval
+from cdc.schema import Schema
+from cdc.sink import Generation
+from cdc.worker.generations import fillable, origin_of, require_compatible
 from cdc.worker.lifecycle import switch_refusal
 
 GRACE_SECONDS = 8  # for a reader that is starting
@@ -25,6 +28,10 @@ class TargetChanged(FatalError):
 
 class PipelineStalled(FatalError):
     """The pipeline makes no progress, so a difference cannot be told from lag."""
+
+
+def timed_out(doing: str) -> FatalError:
+    return FatalError(f"Gave up at the time-out. {doing}", "Allow more with --timeout, or leave it out.")
 
 
 class ProgressTimeout(Deadline):
@@ -45,7 +52,7 @@ class ProgressTimeout(Deadline):
 
     def require_time(self, doing: str = "The comparison is unfinished.") -> None:
         if self.expires is not None and time.monotonic() >= self.expires:
-            raise FatalError(f"Gave up at the time-out. {doing}", "Allow more with --timeout, or leave it out.")
+            raise timed_out(doing)
 
     def until(self, attempt: Callable[[], None]) -> None:
         def watched() -> None:
@@ -75,6 +82,10 @@ class VerifyTarget:
 
     def __init__(self, observer: Observer, plan: ViewPlan, timeout: ProgressTimeout, await_reader: bool) -> None:
         self.plan = plan
+        self.generation: Generation
+        self.topic: topics.Topic
+        self.schema: Schema
+        self.state: bytes  # what the connector has saved for the topic
         self.pipeline = observer.pipeline
         self.view = observer.views[plan]
         self.connector = timeout.connector
@@ -84,6 +95,8 @@ class VerifyTarget:
         self._rebuild_goal: dict[int, int] | None = None
 
         await_reader |= bool(observer.awaits_own_reader(self.connector.name))
+        if not await_reader and self._find_settled_generation():
+            return
         observer.require_deployed(plan)
         record = self._checkpoint.source(plan.source.topic)
         if await_reader or record is None or record.refresh or record.problem:
@@ -102,6 +115,10 @@ class VerifyTarget:
 
     def end_offsets(self, stable: bool = False) -> dict[int, int]:
         return topics.end_offsets(self.pipeline.kafka, self.topic, stable)
+
+    def positions(self) -> dict[int, int]:
+        """The generation has been given every record before these offsets."""
+        return self._observer.contexts[self.plan].positions(self.topic, self.generation)
 
     def wait_for_view(self, offsets: dict[int, int]) -> None:
         """Returns once the generation has been given every record before these offsets."""
@@ -124,11 +141,42 @@ class VerifyTarget:
             raise TargetChanged(f"The store of {self.plan.label} has lost writes.")
         return progress
 
+    def require_same_generation(self) -> None:
+        """Works like `require_unchanged`, and saves asking for the offsets where it can."""
+        self._checkpoint.catch_up(stable=True)
+        if settled := self._settled_generation():
+            generation, record = settled
+            if (generation.id, record.topic, record.schema) == (self.generation.id, self.topic, self.schema):
+                return
+        self.require_unchanged()
+
     def newest_version(self, stable: bool = False) -> int:
         """The reader's last version. Unless `stable`, no event that a worker has seen so far is newer."""
         if (head := self._checkpoint.catch_up(stable).head()) is None:
             raise TransientError(f"The checkpoint of {self.connector.name} was lost.")
         return head.version
+
+    def _find_settled_generation(self) -> bool:
+        if settled := self._settled_generation():
+            self.generation, record = settled
+            assert record.schema
+            self.topic, self.schema, self.state = record.topic, record.schema, bytes(record.state)
+        return bool(settled)
+
+    def _settled_generation(self) -> tuple[Generation, TopicCheckpoint] | None:
+        """The view's only generation, if nothing is under way. A view's progress costs more than a small comparison."""
+        record, context = self._checkpoint.source(self.plan.source.topic), self._observer.contexts[self.plan]
+        if record is None or record.schema is None or record.refresh:
+            return None
+        topic = topics.find(self.pipeline.kafka, record.topic.name)
+        if topic != record.topic or self._observer.source_problem(record, topic):
+            return None
+        generations = self.view.generations()
+        if not generations or generations != fillable(generations[:1], origin_of(topic, record.schema)):
+            return None
+        require_compatible(self.view, record.schema, self.plan)
+        context.transform_guard.require_compatible(generations, record.schema)
+        return (generations[0], record) if generations[0].live else None
 
     def _find_live_generation(self) -> None:
         progress = self._view_progress()

@@ -1,7 +1,8 @@
 """The `Connector` for Postgres: all that the framework asks of it, from opening a reader's session to `destroy`."""
 
 import os
-from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import zip_longest
 
 from more_itertools import chunked
@@ -24,7 +25,7 @@ from cdc_postgres.replication.watermarks import BarrierMessage, ControlMessages,
 from cdc_postgres.scope import Scope, hidden_columns, revealed_columns
 from cdc_postgres.settings import PostgresSettings
 from cdc_postgres.suggest import suggest
-from cdc_postgres.verify import TableRows, groups
+from cdc_postgres.verify import RowConnections, TableRows, groups, samples
 
 KEYS_A_REQUEST = 20  # a key is under 3 kB, or its index could not hold it
 
@@ -47,6 +48,7 @@ class PostgresConnector(cdc.Connector):
         super().__init__(pipeline, name, settings)
         self.scope = Scope(pipeline, name, settings)
         self._restores = RestoreGuard()
+        self._row_connections = RowConnections(self.scope)
 
     def open(self) -> cdc.Session | None:
         return open_session(self.scope, self.needed, self._restores)
@@ -126,7 +128,13 @@ class PostgresConnector(cdc.Connector):
         return PostgresOutbox(self.scope, settings) if (settings := self.scope.settings.outbox) else None
 
     def rows(self, topic: str, state: bytes) -> cdc.Rows:
-        return TableRows(self.scope, TableState.decode(topic, state).table)
+        return TableRows(self._row_connections, TableState.decode(topic, state).table)
+
+    def reading_rows(self) -> AbstractContextManager[object]:
+        return self._row_connections.reused()
+
+    def sample(self, topics: Collection[str], saved: Mapping[str, bytes], count: int) -> Iterator[cdc.Sample]:
+        return samples(self.scope, [TableState.decode(*each).table for each in saved.items()], topics, count)
 
     def aggregate(
         self, topic: str, state: bytes, aggregation: cdc.Aggregation, check_cancelled: Callable[[], None]

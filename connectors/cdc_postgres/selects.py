@@ -101,6 +101,10 @@ class TableSelects:
         """The next rows in key order, of one partition or child if given, and the cursor past them."""
         return self._range(self._read_marked, lambda row: row, cursor, leaf, among)
 
+    def first(self, count: int) -> list[Values]:
+        self._limit = count
+        return self.after(None, None)[0]
+
     def chunk_after(self, cursor: Cursor, leaf: int | None) -> tuple[Chunk, Cursor]:
         """Like `after`, for a snapshot. The compiled decoder takes most lines straight to JSON."""
         if self._table.children or self._table.document:  # a line is then not all that makes an event

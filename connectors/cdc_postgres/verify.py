@@ -1,19 +1,20 @@
-"""What `cdc verify` reads from Postgres, outside any reader: a topic's rows, and a stream's windows as a GROUP BY."""
+"""What `cdc verify` and `cdc check` read from Postgres: a topic's rows, and a stream's windows as a GROUP BY."""
 
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from tempfile import TemporaryFile
 from typing import IO, TypeVar
 
-from psycopg import errors, sql
+from psycopg import errors, pq, sql
 
-from cdc import Aggregation, FatalError, TransientError, Uncomputable
+from cdc import Aggregation, FatalError, Sample, TransientError, Uncomputable
 from cdc.retry import Backoff
 from cdc.rows import NULL
+from cdc_postgres.catalog.inventory import take_inventory
 from cdc_postgres.catalog.tables import SourceTable
 from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.connection import PgConnection, connect, connected, postgres_errors, reason
@@ -43,19 +44,51 @@ _IS_INDEXED = """
 """
 
 
+class RowConnections:
+    """Opens the connections of `TableRows`. Within `reused` it keeps one, which costs more than a small table."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self._idle: list[PgConnection] = []
+        self._users = 0
+
+    @contextmanager
+    def reused(self) -> Iterator[None]:
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            with suppress(IndexError):
+                while True:
+                    self._idle.pop().close()
+
+    def take(self) -> PgConnection:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return connect(self.scope)
+
+    def give_back(self, connection: PgConnection) -> None:
+        if self._users and not connection.closed and connection.info.transaction_status == pq.TransactionStatus.IDLE:
+            self._idle.append(connection)
+        else:
+            connection.close()
+
+
 class TableRows:
     """Implements `cdc.Rows`, with the reader's own SELECTs."""
 
-    def __init__(self, scope: Scope, table: SourceTable) -> None:
+    def __init__(self, connections: RowConnections, table: SourceTable) -> None:
         self._label = table.label
-        self._connection = connect(scope)
+        connection = connections.take()
         self._release = ExitStack()
-        self._release.callback(self._connection.close)
+        self._release.callback(connections.give_back, connection)
         try:
             with postgres_errors():
                 if table.document:
-                    self._release.enter_context(verifying(self._connection, table.topic))
-                self._selects = selects_of(table, RowEncoders(TypeCatalog(self._connection), scope.mask_keys))
+                    self._release.enter_context(verifying(connection, table.topic))
+                self._selects = selects_of(table, RowEncoders(TypeCatalog(connection), connections.scope.mask_keys))
         except BaseException:
             self.close()
             raise
@@ -86,6 +119,26 @@ class TableRows:
     def _page(self, rows: Iterable[Values]) -> dict[bytes, bytes | None]:
         encoder = self._selects.encoder
         return {encoder.key(values): encoder.row_or_none(values) for values in rows}
+
+
+def samples(scope: Scope, known: Iterable[SourceTable], topics: Collection[str], count: int) -> Iterator[Sample]:
+    """Reads by the file's settings and not the reader's, which may not hide a column yet. Skips a locked table."""
+    with connected(scope) as connection:
+        encoders = RowEncoders(TypeCatalog(connection), scope.mask_keys)
+        for topic, table in take_inventory(scope, encoders.types, known).tables.items():
+            if topic not in topics or table.outbox:
+                continue
+            selects = selects_of(table, encoders)
+            try:
+                found = selects.first(count)
+            except TableLocked:
+                continue
+            except TableAltered as obstacle:
+                raise TransientError(f"Cannot read {table.label}: {obstacle}.") from None
+            encoder = selects.encoder
+            yield Sample(
+                encoder.schema, {encoder.key(each): row for each in found if (row := encoder.row_or_none(each))}
+            )
 
 
 def groups(

@@ -4,9 +4,12 @@ An index that is being written has a write alias of its own. So no write can rea
 can take the view's name if the index is deleted.
 """
 
+import math
 import re
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+import secrets
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -14,7 +17,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from cdc import FatalError, Origin, TransientError
+from cdc import CdcError, FatalError, Origin, TransientError
 from cdc.stored import open_stored
 from cdc_elasticsearch.client import HttpRefusal, SearchClient, write_alias
 from cdc_elasticsearch.mappings import MAX_DEPTH, MAX_FIELDS, META_KEY, Fields, has_vectors
@@ -29,6 +32,9 @@ _DEFAULT_SETTINGS = {
     "index.mapping.depth.limit": MAX_DEPTH,
 }
 _LISTED = "*.aliases,*.mappings._meta,*.settings.index.uuid,*.settings.index.history,*.settings.index.gc_deletes"
+_TRIAL_SETTINGS = {"index.hidden": True, "index.refresh_interval": -1}  # so that no search finds its rows
+_TRIAL_SECONDS = 600  # an older trial index was left by a check that was killed
+_NO_ROOM = re.compile(r"would add \[\d+\] (total )?shards")
 _ZONES = re.compile(r"multiple of total awareness attributes \[(\d+)\]")  # as on Amazon's Multi-AZ with Standby
 _FOR_DATA_STREAMS = re.compile(r"name \[(.*)\], because it matches with template \[(.*)\] that creates data streams")
 
@@ -56,6 +62,7 @@ class ViewIndex:
     meta: IndexMeta
     searched: bool  # it has the view's alias
     drops_tombstones: bool
+    view_alias: str
 
     @property
     def identity(self) -> str:
@@ -97,7 +104,9 @@ class ViewIndexes:
             number, history = int(numbered[1]) if numbered else None, settings.get("history", {}).get("uuid")
             drops_tombstones = settings.get("gc_deletes") == _DROP_AT_ONCE
             indexes.append(
-                ViewIndex(name, number, settings["uuid"], history, aliases, meta, searched, drops_tombstones)
+                ViewIndex(
+                    name, number, settings["uuid"], history, aliases, meta, searched, drops_tombstones, self.alias
+                )
             )
         return sorted(indexes, key=lambda index: index.number or 0)
 
@@ -113,22 +122,31 @@ class ViewIndexes:
         aliases: dict[str, Any] = {write_alias(name): {}}
         if not any(index.searched for index in indexes):
             aliases[self.alias] = {}  # the first is live at once
-        # The server would let `_AUTO_EXPAND` override a number of replicas that the user chose.
-        settings = _DEFAULT_SETTINGS | ({} if _REPLICAS in view.settings else {_AUTO_EXPAND: "0-1"}) | view.settings
-        if has_vectors(view.mappings.get("properties", {})) or "dynamic_templates" in view.mappings:
-            settings[EXCLUDE_VECTORS] = False
         self.delete_accidental_indexes()
-        while refused := self._put(f"/{name}", {"aliases": aliases, "mappings": mappings, "settings": settings}):
-            # A setting that we chose, and not the view, gives way to what the server wants.
-            if f"unknown setting [{EXCLUDE_VECTORS}]" in refused.reason and EXCLUDE_VECTORS in settings:
-                del settings[EXCLUDE_VECTORS]
-            elif (zones := _ZONES.search(refused.reason)) and _AUTO_EXPAND in settings.keys() - view.settings.keys():
-                del settings[_AUTO_EXPAND]
-                settings[_REPLICAS] = int(zones[1]) - 1
-            else:
-                raise self._explained(refused)
+        if refused := self._create(name, {"aliases": aliases, "mappings": mappings}, view, _DEFAULT_SETTINGS):
+            raise self._explained(refused)
         self.fill_only(name, indexes)
         self.record_uuid(name)
+
+    @contextmanager
+    def trial(self, mappings: Mapping[str, Any], view: IndexSettings) -> Iterator[str]:
+        """An index as `create` would make it, for the length of the block. No worker takes it for a generation.
+
+        The server's own dry run needs a privilege on the whole cluster, and takes no documents.
+        """
+        self._delete_trials(older_than=time.time() - _TRIAL_SECONDS)
+        name = f"{self.alias}-cdc-check-{int(time.time())}-{secrets.token_hex(4)}"
+        meta = {META_KEY: {"trial_of": self.owner, "definition": view.definition}}
+        body = {"aliases": {write_alias(name): {}}, "mappings": {**mappings, "_meta": meta}}
+        try:
+            if refused := self._create(name, body, view, _DEFAULT_SETTINGS | _TRIAL_SETTINGS):
+                if _NO_ROOM.search(refused.reason):  # which says nothing against an index that exists
+                    raise TransientError(f"{self._client.server} has no room for another index: {refused.reason}")
+                raise self._explained(refused)
+            yield name
+        finally:
+            with suppress(CdcError):  # a later check deletes it
+                self._client.request("DELETE", f"/{name}", ignore_unavailable="true")
 
     def add_fields(self, name: str, fields: Fields) -> None:
         if refused := self._put(f"/{name}/_mapping", {"properties": fields}):
@@ -176,6 +194,7 @@ class ViewIndexes:
 
     def destroy(self) -> None:
         self.delete_accidental_indexes()
+        self._delete_trials(older_than=math.inf)
         for index in self.all():
             if index.number is None:
                 self._client.request("POST", "/_aliases", {"actions": self._assign(index)})
@@ -193,6 +212,36 @@ class ViewIndexes:
                 raise self._taken_by(name)
             with suppress(HttpRefusal):  # another worker was first, and the name may be an alias by now
                 self._client.request("DELETE", f"/{name}", expect=(400, 404))
+
+    def _create(
+        self, name: str, body: dict[str, Any], view: IndexSettings, ours: Mapping[str, Any]
+    ) -> HttpRefusal | None:
+        # The server would let `_AUTO_EXPAND` override a number of replicas that the user chose.
+        settings = {**ours, **({} if _REPLICAS in view.settings else {_AUTO_EXPAND: "0-1"}), **view.settings}
+        if has_vectors(view.mappings.get("properties", {})) or "dynamic_templates" in view.mappings:
+            settings[EXCLUDE_VECTORS] = False
+        while refused := self._put(f"/{name}", body | {"settings": settings}):
+            # A setting that we chose, and not the view, gives way to what the server wants.
+            if f"unknown setting [{EXCLUDE_VECTORS}]" in refused.reason and EXCLUDE_VECTORS in settings:
+                del settings[EXCLUDE_VECTORS]
+            elif (zones := _ZONES.search(refused.reason)) and _AUTO_EXPAND in settings.keys() - view.settings.keys():
+                del settings[_AUTO_EXPAND]
+                settings[_REPLICAS] = int(zones[1]) - 1
+            else:
+                break
+        return refused
+
+    def _delete_trials(self, older_than: float) -> None:
+        prefix = f"{self.alias}-cdc-check-"
+        query = {"expand_wildcards": "all", "filter_path": f"*.mappings._meta.{META_KEY}.trial_of"}
+        for name, description in self._client.request("GET", f"/{prefix}*/_mapping", None, (), **query).items():
+            made = re.fullmatch(rf"{re.escape(prefix)}(\d+)-\w+", name)
+            if (
+                made
+                and int(made[1]) < older_than
+                and description["mappings"]["_meta"][META_KEY]["trial_of"] == self.owner
+            ):
+                self._client.request("DELETE", f"/{name}", ignore_unavailable="true")
 
     def _assign(self, index: ViewIndex, *wanted: str) -> list[dict[str, Any]]:
         """The actions that leave it with just these of our aliases. They fail if another worker was first."""
@@ -226,6 +275,26 @@ class ViewIndexes:
     def _taken_by(self, index: str) -> FatalError:
         problem = f"The name {self.alias} is taken by the index {index}, which {self.owner} did not make."
         return FatalError(problem, "Choose another with `index:`, or remove that index or its alias.")
+
+
+def require_plain_alias(client: SearchClient, index: ViewIndex) -> None:
+    """Raises unless a request to the view's alias finds just what one to this index does."""
+    alias = index.view_alias
+    listed = client.request("GET", f"/{alias}/_alias", ignore_unavailable="true")
+    held = {name: each["aliases"][alias] for name, each in listed.items() if alias in each["aliases"]}
+    if index.name not in held:
+        raise TransientError(f"The alias {alias} has left the index {index.name}.")
+    if others := sorted(held.keys() - {index.name}):
+        raise FatalError(
+            f"The alias {alias} also leads to {', '.join(others)}, so searches find documents that are not the view's.",
+            f"Remove it there: DELETE /{','.join(others)}/_alias/{alias}",
+        )
+    if narrowing := [key for key in ("filter", "search_routing", "index_routing") if key in held[index.name]]:
+        raise FatalError(
+            f"The alias {alias} has {' and '.join(narrowing)} set, which can hide documents from its readers.",
+            f"Give that to an alias of your own, or use the view's `where`. Then reset this one: "
+            f"PUT /{index.name}/_alias/{alias}",
+        )
 
 
 def refresh(client: SearchClient, index: str) -> None:

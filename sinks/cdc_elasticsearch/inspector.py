@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -13,12 +14,13 @@ from cdc.rows import decode_row
 from cdc_elasticsearch.client import TRY_SMALLER, BulkAction, DocumentAddress, HttpRefusal, SearchClient, describe
 from cdc_elasticsearch.documents import DocumentBuilder, WouldBeTruncated
 from cdc_elasticsearch.index_mapping import FieldPath
-from cdc_elasticsearch.indexes import ViewIndex, drop_tombstones, refresh, restore_gc_deletes, shards_of
+from cdc_elasticsearch.indexes import ViewIndex, drop_tombstones, refresh, require_plain_alias, restore_gc_deletes
 from cdc_elasticsearch.ingest import IngestPipeline
 from cdc_elasticsearch.settings import IndexSettings
 
 MAX_PAGE_BYTES = 8 << 20
 _MAX_PAGE_DOCUMENTS = 4000
+_FIRST_PAGE_DOCUMENTS = 128
 _KEEP_ALIVE = "15m"
 _DROP_ATTEMPTS = 5
 _CURRENT_VERSION = re.compile(r".*current version \[(\d+)\]", re.DOTALL)
@@ -45,6 +47,9 @@ class IndexInspector(Inspector):
             None if source is None else self._item(upsert.address, source)
             for upsert, source in zip(upserts, self._ingested(upserts), strict=True)
         ]
+
+    def require_visible(self) -> None:
+        require_plain_alias(self._client, self._index)
 
     def scan(self) -> Iterator[Sequence[Item]]:
         refresh(self._client, self._index.name)
@@ -165,22 +170,28 @@ class _MgetResponse(Struct):
     docs: list[_Hit]
 
 
+@lru_cache(4)
+def _limited(client: SearchClient, max_bytes: int) -> SearchClient:
+    """A sink's views share it, and so its connection."""
+    return client.limited(max_bytes)
+
+
 class _IndexReader:
     """Reads documents in pages of bounded size, without `filter_path`, for which the server would rewrite sources."""
 
     def __init__(self, client: SearchClient, index: str) -> None:
         self._client = client
-        self._limited = client.limited(MAX_PAGE_BYTES)
+        self._limited = _limited(client, MAX_PAGE_BYTES)
         self._index = index
-        self._size = 16
+        self._size = _FIRST_PAGE_DOCUMENTS
         self._max_size = _MAX_PAGE_DOCUMENTS
 
     def scan(self) -> Iterator[list[_Hit]]:
         """Scans by a point in time, since a scroll can neither change its page size nor repeat a page."""
-        window = self._client.request("GET", f"/{self._index}/_settings/index.max_result_window", flat_settings="true")
-        for settings in window.values():
-            self._max_size = min(self._max_size, int(settings["settings"].get("index.max_result_window", 10_000)))
-        for shard in sorted(shards_of(self._client, self._index)):
+        path = f"/{self._index}/_settings/index.max_result_window,index.number_of_shards"
+        settings = self._client.request("GET", path, flat_settings="true")[self._index]["settings"]
+        self._max_size = min(self._max_size, int(settings.get("index.max_result_window", 10_000)))
+        for shard in range(int(settings["index.number_of_shards"])):
             yield from self._scan_shard(shard)
 
     def fetch(self, addresses: Sequence[DocumentAddress]) -> Iterator[tuple[DocumentAddress, _Hit]]:
@@ -205,19 +216,25 @@ class _IndexReader:
         opened = self._client.request("POST", target, keep_alive=_KEEP_ALIVE, preference=preference)
         point = {"id": opened[id_key], "keep_alive": _KEEP_ALIVE}
         # `_doc` is unique only within a shard. By `_shard_doc`, every page would visit every document.
-        search = {"pit": point, "sort": ["_doc"], "version": True, "track_total_hits": False}
+        search: dict[str, Any] = {"pit": point, "sort": ["_doc"], "version": True, "track_total_hits": False}
+
+        def next_page(size: int) -> dict[str, Any]:
+            search["size"] = size
+            return search
+
         try:
             while True:
-                answer = self._read("/_search", lambda size: search | {"size": size})
+                answer = self._read("/_search", next_page)
                 page = self._client.decode(answer, _SearchResponse)
                 point["id"] = page.pit_id or point["id"]
                 if page.timed_out or not 0 < page.shards["successful"] == page.shards["total"]:
                     reasons = " ".join(describe(failure.get("reason")) for failure in page.shards.get("failures", []))
                     raise TransientError(f"Shard {shard} of {self._index} could not be read to its end. {reasons}")
-                if not page.hits.hits:
+                if hits := page.hits.hits:
+                    search["search_after"] = hits[-1].sort.copy()
+                    yield hits
+                if len(hits) < search["size"]:
                     return
-                search["search_after"] = page.hits.hits[-1].sort.copy()
-                yield page.hits.hits
         finally:
             with suppress(CdcError):  # it expires by itself
                 self._client.request("DELETE", f"/{path}", {id_key: point["id"]})
@@ -234,5 +251,5 @@ class _IndexReader:
             except HttpRefusal:
                 self._size = max(1, size // 8)
                 continue
-            self._size = size * 2 if len(answer) < MAX_PAGE_BYTES // 4 else size
+            self._size = size * max(1, min(8, MAX_PAGE_BYTES // 2 // (len(answer) + 1)))
             return answer

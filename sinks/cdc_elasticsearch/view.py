@@ -1,5 +1,6 @@
 """A view in Elasticsearch is an alias over one index for each generation. This applies batches, and switches it."""
 
+import math
 import time
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -119,6 +120,13 @@ class ElasticsearchView(View):
             return []
         return [Finding(f"`routing` names {routing}, which is no column.", did_you_mean(routing, names), ("routing",))]
 
+    def try_out(self, schema: Schema, changes: Sequence[Change]) -> list[Rejection]:
+        settings = self._settings
+        if not (settings.mappings or settings.settings or settings.pipeline or schema.open):
+            return []  # the default mappings refuse nothing
+        with self._indexes.trial(merge_root(self._default_root(schema), settings.mappings), settings) as index:
+            return IndexWriter(self._client, index, settings).write(Batch.out_of_turn(changes, math.inf))
+
     def generations(self) -> list[Generation]:
         indexes = self._indexes.all()
         self._dropping_tombstones = {index.name: index for index in indexes if index.drops_tombstones}
@@ -137,7 +145,7 @@ class ElasticsearchView(View):
         if {index.identity for index in indexes if index.writable} - {generation.id for generation in known}:
             return
         meta = IndexMeta(self._indexes.owner, origin, self._definition, time.time_ns() // 1_000_000)
-        root = default_root(schema.columns, self._client.product, schema.open or self._settings.pipeline is not None)
+        root = self._default_root(schema)
         root["_meta"] = {META_KEY: msgspec.to_builtins(meta)}
         self._indexes.create(indexes, merge_root(root, self._settings.mappings), self._settings)
 
@@ -193,6 +201,9 @@ class ElasticsearchView(View):
 
     def destroy(self) -> None:
         self._indexes.destroy()
+
+    def _default_root(self, schema: Schema) -> dict[str, Any]:
+        return default_root(schema.columns, self._client.product, schema.open or self._settings.pipeline is not None)
 
     def _count(self, query: Mapping[str, Any]) -> int:
         answer = self._client.request("POST", f"/{self._indexes.alias}/_count", {"query": query})

@@ -17,7 +17,7 @@ from structlog.testing import capture_logs
 
 from cdc import Aggregation, Column, Schema, TransientError, Type, Uncomputable
 from cdc.kafka.checkpoint import Checkpoint
-from cdc.verify import recheck, verify
+from cdc.verify import verify
 from cdc_flink import audit
 from cdc_flink.audit_query import TranslatedAggregate
 from cdc_flink.event_time import WindowCalendar
@@ -277,7 +277,8 @@ def check_writes_are_no_drift(dashboard):
     with dashboard.monkeypatch.context() as patch, dashboard.around_each_reading(there, back) as asked:
         patch.setattr(audit, "ROUNDS", 2)
         report = dashboard.verify()
-    assert (report.ok, report.too_hot, len(asked)) == (True, 2, 3), report
+    assert (report.ok, report.drifted, report.too_hot, len(asked)) == (False, 0, 2, 3), report
+    assert "2 items changed too often to be judged." in report.problem
     assert (asked[-1].since, asked[-1].until - MS) == tuple(map(datetime.fromisoformat, (FIRST_DAY, SECOND_DAY)))
 
 
@@ -296,7 +297,6 @@ def check_steady_writes_disturb_nothing(dashboard):
     with ThreadPoolExecutor(1) as thread, dashboard.monkeypatch.context() as patch, capture_logs() as entries:
         patch.setattr(StagedTopic, "flush", flush)
         patch.setattr(audit, "ROUNDS", 2)
-        patch.setattr(recheck, "ROUNDS", 1)
         writing = thread.submit(write)
         try:
             rig.wait()
@@ -304,7 +304,7 @@ def check_steady_writes_disturb_nothing(dashboard):
         finally:
             done.set()
         writing.result()
-    assert report.ok and not report.drifted, report
+    assert not report.drifted and (report.ok or "too often" in report.problem), report
     assert not logged(entries, "a transaction is open")
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from cdc.verify import recheck, verify
+from cdc.verify import verify
 from tests.support.waiting import eventually
 from tests.verify import shop
 from tests.verify.damage import plant
@@ -11,12 +11,11 @@ ROWS = 2000
 
 @pytest.mark.early
 @pytest.mark.timeout(600)
-def test_every_kind_of_damage_is_found_exactly_and_repaired_under_live_writes(rig, monkeypatch):
-    monkeypatch.setattr(recheck, "ROUNDS", 2)
+def test_every_kind_of_damage_is_found_exactly_and_repaired_under_live_writes(rig):
     shop.prepare(rig, ROWS)
     rig.run()
     rig.wait()
-    pipeline, too_hot = rig.pipeline(), 0
+    pipeline = rig.pipeline()
     with shop.live_writes(rig, ROWS, a_second=100):
         for plan in pipeline.views:
             # Each just before its own repair, whose refresh reaches every view.
@@ -24,8 +23,6 @@ def test_every_kind_of_damage_is_found_exactly_and_repaired_under_live_writes(ri
             report = verify(pipeline, plan, repair=True, each_drift=found.append)
             assert {(each.kind, each.id) for each in found} == planted, (plan.name, report.problem)
             assert (report.ok, report.repaired) == (True, len(planted)), report
-            too_hot += report.too_hot
-    assert too_hot
 
     # Versions that were pushed ahead are truly gone only if each view takes its rows' next changes.
     rig.sql("UPDATE items SET n = n + 1, price = price + 1, brand = brand + 1")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cdc.verify import recheck, verify
+from cdc.verify import verify
 from cdc_postgres import PostgresConnector
 from cdc_postgres.verify import TableRows
 from tests.support.waiting import eventually
@@ -45,9 +45,8 @@ def verified(rig, view="cache.items"):
     return verify(pipeline, pipeline.view(view))
 
 
-def test_rows_written_during_every_look_are_counted_as_too_hot(rig, after, before_barrier, monkeypatch):
+def test_rows_written_during_every_look_are_judged(rig, after, before_barrier):
     streaming(rig, search=None)
-    monkeypatch.setattr(recheck, "ROUNDS", 2)
 
     def write():
         write_through(rig, "UPDATE items SET name = name || '!' WHERE id = 1; INSERT INTO items VALUES (100, 'brief')")
@@ -57,7 +56,7 @@ def test_rows_written_during_every_look_are_counted_as_too_hot(rig, after, befor
     after("fetch", write)
     before_barrier(lambda: write_through(rig, "DELETE FROM items WHERE id = 100"))
     report = verified(rig)
-    assert (report.ok, report.drifted, report.too_hot) == (True, 0, 2)
+    assert (report.ok, report.drifted, report.too_hot) == (True, 0, 0)
 
 
 def test_view_that_only_lags_is_waited_for(rig, before_barrier):

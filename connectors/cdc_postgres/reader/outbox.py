@@ -27,7 +27,7 @@ from cdc_postgres.rows import RowEncoder, Values
 from cdc_postgres.scope import Scope
 from cdc_postgres.selects import TableUnreadable, copy_rows, locked
 from cdc_postgres.settings import OutboxSettings
-from cdc_postgres.verify import TableRows
+from cdc_postgres.verify import RowConnections, TableRows
 
 MAX_BACKLOG_BYTES = 64 << 20  # in memory. It must fit one Kafka transaction, since a crash loses its snapshot.
 
@@ -197,7 +197,7 @@ class PostgresOutbox:
     def rows(self) -> Rows | None:
         with connected(self._scope) as connection:
             table = take_inventory(self._scope, TypeCatalog(connection)).tables.get(self._scope.outbox_topic)
-        return TableRows(self._scope, table) if table else None
+        return TableRows(RowConnections(self._scope), table) if table else None
 
     def holds_unsent(self, position: bytes | None) -> bool:
         with connected(self._scope) as connection:

@@ -1,0 +1,94 @@
+"""The last part of `cdc check`: shapes a few real rows for each view, and has its store judge them and its settings."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from cdc.connector import Sample
+from cdc.errors import CdcError, Finding, TransientError
+from cdc.health.figures import counted, printable
+from cdc.operations.time_limit import Overdue, run_until
+from cdc.pipeline import LoadedPipeline, ViewPlan
+from cdc.schema import Schema
+from cdc.sink import Change, Rejection, View
+from cdc.worker.shaping import RowShaper
+
+SAMPLE_ROWS = 100
+SHAPING_SECONDS = 2  # a slow transform is given fewer rows
+HUNG_SECONDS = 15
+TRIALS_AT_ONCE = 4
+_MAX_REASON_LENGTH = 600
+
+
+def trial_findings(
+    pipeline: LoadedPipeline, schemas: Mapping[ViewPlan, Schema], saved: Mapping[str, Mapping[str, bytes]]
+) -> list[Finding]:
+    """`saved` is each connector's state. A view of a stream, or of someone else's topic, is tried with no rows."""
+    plans = [plan for plan in schemas if plan.shape.transform or _can_judge(pipeline, plan)]
+    findings, samples = [], {}
+    for name, connector in pipeline.connectors.items():
+        try:
+            if topics := {plan.source.topic for plan in plans if plan.source.connector == name}:
+                for sample in connector.sample(topics, saved.get(name, {}), SAMPLE_ROWS):
+                    samples[sample.schema.topic] = sample
+        except CdcError as error:
+            problem = f"Some views were tried with no rows. {error.problem}"
+            findings.append(Finding(problem, error.remedy, ("connectors", name), "warning"))
+
+    def try_view(plan: ViewPlan) -> list[Finding]:
+        return list(_try_view(pipeline, plan, samples.get(plan.source.topic) or Sample(schemas[plan], {})))
+
+    with ThreadPoolExecutor(TRIALS_AT_ONCE) as threads:
+        return findings + [finding for found in threads.map(try_view, plans) for finding in found]
+
+
+def _can_judge(pipeline: LoadedPipeline, plan: ViewPlan) -> bool:
+    return type(pipeline.sinks[plan.sink].view(plan.name)).try_out is not View.try_out
+
+
+def _try_view(pipeline: LoadedPipeline, plan: ViewPlan, sample: Sample) -> Iterator[Finding]:
+    shaper = RowShaper(plan.shape, pipeline.folder)
+    upserts: list[Change] = []
+    unshaped: list[Rejection] = []
+    try:
+        try:
+            upserts, unshaped = run_until(time.monotonic() + HUNG_SECONDS, lambda _: _shape(shaper, sample))
+        except Overdue:
+            problem = f"{plan.shape.transform} has not returned in {HUNG_SECONDS:g} s, so no row was tried."
+            yield Finding(problem, "The view stands still while it runs.", (*plan.place, "transform"), "warning")
+        refused = pipeline.sinks[plan.sink].view(plan.name).try_out(shaper.schema(sample.schema), upserts)
+    except TransientError as error:
+        yield Finding(f"The view was not tried. {error.problem}", error.remedy, plan.place, "warning")
+        return
+    except CdcError as error:
+        yield Finding.of(error, plan.place)
+        return
+    if rejections := [*unshaped, *refused]:
+        yield _rejection_finding(plan, rejections, len(upserts) + len(unshaped))
+
+
+def _shape(shaper: RowShaper, sample: Sample) -> tuple[list[Change], list[Rejection]]:
+    upserts, rejections, enough = [], [], time.monotonic() + SHAPING_SECONDS
+    for key, row in sample.rows.items():
+        shaped, rejected = shaper.apply([Change(key, 1, row, sample.schema, 0, 0)])
+        upserts += [change for change in shaped if change.row is not None]
+        rejections += rejected
+        if time.monotonic() > enough:
+            break
+    return upserts, rejections
+
+
+def _rejection_finding(plan: ViewPlan, rejections: Sequence[Rejection], tried: int) -> Finding:
+    """A few bad rows are what dead letters are for. If most are bad, the settings are."""
+    first = rejections[0]
+    reason = first.reason if len(first.reason) <= _MAX_REASON_LENGTH else f"{first.reason[:_MAX_REASON_LENGTH]} [...]"
+    return Finding(
+        printable(
+            f"{len(rejections)} of {counted(tried, 'row')} tried would be dead-lettered. "
+            f"The first is {first.change.key.decode(errors='replace')}: {reason}"
+        ),
+        "Correct the view's settings, its transform or those rows. "
+        "A field to which a transform gives another type needs a mapping or a name of its own.",
+        plan.place,
+        "error" if 2 * len(rejections) > tried else "warning",
+    )
