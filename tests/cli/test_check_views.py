@@ -42,7 +42,7 @@ def indexes(rig):
 def test_server_judges_settings_and_rows(search_rig):
     rig = search_rig
     rig.sql(SHOP)
-    stemmed = {"analysis": {"analyzer": {"own": {"tokenizer": "whitespace"}}}}
+    stemmed = {"analysis": {"analyzer": {"own": {"tokenizer": "standard"}}}}
     cases = {
         "type": ({"mappings": {"code": {"type": "txet"}}}, "error", "txet"),
         "analyzer": ({"mappings": {"code": {"analyzer": "klingon"}}}, "error", "klingon"),

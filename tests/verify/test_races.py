@@ -49,9 +49,10 @@ def test_rows_written_during_every_look_are_judged(rig, after, before_barrier):
     streaming(rig, search=None)
 
     def write():
-        write_through(rig, "UPDATE items SET name = name || '!' WHERE id = 1; INSERT INTO items VALUES (100, 'brief')")
+        rig.sql("UPDATE items SET name = name || '!' WHERE id = 1")
+        write_through(rig, "INSERT INTO items VALUES (100, 'brief') ON CONFLICT DO NOTHING")
 
-    # Postgres has no row 100 whenever it is asked, and the view has one whenever it is.
+    # Each side is read in a state that the other has left.
     after("scan", write)
     after("fetch", write)
     before_barrier(lambda: write_through(rig, "DELETE FROM items WHERE id = 100"))
