@@ -39,7 +39,7 @@ class Survey(Struct, frozen=True):
     old_rows_sql: dict[str, str] = {}  # by topic, what would give `before` to the events that lack it
 
 
-class Sample(Struct, frozen=True):
+class RowSample(Struct, frozen=True):
     """A few of a topic's rows, by key, in the bytes that events would carry."""
 
     schema: Schema
@@ -428,7 +428,7 @@ class Connector(ABC):
         """Within this block `rows` is called for one topic after another, and may keep its connection between them."""
         return nullcontext()
 
-    def sample(self, topics: Collection[str], saved: Mapping[str, bytes], count: int) -> Iterator[Sample]:
+    def sample(self, topics: Collection[str], saved: Mapping[str, bytes], count: int) -> Iterator[RowSample]:
         """Yield up to `count` rows of each of these topics for `check`, as a reader with these settings would."""
         return iter(())
 

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
-from cdc.connector import Sample
+from cdc.connector import RowSample
 from cdc.errors import CdcError, Finding, TransientError
 from cdc.health.figures import counted, printable
 from cdc.operations.time_limit import Overdue, run_until
@@ -36,17 +37,18 @@ def trial_findings(
             findings.append(Finding(problem, error.remedy, ("connectors", name), "warning"))
 
     def try_view(plan: ViewPlan) -> list[Finding]:
-        return list(_try_view(pipeline, plan, samples.get(plan.source.topic) or Sample(schemas[plan], {})))
+        return list(_try_view(pipeline, plan, samples.get(plan.source.topic) or RowSample(schemas[plan], {})))
 
     with ThreadPoolExecutor(TRIALS_AT_ONCE) as threads:
         return findings + [finding for found in threads.map(try_view, plans) for finding in found]
 
 
 def _can_judge(pipeline: LoadedPipeline, plan: ViewPlan) -> bool:
-    return type(pipeline.sinks[plan.sink].view(plan.name)).try_out is not View.try_out
+    with closing(pipeline.sinks[plan.sink].view(plan.name)) as view:
+        return isinstance(view, View) and type(view).try_out is not View.try_out
 
 
-def _try_view(pipeline: LoadedPipeline, plan: ViewPlan, sample: Sample) -> Iterator[Finding]:
+def _try_view(pipeline: LoadedPipeline, plan: ViewPlan, sample: RowSample) -> Iterator[Finding]:
     shaper = RowShaper(plan.shape, pipeline.folder)
     upserts: list[Change] = []
     unshaped: list[Rejection] = []
@@ -56,7 +58,8 @@ def _try_view(pipeline: LoadedPipeline, plan: ViewPlan, sample: Sample) -> Itera
         except Overdue:
             problem = f"{plan.shape.transform} has not returned in {HUNG_SECONDS:g} s, so no row was tried."
             yield Finding(problem, "The view stands still while it runs.", (*plan.place, "transform"), "warning")
-        refused = pipeline.sinks[plan.sink].view(plan.name).try_out(shaper.schema(sample.schema), upserts)
+        with closing(pipeline.sinks[plan.sink].view(plan.name)) as view:
+            refused = view.try_out(shaper.schema(sample.schema), upserts) if isinstance(view, View) else []
     except TransientError as error:
         yield Finding(f"The view was not tried. {error.problem}", error.remedy, plan.place, "warning")
         return
@@ -67,7 +70,7 @@ def _try_view(pipeline: LoadedPipeline, plan: ViewPlan, sample: Sample) -> Itera
         yield _rejection_finding(plan, rejections, len(upserts) + len(unshaped))
 
 
-def _shape(shaper: RowShaper, sample: Sample) -> tuple[list[Change], list[Rejection]]:
+def _shape(shaper: RowShaper, sample: RowSample) -> tuple[list[Change], list[Rejection]]:
     upserts, rejections, enough = [], [], time.monotonic() + SHAPING_SECONDS
     for key, row in sample.rows.items():
         shaped, rejected = shaper.apply([Change(key, 1, row, sample.schema, 0, 0)])

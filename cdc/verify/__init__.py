@@ -96,7 +96,7 @@ class Verifier:
                 except (FatalError, TransientError) as error:
                     problem = str(error)
                 finally:
-                    self._observer.contexts[plan].close()  # or the clients of all views would add up
+                    self._observer.contexts[plan].disconnect()  # or the clients of all views would add up
                 if keep_waiting() and each_drift:
                     for drift in history.entries():
                         each_drift(drift)

@@ -132,7 +132,8 @@ class FullScan:
     def find_mismatches(self) -> bool:
         """Returns whether there is any."""
         execute = self._database.execute
-        if not execute(_FIND_MISMATCHES, [self._target.newest_version(stable=True)]).rowcount:
+        [highest] = execute("SELECT coalesce(max(version), 0) FROM found").fetchone()
+        if not execute(_FIND_MISMATCHES, [self._target.version_to_judge(highest)]).rowcount:
             return False
         links = "id, key, content, 0 FROM contributions" if self._inspector.shared else "id, key, NULL, 0 FROM expected"
         execute(f"INSERT OR REPLACE INTO links SELECT {links} WHERE id IN (SELECT id FROM mismatches) ORDER BY 1, 2")

@@ -156,6 +156,11 @@ class VerifyTarget:
             raise TransientError(f"The checkpoint of {self.connector.name} was lost.")
         return head.version
 
+    def version_to_judge(self, held: int) -> int:
+        """A version of the reader's that is above or at `held`, or else its last."""
+        head = self._checkpoint.head()
+        return head.version if head and head.version >= held else self.newest_version(stable=True)
+
     def _find_settled_generation(self) -> bool:
         if settled := self._settled_generation():
             self.generation, record = settled

@@ -133,7 +133,7 @@ class PostgresConnector(cdc.Connector):
     def reading_rows(self) -> AbstractContextManager[object]:
         return self._row_connections.reused()
 
-    def sample(self, topics: Collection[str], saved: Mapping[str, bytes], count: int) -> Iterator[cdc.Sample]:
+    def sample(self, topics: Collection[str], saved: Mapping[str, bytes], count: int) -> Iterator[cdc.RowSample]:
         return samples(self.scope, [TableState.decode(*each).table for each in saved.items()], topics, count)
 
     def aggregate(

@@ -11,7 +11,7 @@ from typing import IO, TypeVar
 
 from psycopg import errors, pq, sql
 
-from cdc import Aggregation, FatalError, Sample, TransientError, Uncomputable
+from cdc import Aggregation, FatalError, RowSample, TransientError, Uncomputable
 from cdc.retry import Backoff
 from cdc.rows import NULL
 from cdc_postgres.catalog.inventory import take_inventory
@@ -45,11 +45,11 @@ _IS_INDEXED = """
 
 
 class RowConnections:
-    """Opens the connections of `TableRows`. Within `reused` it keeps one, which costs more than a small table."""
+    """Opens connections with their type catalogs. Within `reused` it keeps them: one costs more than a small table."""
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
-        self._idle: list[PgConnection] = []
+        self._idle: list[TypeCatalog] = []
         self._users = 0
 
     @contextmanager
@@ -61,19 +61,20 @@ class RowConnections:
             self._users -= 1
             with suppress(IndexError):
                 while True:
-                    self._idle.pop().close()
+                    self._idle.pop().connection.close()
 
-    def take(self) -> PgConnection:
+    def take(self) -> TypeCatalog:
         try:
             return self._idle.pop()
         except IndexError:
-            return connect(self.scope)
+            return TypeCatalog(connect(self.scope))
 
-    def give_back(self, connection: PgConnection) -> None:
-        if self._users and not connection.closed and connection.info.transaction_status == pq.TransactionStatus.IDLE:
-            self._idle.append(connection)
+    def give_back(self, types: TypeCatalog) -> None:
+        if self._users and types.connection.info.transaction_status == pq.TransactionStatus.IDLE:
+            types.forget_user_types()
+            self._idle.append(types)
         else:
-            connection.close()
+            types.connection.close()
 
 
 class TableRows:
@@ -81,14 +82,14 @@ class TableRows:
 
     def __init__(self, connections: RowConnections, table: SourceTable) -> None:
         self._label = table.label
-        connection = connections.take()
+        types = connections.take()
         self._release = ExitStack()
-        self._release.callback(connections.give_back, connection)
+        self._release.callback(connections.give_back, types)
         try:
             with postgres_errors():
                 if table.document:
-                    self._release.enter_context(verifying(connection, table.topic))
-                self._selects = selects_of(table, RowEncoders(TypeCatalog(connection), connections.scope.mask_keys))
+                    self._release.enter_context(verifying(types.connection, table.topic))
+                self._selects = selects_of(table, RowEncoders(types, connections.scope.mask_keys))
         except BaseException:
             self.close()
             raise
@@ -121,7 +122,7 @@ class TableRows:
         return {encoder.key(values): encoder.row_or_none(values) for values in rows}
 
 
-def samples(scope: Scope, known: Iterable[SourceTable], topics: Collection[str], count: int) -> Iterator[Sample]:
+def samples(scope: Scope, known: Iterable[SourceTable], topics: Collection[str], count: int) -> Iterator[RowSample]:
     """Reads by the file's settings and not the reader's, which may not hide a column yet. Skips a locked table."""
     with connected(scope) as connection:
         encoders = RowEncoders(TypeCatalog(connection), scope.mask_keys)
@@ -136,7 +137,7 @@ def samples(scope: Scope, known: Iterable[SourceTable], topics: Collection[str],
             except TableAltered as obstacle:
                 raise TransientError(f"Cannot read {table.label}: {obstacle}.") from None
             encoder = selects.encoder
-            yield Sample(
+            yield RowSample(
                 encoder.schema, {encoder.key(each): row for each in found if (row := encoder.row_or_none(each))}
             )
 

@@ -12,7 +12,7 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -71,8 +71,11 @@ class DocumentBuilder:
     def __init__(self, client: SearchClient, index: str, routing: str | None) -> None:
         self.routing = routing
         self._read_mapping = partial(IndexMapping, client, index)
-        self._mapping = self._read_mapping()
         self._schemas: dict[int, _PreparedSchema] = {}
+
+    @cached_property
+    def _mapping(self) -> IndexMapping:
+        return self._read_mapping()
 
     def prepare_mapping(self, changes: Sequence[Change]) -> None:
         """Adds the fields that the server would map wrongly if it met them in these rows."""

@@ -163,6 +163,10 @@ class _SearchResponse(Struct):
     shards: dict[str, Any] = field(name="_shards")
     pit_id: str | None = None
 
+    @property
+    def is_complete(self) -> bool:
+        return not self.timed_out and bool(0 < self.shards["successful"] == self.shards["total"])
+
 
 class _MgetResponse(Struct):
     """The body of the answer to `_mget`."""
@@ -188,6 +192,9 @@ class _IndexReader:
 
     def scan(self) -> Iterator[list[_Hit]]:
         """Scans by a point in time, since a scroll can neither change its page size nor repeat a page."""
+        if (hits := self._whole_small_index()) is not None:
+            yield hits
+            return
         path = f"/{self._index}/_settings/index.max_result_window,index.number_of_shards"
         settings = self._client.request("GET", path, flat_settings="true")[self._index]["settings"]
         self._max_size = min(self._max_size, int(settings.get("index.max_result_window", 10_000)))
@@ -210,6 +217,16 @@ class _IndexReader:
                     yield addresses[done], hit
                 done += 1
 
+    def _whole_small_index(self) -> list[_Hit] | None:
+        """One search saves four requests, if the index fits into it. Any trouble is left to the scan to explain."""
+        search = {"size": _FIRST_PAGE_DOCUMENTS, "sort": ["_doc"], "version": True, "track_total_hits": False}
+        try:
+            answer = self._limited.send("POST", f"/{self._index}/_search", search, (400, *TRY_SMALLER))
+        except HttpRefusal:
+            return None
+        page = self._client.decode(answer, _SearchResponse)
+        return page.hits.hits if page.is_complete and len(page.hits.hits) < _FIRST_PAGE_DOCUMENTS else None
+
     def _scan_shard(self, shard: int) -> Iterator[list[_Hit]]:
         path, id_key = _POINT_IN_TIME[self._client.product]
         target, preference = f"/{self._index}/{path}", f"_shards:{shard}"
@@ -227,7 +244,7 @@ class _IndexReader:
                 answer = self._read("/_search", next_page)
                 page = self._client.decode(answer, _SearchResponse)
                 point["id"] = page.pit_id or point["id"]
-                if page.timed_out or not 0 < page.shards["successful"] == page.shards["total"]:
+                if not page.is_complete:
                     reasons = " ".join(describe(failure.get("reason")) for failure in page.shards.get("failures", []))
                     raise TransientError(f"Shard {shard} of {self._index} could not be read to its end. {reasons}")
                 if hits := page.hits.hits:

@@ -35,7 +35,7 @@ class _Handler(BaseHTTPRequestHandler):
                 connection.request(self.command, self.path, body, dict(self.headers))
                 response = connection.getresponse()
                 status, answer, product = response.status, response.read(), response.getheader("x-elastic-product")
-        if self.server.search_answer and self.path == "/_search":
+        if self.server.search_answer and self.path.endswith("/_search"):
             answer = self.server.search_answer
         self.send_response(status)
         self.send_header("content-type", "application/json")
