@@ -70,7 +70,8 @@ def poll_records(
             records.append(Record(message.key() or b"", value, partition, offset, version, message.timestamp()[1]))
             reached[partition] = offset + 1
             size += len(message)
-        messages = consumer.consume(_STEP, 0) if len(records) < most and size < _MAX_BYTES else []
+        room = min(_STEP, most - len(records))
+        messages = consumer.consume(room, 0) if room > 0 and size < _MAX_BYTES else []
     # Past the marker that follows the records. The partition's end would say so only after a fetch that waits in vain.
     # Not after an end, which some releases of librdkafka count as a record.
     if first is not None and (moved := reached.keys() - ended):

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from more_itertools import map_reduce
+from more_itertools import chunked, map_reduce
 from msgspec.structs import replace
 
 from cdc.connector import Outbox, Rows
@@ -24,6 +24,7 @@ from cdc.rows import has_columns
 from cdc.schema import Schema
 from cdc.sink import Batch, Generation
 from cdc.topic_names import InternalTopics
+from cdc.worker.batch_size import TRIAL_RECORDS
 from cdc.worker.consumer import DeadLetterQueue
 from cdc.worker.context import ViewContext
 from cdc.worker.deletes import BATCH_LIFETIME_SECONDS
@@ -173,12 +174,13 @@ def reapply_foreign_records(
     spans = {partition: range(min(each), max(each) + 1) for partition, each in offsets.items()}
     for records, _ in read_spans(context.kafka, name, spans):
         wanted = [record for record in records if missing.pop((record.partition, record.offset), None)]
-        if time.monotonic() > deadline - BATCH_LIFETIME_SECONDS / 2:
-            deadline = time.monotonic() + BATCH_LIFETIME_SECONDS
-            queue.load()
-        decoded = decode(wanted)
-        # A row that has been deleted since has lost its letter, and must not come back.
-        changes = [change for change in decoded.changes if queue.is_unresolved(change)]
-        rejections = context.view.apply(generation, Batch.out_of_turn(changes, deadline))
-        queue.update(changes, [*rejections, *decoded.rejections], decoded.unreadable)
+        for some in chunked(wanted, TRIAL_RECORDS):  # few enough for a slow transform
+            if time.monotonic() > deadline - BATCH_LIFETIME_SECONDS / 2:
+                deadline = time.monotonic() + BATCH_LIFETIME_SECONDS
+                queue.load()
+            decoded = decode(some)
+            # A row that has been deleted since has lost its letter, and must not come back.
+            changes = [change for change in decoded.changes if queue.is_unresolved(change)]
+            rejections = context.view.apply(generation, Batch.out_of_turn(changes, deadline))
+            queue.update(changes, [*rejections, *decoded.rejections], decoded.unreadable)
     return list(missing.values())

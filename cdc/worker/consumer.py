@@ -16,6 +16,7 @@ from cdc.kafka.records import MAX_RECORDS, Record, poll_records, wake_fetchers
 from cdc.kafka.topics import Topic
 from cdc.retry import Interval
 from cdc.sink import Batch, Change, Generation, Rejection
+from cdc.worker.batch_size import BatchSize
 from cdc.worker.context import ViewContext
 from cdc.worker.deletes import BATCH_LIFETIME_SECONDS, DeleteReplayer, MissedDeleteDetector
 from cdc.worker.feed import DecodedRecords
@@ -24,7 +25,6 @@ from cdc.worker.generations import kept_generation_ids
 log = structlog.get_logger()
 
 READ_AHEAD_RECORDS = 1000  # while the store works on a batch this large, the next one is read
-TRIAL_RECORDS = 50  # the size of a batch after an error, until the store has taken one
 _PAUSED_POLL_SECONDS = 0.02  # such a poll only keeps the consumer in its group
 _JOINING_POLL_SECONDS = 0.05  # a poll does not return early when partitions are assigned
 _MAX_UNREADABLE_KEY_BYTES = 4096
@@ -72,7 +72,7 @@ class ViewConsumer:
         self._assigned: list[int] = []
         self._offsets: dict[int, int] = {}  # while consuming, the next one to apply in each partition
         self._fetch_deadline = 0.0  # when the records in the client's buffer become too old to apply
-        self._max_records = MAX_RECORDS
+        self._size = BatchSize(MAX_RECORDS)
         self._read_ahead: Future[_FetchedBatch | None] | None = None
         self._consumer = context.kafka.consumer(context.group(generation))
         self._consumer.subscribe([topic.name], on_assign=self._on_assign, on_revoke=self._on_revoke)
@@ -90,11 +90,12 @@ class ViewConsumer:
                     self._apply_and_commit(batch)
         except BaseException:
             self._rewind()
-            self._max_records = TRIAL_RECORDS
+            self._size.failed()
             raise
 
     def _apply_and_commit(self, batch: _FetchedBatch) -> None:
         records, spans, decoded, deadline = batch
+        began = time.monotonic()
         next_offsets = {partition: span.stop for partition, span in spans.items()}
 
         # 1. Look for deletes that compaction has removed. This is first, since step 2 may move the store's offsets.
@@ -117,8 +118,7 @@ class ViewConsumer:
                 raise TransientError(f"Kafka did not take our offsets: {answer.error.str()}")
         self._missed_deletes.advance(records, spans)
         self._offsets |= next_offsets
-        if records:
-            self._max_records = MAX_RECORDS
+        self._size.succeeded(len(records), time.monotonic() - began)
 
     def review(self) -> None:
         """Does the periodic work. Call it every few seconds."""
@@ -150,7 +150,7 @@ class ViewConsumer:
 
     def _fetch(self, wait_seconds: float, starts: Mapping[int, int]) -> _FetchedBatch | None:
         """Polls for the records that follow `starts`. Returns None if the consumer must seek first."""
-        records, reached = poll_records(self._consumer, wait_seconds, self._max_records)
+        records, reached = poll_records(self._consumer, wait_seconds, self._size.records)
         if self._state is not _ConsumerState.CONSUMING or (now := time.monotonic()) > self._fetch_deadline:
             return None
         self._fetch_deadline = now + BATCH_LIFETIME_SECONDS

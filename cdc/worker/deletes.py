@@ -14,7 +14,7 @@ from cdc.kafka.topic_config import tombstone_retention_ms
 from cdc.kafka.topics import Topic
 from cdc.pipeline import ViewPlan
 from cdc.retry import Interval
-from cdc.sink import Batch, Generation
+from cdc.sink import Generation
 from cdc.worker.context import ViewContext
 from cdc.worker.generations import kept_generation_ids
 from cdc.worker.stateless_store import OVERTAKEN
@@ -30,7 +30,7 @@ _READ_RETENTION_SECONDS = 5
 STRAGGLER_SECONDS = 20 * 60  # Linux gives up resending a request after about 15 minutes
 _SHARED_REPLAY_SECONDS = 5 * 60  # failures this close together share a replay
 _REPLAY_RECORDS = 200  # Python keeps much of the memory of its largest batch, and a replay's are always full
-_REPLAY_BATCHES_PER_STEP = 10
+_REPLAY_STEP_SECONDS = 0.2  # after which live changes have their turn
 
 BATCH_LIFETIME_SECONDS = 60  # stores forget deletes after some minutes, so an older batch is read again
 
@@ -220,9 +220,10 @@ class DeleteReplayer:
         ends = context.positions(self._topic, generation, once=True)
         decode = context.feed.decoder(context.view, generation)
         wanted = {partition: range(start, ends.get(partition, 0)) for partition, start in starts.items()}
-        for number, (records, spans) in enumerate(read_spans(context.kafka, self._topic.name, wanted, _REPLAY_RECORDS)):
-            batch = Batch.out_of_turn(decode(records).changes, time.monotonic() + BATCH_LIFETIME_SECONDS)
-            context.view.apply_deletes(generation, batch)
+        turn = Interval(_REPLAY_STEP_SECONDS)
+        for records, spans in read_spans(context.kafka, self._topic.name, wanted, _REPLAY_RECORDS):
+            context.view.apply_deletes(generation, decode(records).changes, BATCH_LIFETIME_SECONDS)
             starts |= {partition: span.stop for partition, span in spans.items()}
-            if number % _REPLAY_BATCHES_PER_STEP == 0:
+            if turn.due():
                 yield
+                turn.restart()

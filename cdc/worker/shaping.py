@@ -1,6 +1,7 @@
 """Applies a view's `where`, `columns`, `rename` and `transform`, for workers and verify alike."""
 
 import threading
+import time
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -10,7 +11,7 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from cdc.errors import FatalError, Finding, KeyPath, has_errors
+from cdc.errors import FatalError, Finding, KeyPath, TransientError, has_errors
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.rows import NULL, decode_row, text_of
 from cdc.schema import Column, Schema, Type, ViewSchema
@@ -77,11 +78,11 @@ class ShapedView:
             changes, unshaped = self._shaper.apply(batch.changes)
             return unshaped + self._store.apply(generation, replace(batch, changes=changes))
 
-    def apply_deletes(self, generation: Generation, batch: Batch) -> None:
+    def apply_deletes(self, generation: Generation, changes: Sequence[Change], lifetime_seconds: float) -> None:
         """Applies only what removes a row from the view. However old, a delete can undo nothing that is newer."""
-        changes, _ = self._shaper.apply(batch.changes)
-        if deletes := [change for change in changes if change.row is None]:
-            self._store.apply(generation, replace(batch, changes=deletes))
+        shaped, _ = self._shaper.apply(changes)
+        if deletes := [change for change in shaped if change.row is None]:
+            self._store.apply(generation, Batch.out_of_turn(deletes, time.monotonic() + lifetime_seconds))
 
 
 class RowShaper:
@@ -116,6 +117,10 @@ class RowShaper:
                 _ = self._transform.function
             except FatalError as error:
                 findings.append(Finding.of(error, ("transform",)))
+            except TransientError as error:
+                findings.append(
+                    Finding(error.problem, "`cdc run` tries again until it works.", ("transform",), "warning")
+                )
         if settings.code and not findings and not schema.open:
             known = {each.name for each in self.schema(schema).usable_columns} | settings.code.written
             for name in dict.fromkeys(settings.used_fields):
@@ -133,7 +138,7 @@ class RowShaper:
 
         A row with a label that its enum lacks is skipped. It may be the new name of one that the view wants.
 
-        Raises FatalError if the transform cannot be imported.
+        Raises FatalError if the transform cannot be imported, and TransientError if that asks to be tried again.
         """
         if not self._has_shaping or not changes:
             return changes, []

@@ -10,7 +10,7 @@ from cdc.kafka.dead_letters import DeadLetter
 from cdc.kafka.topic_config import MIN_LAG
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.retry import Interval
-from cdc.sink import Batch, Generation, Rejection
+from cdc.sink import Batch, Change, Generation, Rejection
 from cdc.stateless import ChangeEvent, ContentRefused, StatelessView
 from cdc.worker.feed import Feed
 from cdc.worker.previous_events import PreviousEvents
@@ -114,7 +114,7 @@ class StatelessDelivery(ShapedView):
         self._next_offsets |= {partition: span.stop for partition, span in batch.spans.items()}
         return rejections
 
-    def apply_deletes(self, generation: Generation, batch: Batch) -> None:
+    def apply_deletes(self, generation: Generation, changes: Sequence[Change], lifetime_seconds: float) -> None:
         """No late write can bring a row back here."""
 
     def close(self) -> None:

@@ -7,14 +7,15 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from decimal import Decimal
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from cdc.errors import FatalError
+from cdc.errors import FatalError, TransientError
+from cdc.retry import attempts
 from cdc.schema import Type
 from cdc.settings import did_you_mean
 from cdc.view_settings import search_folders
@@ -23,6 +24,8 @@ _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 _UNKNOWN = Type("json", "json")
 _PLAIN = (str, int, bool, type(None))
 _MAX_MESSAGE_LENGTH = 500
+RETRY_SECONDS = 2  # for one call. After that its caller starts over, which repeats a whole batch or comparison.
+_LONGEST_PAUSE_SECONDS = 0.5
 
 
 class Transform:
@@ -35,7 +38,7 @@ class Transform:
 
     @cached_property
     def function(self) -> Callable[[dict[str, Any]], object]:
-        """Raises FatalError if there is none that can be called with a row."""
+        """Raises FatalError if there is none that can be called with a row, and TransientError if its module does."""
         steps = [*self._module.split("."), *self._name.split(".")]
         if not all(step.isidentifier() for step in steps) or self._module.endswith(".py"):
             remedy = "For the function tidy in rules.py, write rules:tidy."
@@ -54,14 +57,11 @@ class Transform:
         return function  # type: ignore[no-any-return]
 
     def __call__(self, row: bytes, of_type: Type) -> bytes | None:
-        """Raises ValueError with the reason to reject the row."""
-        function, values = self.function, _with_numbers(_decode(row), of_type)
+        """Raises ValueError with the reason to reject the row, and TransientError if the function keeps doing so."""
         try:
-            result = function(values)
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:  # noqa: BLE001 - the user's code, which may even call sys.exit
-            raise ValueError(f"{self._reference} raised {self._describe(error)}") from None
+            result = self._call(row, of_type)
+        except TransientError as error:
+            result = _retry(partial(self._call, row, of_type), error)
         if result is None:
             return None
         if not isinstance(result, Mapping):
@@ -71,12 +71,26 @@ class Transform:
         except Exception as error:  # noqa: BLE001 - the user's objects run code too
             raise ValueError(f"{self._reference} returned what JSON cannot hold: {_message(error)}") from None
 
+    def _call(self, row: bytes, of_type: Type) -> object:
+        """Decodes the row for each call, since the function may change what it is given."""
+        function, values = self.function, _with_numbers(_decode(row), of_type)
+        try:
+            return function(values)
+        except KeyboardInterrupt:
+            raise
+        except TransientError as error:
+            raise TransientError(f"The transform {self._reference} raised {self._describe(error)}.") from None
+        except BaseException as error:  # noqa: BLE001 - the user's code, which may even call sys.exit
+            raise ValueError(f"{self._reference} raised {self._describe(error)}") from None
+
     def _import(self) -> object:
         # At the end, so that a file beside the pipeline cannot take the place of an installed module.
         sys.path.extend(folder for folder in self._folders if folder not in sys.path)
         importlib.invalidate_caches()
         try:
             return importlib.import_module(self._module)
+        except TransientError as error:
+            raise TransientError(f"Importing {self._module} raised {self._describe(error)}.") from None
         except (Exception, SystemExit) as error:  # noqa: BLE001 - importing runs the user's code
             if isinstance(error, ModuleNotFoundError) and f"{self._module}.".startswith(f"{error.name}."):
                 remedy = f"Install it, or put {self._module.replace('.', '/')}.py in {' or '.join(self._folders)}."
@@ -93,6 +107,15 @@ class Transform:
             frame, line = (own or frames)[-1]
             place = f" at {Path(frame.f_code.co_filename).name}:{line}"
         return f"{type(error).__name__}{place}: {_message(error)}".removesuffix(": ")
+
+
+def _retry(call: Callable[[], object], failure: TransientError) -> object:
+    for _ in attempts(RETRY_SECONDS, _LONGEST_PAUSE_SECONDS):
+        try:
+            return call()
+        except TransientError as error:
+            failure = error
+    raise failure
 
 
 def _message(error: BaseException) -> str:

@@ -30,6 +30,12 @@ _DELETES_PER_REQUEST = 10_000
 _IDS_PER_COUNT = 5000
 
 
+def request_size(changes: int) -> int:
+    """Splits a large batch evenly, so that a slow server is not left with one last request while the others idle."""
+    rounds = math.ceil(changes / (_CHANGES_PER_REQUEST * _REQUESTS_IN_FLIGHT))
+    return math.ceil(changes / (rounds * _REQUESTS_IN_FLIGHT))
+
+
 class IndexWriter:
     """Applies batches to one index, and leaves each row in one shard at most.
 
@@ -50,7 +56,7 @@ class IndexWriter:
         if len(batch.changes) <= _CHANGES_PER_REQUEST:
             return self._write(batch, batch.changes)
         with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as threads:
-            parts = chunked(batch.changes, _CHANGES_PER_REQUEST)
+            parts = chunked(batch.changes, request_size(len(batch.changes)))
             return list(chain.from_iterable(threads.map(partial(self._write, batch), parts)))
 
     def _write(self, batch: Batch, changes: Sequence[Change]) -> list[Rejection]:

@@ -9,6 +9,7 @@ import pytest
 
 from cdc.kafka import records
 from cdc.worker import consumer
+from cdc.worker.batch_size import TRIAL_RECORDS
 from cdc.worker.shaping import ShapedView
 from chaos.backpressure import TROUBLES
 from tests.support.waiting import eventually
@@ -84,7 +85,7 @@ def test_blocked_view_takes_two_batches_at_most_while_its_neighbour_takes_all(ri
         eventually(lambda: cached(rig, "other:") == rig.table_rows("items"))
         by_the_blocked, by_its_neighbour = sorted(map(sum, taken.values()))
         assert by_its_neighbour >= 10 * BATCH
-        assert by_the_blocked <= 2 * (BATCH + 50)  # records are taken 50 at a time
+        assert by_the_blocked <= 2 * BATCH
     assert_views_equal_table(rig)
 
 
@@ -116,4 +117,4 @@ def test_worker_fetches_nothing_while_the_store_that_knows_its_place_is_away(rig
 def test_worker_retries_with_small_batches(rig, link, taken):
     route_through(rig, link, "ELASTICSEARCH_URL")
     prepare(rig, cache=None)
-    assert max(batches_of_retries(rig, link, taken, searched)) <= 2 * consumer.TRIAL_RECORDS
+    assert max(batches_of_retries(rig, link, taken, searched)) <= TRIAL_RECORDS

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from cdc import Column, FatalError, Type
+from cdc import Column, FatalError, TransientError, Type
 from tests.shaping.shaping import FOREIGN, change, findings, schema_of, shape, shaped
 
 ITEMS = schema_of(name="text")
@@ -127,3 +127,34 @@ def test_module_may_lie_beside_the_pipeline_file_but_hides_no_installed_one(modu
     (folder / "colorsys.py").write_text("raise RuntimeError('this is not the standard library')")
     monkeypatch.delitem(sys.modules, "colorsys", raising=False)
     assert shaped(ITEMS, ROW, folder=folder, transform=f"{name}:tidy").row == b'{"third":true}'
+
+
+def test_function_that_raises_transient_error_is_called_again_with_the_row_as_it_was(module):
+    source = """
+        from cdc import TransientError
+        seen = []
+        def tidy(row):
+            seen.append(row.pop("name"))
+            if len(seen) < 3:
+                raise TransientError("Not yet.")
+            return row
+    """
+    name = module(source)
+    assert shaped(ITEMS, ROW, transform=f"{name}:tidy").row == b'{"id":1}'
+    assert sys.modules[name].seen == ["n"] * 3
+
+
+def test_module_that_raises_transient_error_is_only_a_warning_and_is_imported_again(module, tmp_path):
+    source = """
+        import os, cdc
+        if not os.path.exists("up"):
+            raise cdc.TransientError("The rates are away.")
+        def tidy(row): return row
+    """
+    shaper = shape(transform=f"{module(source)}:tidy")
+    [finding] = shaper.check(ITEMS)
+    assert (finding.level, "The rates are away." in finding.problem) == ("warning", True)
+    with pytest.raises(TransientError, match="The rates are away"):
+        shaper.apply([change(ITEMS, ROW)])
+    (tmp_path / "up").touch()
+    assert shaper.check(ITEMS) == []

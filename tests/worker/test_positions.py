@@ -138,7 +138,7 @@ def test_batch_that_was_read_ahead_skips_nothing_and_never_meets_the_store_at_wo
             eventually(lambda: take(client, 0.05) and not only._assigned)
             client.subscribe([rig.topic("items")], on_assign=only._on_assign, on_revoke=only._on_revoke)
             eventually(lambda: take(client, 0.05) and only._assigned)
-        return take(client, wait_seconds, most=2)
+        return take(client, wait_seconds, most=50)
 
     consumers, real_step = set(), consumer.ViewConsumer.step
     monkeypatch.setattr(consumer.ViewConsumer, "step", lambda *given: consumers.add(given[0]) or real_step(*given))
