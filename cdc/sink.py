@@ -278,6 +278,14 @@ class Sink(ABC):
         """Say so if the store is dropping what it has acknowledged. Health asks every few seconds, so be quick."""
         return None
 
+    def fingerprints(self, views: Collection[str]) -> Mapping[str, object]:
+        """For each view, a value that changes whenever its `generations` or `offsets` do, in as few requests as may be.
+
+        It spares idle views those calls. One that is left out makes them every few seconds. It runs in a thread of
+        its own, beside those of the views.
+        """
+        return {}
+
     def orphans(self) -> list[Orphan]:
         """What the store holds under this pipeline's and sink's name that no view accounts for. Changes nothing."""
         return []

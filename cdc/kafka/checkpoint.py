@@ -171,6 +171,12 @@ class SchemaTopic(CompactedTopic):
         with self._lock:
             return super().catch_up(stable)
 
+    def read(self) -> Self:
+        """Catches up with the stable records, and keeps no consumer."""
+        with self._lock:
+            super().catch_up(stable=True).disconnect()
+        return self
+
     def apply(self, record: Record) -> None:
         if record.value:
             schema = self.decode(record.value, Schema)
@@ -240,7 +246,8 @@ class GenerationRecord(Struct, frozen=True, omit_defaults=True):
 class SinkCheckpoint(CompactedTopic):
     """What a view's workers record about its generations, which must outlast their consumer groups' offsets.
 
-    Each subject has a record of its own, so that no worker overwrites what another found.
+    Each subject has a record of its own, so that no worker overwrites what another found. Writes are rare, so it keeps
+    no producer. A record that a retry repeats late can only understate a generation's progress.
     """
 
     def __init__(self, kafka: Kafka, names: InternalTopics, view: str) -> None:
@@ -295,7 +302,7 @@ class SinkCheckpoint(CompactedTopic):
     def clear_all_but(self, kept: Callable[[], Collection[str]]) -> None:
         generations = {key: record.generation for key, record in self._own_records().items() if not record.start}
         existing = kept() if generations else ()
-        self.send({key: None for key, generation in generations.items() if generation not in existing})
+        self.send({key: None for key, generation in generations.items() if generation not in existing}, once=True)
 
     def _own_records(self) -> dict[bytes, GenerationRecord]:
         records = {key: self.decode(value, GenerationRecord) for key, value in self.latest.items()}
@@ -306,7 +313,7 @@ class SinkCheckpoint(CompactedTopic):
 
     def _write(self, records: Mapping[str | int, GenerationRecord]) -> None:
         values = {self._key(each.generation, subject): msgspec.json.encode(each) for subject, each in records.items()}
-        self.send(values)
+        self.send(values, once=True)
         self.latest |= values
 
     def _key(self, generation: str, subject: str | int) -> bytes:

@@ -18,6 +18,9 @@ REQUEST_SECONDS = 10
 MSK_TOKEN_REUSE_SECONDS = 30  # of a token's 15 minutes. Each signing may ask AWS for credentials.
 _DEFAULT_MAX_MESSAGE_BYTES = 8 << 20
 _DEFAULT_BATCH_BYTES = 1_000_000  # librdkafka's
+_SESSION_MS = 6000  # how long a killed worker's partitions go unread
+_HEARTBEAT_MS = 500
+_HEARTBEATS_A_SECOND = 40  # of all an instance's views together, as far as their sessions allow
 
 _COMMON = {
     "allow.auto.create.topics": False,  # a topic that the broker made would not be compacted
@@ -33,8 +36,8 @@ _PRODUCER = {
     "delivery.report.only.error": False,  # without reports to wake it, a flush looks only every 10 ms
 }
 _CONSUMER = {
-    "session.timeout.ms": 6000,  # how long a killed worker's partitions go unread
-    "heartbeat.interval.ms": 500,
+    "session.timeout.ms": _SESSION_MS,
+    "heartbeat.interval.ms": _HEARTBEAT_MS,
     "fetch.wait.max.ms": 100,
     "fetch.queue.backoff.ms": 10,
     "queued.max.messages.kbytes": 8 << 10,
@@ -117,12 +120,27 @@ class Kafka:
         with self.errors():
             return Producer(self._config(defaults, {**fixed, **self._login(), **(overrides or {})}))
 
-    def consumer(self, group: str | None = None, overrides: Mapping[str, Any] | None = None) -> Consumer:
-        """Without a group, the caller assigns the consumer's partitions, and it commits nothing."""
+    def consumer(
+        self,
+        group: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> Consumer:
+        """Without a group, the caller assigns the consumer's partitions, and it commits nothing.
+
+        The user's `kafka.properties` win over `defaults`, and not over `overrides`.
+        """
         fixed = {**_FIXED_FOR_CONSUMER, "group.id": group or f"{self.pipeline}._"}
-        defaults = _CONSUMER if group else _CONSUMER | _SHORT_QUEUE
+        defaults = {**_CONSUMER, **({} if group else _SHORT_QUEUE), **(defaults or {})}
         with self.errors():
             return Consumer(self._config(defaults, {**fixed, **self._login(), **(overrides or {})}))
+
+    def heartbeat_among(self, members: int) -> dict[str, int]:
+        """The setting for each of so many group members in one instance. They learn of a rebalance by a heartbeat."""
+        chosen = self._properties.get("session.timeout.ms", "")
+        session_ms = int(chosen) if chosen.isdecimal() else _SESSION_MS
+        wanted_ms = min(1000 * members // _HEARTBEATS_A_SECOND, session_ms // 3)
+        return {"heartbeat.interval.ms": max(_HEARTBEAT_MS, wanted_ms)}
 
     @contextmanager
     def errors(self) -> Iterator[None]:

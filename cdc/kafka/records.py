@@ -24,7 +24,11 @@ _MAX_BYTES = 4 << 20
 _WAKE_SECONDS = 0.1
 _STEP = 50  # records taken between two looks at the batch's size
 # librdkafka asks for an idempotent producer's id only half a second after it is made.
-_NOT_IDEMPOTENT = {"enable.idempotence": False, "max.in.flight.requests.per.connection": 1}
+_NOT_IDEMPOTENT = {
+    "enable.idempotence": False,
+    "max.in.flight.requests.per.connection": 1,
+    "reconnect.backoff.ms": 20,  # a new client waits for half of this before its second connection
+}
 # By version and not by offset, because a key may be in two partitions if their number was changed.
 _KEEP_NEWEST = """
     INSERT INTO keys VALUES (?, ?, ?)

@@ -1,8 +1,9 @@
 """Applies a topic to one generation of a view: read a batch, write it to the store, and then commit its offsets."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from cdc.worker.generations import kept_generation_ids
 log = structlog.get_logger()
 
 READ_AHEAD_RECORDS = 1000  # while the store works on a batch this large, the next one is read
+IDLE_SECONDS = 5  # a consumer that has had nothing to do for this long is idle
 _PAUSED_POLL_SECONDS = 0.02  # such a poll only keeps the consumer in its group
 _JOINING_POLL_SECONDS = 0.05  # a poll does not return early when partitions are assigned
 _MAX_UNREADABLE_KEY_BYTES = 4096
@@ -63,7 +65,7 @@ class ViewConsumer:
     def __init__(self, context: ViewContext, topic: Topic, generation: Generation, replayer: DeleteReplayer) -> None:
         self.generation = generation
         self._context = context
-        self._topic = topic
+        self.topic = topic
         self._decode = context.feed.decoder(context.view, generation)
         self._dead_letters = DeadLetterQueue(context, generation)
         self._missed_deletes = MissedDeleteDetector(context, topic, generation)
@@ -74,7 +76,10 @@ class ViewConsumer:
         self._fetch_deadline = 0.0  # when the records in the client's buffer become too old to apply
         self._size = BatchSize(MAX_RECORDS)
         self._read_ahead: Future[_FetchedBatch | None] | None = None
-        self._consumer = context.kafka.consumer(context.group(generation))
+        self._worked_at = time.monotonic()
+        self._is_paused = False  # by `paused`, and not for a seek
+        heartbeat = context.kafka.heartbeat_among(len(context.pipeline.views))
+        self._consumer = context.kafka.consumer(context.group(generation), defaults=heartbeat)
         self._consumer.subscribe([topic.name], on_assign=self._on_assign, on_revoke=self._on_revoke)
 
     def step(self, wait_seconds: float) -> None:
@@ -118,7 +123,8 @@ class ViewConsumer:
                 raise TransientError(f"Kafka did not take our offsets: {answer.error.str()}")
         self._missed_deletes.advance(records, spans)
         self._offsets |= next_offsets
-        self._size.succeeded(len(records), time.monotonic() - began)
+        self._worked_at = time.monotonic()
+        self._size.succeeded(len(records), self._worked_at - began)
 
     def review(self) -> None:
         """Does the periodic work. Call it every few seconds."""
@@ -132,7 +138,42 @@ class ViewConsumer:
         else:
             self._missed_deletes.save_if_due()
 
+    @property
+    def longest_review_seconds(self) -> float:
+        """How long `review` can wait, while neither the topic nor the store changes."""
+        seconds = maintenance_seconds(self._context.kafka.settings.history)
+        return min(seconds, self._missed_deletes.longest_unsaved_ms / 1000) if self._assigned else seconds
+
+    @property
+    def is_idle(self) -> bool:
+        is_placed = self._state in (_ConsumerState.CONSUMING, _ConsumerState.UNASSIGNED)
+        return is_placed and time.monotonic() - self._worked_at > IDLE_SECONDS and not self._replayer.is_due
+
+    def has_reached(self, ends: Mapping[int, int]) -> bool:
+        """Whether it has applied its own partitions up to these offsets."""
+        return all(self._offsets.get(partition, 0) >= ends.get(partition, 0) for partition in self._assigned)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """An idle consumer fetches nothing inside this block. It must still `step`, to stay in its group."""
+        partitions = self._partitions_at({partition: self._offsets[partition] for partition in self._assigned})
+        try:
+            with self._context.kafka.errors():
+                self._is_paused = bool(partitions)
+                self._consumer.pause(partitions)
+                for partition in partitions:  # or librdkafka would choose where to resume
+                    self._consumer.seek(partition)
+            yield
+            if self._is_paused:  # a rebalance or a seek may have ended the pause
+                with self._context.kafka.errors():
+                    self._consumer.resume(partitions)
+                wake_fetchers(self._consumer, self.topic.name, self._assigned)
+        except BaseException:
+            self._rewind()
+            raise
+
     def close(self) -> None:
+        self._is_paused = False
         self._consumer.close()
 
     def _next_batch(self, wait_seconds: float) -> _FetchedBatch | None:
@@ -142,7 +183,7 @@ class ViewConsumer:
                 return read_ahead.result()
             case _ConsumerState.ASSIGNED | _ConsumerState.REWINDING:
                 # The seek needs the store, which may be down. Unpaused, we would fetch the backlog only to drop it.
-                self._consumer.pause([TopicPartition(self._topic.name, partition) for partition in self._assigned])
+                self._consumer.pause([TopicPartition(self.topic.name, partition) for partition in self._assigned])
                 wait_seconds = _PAUSED_POLL_SECONDS
             case _ConsumerState.JOINING:
                 wait_seconds = min(wait_seconds, _JOINING_POLL_SECONDS)
@@ -173,7 +214,7 @@ class ViewConsumer:
             return
         self._fetch_deadline = time.monotonic() + BATCH_LIFETIME_SECONDS
         self._dead_letters.load()
-        positions = self._context.positions(self._topic, self.generation, once=True)
+        positions = self._context.positions(self.topic, self.generation, once=True)
         offsets = {partition: positions.get(partition, 0) for partition in self._assigned}
         self._missed_deletes.resume(offsets)
         # The previous owner may have a write in flight. Not at offset 0, or a first fill would read its topic twice.
@@ -182,15 +223,16 @@ class ViewConsumer:
         for partition in self._partitions_at(offsets):
             self._consumer.resume([partition])
             self._consumer.seek(partition)
-        wake_fetchers(self._consumer, self._topic.name, offsets)
+        wake_fetchers(self._consumer, self.topic.name, offsets)
         self._state, self._offsets = _ConsumerState.CONSUMING, offsets
+        self._is_paused, self._worked_at = False, time.monotonic()
 
     def _rewind(self) -> None:
         if self._state is _ConsumerState.CONSUMING:
             self._state = _ConsumerState.REWINDING
 
     def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
-        self._assigned = [each.partition for each in partitions]
+        self._assigned, self._is_paused = [each.partition for each in partitions], False
         self._state = _ConsumerState.ASSIGNED if partitions else _ConsumerState.UNASSIGNED
         # They stay paused until the seek, which can fail, as a callback must not. Never assign OFFSET_END: if a seek
         # overtakes the lookup of that, librdkafka looks it up again, and jumps there past unread records.
@@ -201,9 +243,10 @@ class ViewConsumer:
 
     def _on_revoke(self, _consumer: Consumer, _partitions: list[TopicPartition]) -> None:
         self._state, self._assigned = _ConsumerState.UNASSIGNED, []
+        self._is_paused, self._worked_at = False, time.monotonic()
 
     def _partitions_at(self, offsets: Mapping[int, int]) -> list[TopicPartition]:
-        return [TopicPartition(self._topic.name, partition, offset) for partition, offset in offsets.items()]
+        return [TopicPartition(self.topic.name, partition, offset) for partition, offset in offsets.items()]
 
 
 class DeadLetterQueue:

@@ -75,10 +75,15 @@ class MissedDeleteDetector:
             read_to_ms = max(progress.read_to_ms, min(written.get(partition, 0), now))  # a writer's clock may be ahead
             self._progress[partition] = replace(progress, offset=max(progress.offset, span.stop), read_to_ms=read_to_ms)
 
+    @property
+    def longest_unsaved_ms(self) -> float:
+        """After a restart, the time since the last save counts as time in which the generation was behind."""
+        return (self._retention_ms if self._retention_ms >= _SHORT_RETENTION_MS else PAUSE_MS) / 10
+
     def save_if_due(self) -> None:
         if self._retention_check.due():
             self._read_retention()
-        every_ms, now = _SAVE_PROGRESS_MS if self._retention_ms >= _SHORT_RETENTION_MS else PAUSE_MS // 10, now_ms()
+        every_ms, now = min(_SAVE_PROGRESS_MS, self.longest_unsaved_ms), now_ms()
         if 0 <= now - self._saved_ms < every_ms:
             return
         for partition, end in topics.end_offsets(self._context.kafka, self._topic, stable=True).items():
@@ -196,9 +201,13 @@ class DeleteReplayer:
         known = self._scheduled[-1].starts
         known |= {partition: min(start, known.get(partition, start)) for partition, start in starts.items()}
 
+    @property
+    def is_due(self) -> bool:
+        return bool(self._scheduled) and time.monotonic() >= self._scheduled[0].due
+
     def step(self) -> bool:
         """Replays a few batches if a replay is due, and returns whether one was."""
-        if not self._scheduled or time.monotonic() < self._scheduled[0].due:
+        if not self.is_due:
             return False
         replay, self._running = self._running or self._replay(self._scheduled[0].starts), None  # an error ends it
         try:

@@ -51,6 +51,7 @@ class GenerationLifecycle:
     def __init__(self, context: ViewContext) -> None:
         self.is_standby = False  # a later definition has other settings for the view
         self.failure: FatalError | None = None  # why an edit cannot be built
+        self.wants_rebuild = False  # it makes a new generation once the topic and the definitions allow
         self._retry = Interval(RETRY_SECONDS)
         self._context = context
         self._plan = context.plan
@@ -112,7 +113,8 @@ class GenerationLifecycle:
         reason = edit_problem(self._plan) if is_edited(generations, self._plan) else None
         if newest := min(fillable(generations, feed.origin), key=lambda each: each.live, default=None):
             reason = self._why_replace(newest, feed.schema)
-            if not (reason and self._automatic and self._context.topic_is_complete(feed.origin)):
+            self.wants_rebuild = bool(reason and self._automatic)
+            if not (self.wants_rebuild and self._context.topic_is_complete(feed.origin)):
                 return False
         if not self._is_current():
             return False

@@ -1,39 +1,44 @@
-"""A sink's process. Each view has a thread, so that a slow or stopped view holds up no other."""
+"""A sink's process. Each view has a thread, so that a slow or stopped view holds up no other.
 
+A view's loop reviews its generations now and then, applies batch after batch, and sleeps while it is idle.
+"""
+
+import random
 import threading
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 
 import structlog
 
-from cdc.errors import CdcError, FatalError, TransientError, has_errors
+from cdc.errors import CdcError, FatalError, TransientError
 from cdc.kafka import topics
-from cdc.kafka.checkpoint import Checkpoint, SchemaTopic
+from cdc.kafka.checkpoint import SchemaTopic
 from cdc.kafka.maintenance import TopicMaintenance
 from cdc.kafka.topic_config import TopicKind
-from cdc.kafka.topics import Topic
 from cdc.pipeline import LoadedPipeline, ViewPlan
-from cdc.reader.ownership import require_own_checkpoint
 from cdc.retry import Backoff, Interval
 from cdc.runtime.heartbeats import LoopHeartbeat
 from cdc.sink import Generation
+from cdc.worker.assignment import GenerationConsumers
 from cdc.worker.consumer import ViewConsumer
 from cdc.worker.context import ViewContext
-from cdc.worker.deletes import DeleteReplayer
 from cdc.worker.feed import FeedDescription
 from cdc.worker.generations import fillable, live_generation, restored_warning
+from cdc.worker.idle import IdleViewWatcher, ViewWatch
 from cdc.worker.lifecycle import GenerationLifecycle, GenerationSwitch, is_live_paused
+from cdc.worker.ownership import OwnershipGuard
 
 log = structlog.get_logger()
 
 REVIEW_SECONDS = 2
 BUSY_REVIEW_SECONDS = 0.3  # while the view is being set up or rebuilt
-IDLE_SECONDS = 0.25
-SHARED_IDLE_SECONDS = 0.01  # so that an idle consumer does not hold up a busy one
+SLEEPING_REVIEW_SECONDS = 300  # at most, for the work that only the passing of time calls for
+POLL_SECONDS = 0.25
+SHARED_POLL_SECONDS = 0.01  # so that a consumer with no records does not hold up a busy one
+SLEEP_SECONDS = 2  # between two polls of a paused consumer, each of which may find a rebalance
 STOPPED_SECONDS = 5
-_OWNERSHIP_POLL_SECONDS = 0.1
-_OWNERSHIP_REFUSED_SECONDS = 1
 _REFUSED = "refused"  # stands for any refusal, which is logged once although its figures change
 
 
@@ -49,19 +54,21 @@ def run_sink(
             for connector in {plan.source.connector for plan in plans}
             if connector
         }
-        guards = {name: _OwnershipGuard(pipeline, name, each) for name, each in schemas.items() if name}
+        guards = {name: OwnershipGuard(pipeline, name, each) for name, each in schemas.items() if name}
         names = pipeline.internal_topics(sink)
         maintenance = stack.enter_context(closing(TopicMaintenance(pipeline.kafka, names.checkpoint)))
+        watcher = IdleViewWatcher(pipeline, sink, schemas)
 
         def run_view(plan: ViewPlan) -> None:
             connector, heartbeat = plan.source.connector, (heartbeats or {}).get(plan.label) or LoopHeartbeat()
             if connector is None or guards[connector].wait(stop, heartbeat):
                 maintenance.kinds = dict.fromkeys(names.all, TopicKind.INTERNAL)  # only now are they known to be ours
                 with closing(ViewWorker(pipeline, plan, schemas.get(connector))) as worker:
-                    worker.run(stop, heartbeat)
+                    worker.run(stop, heartbeat, watcher)
 
-        threads = stack.enter_context(ThreadPoolExecutor(len(plans)))
+        threads = stack.enter_context(ThreadPoolExecutor(len(plans) + 2))
         running = [threads.submit(run_view, plan) for plan in plans]
+        running += [threads.submit(watcher.topics.run, stop), threads.submit(watcher.run_surveys, stop)]
         wait(running, return_when=FIRST_EXCEPTION)
         stop.set()
         for each in running:
@@ -77,10 +84,11 @@ class ViewWorker:
         self._context = ViewContext(pipeline, plan, schemas)
         self._lifecycle = GenerationLifecycle(self._context)
         self._force = force  # whether to switch whatever the new generation has rejected
-        self._consumers: dict[str, ViewConsumer] = {}  # by generation, like the next two
-        self._switches: dict[str, GenerationSwitch] = {}
-        self._replayers: dict[str, DeleteReplayer] = {}  # these outlast a consumer
-        self._stored_context: tuple[str, ViewContext | None] | None = None  # for the live generation with this id
+        self._consumers = GenerationConsumers(self._context)
+        self._switches: dict[ViewConsumer, GenerationSwitch] = {}  # of the generations that are not live
+        self._settled: ViewConsumer | None = None  # the only consumer, if the last review left nothing to wait for
+        self._watch: ViewWatch | None = None
+        self._watch_attempt = Interval(REVIEW_SECONDS)
         self._live_is_paused = False
         self._restored_warning: str | None = None
         self._review = Interval(REVIEW_SECONDS)
@@ -92,7 +100,7 @@ class ViewWorker:
         """Why a new generation cannot be made, or cannot take over."""
         return next((each.refusal for each in self._switches.values() if each.refusal), self._lifecycle.failure)
 
-    def run(self, stop: threading.Event, heartbeat: LoopHeartbeat) -> None:
+    def run(self, stop: threading.Event, heartbeat: LoopHeartbeat, watcher: IdleViewWatcher) -> None:
         backoff, logged = Backoff(), ""
         while not stop.is_set():
             try:
@@ -104,6 +112,8 @@ class ViewWorker:
                 else:
                     heartbeat.succeeded("standby" if self._lifecycle.is_standby else "working")
                 logged = _REFUSED if refusal else ""
+                if watch := self._watch_if_idle(watcher):
+                    self._sleep_while_idle(watch, watcher, heartbeat)
             except TransientError as error:
                 self._log.warning(error.problem, remedy=error.remedy or None, action="retrying")
                 heartbeat.failed("retrying", error)
@@ -113,24 +123,18 @@ class ViewWorker:
                     self._log.error(error.problem, remedy=error.remedy, action="this view is stopped")
                 logged = error.problem
                 heartbeat.failed("stopped", error)
-                self._close_consumers()
+                self._stop_consumers()
                 stop.wait(STOPPED_SECONDS)
 
     def step(self, stop: threading.Event) -> None:
         """Reviews the generations if that is due, and applies one batch to each."""
-        failure: TransientError | None = None
         try:
-            try:
-                if self._review.due():
-                    self._review_generations()
-                    self._review.restart()  # so that a slow review leaves time for the work
-            except TransientError as error:
-                failure = error  # raised later: if Kafka fails while it is being handled, the library never frees it
+            failure = self._review_if_due()
             # The consumers poll even when the store is unreachable, or their groups would evict them.
-            active = [each for each in self._consumers.values() if not (self._live_is_paused and each.generation.live)]
+            active = [each for each in self._consumers if not (self._live_is_paused and each.generation.live)]
             with ExitStack() as steps:  # runs each of them, whichever fails
                 for consumer in active:
-                    steps.callback(consumer.step, IDLE_SECONDS if len(active) == 1 else SHARED_IDLE_SECONDS)
+                    steps.callback(consumer.step, POLL_SECONDS if len(active) == 1 else SHARED_POLL_SECONDS)
             if failure:
                 raise failure
         except CdcError:
@@ -140,22 +144,61 @@ class ViewWorker:
             stop.wait(BUSY_REVIEW_SECONDS)
 
     def close(self) -> None:
-        self._close_consumers()
-        for replayer in self._replayers.values():
-            replayer.close()
-        self._close_stored_context()
+        self._consumers.close()
         self._context.close()
+
+    def _watch_if_idle(self, watcher: IdleViewWatcher) -> ViewWatch | None:
+        """Has an idle view watched, and returns the watch once the view can rely on it."""
+        if not ((consumer := self._settled) and consumer.is_idle):
+            if self._watch:
+                self._watch.ended.set()  # what it first saw may be from before the view's last write
+        elif self._watch and not self._watch.ended.is_set():
+            return self._watch if self._watch.is_ready and not watcher.is_overdue else None
+        elif self._watch_attempt.due():
+            ends = topics.end_offsets(self._context.kafka, consumer.topic, stable=True)
+            if consumer.has_reached(ends):
+                self._watch = watcher.watch(self._context.plan, consumer.topic, ends)
+        return None
+
+    def _sleep_while_idle(self, watch: ViewWatch, watcher: IdleViewWatcher, heartbeat: LoopHeartbeat) -> None:
+        """Makes next to no requests, until the watch ends or the consumer has work."""
+        self._review_generations()  # the watch covers all that happens from here on
+        if not ((consumer := self._settled) and consumer.is_idle):
+            return
+        longest = SLEEPING_REVIEW_SECONDS if watch.covers_store and not self._context.view.stateless else REVIEW_SECONDS
+        review_at = time.monotonic() + random.uniform(0, min(longest, consumer.longest_review_seconds))  # views in turn
+        with consumer.paused():
+            while self._settled is consumer and consumer.is_idle and not watcher.is_overdue:
+                heartbeat.succeeded()
+                if watch.ended.wait(SLEEP_SECONDS):
+                    break
+                consumer.step(0)
+                if time.monotonic() >= review_at:
+                    self._review_generations()
+                    review_at = time.monotonic() + min(longest, consumer.longest_review_seconds)
+        self._review.seconds = BUSY_REVIEW_SECONDS  # soon, but after the change that woke it
+        self._review.restart()
+
+    def _review_if_due(self) -> TransientError | None:
+        """Returns the failure. If Kafka fails too while that is being handled, the library never frees it."""
+        try:
+            if self._review.due():
+                self._review_generations()
+                self._review.restart()  # so that a slow review leaves time for the work
+        except TransientError as error:
+            return error
+        return None
 
     def _review_generations(self) -> None:
         context, lifecycle = self._context, self._lifecycle
-        self._review.seconds, self._live_is_paused = BUSY_REVIEW_SECONDS, False
+        self._review.seconds, self._live_is_paused, self._settled = BUSY_REVIEW_SECONDS, False, None
         topic = topics.find(context.kafka, context.plan.source.topic)
         if self._outages != context.kafka.outages:  # Kafka has just answered again, so start with new clients
-            self._close_consumers()
+            self._stop_consumers()
             self._outages = context.kafka.outages
         generations = context.view.generations() if topic else []
         if topic is None or (feed := context.feed.describe(topic, generations)) is None:
-            self._close_consumers()  # the topic's writer has yet to make or fill it
+            self._stop_consumers()  # the topic's writer has yet to make or fill it
             return
 
         lifecycle.discard_obsolete(generations)
@@ -164,108 +207,31 @@ class ViewWorker:
             self._log.warning(self._restored_warning)
         if lifecycle.create_if_needed(generations, feed):
             generations = context.view.generations()
-        self._assign_consumers(generations, topic, feed)
+        self._consumers.assign(generations, topic, feed)
 
         self._live_is_paused = is_live_paused(context.checkpoint, generations)
-        for consumer in self._consumers.values():
+        filling = [each for each in self._consumers if not each.generation.live]
+        self._switches = {consumer: switch for consumer, switch in self._switches.items() if consumer in filling}
+        for consumer in self._consumers:
             consumer.review()
-            if consumer.generation.live:
-                self._switches.pop(consumer.generation.id, None)
-            else:
-                self._switch_if_due(consumer.generation, live_generation(generations), topic, feed)
-        if (self._consumers and all(each.live for each in generations)) or lifecycle.is_standby or lifecycle.failure:
+            if consumer in filling:
+                self._switch_if_due(consumer, live_generation(generations), feed)
+
+        all_live = bool(self._consumers) and all(each.live for each in generations)
+        if all_live or lifecycle.is_standby or lifecycle.failure:
             self._review.seconds = REVIEW_SECONDS
-            context.checkpoint.disconnect()  # only a rebuild or a rebalance reads it again
+            context.disconnect()
+        if all_live and generations == fillable(generations, feed.origin) and not lifecycle.wants_rebuild:
+            self._settled = next(iter(self._consumers)) if len(generations) == 1 else None
 
-    def _assign_consumers(self, generations: list[Generation], topic: Topic, feed: FeedDescription) -> None:
-        """Leaves one consumer for each generation that is to be written."""
-        for gone in self._replayers.keys() - {generation.id for generation in generations}:
-            self._replayers.pop(gone).close()
-        wanted = dict.fromkeys(fillable(generations, feed.origin), self._context)
-        wanted |= self._live_with_stored_settings(live_generation(generations), topic, feed)
-        # A live generation whose transform has lost a column gets no writes while its successor is filled.
-        wanted = {each: by for each, by in wanted.items() if not by.transform_guard.refusal(each, feed.schema)}
-        self._close_consumers(but={generation.id for generation in wanted})
-        for generation, context in wanted.items():
-            if generation.id not in self._consumers:
-                self._log.info("Filling a generation", generation=generation.name, live=generation.live)
-                replayer = self._replayers.setdefault(generation.id, DeleteReplayer(context, topic, generation))
-                self._consumers[generation.id] = ViewConsumer(context, topic, generation, replayer)
-            self._consumers[generation.id].generation = generation
-
-    def _close_consumers(self, but: Collection[str] = ()) -> None:
-        for gone in self._consumers.keys() - but:
-            self._consumers.pop(gone).close()
-            self._switches.pop(gone, None)
-
-    def _live_with_stored_settings(
-        self, live: Generation | None, topic: Topic, feed: FeedDescription
-    ) -> dict[Generation, ViewContext]:
-        """After an edit, the live generation is kept up to date with its old settings until the switch."""
-        if live is None or live.as_configured or live.restored or live.origin != feed.origin:
-            self._close_stored_context()
-            return {}
-        if self._stored_context is None or self._stored_context[0] != live.id:
-            self._close_stored_context()
-            self._stored_context = live.id, self._context.with_stored_settings(live)
-        if (context := self._stored_context[1]) is None or has_errors(context.view.check(feed.schema)):
-            return {}
-        context.feed.describe(topic, [live])  # which loads the schemas that its decoder needs
-        return {live: context}
-
-    def _close_stored_context(self) -> None:
-        if self._stored_context and self._stored_context[1]:
-            self._stored_context[1].close()
-        self._stored_context = None
-
-    def _switch_if_due(self, new: Generation, live: Generation | None, topic: Topic, feed: FeedDescription) -> None:
-        switch = self._switches.setdefault(new.id, GenerationSwitch(self._context, topic, new, self._force))
+    def _switch_if_due(self, consumer: ViewConsumer, live: Generation | None, feed: FeedDescription) -> None:
+        new = consumer.generation
+        switch = self._switches.setdefault(consumer, GenerationSwitch(self._context, consumer.topic, new, self._force))
         if switch.is_due(live, feed.schema) and self._context.definition_age() == "current":
             self._context.view.activate(new)
             self._log.info("Switched to a new generation", generation=new.name)
             self._live_is_paused = True  # the one that was live takes no more writes
 
-
-class _OwnershipGuard:
-    """Keeps the views of one connector waiting until its topics are known to come from this pipeline's database."""
-
-    def __init__(self, pipeline: LoadedPipeline, connector: str, schemas: SchemaTopic) -> None:
-        self._pipeline = pipeline
-        self._schemas = schemas
-        names = pipeline.connectors if connector in pipeline.streams else [connector]  # a stream may read any
-        self._unchecked = [name for name in names if pipeline.connectors[name].addresses()]
-        self._lock = threading.Lock()
-        self._attempt = Interval(_OWNERSHIP_POLL_SECONDS)
-        self._refusal: CdcError | None = None
-
-    def wait(self, stop: threading.Event, heartbeat: LoopHeartbeat) -> bool:
-        """Returns True once the view may start, and False if it was told to stop first."""
-        while True:
-            with self._lock:
-                if self._unchecked and self._attempt.due():
-                    self._check()
-            if not self._unchecked:
-                return True
-            if refusal := self._refusal:
-                heartbeat.failed("retrying" if isinstance(refusal, TransientError) else "stopped", refusal)
-            else:
-                heartbeat.succeeded()
-            if stop.wait(self._attempt.seconds):
-                return False
-
-    def _check(self) -> None:
-        try:
-            # Until there is a schema there is nothing to apply, and any database could yet take the name.
-            while self._unchecked and self._schemas.catch_up(stable=True).topics():
-                name = self._unchecked[-1]
-                with Checkpoint(self._pipeline.kafka, self._pipeline.internal_topics(name)) as checkpoint:
-                    if checkpoint.catch_up(stable=True).head() is None:
-                        checkpoint.catch_up()  # the first commit may show here a moment later than among the schemas
-                    require_own_checkpoint(self._pipeline.connectors[name], checkpoint)
-                self._unchecked.pop()
-            self._refusal, self._attempt.seconds = None, _OWNERSHIP_POLL_SECONDS
-        except CdcError as error:
-            if self._refusal is None or error.problem != self._refusal.problem:
-                log.warning(error.problem, remedy=error.remedy or None, action="no view is written meanwhile")
-            self._refusal, self._attempt.seconds = error, _OWNERSHIP_REFUSED_SECONDS
-        self._attempt.restart()
+    def _stop_consumers(self) -> None:
+        self._consumers.stop()
+        self._switches, self._settled = {}, None

@@ -31,7 +31,7 @@ _DEFAULT_SETTINGS = {
     "index.mapping.total_fields.limit": MAX_FIELDS,
     "index.mapping.depth.limit": MAX_DEPTH,
 }
-_LISTED = "*.aliases,*.mappings._meta,*.settings.index.uuid,*.settings.index.history,*.settings.index.gc_deletes"
+LISTED = "*.aliases,*.mappings._meta,*.settings.index.uuid,*.settings.index.history,*.settings.index.gc_deletes"
 _TRIAL_SETTINGS = {"index.hidden": True, "index.refresh_interval": -1}  # so that no search finds its rows
 _TRIAL_SECONDS = 600  # an older trial index was left by a check that was killed
 _NO_ROOM = re.compile(r"would add \[\d+\] (total )?shards")
@@ -91,7 +91,7 @@ class ViewIndexes:
         """Lists the indexes, oldest first. Anything that has one of our names and is not ours stops the view."""
         path, query = f"/{self.alias},{self.alias}-cdc-*", {"ignore_unavailable": "true", "expand_wildcards": "all"}
         indexes = []
-        for name, description in self._client.request("GET", path, None, (), **query, filter_path=_LISTED).items():
+        for name, description in self._client.request("GET", path, None, (), **query, filter_path=LISTED).items():
             aliases = description.get("aliases", {})
             numbered, searched = re.fullmatch(self._numbered, name), self.alias in aliases
             if not (numbered or searched or name == self.alias):

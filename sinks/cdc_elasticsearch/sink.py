@@ -2,12 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar
 
 from cdc import CdcError, Finding, Orphan, Sink, View
 from cdc_elasticsearch.client import ElasticsearchClient, HttpRefusal, SearchClient
+from cdc_elasticsearch.fingerprints import indexes_by_alias
 from cdc_elasticsearch.indexes import ViewIndexes, data_stream_error, serverless_error
 from cdc_elasticsearch.mappings import META_KEY
 from cdc_elasticsearch.settings import ElasticsearchSettings
@@ -41,6 +42,11 @@ class ElasticsearchSink(Sink):
     def view(self, name: str) -> View:
         settings = self._settings
         return ElasticsearchView(self._client, settings.alias(name), self._owner(name), settings.views[name])
+
+    def fingerprints(self, views: Collection[str]) -> Mapping[str, object]:
+        aliases = {view: self._settings.alias(view) for view in views}
+        found = indexes_by_alias(self._client, aliases.values())
+        return {view: found[alias] for view, alias in aliases.items()}
 
     def orphans(self) -> list[Orphan]:
         wanted = ",".join(f"*.mappings._meta.{META_KEY}.{field}" for field in ("owner", "origin.topic_id"))

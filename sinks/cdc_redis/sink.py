@@ -1,6 +1,6 @@
 """The sink for Redis, and what `cdc check` asks of its server."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import redis
@@ -55,6 +55,13 @@ class RedisSink(Sink):
             "may lack rows.",
             "Give it more memory, run CONFIG SET maxmemory-policy noeviction, and then `cdc verify --repair`.",
         )
+
+    def fingerprints(self, views: Collection[str]) -> Mapping[str, object]:
+        """Each view's `meta`. Where there are shards, one of them can lose writes while that stays as it is."""
+        if self._deployment.is_sharded:
+            return {}
+        reads = [(0, ("HGETALL", self._bookkeeping(view).meta_key)) for view in views]
+        return dict(zip(views, self._deployment.execute(reads, despite=["WRONGTYPE"]), strict=True))
 
     def orphans(self) -> list[Orphan]:
         prefix = prefix_of(f"{self.pipeline}:{self.name}")

@@ -1,0 +1,95 @@
+"""Watches all the idle views of a sink with a few requests, so that each need not make its own.
+
+An awake view fetches from its topic ten times a second, and reviews its topic, schema and store every two seconds. A
+`ViewWatch` stands in for both. It only ever wakes the view, which then finds out for itself what has happened.
+"""
+
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cdc.errors import CdcError
+from cdc.kafka import topics
+from cdc.kafka.checkpoint import SchemaTopic
+from cdc.kafka.topics import Topic
+from cdc.kafka.watcher import TopicWatch, TopicWatcher
+from cdc.pipeline import LoadedPipeline, ViewPlan
+from cdc.schema import Schema
+
+SURVEY_SECONDS = 2
+_OVERDUE_SECONDS = 5  # a survey that takes longer is waiting for a server, and the views must show that
+
+
+class _Surroundings(NamedTuple):
+    """All that the review of a settled view depends on, apart from the time."""
+
+    topic: Topic | None
+    schema: Schema | None
+    store: object  # None if the sink has no fingerprints
+
+
+@dataclass(eq=False)
+class ViewWatch(TopicWatch):
+    """Also ends when the view's topic, schema or store differs from what the first survey found."""
+
+    first_seen: _Surroundings | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        """Once it is, a review of the view stays valid until the watch ends."""
+        return self.is_fetching and self.first_seen is not None and not self.ended.is_set()
+
+    @property
+    def covers_store(self) -> bool:
+        return self.first_seen is not None and self.first_seen.store is not None
+
+    def compare(self, seen: _Surroundings) -> None:
+        if self.first_seen is None:
+            self.first_seen = seen
+        elif seen != self.first_seen:
+            self.ended.set()
+
+
+class IdleViewWatcher:
+    """Serves the `ViewWatch`es of one sink. `run_surveys` and `topics.run` each need a thread."""
+
+    def __init__(self, pipeline: LoadedPipeline, sink: str, schemas: Mapping[str | None, SchemaTopic]) -> None:
+        self.topics = TopicWatcher(pipeline.kafka)
+        self._kafka = pipeline.kafka
+        self._sink = pipeline.sinks[sink]
+        self._schemas = schemas  # by connector
+        self._watches: dict[str, tuple[ViewPlan, ViewWatch]] = {}  # each view's newest
+        self._survey_began: float | None = None
+
+    def watch(self, plan: ViewPlan, topic: Topic, ends: Mapping[int, int]) -> ViewWatch:
+        watch = ViewWatch(topic, ends)
+        self._watches[plan.name] = plan, watch
+        self.topics.add(watch)
+        return watch
+
+    @property
+    def is_overdue(self) -> bool:
+        return (began := self._survey_began) is not None and time.monotonic() - began > _OVERDUE_SECONDS
+
+    def run_surveys(self, stop: threading.Event) -> None:
+        while not stop.wait(SURVEY_SECONDS):
+            watches = [(plan, watch) for plan, watch in self._watches.copy().values() if not watch.ended.is_set()]
+            self._survey_began = time.monotonic()
+            try:
+                if watches:
+                    self._survey(watches)
+            except CdcError:  # each view meets it too, and reports it
+                for _, watch in watches:
+                    watch.ended.set()
+            self._survey_began = None
+
+    def _survey(self, watches: list[tuple[ViewPlan, ViewWatch]]) -> None:
+        found = topics.describe(self._kafka, {plan.source.topic for plan, _ in watches})
+        schemas = {name: self._schemas[name].read() for name in {plan.source.connector for plan, _ in watches} if name}
+        stores = self._sink.fingerprints([plan.name for plan, _ in watches])
+        for plan, watch in watches:
+            name, connector = plan.source.topic, plan.source.connector
+            schema = schemas[connector].newest(name) if connector else None
+            watch.compare(_Surroundings(found.get(name), schema, stores.get(plan.name)))
