@@ -219,6 +219,10 @@ class View(ABC):
         """Why this generation cannot serve such rows properly, if it cannot."""
         return None
 
+    def problem(self, generation: Generation) -> FatalError | None:
+        """Why a live generation that has applied every change still differs from its rows. Asked often, so be quick."""
+        return None
+
     def offsets(self, generation: Generation) -> Mapping[int, int] | None:
         """The next offset of each partition, if the store keeps them with its data. Workers rewind to these."""
         return None

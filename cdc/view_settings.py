@@ -185,6 +185,11 @@ class ShapeSettings(Settings):
         return ()
 
     @property
+    def unique_fields(self) -> tuple[str, ...]:
+        """The fields in which a sink needs any two rows to differ, if there are any. `check` looks for their index."""
+        return ()
+
+    @property
     def shaping(self) -> dict[str, Any]:
         """The shaping keys that are set, and a digest of the transform's code, as JSON. A generation stores them."""
         given = {name: value for name in ShapeSettings.model_fields if (value := getattr(self, name))}

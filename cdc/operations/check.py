@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from confluent_kafka.admin import ClusterMetadata
 from msgspec.structs import replace
 
+from cdc.connector import Survey
 from cdc.errors import CdcError, FatalError, Finding, KeyPath, TransientError, has_errors
 from cdc.health.figures import counted
 from cdc.health.observer import no_topic_problem, read_checkpoint, saved_states, topic_problem
@@ -110,6 +111,20 @@ def _source_findings(
         for plan in (each for each in plans if each.source.topic not in schemas):
             problem = f"No table feeds the topic {plan.source.topic} yet, so this view waits for one."
             yield Finding(problem, did_you_mean(plan.source.topic, survey.schemas), (*plan.place, "from"), "warning")
+        yield from filter(None, (_missing_unique_index(plan, survey) for plan in plans))
+
+
+def _missing_unique_index(plan: ViewPlan, survey: Survey) -> Finding | None:
+    """Only a warning, since an index on an expression or the application itself may keep the columns unique."""
+    schema, shape = survey.schemas.get(plan.source.topic), plan.shape
+    originals = {new: old for old, new in shape.rename.items()}
+    columns = [originals.get(name, name) for name in shape.unique_fields]
+    if not (schema and columns and set(columns) <= {each.name for each in schema.columns}) or shape.transform:
+        return None
+    if any(set(key) <= set(columns) for key in (schema.key, *survey.unique.get(schema.topic, ())) if key):
+        return None
+    problem = f"No unique index covers ({', '.join(columns)}). The view leaves out any rows that share those values."
+    return Finding(problem, f"Add one, or put {', '.join(schema.key)} in the key.", (*plan.place, "key"), "warning")
 
 
 def _ownership_findings(

@@ -38,6 +38,7 @@ class ShapedView:
         # These take no rows, and so go straight to the store.
         self.generations = store.generations
         self.offsets = store.offsets
+        self.problem = store.problem
         self.make_readable = store.make_readable
         self.activate = store.activate
         self.count_visible = store.count_visible

@@ -7,13 +7,15 @@ import msgspec
 from cdc import Finding, Kind, Schema
 from cdc.errors import KeyPath
 from cdc.settings import did_you_mean
-from cdc_redis.bookkeeping import KeyLayout, ViewMeta
 from cdc_redis.contributions import KeyTemplate
 from cdc_redis.keyspace import Keyspace, key_text
+from cdc_redis.meta import KeyLayout, ViewMeta
 from cdc_redis.settings import RedisViewSettings
 
 _AMOUNTS: tuple[Kind, ...] = ("integer", "decimal", "float")
-_SCORES: tuple[Kind, ...] = (*_AMOUNTS, "date", "timestamp", "timestamptz")
+_TIMES: tuple[Kind, ...] = ("date", "timestamp", "timestamptz")
+_SCORES = (*_AMOUNTS, *_TIMES)
+_IN_WORDS = {_AMOUNTS: "a number", _TIMES: "a date or a timestamp", _SCORES: "a number, a date or a timestamp"}
 
 
 def check_settings(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str, KeyLayout]) -> list[Finding]:
@@ -29,6 +31,8 @@ def column_findings(settings: RedisViewSettings, schema: Schema) -> Iterator[Fin
         uses += [((setting,), name, ()) for name in KeyTemplate(template or "").columns]
     if settings.score is not None:
         uses.append((("score",), settings.score, _SCORES))
+    if settings.expires_at is not None:
+        uses.append((("expires_at",), settings.expires_at, _TIMES))
     uses += [(("sum", field), name, _AMOUNTS) for field, name in settings.sum.items()]
 
     names = [column.name for column in schema.usable_columns]
@@ -41,17 +45,19 @@ def column_findings(settings: RedisViewSettings, schema: Schema) -> Iterator[Fin
         elif name not in names:
             yield Finding(f"The rows have no column '{name}'.", did_you_mean(name, names), at)
         elif kinds and (found := schema.type_of(name)).kind not in kinds:
-            wanted = "a number, a date or a timestamp" if kinds == _SCORES else "a number"
-            yield Finding(f"The column '{name}' is of type {found.name}.", f"Name one that holds {wanted}.", at)
+            remedy = f"Name one that holds {_IN_WORDS[kinds]}."
+            yield Finding(f"The column '{name}' is of type {found.name}.", remedy, at)
 
 
 def _row_key(settings: RedisViewSettings, schema: Schema) -> Iterator[Finding]:
     templated = KeyTemplate(settings.key).columns + KeyTemplate(settings.member or "").columns
     absent = [name for name in schema.key if name not in templated]
-    if absent and settings.form != "aggregate":
-        holder, setting = ("The key", "key") if settings.member is None else ("The key and member", "member")
-        problem = f"{holder} must hold the rows' whole key ({', '.join(schema.key)}), or two rows would share it."
-        yield Finding(problem, f"Add {{{absent[0]}}} to it.", (setting,))
+    if absent and settings.member is not None:
+        problem = f"The key and member must hold the rows' whole key ({', '.join(schema.key)}), or rows would share it."
+        yield Finding(problem, f"Add {{{absent[0]}}} to it.", ("member",))
+    elif absent and not templated and settings.form != "aggregate":
+        problem = "The key holds no column, so all rows would share it."
+        yield Finding(problem, f"Add {{{absent[0]}}} to it, or a unique column.", ("key",))
 
 
 def _overlaps(settings: RedisViewSettings, schema: Schema, siblings: Mapping[str, KeyLayout]) -> Iterator[Finding]:

@@ -51,20 +51,6 @@ def connect(settings: RedisSettings, node: tuple[str, int] | None = None) -> red
     return redis.Redis.from_pool(_PrimaryPool(settings.primary_name, sentinels, **options))
 
 
-def keys_like(client: redis.Redis, glob: str) -> Iterator[bytes]:
-    with redis_errors(client):
-        yield from client.scan_iter(glob, count=2000)
-
-
-def answers_of(calls: redis.client.Pipeline, despite: str) -> list[Any]:
-    """Executes a pipeline, with None for each error that matches `despite`."""
-    answers = calls.execute(raise_on_error=False)
-    for answer in answers:
-        if isinstance(answer, redis.RedisError) and not re.search(despite, str(answer)):
-            raise answer
-    return [None if isinstance(answer, redis.RedisError) else answer for answer in answers]
-
-
 @contextmanager
 def redis_errors(client: redis.Redis) -> Iterator[None]:
     try:

@@ -31,6 +31,7 @@ _TIMESTAMP = re.compile(
 _EXACT = decimal.Context(decimal.MAX_PREC, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX, traps=[])
 _MAX_DIGITS, _MAX_DECIMALS = 131_072, 16_383  # as in Postgres's numeric
 _DAYS_IN_400_YEARS = 146_097
+_NEVER_MS = 2**53  # about the year 287,000, past which Lua would round a time
 _PIECE = re.compile(r"""(?P<literal>[^{}]+|\{\{|\}\})|\{(?:"(?P<quoted>(?:[^"]|"")+)"|(?P<bare>[^{}]*))\}|[{}]""")
 _ESCAPED = re.compile(r"\\(.)", re.DOTALL)
 
@@ -53,6 +54,7 @@ class Contribution(msgspec.Struct, gc=False):
     amounts: dict[str, str] | None = None
     fields: dict[str, str] | None = None
     document: bytes | None = None
+    deadline: int | None = None  # the row's `expires_at`, in milliseconds since 1970
 
 
 class RowEntry(msgspec.Struct, omit_defaults=True, gc=False):
@@ -66,17 +68,26 @@ class RowEntry(msgspec.Struct, omit_defaults=True, gc=False):
     score: str | None = None
     amounts: dict[str, str] | None = None
     expires: str | None = None  # set by the script, on the server's clock
+    deadline: str | None = None
+    unique: bool = False  # other rows can make this key too, so scripts/owners.lua writes it
 
 
 class ContributionBuilder:
     """Works out the contributions of a view's rows. Raises one of `UNUSABLE` for a row that cannot be stored."""
 
     def __init__(
-        self, form: Form, key: str, member: str | None, score: str | None, counts: bool, sums: Mapping[str, str]
+        self,
+        form: Form,
+        key: str,
+        member: str | None,
+        score: str | None,
+        counts: bool,
+        sums: Mapping[str, str],
+        expires_at: str | None,
     ) -> None:
-        self._form, self._score, self._counts, self._sums = form, score, counts, sums
+        self._form, self._score, self._counts, self._sums, self._expires_at = form, score, counts, sums, expires_at
         self._key, self._member = KeyTemplate(key), KeyTemplate(member or "")
-        self._used = {*self._key.columns, *self._member.columns, score, *sums.values()}
+        self._used = {*self._key.columns, *self._member.columns, score, expires_at, *sums.values()}
         self._prepare(Schema("", (), ()))
 
     def arguments(self, change: Change, generation: str) -> list[Argument]:
@@ -86,6 +97,9 @@ class ContributionBuilder:
         if made := self._of(change, key_texts):
             score = None if made.score is None else repr(made.score)
             entry = RowEntry(str(change.version), generation, self._form, made.key, made.member, score, made.amounts)
+            entry.unique = self._is_unique
+            if made.deadline is not None:
+                entry.deadline = str(made.deadline)
             if made.fields:
                 values = list(chain.from_iterable(made.fields.items()))
             elif made.document:
@@ -97,6 +111,10 @@ class ContributionBuilder:
     def of(self, change: Change) -> Contribution | None:
         return self._of(change, self._key_texts(change))
 
+    def fixed_key(self, change: Change) -> str | None:
+        """The key that this row makes whatever its values, if the template has only columns of the row's key."""
+        return self._key.fill(dict(zip(change.schema.key, self._key_texts(change), strict=True)))
+
     def _prepare(self, schema: Schema) -> None:
         """Works out once what a run of rows with one schema needs."""
         self._schema = schema
@@ -104,6 +122,7 @@ class ContributionBuilder:
         self._key_kinds = [kind for _, kind in schema.key_kinds]
         self._row_texts = RowTexts(schema)
         self._stored = {column.name for column in schema.columns}
+        self._is_unique = relies_on_uniqueness(self._form, self._key, schema.key)
 
     def _key_texts(self, change: Change) -> list[str]:
         if change.schema is not self._schema:
@@ -122,11 +141,15 @@ class ContributionBuilder:
             return None
         if key.startswith(BOOKKEEPING_PREFIX):
             raise _UnusableRow(f"Its key would start with {BOOKKEEPING_PREFIX}, which is kept for bookkeeping.")
-        if form == "json":
-            return Contribution(key, document=change.row)
         if form == "hash":
-            return self._hash(key, stored, texts)
-        return self._aggregate(key, texts) if form == "aggregate" else self._membership(key, texts)
+            made = self._hash(key, stored, texts)
+        elif form == "json":
+            made = Contribution(key, document=change.row)
+        else:
+            return self._aggregate(key, texts) if form == "aggregate" else self._membership(key, texts)
+        if made and self._expires_at:
+            made.deadline = _number(_deadline_of, texts, self._expires_at)
+        return made
 
     def _texts(self, row: bytes) -> dict[str, str | None]:
         kinds, used = self._kinds, self._used
@@ -157,6 +180,11 @@ class ContributionBuilder:
         return Contribution(key, amounts=amounts or None) if amounts or self._counts else None
 
 
+def relies_on_uniqueness(form: Form | None, key: "KeyTemplate", row_key: Iterable[str]) -> bool:
+    """Whether a key holds one row, and yet is not made from that row's whole key."""
+    return form in ("hash", "json") and not set(row_key) <= set(key.columns)
+
+
 def _number(read: Callable[[str], T], texts: Texts, column: str) -> T | None:
     if (text := texts.get(column)) is None:
         return None
@@ -172,6 +200,20 @@ def _score_of(text: str) -> float | None:
         return None if math.isnan(score := float(text)) else score + 0.0  # which makes -0 into 0
     if not (timestamp := _TIMESTAMP.fullmatch(text)):
         raise ValueError("is not a number, a date or a timestamp")
+    return float(_seconds_of(timestamp))
+
+
+def _deadline_of(text: str) -> int | None:
+    """A timestamp as whole milliseconds since 1970 in UTC, from 0 up. None if it never comes."""
+    if text in ("infinity", "-infinity"):
+        return None if text == "infinity" else 0
+    if not (timestamp := _TIMESTAMP.fullmatch(text)):
+        raise ValueError("is not a date or a timestamp")
+    milliseconds = max(int(_EXACT.multiply(_seconds_of(timestamp), 1000)), 0)
+    return milliseconds if milliseconds < _NEVER_MS else None
+
+
+def _seconds_of(timestamp: re.Match[str]) -> Decimal:
     year, month, day, hour, minute, second, sign, zone_hour, zone_minute = timestamp.groups("0")
     # The calendar repeats every 400 years, and `date` knows only the years 1 to 9999.
     cycles, year_in_cycle = divmod(int(year) - 2000, 400)
@@ -180,7 +222,7 @@ def _score_of(text: str) -> float | None:
     except ValueError:
         raise ValueError("is not a day of the calendar") from None
     zone = (int(zone_hour) * 60 + int(zone_minute)) * (-1 if sign == "-" else 1)
-    return float(_EXACT.add(((days * 24 + int(hour)) * 60 + int(minute) - zone) * 60, Decimal(second)))
+    return _EXACT.add(((days * 24 + int(hour)) * 60 + int(minute) - zone) * 60, Decimal(second))
 
 
 def _amount_of(text: str) -> str:

@@ -10,7 +10,6 @@ from typing import Any, TypeVar, cast
 import redis
 from more_itertools import chunked
 from redis import exceptions
-from redis.crc import REDIS_CLUSTER_HASH_SLOTS as SLOTS
 from redis.crc import key_slot
 
 from cdc import TransientError
@@ -23,6 +22,7 @@ T = TypeVar("T")
 Address = tuple[str, int] | None  # None stands for what `url` names
 Command = tuple[int, Sequence[Argument]]  # the hash slot of its keys, and its words
 
+SLOTS = 16_384
 MIGRATION_SECONDS = 5  # a slot that is being moved runs no script. After this, the worker's own retry takes over.
 _COMMANDS_AT_ONCE = 2000
 _CURSORS_AT_ONCE = 100
@@ -133,6 +133,10 @@ class RedisDeployment:
             with redis_errors(client):
                 found.append(client.info(*section))
         return found
+
+    def history(self) -> object:
+        """A value that changes when one of a Cluster's primaries is replaced or restarted."""
+        return {info.get("master_replid") for info in self.infos("replication")} if self.is_cluster else None
 
     def _execute_page(self, commands: Sequence[Command], script: str, despite: Sequence[str]) -> list[Any]:
         answers: list[Any] = [None] * len(commands)

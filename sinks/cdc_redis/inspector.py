@@ -4,7 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
@@ -13,7 +13,8 @@ from more_itertools import chunked
 
 from cdc import Change, Inspector, Item
 from cdc.rows import VERSION_LIMIT, decode_row
-from cdc_redis.bookkeeping import ITEMS_PER_CALL
+from cdc_redis.bookkeeping import ITEMS_PER_CALL, calls_of
+from cdc_redis.client import redis_errors
 from cdc_redis.contributions import UNUSABLE, Contribution, totals
 from cdc_redis.keyspace import ItemAddress, Keyspace, readable
 
@@ -21,6 +22,9 @@ log = structlog.get_logger()
 
 _NEWEST_ROWS_WATCHED = 10_000
 _ITEMS_PER_PASS = 100_000  # over all the bookkeeping
+_ANSWER_BYTES = 4 << 20  # as in scripts/verify.lua
+_CLOCK_MARGIN_MS = 5000  # a key that expires this close to now may or may not be there when it is read
+_CONTESTED = "is withheld, since several rows make it"
 
 _encode = msgspec.json.Encoder(order="sorted").encode
 _decode_fields = msgspec.json.Decoder(dict[str, str]).decode
@@ -35,9 +39,12 @@ class RedisInspector(Inspector):
         self._settings = keyspace.settings
         self._generation = generation
         self._contributions = keyspace.settings.contribution_builder()
+        self._slots_at_once = 1
+        self._rows_ahead: dict[bytes | None, list[tuple[int, bytes]]] | None = None  # found once after each scan
 
     def expect(self, changes: Sequence[Change]) -> list[Item | None]:
-        return [self._expected(change) for change in changes]
+        now_ms = self._now_ms() if self._settings.expires_at and changes else 0
+        return [self._expected(change, now_ms) for change in changes]
 
     def why_rejected(self, change: Change) -> str | None:
         try:
@@ -47,9 +54,12 @@ class RedisInspector(Inspector):
         return None
 
     def scan(self) -> Iterator[Sequence[Item]]:
+        self._rows_ahead = None
         yield from self._read(self._keyspace.scan())
+        if self._keyspace.layout.relies_on_uniqueness:
+            yield from self._read(ItemAddress(key) for _, key, _ in self._bookkeeping.scan("contested"))
         if self._settings.ttl:
-            keys = (entry.key.encode() for _, entry in self._bookkeeping.entries() if entry.key)
+            keys = (entry.key.encode() for *_, entry in self._bookkeeping.entries() if entry.key)
             for page in self._read(map(ItemAddress, keys)):
                 yield [item for item in page if item.expired]
 
@@ -58,7 +68,8 @@ class RedisInspector(Inspector):
 
     def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
         items = [self._keyspace.address_of(item_id) for item_id, _ in drifted]
-        if left := self._keyspace.repair(self._generation, self._to_repair(items, newest_version), newest_version):
+        self._lower_versions(items, newest_version)
+        if left := self._keyspace.repair(self._generation, items, newest_version):
             problem = "The repair leaves keys or members that the view did not write"
             remedy = "Delete them yourself, or give them to the view with `adopt: true`."
             log.warning(problem, template=self._settings.key, extra_keys=left, remedy=remedy)
@@ -68,39 +79,79 @@ class RedisInspector(Inspector):
 
     def withdraw(self, ids: Iterable[str], version: int) -> None:
         for items in map(set, chunked(map(self._keyspace.address_of, ids), _ITEMS_PER_PASS)):
-            old = ((row, entry) for row, entry in self._bookkeeping.entries() if float(entry.version) <= version)
-            rows = (row for row, entry in old if entry.key and ItemAddress.of(entry.key, entry.member) in items)
-            for page in chunked(rows, ITEMS_PER_CALL):
-                self._bookkeeping.run_or_raise("withdraw", [self._generation, version, *page])
+            old = (each for each in self._bookkeeping.entries() if float(each[2].version) <= version)
+            rows = ((slot, row) for slot, row, at in old if at.key and ItemAddress.of(at.key, at.member) in items)
+            for calls in calls_of(rows, version):
+                self._bookkeeping.write_in("withdraw", self._generation, calls)
 
-    def _to_repair(self, items: Iterable[ItemAddress], newest_version: int) -> Iterable[ItemAddress]:
-        return items
+    def _lower_versions(self, items: Iterable[ItemAddress], newest_version: int) -> None:
+        """Lowers the versions that `repair` cannot find from an item, since its key names no row."""
+        if self._rows_ahead is None:
+            self._bookkeeping.lower_routes(self._generation, newest_version)
+            self._rows_ahead = defaultdict(list)
+            if self.shared or self._keyspace.layout.relies_on_uniqueness:
+                for slot, row, entry in self._bookkeeping.entries():
+                    if float(entry.version) > newest_version:
+                        self._rows_ahead[None if entry.key is None else entry.key.encode()].append((slot, row))
+        # A row that makes no key may be the one that an item lacks.
+        rows = [row for key in (None, *(item.key for item in items)) for row in self._rows_ahead.pop(key, [])]
+        for calls in calls_of(rows, newest_version):
+            self._bookkeeping.write_in("lower_versions", self._generation, calls)
 
-    def _expected(self, change: Change) -> Item | None:
+    def _now_ms(self) -> int:
+        with redis_errors(client := self._bookkeeping.deployment.client):
+            seconds, microseconds = client.time()
+        return seconds * 1000 + microseconds // 1000
+
+    def _expected(self, change: Change, now_ms: int) -> Item | None:
         with suppress(*UNUSABLE):  # `why_rejected` reports it
             if made := self._contributions.of(change):
-                return Item(self._keyspace.id_of(ItemAddress.of(made.key, made.member)), self._content(made))
+                item_id = self._keyspace.id_of(ItemAddress.of(made.key, made.member))
+                if made.deadline is None:
+                    return Item(item_id, self._content(made))
+                if made.deadline > now_ms - _CLOCK_MARGIN_MS:
+                    content = _with_deadline(self._content(made), made.deadline)
+                    return Item(item_id, content, expired=made.deadline < now_ms + _CLOCK_MARGIN_MS)
         return None
 
     def _content(self, made: Contribution) -> bytes:
         return made.document or _encode(made.fields or ({} if made.score is None else {"score": repr(made.score)}))
 
     def _read(self, items: Iterable[ItemAddress]) -> Iterator[list[Item]]:
+        keyspace, definition = self._keyspace, self._settings.definition
         for page in chunked(items, ITEMS_PER_CALL):
-            while page:
-                arguments = [self._generation, *self._keyspace.arguments(page)]
-                done, answers = self._bookkeeping.run_or_raise("read", arguments)
-                yield [self._item(page[number], *found) for number, *found in answers]
-                del page[:done]
+            unread = keyspace.by_slot(page)
+            while slots := list(islice(unread, self._slots_at_once)):
+                calls = [(slot, [definition, *keyspace.arguments(unread[slot])]) for slot in slots]
+                answers = dict(zip(slots, self._bookkeeping.read_in("read", self._generation, calls), strict=True))
+                yield [
+                    self._item(unread[slot][number], *found)
+                    for slot, (_, _, each) in answers.items()
+                    for number, *found in each
+                ]
+                for slot, (done, _, _) in answers.items():
+                    del unread[slot][:done]
+                    if not unread[slot]:
+                        del unread[slot]
+                # Each slot's answer has a bounded size. This keeps them all together near that bound.
+                largest = max(size for _, size, _ in answers.values())
+                self._slots_at_once = max(
+                    1, min(4 * self._slots_at_once, ITEMS_PER_CALL, _ANSWER_BYTES // (largest + 1))
+                )
 
-    def _item(self, address: ItemAddress, version: bytes, oddity: bytes, value: bytes | list[bytes]) -> Item:
+    def _item(
+        self, address: ItemAddress, version: bytes, oddity: bytes, value: bytes | list[bytes], deadline: bytes
+    ) -> Item:
         held = int(min(float(version), VERSION_LIMIT)) if version else None
-        return Item(self._keyspace.id_of(address), self._found(oddity, value), held, expired=oddity == b"expired")
+        content = _with_deadline(self._found(oddity, value), int(deadline)) if deadline else self._found(oddity, value)
+        return Item(self._keyspace.id_of(address), content, held, expired=oddity == b"expired")
 
     def _found(self, oddity: bytes, value: bytes | list[bytes]) -> bytes:
         fields: Mapping[str, Any] = {}
         if oddity == b"expired":
             return b"{}"
+        if oddity == b"contested":
+            return _encode({"(key)": _CONTESTED})
         if isinstance(value, list):
             fields = _hash_fields(value)
         elif oddity == b"type":
@@ -122,28 +173,19 @@ class AggregateInspector(RedisInspector):
 
     shared = True
 
-    # Each takes a pass over all rows, so each is done once after a scan.
-    _newest_rows: dict[bytes, bytes] | None = None
-    _rows_ahead: dict[bytes | None, list[bytes]] | None = None
+    _newest_rows: dict[bytes, bytes] | None = None  # it takes a pass over all rows, so it is found once after a scan
 
     def combine(self, contents: Iterable[bytes]) -> bytes:
         return _encode(totals(map(_decode_fields, contents)))
 
     def scan(self) -> Iterator[Sequence[Item]]:
-        self._newest_rows = self._rows_ahead = None
+        self._newest_rows = None
         return super().scan()
 
-    def _to_repair(self, items: Iterable[ItemAddress], newest_version: int) -> Iterator[ItemAddress]:
+    def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
         if self._rows_ahead is None:
-            self._bookkeeping.recount(self._generation)
-            self._rows_ahead = defaultdict(list)
-            for row, entry in self._bookkeeping.entries():
-                if float(entry.version) > newest_version:
-                    self._rows_ahead[None if entry.key is None else entry.key.encode()].append(row)
-        for item in items:
-            # A row that is in no group may be the one that this group lacks.
-            rows = self._rows_ahead.pop(item.key, []) + self._rows_ahead.pop(None, [])
-            yield from (ItemAddress(item.key, row=row) for row in (None, *rows))
+            self._bookkeeping.recount(self._bookkeeping.slots(), self._generation)
+        super().mend(drifted, newest_version)
 
     def _content(self, made: Contribution) -> bytes:
         count = {} if self._settings.count is None else {self._settings.count: "1"}
@@ -155,10 +197,16 @@ class AggregateInspector(RedisInspector):
     def _with_newest_row(self, item: ItemAddress) -> ItemAddress:
         if self._newest_rows is None:
             # A version that was pushed ahead is among the highest of all.
-            entries = ((float(each.version), each.key, row) for row, each in self._bookkeeping.entries() if each.key)
+            entries = ((float(each.version), each.key, row) for _, row, each in self._bookkeeping.entries() if each.key)
             newest = heapq.nlargest(_NEWEST_ROWS_WATCHED, entries)
             self._newest_rows = {key.encode(): row for _, key, row in reversed(newest)}
         return ItemAddress(item.key, row=self._newest_rows.get(item.key))
+
+
+def _with_deadline(content: bytes, milliseconds: int) -> bytes:
+    """Adds a field to a JSON object, so that a wrong expiry shows even if the view does not store its column."""
+    fields = content.strip()[1:].lstrip()
+    return b'{"(expires_at)":%d%b%b' % (milliseconds, b"" if fields == b"}" else b",", fields)
 
 
 def _hash_fields(flat: list[bytes]) -> dict[str, str]:

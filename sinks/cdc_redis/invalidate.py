@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from cdc import ChangeEvent, Finding, Schema, StatelessView
 from cdc.rows import decode_row, text_of
 from cdc.settings import digest
-from cdc_redis.bookkeeping import KeyLayout
 from cdc_redis.checks import column_findings
 from cdc_redis.contributions import BOOKKEEPING_PREFIX, KeyTemplate
 from cdc_redis.deployment import RedisDeployment
+from cdc_redis.meta import KeyLayout
 from cdc_redis.settings import RedisViewSettings
 
 

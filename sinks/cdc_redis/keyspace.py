@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import msgspec
-from more_itertools import chunked
+from more_itertools import chunked, map_reduce
 
 from cdc.rows import joined_key
-from cdc_redis.bookkeeping import ITEMS_PER_CALL, Bookkeeping, KeyLayout
-from cdc_redis.client import answers_of, keys_like, redis_errors
+from cdc_redis.bookkeeping import ITEMS_PER_CALL, Bookkeeping
 from cdc_redis.contributions import Argument, KeyTemplate
+from cdc_redis.meta import KeyLayout
 from cdc_redis.settings import RedisViewSettings
 
 _SETS_PER_CALL = 100
@@ -53,19 +53,18 @@ class Keyspace:
         return self.with_members(self._keys()) if self._member else map(ItemAddress, self._keys())
 
     def with_members(self, keys: Iterable[bytes]) -> Iterator[ItemAddress]:
+        deployment = self.bookkeeping.deployment
+        scan, step = ("SSCAN", 1) if self.settings.form == "set" else ("ZSCAN", 2)
+
+        def ask(cursors: Mapping[bytes, bytes]) -> list[Any]:
+            count = max(ITEMS_PER_CALL // len(cursors), 50)
+            commands = [(deployment.slot_of(key), (scan, key, at, "COUNT", count)) for key, at in cursors.items()]
+            return [each or (b"0", []) for each in deployment.execute(commands, despite=["WRONGTYPE"])]
+
         for page in chunked(keys, _SETS_PER_CALL):
             yield from map(ItemAddress, page)
-            cursors = dict.fromkeys(page, 0)
-            while cursors:
-                with redis_errors(client := self.bookkeeping.client), client.pipeline(transaction=False) as calls:
-                    scan = calls.sscan if self.settings.form == "set" else calls.zscan
-                    for key, cursor in cursors.items():
-                        scan(key, cursor, count=max(ITEMS_PER_CALL // len(cursors), 50))
-                    answers = dict(zip(cursors, answers_of(calls, despite="WRONGTYPE"), strict=True))
-                cursors = {key: answer[0] for key, answer in answers.items() if answer and answer[0]}
-                for key, answer in answers.items():
-                    for member in answer[1] if answer else ():
-                        yield ItemAddress(key, member if isinstance(member, bytes) else member[0])
+            for key, found in deployment.pages({key: deployment.slot_of(key) for key in page}, ask):
+                yield from (ItemAddress(key, member) for member in found[::step])
 
     def keys_of_no_other_view(self) -> Iterator[bytes]:
         return (key for key in self._keys() if self._ownership(key_text(key)) == "o")
@@ -76,19 +75,26 @@ class Keyspace:
             key, row = key_text(item.key), item.row
             values = self.layout.values_in(key)
             ownership = "" if values is None else self._ownership(key)
-            if self.settings.form != "aggregate":
+            is_unique = self.layout.relies_on_uniqueness
+            if self.settings.form != "aggregate" and not is_unique:
                 row = self._row(values or self.layout.template.parse(key), item.member)
-            flags = "m" * (item.member is not None) + "r" * (row is not None) + ownership
+            flags = "m" * (item.member is not None) + "r" * (row is not None) + "u" * is_unique + ownership
             yield from (item.key, item.member or b"", row or b"", flags)
 
     def repair(self, generation: str, items: Iterable[ItemAddress], highest_version: int | None = None) -> int:
         """Repairs items. Returns how many extra keys it left, since the view neither wrote nor adopts them."""
         highest, adopts = "" if highest_version is None else highest_version, int(self.settings.adopt)
-        pages = map(self.arguments, chunked(items, ITEMS_PER_CALL))
-        return sum(self.bookkeeping.run_or_raise("repair", [generation, highest, adopts, *page]) for page in pages)
+        left = 0
+        for page in map(self.by_slot, chunked(items, ITEMS_PER_CALL)):
+            calls = [(slot, [highest, adopts, *self.arguments(each)]) for slot, each in page.items()]
+            left += sum(self.bookkeeping.write_in("repair", generation, calls))
+        return left
+
+    def by_slot(self, items: Iterable[ItemAddress]) -> dict[int, list[ItemAddress]]:
+        return map_reduce(items, lambda item: self.bookkeeping.deployment.slot_of(item.key))
 
     def _keys(self) -> Iterator[bytes]:
-        found = keys_like(self.bookkeeping.client, self.layout.template.glob)
+        found = self.bookkeeping.deployment.keys_like(self.layout.template.glob)
         return (key for key in found if self.layout.values_in(key_text(key)) is not None)
 
     def _ownership(self, key: str) -> str:

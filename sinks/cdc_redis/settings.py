@@ -21,6 +21,7 @@ _FORMS_OF: dict[str, tuple[Form, ...]] = {
     "count": ("aggregate",),
     "sum": ("aggregate",),
     "ttl": ("hash", "json"),
+    "expires_at": ("hash", "json"),
 }
 _EXAMPLES_OF_REQUIRED = {"member": '"{id}"', "score": "COLUMN"}
 
@@ -54,6 +55,11 @@ class RedisViewSettings(ViewSettings):
     ttl: Duration | None = Field(
         None, description="For `hash` and `json`: how long a key lives after its row's last change."
     )
+    expires_at: str | None = Field(
+        None,
+        description="For `hash` and `json`: a column of dates or timestamps, at which each row's key "
+        "[expires](../guides/redis.md#expiry).",
+    )
     adopt: bool = Field(
         False,
         description="Lets the view overwrite and remove [keys under its "
@@ -79,12 +85,17 @@ class RedisViewSettings(ViewSettings):
         return self
 
     def contribution_builder(self) -> ContributionBuilder:
-        return ContributionBuilder(self.form, self.key, self.member, self.score, self.count is not None, self.sum)
+        counts = self.count is not None
+        return ContributionBuilder(self.form, self.key, self.member, self.score, counts, self.sum, self.expires_at)
 
     @property
     def used_fields(self) -> tuple[str, ...]:
         templated = KeyTemplate(self.key).columns + KeyTemplate(self.member or "").columns
-        return (*templated, *filter(None, [self.score]), *self.sum.values())
+        return (*templated, *filter(None, [self.score, self.expires_at]), *self.sum.values())
+
+    @property
+    def unique_fields(self) -> tuple[str, ...]:
+        return tuple(KeyTemplate(self.key).columns) if self.form in ("hash", "json") else ()
 
     @property
     def definition(self) -> bytes:
@@ -97,6 +108,7 @@ class RedisViewSettings(ViewSettings):
             "count": self.count,
             "sum": dict(self.sum) or None,
             "ttl_ms": self.ttl and round(self.ttl.total_seconds() * 1000),
+            "expires_at": self.expires_at,
             "shaping": self.shaping or None,
         }
         return msgspec.json.encode({name: part for name, part in parts.items() if part is not None}, order="sorted")
@@ -142,7 +154,8 @@ class RedisSettings(SinkSettings):
 
     url: SecretStr = Field(
         description="`redis://user:password@host:6379/0`, `rediss://` for TLS, or `unix:///path`, with redis-py's "
-        "`?options`. Redis 7 or later, not a Cluster, with no `allkeys-*` eviction policy."
+        "`?options`. Redis 7 or later, with no `allkeys-*` eviction policy. For a "
+        "[Cluster](../guides/redis.md#cluster), any of its nodes."
     )
     password: SecretStr | None = Field(
         None,

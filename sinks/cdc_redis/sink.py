@@ -3,15 +3,14 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-import redis
-
 from cdc import CdcError, FatalError, Finding, Orphan, Sink, View
 from cdc.errors import has_errors
-from cdc_redis.bookkeeping import PARTS, Bookkeeping, KeyLayout, prefix_of
-from cdc_redis.client import keys_like, redis_errors
+from cdc_redis.bookkeeping import Bookkeeping, prefix_of
 from cdc_redis.deployment import RedisDeployment
 from cdc_redis.invalidate import InvalidatingView
+from cdc_redis.meta import KeyLayout
 from cdc_redis.settings import RedisSettings
+from cdc_redis.sharded_bookkeeping import bookkeeping_of, views_with_bookkeeping
 from cdc_redis.view import RedisView
 
 
@@ -28,33 +27,30 @@ class RedisSink(Sink):
 
     def check(self) -> list[Finding]:
         try:
-            with redis_errors(self._client):
-                info = self._client.info()
-                self._client.eval("return 1", 0)
+            infos = self._deployment.infos()  # which first runs a script, to learn whether Redis is sharded
         except CdcError as error:
             self._reachable = False
             return [Finding.of(error, ("url",))]
         self._reachable = True
-        return list(self._server_findings(info))
+        return list(dict.fromkeys(finding for info in infos for finding in self._server_findings(info)))
 
     def view(self, name: str) -> View | InvalidatingView:
         views = self._settings.stored_views
         siblings = {other: KeyLayout(view.key, form=view.form) for other, view in views.items() if other != name}
         if name not in views:
             return InvalidatingView(self._deployment, self._settings.views[name], siblings)
-        return RedisView(self._bookkeeping(name), views[name], siblings, self._reachable)
+        return RedisView(self._deployment, self._owner(name), views[name], siblings, self._reachable)
 
     def data_loss(self) -> FatalError | None:
-        with redis_errors(self._client):
-            info = self._client.info()
-        about_policy = (each for each in self._server_findings(info) if "maxmemory-policy" in each.problem)
-        if not (info.get("evicted_keys") and has_errors(about_policy)):
-            return None
-        return FatalError(
-            f"Redis has evicted keys under maxmemory-policy {info['maxmemory_policy']}, so the views of {self.name} "
-            "may lack rows.",
-            "Give it more memory, run CONFIG SET maxmemory-policy noeviction, and then `cdc verify --repair`.",
-        )
+        for info in self._deployment.infos():
+            about_policy = (each for each in self._server_findings(info) if "maxmemory-policy" in each.problem)
+            if info.get("evicted_keys") and has_errors(about_policy):
+                return FatalError(
+                    f"Redis has evicted keys under maxmemory-policy {info['maxmemory_policy']}, so the views of "
+                    f"{self.name} may lack rows.",
+                    "Give it more memory, run CONFIG SET maxmemory-policy noeviction, and then `cdc verify --repair`.",
+                )
+        return None
 
     def fingerprints(self, views: Collection[str]) -> Mapping[str, object]:
         """Each view's `meta`. Where there are shards, one of them can lose writes while that stays as it is."""
@@ -64,13 +60,11 @@ class RedisSink(Sink):
         return dict(zip(views, self._deployment.execute(reads, despite=["WRONGTYPE"]), strict=True))
 
     def orphans(self) -> list[Orphan]:
-        prefix = prefix_of(f"{self.pipeline}:{self.name}")
-        keys = (key.decode(errors="replace").removeprefix(prefix) for key in keys_like(self._client, f"{prefix}*"))
-        views = {view for view, _, part in (key.partition(":") for key in keys) if part in PARTS}
+        views = views_with_bookkeeping(self._deployment, self.pipeline, self.name)
         orphans = []
         for view in sorted(views - self._settings.stored_views.keys()):
             meta = self._bookkeeping(view).meta()
-            name = meta.layouts[0].key if meta.layouts else f"{prefix}{view}:*"
+            name = meta.layouts[0].key if meta.layouts else f"{prefix_of(self._owner(view))}*"
             orphans.append(Orphan(view, name, (meta.origin.topic_id,) if meta.origin else ()))
         return orphans
 
@@ -82,24 +76,20 @@ class RedisSink(Sink):
     def _server_findings(self, info: Mapping[str, Any]) -> Iterator[Finding]:
         if int(str(info["redis_version"]).partition(".")[0]) < 7:
             yield Finding(f"This is Redis {info['redis_version']}.", "Use version 7 or later.", ("url",))
-        if info.get("cluster_enabled"):
-            problem = "This is a Redis Cluster, where one script cannot write a row's key and its bookkeeping."
-            yield Finding(problem, "Use a Redis that is not clustered.", ("url",))
-        if info.get("role") == "slave":
+        if info.get("role") == "slave" and not info.get("cluster_enabled"):
             yield Finding("This Redis is a replica.", "Name its primary in `url`, or use `sentinel`.", ("url",))
         policy = info.get("maxmemory_policy", "")
         if policy.startswith("allkeys-") and self._settings.stored_views:
             problem = f"With maxmemory-policy {policy}, Redis may drop rows of a view unnoticed."
             yield Finding(problem, "CONFIG SET maxmemory-policy noeviction (or a volatile-* one)", ("url",))
         for name, view in self._settings.views.items():
-            if view.ttl and policy.startswith("volatile-"):
+            if (view.ttl or view.expires_at) and policy.startswith("volatile-"):
                 problem = f"With maxmemory-policy {policy}, Redis may drop this view's keys early."
                 remedy = "Let readers fall back to the database, or CONFIG SET maxmemory-policy noeviction"
-                yield Finding(problem, remedy, ("views", name, "ttl"), "warning")
+                yield Finding(problem, remedy, ("views", name, "ttl" if view.ttl else "expires_at"), "warning")
 
     def _bookkeeping(self, view: str) -> Bookkeeping:
-        return Bookkeeping(self._client, f"{self.pipeline}:{self.name}:{view}")
+        return bookkeeping_of(self._deployment, self._owner(view))
 
-    @property
-    def _client(self) -> redis.Redis:
-        return self._deployment.client
+    def _owner(self, view: str) -> str:
+        return f"{self.pipeline}:{self.name}:{view}"

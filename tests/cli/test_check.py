@@ -54,12 +54,12 @@ def test_wrong_postgres_password(shop, refusal):
     assert "refused the user or password" in refusal()
 
 
-def test_redis_cluster(shop, own_server, refusal):
+def test_redis_cluster_that_has_not_been_formed(shop, own_server, refusal):
     server = own_server(Redis, start=False)
     server.options = ["--cluster-enabled", "yes", "--cluster-port", str(server.port("bus"))]
     server.start()
     shop.environment["REDIS_URL"] = server.address
-    assert "Cluster" in refusal()
+    assert "No node of this Redis Cluster serves the hash slot 0" in refusal()
 
 
 def test_wrong_redis_password_and_eviction_of_any_key(shop, own_server, refusal):

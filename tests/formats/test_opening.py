@@ -30,8 +30,9 @@ from cdc_postgres.catalog.documents import definition_of
 from cdc_postgres.reader.tables import TableState
 from cdc_postgres.replication.slot import WalPosition
 from cdc_postgres.settings import PostgresSettings
-from cdc_redis.bookkeeping import Bookkeeping, KeyLayout
+from cdc_redis.bookkeeping import Bookkeeping
 from cdc_redis.contributions import RowEntry
+from cdc_redis.meta import KeyLayout
 from tests.formats.stored import FIXTURES
 
 NOWHERE = {

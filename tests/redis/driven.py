@@ -4,7 +4,6 @@ import json
 import time
 from collections import defaultdict
 
-import redis
 from msgspec.structs import replace
 
 from cdc import Batch, Change, Column, Origin, Schema, Type
@@ -28,6 +27,12 @@ FORMS = {
     "sorted_set": {"as": "sorted_set", "key": "items:{shop}", "member": "{id}", "score": "price"},
     "aggregate": {"as": "aggregate", "key": "items:{shop}", "count": "n", "sum": {"total": "price"}},
 }
+SESSIONS = schema_of(id="integer", email="text", price="decimal", until="timestamptz")
+SESSION_FORMS = {
+    "unique": {"as": "hash", "key": "items:{email}"},
+    "expiring": {"as": "hash", "key": "items:{id}", "expires_at": "until"},
+    "unique_expiring": {"as": "json", "key": "items:{email}", "expires_at": "until"},
+}
 
 
 def compact(value):
@@ -36,7 +41,8 @@ def compact(value):
 
 def contents(rig):
     """All of the rig's keys, by what follows its prefix."""
-    keys, types, values = rig.cache.keys(f"{rig.name}:*"), rig.cache.pipeline(False), rig.cache.pipeline(False)
+    keys = list(set(rig.cache.scan_iter(f"{rig.name}:*", count=5000)))
+    types, values = rig.cache.pipeline(transaction=False), rig.cache.pipeline(transaction=False)
     for key in keys:
         types.type(key)
     readers = {
@@ -57,7 +63,7 @@ class Driven:
     def __init__(self, rig, settings, schema=ITEMS, beside=None, prefixed=True, pipeline=None, create=True):
         self.rig, self.schema, self._prefixed = rig, schema, prefixed
         self.pipeline, self.origin = pipeline or rig.name, ORIGIN
-        self.raw = redis.Redis.from_url(rig.addresses["REDIS_URL"])  # takes and gives bytes
+        self.raw = rig.connect_to_cache()  # takes and gives bytes
         self.topic, self.table = [], {}
         self.configure(settings, beside)
         if create:
@@ -80,12 +86,21 @@ class Driven:
     def key(self, rest):
         return f"{self.rig.name}:{rest}"
 
-    def books(self, part):
-        return f"_cdc:{self.pipeline}:cache:items:{part}"
+    def books(self, part, beside=None):
+        """On a sharded Redis, name a key for the bookkeeping to be `beside`."""
+        if beside is None:
+            return f"_cdc:{self.pipeline}:cache:items:{part}"
+        bookkeeping = self.view._bookkeeping
+        return bookkeeping.key_of(part, bookkeeping.deployment.slot_of(beside))
 
-    def edit_entry(self, row, **fields):
-        entry = json.loads(self.raw.hget(self.books("rows"), row))
-        self.raw.hset(self.books("rows"), row, json.dumps(entry | fields))
+    def all_books(self, *parts):
+        """The bookkeeping keys of these parts that exist, in any hash slot."""
+        keys = self.rig.cache.scan_iter(f"_cdc:{self.pipeline}:*", count=5000)
+        return [key for key in keys if set(parts) & set(key.split(":"))]
+
+    def edit_entry(self, row, beside=None, **fields):
+        entry = json.loads(self.raw.hget(self.books("rows", beside), row))
+        self.raw.hset(self.books("rows", beside), row, json.dumps(entry | fields))
 
     def put(self, unstored=None, **row):
         """Logs a change, which is yet to be applied."""
@@ -126,7 +141,8 @@ class Driven:
     def drift(self):
         """By id: what was found, or None."""
         inspector, parts = self.inspector(), defaultdict(list)
-        for item in filter(None, inspector.expect([change for change in self.table.values() if change.row])):
+        expected = filter(None, inspector.expect([change for change in self.table.values() if change.row]))
+        for item in (each for each in expected if not each.expired):
             parts[item.id].append(item.content)
         wanted = {name: inspector.combine(each) if inspector.shared else each[0] for name, each in parts.items()}
         found = {item.id: item for page in inspector.scan() for item in page}

@@ -1,4 +1,4 @@
-"""Seeded histories for each form of view, against a plain model."""
+"""Seeded histories for each form of view, on a single server and on a cluster, against a plain model."""
 
 import json
 import random
@@ -7,10 +7,18 @@ from decimal import Decimal, localcontext
 
 import pytest
 
-from tests.redis.driven import FORMS, Driven, contents
+from tests.redis.driven import FORMS, ITEMS, SESSION_FORMS, SESSIONS, Driven, compact, contents
 
 SHOPS = ["a", "b c", "größe", "x:y", None]
 ROWS = 25
+EMAILS = [*(f"{number}@example.com" for number in range(30)), "{a}", "", None]  # so few that rows often share one
+PAST = ["2001-01-01T00:00:00Z", "-infinity"]
+EXPIRIES = {"2999-01-01T00:00:00Z": 32_472_144_000_000, "2999-01-01T00:00:01.5Z": 32_472_144_001_500}
+ALL_FORMS = FORMS | SESSION_FORMS
+
+
+def driven(rig, form, **settings):
+    return Driven(rig, ALL_FORMS[form] | settings, SESSIONS if form in SESSION_FORMS else ITEMS)
 
 
 def price(chance):
@@ -24,8 +32,13 @@ def price(chance):
 def history(items, chance, length):
     for _ in range(length):
         row = chance.randrange(ROWS)
-        deleted = chance.random() < 0.25
-        yield items.delete(id=row) if deleted else items.put(id=row, shop=chance.choice(SHOPS), price=price(chance))
+        if chance.random() < 0.25:
+            yield items.delete(id=row)
+        elif items.schema is SESSIONS:
+            until = chance.choice([*PAST, *EXPIRIES, *EXPIRIES, "infinity", None])
+            yield items.put(id=row, email=chance.choice(EMAILS), price=price(chance), until=until)
+        else:
+            yield items.put(id=row, shop=chance.choice(SHOPS), price=price(chance))
 
 
 def totals(rows):
@@ -34,7 +47,31 @@ def totals(rows):
         return {"n": str(len(rows))} | ({"total": format(sum(amounts), "f")} if amounts else {})
 
 
+def makers(form, items):
+    """The rows that make each key of a view of sessions."""
+    settings, found = SESSION_FORMS[form], defaultdict(list)
+    for row in (json.loads(change.row) for change in items.table.values() if change.row):
+        if (form == "expiring" or row["email"] is not None) and not ("expires_at" in settings and row["until"] in PAST):
+            found[settings["key"].format(**row)].append(row)
+    return found
+
+
+def assert_as_the_model(rig, form, items):
+    """A key that several rows make is absent, and it is all that verify reports."""
+    assert contents(rig) == model(form, items)
+    made = makers(form, items) if form in SESSION_FORMS else {}
+    assert set(items.drift()) == {items.key(key) for key, rows in made.items() if len(rows) > 1}
+    if "expires_at" in ALL_FORMS[form]:
+        expiries = {key: EXPIRIES.get(rows[0]["until"], -1) for key, rows in made.items() if len(rows) == 1}
+        assert {key: rig.cache.pexpiretime(items.key(key)) for key in expiries} == expiries
+
+
 def model(form, items):
+    if form in SESSION_FORMS:
+        rows = {key: rows[0] for key, rows in makers(form, items).items() if len(rows) == 1}
+        if SESSION_FORMS[form]["as"] == "json":
+            return {key: compact(row).decode() for key, row in rows.items()}
+        return {key: {k: str(v) for k, v in row.items() if v is not None} for key, row in rows.items()}
     changes = [change for change in items.table.values() if change.row]
     if form == "json":
         return {f"items:{json.loads(change.key)['id']}": change.row.decode() for change in changes}
@@ -60,8 +97,9 @@ def model(form, items):
 
 def damage(items, chance):
     """Something that a person could do, to the users' keys or the bookkeeping."""
-    raw, rows = items.raw, items.books("rows")
+    raw = items.raw
     key = chance.choice(sorted(raw.scan_iter(items.key("*"), count=5000)))
+    rows, totals = items.books("rows", key), items.books("totals", key)
     row = chance.choice(sorted(raw.hkeys(rows)) if raw.type(rows) == b"hash" else [None])
     edits = {
         b"hash": lambda: raw.hset(key, chance.choice(["total", "price", b"\xff"]), "garbled"),
@@ -70,7 +108,7 @@ def damage(items, chance):
         b"zset": lambda: raw.zadd(key, {chance.choice([*raw.zrange(key, 0, -1), "junk"]): 5}),
         b"list": lambda: None,
     }
-    ledger = items.books(chance.choice(["rows", "deleted", "totals"]))
+    ledger = items.books(chance.choice(["rows", "deleted", "totals", "owners", "contested"]), key)
     chance.choice(
         [
             edits[raw.type(key)],
@@ -78,35 +116,34 @@ def damage(items, chance):
             lambda: raw.delete(key),
             lambda: raw.expire(key, 1000),
             lambda: raw.delete(key) and raw.rpush(key, "in the way"),
-            lambda: raw.copy(key, key.removesuffix(b"0") + b"99"),  # no integer is written 099
+            lambda: raw.restore(key.removesuffix(b"0") + b"99", 0, raw.dump(key), replace=True),  # not 099
             lambda: row and raw.hdel(rows, row),
             lambda: row and raw.hset(rows, row, chance.choice(["", "7", '{"v":"x"}', '{"v":"1","as":"set"}'])),
-            lambda: row and raw.hget(rows, row).startswith(b'{"') and items.edit_entry(row, v=str(2**52)),
-            lambda: raw.type(items.books("totals")) == b"hash" and raw.hset(items.books("totals"), key, '{"n":3}'),
+            lambda: row and raw.hget(rows, row).startswith(b'{"') and items.edit_entry(row, key, v=str(2**52)),
+            lambda: raw.type(totals) == b"hash" and raw.hset(totals, key, '{"n":3}'),
             lambda: chance.random() < 0.3 and raw.delete(ledger),
             lambda: chance.random() < 0.3 and raw.set(ledger, "garbled"),
         ]
     )()
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_duplicated_and_reordered_changes_end_as_the_model(rig, form):
-    items, chance = Driven(rig, FORMS[form]), random.Random(1)
+@pytest.mark.parametrize("form", ALL_FORMS)
+def test_duplicated_and_reordered_changes_end_as_the_model(any_rig, form):
+    items, chance = driven(any_rig, form), random.Random(1)
     for _ in range(12):
         changes = [*history(items, chance, 40), *chance.sample(items.topic, 30)]
         assert items.apply(*chance.sample(changes, len(changes))) == []
-        assert contents(rig) == model(form, items)
-        assert items.drift() == {}
+        assert_as_the_model(any_rig, form, items)
     items.apply(*(items.delete(id=row) for row in range(ROWS)))
-    assert contents(rig) == {}
-    assert not items.raw.exists(items.books("totals"))
+    assert contents(any_rig) == {}
+    assert items.all_books("totals", "owners", "contested") == []
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ALL_FORMS)
 @pytest.mark.parametrize("remedy", ["repair", "rebuild"])
-def test_damage_by_hand_stops_no_write_and_is_put_right(rig, form, remedy):
-    items, chance = Driven(rig, FORMS[form] | {"adopt": True}), random.Random(2)
-    for _ in range(15):
+def test_damage_by_hand_stops_no_write_and_is_put_right(any_rig, form, remedy):
+    items, chance = driven(any_rig, form, adopt=True), random.Random(2)
+    for _ in range(5 if hasattr(any_rig, "cluster") else 15):
         items.apply(*history(items, chance, 30))
         for _ in range(3):
             damage(items, chance)
@@ -115,34 +152,45 @@ def test_damage_by_hand_stops_no_write_and_is_put_right(rig, form, remedy):
             items.rebuild(step=100)
         else:
             items.repair()
-        assert contents(rig) == model(form, items)
-        assert items.drift() == {}
+        assert_as_the_model(any_rig, form, items)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_readers_see_nothing_of_a_rebuild_with_the_same_settings(rig, form):
-    items, chance = Driven(rig, FORMS[form]), random.Random(3)
+@pytest.mark.parametrize("form", ALL_FORMS)
+def test_readers_see_nothing_of_a_rebuild_with_the_same_settings(any_rig, form):
+    items, chance, raw = driven(any_rig, form), random.Random(3), any_rig.cache
     items.apply(*history(items, chance, 120))
-    forgotten = items.raw.zrange(items.books("deleted"), 0, -1)  # as an hour does
-    assert items.raw.hdel(items.books("rows"), *forgotten)
-    before, seen = contents(rig), []
-    items.rebuild(lambda: seen.append(contents(rig)), step=5)
-    assert [*seen, contents(rig)] == [before] * 25
-    assert not items.raw.exists(items.books("deferred"))
+    for deleted in items.all_books("deleted"):  # as an hour does
+        assert raw.hdel(deleted.replace(":deleted", ":rows"), *raw.zrange(deleted, 0, -1))
+    before, seen = contents(any_rig), []
+    items.rebuild(lambda: seen.append(contents(any_rig)), step=5)
+    assert [*seen, contents(any_rig)] == [before] * 25
+    assert items.all_books("deferred") == []
 
 
-def test_rebuild_changes_each_form_into_the_next(rig):
-    items, chance = Driven(rig, FORMS["hash"]), random.Random(4)
+def test_rebuild_changes_each_form_into_the_next(any_rig):
+    items, chance = driven(any_rig, "hash"), random.Random(4)
     for form in ["set", "aggregate", "sorted_set", "set", "json", "aggregate", "hash"]:
         items.apply(*history(items, chance, 30))
         items.configure(FORMS[form])
         items.rebuild(step=50)
-        assert contents(rig) == model(form, items)
+        assert contents(any_rig) == model(form, items)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_destroy_leaves_nothing(rig, form):
-    items = Driven(rig, FORMS[form])
+def test_rebuild_gives_and_takes_a_unique_key_and_an_expiry(any_rig):
+    items, chance = driven(any_rig, "expiring"), random.Random(4)
+    for form in ["unique", "unique_expiring", "unique", "expiring"]:
+        items.apply(*history(items, chance, 30))
+        items.configure(SESSION_FORMS[form])
+        items.replay(step=50)
+        assert items.apply(*history(items, chance, 10)) == []
+        items.view.activate(items.generation)
+        assert_as_the_model(any_rig, form, items)
+    assert items.all_books("owners", "contested", "former") == []
+
+
+@pytest.mark.parametrize("form", ALL_FORMS)
+def test_destroy_leaves_nothing(any_rig, form):
+    items = driven(any_rig, form)
     items.apply(*history(items, random.Random(5), 50))
     items.view.destroy()
-    assert rig.cache.keys(f"*{rig.name}*") == []
+    assert list(any_rig.cache.scan_iter(f"*{any_rig.name}*", count=5000)) == []

@@ -13,6 +13,7 @@ from tests.redis.driven import FORMS, Driven, schema_of
         (FORMS["hash"] | {"member": "{id}"}, "member", "`as: set` or `as: sorted_set`"),
         (FORMS["set"] | {"score": "price"}, "score", "`as: sorted_set`"),
         (FORMS["set"] | {"ttl": "1h"}, "ttl", "`as: hash` or `as: json`"),
+        (FORMS["set"] | {"expires_at": "at"}, "expires_at", "`as: hash` or `as: json`"),
         (FORMS["json"] | {"ttl": "60"}, "ttl", "with its unit"),
         (FORMS["set"] | {"member": "{id"}, "member", "no partner"),
         (FORMS["set"] | {"as": "sorted_set"}, "as", "needs `score: COLUMN`"),
@@ -32,6 +33,8 @@ def test_setting_that_does_not_fit_the_form_is_refused_with_its_line(offline_rig
     ("settings", "at", "words"),
     [
         (FORMS["set"] | {"member": "{price}"}, ("member",), "whole key (id)"),
+        ({"key": "all"}, ("key",), "holds no column"),
+        (FORMS["json"] | {"expires_at": "price"}, ("expires_at",), "a date or a timestamp"),
         (FORMS["set"] | {"member": "{idd}"}, ("member",), "Did you mean 'id'"),
         (FORMS["sorted_set"] | {"score": "shop"}, ("score",), "of type text"),
         (FORMS["aggregate"] | {"sum": {"total": "shop"}}, ("sum", "total"), "of type text"),

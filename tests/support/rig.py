@@ -166,7 +166,10 @@ class Rig:
 
     @cached_property
     def cache(self):
-        return redis.Redis.from_url(self.addresses["REDIS_URL"], decode_responses=True)
+        return self.connect_to_cache(decode_responses=True)
+
+    def connect_to_cache(self, **options):
+        return redis.Redis.from_url(self.addresses["REDIS_URL"], **options)
 
     def close(self):
         self._waited_on = None  # its clients would outlive the test

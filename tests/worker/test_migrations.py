@@ -192,8 +192,7 @@ def test_redis_view_keeps_its_rows_under_a_new_key(rig):
     with always_shown(in_cache(rig, "items", "item")):
         rig.sql("""ALTER TABLE items DROP CONSTRAINT items_pkey, ADD PRIMARY KEY (id, created);
                    DELETE FROM items WHERE id = 20; UPDATE items SET name = name || '+'""")
-        with pytest.raises(FatalError, match=r"(?s)whole key \(id, created\).*Add \{created\}"):
-            rig.wait()
+        assert_views_equal_table(rig)  # its template is now one of a unique column
         rig.sql("ALTER TABLE items DROP CONSTRAINT items_pkey, ADD PRIMARY KEY (id), ALTER id TYPE text")
         assert_views_equal_table(rig)
 

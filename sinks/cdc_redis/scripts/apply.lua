@@ -1,11 +1,12 @@
 -- Applies changes to a view. `scripts.apply`, at the end, holds the version check that makes a write idempotent.
 --
--- `script_source` in bookkeeping.py joins the four files and appends a call, such as the one for `RedisView.apply`.
+-- `script_source` in bookkeeping.py joins the files and appends a call, such as the one for `RedisView.apply`.
 -- Any bookkeeping (docs/guides/redis.md) may be damaged. A failed script keeps its writes, so each checks first.
 -- Versions and offsets stay strings: Lua compares them exactly below 2^53, but would round them when printing.
-local meta, rows, deleted, totals, recounted, deferred, former = unpack(KEYS)
+local meta, rows, deleted, totals, recounted, deferred, former, owners, contested = unpack(KEYS)
 local scripts = {}
 local regroup, are_amounts -- for aggregates, in totals.lua
+local take_key, release_key, owner_of -- for keys made from a unique column, in owners.lua
 
 local function type_of(key)
   return redis.call('TYPE', key).ok
@@ -50,6 +51,11 @@ end
 
 local function is_whole_number(value)
   return is_text(value) and value:find('^%d+$') ~= nil
+end
+
+local function number_in(hash, field)
+  local text = field_of(hash, field)
+  return is_whole_number(text) and tonumber(text) or 0
 end
 
 local generation, state = field_of(meta, 'generation'), field_of(meta, 'state')
@@ -158,6 +164,15 @@ function forms.sorted_set.add(entry)
   redis.call('ZADD', key, entry.score, entry.member)
 end
 
+local function is_time(value)
+  return value == nil or is_whole_number(value) and #value < 17
+end
+
+-- Whether the time in the row's `expires_at` has come.
+local function has_expired(entry)
+  return entry.deadline ~= nil and tonumber(entry.deadline) <= now_ms
+end
+
 -- Decodes a RowEntry: `v` is its version, `g` its generation, `as` its form (nil for a tombstone). Nil if garbled.
 local function entry_from(text)
   local entry = decoded(text)
@@ -174,7 +189,8 @@ local function entry_from(text)
     and entry.key:sub(1, 5) ~= '_cdc:'
     and (is_text(entry.member) or not form.has_members)
     and (entry.amounts == nil or are_amounts(entry.amounts))
-    and (entry.expires == nil or is_whole_number(entry.expires) and #entry.expires < 17)
+    and is_time(entry.expires)
+    and is_time(entry.deadline)
   return sound and entry or nil
 end
 
@@ -192,11 +208,11 @@ end
 
 -- Whether writing this entry would replace something that the view did not write.
 local function is_occupied(old, new)
-  if not new.as or is_claimed(new.key, new.member or '', old) then
+  if not new.as or has_expired(new) or is_claimed(new.key, new.member or '', old) then
     return false
   end
   local form, found = forms[new.as], type_of(new.key)
-  if found == 'none' then
+  if found == 'none' or new.unique and owner_of(new.key) then
     return false
   elseif not form.has_members or found ~= form.type then
     return not former_form(new.key)
@@ -207,27 +223,35 @@ end
 local function expire(old, new)
   -- A rebuild writes the same version again, which must not lengthen its life.
   local kept = old and old.v == new.v and old.expires
-  local latest = now_ms + definition.ttl_ms
+  local latest = math.min(now_ms + (definition.ttl_ms or math.huge), tonumber(new.deadline) or math.huge)
   new.expires = string.format('%.0f', math.min(tonumber(kept) or latest, latest))
   redis.call('PEXPIREAT', new.key, new.expires)
 end
 
 -- Replaces the old contribution by the new one. Either may be nil, or a delete.
-local function replace(old, new, values)
+local function replace(row, old, new, values)
   old, new = old and old.as and old, new and new.as and new
   if definition.as == 'aggregate' and state ~= 'clearing' then
     return regroup(old, new)
   end
   if old and not (new and is_claimed(new.key, new.member or '', old)) then
-    retract(forms[old.as], old)
+    if old.unique then
+      release_key(row, old.key)
+    else
+      retract(forms[old.as], old)
+    end
   end
   if new then
-    forms[new.as].add(new, values)
+    if new.unique then
+      take_key(row, new, values)
+    else
+      forms[new.as].add(new, values)
+    end
     -- A member of another form was not written over: ours was staged.
     if not new.member or former_form(new.key, new.member) == new.as then
       written_over(new.key, new.member)
     end
-    if definition.ttl_ms then
+    if definition.ttl_ms or new.deadline then
       expire(old, new)
     end
   end
@@ -245,11 +269,13 @@ end
 
 -- Returns false, and changes nothing, if it would replace what the view neither wrote nor `adopts`.
 local function write(row, old, change, adopts)
-  local new = cjson.decode(change.entry)
-  if not adopts and is_occupied(old, new) then
+  local new, text = cjson.decode(change.entry), change.entry
+  if has_expired(new) then
+    new, text = { v = new.v, g = new.g }, nil
+  elseif not adopts and is_occupied(old, new) then
     return false
   end
-  replace(old, new, change.values)
+  replace(row, old, new, change.values)
   carry_former(old, new)
   if not new.as then
     redis.call('ZADD', deleted, clock[1], row)
@@ -257,7 +283,7 @@ local function write(row, old, change, adopts)
     redis.call('ZREM', deleted, row)
   end
   -- Last: if an ACL refuses a write above, the change must not count as applied when it comes again.
-  redis.call('HSET', rows, row, (new.expires or new.recount or new.former) and cjson.encode(new) or change.entry)
+  redis.call('HSET', rows, row, not (new.expires or new.recount or new.former) and text or cjson.encode(new))
   return true
 end
 
@@ -274,13 +300,15 @@ end
 
 -- Handles a row that this generation has yet to write. During a replay, a change that is older than what readers
 -- see, or whose row they do not see, is deferred: a later one will nearly always overtake it.
+-- So is the delete of a row that `moves` to another hash slot, where readers may not see it before the switch.
 local function write_or_defer(row, old, change, adopts)
   local version, waiting = tonumber(change.version), deferred_change(field_of(deferred, row))
   if waiting and tonumber(waiting.version) >= version then
     return true
   end
   local new = cjson.decode(change.entry)
-  if state == 'replaying' and (rekeyed or not old or version < tonumber(old.v) or displaces(old, new)) then
+  local is_early = rekeyed or not old or version < tonumber(old.v) or change.moves
+  if state == 'replaying' and (is_early or displaces(old, new)) then
     if not adopts and is_occupied(old, new) then
       return false
     end
@@ -311,25 +339,18 @@ function scripts.expire_tombstones()
   return expire_tombstones()
 end
 
--- Applies a range of one partition, and stores its end as the offset. For each change, ARGV continues with the row's id,
--- its version, its entry, and its values as a MessagePack array.
+-- From `first` on, ARGV has for each change the row's id, its version, its entry, and its values as a MessagePack array.
 -- Returns the numbers, from 0, of the changes that were refused because their key or member is someone else's.
-function scripts.apply(partition, first_offset, next_offset, adopt)
-  local offset_field, adopts, refused = 'offset:' .. partition, adopt == '1', {}
-  local stored = field_of(meta, offset_field)
-  stored = is_whole_number(stored) and tonumber(stored) or 0
-  if field_of(meta, 'unlisted') then
-    return 'unlisted'
-  elseif stored < tonumber(first_offset) then
-    return 'behind'
-  end
+local function apply_changes(first, adopts, moves)
+  local refused = {}
   drop_mistyped_bookkeeping()
-  for at = 6, #ARGV, 4 do
+  for at = first, #ARGV, 4 do
     local change = { version = ARGV[at + 1], entry = ARGV[at + 2], values = cmsgpack.unpack(ARGV[at + 3]) }
     local row, old, taken = ARGV[at], entry_of(ARGV[at]), true
+    change.moves = moves or nil
     if old and old.g == generation then
       if tonumber(old.v) < tonumber(change.version) then -- idempotent: a repeated or older change is skipped
-        taken = write(row, old, change, adopts)
+        taken = (moves and write_or_defer or write)(row, old, change, adopts)
       end
     elseif state == 'live' then
       taken = write(row, old, change, adopts)
@@ -337,9 +358,22 @@ function scripts.apply(partition, first_offset, next_offset, adopt)
       taken = write_or_defer(row, old, change, adopts)
     end
     if not taken then
-      refused[#refused + 1] = (at - 6) / 4
+      refused[#refused + 1] = (at - first) / 4
     end
   end
+  return refused
+end
+
+-- Applies a range of one partition, and stores its end as the offset.
+function scripts.apply(partition, first_offset, next_offset, adopt)
+  local offset_field = 'offset:' .. partition
+  local stored = number_in(meta, offset_field)
+  if field_of(meta, 'unlisted') then
+    return 'unlisted'
+  elseif stored < tonumber(first_offset) then
+    return 'behind'
+  end
+  local refused = apply_changes(6, adopt == '1')
   if stored < tonumber(next_offset) then
     redis.call('HSET', meta, offset_field, next_offset)
   end

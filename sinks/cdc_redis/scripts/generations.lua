@@ -62,7 +62,12 @@ function scripts.list_former(cursor, ...)
         item = item or item_of(old.key, old.member)
       end
       redis.call('UNLINK', staged(old.key)) -- of a rebuild that was given up
-      redis.call('HSET', rows, row, cjson.encode({ v = old.v, g = old.g, former = item }))
+      if old.unique then
+        forget_owners(old.key)
+      end
+      -- Only a hash slot that has lost its meta has entries of this generation here. They must be written again.
+      local written_by = old.g ~= generation and old.g or ''
+      redis.call('HSET', rows, row, cjson.encode({ v = old.v, g = written_by, former = item }))
     end
   end
   if next_cursor == '0' then
@@ -72,14 +77,18 @@ function scripts.list_former(cursor, ...)
 end
 
 -- Applies the deferred changes that no later one overtook. Stops at a row whose item someone else has written since.
-function scripts.apply_deferred(cursor, adopts)
+-- The deletes of rows that have moved to another hash slot are left, unless `moves`.
+function scripts.apply_deferred(cursor, adopts, moves)
   local next_cursor, page = page_of(deferred, cursor, 250)
   for at = 1, #page, 2 do
-    local row, change = page[at], deferred_change(page[at + 1])
-    if change and not write(row, entry_of(row), change, adopts == '1') then
-      return 'occupied ' .. row
+    local row, change, old = page[at], deferred_change(page[at + 1]), entry_of(page[at])
+    if not (change and change.moves) or moves == '1' then
+      local is_due = change and not (old and old.g == generation and tonumber(old.v) >= tonumber(change.version))
+      if is_due and not write(row, old, change, adopts == '1') then
+        return 'occupied ' .. row
+      end
+      redis.call('HDEL', deferred, row)
     end
-    redis.call('HDEL', deferred, row)
   end
   return next_cursor
 end
@@ -94,7 +103,7 @@ function scripts.sweep(cursor, required_state, ...)
     local row, old = page[at], entry_from(page[at + 1])
     if not old or old.g ~= generation then
       if not (old and old.as and is_shared(row, old, { ... })) then
-        replace(old, nil)
+        replace(row, old, nil)
       end
       redis.call('HDEL', rows, row)
       redis.call('ZREM', deleted, row)
@@ -138,10 +147,10 @@ function scripts.served(...)
   return count
 end
 
--- Puts in a generation that wrote nothing, so that a sweep removes all the rest.
-function scripts.retire(id)
+-- Puts in a generation that wrote nothing, so that a sweep removes all the rest. It takes more fields for the meta.
+function scripts.retire(id, ...)
   drop_mistyped_bookkeeping()
-  redis.call('HSET', meta, 'generation', id, 'state', 'clearing')
+  redis.call('HSET', meta, 'generation', id, 'state', 'clearing', ...)
 end
 
 -- Removes the keys that a view had adopted, while it is being destroyed.

@@ -168,6 +168,20 @@ function regroup(old, new) -- a local of apply.lua
   save_groups(recounted, recounted_groups)
 end
 
+local function publish_saved(key)
+  local group = read_group(totals, key)
+  publish(key, group)
+  save_groups(totals, { [key] = group })
+end
+
+function scripts.publish_totals(cursor)
+  local next_cursor, page = page_of(totals, cursor, 500)
+  for at = 1, #page, 2 do
+    publish_saved(page[at])
+  end
+  return next_cursor
+end
+
 -- Adds one page of the rows' entries into new totals, which replace the old at the end. Returns '0' once they have.
 -- An entry that has been counted bears the recount's id. So none is counted twice, and a worker that writes meanwhile
 -- knows whether to retract it from the new totals too. The cursor is kept here, so that callers share one recount.

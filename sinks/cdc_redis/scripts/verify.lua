@@ -1,8 +1,20 @@
 -- The scripts of `cdc verify`. `read` and `repair` take items of four values each: key, member, row and flags.
--- The flags say that there is a member (m), that there is a row (r), and that the key is under our template and no
--- other view's (o), or is if it has our type (t).
+-- The flags say that there is a member (m), that there is a row (r) or that the key's owner is its row (u), and that
+-- the key is under our template and no other view's (o), or is if it has our type (t).
 local MAX_ANSWER_BYTES = 4 * 1024 * 1024
 local form = forms[definition.as]
+
+local function row_of(key, row, flags)
+  return flags:find('r') and row or flags:find('u') and owner_of(key) or nil
+end
+
+local function lower_version(row, highest_version)
+  local entry = decoded(field_of(rows, row))
+  if entry and is_whole_number(entry.v) and tonumber(entry.v) > tonumber(highest_version) then
+    entry.v = highest_version
+    redis.call('HSET', rows, row, cjson.encode(entry))
+  end
+end
 
 local function is_covered(key, flags)
   return flags:find('o') or flags:find('t') and type_of(key) == form.type
@@ -10,12 +22,12 @@ end
 
 local function odd_expiry(key, expires)
   local at = redis.call('PEXPIRETIME', key)
-  if not definition.ttl_ms then
+  if not (definition.ttl_ms or expires) then
     return at ~= -1 and 'is set to expire'
   elseif at == -1 then
     return 'never expires'
   end
-  return (at ~= (expires or at) or at > now_ms + definition.ttl_ms) and 'expires at the wrong time'
+  return (at ~= (expires or at) or at > now_ms + (definition.ttl_ms or math.huge)) and 'expires at the wrong time'
 end
 
 -- Whether an aggregate's key was written from other totals than there are now. If so it may still be right, but its
@@ -32,10 +44,11 @@ local function has_lost_bookkeeping(key)
   return group.n == 0 or type_of(rows) ~= 'hash'
 end
 
-local function read(key, member, whole_key, expires)
-  local found = type_of(key)
+-- Only a `ttl` excuses an absent key. Whether `expires_at` does depends on the row as it is in the source.
+local function read(key, member, whole_key, entry)
+  local found, expires = type_of(key), tonumber(entry.expires)
   if found == 'none' then
-    return expires and expires <= now_ms and 'expired', ''
+    return expires and expires <= now_ms and entry.expires ~= entry.deadline and 'expired', ''
   elseif found ~= form.type then
     return whole_key and 'type', found
   elseif not whole_key then
@@ -48,41 +61,51 @@ local function read(key, member, whole_key, expires)
   return odd_expiry(key, expires) or lost and 'lacks bookkeeping' or '', form.read(key)
 end
 
--- Returns how many items fit into one answer, and for each of those that exists: its number, its stored version, what is
--- odd about it, and its value.
-function scripts.read()
+-- Returns how many items fit into one answer, its size, and for each item that exists: its number, its stored version,
+-- what is odd about it, its value, and its row's `expires_at`. A hash slot with no bookkeeping needs the definition.
+function scripts.read(assumed_definition)
+  if not generation then
+    definition = decoded(assumed_definition)
+    form = forms[definition.as]
+  end
   local found, size = {}, 0
-  for at = 2, #ARGV, 4 do
+  for at = 3, #ARGV, 4 do
     if size >= MAX_ANSWER_BYTES then
-      return { (at - 2) / 4, found }
+      return { (at - 3) / 4, size, found }
     end
     local key, member, row, flags = unpack(ARGV, at, at + 3)
-    local old = flags:find('r') and entry_of(row) or nil
+    row = row_of(key, row, flags)
+    local old = row and entry_of(row)
     local claimed = is_claimed(key, member, old)
-    if claimed or is_covered(key, flags) then
-      local expires = claimed and old and tonumber(old.expires) or nil
-      local oddity, value = read(key, member, not flags:find('m'), expires)
+    if flags:find('u') and field_of(contested, key) then
+      found[#found + 1] = { (at - 3) / 4, '', 'contested', '', '' }
+    elseif claimed or is_covered(key, flags) then
+      local entry = claimed and old or {}
+      local oddity, value = read(key, member, not flags:find('m'), entry)
       if oddity then
-        found[#found + 1] = { (at - 2) / 4, old and old.v or '', oddity, value }
+        found[#found + 1] = { (at - 3) / 4, old and old.v or '', oddity, value, entry.deadline or '' }
         size = size + #(type(value) == 'table' and table.concat(value) or value)
       end
     end
   end
-  return { (#ARGV - 1) / 4, found }
+  return { (#ARGV - 2) / 4, size, found }
 end
 
 -- Brings items in line with the bookkeeping, as far as that can be done without their rows, and lowers any version
 -- above the highest, if that is given. Returns how many extra keys it left, since the view did not write them.
 function scripts.repair(highest_version, adopt)
   drop_mistyped_bookkeeping()
-  local highest, adopts, left = tonumber(highest_version), adopt == '1', 0
+  local adopts, left = adopt == '1', 0
   for at = 4, #ARGV, 4 do
     local key, member, row, flags = unpack(ARGV, at, at + 3)
-    local old = flags:find('r') and entry_of(row) or nil
-    if old and highest and tonumber(old.v) > highest then
-      old.v = highest_version
-      redis.call('HSET', rows, row, cjson.encode(old))
+    if flags:find('u') and field_of(contested, key) then
+      settle(key)
     end
+    row = row_of(key, row, flags)
+    if row and highest_version ~= '' then
+      lower_version(row, highest_version)
+    end
+    local old = row and entry_of(row)
     local claimed, covered = is_claimed(key, member, old), is_covered(key, flags)
     local ours = covered and adopts
     if covered and not (claimed or ours) and type_of(key) ~= 'none' and (flags:find('m') or not form.has_members) then
@@ -90,9 +113,7 @@ function scripts.repair(highest_version, adopt)
     end
     if definition.as == 'aggregate' then
       if claimed or ours then
-        local group = read_group(totals, key)
-        publish(key, group)
-        save_groups(totals, { [key] = group })
+        publish_saved(key)
       end
     elseif form.has_members and not flags:find('m') then
       if ours then
@@ -107,6 +128,13 @@ function scripts.repair(highest_version, adopt)
     end
   end
   return left
+end
+
+function scripts.lower_versions(highest_version, ...)
+  drop_mistyped_bookkeeping()
+  for _, row in ipairs({ ... }) do
+    lower_version(row, highest_version)
+  end
 end
 
 -- Treats the given rows as deleted, unless a worker has written them since. Each keeps its version as a tombstone.
