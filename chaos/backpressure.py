@@ -48,7 +48,7 @@ def backpressure(troubles: Iterable[str], rows: int = CHANGES, product: Mapping[
     with trial(
         seed=0,
         rate=1,
-        definition=Definition(has_products=False, has_stateless_views=False),
+        definition=Definition(has_products=False, has_stateless_views=False, has_sessions=False),
         brokers=1,
         instances=1,
         product=product,

@@ -78,6 +78,7 @@ def campaign(
         outcome.transactions, outcome.streamed = running.workload.committed, checker.streamed
         outcome.rows_compared, outcome.looks = checker.rows_compared, checker.watcher.looks
         outcome.posted = checker.posted
+        outcome.rows_compared += running.sessions.rows_compared
         outcome.problems = running.problems
     return outcome
 

@@ -14,6 +14,7 @@ from chaos.databases import Databases
 from chaos.definition import Definition
 from chaos.instances import Instance, command
 from chaos.network import Link, Network
+from chaos.redis_cluster import RedisCluster
 
 SERVICES = ("postgres", "kafka", "search", "cache")
 
@@ -34,7 +35,8 @@ class Cluster:
         self.file = self.add_definition(definition)  # the newest
         self.instances: list[Instance] = []
         self.receiver = Receiver()
-        self._product = {**(product or {}), **self.receiver.environment}
+        self.shards = RedisCluster(directory / "shards", primaries=2)  # reached directly: it names its own nodes
+        self._product = {**(product or {}), **self.receiver.environment, "REDIS_CLUSTER_URL": self.shards.address}
         self._network = Network()
         self._links = {
             f"instance{number}": {service: self._network.link() for service in SERVICES} for number in range(instances)
@@ -63,6 +65,8 @@ class Cluster:
             broker.port("controller")  # each needs the others'
         with ThreadPoolExecutor(len(servers)) as threads:
             list(threads.map(Server.start, servers))
+        if self.definition.has_sessions:
+            self.shards.start()
         self.databases.query(Path(__file__).with_name("schema.sql").read_text())
         for name, links in self._links.items():
             # A role of its own tells which instance holds the slot.
@@ -94,6 +98,7 @@ class Cluster:
             instance.stop()
         for server in (self.search, *self.brokers, *self.databases.servers, self.cache):
             server.stop(signal.SIGKILL)
+        self.shards.stop()
         self._network.close()
         self.receiver.close()
 

@@ -21,6 +21,7 @@ class Definition:
 
     has_products: bool = True  # the soak and the test of backpressure measure the pipeline without them
     has_stateless_views: bool = True  # and without these
+    has_sessions: bool = True  # and without this table and the Redis Cluster
     embedded: tuple[str, ...] = ("name",)  # an invoice's columns of its account
     name_type: str = "keyword"
     shelves: tuple[int, ...] = (0, 1, 2)  # that pass the filter
@@ -52,6 +53,17 @@ class Definition:
             mappings = {"properties": {"name": {"type": self.name_type}}}
             sinks["search"]["views"]["products"] = {**shape, "index": "chaos-products", "mappings": mappings}
             sinks["cache"]["views"]["product"] = {**shape, "as": "hash", "key": "product:{id}"}
+        if self.has_sessions:
+            store["tables"].append("sessions")
+            views = sinks["cache"]["views"]
+            views["token"] = {
+                "from": "sessions",
+                "key": "token:{token}",
+                "columns": ["id"],
+                "expires_at": "valid_until",
+            }
+            sharded = {f"sharded_{name}": views[name] for name in ("order", "spend", "token")}
+            sinks["shards"] = {"type": "redis", "url": "${REDIS_CLUSTER_URL}", "views": sharded}
         if self.has_stateless_views:
             changes = {"from": "orders", "start": "beginning"}
             solvent = {"from": "accounts", "start": "beginning", "where": {"balance": {"gte": 0}}}

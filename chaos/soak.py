@@ -29,7 +29,12 @@ def soak(
 ) -> list[str]:
     """Returns the problems."""
     with trial(
-        seed, rate, Definition(has_products=False, has_stateless_views=False), brokers=1, instances=1, product=product
+        seed,
+        rate,
+        Definition(has_products=False, has_stateless_views=False, has_sessions=False),
+        brokers=1,
+        instances=1,
+        product=product,
     ) as running:
         if running.quiet_point():
             ended = threading.Event()

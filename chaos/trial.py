@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from chaos.checker import expected
+from chaos.checker.sessions import SessionChecker
 from chaos.checker.stores import Stores, Unreadable
 from chaos.checker.verdict import Checker
 from chaos.cluster import Cluster
@@ -25,6 +27,7 @@ class Trial:
         self.checker = Checker(
             cluster.databases.query, cluster.bootstrap, stores, cluster.definitions, cluster.receiver
         )
+        self.sessions = SessionChecker(cluster.databases.query, cluster.cache.address, cluster.shards.address)
         self.scene = Scene(cluster, stores, self.checker.watcher)
         self.problems: list[str] = []
 
@@ -39,6 +42,8 @@ class Trial:
             cluster.databases.wait_for_standby()  # or a failover could undo what has been checked
             try:
                 self.problems += self.checker.check(scene.had_gap, scene.lost_commits)
+                if cluster.definition.has_sessions:
+                    self.problems += self.sessions.check(expected.views(cluster.definition))
             except Unreadable as error:
                 self.problems.append(f"A view cannot be read: {error}")
         for instance in cluster.instances:

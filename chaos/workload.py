@@ -11,7 +11,7 @@ import psycopg
 from chaos.databases import Connection, Databases
 
 # Orders move among the first accounts, which are never deleted.
-OWNERS, ACCOUNTS, ORDERS, LINES, PRODUCTS = 50, 250, 400, 700, 200
+OWNERS, ACCOUNTS, ORDERS, LINES, PRODUCTS, SESSIONS = 50, 250, 400, 700, 200, 120
 
 _STATEMENTS = {
     "UPDATE accounts SET balance = balance + {number} WHERE id = {account}": 14,
@@ -31,6 +31,13 @@ _STATEMENTS = {
     "UPDATE products SET price = {number} WHERE id = {product}": 6,
     "INSERT INTO products VALUES ({product}, 'new', {product} % 4, {number}, 'secret') ON CONFLICT DO NOTHING": 4,
     "DELETE FROM products WHERE id = {product}": 1,
+    "UPDATE sessions SET token = other.token FROM sessions other WHERE sessions.id IN ({session}, {other_session}) "
+    "AND other.id = {session} + {other_session} - sessions.id": 5,
+    "UPDATE sessions SET valid_until = now() + (ARRAY['-1 h', '1 s', '1 day', NULL])[{number} % 4 + 1]::interval "
+    "WHERE id = {session}": 4,
+    "INSERT INTO sessions SELECT {session}, {other_session} "
+    "WHERE NOT EXISTS (SELECT FROM sessions WHERE id = {session} OR token = {other_session})": 3,
+    "DELETE FROM sessions WHERE id = {session}": 1,
 }
 # The next change of a row would hide a lost one. So these rows take turns, and each then rests for minutes.
 RESTING = range(1001, 1401)
@@ -122,6 +129,8 @@ def _values(chance: random.Random) -> dict[str, int]:
         "passer_by": OWNERS + skewed(ACCOUNTS - OWNERS),
         "order": skewed(ORDERS),
         "other_order": skewed(ORDERS),
+        "session": skewed(SESSIONS),
+        "other_session": chance.randint(1, SESSIONS),
         "line": chance.randint(1, LINES),
         "product": skewed(PRODUCTS),
     }

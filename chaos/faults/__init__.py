@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from random import Random
 
-from chaos.faults import connections, edits, migrations, operations, processes, servers, webhook
+from chaos.faults import connections, edits, migrations, operations, processes, servers, shards, webhook
 from chaos.faults.scene import Scene
 
 
@@ -43,6 +43,8 @@ KINDS = {
         Kind(connections.half_open_for_good, 1, slow=True),
         Kind(connections.lose_reply, 18),
         Kind(webhook.fail_requests, 6),
+        Kind(shards.crash_redis_node, 3),
+        Kind(shards.reshard, 4),
         Kind(servers.crash_postgres, 2),
         Kind(servers.crash_broker, 1),
         Kind(servers.crash_elasticsearch, 1, slow=True),

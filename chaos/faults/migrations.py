@@ -58,7 +58,7 @@ def swap_table(scene: Scene, chance: Random) -> bool:
 
 
 def change_key(scene: Scene, chance: Random) -> bool:
-    """The Redis view's template then lacks a column of the key."""
+    """The Redis view's template then has a unique column, and not the whole key."""
     change = "ALTER TABLE products DROP CONSTRAINT products_pkey, ADD PRIMARY KEY ({})"
     return _migrate(scene, chance, change.format("id, shelf"), change.format("id"), longest=10)
 

@@ -63,7 +63,7 @@ def alter_table(scene: Scene, chance: Random) -> bool:
 
 def rebuild(scene: Scene, chance: Random) -> bool:
     """Half of them are killed once they have begun, and left to the running workers."""
-    view = chance.choice(["accounts", "invoices", "order", "spend"])
+    view = chance.choice(["accounts", "invoices", "order", "spend", "token", "sharded_spend", "sharded_token"])
     log = scene.cluster.directory / f"rebuild-{view}.log"
     with scene.turns["rebuild", view], log.open("w") as output:
         environment = scene.cluster.operator_environment()

@@ -186,7 +186,9 @@ class ShardedWriter:
                     moves += [_PlacedChange(placed.change, delete, slot) for slot in others]
         return writes, deletes, moves
 
-    def _write(self, work: _PartitionBatch, changes: Iterable[_PlacedChange], kind: Literal["writes", "deletes", "moves"]) -> list[_PlacedChange]:
+    def _write(
+        self, work: _PartitionBatch, changes: Iterable[_PlacedChange], kind: Literal["writes", "deletes", "moves"]
+    ) -> list[_PlacedChange]:
         """A slot gets one call at a time, since a call that is redirected would be overtaken by the next."""
         unsent, refused = map_reduce(changes, attrgetter("slot")), []
         while unsent:

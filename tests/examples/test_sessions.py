@@ -6,7 +6,7 @@ from tests.examples.example import set_up, succeeds
 from tests.support.redis_cluster import running_cluster
 
 
-@pytest.fixture(params=["single", "cluster"])
+@pytest.fixture(params=["single", pytest.param("cluster", marks=pytest.mark.extended)])
 def rig(make_rig, request):
     if request.param == "single":
         yield make_rig()

@@ -4,6 +4,7 @@ import pytest
 
 from cdc import ConfigError
 from cdc.dev.servers import Redis
+from cdc.operations.check import check
 from tests.redis.driven import FORMS, Driven, schema_of
 
 
@@ -52,6 +53,17 @@ def test_check_warns_of_a_template_that_could_make_another_views_keys(rig, other
     items = Driven(rig, {"key": "product:{id}"}, schema_of(id="text"), beside={"other": {"key": other}})
     [finding] = items.view.check(items.schema)
     assert (finding.level, "A key of the view other" in finding.problem) == ("warning", True)
+
+
+def test_check_warns_of_a_key_that_no_unique_index_covers(make_rig):
+    rig = make_rig()
+    rig.sql("CREATE TABLE users (id int PRIMARY KEY, email text UNIQUE, name text)")
+    keys = {"id": "a:{id}:{name}", "renamed": "b:{login}", "wider": "c:{name}:{login}", "shared": "d:{name}"}
+    views = {name: {"from": "users", "key": key, "rename": {"email": "login"}} for name, key in keys.items()}
+    rig.configure(["users"], cache=views)
+    [finding] = check(rig.pipeline())
+    assert (finding.level, finding.at[-2:]) == ("warning", ("shared", "key"))
+    assert "No unique index covers (name)" in finding.problem
 
 
 def test_shaping_belongs_to_the_definition(rig):
