@@ -13,7 +13,7 @@ from typing import NamedTuple
 from confluent_kafka import Consumer, KafkaError, TopicPartition
 from msgspec.structs import replace
 
-from cdc.errors import CdcError, TransientError
+from cdc.errors import CdcError, FatalError, TransientError
 from cdc.health.figures import DeadLetterSummary, Health, State, Step, ViewStatus
 from cdc.health.gauges import CachedTopic, ConnectorGauge, DeadLetterTally
 from cdc.health.model import BROKEN, failure_at
@@ -168,6 +168,7 @@ class _ViewGauge:
         self._generations: Sequence[Generation] | None = None
         self._progress: ViewProgress | None = None
         self._note: str | None = None
+        self._problem: FatalError | None = None  # of the live generation, as its store sees it
 
     def see(self, in_kafka: _InKafka, at_ms: int) -> None:
         if self._in_kafka.ends not in (None, in_kafka.ends):
@@ -244,6 +245,8 @@ class _ViewGauge:
             view.health = self._own("filling", f"The view {view.label} is being filled.")
         elif view.lag_seconds is None:
             view.health = self._own("unknown", f"The delay of {view.label} could not be measured.")
+        elif self._problem and view.lag_seconds < CAUGHT_UP_SECONDS:  # or changes yet to come may end it
+            view.health, view.problem = self._own("stopped", str(self._problem)), str(self._problem)
         return view
 
     def _measure(self, generations: Sequence[Generation]) -> Health:
@@ -253,6 +256,7 @@ class _ViewGauge:
         self._progress = view_progress(context, generations, topic, record, self._positions)
         self._note = restored_warning(generations, plan)
         if self._progress:
+            self._problem = context.view.problem(self._progress.generation)
             return Health() if self._progress.generation.live else Health("rebuilding")
         if is_edited(generations, plan):
             return self._own("waiting", pending_edit(context))

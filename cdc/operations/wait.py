@@ -269,6 +269,8 @@ class _PipelineWait:
         context.view.make_readable(progress.generation)
         if progress.needs_rebuild:
             raise (Pending if self._pipeline.rebuilds_itself else FatalError)(progress.needs_rebuild)
+        if problem := context.view.problem(progress.generation):
+            raise problem
         return progress.generation
 
     def _require_same_topic(self, known: Topic, found: Topic | None) -> None:
