@@ -241,6 +241,12 @@ class Log(Protocol):
     def live_keys(self, topic: str, up_to_version: int) -> KeyScan:
         """Scan for keys whose last event is a row no newer than this version. Call before the batch's first event."""
 
+    def refresh_room(self, topic: str) -> int:
+        """How many rows a refresh may add now, so that live changes do not wait long behind them in any view."""
+
+    def count_refreshed(self, topic: str, rows: int) -> None:
+        """Count rows that a refresh has added to the batch against `refresh_room`."""
+
     def pass_barrier(self, token: str) -> None:
         """Tell the `wait` that sent this token that the topics hold all that it asked for."""
 
@@ -327,6 +333,7 @@ class Connector(ABC):
     # A digest of the settings, less their secrets. Only a reader of the pipeline's current definition may read.
     definition: str | None = None
     needed: Collection[str] = ()  # the topics that the pipeline's views and streams read. It is set before `open`.
+    view_labels: Mapping[str, Collection[str]] = {}  # by topic, the views that read it. It is set then too.
 
     def __init__(self, pipeline: str, name: str, settings: ConnectorSettings) -> None:
         self.pipeline = pipeline

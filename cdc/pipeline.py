@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from more_itertools import map_reduce
+
 from cdc.config.file import MAX_BYTES, PipelineFile, validated
 from cdc.config.plugins import plugin_for, stream_engine
 from cdc.config.settings import PipelineSettings
@@ -90,8 +92,9 @@ class LoadedPipeline:
             self._plan_views(name, sink_settings)
         self.needed_topics = {plan.source.topic for plan in self.views}
         self.needed_topics |= {each.topic for stream in self.streams.values() for each in stream.upstreams.values()}
+        view_labels = map_reduce(self.views, lambda plan: plan.source.topic, lambda plan: plan.label)
         for each in self.connectors.values():
-            each.needed = self.needed_topics
+            each.needed, each.view_labels = self.needed_topics, view_labels
 
     @cached_property
     def stream_engine(self) -> StreamEngine:

@@ -44,7 +44,7 @@ Lowercasing = Literal[
 class ValueComparison(Struct, frozen=True, omit_defaults=True):
     """How the source compares a column's values, where its type's name does not tell."""
 
-    labels: tuple[str, ...] | None = None  # an enum's, in order. When they change, every row must be sent again.
+    labels: tuple[str, ...] | None = None  # an enum's, in order. When one is renamed, every row must be sent again.
     collation: str = ""  # unless it orders text by code point
     inexact: bool = False  # the collation treats some different strings as equal
     lowercasing: Lowercasing | None = None  # how a type that ignores case lowers its values
@@ -63,6 +63,16 @@ class Column(Struct, frozen=True, omit_defaults=True):
         return self.comparison.labels if self.comparison else None
 
 
+FieldPath = tuple[str, ...]  # a column, and then the fields of records within it
+
+
+class NullField(Struct, frozen=True):
+    """A field that came or went with no refresh, since it is NULL in the rows of earlier schemas. See `cdc.padding`."""
+
+    path: FieldPath
+    declared_ms: int
+
+
 class Schema(Struct, frozen=True):
     """One shape of a topic's rows. Events name theirs in `source.schema_id`."""
 
@@ -73,6 +83,7 @@ class Schema(Struct, frozen=True):
     key_since: int = 0  # events of a lower version were keyed by other columns
     format: int = 1
     declared_ms: int = 0  # 0 if it is not known
+    null_fields: tuple[NullField, ...] = ()
 
     @property
     def unstored(self) -> tuple[Column, ...]:
@@ -87,6 +98,10 @@ class Schema(Struct, frozen=True):
     def open(self) -> bool:
         """Whether a row may have other fields than `columns`, lack some, or hold other types in them."""
         return False
+
+    def null_since(self, since_ms: int) -> list[FieldPath]:
+        """The `null_fields` that came or went at this time or later."""
+        return [each.path for each in self.null_fields if each.declared_ms >= since_ms]
 
     def type_of(self, column: str) -> Type:
         return next(each.type for each in (*self.unstored, *self.columns) if each.name == column)

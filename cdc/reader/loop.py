@@ -131,7 +131,7 @@ def _fence(
         checked = checkpoint.head()
     server = found.server if found else None
     reader = ReaderIdentity(reader_id, server, connector.addresses(), definition=connector.definition)
-    with closing(BatchWriter(kafka, names, reader)) as writer:
+    with closing(BatchWriter(kafka, names, reader, connector.view_labels)) as writer:
         if found and writer.head and writer.head.reader_id != (checked.reader_id if checked else None):
             raise TransientError("Another reader wrote the checkpoint while this one was starting.")
         yield writer, accepted is not None and accepted.covers(found, writer.head)

@@ -1,8 +1,8 @@
 """Turns a session's changes into versioned events and tombstones, and commits them together with the checkpoint."""
 
 import time
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 
 import msgspec
 import structlog
@@ -31,6 +31,7 @@ from cdc.kafka.clients import Kafka
 from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic, as_events, repeat_key, reuse_key
 from cdc.kafka.records import LiveKeys, newest_version
 from cdc.kafka.topic_config import TopicKind, require_compacted
+from cdc.reader.pacing import RefreshPacer
 from cdc.reader.transaction import RECORD_OVERHEAD_BYTES, KafkaTransaction
 from cdc.rows import NULL, VERSION_HEADER, VERSION_LIMIT, Op, envelope_template
 from cdc.schema import Schema
@@ -44,7 +45,13 @@ _ENVELOPE_BYTES = 2048  # around a row, with the longest names
 class BatchWriter:
     """Implements `cdc.Log`. After any error it is thrown away, and the next one starts from the checkpoint."""
 
-    def __init__(self, kafka: Kafka, names: InternalTopics, reader: ReaderIdentity | None = None) -> None:
+    def __init__(
+        self,
+        kafka: Kafka,
+        names: InternalTopics,
+        reader: ReaderIdentity | None = None,
+        view_labels: Mapping[str, Collection[str]] | None = None,
+    ) -> None:
         self._kafka = kafka
         self._reader = reader
         self.names = names
@@ -69,6 +76,8 @@ class BatchWriter:
         self.version = self.head.version if self.head else 0
         self._changed: set[str] = set()
         self._barriers: list[str] = []
+        self._pacer = RefreshPacer(kafka, view_labels or {})
+        self._refreshed: Counter[topics.Topic] = Counter()  # rows in the open batch
 
     def commit(self, position: bytes) -> None:
         """Commits the batch's events and its checkpoint in one Kafka transaction."""
@@ -79,6 +88,8 @@ class BatchWriter:
         self._commit_head(CheckpointHead(self.version, Raw(position), now_ms(), self._barriers))
         self.position = position
         self._changed, self._barriers = set(), []
+        while self._refreshed:
+            self._pacer.add(*self._refreshed.popitem())
 
     def heartbeat(self, stopped: bool = False) -> None:
         """Rewrites the checkpoint's head between batches. `ts_ms` stays, so a lack of progress still shows."""
@@ -100,6 +111,7 @@ class BatchWriter:
 
     def close(self) -> None:
         self.transaction.close()
+        self._pacer.close()
 
     @property
     def room(self) -> int:
@@ -155,7 +167,7 @@ class BatchWriter:
         last = self.schema(schema.topic)
         if last is None:
             self._add_schema(schema, key_since=0)
-        elif (last.columns, last.key) != (schema.columns, schema.key):
+        elif (last.columns, last.key, last.null_fields) != (schema.columns, schema.key, schema.null_fields):
             same_keys = last.key_kinds == schema.key_kinds
             self._add_schema(schema, key_since=last.key_since if same_keys else self.version + 1)
         return self.emitter(schema.topic, source)
@@ -201,6 +213,12 @@ class BatchWriter:
 
     def live_keys(self, topic: str, up_to_version: int) -> KeyScan:
         return LiveKeys(self._kafka, self._in_use[topic], up_to_version, also=self.rejected[topic])
+
+    def refresh_room(self, topic: str) -> int:
+        return self._pacer.room(self._in_use[topic])
+
+    def count_refreshed(self, topic: str, rows: int) -> None:
+        self._refreshed[self._in_use[topic]] += rows
 
     def pass_barrier(self, token: str) -> None:
         self._barriers.append(token)

@@ -17,6 +17,7 @@ from more_itertools import chunked
 from cdc.connector import Rows
 from cdc.kafka.checkpoint import SchemaTopic
 from cdc.kafka.records import Record, read_until
+from cdc.padding import padded
 from cdc.schema import Schema
 from cdc.sink import Change, Item
 from cdc.verify.differences import REJECTED, decode_id, has_future_version
@@ -169,5 +170,6 @@ class EventScanner:
         if schema_id is not None and schema_id not in self._by_id:
             present = self._target.schema
             schema = self._schemas.catch_up(stable=True).get(present.topic, schema_id)
-            self._by_id[schema_id] = schema if schema and schema.key_since == present.key_since else present
+            usable = schema if schema and schema.key_since == present.key_since else present
+            self._by_id[schema_id] = padded(usable, present)
         return self._by_id[schema_id]

@@ -13,6 +13,7 @@ from cdc.errors import FatalError, TransientError
 from cdc.kafka.checkpoint import Checkpoint, SchemaTopic
 from cdc.kafka.records import Record
 from cdc.kafka.topics import Topic
+from cdc.padding import PaddedSchema, padded, stand_in
 from cdc.rows import VERSION_LIMIT, decode_event, has_columns, is_former_key
 from cdc.schema import Column, Schema
 from cdc.sink import Change, Generation, Origin, Rejection
@@ -130,11 +131,17 @@ class _EventDecoder:
         self._generation = generation
         self._schema = cache(self._follow)
         self._id_epoch: str | None = None
+        self._newest: Schema | None = None
 
     def decode(self, records: Sequence[Record]) -> DecodedRecords:
         if records and (id_epoch := self._feed.schemas.id_epoch()) != self._id_epoch:
             self._schema.cache_clear()
             self._id_epoch = id_epoch
+        if records and self._newest is None:
+            self._feed.schemas.catch_up(stable=True)  # a generation must know of each column that came before it
+        if records and (newest := self._feed.schemas.newest(self._generation.origin.topic)) is not self._newest:
+            self._schema.cache_clear()  # older rows may need other padding
+            self._newest = newest
         return newest_changes(records, self._generation.origin.key_since, self._schema)
 
     def _follow(self, schema_id: int | None) -> Schema | None:
@@ -148,9 +155,9 @@ class _EventDecoder:
             raise TransientError(f"The key of {topic} has changed.", "A new generation takes over.")
         self._feed.require_usable(self._generation, newest)
         if schema is None or schema.key_since != newest.key_since:
-            schema = newest  # a tombstone names none, and old ones are gone if their topic was lost
+            schema = stand_in(newest)  # a tombstone names none, and old ones are gone if their topic was lost
         if schema is not newest:
-            schema = with_comparisons_of(newest, schema)
+            schema = padded(with_comparisons_of(newest, schema), newest)
             if self._feed.is_outdated(schema, newest):
                 return None
             # The newest first: where a store can take only one type for a column, it should be the one that stays.
@@ -189,6 +196,8 @@ def newest_changes(
                 continue
             if key not in newest and not has_columns(key, schema.key):
                 raise InvalidEvent(f"its key is not a JSON object of {', '.join(schema.key)}")
+            if row and type(schema) is PaddedSchema:
+                row = _padded_row(row, schema)
         except InvalidEvent as why:
             unreadable[key] = why.about(record)
             continue
@@ -200,6 +209,13 @@ def newest_changes(
         if unreadable:
             unreadable.pop(key, None)
     return DecodedRecords(list(newest.values()), (), unreadable)
+
+
+def _padded_row(row: bytes, schema: PaddedSchema) -> bytes:
+    try:
+        return schema.pad(row)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        raise InvalidEvent("its `after` is not a row of its schema") from None
 
 
 def parse_record(record: Record) -> tuple[int, bytes | None, int | None]:

@@ -16,8 +16,9 @@ from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.rows import NULL, decode_row, text_of
 from cdc.schema import Column, Schema, Type, ViewSchema
 from cdc.settings import did_you_mean
-from cdc.sink import Batch, Change, Generation, Origin, Rejection, View
+from cdc.sink import Batch, Change, Generation, Inspector, Origin, Rejection, View
 from cdc.view_settings import ShapeSettings
+from cdc.worker.null_fields import allowing_absent_nulls, transform_problem
 from cdc.worker.stateless_store import StatelessStore, open_store
 from cdc.worker.transform import Transform
 from cdc.worker.where import WhereFilter, check_condition
@@ -46,7 +47,7 @@ class ShapedView:
         self.previous = store.previous
         self.reopen = store.reopen
         self.discard = store.discard
-        self.inspect = store.inspect  # its schema is shaped already, since the caller shapes the rows that it compares
+        self._stores_transformed = bool(plan.shape.transform) and not self.stateless
 
     def check(self, schema: Schema) -> list[Finding]:
         with self._lock:
@@ -72,7 +73,13 @@ class ShapedView:
             self._store.follow(generation, self._shaper.schema(schema))
 
     def needs_rebuild(self, generation: Generation, schema: Schema) -> str | None:
-        return self._store.needs_rebuild(generation, self._shaper.schema(schema))
+        shaped = self._shaper.schema(schema)
+        reason = self._store.needs_rebuild(generation, shaped)
+        return reason or (transform_problem(generation, shaped) if self._stores_transformed else None)
+
+    def inspect(self, generation: Generation, schema: Schema) -> Inspector:
+        """The schema is shaped already, since the caller shapes the rows that it compares."""
+        return allowing_absent_nulls(self._store.inspect(generation, schema), generation, schema)
 
     def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
         with self._lock:
@@ -195,7 +202,7 @@ class _SchemaShaper:
         everything = fields | unstored if unstored else fields
         for name, labels in self._labels.items():
             if name in fields and text_of(fields[name], "label") not in labels:
-                return None  # the enum's labels have changed, and the row will be sent again
+                return None  # a label was renamed, and the row will be sent again
         if not self._filter.passes(everything):
             return None, None
         if self._only_filters:
@@ -268,6 +275,11 @@ class _Projection:
             key,
             source.id,
             source.key_since,
+            null_fields=tuple(
+                replace(each, path=(self._rename.get(each.path[0], each.path[0]), *each.path[1:]))
+                for each in source.null_fields
+                if not self._columns or each.path[0] in self._columns
+            ),
             unstored=tuple(Column(*each) for each in left_out.items()),
             open=transformed or source.open,
         )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from cdc.padding import PaddedSchema, padded
 from cdc.rows import decode_row
 from cdc.schema import Column, Schema, Type
 from cdc.sink import Change
@@ -48,6 +49,7 @@ class RowPresenter:
             raise UnshapedRow(OUTDATED)
         schema, hidden = visible
         data = _encode({n: v for n, v in decode_row(row.json).items() if n not in hidden}) if hidden else row.json
+        data = schema.pad(data) if isinstance(schema, PaddedSchema) else data
         shaped, rejections = self._shaper.apply([Change(key, 0, data, schema, 0, 0)])
         if not shaped:
             raise UnshapedRow(rejections[0].reason if rejections else OUTDATED)
@@ -56,7 +58,7 @@ class RowPresenter:
     def _visible_part(self, schema: Schema, keeps_renamed: bool) -> tuple[Schema, set[str]] | None:
         if (schema.id, keeps_renamed) not in self._visible:
             hidden = hidden_since(schema, self.newest, keeps_renamed)
-            today = with_comparisons_of(self.newest, schema)
+            today = padded(with_comparisons_of(self.newest, schema), self.newest)
             visible = replace(today, columns=tuple(each for each in today.columns if each.name not in hidden))
             is_outdated = self._feed.is_outdated(today, self.newest)
             self._visible[schema.id, keeps_renamed] = None if is_outdated else (visible, hidden)
@@ -77,8 +79,24 @@ def has_same_values(old: TopicRow, new: TopicRow) -> bool:
     """Whether they agree in each column that both have in one form. A migration changes the others in every row."""
     if old.json == new.json or old.schema.columns == new.schema.columns:
         return old.json == new.json
-    was, now = decode_row(old.json), decode_row(new.json)
-    return all(was.get(each.name) == now.get(each.name) for each in old.schema.columns if each in new.schema.columns)
+    schema, columns = padded(old.schema, new.schema), {each.name: each for each in new.schema.columns}
+    was, now = decode_row(schema.pad(old.json) if isinstance(schema, PaddedSchema) else old.json), decode_row(new.json)
+    alike = (each.name for each in schema.columns if each.name in columns and _has_same_form(each, columns[each.name]))
+    return all(was.get(name) == now.get(name) for name in alike)
+
+
+def _has_same_form(old: Column, new: Column) -> bool:
+    """A wider type or a new label leaves the values as they were, and brings no refresh."""
+    if old.labels and new.labels:
+        return set(old.labels) <= set(new.labels)
+    if any(each.comparison and each.comparison.masked for each in (old, new)):
+        return old == new
+    return _fields(old.type) == _fields(new.type) and _form(old.type) == _form(new.type)
+
+
+def _form(of: Type) -> tuple[str, str]:
+    """Its kind, and a number's scale."""
+    return _form(of.element) if of.element else (of.kind, of.name.partition(",")[2] if of.kind == "decimal" else "")
 
 
 def _shows_less(old: Column, new: Column) -> bool:

@@ -9,11 +9,12 @@ from typing import Any, Literal, NamedTuple, TypedDict
 import msgspec
 from confluent_kafka import TopicPartition
 
-from cdc import FatalError, TransientError
+from cdc import FatalError, Schema, TransientError
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import SchemaTopic
 from cdc.kafka.clients import Kafka
 from cdc.kafka.records import MAX_RECORDS, Record, poll_records, read_spans, whole_topic
+from cdc.padding import PaddedSchema, padded
 from cdc.rows import Event, EventSource, decode_event, is_former_key
 from cdc.spill import KeyedSpill
 from cdc.topic_names import InternalTopics
@@ -60,7 +61,7 @@ class InputReader:
         self.position = position = build.position.inputs[spec.name]
         self._kafka = kafka = build.stream.kafka
         self._schemas = SchemaTopic(kafka, InternalTopics(build.stream.names.pipeline, spec.connector))
-        self._fits: dict[int, bool] = {}
+        self._usable: dict[int, Schema | None] = {}  # by id
         self._pending: deque[Record] = deque()
         self._reached: dict[int, int] = {}
         self._history: _KeyHistory | None = None
@@ -126,16 +127,19 @@ class InputReader:
                 part.close()
 
     def _is_usable(self, record: Record, event: Event) -> bool:
-        """Rows of an older schema are not usable. The reader sends each of them again when their columns change."""
+        """Pads a row that only lacks a new column. The reader sends other rows again when their columns change."""
         if event.version < self.spec.schema.key_since:
             return False
         if event.op == "d" and self.spec.role != "events" and is_former_key(record.key, self.spec.schema):
             return False
-        if (fits := self._fits.get(schema_id := event.source.schema_id)) is None:
-            fits = self._fits[schema_id] = self._schema_fits(schema_id)
-        return fits or event.op == "d"
+        if (schema_id := event.source.schema_id) not in self._usable:
+            self._usable[schema_id] = self._usable_schema(schema_id)
+        if type(schema := self._usable[schema_id]) is PaddedSchema and event.op != "d":
+            with suppress(*_NO_EVENT):  # the gate then finds it unreadable
+                event.after = msgspec.Raw(schema.pad(bytes(event.after)))
+        return schema is not None or event.op == "d"
 
-    def _schema_fits(self, schema_id: int) -> bool:
+    def _usable_schema(self, schema_id: int) -> Schema | None:
         ours, schemas = self.spec.schema, self._schemas.catch_up()
         if (schema := schemas.get(ours.topic, schema_id) or schemas.newest(ours.topic)) is None:
             raise TransientError(f"The schemas of {ours.topic} were lost.", "The reader publishes them again.")
@@ -143,7 +147,7 @@ class InputReader:
         changes = schema_changes(self.spec, schema, exactly=newer)
         if changes and newer:
             raise NeedsRebuild(f"In {ours.topic}, {changes[0]} is gone or has another type.")
-        return not changes
+        return None if changes else padded(schema, ours)
 
     def _load_history(self, history: "_KeyHistory") -> Generator[None, None, None]:
         for events in self._usable_events(self.position.offsets):

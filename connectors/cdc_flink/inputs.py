@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from cdc import ConfigError, Schema
 from cdc.errors import KeyPath
+from cdc.padding import padded
 from cdc.settings import did_you_mean
 from cdc_flink.build import CompiledStream, InputClock, Role, StreamInput
 from cdc_flink.event_time import WindowCalendar
@@ -113,7 +114,7 @@ def schema_changes(source: StreamInput, other: Schema, exactly: bool) -> list[st
         names = {each.name: f"{each.type.kind == 'json'} {flink_type(each.type)}" for each in schema.columns}
         return names if exactly else {name: re.sub(r"DECIMAL\(.*?\)", "", kind) for name, kind in names.items()}
 
-    ours, theirs = source.schema, types(other)
+    ours, theirs = source.schema, types(padded(other, source.schema))
     changed = [f"the column '{name}'" for name, kind in types(ours).items() if theirs.get(name) != kind]
     return changed + _renamed_labels(source, other) + ["the key"] * (other.key_since != ours.key_since)
 

@@ -12,6 +12,7 @@ from cdc.errors import KeyPath
 from cdc_postgres.catalog.eligibility import HARM
 from cdc_postgres.catalog.hidden_columns import withheld_columns
 from cdc_postgres.catalog.inventory import TableInventory, is_as_configured, is_listed, take_inventory
+from cdc_postgres.catalog.migrations import reads_differently
 from cdc_postgres.catalog.publication import Publication
 from cdc_postgres.catalog.tables import DocumentPart, PgRelation, SourceTable
 from cdc_postgres.catalog.types import TypeCatalog
@@ -142,7 +143,7 @@ def plan(connection: PgConnection, scope: Scope, saved: Mapping[str, bytes], los
 def _why_read_again(state: TableState, table: SourceTable, scope: Scope) -> str:
     if not is_as_configured(state.table, scope):
         return "its settings have changed"
-    if not state.is_live or table.reads_differently_from(state.table):
+    if not state.is_live or reads_differently(table, state.table):
         return "it has changed in Postgres"
     if table.children.keys() - state.table.children.keys():
         return "it has a new child table"

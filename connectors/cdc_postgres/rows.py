@@ -2,9 +2,10 @@
 
 import hmac
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -19,7 +20,16 @@ from cdc_postgres.catalog.tables import DocumentPart, SourceTable
 from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.replication.pgoutput import RelationColumn
 from cdc_postgres.scope import ColumnMask
-from cdc_postgres.values import COMPILED_FORMS, PINNED_SCALE, Decoder, PgType, codec, object_template, to_text
+from cdc_postgres.values import (
+    COMPILED_FORMS,
+    PINNED_SCALE,
+    Decoder,
+    PgType,
+    codec,
+    noting_labels,
+    object_template,
+    to_text,
+)
 
 Values = Sequence[bytes | None]
 Chunk = dict[bytes, bytes | Values | None]  # a snapshot's rows by key: as JSON, as values, or None if it is gone
@@ -64,6 +74,7 @@ class RowEncoder:
         embedded: Sequence[Column] = (),
     ) -> None:
         self.names = [name for name, _, _ in columns]
+        self.enums = {name: pg_type.entries[0].enum for name, pg_type, _ in columns if pg_type.labels}
         self.key_names = list(key)
         self.key_indexes = [self.names.index(name) for name in key]
         self.key_types = [columns[index][1] for index in self.key_indexes]
@@ -164,6 +175,8 @@ class RowEncoders:
 
     types: TypeCatalog
     mask_keys: Mapping[str, bytes]  # by their fingerprints
+    # By topic, each enum and label that was decoded and that the table's description lacks. The reader takes them out.
+    unknown_labels: dict[str, set[tuple[int, str]]] = field(default_factory=lambda: defaultdict(set))
 
     def of(self, table: SourceTable) -> RowEncoder:
         """Builds the encoder of the rows on a table's topic."""
@@ -180,9 +193,25 @@ class RowEncoders:
     def as_sent(self, table: SourceTable, columns: Sequence[RelationColumn], key: Sequence[str]) -> RowEncoder:
         oids, modifiers = [column.type_oid for column in columns], [column.type_modifier for column in columns]
         (declared,) = self.types.connection.one_row(_DECLARED, oids, modifiers)
-        typed = [(c.name, self.types.get(c.type_oid), d) for c, d in zip(columns, declared, strict=True)]
+        typed = [(c.name, self._type(table, c.name, c.type_oid), d) for c, d in zip(columns, declared, strict=True)]
         encoder = RowEncoder(table.topic, typed, key, table.masks, self.mask_keys)
         return self._with_comparisons(encoder, table, {column.name: column.type_oid for column in columns})
+
+    def relabelled(self, encoder: RowEncoder) -> Schema:
+        """An encoder's schema, with the labels that its enums are known to have by now."""
+
+        def current(column: Column) -> Column:
+            labels = column.labels and self.types.get(encoder.enums[column.name]).labels
+            return replace(column, comparison=ValueComparison(labels=labels)) if labels else column
+
+        return replace(encoder.schema, columns=tuple(map(current, encoder.schema.columns)))
+
+    def _type(self, table: SourceTable, column: str, oid: int) -> PgType:
+        pg_type = self.types.get(oid)
+        if table.outbox or not (pg_type.entries and table.versions):
+            return pg_type
+        known = table.versions[attribute.number].labels if (attribute := table.attribute(column)) else ()
+        return noting_labels(pg_type, known, self.unknown_labels[table.topic])
 
     def _with_comparisons(self, encoder: RowEncoder, table: SourceTable, oids: Mapping[str, int]) -> RowEncoder:
         """Adds how the topic's own columns compare, since a view's `where` can name those."""
@@ -208,7 +237,7 @@ class RowEncoders:
         self, table: SourceTable, names: Sequence[str], key: Sequence[str], embeds: Sequence[DocumentPart] = ()
     ) -> RowEncoder:
         by_name = {each.name: each for each in table.attributes}
-        typed = [(name, self.types.get(by_name[name].type_oid), by_name[name].declared) for name in names]
+        typed = [(name, self._type(table, name, by_name[name].type_oid), by_name[name].declared) for name in names]
         return RowEncoder(table.topic, typed, key, table.masks, self.mask_keys, [self._column(each) for each in embeds])
 
     def _column(self, embed: DocumentPart) -> Column:

@@ -2,6 +2,7 @@
 
 import re
 import selectors
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -97,21 +98,22 @@ class TableSelects:
         whole = self._table.leaves or [self._table.oid, *self._table.children]
         return int(self._connection.one_row(_ESTIMATE, list(leaves or whole))[0])
 
-    def after(self, cursor: Cursor, leaf: int | None, among: str = "true") -> tuple[list[Values], Cursor]:
+    def after(
+        self, cursor: Cursor, leaf: int | None, among: str = "true", most: int = sys.maxsize
+    ) -> tuple[list[Values], Cursor]:
         """The next rows in key order, of one partition or child if given, and the cursor past them."""
-        return self._range(self._read_marked, lambda row: row, cursor, leaf, among)
+        return self._range(self._read_marked, lambda row: row, cursor, leaf, among, most)
 
     def first(self, count: int) -> list[Values]:
-        self._limit = count
-        return self.after(None, None)[0]
+        return self.after(None, None, most=count)[0]
 
-    def chunk_after(self, cursor: Cursor, leaf: int | None) -> tuple[Chunk, Cursor]:
+    def chunk_after(self, cursor: Cursor, leaf: int | None, most: int = sys.maxsize) -> tuple[Chunk, Cursor]:
         """Like `after`, for a snapshot. The compiled decoder takes most lines straight to JSON."""
         if self._table.children or self._table.document:  # a line is then not all that makes an event
-            found, cursor = self.after(cursor, leaf)
+            found, cursor = self.after(cursor, leaf, most=most)
             return {self.encoder.key(row): row for row in found}, cursor
         read = partial(copy_as, self.encoder.from_line, self._connection, max_bytes=MAX_BYTES)
-        rows, cursor = self._range(read, lambda row: split_line(row[2]), cursor, leaf, "true")
+        rows, cursor = self._range(read, lambda row: split_line(row[2]), cursor, leaf, "true", most)
         return {key: row for key, row, _ in rows}, cursor
 
     def by_keys(self, keys: Sequence[bytes]) -> dict[bytes, Values | None]:
@@ -133,16 +135,18 @@ class TableSelects:
         cursor: Cursor,
         leaf: int | None,
         among: str,
+        most: int = sys.maxsize,
     ) -> tuple[list[T], Cursor]:
+        limit = min(self._limit, most)
         child = self._table.children.get(leaf or 0)
         source = f"ONLY {child.sql_name}" if child else self._table.sql_rows
         with locked(self._connection, self._table.members):
             conditions = [self._beyond(cursor) if cursor else "true", self._within(leaf) if leaf else "true", among]
             rows, whole = read(
                 f"SELECT {self._columns} FROM {source} t "
-                f"WHERE {' AND '.join(conditions)} AND {self._filter} ORDER BY {self._order} LIMIT {self._limit}"
+                f"WHERE {' AND '.join(conditions)} AND {self._filter} ORDER BY {self._order} LIMIT {limit}"
             )
-        last = whole and len(rows) < self._limit
+        last = whole and len(rows) < limit
         self._limit = min(self._max_rows, self._limit + self._limit // 4 + 1) if whole else max(1, len(rows) // 2)
         return rows, None if last else self.encoder.key_values(values_of(rows[-1]))
 

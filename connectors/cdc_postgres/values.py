@@ -4,9 +4,10 @@ Nothing passes through a float or a datetime, so nothing is rounded.
 """
 
 import base64
+import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import accumulate
@@ -60,6 +61,15 @@ class IndexOperators(NamedTuple):
 BUILT_IN_OPERATORS = IndexOperators()
 
 
+class EnumLabel(NamedTuple):
+    """A row of pg_enum. Renaming the label changes its `xmin`, even if it is renamed back."""
+
+    enum: int
+    text: str
+    oid: int
+    xmin: int
+
+
 @dataclass(frozen=True)
 class PgType:
     """What the catalog says of a type: enough to take its text apart. A domain is described as its base type."""
@@ -74,6 +84,9 @@ class PgType:
     operators: IndexOperators = BUILT_IN_OPERATORS
     money_scale: int = PINNED_SCALE  # the decimals of money, and of an array of it
     labels: tuple[str, ...] = ()  # of an enum, in order
+    entries: tuple[EnumLabel, ...] = ()  # the labels of each enum within it, at any depth
+    structure: str = ""  # like `fingerprint`, but for labels
+    decoder: Decoder | None = None  # of an enum, in place of the usual one
 
     @property
     def parts(self) -> list["PgType"]:
@@ -88,6 +101,8 @@ def codec(pg_type: PgType, in_key: bool = False) -> tuple[Type, Decoder]:
 
 def _codec(pg_type: PgType, in_key: bool) -> tuple[Type, Decoder]:
     name, output = pg_type.name, pg_type.output
+    if pg_type.decoder:
+        return Type("label", name), pg_type.decoder
     if in_key and output == "jsonb_out":
         return Type("json", name), _jsonb_key
     if output == "cash_out" and pg_type.money_scale != PINNED_SCALE:  # to a consumer, `money` means two decimals
@@ -118,6 +133,30 @@ def _codec(pg_type: PgType, in_key: bool) -> tuple[Type, Decoder]:
     bounds = [("lower", element), ("upper", element), ("lower_inc", _BOOLEAN), ("upper_inc", _BOOLEAN)]
     fields = tuple(Column(*field) for field in [*bounds, ("empty", _BOOLEAN)])
     return Type("record", name, fields=fields), _range(decoder)
+
+
+def noting_labels(pg_type: PgType, known: Collection[EnumLabel], unknown: set[tuple[int, str]]) -> PgType:
+    """The same type, whose decoders add to `unknown` each enum and label that they meet and that is not `known`."""
+    if not pg_type.entries:
+        return pg_type
+    if pg_type.labels:
+        return dataclasses.replace(pg_type, decoder=_LabelDecoder(pg_type.entries[0].enum, known, unknown).__getitem__)
+    element = pg_type.element and noting_labels(pg_type.element, known, unknown)
+    fields = tuple((name, noting_labels(each, known, unknown)) for name, each in pg_type.fields)
+    return dataclasses.replace(pg_type, element=element, fields=fields)
+
+
+class _LabelDecoder(dict[bytes, bytes]):
+    """The JSON of each known label of one enum. As a dictionary, it costs the compiled decoder no call of Python."""
+
+    def __init__(self, enum: int, known: Collection[EnumLabel], unknown: set[tuple[int, str]]) -> None:
+        super().__init__((each.text.encode(), _to_json(each.text)) for each in known if each.enum == enum)
+        self._enum = enum
+        self._unknown = unknown
+
+    def __missing__(self, text: bytes) -> bytes:
+        self._unknown.add((self._enum, text.decode()))
+        return _string(text)
 
 
 def object_template(names: Iterable[str]) -> bytes:

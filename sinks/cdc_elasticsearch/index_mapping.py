@@ -50,6 +50,17 @@ class IndexMapping:
             return "it keeps no vectors in _source, so they cannot be verified"
         return None
 
+    def may_show_null(self, path: FieldPath, schema: Schema) -> bool:
+        """Whether a document with null in this field can differ from one that lacks it, or calls it otherwise."""
+        names = [column.name for column in schema.columns]
+        if path[0] in mappings.renamed_fields([*names, path[0]]) or mappings.renamed_fields(path[1:], inner=True):
+            return True
+        field: Field = {"properties": self.fields_for(schema)}
+        for step in ".".join(path).split("."):
+            if "properties" in field:  # else it is one field as a whole, such as a flattened one
+                field = field["properties"].get(step, {})
+        return b'"null_value":' in msgspec.json.encode([field, self._templates])
+
     def map_large_integers(self, changes: Sequence[Change]) -> bool:
         """Maps as long each new field that begins with an integer that a double would round. True if there was one.
 

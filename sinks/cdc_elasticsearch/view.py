@@ -171,7 +171,11 @@ class ElasticsearchView(View):
             self._indexes.add_fields(generation.name, fields)
 
     def needs_rebuild(self, generation: Generation, schema: Schema) -> str | None:
-        reason = IndexMapping(self._client, generation.name).rebuild_reason(schema)
+        mapping = IndexMapping(self._client, generation.name)
+        reason = mapping.rebuild_reason(schema)
+        for path in schema.null_since(generation.created_ms):
+            if self._settings.pipeline or mapping.may_show_null(path, schema):
+                reason = reason or f"its documents were written before {'.'.join(path)} came or went, whose NULL shows"
         return reason and f"The index {generation.name} needs a rebuild: {reason}."
 
     def activate(self, generation: Generation) -> None:

@@ -1,15 +1,19 @@
 """Random histories of writes, DDL, refreshes and kills. `make campaign` runs hundreds of seeds."""
 
 import os
+import random
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from itertools import chain
 
 import psycopg
 import pytest
 
 from cdc.errors import FatalError
 from cdc.health.status import status
+from tests.postgres import migrations
 from tests.postgres.history import SECRET, History
 from tests.support.forked import ForkedReader
 from tests.support.rig import in_order
@@ -17,6 +21,7 @@ from tests.support.topics import compacted
 
 FIRST_SEED = int(os.environ.get("CDC_TEST_FIRST_SEED", 0))
 SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("CDC_TEST_SEEDS", 6)))
+MIGRATION_SEEDS = SEEDS if "CDC_TEST_SEEDS" in os.environ else SEEDS[:1]
 ROUNDS, STEPS = 2, 60
 NO_SECRET = {"name": "*", "exclude": ["secret"]}
 
@@ -98,7 +103,7 @@ def assert_topics_equal_tables(rig, tables, hides):
             }
             for row in rows
         ]
-        assert in_order(compacted(records).values()) == in_order(visible), table
+        assert rig.topic_rows(table) == in_order(visible), table
         assert not any(SECRET.encode() in (record.value or b"") for record in records)
         newest = {}
         for record in records:
@@ -121,3 +126,43 @@ def test_compacted_topics_end_equal_to_their_tables(rig, seed):
             faults.settle()
             assert_topics_equal_tables(rig, history.tables(), hides)
     assert history.applied.total() > ROUNDS * STEPS / 2, history.applied
+
+
+def without_nulls(value):
+    return {name: without_nulls(each) for name, each in value.items() if each} if isinstance(value, dict) else value
+
+
+def wrong_topics(rig, name):
+    """Compares a table's topic, and its document's, with Postgres."""
+    rows = [{column: value for column, value in row.items() if column[0] != "h"} for row in rig.table_rows(name)]
+    records = rig.records(f"{rig.name}.store.{name}")
+    documents = [without_nulls(each["row"]) for each in compacted(records).values()]
+    assert not any(SECRET.encode() in (each.value or b"") for each in records + rig.records(rig.topic(name)))
+    wrong = [name] * (rig.topic_rows(name) != in_order(rows))
+    return wrong + [f"document {name}"] * (in_order(documents) != in_order(map(without_nulls, rows)))
+
+
+@pytest.mark.parametrize("seed", MIGRATION_SEEDS)
+def test_migrations_are_followed_and_only_those_that_alter_values_cost_a_refresh(rig, seed):
+    chance = random.Random(seed)
+    entries, documents = migrations.create_tables(rig, chance)
+    rig.configure(entries, kafka={"partitions": 1}, documents=documents)
+    reader = ForkedReader(rig)
+    rig.wait()
+    with closing(rig.connect(autocommit=True)) as application, ThreadPoolExecutor(4) as threads:
+        for number in range(migrations.ROUNDS):
+            unseen = (number + seed) % 2  # the reader is down, and so finds only where each migration has ended
+            if unseen:
+                reader.close()
+            for name, statement in migrations.steps_of_round(number, chance):
+                migrations.run_step(application, name, statement)
+                if not unseen and chance.random() < (0.3 if reader.died() else 0.04):
+                    reader.close()
+                    reader = ForkedReader(rig, (chance.choice(["before", "after"]), chance.randint(2, 12)))
+                time.sleep(0 if unseen else chance.choice([0, 0, 0.02, 0.1]))  # it varies how far behind the reader is
+            reader.close()
+            reader = ForkedReader(rig)
+            rig.wait()
+            assert list(chain(*threads.map(lambda name: wrong_topics(rig, name), migrations.FORMS))) == []
+    for name in (name for name, each in migrations.MIGRATIONS.items() if each.harmless):
+        assert sum(event["op"] == "r" for event in rig.events(name)) == migrations.ROWS, name

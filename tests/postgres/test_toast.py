@@ -84,7 +84,7 @@ def test_locked_table_holds_up_no_other_row_and_each_change_follows_in_order(rig
 
 def test_altered_table_that_is_locked_again_holds_up_no_refresh_of_another(rig):
     body = stopped_after_snapshot(rig)
-    rig.sql("ALTER TABLE items ADD extra int; UPDATE items SET n = 1")
+    rig.sql("ALTER TABLE items ADD extra int DEFAULT 0; UPDATE items SET n = 1")
     with reader_behind_a_lock(rig):
         rig.sql("ALTER TABLE other ADD note text DEFAULT 'read again'")
         eventually(lambda: rig.events("other", settled=True)[-1]["after"].get("note"))

@@ -59,12 +59,13 @@ def test_renamed_label_stops_the_views_that_name_it_until_they_are_edited(rig, m
         rig.configure(["orders"], {"paid": {"from": "orders", "where": {"status": label}}}, cache)
 
     def write_unnoticed(*statements):
-        """The events have the new label, and the schema that the reader knew before."""
+        """The events have the new label before any scan of the catalog has found it."""
+        before = len(rig.events("orders"))
         with monkeypatch.context() as patch:
             patch.setattr(CatalogWatcher, "_differs", lambda *_: False)
             for statement in statements:
                 rig.sql(statement)
-            rig.wait()
+            eventually(lambda: len(rig.events("orders", settled=True)) > before)
 
     rig.sql(ORDERS + "; INSERT INTO orders VALUES (13, 'paid')")
     configure("paid")

@@ -132,7 +132,11 @@ class Rig:
         return in_order(row for (row,) in self.sql(f"SELECT to_jsonb(t.*) FROM {table} t"))
 
     def topic_rows(self, table):
-        return in_order(compacted(self.records(self.topic(table))).values())
+        """As a consumer would read them, who takes for NULL the new columns that the newest schema says are."""
+        topic = self.topic(table)
+        schemas = [each.event for each in self.records(f"{self.name}.store._schemas") if each.event["topic"] == topic]
+        nulls = {each["path"][0]: None for schema in schemas[-1:] for each in schema.get("null_fields", ())}
+        return in_order(nulls | row for row in compacted(self.records(topic)).values())
 
     def assert_topic_equals_table(self, *tables):
         self.wait()

@@ -34,7 +34,7 @@ def test_rejected_row_is_reported_until_it_is_next_applied(rig):
     rig.sql("UPDATE items SET price = CASE WHEN id <= 3 THEN 'NaN'::float8 ELSE 1.5 END")
     with pytest.raises(FatalError, match=r"3 dead letters are unresolved"):
         rig.wait()
-    assert sum(row["price"] == 1.5 for row in searched(rig)) == 17
+    assert sum(row.get("price") == 1.5 for row in searched(rig)) == 17
     assert view_status(rig, "search").dead_letters == 3
     letters = json.loads(rig.cdc("dlq", "list", "--json").stdout)["dead_letters"]
     assert sorted((each["view"], each["key"]) for each in letters) == [

@@ -30,6 +30,14 @@ SELECT json_build_object(
     'schema_oid', n.oid::int8,
     'edits', (SELECT md5(coalesce(string_agg(xmin::text, ' ' ORDER BY attnum), ''))
                 FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0),
+    'width', c.relnatts,
+    'versions', (
+        SELECT coalesce(json_object_agg(attnum, json_build_array(a.xmin::text::int8, coalesce(d.oid::int8, 0))), '{}')
+          FROM pg_attribute a LEFT JOIN pg_attrdef d ON (adrelid, adnum) = (attrelid, attnum)
+         WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
+    -- Of a partitioned table, only the partitions say so.
+    'defaulted', ARRAY(SELECT DISTINCT attname FROM (SELECT c.oid UNION ALL SELECT oid FROM descendant WHERE root = c.oid) part (oid)
+                         JOIN pg_attribute ON attrelid = part.oid AND attnum > 0 AND atthasmissing),
     'attributes', (
         SELECT coalesce(json_agg(json_build_array(
                    attnum, attname, atttypid::int8, atttypmod, format_type(atttypid, atttypmod), attnotnull, attgenerated,
@@ -54,6 +62,8 @@ SELECT json_build_object(
                    -- The constraint's oid if there is one, since REINDEX CONCURRENTLY changes the index's.
                    'fingerprint', concat_ws(' ', coalesce((SELECT min(oid) FROM pg_constraint WHERE conrelid = c.oid AND conindid = indexrelid
                                                         AND contype IN ('p', 'u')), indexrelid), indcollation),
+                   'file', coalesce((SELECT concat(relfilenode, ' ', indcollation) FROM pg_class
+                                      WHERE oid = indexrelid AND relfilenode <> 0), ''),
                    'columns', indkey[0:indnkeyatts - 1]) ORDER BY indexrelid), '[]')
           FROM pg_index WHERE indrelid = c.oid AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL),
     'leaves', (

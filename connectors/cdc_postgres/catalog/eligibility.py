@@ -187,6 +187,15 @@ class CatalogScan:
             replace(a, fingerprint=a.fingerprint + type_of(a.type_oid).fingerprint + (of_key if a.name in key else ""))
             for a in relation.attributes
         )
+        versions = {
+            a.number: replace(
+                relation.versions[a.number],
+                defaulted=a.name in relation.defaulted,
+                structure=a.fingerprint + type_of(a.type_oid).structure,
+                labels=type_of(a.type_oid).entries,
+            )
+            for a in relation.attributes
+        }
         return SourceTable(
             relation.oid,
             relation.schema,
@@ -204,6 +213,9 @@ class CatalogScan:
             hashed=relation.hashed,
             masks=hidden_columns.masked_columns(relation, rules, pins, key),
             deferrable=deferrable,
+            width=relation.width,
+            versions=versions,
+            key_index=(of_key, index.file if index else ""),
         )
 
     def _require_columns_sent(self, relation: PgRelation, key: tuple[str, ...], needs: TableNeeds) -> None:

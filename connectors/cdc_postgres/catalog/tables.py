@@ -20,6 +20,7 @@ from cdc_postgres.connection import PgConnection
 from cdc_postgres.identifiers import display, quote
 from cdc_postgres.replication.pgoutput import RelationColumn
 from cdc_postgres.scope import ColumnMask, TableRules
+from cdc_postgres.values import EnumLabel
 
 PUBLISHES_GENERATED = 180000  # the first version of Postgres that can send stored generated columns
 
@@ -50,6 +51,16 @@ class TableColumn(Struct, frozen=True, array_like=True):
     inexact: bool = False  # its collation is nondeterministic
 
 
+class ColumnVersion(Struct, frozen=True, array_like=True):
+    """What tells DDL that alters a column's values from DDL that does not."""
+
+    xmin: int  # of its row in pg_attribute
+    default: int  # the oid of its default or expression, if it has one. ALTER TYPE makes that anew.
+    defaulted: bool = False  # rows from before it was added have its default, and not NULL
+    structure: str = ""  # its `fingerprint`, less what enums' labels and the key's constraint add to that
+    labels: tuple[EnumLabel, ...] = ()
+
+
 class UniqueIndex(Struct, frozen=True):
     """A valid unique index on plain columns, with no condition."""
 
@@ -58,6 +69,7 @@ class UniqueIndex(Struct, frozen=True):
     immediate: bool
     fingerprint: str  # changes if the columns were not unique for a moment, or are now in another order
     columns: list[int]
+    file: str = ""  # stays when ALTER TYPE makes the constraint anew, and keeps its index
 
 
 class ReplicaIdentity(Struct, frozen=True):
@@ -107,6 +119,9 @@ class PgRelation(Struct, frozen=True):
     computed_from: list[tuple[int, int]]  # the number of a generated column, with that of each column that it uses
     unique: list[UniqueIndex]
     leaves: list[LeafTable]
+    width: int = 0  # the number of its columns, with the dropped ones
+    versions: dict[int, ColumnVersion] = {}  # by number, with only `xmin` and `default`
+    defaulted: list[str] = []
 
     @property
     def label(self) -> str:
@@ -220,6 +235,9 @@ class SourceTable(Struct, frozen=True):
     derived: dict[str, tuple[str, ...]] = {}  # columns that are hidden for being computed from these hidden ones
     children: dict[int, ChildTable] = {}
     deferrable: bool = False  # its key is a deferrable constraint
+    width: int = 0  # the number of its columns, with the dropped ones
+    versions: dict[int, ColumnVersion] = {}  # by number. Release 0.1.0 kept none.
+    key_index: tuple[str, str] = ("", "")  # the `fingerprint` and `file` of the index that keeps its key unique
 
     @property
     def topic(self) -> str:
@@ -315,31 +333,8 @@ class SourceTable(Struct, frozen=True):
             return self.sql_name
         return f"(SELECT * FROM {self.sql_name} WHERE tableoid IN ({', '.join(map(str, [self.oid, *self.children]))}))"
 
-    def reads_differently_from(self, old: "SourceTable") -> bool:
-        """Whether rows that were emitted under `old` may now be wrong, with no change in the WAL to say so."""
-        if not (self.document and old.document):
-            return self.document != old.document or self._has_other_values_than(old)
-        # Joins and filters can use hidden columns, and any row of a partition can be in any document.
-        return self.document.outline != old.document.outline or any(
-            now._has_other_values_than(was) or (now.attributes, now.parts) != (was.attributes, was.parts)
-            for now, was in zip(self.members, old.members, strict=True)
-        )
-
     def changed_parts(self, old: "SourceTable") -> set[int]:
         return {oid for oid, _ in self.parts.items() - old.parts.items()}
-
-    def _has_other_values_than(self, old: "SourceTable") -> bool:
-        rewritten = self.storage != old.storage or bool(self.changed_parts(old) & old.parts.keys())
-        # A rewrite alone is a VACUUM FULL or a TRUNCATE, and an edit alone is a new default or the like.
-        converted = rewritten and self.edits != old.edits
-        # No sweep is enough for a child that has gone, since another table may have had one of its keys too.
-        return converted or not old.children.items() <= self.children.items() or self._shape != old._shape
-
-    @property
-    def _shape(self) -> object:
-        selected = [each for each in self.attributes if each.name in self.selected]
-        columns = [(each.number, each.name, each.type_oid, each.type_modifier, each.fingerprint) for each in selected]
-        return self.oid, self.membership, self.key, columns, self.masks
 
 
 @dataclass(eq=False)

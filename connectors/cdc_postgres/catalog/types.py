@@ -8,7 +8,7 @@ from typing import Any
 
 from cdc.schema import Lowercasing, ValueComparison
 from cdc_postgres.connection import PgConnection
-from cdc_postgres.values import PINNED_SCALE, IndexOperators, PgType
+from cdc_postgres.values import PINNED_SCALE, EnumLabel, IndexOperators, PgType
 
 FIRST_USER_OID = 16384
 
@@ -34,7 +34,8 @@ _DESCRIBE = """
            -- As bytes, since a SQL_ASCII database may hold a label that is no UTF-8.
            ARRAY(SELECT convert_to(enumlabel::text, CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII'
                                                     ELSE 'UTF8' END::name)
-                   FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder)
+                   FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder),
+           ARRAY(SELECT ARRAY[oid::int8, xmin::text::int8] FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder)
       FROM pg_type t JOIN pg_proc output ON output.oid = t.typoutput
      WHERE t.oid = ANY(%s::oid[])
 """
@@ -94,27 +95,36 @@ class TypeCatalog:
     def _build(self, oid: int) -> PgType:
         if (row := self._rows[oid]) is None:
             return _DROPPED
-        name, output, delimiter, base, element, fields, fingerprint, operators, labels = row
+        name, output, delimiter, base, element, fields, fingerprint, operators, labels, versions = row
         if base:
             return self._declared_as(base, name)
         if output == "cash_out":
             scale = self._money_scale()
             fingerprint = "" if scale == PINNED_SCALE else f"scale {scale}"
-            return PgType(name, output, fingerprint=fingerprint, money_scale=scale)
+            return PgType(name, output, fingerprint=fingerprint, money_scale=scale, structure=fingerprint)
         fields = tuple((field, self._declared_as(field_type, sized)) for field, field_type, sized in fields)
         inner = self.get(element) if element else None
         built = PgType(name, output, delimiter.encode(), inner, fields, operators=IndexOperators(*operators))
-        fingerprint += "".join(part.fingerprint for part in built.parts)
-        digest = hashlib.sha256(fingerprint.encode()).hexdigest()[:16] if fingerprint else ""
+        shape = "" if labels else "no labels" if output == "enum_out" else fingerprint
+        structure = _digest(shape + "".join(part.structure for part in built.parts))
+        digest = _digest(fingerprint + "".join(part.fingerprint for part in built.parts))
         labels = tuple(label.decode(errors="replace") for label in labels)
+        own = (EnumLabel(oid, label, *version) for label, version in zip(labels, versions, strict=True))
+        entries = tuple(dict.fromkeys((*own, *(each for part in built.parts for each in part.entries))))
         scale = inner.money_scale if inner else PINNED_SCALE
-        return replace(built, fingerprint=digest, money_scale=scale, labels=labels)
+        return replace(
+            built, fingerprint=digest, money_scale=scale, labels=labels, entries=entries, structure=structure
+        )
 
     def _money_scale(self) -> int:
         """The decimals of money, by the `lc_monetary` that this session started with."""
         with self.connection.transaction(force_rollback=True):
             self.connection.execute("SET LOCAL lc_monetary TO DEFAULT")
             return int(self.connection.one_row("SELECT scale(0::money::numeric)")[0])
+
+
+def _digest(fingerprint: str) -> str:
+    return hashlib.sha256(fingerprint.encode()).hexdigest()[:16] if fingerprint else ""
 
 
 def _text_comparison(connection: PgConnection, collation: str, ignores_case: bool) -> ValueComparison:

@@ -18,11 +18,12 @@ from cdc import TransientError
 from cdc.retry import Interval
 from cdc_postgres.catalog.hidden_columns import withheld_columns
 from cdc_postgres.catalog.inventory import TableInventory, is_as_configured, is_listed
+from cdc_postgres.catalog.migrations import DdlTraces
 from cdc_postgres.catalog.publication import may_create_publications
 from cdc_postgres.catalog.tables import SourceTable, list_relations
 from cdc_postgres.connection import PgConnection, reason
 from cdc_postgres.reader.outbox_catch_up import follow_outbox
-from cdc_postgres.reader.tables import CapturedTable, CapturedTables, SnapshotProgress, TableState
+from cdc_postgres.reader.tables import WHOLE_TABLE, CapturedTable, CapturedTables, SnapshotProgress, TableState
 from cdc_postgres.replication.slot import WalGap, WalPosition
 from cdc_postgres.scope import Scope
 
@@ -48,6 +49,7 @@ class _PendingInventory:
     watermark: str
     inventory: TableInventory
     unknown_partitions: dict[str, list[int]]
+    traces: dict[str, DdlTraces | None]
     reached: bool = False
 
 
@@ -80,7 +82,7 @@ class CatalogWatcher:
     def step(self) -> None:
         """Between batches, after `apply_scan`: scans the catalog, if that is due."""
         tables = self._tables
-        urgent = any(each.state.stale or each.state.unknown_partitions for each in tables.busy.values())
+        urgent = any(each.state.awaits_scan for each in tables.busy.values())
         if not self._scan.due() and not (urgent and self.settled and not self._pending):
             return
         started = time.monotonic()
@@ -93,7 +95,8 @@ class CatalogWatcher:
         if not self._pending and self._differs(inventory):
             _forget_moved_partitions(tables, inventory.tables, self._slot_is_new)
             unknown = {each.table.topic: list(each.state.unknown_partitions) for each in tables}
-            self._pending = _PendingInventory(tables.control.write_watermark(), inventory, unknown)
+            traces = {each.table.topic: each.state.traces for each in tables}
+            self._pending = _PendingInventory(tables.control.write_watermark(), inventory, unknown, traces)
         postponing = any(each.state.postponed for each in tables.busy.values())
         self.settled = not (self._pending or inventory.unpublished or postponing)
         if self.settled and not self._has_declared:  # a new release may add to a quiet table's schema
@@ -149,7 +152,7 @@ class CatalogWatcher:
         if state.postponed:
             return False  # until those are emitted, by the description of their time, which says what to mask
         if table := inventory.tables.get(topic):
-            return bool(table != state.table or state.stale or state.unknown_partitions or not state.is_live)
+            return table != state.table or state.awaits_scan or not state.is_live
         return replace(state, refresh=None) != self._uncaptured(state.table, inventory)
 
     def _uncaptured(self, table: SourceTable, inventory: TableInventory) -> TableState:
@@ -178,6 +181,8 @@ class CatalogWatcher:
             if topic in ready and _has_only_a_new_file(state, ready[topic]):
                 captured.table = state.table = ready[topic]  # it is not replaced, so that its sweep continues
                 captured.save()
+            elif topic in ready and state.traces != pending.traces.get(topic) and not state.stale:
+                continue  # that DDL may have come after the scan, so only the next one can judge it
             elif topic in ready:
                 self._follow(state, ready[topic], pending.unknown_partitions.get(topic, []))
             elif (state := self._uncaptured(captured.table, inventory)).problem:
@@ -199,6 +204,7 @@ class CatalogWatcher:
         declared = writer.schema(table.topic)
         # The new key is declared first. Live generations stop there, and never see the sweep delete the old keys.
         state.stale |= bool(declared and declared.key_kinds != self._tables.encoders.of(table).schema.key_kinds)
+        state.stale |= bool(state.traces and not state.traces.are_explained_by(table, state.table))
         refresh = state.snapshot_after(table, unknown, version)
         if refresh and refresh is not state.refresh:
             log.info("Refreshing", table=table.title)
@@ -206,7 +212,8 @@ class CatalogWatcher:
         keys = [] if state.stale else state.keys
         fan_outs = state.fan_outs if refresh is state.refresh else []  # else every document is read anyway
         followed = TableState(table, unknown_partitions=unseen, refresh=refresh, keys=keys, fan_outs=fan_outs)
-        self._tables.replace(followed).declare_schema()
+        sends_all = bool(refresh and refresh is not state.refresh and WHOLE_TABLE in refresh.parts)
+        self._tables.replace(followed).declare_schema(sends_all)
 
 
 class RestoreGuard:
@@ -273,8 +280,8 @@ def _topics_now(table: SourceTable, scope: Scope, connection: PgConnection) -> l
 
 def _has_only_a_new_file(state: TableState, table: SourceTable) -> bool:
     """Whether only the table's relfilenode changed, as after a TRUNCATE."""
-    same = replace(state.table, storage=table.storage) == table
-    return same and state.is_live and not (state.stale or state.unknown_partitions)
+    same = replace(state.table, storage=table.storage, key_index=table.key_index) == table
+    return same and table.key_index[0] == state.table.key_index[0] and state.is_live and not state.awaits_scan
 
 
 def _forget_moved_partitions(tables: CapturedTables, found: Mapping[str, SourceTable], slot_is_new: bool) -> None:

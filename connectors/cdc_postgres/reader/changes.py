@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 import structlog
 
-from cdc import Emitter
 from cdc.rows import Op
 from cdc_postgres import compiled
 from cdc_postgres.catalog.hidden_columns import change_could_leak
@@ -40,7 +39,7 @@ class ColumnLayout:
     emitter: RowEmitter | None  # None if such rows cannot be emitted, and are left to a snapshot
     columns: tuple[RelationColumn, ...] = ()  # those that are emitted
     picks: Sequence[int | None] | None = None  # where each emitted column is in a tuple; None if they are the tuple
-    current: bool = False  # the columns are those of the table as we know it
+    current: bool = False  # the columns are those of the table as we know it, but for DDL that alters no value
     # If a partition logs less than its root, the places in a tuple that such a partition leaves NULL.
     unlogged: Sequence[int] | None = None
 
@@ -95,7 +94,7 @@ class ColumnLayout:
 
 
 # The compiled decoder of a table's frames, and where their events go.
-_CompiledTable = tuple[Callable[[bytes], tuple[Op, bytes, bytes, bytes, int] | None], Emitter, CapturedTable]
+_CompiledTable = tuple[Callable[[bytes], tuple[Op, bytes, bytes, bytes, int] | None], RowEmitter, CapturedTable]
 
 
 class ChangeEmitter:
@@ -137,15 +136,15 @@ class ChangeEmitter:
         """The fast path: emits the changes that `frames` starts with, while they are ordinary. True if any was."""
         tables, xid, time_us, emitted = self._compiled, transaction.xid, transaction.time_us, False
         while frames and (table := tables.get(frames[0][_TABLE_OID])):
-            decode, events, captured = table
-            if captured.state.postponed or (event := decode(frames[0])) is None:
+            decode, emitter, captured = table
+            if captured.state.postponed or (event := decode(frames[0])) is None or emitter.unknown_labels:
                 break
             frames.popleft()
             if tracker.advance_unless_seen():
                 op, key, before, after, lsn = event
                 if captured.chunk:
                     captured.chunk.pop(key, None)
-                events.emit(op, key, before, after, lsn, xid, time_us)
+                emitter.events.emit(op, key, before, after, lsn, xid, time_us)
                 emitted = True
         return emitted
 
@@ -208,6 +207,13 @@ class ChangeEmitter:
             whole = picks == list(range(len(at)))
             return ColumnLayout(captured, captured.emitter, selected, None if whole else picks, True, unlogged)
 
+        if usable and (migrated := self._migrated_columns(captured, sent)):
+            emitter, picks = (
+                captured.emitter_for(captured.encoder_as_sent(migrated)),
+                [at.get(c.name) for c in migrated],
+            )
+            return ColumnLayout(captured, emitter, migrated, picks, True, unlogged)
+
         if usable and (columns := _safe_columns(table, sent)):
             encoder = captured.encoder_as_sent(columns)
             if encoder.schema.key_kinds == captured.encoder.schema.key_kinds:
@@ -215,6 +221,21 @@ class ChangeEmitter:
                 return ColumnLayout(captured, captured.emitter_for(encoder), tuple(columns), picks, False, unlogged)
         log.info("A table's key or hidden columns changed. A refresh will bring these changes", table=table.label)
         return ColumnLayout(captured, None)
+
+    def _migrated_columns(self, captured: CapturedTable, sent: list[RelationColumn]) -> tuple[RelationColumn, ...]:
+        """The columns to emit after DDL that may have altered no captured value. Empty if it surely needs a refresh."""
+        table, types = captured.table, self._tables.encoders.types
+        if table.children or not captured.keeps_columns(table, sent, table.selected):
+            return ()
+        new = [each for each in sent if not table.attribute(each.name)]
+        shows_new = not (table.hidden or table.has_secrets) and all(table.rules.shows(each.name) for each in new)
+        if shows_new and any(types.get(each.type_oid).structure for each in new):
+            return ()  # no scan could tell which fields a composite had when these rows were written
+        if new:
+            captured.note_columns(sent, new, emitted=shows_new)
+        columns = {a.name: RelationColumn(a.name, a.type_oid, a.type_modifier, False) for a in table.attributes}
+        columns |= {each.name: each for each in sent}
+        return (*(columns[name] for name in table.selected), *(new if shows_new else ()))
 
     def _unlogged(self, table: SourceTable, sent: list[RelationColumn]) -> list[int] | None:
         weak = self._identities.get(table.oid, {}).values()
@@ -232,7 +253,7 @@ class ChangeEmitter:
         picks = range(width) if layout.picks is None else [at for at in layout.picks if at is not None]
         if len(picks) == len(emitter.encoder.names):
             decoder = compiled.decoder.ChangeDecoder(*emitter.encoder.writers(picks, width))
-            self._compiled[table] = decoder.decode, emitter.events, layout.captured
+            self._compiled[table] = decoder.decode, emitter, layout.captured
 
 
 def _is_keyed(table: SourceTable, sent: list[RelationColumn]) -> bool:

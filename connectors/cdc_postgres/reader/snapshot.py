@@ -6,8 +6,11 @@ is not needed, since every change emitted so far is visible to the SELECT.
 
 A sweep ends a snapshot, and is all that a TRUNCATE needs: the keys that the topic holds are looked up, and those with
 no row are deleted. So a row that is still there never gets a delete.
+
+Live changes queue behind a snapshot's rows in the topic. So each but the first goes only as fast as the views follow.
 """
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -79,10 +82,10 @@ class IncrementalSnapshots:
             if state.postponed:  # what we read would be newer than those changes, and come before them
                 continue
             job = self._jobs.setdefault(captured.table.topic, _SnapshotJob(captured))
-            if time.monotonic() < job.not_before:
+            if time.monotonic() < job.not_before or not (room := self._room(captured)):
                 continue
             try:
-                self._work_on(job)
+                self._work_on(job, room)
             except TableUnreadable as obstacle:
                 job.not_before = time.monotonic() + job.backoff.after_failure()
                 if job.log_pace.due():
@@ -96,7 +99,10 @@ class IncrementalSnapshots:
         pending = self._pending
         if pending is None or pending.watermark != watermark or pending.captured.chunk is None:
             return False
+        rows = len(pending.captured.chunk)
         pending.captured.put_chunk(pending.captured.chunk, wal)
+        if (refresh := pending.captured.state.refresh) and refresh.paced:
+            self._tables.writer.count_refreshed(pending.captured.table.topic, rows)
         pending.captured.chunk = self._pending = None
         pending.advance()
         pending.captured.save()
@@ -106,14 +112,20 @@ class IncrementalSnapshots:
         for job in self._jobs.values():
             job.close()
 
-    def _work_on(self, job: _SnapshotJob) -> None:
+    def _room(self, captured: CapturedTable) -> int:
+        """Listed keys are never held back, since they stand for live changes."""
+        state = captured.state
+        is_paced = state.refresh and state.refresh.paced and not (state.keys and state.is_live)
+        return self._tables.writer.refresh_room(captured.table.topic) if is_paced else sys.maxsize
+
+    def _work_on(self, job: _SnapshotJob, room: int) -> None:
         state = job.captured.state
         if state.keys and state.is_live:
             self._read_listed_keys(job.captured)
         elif state.refresh and state.refresh.parts:
-            self._read_range(job, state.refresh)
+            self._read_range(job, state.refresh, room)
         elif state.refresh:
-            self._sweep(job, state.refresh)
+            self._sweep(job, state.refresh, room)
 
     def _read_listed_keys(self, captured: CapturedTable) -> None:
         queued = [key.encode() for key in captured.state.keys[:MAX_KEYS]]
@@ -127,12 +139,12 @@ class IncrementalSnapshots:
         valid: Chunk = {key: row for key, row in rows.items() if captured.encoder.is_canonical(key)}
         self._await_watermark(captured, valid, advance)
 
-    def _read_range(self, job: _SnapshotJob, progress: SnapshotProgress) -> None:
+    def _read_range(self, job: _SnapshotJob, progress: SnapshotProgress, room: int) -> None:
         captured = job.captured
         if progress.cursor is None:
             self._outwait_writers(job)
             progress.total = progress.total or captured.selects.estimate([part for part in progress.parts if part])
-        rows, cursor = captured.selects.chunk_after(progress.cursor, progress.parts[0])
+        rows, cursor = captured.selects.chunk_after(progress.cursor, progress.parts[0], room)
         count = len(rows)
 
         def advance() -> None:
@@ -151,12 +163,12 @@ class IncrementalSnapshots:
         if writers := unfinished(connection, job.writers):
             raise TableUnreadable(f"transaction {writers[0]} wrote to it earlier, and is still open")
 
-    def _sweep(self, job: _SnapshotJob, progress: SnapshotProgress) -> None:
+    def _sweep(self, job: _SnapshotJob, progress: SnapshotProgress, room: int) -> None:
         captured = job.captured
         if progress.sweep_up_to is not None:
             if job.topic_keys is None and not self._scan(job, progress.sweep_up_to):
                 return
-            job.unchecked += islice(job.topic_keys or (), MAX_KEYS - len(job.unchecked))
+            job.unchecked += islice(job.topic_keys or (), max(0, min(MAX_KEYS, room) - len(job.unchecked)))
         if not job.unchecked:
             job.close()
             captured.state.refresh = None if progress.again is None else SnapshotProgress.sweep(progress.again)

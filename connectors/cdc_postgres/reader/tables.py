@@ -1,7 +1,7 @@
 """The tables that a reader is capturing: what the checkpoint holds of each, and how its rows reach its topic."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import msgspec
@@ -10,9 +10,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cdc import Emitter, Log, Progress
+from cdc.padding import field_paths, with_null_fields
 from cdc.rows import NULL, VERSION_LIMIT, Op
 from cdc.stored import open_stored
 from cdc_postgres.catalog.inventory import TableInventory, take_inventory
+from cdc_postgres.catalog.migrations import DdlTraces, keeps_columns, reads_differently
 from cdc_postgres.catalog.tables import SourceTable
 from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.connection import PgConnection
@@ -43,6 +45,7 @@ class SnapshotProgress(Struct):
     total: int = 0
     since: int = 0  # the newest version at the TRUNCATE that called for it. It holds up no earlier barrier.
     again: int | None = None  # the same for a TRUNCATE during its sweep, which needs a sweep of its own
+    paced: bool = True  # by the topic's views. A topic's first snapshot is not.
 
     @classmethod
     def sweep(cls, since: int = 0) -> "SnapshotProgress":
@@ -97,6 +100,7 @@ class TableState(Struct):
     fan_outs: list[FanOut] = []
     backlog_due: bool = False  # an outbox has yet to deal with the rows that it held at first
     backlog: OutboxBacklog | None = None
+    traces: DdlTraces | None = None  # seen in the WAL, not yet in the catalog
     format: int = 1
 
     @property
@@ -104,10 +108,15 @@ class TableState(Struct):
         """Whether its changes are being captured."""
         return not (self.suspended or self.dropped or self.problem)
 
+    @property
+    def awaits_scan(self) -> bool:
+        """Whether it needs a scan of the catalog, even if that finds the table as it was."""
+        return bool(self.stale or self.unknown_partitions or self.traces)
+
     def has_work(self, up_to_version: int = VERSION_LIMIT) -> bool:
         """Whether work is pending, apart from later fan-outs and sweeps, of which a busy table may never run out."""
         queued: Sequence[FanOut | SnapshotProgress] = [*self.fan_outs, self.refresh] if self.refresh else self.fan_outs
-        has_rows_to_read = self.stale or self.unknown_partitions or self.keys or self.postponed or self.backlog_due
+        has_rows_to_read = self.awaits_scan or self.keys or self.postponed or self.backlog_due
         return bool(has_rows_to_read or any(job.since <= up_to_version for job in queued))
 
     def snapshot_after(self, new: SourceTable, unknown: list[int], version: int | None) -> SnapshotProgress | None:
@@ -117,8 +126,8 @@ class TableState(Struct):
         """
         old, running = self.table, self.refresh
         changed = new.changed_parts(old)
-        if self.stale or not self.is_live or new.reads_differently_from(old) or (changed and new.hashed):
-            return SnapshotProgress([WHOLE_TABLE], version)
+        if self.stale or not self.is_live or reads_differently(new, old) or (changed and new.hashed):
+            return SnapshotProgress([WHOLE_TABLE], version, paced=version is not None)
         known = {*(old.leaves or ()), *unknown}
         lost_rows = bool(known - (new.leaves or {}).keys() or changed & (old.leaves or {}).keys())
         if not changed and not lost_rows:
@@ -150,23 +159,28 @@ class TableState(Struct):
         return msgspec.json.encode(stored)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class RowEmitter:
     """Emits rows of one shape as events, and dead-letters those that cannot be encoded."""
 
     encoder: RowEncoder
     events: Emitter
+    unknown_labels: set[tuple[int, str]] = field(default_factory=set)  # which the topic's encoders add to
+    on_unknown_labels: Callable[["RowEmitter", int | None], None] = lambda emitter, xid: None
+    declared_labels: set[tuple[int, str]] = field(default_factory=set)  # those of them that `events` has a schema for
 
     def put(self, op: Op, key: bytes, old: Values | None, new: Values | None, wal: WalLocation) -> None:
         """Emits a delete if there is no `new`."""
         before = self.encoder.row_or_none(old) if old else None
-        if new is None:
-            _emit_delete(self.events, key, wal, before)
-            return
         try:
-            after = self.encoder.row(new)
+            after = None if new is None else self.encoder.row(new)
         except UnsendableRow as reason:
             self.events.reject(key, str(reason))
+            return
+        if self.unknown_labels:
+            self.on_unknown_labels(self, None if op == b"r" else wal[1])
+        if after is None:
+            _emit_delete(self.events, key, wal, before)
         else:
             self.events.emit(op, key, before or NULL, after, *wal)
 
@@ -184,6 +198,7 @@ class CapturedTable:
         self.digests = DocumentDigests(tables.document_cache)
         self._tables = tables
         self._narrow_selects: TableSelects | None = None
+        self._traced: Sequence[RelationColumn] | None = None
 
     @cached_property
     def encoder(self) -> RowEncoder:
@@ -207,13 +222,58 @@ class CapturedTable:
     def encoder_as_sent(self, columns: Sequence[RelationColumn]) -> RowEncoder:
         return self._tables.encoders.as_sent(self.table, columns, self.table.key)
 
-    def emitter_for(self, encoder: RowEncoder) -> RowEmitter:
-        return RowEmitter(encoder, self._tables.writer.declare(encoder.schema, self.source))
+    def emitter_for(self, encoder: RowEncoder, sends_all: bool = False) -> RowEmitter:
+        unknown = self._tables.encoders.unknown_labels[self.table.topic]
+        return RowEmitter(encoder, self._declare(encoder, sends_all), unknown, self._note_labels)
 
-    def declare_schema(self) -> None:
-        """Declares the schema now, so that views exist before the first row does."""
+    def declare_schema(self, sends_all: bool = False) -> None:
+        """Declares the schema now, so that views exist before the first row does. `sends_all` as a snapshot begins."""
         if self.state.is_live:
-            self.emitter = self.emitter_for(self.encoder)
+            self.emitter = self.emitter_for(self.encoder, sends_all)
+
+    def _declare(self, encoder: RowEncoder, sends_all: bool = False) -> Emitter:
+        """A new column is taken for NULL in the earlier rows. If it is not, a snapshot begins, and says so."""
+        writer, schema = self._tables.writer, self._tables.encoders.relabelled(encoder)
+        if not (sends_all or self.table.outbox) and (last := writer.schema(schema.topic)):
+            had, has = field_paths(last.columns), field_paths(schema.columns)
+            if had <= has:
+                schema = with_null_fields(schema, last, has - had)
+            else:
+                schema = replace(schema, null_fields=tuple(each for each in last.null_fields if each.path in has))
+        return writer.declare(schema, self.source)
+
+    def keeps_columns(self, member: SourceTable, sent: Sequence[RelationColumn], names: Collection[str]) -> bool:
+        return keeps_columns(self._tables.connection, member, sent, names)
+
+    def note_columns(self, sent: Sequence[RelationColumn], new: Sequence[RelationColumn], emitted: bool) -> None:
+        """Changes come with `new` columns. The next scan must find those as they were sent, or a snapshot follows."""
+        if sent is not self._traced:
+            self._traced = sent
+            self.state.traces = (self.state.traces or DdlTraces()).with_columns(new, emitted)
+            self.save()
+
+    def _note_labels(self, emitter: RowEmitter, xid: int | None) -> None:
+        """A row has enum labels that are newer than the last scan. `xid` wrote it, unless it was read just now.
+
+        The catalog does not tell whether a new label has been renamed, so the next scan must find it as it is now.
+        """
+        types, met = self._tables.encoders.types, set(emitter.unknown_labels)
+        emitter.unknown_labels.clear()
+        for enum, text in met:
+            if self.state.stale:
+                return
+            if text not in types.get(enum).labels:
+                types.forget_user_types()
+            label = next((each for each in types.get(enum).entries if each.text == text), None)
+            traces = self.state.traces or DdlTraces()
+            if label is None or (xid and self.table.is_plain and not 0 < (xid - label.xmin) % 2**32 < 2**31):
+                self.mark_stale()  # it was renamed since, or the text may have meant another label then
+            elif label not in traces.labels:
+                self.state.traces = traces.with_label(label)
+                self.save()
+        if not met <= emitter.declared_labels:  # a view's `where` skips a label that the event's schema lacks
+            emitter.declared_labels |= met
+            emitter.events = self._declare(emitter.encoder)
 
     def needs_lookup(self, new: Tuple | None) -> bool:
         """Whether a row must be read by key: for unchanged TOAST values, or to see that no child table has its key."""
@@ -234,6 +294,8 @@ class CapturedTable:
             for key in rows:
                 _emit_delete(events, key, wal)
             return
+        if self.emitter.unknown_labels:
+            self._note_labels(self.emitter, None)
         emit, (lsn, xid, commit_us) = self.emitter.events.emit, wal
         for key, row in rows.items():
             if isinstance(row, bytes):

@@ -51,10 +51,12 @@ class ChangeTracer:
         known = [(a.name, a.type_oid) for a in use.table.attributes if a.name in at or not a.generated]
         child = use.table.children.get(oid)
         same = child.columns == columns_digest(sent) if child else known == [(c.name, c.type_oid) for c in sent]
-        self._as_known = same and set(use.leads) <= at.keys()
+        kept = same or (not child and use.captured.keeps_columns(use.table, sent, {*use.watched, *use.leads}))
+        self._as_known = kept and set(use.leads) <= at.keys()
         self._logs_enough = use.logs_enough(sent)
         self._leads = [at.get(name, 0) for name in use.leads]
-        comparable = use.watched <= at.keys() and (not use.table.partitioned or use.table.logs_old_rows)
+        # A column that we do not know yet may be in the document.
+        comparable = same and use.watched <= at.keys() and (not use.table.partitioned or use.table.logs_old_rows)
         self._watched = [at[name] for name in use.watched] if comparable else None
 
     def values(self, change: RowChange) -> set[tuple[bytes, ...]] | Untraced:

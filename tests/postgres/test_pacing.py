@@ -1,0 +1,77 @@
+"""A refresh goes only as fast as the views of its topic follow."""
+
+import threading
+
+from cdc.reader import pacing
+from cdc.reader.pacing import FIRST_ROWS, LEAST_ROWS, STOPPED_SECONDS, RefreshWindow
+from cdc.worker.shaping import ShapedView
+from tests.support.waiting import eventually
+
+ITEMS = "CREATE TABLE items (id int PRIMARY KEY, n int); INSERT INTO items SELECT generate_series(1, 3000), 0"
+
+
+def simulate(rates, seconds, live_rate=0):
+    """Views that apply so many offsets a second. Returns the rows that were sent, and the longest delay at the end."""
+    window, end, sent, at, delays = RefreshWindow(), 0, 0, [0.0] * len(rates), []
+    for tick in range(int(seconds * 20)):
+        rows = min(window.room, 5000)
+        window.unplaced += rows
+        end, sent = end + rows + live_rate // 20, sent + rows
+        if rows:
+            window.place(rows, {0: end}, tick / 20)
+        at = [min(end, position + rate / 20) for position, rate in zip(at, rates, strict=True)]
+        window.advance({str(n): [{0: int(position)}] for n, position in enumerate(at)}, (tick + 1) / 20)
+        delays.append(max((end - position) / rate for position, rate in zip(at, rates, strict=True) if rate))
+    return sent, max(delays[len(delays) // 2 :])
+
+
+def test_slowest_view_is_kept_busy_and_under_a_second_behind():
+    for rate in (150, 2000, 40_000):
+        sent, delay = simulate([rate, 10 * rate], 30)
+        assert sent > 0.9 * 30 * rate and delay < 1
+
+
+def test_view_that_does_not_move_holds_a_refresh_only_for_a_moment():
+    assert simulate([0, 2000], STOPPED_SECONDS - 1)[0] == FIRST_ROWS
+    assert simulate([0, 2000], STOPPED_SECONDS + 10)[0] > 18_000
+
+
+def test_refresh_advances_though_live_changes_keep_a_view_behind():
+    assert simulate([1000], 60, live_rate=1000)[0] > FIRST_ROWS + 10 * LEAST_ROWS
+
+
+def test_refresh_waits_for_a_running_view_and_neither_a_first_snapshot_nor_a_stopped_view_does(rig, monkeypatch):
+    monkeypatch.setattr(pacing, "STOPPED_SECONDS", 600)
+    free, apply = threading.Event(), ShapedView.apply
+    monkeypatch.setattr(ShapedView, "apply", lambda *given: free.wait(60) and apply(*given))
+
+    def reads():
+        return sum(event["op"] == "r" for event in rig.events("items", settled=True))
+
+    def refresh():
+        rig.pipeline().connectors["store"].request_refresh(rig.topic("items"))
+
+    def write_and_await(n):
+        rig.sql("UPDATE items SET n = %s WHERE id = 1", [n])
+        eventually(lambda: any(event["after"]["n"] == n for event in rig.events("items", settled=True)))
+
+    rig.sql(ITEMS)
+    rig.configure(["items"], cache={"items": {"from": "items", "key": "item:{id}"}})
+    rig.start("store")
+    workers = rig.start("cache")
+    try:
+        eventually(lambda: reads() == 3000)
+        free.set()
+        rig.wait()
+        free.clear()
+        refresh()
+        eventually(lambda: reads() > 3000)
+        for n in (1, 2, 3):  # each takes the reader a turn, in which it could have read a chunk
+            write_and_await(n)
+        assert reads() == 3000 + FIRST_ROWS
+    finally:
+        free.set()
+    rig.wait()
+    workers.stop()
+    refresh()
+    eventually(lambda: reads() == 9000)
