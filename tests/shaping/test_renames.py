@@ -143,9 +143,9 @@ def test_misspelt_field_after_a_transform_is_warned_of_and_rejects_its_rows(rig,
         "null": rows("null:{note}", transform=tidy),
     }
     rig.configure(["orders"], {"routed": {"from": "orders", "routing": "staus", "transform": tidy}}, cache)
-    assert ["Did you mean 'status'?" in each.remedy for each in check(rig.pipeline()) if "staus" in each.problem] == [
-        True
-    ] * 2
+    findings = [each for each in check(rig.pipeline()) if "staus" in each.problem]
+    assert ["Did you mean 'status'?" in each.remedy for each in findings[:2]] == [True, True]
+    assert ["would be dead-lettered" in each.problem for each in findings[2:]] == [True, True]
     rig.start()
     with pytest.raises(FatalError, match=r"uses the field 'staus', and \S+ returned none"):
         rig.wait()
