@@ -76,11 +76,16 @@ class DocumentCost:
 
     def unused_column(self) -> Outcome:
         """Each update is waited for, so that none folds into another."""
-        with self._counted("item", ["offers"]) as counts:  # a table that only the reading of a document touches
-            for _ in range(UNUSED_UPDATES):
-                self._rig.sql("UPDATE shops SET visits = visits + 1")
-                self._rig.wait(WAIT_SECONDS)
-        return Outcome({"events": counts["events"], "reads_a_document": counts["rows_read"] / (self._rows // 2)})
+
+        def cost(updates: int) -> tuple[float, float]:
+            with self._counted("item", ["offers"]) as counts:  # each document has one, and nothing else reads them
+                for _ in range(updates):
+                    self._rig.sql("UPDATE shops SET visits = visits + 1")
+                    self._rig.wait(WAIT_SECONDS)
+            return counts["events"], counts["rows_read"] / (self._rows // 2)
+
+        (events, passes), (later_events, later_passes) = cost(1), cost(UNUSED_UPDATES - 1)
+        return Outcome({"events": events + later_events, "first_passes": passes, "later_passes": later_passes})
 
     def one_of_many(self) -> Outcome:
         touched = self._rows // 10

@@ -84,6 +84,8 @@ def open_session(scope: Scope, needed: Collection[str], restores: RestoreGuard) 
         owned.callback(replication.close)
         if not replication.try_lock(scope.slot):
             return None
+        # The reader selects a few keys at a time. At the default cost, Postgres scans a whole table for each step.
+        connection.execute("SET random_page_cost = 1.1")
         return PostgresSession(scope, needed, connection, replication, restores, owned.pop_all())
 
 
