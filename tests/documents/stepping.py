@@ -28,9 +28,14 @@ class SteppedReader:
         self.restart()
         self.catch_up()
 
+    @property
+    def captured(self):
+        return self.session._tables.by_topic[self.topic]
+
     def restart(self):
         """Like a kill: what is in memory is lost, and the open Kafka transaction is aborted."""
         self._open.close()
+        self.is_ending_batch = True
         self.session = self._open.enter_context(closing(eventually(self.connector.open)))
         self.writer, _ = self._open.enter_context(loop._fence(self._pipeline.kafka, self.connector, "stepped", None))
         self.session.start(self.writer, self.writer.position, False)
@@ -39,8 +44,10 @@ class SteppedReader:
 
     def batch(self, meanwhile=lambda: None, abort=False):
         """`meanwhile` runs when the batch has taken its changes, and has yet to read their documents."""
+        self.is_ending_batch = False
         self.session.read()
         meanwhile()
+        self.is_ending_batch = True
         position = self.session.position()
         if abort:
             self.writer.transaction._flush()
@@ -58,6 +65,25 @@ class SteppedReader:
         """Takes all that is committed from the slot, whether or not it reads their documents."""
         self.connector.send_barrier(token := secrets.token_hex(8))
         self.until(lambda: token in self.session._barriers)
+
+    def refresh(self, key, overtake=None):
+        """`overtake` runs between the refresh's SELECT and its watermark, and the reader acts on it in between too."""
+        usual, control = (self.may_read, self.ends_batch), self.session._tables.control
+        self.connector.request_refresh(self.topic, [key])
+        self.ends_batch = lambda: True
+        self.until(lambda: self.captured.state.keys)
+
+        def write_watermark(write=control.write_watermark):
+            if overtake and self.captured.chunk:
+                del control.write_watermark
+                overtake()
+                self.may_read = lambda: True
+            return write()
+
+        control.write_watermark = write_watermark
+        self.until(lambda: not self.captured.state.keys)
+        vars(control).pop("write_watermark", None)
+        self.may_read, self.ends_batch = usual
 
     def catch_up(self):
         """Stops at the very batch that passes a barrier."""

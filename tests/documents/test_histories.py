@@ -8,6 +8,8 @@ import os
 import random
 import time
 from contextlib import closing, suppress
+from functools import partial
+from itertools import product
 
 import psycopg
 import pytest
@@ -141,16 +143,16 @@ def test_documents_sets_rankings_and_sums_end_equal_to_sql(rig, seed):
         reader.close()
 
 
-EPISODES = 40
 COUNTERS = "ALTER TABLE categories ADD hits int DEFAULT 0; ALTER TABLE products ADD hits int DEFAULT 0;"
 NAME = "UPDATE categories SET name = '{%s}' WHERE id = {c}"
 STARS = "UPDATE reviews SET stars = ascii('{%s}') WHERE product_id = {p}"
 PRICE = "UPDATE products SET price = ascii('{%s}') WHERE id = {p}"
-REFRESH = "refresh"
+NAMES = "UPDATE categories SET name = '{%s}'"
+REFRESH = "refresh "  # of one key. What follows this word commits between its SELECT and its watermark.
+WRITES = ("INSERT", "UPDATE", "DELETE")
 # Values come back, since only then does a digest match.
 EPISODE_CHANGES = [
     *([change % "a", change % "b", change % "a"] for change in (NAME, STARS, PRICE)),
-    *([change % "a", change % "b"] for change in (NAME, STARS, PRICE)),
     [PRICE % "a", STARS % "b", NAME % "a", "UPDATE tags SET label = '{b}' WHERE id = {c}"],
     [NAME % "a", "UPDATE categories SET hits = hits + 1", "UPDATE products SET hits = hits + 1", NAME % "b"],
     [
@@ -166,46 +168,67 @@ EPISODE_CHANGES = [
     ],
     ["UPDATE products SET active = false WHERE id = {p}", STARS % "a", "UPDATE products SET active = true"],
     ["UPDATE reviews SET product_id = {p} WHERE id % 7 = {c}", "UPDATE reviews SET stars = ascii('{a}')"],
-    [PRICE % "a", PRICE % "b", REFRESH, PRICE % "a"],
-    [NAME % "a", NAME % "b", REFRESH, NAME % "a"],
+    [PRICE % "a", NAMES % "a", PRICE % "b", NAMES % "b"],
+    [STARS % "a", NAMES % "a", STARS % "b", NAMES % "b"],
+    *([change % "a", change % "b", REFRESH + change % "a"] for change in (PRICE, STARS)),
+    *([change % "a", change % "b", REFRESH, change % "a"] for change in (PRICE, STARS)),
     [NAME % "a", "ALTER TABLE categories ALTER name TYPE text USING translate(name, 'ab', 'ba')", NAME % "a"],
 ]
 
 
-def play_episode(reader, first, second, chance):
-    """The reader is anywhere from level with the changes to far behind, in the slot and in its queue."""
-    eagerness, shortness = chance.choice([0.1, 0.5, 1]), chance.choice([0, 0, 0.3])
-    reader.may_read, reader.ends_batch = lambda: chance.random() < eagerness, lambda: chance.random() < shortness
-    a, b = chance.sample("ab", 2)
-    values = {"a": a, "b": b, "c": chance.randint(1, 5), "p": chance.randint(1, 15)}
-    for change in chance.choice(EPISODE_CHANGES):
-        if change == REFRESH:
-            reader.connector.request_refresh(reader.topic)
-            for _ in range(chance.randint(2, 8)):
-                reader.batch()
-            continue
+class Episode:
+    """A few changes, with a reader that is anywhere from level with them to far behind, in the slot or in its queue."""
 
-        def apply(statement=change.format(**values)):  # noqa: B008
-            with suppress(psycopg.IntegrityError):
-                first.execute(statement)
+    def __init__(self, reader, sessions, chance):
+        self._reader, (self._first, self._second), self._chance = reader, sessions, chance
+        a, b = chance.sample("ab", 2)
+        self._values = {"a": a, "b": b, "c": chance.randint(1, 5), "p": chance.randint(1, 15)}
 
-        match chance.choice(["between", "between", "within", "open", "level"]):
-            case "between":
-                apply()
-            case "within":
-                reader.batch(meanwhile=apply)
-            case "open" if not change.startswith("ALTER"):  # a snapshot lists it, and sees a later transaction
-                with first.transaction():
-                    with first.transaction():
-                        apply()
-                    second.execute("UPDATE tags SET label = translate(label, 'tT', 'Tt') WHERE id = 6")
-                    for _ in range(chance.randint(1, 6)):
-                        reader.batch()
-            case _:
-                reader.catch_up()
-                apply()
-        for _ in range(chance.choice([0, 1, 1, 3])):
-            reader.batch(abort=chance.random() < 0.04)
+    def level(self, changes):
+        self._apply(changes[0])
+        for change in changes[1:]:
+            self._reader.assert_documents_equal()
+            self._apply(change)
+
+    def queued(self, changes):
+        """After the first, each change is taken from the slot, and at most its own batch reads anything."""
+        reader, restarts = self._reader, self._chance.random() < 0.3
+        reads_at_once = not (restarts or any(REFRESH in each for each in changes))
+        self._apply(changes[0])
+        reader.catch_up()
+        reader.may_read = lambda: reads_at_once and reader.is_ending_batch
+        for change in changes[1 : 2 if restarts else None]:
+            self._apply(change)
+            reader.take_changes()
+        if restarts:
+            reader.restart()
+
+    def at_random(self, changes):
+        reader, chance = self._reader, self._chance
+        eagerness, shortness = chance.choice([0.1, 0.5, 1]), chance.choice([0, 0, 0.3])
+        reader.may_read, reader.ends_batch = lambda: chance.random() < eagerness, lambda: chance.random() < shortness
+        for change in changes:
+            moment = chance.choice(["between", "within", "open"]) if change.startswith(WRITES) else "between"
+            if moment == "within":
+                reader.batch(meanwhile=partial(self._apply, change))
+            elif moment == "open":  # a snapshot lists it as running, and sees a later transaction
+                with self._first.transaction():
+                    self._apply(change)
+                    self._second.execute("UPDATE tags SET label = translate(label, 'tT', 'Tt') WHERE id = 6")
+                    reader.take_changes()
+            else:
+                self._apply(change)
+            for _ in range(chance.choice([0, 1, 1, 3])):
+                reader.batch(abort=chance.random() < 0.08)
+
+    def _apply(self, change):
+        reader = self._reader
+        if change.startswith(REFRESH):
+            rest = change.removeprefix(REFRESH)
+            reader.refresh(b'{"id":%d}' % self._values["p"], partial(self._apply, rest) if rest else None)
+            return
+        with suppress(psycopg.IntegrityError), self._first.transaction():  # a subtransaction, if one is open
+            self._first.execute(change.format(**self._values))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -216,13 +239,15 @@ def test_no_shortcut_skips_a_change(rig, monkeypatch, seed):
         (document_reads, "FEWEST_KEYS", 4),
         (document_reads, "MAX_KEYS", 4),
         (document_queue, "MAX_JOB_MARKS", 5),
-        (documents, "MAX_QUEUED_BYTES", 5000),
+        (documents, "MAX_QUEUED_BYTES", 8000),
     ]:
         monkeypatch.setattr(module, name, value)
     rig.sql(shop.TABLES + shop.ROWS + COUNTERS)
     shop.configure(rig, product=shop.PRODUCT)
     reader = SteppedReader(rig, monkeypatch)
     with closing(rig.connect(autocommit=True)) as first, closing(rig.connect(autocommit=True)) as second:
-        for _ in range(EPISODES):
-            play_episode(reader, first, second, chance)
+        episodes = list(product([Episode.level, Episode.queued, Episode.at_random], EPISODE_CHANGES))
+        for play, changes in chance.sample(episodes, len(episodes)):
+            play(Episode(reader, (first, second), chance), changes)
+            reader.may_read, reader.ends_batch = lambda: True, lambda: False
             reader.assert_documents_equal()

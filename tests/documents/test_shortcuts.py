@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -22,10 +23,6 @@ def reader(rig, monkeypatch):
     rig.sql(shop.TABLES + shop.ROWS)
     shop.configure(rig, ["tags"], product=shop.PRODUCT)
     return SteppedReader(rig, monkeypatch)
-
-
-def captured(reader):
-    return reader.session._tables.by_topic[reader.topic]
 
 
 def keys_sent_by(reader, action):
@@ -81,21 +78,21 @@ def test_unchanged_document_is_sent_for_a_refresh_a_verify_and_a_dead_letter(rig
         assert keys_sent_by(reader, there_and_back) == [1]
     assert keys_sent_by(reader, there_and_back) == []
 
-    captured(reader).emitter.events.reject(b'{"id":1}', "A reason that has passed.")
+    reader.captured.emitter.events.reject(b'{"id":1}', "A reason that has passed.")
     assert keys_sent_by(reader, there_and_back) == [1]
     assert not reader.writer.rejected[reader.topic]
 
 
-@pytest.mark.parametrize("chunk_is_sent", [False, True])
-def test_state_that_only_a_refresh_saw_does_not_stay(rig, reader, chunk_is_sent):
-    reader.may_read, reader.ends_batch = lambda: False, lambda: True
-    rig.sql(PRICE.format(0))
-    reader.connector.request_refresh(reader.topic, [b'{"id":1}'])
-    reader.until(lambda: captured(reader).chunk)
-    reader.until(lambda: not (chunk_is_sent and captured(reader).chunk))
-    rig.sql(PRICE.format(1))
-    reader.may_read = lambda: True
-    reader.assert_documents_equal()
+def test_state_that_only_a_refresh_saw_does_not_stay(rig, reader):
+    go_back = partial(rig.sql, PRICE.format(1))
+    for overtake in (go_back, None):
+        reader.may_read = lambda: False
+        rig.sql(PRICE.format(0))
+        reader.refresh(b'{"id":1}', overtake)
+        if not overtake:
+            go_back()
+        reader.may_read = lambda: True
+        reader.assert_documents_equal()
 
 
 def test_queue_outlasts_restarts_and_leaves_nothing_in_the_checkpoint(rig, reader):
@@ -108,7 +105,7 @@ def test_queue_outlasts_restarts_and_leaves_nothing_in_the_checkpoint(rig, reade
     reader.batch(abort=True)
     reader.assert_documents_equal()
     assert [each.event["op"] for each in reader.records() if each.key == b'{"id":50}'] == ["c"]
-    assert stored_jobs(rig) == [] and not captured(reader).state.has_work()
+    assert stored_jobs(rig) == [] and not reader.captured.state.has_work()
 
 
 def test_full_queue_of_a_locked_table_becomes_one_pass_and_lets_other_tables_go_on(rig, reader, monkeypatch):
@@ -137,4 +134,4 @@ def test_fan_outs_of_the_first_release_are_carried_out(rig, reader, monkeypatch)
             reader.restart()
 
         assert keys_sent_by(reader, resume_with) == sent
-        assert captured(reader).state.fan_outs == []
+        assert reader.captured.state.fan_outs == []
