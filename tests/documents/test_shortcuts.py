@@ -12,6 +12,7 @@ from cdc_postgres.reader.digests import BoundedCache
 from cdc_postgres.reader.document_reads import StepSize
 from cdc_postgres.replication.pgoutput import Begin
 from cdc_postgres.replication.watermarks import TransactionSnapshot
+from cdc_postgres.selects import TableAltered
 from tests.documents import shop
 from tests.documents.stepping import SteppedReader
 
@@ -135,3 +136,17 @@ def test_fan_outs_of_the_first_release_are_carried_out(rig, reader, monkeypatch)
 
         assert keys_sent_by(reader, resume_with) == sent
         assert reader.captured.state.fan_outs == []
+
+
+def test_join_values_that_cannot_be_traced_hold_up_no_other_change(rig, reader, monkeypatch):
+    def time_out(*_):
+        raise TableAltered("canceling statement due to statement timeout")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(document_reads, "find_keys", time_out)
+        patch.setattr(document_reads, "page_of_keys", time_out)
+        rig.sql("UPDATE tags SET label = 'new'")
+        reader.take_changes()
+        rig.sql(PRICE.format(777))
+        reader.until(lambda: any(each.event["after"]["price"] == 777 for each in reader.records()))
+    reader.assert_documents_equal()

@@ -210,9 +210,9 @@ class CatalogWatcher:
             log.info("Refreshing", table=table.title)
         unseen = [oid for oid in state.unknown_partitions if oid not in unknown]
         keys = [] if state.stale else state.keys
-        fan_outs = state.fan_outs if refresh is state.refresh else []  # else every document is read anyway
-        followed = TableState(table, unknown_partitions=unseen, refresh=refresh, keys=keys, fan_outs=fan_outs)
         sends_all = bool(refresh and refresh is not state.refresh and WHOLE_TABLE in refresh.parts)
+        fan_outs = [] if sends_all else state.fan_outs
+        followed = TableState(table, unknown_partitions=unseen, refresh=refresh, keys=keys, fan_outs=fan_outs)
         self._tables.replace(followed).declare_schema(sends_all)
 
 

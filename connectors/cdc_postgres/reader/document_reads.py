@@ -11,7 +11,7 @@ from cdc_postgres.reader.tables import CapturedTables, WalLocation
 from cdc_postgres.reader.tracing import find_keys, page_of_keys
 from cdc_postgres.replication.watermarks import is_being_verified
 from cdc_postgres.rows import Values, size_of
-from cdc_postgres.selects import MAX_KEYS, TableUnreadable
+from cdc_postgres.selects import MAX_KEYS, TableAltered, TableUnreadable
 
 MAX_AT_ONCE = 2000  # keys that one query finds. A job that leads to more is a fan-out.
 STEP_SECONDS = 0.1  # for which other changes wait
@@ -79,7 +79,11 @@ class DocumentReader:
     def _find_keys(self, job: ReadJob) -> None:
         captured = self._queue.captured
         if job.stage is JobStage.TRACE:
-            keys = find_keys(captured, {job.path: job.values}, MAX_AT_ONCE)[job.path]
+            try:
+                keys = find_keys(captured, {job.path: job.values}, MAX_AT_ONCE)[job.path]
+            except TableAltered:  # if these values are the cause, the other short jobs must not wait for them
+                self._queue.make_fan_out(job)
+                raise
             if keys is None or size_of(keys) > MAX_JOB_BYTES:
                 self._queue.make_fan_out(job)
             else:
