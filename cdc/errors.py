@@ -34,7 +34,7 @@ KeyPath = tuple[str | int, ...]
 
 
 class Finding(Struct, frozen=True):
-    """One result of a check. An error keeps `cdc run` from starting, and a warning does not.
+    """One result of a check. An error keeps `cdc run` from starting, and a warning does not. A note only explains.
 
     `at` is the path of YAML keys that it is about, from the reporter's own settings. `sql` is the remedy as a
     script, where there is one.
@@ -43,7 +43,7 @@ class Finding(Struct, frozen=True):
     problem: str
     remedy: str = ""
     at: KeyPath = ()
-    level: Literal["error", "warning"] = "error"
+    level: Literal["error", "warning", "note"] = "error"
     sql: str = ""
     transient: bool = False  # a server did not answer, so the check may pass later
 

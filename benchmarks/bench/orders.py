@@ -57,8 +57,8 @@ def create(rig: Rig, orders: int) -> None:
 def update(rig: Rig, documents: int) -> None:
     """Changes each of the first documents once: in turn by their own row, by a line, and by their customer."""
     statements = [
-        "UPDATE orders SET status = 'paid' WHERE id BETWEEN %s AND %s",
-        f"UPDATE lines SET quantity = 2 WHERE order_id BETWEEN %s AND %s AND mod(id, {LINES}) = 0",
+        "UPDATE orders SET status = status || '+' WHERE id BETWEEN %s AND %s",
+        f"UPDATE lines SET quantity = quantity + 1 WHERE order_id BETWEEN %s AND %s AND mod(id, {LINES}) = 0",
         "UPDATE customers SET name = 'Dr ' || name"
         " WHERE id IN (SELECT customer_id FROM orders WHERE id BETWEEN %s AND %s)",
     ]

@@ -26,6 +26,7 @@ _FIGURES = {
     "later_passes": "{:.1f} times for the others together",
     "touched": "{:,.0f} documents touched",
     "p50_ms": "p50 {:,.1f} ms",
+    "reads_a_change": "{:,.1f} rows read a change",
     "p99_ms": "p99 {:,.1f} ms",
     "transaction_rate": "at {:,.0f} transactions/s",
     "idle_percent": "{:.1f}% of a core",

@@ -70,6 +70,15 @@ TARGETS = [
     _embedded("CPU at 10N ÷ that at N", "UPDATE", "cpu_seconds", "embedded UPDATE, N", 12, 10),
     _embedded("other table's delay ÷ a plain one's", "UPDATE", "other_table_ms", "plain UPDATE, 10N", 2, 1),
     _embedded("CPU ÷ a plain table's", "transactions", "cpu_seconds", "plain transactions, 10N", 10, 3),
+    Target("Document by fields, load: rate ÷ by embed", "fields", "rate", ("embed",), 1, 1.2, "fields"),
+    Target("Document by fields, updates: rate ÷ by embed", "fields", "update_rate", ("embed",), 1, 1.2, "fields"),
+    *(
+        Target(
+            f"One child by {form}: {name} at 10N ÷ at N", "one-child", figure, (f"{form}, N",), 1.2, 1, f"{form}, 10N"
+        )
+        for form in ("fields", "sql")
+        for name, figure in (("rows read", "reads_a_change"), ("delay", "p50_ms"))
+    ),
     *_against_ourselves("Ten times the rows: {} ÷ the base case's", "ten times the rows", "one table"),
     *_against_ourselves("500 tables: {} ÷ one table's", "many tables", "ten times the rows"),
     *(

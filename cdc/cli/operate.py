@@ -140,7 +140,7 @@ def run_command(
 
     if has_errors(findings := check_at_start(pipeline, only, accepted, waiting=serve)):
         raise FatalError(describe_findings(pipeline, findings))
-    for finding in findings:
+    for finding in (each for each in findings if each.level != "note"):
         log.warning(finding.problem, remedy=finding.remedy, where=pipeline.file.locate(finding.at))
     serve()
     stop = stop_on_signals()

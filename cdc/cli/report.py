@@ -86,7 +86,7 @@ def as_script(findings: Iterable[Finding]) -> str:
     """Gives each statement once, under the first finding that needs it. What SQL cannot fix is only a comment."""
     written: set[str] = set()
     parts = []
-    for finding in findings:
+    for finding in (each for each in findings if each.level != "note"):
         remark = finding.problem if finding.sql else f"{finding.problem}\n{finding.remedy}"
         statements = [each for each in _STATEMENT.findall(finding.sql) if each not in written]
         written.update(statements)

@@ -49,7 +49,7 @@ def print_lines(lines: Iterable[str], indent: str = "") -> None:
 
 
 def describe_findings(pipeline: LoadedPipeline, findings: Iterable[Finding]) -> str:
-    label = {"error": "", "warning": "warning: "}
+    label = {"error": "", "warning": "warning: ", "note": "note: "}
     return "\n".join(f"{pipeline.file.locate(each.at)}: {label[each.level]}{each}" for each in findings)
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
-import psycopg
-from more_itertools import unique_everseen
 from msgspec.structs import replace
 
 from cdc import CdcError, FailingWrites, FatalError, Finding, PlannedSnapshot, SourcePlan, SourceStatus, Survey
@@ -14,16 +12,15 @@ from cdc_postgres.catalog.hidden_columns import withheld_columns
 from cdc_postgres.catalog.inventory import TableInventory, is_as_configured, is_listed, take_inventory
 from cdc_postgres.catalog.migrations import reads_differently
 from cdc_postgres.catalog.publication import Publication
-from cdc_postgres.catalog.tables import DocumentPart, PgRelation, SourceTable
+from cdc_postgres.catalog.tables import SourceTable
 from cdc_postgres.catalog.types import TypeCatalog
+from cdc_postgres.check_documents import document_findings
 from cdc_postgres.connection import PgConnection, connect, connect_for_replication, postgres_errors
-from cdc_postgres.document_selects import DocumentSelects
 from cdc_postgres.identifiers import quote
 from cdc_postgres.reader.tables import TableState
 from cdc_postgres.replication.slot import blocked_creation, has_reader, patroni_warning, read_slot, unlimited_wal
 from cdc_postgres.rows import RowEncoders
 from cdc_postgres.scope import Scope
-from cdc_postgres.selects import TableAltered, TableLocked
 from cdc_postgres.values import BUILT_IN_OPERATORS
 
 # The functions of Postgres's own that we call. Every role may, unless a DBA or a hosting service has revoked that.
@@ -53,10 +50,6 @@ _CLOSED_SCHEMAS = """
     SELECT DISTINCT nspname FROM base JOIN pg_type USING (oid) JOIN pg_namespace n ON n.oid = typnamespace
      WHERE typtype <> 'd' AND NOT has_schema_privilege(n.oid, 'USAGE') ORDER BY 1
 """
-_LEADING_COLUMNS = """
-    SELECT indrelid, attname FROM pg_index JOIN pg_attribute ON (attrelid, attnum) = (indrelid, indkey[0])
-     WHERE indrelid = ANY(%s::oid[]) AND indisvalid AND indpred IS NULL
-"""
 # A partial index counts too, since a query may well have its condition.
 _UNIQUE_INDEXES = """
     SELECT indrelid::int8, json_agg(indkey[0:indnkeyatts - 1]) FROM pg_index
@@ -68,9 +61,6 @@ _SIZE = """
            coalesce(sum(relpages), 0)::int8 * current_setting('block_size')::int8
       FROM pg_class WHERE oid = ANY(%s::oid[])
 """
-
-
-JoinSide = tuple[SourceTable | PgRelation, tuple[str, ...]]  # a table, and the columns by which it is joined
 
 
 def check(scope: Scope, needed: Collection[str], running: Collection[str], known: Iterable[SourceTable] = ()) -> Survey:
@@ -130,7 +120,7 @@ def plan(connection: PgConnection, scope: Scope, saved: Mapping[str, bytes], los
         else:
             reason = _why_read_again(states[topic], table, scope)
         if reason and not table.outbox:
-            rows, size_bytes = connection.one_row(_SIZE, list(table.leaves or [table.oid, *table.children]))
+            rows, size_bytes = connection.one_row(_SIZE, _row_holders(table))
             snapshots.append(PlannedSnapshot(table.title, topic, rows, size_bytes, reason))
     return SourcePlan(
         sorted({each.label for relations in inventory.unpublished.values() for each in relations}),
@@ -138,6 +128,14 @@ def plan(connection: PgConnection, scope: Scope, saved: Mapping[str, bytes], los
         snapshots,
         {topic: encoders.of(table).schema for topic, table in inventory.tables.items()},
     )
+
+
+def _row_holders(table: SourceTable) -> list[int]:
+    """The tables whose size tells that of a snapshot. For a query, those are the ones that give its keys."""
+    if not (table.document and (query := table.document.query)):
+        return list(table.leaves or [table.oid, *table.children])
+    roots = {query.uses[number].oid for number in query.key_sources}
+    return [oid for each in table.members if each.oid in roots or not roots for oid in _row_holders(each)]
 
 
 def _why_read_again(state: TableState, table: SourceTable, scope: Scope) -> str:
@@ -151,7 +149,7 @@ def _why_read_again(state: TableState, table: SourceTable, scope: Scope) -> str:
 
 
 def _warning_if(condition: bool, finding: Finding) -> Finding:
-    return replace(finding, level="warning") if condition else finding
+    return replace(finding, level="warning") if condition and finding.level == "error" else finding
 
 
 def _failing_finding(failing: FailingWrites) -> Finding:
@@ -253,7 +251,7 @@ def _withheld_findings(inventory: TableInventory, scope: Scope) -> Iterable[Find
 def _query_findings(scope: Scope, table: SourceTable, encoders: RowEncoders) -> Iterable[Finding]:
     if document := table.document:
         at: KeyPath = ("documents", document.name)
-        return list(_missing_type_grants(table, encoders.types, at)) or _document_findings(table, document, encoders)
+        return list(_missing_type_grants(table, encoders.types, at)) or document_findings(table, document, encoders)
     at = ("outbox", "table") if table.outbox else ("tables", scope.entries(table.schema, table.name)[0])
     return _missing_type_grants(table, encoders.types, at)
 
@@ -277,32 +275,6 @@ def _compared(table: SourceTable) -> Iterator[tuple[SourceTable, Sequence[str]]]
         yield from table.join_sides
         for hops, embed in table.document.paths():
             yield hops[-1].table, [*(each.column for each in embed.where), *(column for column, _ in embed.order)]
-
-
-def _document_findings(root: SourceTable, document: DocumentPart, encoders: RowEncoders) -> Iterator[Finding]:
-    """Finds queries that Postgres refuses, and joins that lack an index."""
-    at = ("documents", document.name)
-    try:
-        DocumentSelects(root, document, encoders).try_queries()
-    except TableLocked:
-        yield Finding(f"A table of {root.title} is locked, so its queries were not tried.", "", at, "warning")
-    except TableAltered as error:
-        # One that points into the query quotes the file, and no row.
-        cause = error.__context__.diag if isinstance(error.__context__, psycopg.Error) else None
-        reason = cause.message_primary if cause and cause.statement_position else error
-        yield Finding(f"Postgres cannot read {root.title}: {reason}.", "Correct its `where`, `join` or `order_by`.", at)
-    yield from missing_indexes(encoders.types.connection, list(root.join_sides), at)
-
-
-def missing_indexes(connection: PgConnection, sides: Sequence[JoinSide], at: KeyPath) -> Iterator[Finding]:
-    """Inner columns find a parent's children, and outer ones find a changed child's parents."""
-    indexed = set(connection.execute(_LEADING_COLUMNS, [[table.oid for table, _ in sides]]))
-    for table, columns in unique_everseen(sides, key=lambda side: (side[0].oid, side[1])):
-        if not any((table.oid, column) in indexed for column in columns):
-            concurrently, name = "" if table.partitioned else "CONCURRENTLY ", quote(table.schema, table.name)
-            sql = f"CREATE INDEX {concurrently}ON {name} ({', '.join(map(quote, columns))});"
-            problem = f"{table.label} is joined by {', '.join(columns)} with no index, so each batch reads all of it."
-            yield Finding(problem, "Add one:", at, "warning", sql)
 
 
 def _unique_columns(connection: PgConnection, tables: Mapping[str, SourceTable]) -> dict[str, list[list[str]]]:

@@ -7,7 +7,7 @@ import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, TypeVar, cast
 
 import psycopg
@@ -135,6 +135,16 @@ class PgConnection(psycopg.Connection[tuple[Any, ...]]):
                 raise errors.error_from_result(result)
             found.append(result)
         return found
+
+    def await_end(self, readable: selectors.BaseSelector) -> list[pq.abc.PGresult]:
+        """Like `await_results`, and leaves the connection ready for the next command even after an error."""
+        try:
+            return self.await_results(readable)
+        except psycopg.Error as error:
+            if error.sqlstate:
+                with suppress(psycopg.Error):
+                    self.await_results(readable)
+            raise
 
     def _until_silent(self, steps: PQGen[T]) -> PQGen[T]:
         heard = time.monotonic()

@@ -3,7 +3,7 @@
 import hmac
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,6 +37,7 @@ _Writer = Callable[[Values], bytes | None]  # of the compiled decoder. None leav
 
 # Names the dead letter of a row whose very key is not UTF-8. No column's name can hold a NUL.
 UNREADABLE_KEY = b'{"\\u0000":'
+NULL_KEY = UNREADABLE_KEY + b'"NULL"}'  # stands for all the rows of a query that have no key
 _NOT_UTF8 = "The row holds text that is not UTF-8, in a SQL_ASCII database. Correct the row."
 _SHARED_KEY = "Several rows have this key, among the table and those that inherit from it. Give each its own."
 
@@ -49,19 +50,29 @@ class UnsendableRow(Exception):
     """A row can become no event, and is dead-lettered. The message says why."""
 
     def as_value(self) -> bytes:
-        """Stands in for an embed's JSON, and fails the rows that hold it."""
+        """Stands in for a field's value or an embed's JSON, and fails the rows that hold it."""
         return b"\0" + str(self).encode()
 
 
 class AmbiguousRow(list[bytes | None]):
     """The values of a row whose key another row has too, as no index prevents between a table and its children."""
 
+    reason = _SHARED_KEY
+
+
+class FailedRow(AmbiguousRow):
+    """The key of a row that a query cannot give, with None for each other value."""
+
+    def __init__(self, values: Values, reason: str) -> None:
+        super().__init__(values)
+        self.reason = reason
+
 
 class RowEncoder:
     """Encodes rows of one shape, with the compiled decoder where it can.
 
     `columns` holds each name, its type, and that type as the column declares it. A row's values are Postgres's text
-    for each of those, and then the JSON of each `embedded` column.
+    for each of those, and then the JSON of each `embedded` column. A `computed` column may hold a failure instead.
     """
 
     def __init__(
@@ -72,6 +83,7 @@ class RowEncoder:
         masks: Mapping[str, ColumnMask] | None = None,
         mask_keys: Mapping[str, bytes] | None = None,
         embedded: Sequence[Column] = (),
+        computed: Collection[str] = (),
     ) -> None:
         self.names = [name for name, _, _ in columns]
         self.enums = {name: pg_type.entries[0].enum for name, pg_type, _ in columns if pg_type.labels}
@@ -83,7 +95,9 @@ class RowEncoder:
             column_type, decoder = codec(pg_type, in_key=name in key)
             if pg_type.money_scale == PINNED_SCALE:
                 column_type = replace(column_type, name=declared)
-            if masks and name in masks:
+            if name in computed:
+                decoder = _unless_failed(decoder)
+            elif masks and name in masks:
                 column_type, decoder = _masked(masks[name], mask_keys or {}, column_type.kind, decoder)
             typed.append(Column(name, column_type))
             self._decoders.append(decoder)
@@ -110,7 +124,7 @@ class RowEncoder:
     def row(self, values: Values) -> bytes:
         """Raises `UnsendableRow`."""
         if isinstance(values, AmbiguousRow):
-            raise UnsendableRow(_SHARED_KEY)
+            raise UnsendableRow(values.reason)
         if self._write_row and (row := self._write_row(values)):
             return row
         pairs = zip(self._decoders, values, strict=True)
@@ -169,6 +183,16 @@ class RowEncoder:
         return [b"null" if text is None else text.encode() for text in parsed]  # a key's only null is JSON's
 
 
+class QueryEncoder(RowEncoder):
+    """Encodes the rows of a query, whose keys no constraint keeps from being NULL."""
+
+    def key(self, values: Values) -> bytes:
+        return NULL_KEY if any(values[index] is None for index in self.key_indexes) else super().key(values)
+
+    def is_canonical(self, key: bytes) -> bool:
+        return key == NULL_KEY or super().is_canonical(key)
+
+
 @dataclass(frozen=True)
 class RowEncoders:
     """Builds the encoder of a table, of a document and its embeds, or of columns as pgoutput sends them."""
@@ -180,12 +204,13 @@ class RowEncoders:
 
     def of(self, table: SourceTable) -> RowEncoder:
         """Builds the encoder of the rows on a table's topic."""
-        names, embeds = (part.columns, part.embeds) if (part := table.document) else (table.selected, ())
-        oids = {each.name: each.type_oid for each in table.attributes if each.name in names}
-        return self._with_comparisons(self._build(table, names, table.key, embeds), table, oids)
+        names = part.columns if (part := table.document) else table.selected
+        encoder, table = self._build(table, names, table.key, part), _with_fields(table, part)
+        oids = {each.name: each.type_oid for each in table.attributes if each.name in encoder.names}
+        return self._with_comparisons(encoder, table, oids)
 
     def of_embed(self, embed: DocumentPart) -> RowEncoder:
-        return self._build(embed.hops[-1].table, embed.columns, (), embed.embeds)
+        return self._build(embed.hops[-1].table, embed.columns, (), embed)
 
     def of_key(self, table: SourceTable) -> RowEncoder:
         return self._build(table, table.key, table.key)
@@ -234,16 +259,28 @@ class RowEncoders:
         return None if comparison == ValueComparison() else comparison
 
     def _build(
-        self, table: SourceTable, names: Sequence[str], key: Sequence[str], embeds: Sequence[DocumentPart] = ()
+        self, table: SourceTable, names: Sequence[str], key: Sequence[str], part: DocumentPart | None = None
     ) -> RowEncoder:
         by_name = {each.name: each for each in table.attributes}
         typed = [(name, self._type(table, name, by_name[name].type_oid), by_name[name].declared) for name in names]
-        return RowEncoder(table.topic, typed, key, table.masks, self.mask_keys, [self._column(each) for each in embeds])
+        computed = [each.columns[0] for each in part.fields] if part else []
+        typed += [(each.name, self.types.get(each.type_oid), each.declared) for each in computed]
+        embedded = [self._column(each) for each in part.embeds] if part else []
+        encoder = QueryEncoder if table.document and table.document.query else RowEncoder
+        return encoder(table.topic, typed, key, table.masks, self.mask_keys, embedded, [each.name for each in computed])
 
     def _column(self, embed: DocumentPart) -> Column:
         label = embed.hops[-1].table.label
         record = Type("record", label, fields=self.of_embed(embed).schema.columns)
         return Column(embed.name, Type("array", f"{label}[]", record) if embed.many else record)
+
+
+def _with_fields(table: SourceTable, part: DocumentPart | None) -> SourceTable:
+    """Describes a part's fields as columns of its table. One may have the name of a column that is left out."""
+    if not (fields := {each.columns[0].name: each.columns[0] for each in part.fields} if part else {}):
+        return table
+    attributes = (*(each for each in table.attributes if each.name not in fields), *fields.values())
+    return replace(table, attributes=attributes, masks={n: mask for n, mask in table.masks.items() if n not in fields})
 
 
 def size_of(values: Values | None) -> int:
@@ -274,6 +311,10 @@ def _masked(mask: ColumnMask, keys: Mapping[str, bytes], kind: Kind, decode: Dec
         return constant if value is None else b'"%b"' % hmac.digest(key, value.encode(), "sha256").hex().encode()
 
     return Type("label", "text"), hashed if mask.key else lambda _: constant
+
+
+def _unless_failed(decode: Decoder) -> Decoder:
+    return lambda value: decode(_embedded_json(value))
 
 
 def _embedded_json(value: bytes) -> bytes:

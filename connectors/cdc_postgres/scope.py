@@ -78,6 +78,9 @@ class Scope:
         self.documents = {
             name: document.topic or topic_name(*self._prefix, name) for name, document in settings.documents.items()
         }
+        self._document_keys = {
+            (self.documents[name], each.table): each.key for name, each in settings.documents.items()
+        }
         # The tables that documents join, and the outbox, none of which `tables` need list.
         self.other_tables = {name for document in settings.documents.values() for name in document.table_names()}
         self.other_tables |= {settings.outbox.table} if settings.outbox else set()
@@ -108,7 +111,8 @@ class Scope:
 
     def member_rules(self, schema: str, table: str, topic: str) -> TableRules:
         """Returns the rules of a table within a document, where all that `tables` hides of it is hidden too."""
-        return replace(self.rules(schema, table) or TableRules(topic), topic=topic)
+        rules = replace(self.rules(schema, table) or TableRules(topic), topic=topic)
+        return replace(rules, key=self._document_keys.get((topic, (schema, table))) or rules.key)
 
     def writes(self, topic: str) -> bool:
         """Whether this connector's events go to that topic, or could come to."""
@@ -138,7 +142,8 @@ def hidden_columns(scope: Scope) -> frozenset[str]:
     for name, document in scope.settings.documents.items():
         lists = defaultdict(list)
         for part in document.parts():
-            lists[display(*part.table)].append(part.columns)
+            if part.table:
+                lists[display(*part.table)].append(part.columns)
         for table, columns in lists.items():
             if all(columns):
                 found.add(f"{table}.* except {_as_list(set().union(*columns))}{_IN_DOCUMENT}{name}")
@@ -177,9 +182,13 @@ def _captures(scope: Scope, tables: TablePattern) -> Iterator[tuple[TableRules, 
             wider = (each for each in entries if each.pattern.covers(entry.pattern) or each.pattern.covers(tables))
             yield TableRules("", tuple(column for each in wider for column in each.hidden), entry.columns), None
     for document, settings in scope.settings.documents.items():
-        for part in (each for each in settings.parts() if tables.matches(*each.table)):
-            rules = scope.member_rules(*part.table, topic="")
-            yield replace(rules, columns=part.columns or rules.columns), document
+        for part in settings.parts():
+            if part.table and tables.matches(*part.table):
+                rules = scope.member_rules(*part.table, topic="")
+                yield replace(rules, columns=part.columns or rules.columns), document
+        if settings.sql or settings.key or settings.sql_texts:  # a query, or a view, may read any table
+            wider = (each for each in entries if each.pattern.covers(tables))
+            yield TableRules("", tuple(column for each in wider for column in each.hidden)), ""
 
 
 def _as_list(names: Collection[str]) -> str:

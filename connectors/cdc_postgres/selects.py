@@ -4,7 +4,7 @@ import re
 import selectors
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -128,6 +128,9 @@ class TableSelects:
                 raise
         return self._look_up(keys, readable)
 
+    def _locked(self, only: Sequence[RelationColumn] = ()) -> AbstractContextManager[None]:
+        return locked(self._connection, self._table.members, only)
+
     def _range(
         self,
         read: Callable[[str], tuple[list[T], bool]],
@@ -140,7 +143,7 @@ class TableSelects:
         limit = min(self._limit, most)
         child = self._table.children.get(leaf or 0)
         source = f"ONLY {child.sql_name}" if child else self._table.sql_rows
-        with locked(self._connection, self._table.members):
+        with self._locked():
             conditions = [self._beyond(cursor) if cursor else "true", self._within(leaf) if leaf else "true", among]
             rows, whole = read(
                 f"SELECT {self._columns} FROM {source} t "
@@ -154,7 +157,7 @@ class TableSelects:
         found: dict[bytes, Values] = {}
         if parsed:
             listed, equal = self._listed(parsed)
-            with locked(self._connection, self._table.members, self.only):
+            with self._locked(self.only):
                 rows, whole = self._read(
                     f"SELECT k.column1, {self._columns} FROM {listed} "
                     f"JOIN {self._table.sql_rows} t ON {equal} WHERE {self._filter} ORDER BY 1",
@@ -209,9 +212,9 @@ class TableSelects:
         """The first rows, and whether those are all. Each starts with `extra` values that are not the row's."""
         return copy_rows(self._connection, query, MAX_BYTES)
 
-    def _beyond(self, cursor: Sequence[bytes]) -> str:
+    def _beyond(self, cursor: Sequence[bytes], as_row: bool = True) -> str:
         values = self._literals(cursor)
-        if all(operators == BUILT_IN_OPERATORS for operators in self._operators):
+        if as_row and all(operators == BUILT_IN_OPERATORS for operators in self._operators):
             return f"({', '.join(self._key)}) > ({', '.join(values)})"
         # An extension's order, citext's for one, needs its own operators, and a row comparison names only one.
         columns = list(zip(self._key, self._operators, values, strict=True))
@@ -234,7 +237,10 @@ class TableSelects:
 
 @contextmanager
 def locked(
-    connection: PgConnection, tables: Sequence[SourceTable], only: Sequence[RelationColumn] = ()
+    connection: PgConnection,
+    tables: Sequence[SourceTable],
+    only: Sequence[RelationColumn] = (),
+    views: Sequence[str] = (),
 ) -> Iterator[None]:
     """A transaction that reads these tables. It locks first and never waits, or it could deadlock a migration.
 
@@ -242,7 +248,7 @@ def locked(
     """
     tables = list({table.oid: table for table in tables}.values())
     known = [(t.oid, a.number, a.name, a.type_oid, a.type_modifier) for t in tables for a in t.attributes]
-    lock = f"LOCK TABLE {', '.join(table.sql_name for table in tables)} IN ACCESS SHARE MODE NOWAIT"
+    lock = f"LOCK TABLE {', '.join([*(table.sql_name for table in tables), *views])} IN ACCESS SHARE MODE NOWAIT"
     try:
         connection.execute(f"BEGIN ISOLATION LEVEL REPEATABLE READ; {lock}; SAVEPOINT locked".encode())
         found = connection.execute(_COLUMNS, [[quote(table.schema, table.name) for table in tables]]).fetchall()
@@ -316,7 +322,7 @@ def _lines(connection: PgConnection) -> Iterator[memoryview]:
                 yield copied[1]
             else:
                 connection.await_input(readable)
-        connection.await_results(readable)
+        connection.await_end(readable)
 
 
 def comparable(column: str, pg_type: PgType) -> str:

@@ -1,13 +1,24 @@
 """What a pipeline file says under a connector of `type: postgres`, and the forms of URL that it may give."""
 
+import codecs
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, SecretStr, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    SecretStr,
+    ValidationInfo,
+    WithJsonSchema,
+    model_validator,
+)
 
 from cdc import ConnectorSettings, Settings
 from cdc.settings import TEXT, AlsoWritten, AwsIam, AwsIamSettings, ColumnNames, Name, invalid, is_host
@@ -18,6 +29,7 @@ from cdc_postgres import identifiers
 
 SHORTEST_MASK_KEY = 16
 MAX_TABLES = 200
+MAX_SQL_BYTES = 64 << 10  # of one document, which the checkpoint holds
 
 _REGION_IN_HOST = re.compile(r"\.([a-z]{2,4}(?:-[a-z]+)+-\d+)\.(?:rds\.)?amazonaws\.com")
 
@@ -59,6 +71,40 @@ def _publication(name: str) -> str:
     return name
 
 
+def _sql(text: str) -> str:
+    if not text.strip() or "\0" in text:
+        raise invalid("expected SQL.")
+    return text
+
+
+def _field_name(name: str) -> str:
+    if not 0 < len(name.encode()) <= 63 or "\0" in name:
+        raise invalid("a field's name is 1 to 63 bytes, as a column's is.")
+    return name
+
+
+def _read_sql(path: Path) -> str:
+    """The text of a file, whichever byte order mark and line breaks its editor gave it."""
+    content = None
+    try:
+        if path.is_file():  # a pipe could block for ever
+            with path.open("rb") as file:
+                content = file.read(MAX_SQL_BYTES + 1)
+    except OSError as error:
+        raise invalid(f"cannot read {path}: {error.strerror}.", "sql_file") from None
+    if content is None:
+        raise invalid(f"there is no file {path}. A relative path starts at the pipeline file's folder.", "sql_file")
+    if len(content) > MAX_SQL_BYTES:
+        raise invalid(f"{path} is larger than the limit of {MAX_SQL_BYTES >> 10} KB.", "sql_file")
+    try:
+        text = content.decode("utf-16" if content.startswith((codecs.BOM_LE, codecs.BOM_BE)) else "utf-8-sig")
+    except UnicodeError:
+        text = ""
+    if not text.strip() or "\0" in text:
+        raise invalid(f"{path} holds no SQL in UTF-8.", "sql_file")
+    return text.replace("\r\n", "\n")
+
+
 def _short_for(key: str) -> BeforeValidator:
     """Takes a lone value for a mapping that has only this key."""
     return BeforeValidator(lambda value: value if isinstance(value, dict) else {key: value})
@@ -66,6 +112,9 @@ def _short_for(key: str) -> BeforeValidator:
 
 TableName = Annotated[tuple[str, str], PlainValidator(_table), WithJsonSchema(TEXT)]
 TopicName = Annotated[str, AfterValidator(_topic)]
+Sql = Annotated[
+    str, BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value), AfterValidator(_sql)
+]
 # The outer table's columns with the inner one's, or the column or name of a foreign key.
 Join = Annotated[Mapping[str, str] | str, BeforeValidator(_join)]
 
@@ -147,9 +196,11 @@ class ThroughSettings(Settings):
 
 
 class PartSettings(Settings):
-    """What a document and an embed both have: a table, its columns, a filter and embeds."""
+    """What a document and an embed both have: a table, its columns, a filter, fields and embeds."""
 
-    table: TableName = Field(description="One table, spelt as in `tables`. It needs a key.")
+    table: TableName | None = Field(
+        None, description="One table, spelt as in `tables`, or a Postgres view. Give this, `sql` or `sql_file`."
+    )
     columns: ColumnNames = Field(
         (), description="The columns to hold. All, if left out. A document always holds its key."
     )
@@ -161,6 +212,11 @@ class PartSettings(Settings):
     embed: Mapping[str, "EmbedSettings"] = Field(
         {}, description="Embeds by field name, nested to any depth, with up to 200 tables in all."
     )
+    fields: Mapping[Annotated[str, AfterValidator(_field_name)], Sql] = Field(
+        {},
+        description="[Computed fields](../guides/documents.md#computed-fields) by name: each an SQL expression, or a "
+        "`SELECT` of one value, in which the row goes by its table's name.",
+    )
 
     def parts(self) -> Iterator["PartSettings"]:
         """Yields this part, and its embeds at any depth."""
@@ -170,12 +226,13 @@ class PartSettings(Settings):
 
     def table_names(self) -> list[tuple[str, str]]:
         links = (embed.through for part in self.parts() for embed in part.embed.values())
-        return [part.table for part in self.parts()] + [link.table for link in links if link]
+        return [part.table for part in self.parts() if part.table] + [link.table for link in links if link]
 
 
 class EmbedSettings(PartSettings):
     """Related rows that are nested in a document."""
 
+    table: TableName = Field(description="One table, spelt as in `tables`. It needs a key.")
     join: Join | None = Field(
         None,
         description="`{outer column: embedded column, ...}`, which needs no foreign key. Or a foreign key's column or"
@@ -200,9 +257,43 @@ class EmbedSettings(PartSettings):
 
 
 class DocumentSettings(PartSettings):
-    """A table's rows, each with its related rows nested in it."""
+    """A table's rows, each with its related rows and computed fields, or the rows of any query."""
 
     topic: TopicName | None = Field(None, description="If left out, `<pipeline>.<connector>.<name>`.")
+    sql: Sql | None = Field(
+        None,
+        description="[A `SELECT`](../guides/documents.md#any-select) whose rows are the documents. It needs `key`.",
+    )
+    sql_file: str | None = Field(None, description="A file that holds the `sql`, relative to the pipeline file.")
+    key: ColumnNames = Field(
+        (),
+        description="The columns that identify a document. Required for a query or a view. For a table, those of a "
+        "unique index; if left out, the table's key.",
+    )
+    depends_on: Annotated[
+        tuple[TableName, ...] | None,
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+        AlsoWritten(TEXT),
+    ] = Field(
+        None,
+        description="The tables that [your own functions](../guides/documents.md#your-own-functions) read, or `[]`. "
+        "Required if the SQL calls one.",
+    )
+
+    @property
+    def sql_texts(self) -> list[str]:
+        return [self.sql] if self.sql else [text for part in self.parts() for text in part.fields.values()]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_one_source(cls, data: object, info: ValidationInfo) -> object:
+        if not isinstance(data, dict):
+            return data
+        if len(given := [key for key in ("table", "sql", "sql_file") if data.get(key) is not None]) > 1:
+            raise invalid(f"`{given[0]}` says where the documents come from too. Keep one.", given[1])
+        if not isinstance(name := data.get("sql_file"), str):
+            return data
+        return {**data, "sql": _read_sql((info.context or {}).get("folder", Path.cwd()) / name)}
 
     @model_validator(mode="before")
     @classmethod
@@ -215,6 +306,23 @@ class DocumentSettings(PartSettings):
     def _within_limit(self) -> Self:
         if len(self.table_names()) > MAX_TABLES:
             raise invalid(f"a document can join at most {MAX_TABLES} tables.", "embed")
+        if sum(len(text.encode()) for text in self.sql_texts) > MAX_SQL_BYTES:
+            raise invalid(
+                f"a document can have at most {MAX_SQL_BYTES >> 10} KB of SQL. Move some into a Postgres view."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not (self.table or self.sql):
+            raise invalid("this key is required, unless there is `sql` or `sql_file`.", "table")
+        if len(set(self.key)) < len(self.key):
+            raise invalid("a column is listed twice.", "key")
+        if self.sql and not self.key:
+            raise invalid("this key is required: the columns of the query that identify a document.", "key")
+        for key in ("columns", "where", "fields", "embed") if self.sql else ():
+            if getattr(self, key):
+                raise invalid("this goes with `table`. Write it into the query instead.", key)
         return self
 
 
@@ -270,7 +378,7 @@ class PostgresSettings(ConnectorSettings):
         "`outbox`.",
     )
     documents: Mapping[Name, DocumentSettings] = Field(
-        {}, description="[Rows with their related rows nested in them](../guides/documents.md)."
+        {}, description="[Rows with their related rows and computed fields, or any query](../guides/documents.md)."
     )
     outbox: OutboxSettings | None = Field(
         None, description="[A table whose inserts become messages](../guides/outbox.md)."

@@ -20,7 +20,8 @@ from cdc_postgres.catalog.documents import ForeignKeys, JoinPath, JoinStep, two_
 from cdc_postgres.catalog.eligibility import CatalogScan
 from cdc_postgres.catalog.tables import PgRelation
 from cdc_postgres.catalog.types import TypeCatalog
-from cdc_postgres.check import check, missing_indexes
+from cdc_postgres.check import check
+from cdc_postgres.check_documents import missing_indexes
 from cdc_postgres.connection import PgConnection, connected
 from cdc_postgres.identifiers import display, quote
 from cdc_postgres.scope import Scope

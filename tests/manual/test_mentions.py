@@ -47,7 +47,7 @@ def test_links_lead_to_files_and_headings(path):
 
 @each_page
 def test_commands_and_their_options_exist(path):
-    commands = [each for text in code(path) for each in re.findall(r"(?:^|&& |; )cdc ([^&;>]+)", text)]
+    commands = [each for text in code(path) for each in re.findall(r"(?:^|&& |; )cdc ([^&;>|]+)", text)]
     assert [command for command in commands if not is_command(command.split())] == []
 
 

@@ -9,12 +9,14 @@ from functools import partial
 
 import msgspec
 from msgspec.structs import replace
+from pydantic import BaseModel
 
 from cdc import Finding
 from cdc.errors import KeyPath
 from cdc.settings import did_you_mean
 from cdc.view_settings import Condition
 from cdc_postgres.catalog.eligibility import CatalogScan, InvalidSettings, TableNeeds
+from cdc_postgres.catalog.sql_documents import SqlPlanner
 from cdc_postgres.catalog.tables import DocumentPart, Ineligible, JoinHop, PgRelation, SourceTable, unknown_column
 from cdc_postgres.connection import PgConnection
 from cdc_postgres.identifiers import display, quote
@@ -30,6 +32,7 @@ _FOREIGN_KEYS = """
      WHERE contype = 'f' AND conparentid = 0 AND (conrelid = ANY(%(oids)s::oid[]) OR confrelid = ANY(%(oids)s::oid[]))
      ORDER BY conname, oid
 """
+_LATER_KEYS: dict[str, object] = {"fields": {}, "sql": None, "sql_file": None, "key": (), "depends_on": None}
 
 
 @dataclass(frozen=True)
@@ -96,8 +99,12 @@ def two_hops(firsts: Sequence[JoinStep], seconds: Sequence[JoinStep]) -> list[Jo
 
 
 def definition_of(settings: DocumentSettings) -> str:
-    """A digest of a document's settings. It is stored."""
-    return hashlib.sha256(msgspec.json.encode(settings, enc_hook=dict)).hexdigest()[:16]
+    """A digest of a document's settings. It is stored, so a later release's keys count only where they are given."""
+
+    def keys_of(model: BaseModel) -> dict[str, object]:
+        return {key: value for key, value in model if key not in _LATER_KEYS or value != _LATER_KEYS[key]}
+
+    return hashlib.sha256(msgspec.json.encode(settings, enc_hook=keys_of)).hexdigest()[:16]
 
 
 class DocumentPlanner:
@@ -110,21 +117,34 @@ class DocumentPlanner:
         self._before = before
         self._members_before = {each.oid: each for each in before.members} if before else {}
         self._fixes: list[tuple[KeyPath, Ineligible]] = []
+        self._sql = SqlPlanner(scan, name, self._admit)
 
     def plan(self) -> SourceTable:
-        """The root table, with its `document`. Raises `InvalidSettings`."""
+        """The root table or the query's result, with its `document`. Raises `InvalidSettings` or `SqlLocked`."""
         settings = self._scan.scope.settings.documents[self._name]
         at, definition = ("documents", self._name), definition_of(settings)
-        root = self._admit(self._relation(settings.table, (*at, "table")), TableNeeds(), at)
+        relation = self._relation(settings.table, (*at, "table")) if settings.table else None
+        if relation is None or relation.kind in ("v", "m"):
+            result = self._sql.of_view(relation) if relation else self._sql.of_query()
+            for condition in settings.where:
+                self._require_labels([result], condition, (*at, "where", condition.column))
+            self._require_no_fixes()
+            return replace(result, definition=definition)
+        root = self._admit(relation, TableNeeds(), at)
         earlier = self._before.document if self._before and self._before.definition == definition else None
         part = self._part(self._name, settings, [root], earlier, at)
-        if self._fixes:
-            fix = Ineligible.first_of([fix for _, fix in self._fixes])
-            raise InvalidSettings(Finding(fix.problem, fix.remedy, self._fixes[0][0], sql=fix.sql))
+        self._require_no_fixes()
         columns = (*(name for name in root.key if name not in part.columns), *part.columns)
         if clash := next((embed.name for embed in part.embeds if embed.name in root.key), None):
             raise InvalidSettings(Finding(f"'{clash}' is a key column.", "Rename the embed.", (*at, "embed", clash)))
+        if clash := next((name for name in settings.fields if name in root.key), None):
+            raise InvalidSettings(Finding(f"'{clash}' is a key column.", "Rename the field.", (*at, "fields", clash)))
         return replace(root, document=replace(part, columns=columns), definition=definition)
+
+    def _require_no_fixes(self) -> None:
+        if self._fixes:
+            fix = Ineligible.first_of([fix for _, fix in self._fixes])
+            raise InvalidSettings(Finding(fix.problem, fix.remedy, self._fixes[0][0], sql=fix.sql))
 
     def _part(
         self, name: str, settings: PartSettings, tables: list[SourceTable], earlier: DocumentPart | None, at: KeyPath
@@ -140,16 +160,19 @@ class DocumentPlanner:
             problem = f"`tables` leaves out the column {quote(hidden[0])} of {table.label}, so no document may hold it."
             raise InvalidSettings(Finding(problem, "Take it out of one of the two.", (*at, "columns")))
         columns = tuple(dict.fromkeys(listed)) or table.selected
-        if clash := next((column for column in columns if column in settings.embed), None):
-            problem = f"{table.label} has a column '{clash}' too."
-            remedy = "Rename the embed, or list the other columns in `columns`."
-            raise InvalidSettings(Finding(problem, remedy, (*at, "embed", clash)))
+        for key, noun, names in (("embed", "embed", settings.embed), ("fields", "field", settings.fields)):
+            if clash := next((column for column in columns if column in names), None):
+                remedy = f"Rename the {noun}, or list the other columns in `columns`."
+                raise InvalidSettings(Finding(f"{table.label} has a column '{clash}' too.", remedy, (*at, key, clash)))
+        if clash := next((name for name in settings.fields if name in settings.embed), None):
+            raise InvalidSettings(Finding(f"An embed is called '{clash}' too.", "Rename one.", (*at, "fields", clash)))
+        fields, sql_tables = self._sql.of_fields(settings.fields, table, at)
         known = {embed.name: embed for embed in earlier.embeds} if earlier else {}
         embeds = (
             self._embed(field, embed, table, known.get(field), (*at, "embed", field))
             for field, embed in settings.embed.items()
         )
-        return DocumentPart(name, columns, settings.where, tuple(embeds))
+        return DocumentPart(name, columns, settings.where, tuple(embeds), fields=fields, sql_tables=sql_tables)
 
     def _still_listed(self, columns: tuple[str, ...], table: SourceTable, planned_before: bool) -> tuple[str, ...]:
         """Leaves out withheld and dropped columns, as the table's own events do, unless none would be left."""
@@ -163,6 +186,9 @@ class DocumentPlanner:
         self, name: str, settings: EmbedSettings, outer: SourceTable, earlier: DocumentPart | None, at: KeyPath
     ) -> DocumentPart:
         target = self._relation(settings.table, (*at, "table"))
+        if target.kind in ("v", "m"):
+            problem = f"{target.label} is a view, and an embed follows a table."
+            raise InvalidSettings(Finding(problem, "Select from it in one of `fields` instead.", (*at, "table")))
         path = self._path(settings, outer, target, earlier, at)
         hops: list[JoinHop] = []
         for step in path:

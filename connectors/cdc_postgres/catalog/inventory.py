@@ -16,6 +16,7 @@ from cdc_postgres.catalog.eligibility import (
     partitions_without_old_rows,
 )
 from cdc_postgres.catalog.publication import Publication, PublishedTable
+from cdc_postgres.catalog.sql_analysis import SqlLocked
 from cdc_postgres.catalog.tables import Ineligible, PgRelation, SourceTable, unknown_column
 from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.scope import Scope, TableRules
@@ -43,6 +44,7 @@ class TableInventory:
     misspellings: list[Finding] = field(default_factory=list)  # each is also why its entry's tables are refused
     lacking_before: dict[str, Finding] = field(default_factory=dict)  # a captured table keeps running despite this
     old_rows_sql: dict[str, str] = field(default_factory=dict)
+    locked: set[str] = field(default_factory=set)  # documents that are as they were, until their SQL can be looked at
 
     @property
     def surplus(self) -> list[PublishedTable]:
@@ -128,7 +130,14 @@ def _add_documents(
         except Ineligible as error:
             inventory.refused[title] = RefusedTable(error.finding(f"The document {name}", ("documents", name)), True)
         except InvalidSettings as error:
-            inventory.refused[topic] = RefusedTable(error.finding, True, exists=root in scan.oids)
+            inventory.refused[topic] = RefusedTable(error.finding, True, exists=not root or root in scan.oids)
+        except SqlLocked:
+            if topic in before and is_as_configured(before[topic], scan.scope):
+                inventory.tables[topic] = before[topic]
+                inventory.locked.add(topic)
+            else:
+                finding = Finding(f"A migration has locked a table of {title}.", "Let it end.", ("documents", name))
+                inventory.refused[topic] = RefusedTable(finding, True)
 
 
 def _add_outbox(inventory: TableInventory, scan: CatalogScan, settings: OutboxSettings, running: bool) -> None:

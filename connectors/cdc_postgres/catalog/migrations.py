@@ -4,7 +4,6 @@ A new enum label, a wider type, a new column that is NULL in every row, and any 
 use alter none. Whatever the catalog cannot prove harmless is taken to have altered them.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
@@ -56,7 +55,9 @@ def reads_differently(new: SourceTable, old: SourceTable) -> bool:
     known = {each.oid: each for each in old.members}
     if _without_new_columns(new.document, new, known).outline != old.document.outline:
         return True
-    used, used_before = _used_columns(new), _used_columns(old)
+    if _labels_in_sql(new) != _labels_in_sql(old):
+        return True
+    used, used_before = new.used_columns, old.used_columns
     return any(
         _has_other_values(now, was, used[now.oid], used_before[was.oid])
         or _collations(now, used_before[was.oid]) != _collations(was, used_before[was.oid])  # joins and filters
@@ -150,18 +151,13 @@ def _without_new_columns(part: DocumentPart, table: SourceTable, known: Mapping[
     return replace(part, columns=tuple(name for name in part.columns if name not in added), embeds=embeds)
 
 
-def _used_columns(root: SourceTable) -> dict[int, set[str]]:
-    """By table, the columns that a document holds, or is joined, filtered or ordered by. Some may be hidden."""
-    assert root.document
-    used: dict[int, set[str]] = defaultdict(set)
-    parts = [(root, root.document, True)]
-    parts += [(hops[-1].table, embed, hops[-1] is embed.hops[-1]) for hops, embed in root.document.paths()]
-    for table, part, is_own in parts:  # `where` and `order_by` may name a link table's columns too
-        used[table.oid].update(table.key, (each.column for each in part.where), (name for name, _ in part.order))
-        used[table.oid].update(part.columns if is_own else ())
-    for table, columns in root.join_sides:
-        used[table.oid].update(columns)
-    return used
+def _labels_in_sql(table: SourceTable) -> set[EnumLabel]:
+    """SQL can turn a label into any value, so the rows that were sent do not show which new ones it has met."""
+    assert table.document
+    uses = (use for part in table.document.parts() for sql in part.sql for use in sql.uses)
+    read = {(use.oid, name) for use in uses for name in use.columns}
+    columns = ((m, each) for m in table.members for each in m.attributes if (m.oid, each.name) in read)
+    return {label for member, each in columns for label in member.versions[each.number].labels}
 
 
 def _collations(table: SourceTable, names: Collection[str]) -> list[tuple[str, bool]]:

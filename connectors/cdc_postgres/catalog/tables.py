@@ -20,6 +20,7 @@ from cdc_postgres.connection import PgConnection
 from cdc_postgres.identifiers import display, quote
 from cdc_postgres.replication.pgoutput import RelationColumn
 from cdc_postgres.scope import ColumnMask, TableRules
+from cdc_postgres.tracer.paths import QueryUse
 from cdc_postgres.values import EnumLabel
 
 PUBLISHES_GENERATED = 180000  # the first version of Postgres that can send stored generated columns
@@ -169,6 +170,26 @@ class JoinHop(Struct, frozen=True):
     referenced: bool  # by a foreign key of the table before, whose rows therefore change when these values do
 
 
+class AnalysedSql(Struct, frozen=True, omit_defaults=True):
+    """A document's query, or a field's expression, with what Postgres and the tracer say of it."""
+
+    text: str
+    columns: tuple[TableColumn, ...]  # of its result. A field has one.
+    uses: tuple[QueryUse, ...]  # a field's first is its own row
+    meaning: str  # a digest of the views and functions that it uses
+    search_path: tuple[str, ...]
+    fingerprints: tuple[tuple[str, str, str], ...]  # for each name in it: a schema, or "" for a function; it; its own
+    views: tuple[str, ...] = ()  # to lock
+    key_sources: tuple[int, ...] = ()  # uses whose rows have every key. If there are none, only the query can tell.
+    calls_own_functions: bool = False
+    not_understood: str = ""
+
+    @property
+    def outline(self) -> object:
+        """All that decides its values and paths, apart from the descriptions of its tables."""
+        return self.text, [(each.name, each.type_oid, each.collation) for each in self.columns], self.uses, self.meaning
+
+
 class DocumentPart(Struct, frozen=True):
     """A document, or an embed within one. An embed has one hop, or two if it is many-to-many."""
 
@@ -179,6 +200,30 @@ class DocumentPart(Struct, frozen=True):
     hops: tuple[JoinHop, ...] = ()
     many: bool = False
     order: tuple[tuple[str, bool], ...] = ()  # each column, and whether it descends
+    fields: tuple[AnalysedSql, ...] = ()
+    query: AnalysedSql | None = None  # if the document is a query's rows, and has no root table
+    sql_tables: "tuple[SourceTable, ...]" = ()  # those that its fields or its query read
+
+    @property
+    def sql(self) -> tuple[AnalysedSql, ...]:
+        return (self.query,) if self.query else self.fields
+
+    def parts(self) -> "Iterator[DocumentPart]":
+        """Yields this part, and its embeds at any depth."""
+        yield self
+        for embed in self.embeds:
+            yield from embed.parts()
+
+    def used_columns(self, table: "SourceTable", hop: JoinHop | None = None) -> frozenset[str]:
+        """What this part uses of the root table, or of the table at one of its hops, but for its fields' subqueries."""
+        named = [*table.key, *(each.column for each in self.where), *(column for column, _ in self.order)]
+        named += hop.inner if hop else ()
+        if hop and hop is not self.hops[-1]:
+            named += self.hops[-1].outer
+        else:
+            named += [*self.columns, *(column for embed in self.embeds for column in embed.hops[0].outer)]
+            named += [column for field in self.fields for column in field.uses[0].columns]
+        return frozenset(filter(table.attribute, named))
 
     def paths(self, before: tuple[JoinHop, ...] = ()) -> "Iterator[tuple[tuple[JoinHop, ...], DocumentPart]]":
         """The hops that lead to each table within it, with the embed that the last one belongs to."""
@@ -191,7 +236,8 @@ class DocumentPart(Struct, frozen=True):
     def outline(self) -> object:
         """Its columns, filters and joins, without the descriptions of its tables."""
         joins = [(hop.outer, hop.inner) for hop in self.hops]
-        return replace(self, hops=(), embeds=()), joins, [embed.outline for embed in self.embeds]
+        own = replace(self, hops=(), embeds=(), fields=(), query=None, sql_tables=())
+        return own, joins, [each.outline for each in self.embeds], [each.outline for each in self.sql]
 
 
 class ChildTable(Struct, frozen=True, array_like=True):
@@ -228,7 +274,7 @@ class SourceTable(Struct, frozen=True):
     inherited: tuple[int, ...] = ()  # columns that were hidden under an earlier name
     detached: tuple[int, ...] = ()  # former partitions, which keep what it hides hidden
     masks: dict[str, ColumnMask] = {}
-    document: DocumentPart | None = None  # if the topic holds documents, whose root this table is
+    document: DocumentPart | None = None  # if the topic holds documents. This is their root, or their query's result.
     definition: str = ""  # a digest of the document's settings
     outbox: bool = False
     held_back: tuple[str, ...] = ()  # columns that came while it hid others, and that the settings have yet to list
@@ -245,7 +291,7 @@ class SourceTable(Struct, frozen=True):
 
     @property
     def label(self) -> str:
-        return display(self.schema, self.name)
+        return display(self.schema, self.name) if self.schema else self.title
 
     @property
     def partitioned(self) -> bool:
@@ -278,8 +324,28 @@ class SourceTable(Struct, frozen=True):
 
     @property
     def members(self) -> "list[SourceTable]":
-        """This table, and each table that its documents embed."""
-        return [self, *(hops[-1].table for hops, _ in (self.document.paths() if self.document else ()))]
+        """This table, unless it is a query's result, and each table that its documents embed or their SQL reads."""
+        if not (document := self.document):
+            return [self]
+        embedded = [] if document.query else [self, *(hops[-1].table for hops, _ in document.paths())]
+        return [*embedded, *(table for part in document.parts() for table in part.sql_tables)]
+
+    @property
+    def used_columns(self) -> dict[int, frozenset[str]]:
+        """By the oid of each member, the columns whose values can change its documents."""
+        document = self.document
+        assert document
+        found = [] if document.query else [(self.oid, document.used_columns(self))]
+        found += [
+            (hops[-1].table.oid, embed.used_columns(hops[-1].table, hops[-1])) for hops, embed in document.paths()
+        ]
+        found += [
+            (use.oid, frozenset(use.columns)) for part in document.parts() for sql in part.sql for use in sql.uses
+        ]
+        used: dict[int, frozenset[str]] = {member.oid: frozenset() for member in self.members}
+        for oid, columns in found:
+            used[oid] = used.get(oid, frozenset()) | columns
+        return used
 
     @property
     def join_sides(self) -> "Iterator[tuple[SourceTable, tuple[str, ...]]]":
@@ -314,7 +380,8 @@ class SourceTable(Struct, frozen=True):
 
         def stripped(part: DocumentPart) -> DocumentPart:
             hops = tuple(replace(hop, table=hop.table.without_oids()) for hop in part.hops)
-            return replace(part, hops=hops, embeds=tuple(map(stripped, part.embeds)))
+            tables = tuple(table.without_oids() for table in part.sql_tables)
+            return replace(part, hops=hops, embeds=tuple(map(stripped, part.embeds)), sql_tables=tables)
 
         return replace(self, oid=0, document=self.document and stripped(self.document))
 

@@ -98,7 +98,7 @@ class CatalogWatcher:
             traces = {each.table.topic: each.state.traces for each in tables}
             self._pending = _PendingInventory(tables.control.write_watermark(), inventory, unknown, traces)
         postponing = any(each.state.postponed for each in tables.busy.values())
-        self.settled = not (self._pending or inventory.unpublished or postponing)
+        self.settled = not (self._pending or inventory.unpublished or inventory.locked or postponing)
         if self.settled and not self._has_declared:  # a new release may add to a quiet table's schema
             for each in tables:
                 each.declare_schema()

@@ -4,13 +4,14 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from cdc_postgres.catalog.tables import DocumentPart, SourceTable, columns_digest
-from cdc_postgres.document_selects import DocumentSelects, JoinValues
+from cdc_postgres.catalog.routes import ROOT, Route, routes_of
+from cdc_postgres.catalog.tables import SourceTable, columns_digest
+from cdc_postgres.document_selects import DocumentSelects
+from cdc_postgres.document_sql import JoinValues
+from cdc_postgres.query_selects import QuerySelects
 from cdc_postgres.reader.tables import CapturedTable
 from cdc_postgres.replication.pgoutput import UNCHANGED_TOAST, RelationColumn, RowChange
 from cdc_postgres.selects import Cursor
-
-_ROOT = -1
 
 
 class Untraced(Enum):
@@ -22,25 +23,25 @@ class Untraced(Enum):
 
 @dataclass(frozen=True, eq=False)
 class TableUse:
-    """One use of a table in a document. The root is found by its key, and any other by its join columns."""
+    """One use of a table in a document, with one route from there to the key."""
 
     captured: CapturedTable  # the document's
-    path: int  # _ROOT, or its number among the document's paths
+    path: int  # the route's number
     table: SourceTable
     leads: tuple[str, ...]  # the columns whose values lead to its documents
-    needs_old: bool
     watched: frozenset[str]  # the columns whose change can change a document
+    route: Route
 
     @property
     def holds_key(self) -> bool:
         """Whether its join values are a document's key, which `own_key` then gives with no query."""
-        return self.path == _ROOT
+        return self.path == ROOT
 
     def own_key(self, values: JoinValues) -> bytes:
         return _selects(self.captured).key_encoder.key(values)
 
     def logs_enough(self, sent: Sequence[RelationColumn]) -> bool:
-        return not self.needs_old or set(self.leads) <= {column.name for column in sent if column.in_identity}
+        return not self.route.needs_old or set(self.leads) <= {column.name for column in sent if column.in_identity}
 
 
 class ChangeTracer:
@@ -54,6 +55,8 @@ class ChangeTracer:
         kept = same or (not child and use.captured.keeps_columns(use.table, sent, {*use.watched, *use.leads}))
         self._as_known = kept and set(use.leads) <= at.keys()
         self._logs_enough = use.logs_enough(sent)
+        self._has_path = bool(use.route.key)
+        self._is_query_root = not (use.route.steps or use.holds_key)
         self._leads = [at.get(name, 0) for name in use.leads]
         # A column that we do not know yet may be in the document.
         comparable = same and use.watched <= at.keys() and (not use.table.partitioned or use.table.logs_old_rows)
@@ -66,49 +69,38 @@ class ChangeTracer:
             return Untraced.CANNOT_TELL
         if old and new and change.old_is_whole and self._watched and all(old[at] == new[at] for at in self._watched):
             return set()  # nothing changed that a document shows
+        if not self._has_path:
+            return Untraced.ALL_DOCUMENTS
         found = [[row[at] for at in self._leads] for row in (old, new) if row]
         if any(UNCHANGED_TOAST in each for each in found):
             return Untraced.CANNOT_TELL
-        return {tuple(value or b"" for value in each) for each in found if None not in each}
+        # NULL joins nothing. In a root it makes a row with no key, which no values stand for.
+        nameless: set[tuple[bytes, ...]] = (
+            {()} if self._is_query_root and any(None in each for each in found) else set()
+        )
+        return nameless | {tuple(value or b"" for value in each) for each in found if None not in each}
 
 
 def table_uses(captured: CapturedTable) -> Iterator[TableUse]:
-    root, document = captured.table, captured.table.document
-    if not (document and captured.state.is_live):
-        return
-    yield TableUse(captured, _ROOT, root, root.key, True, _watched(document, root, document.columns, document.embeds))
-    for number, (path, embed) in enumerate(document.paths()):
-        hop, last = path[-1], embed.hops[-1]
-        columns, embeds = (embed.columns, embed.embeds) if hop is last else (last.outer, ())
-        watched = _watched(embed, hop.table, (*columns, *hop.inner), embeds)
-        yield TableUse(captured, number, hop.table, hop.inner, not hop.referenced, watched)
+    if captured.table.document and captured.state.is_live:
+        for number, route in routes_of(captured.table).items():
+            yield TableUse(captured, number, route.table, route.leads, route.watched, route)
 
 
 def find_keys(
     captured: CapturedTable, values: Mapping[int, Collection[JoinValues]], limit: int
 ) -> dict[int, list[bytes] | None]:
     """By path, the keys that its join values lead to, or None where they are more than `limit`."""
-    selects = _selects(captured)
-    found = selects.keys([selects.reaching(path, each) for path, each in values.items()], limit)
-    return dict(zip(values, found, strict=True))
+    return _selects(captured).keys(values, limit)
 
 
 def page_of_keys(
     captured: CapturedTable, path: int, values: Collection[JoinValues], cursor: Cursor, limit: int
 ) -> tuple[list[bytes], Cursor]:
-    """The next keys that join values lead to, in key order, and the cursor past them. That is None at the end."""
-    selects = _selects(captured)
-    return selects.keys_after(selects.reaching(path, values), cursor, limit)
+    """The next keys that join values lead to, in a fixed order, and the cursor past them. That is None at the end."""
+    return _selects(captured).keys_after(path, values, cursor, limit)
 
 
-def _watched(
-    part: DocumentPart, table: SourceTable, columns: Sequence[str], embeds: Sequence[DocumentPart]
-) -> frozenset[str]:
-    named = [*columns, *table.key, *(each.column for each in part.where), *(column for column, _ in part.order)]
-    named += [column for embed in embeds for column in embed.hops[0].outer]
-    return frozenset(filter(table.attribute, named))
-
-
-def _selects(captured: CapturedTable) -> DocumentSelects:
-    assert isinstance(captured.selects, DocumentSelects)
+def _selects(captured: CapturedTable) -> DocumentSelects | QuerySelects:
+    assert isinstance(captured.selects, DocumentSelects | QuerySelects)
     return captured.selects

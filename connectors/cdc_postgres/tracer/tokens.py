@@ -1,0 +1,123 @@
+"""Splits SQL into tokens as Postgres does, for the checks that must hold even where sqlglot cannot parse it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+_TOKEN = re.compile(
+    r"""(?P<space> [ \t\n\r\f\v]+ | --[^\n\r]* )
+      | (?P<comment> /\* )
+      | (?P<string> [eE]'(?:[^'\\]|\\.|'')*+' | '(?:[^']|'')*+' | \$(?P<tag>(?:[^\W\d]\w*)?)\$.*?\$(?P=tag)\$ )
+      | (?P<quoted> "(?:[^"]|"")*+" )
+      | (?P<word> [A-Za-z_\x80-\U0010ffff][\w$\x80-\U0010ffff]* )
+      | (?P<sign> :: | . )""",
+    re.VERBOSE | re.DOTALL,
+)
+_COMMENT_EDGE = re.compile(r"/\*|\*/")
+
+
+class SqlToken(NamedTuple):
+    """A token. A name's `text` is as the catalog has it, and a string's is what stands between its quotes."""
+
+    kind: str  # word, quoted, string or sign
+    text: str
+    start: int
+    end: int
+
+    @property
+    def is_name(self) -> bool:
+        return self.kind in ("word", "quoted")
+
+    def is_sign(self, *signs: str) -> bool:
+        return self.kind == "sign" and self.text in signs
+
+    def is_word(self, *words: str) -> bool:
+        return self.kind == "word" and self.text in words
+
+
+_NOTHING = SqlToken("sign", "", 0, 0)
+
+
+class FunctionCall(NamedTuple):
+    """A name before a parenthesis, which may also be a keyword, a type or an alias."""
+
+    schema: str | None
+    name: str
+    arguments: int
+    start: int
+
+
+def fold(word: str) -> str:
+    return word.encode().lower().decode()  # Postgres folds only ASCII letters
+
+
+def tokenize(text: str) -> list[SqlToken]:
+    tokens, position = [], 0
+    while match := _TOKEN.match(text, position):
+        kind, found, position = str(match.lastgroup), match[0], match.end()
+        if kind == "comment":
+            position = _end_of_comment(text, match.start())
+        elif kind != "space":
+            tokens.append(SqlToken(kind, _content(kind, found), match.start(), position))
+    return tokens
+
+
+def with_neighbours(tokens: Sequence[SqlToken]) -> Iterator[tuple[SqlToken, SqlToken, SqlToken]]:
+    """Each token, between the one before it and the one after."""
+    return zip([_NOTHING, *tokens], tokens, [*tokens[1:], _NOTHING], strict=False)
+
+
+def calls(tokens: Sequence[SqlToken]) -> Iterator[FunctionCall]:
+    for index, (before, token, after) in enumerate(with_neighbours(tokens)):
+        if token.is_name and after.is_sign("(") and not (before.is_sign("::") or before.is_word("as")):
+            schema = tokens[index - 2].text if before.is_sign(".") else None
+            yield FunctionCall(schema, token.text, _count_arguments(tokens, index + 1), token.start)
+
+
+def names_after_from(tokens: Sequence[SqlToken]) -> Iterator[tuple[str | None, str]]:
+    """The schema and name that follow each FROM or JOIN."""
+    for index, token in enumerate(tokens):
+        first, dot, second = [*tokens[index + 1 : index + 4], _NOTHING, _NOTHING, _NOTHING][:3]
+        if token.is_word("from", "join") and first.is_name:
+            yield (first.text, second.text) if dot.is_sign(".") else (None, first.text)
+
+
+def stray_sign(tokens: Sequence[SqlToken]) -> SqlToken | None:
+    """A semicolon or a closing parenthesis by which the text would reach out of the parentheses that we put it in."""
+    depth = 0
+    for token in tokens:
+        depth += token.is_sign("(") - token.is_sign(")")
+        if depth < 0 or token.is_sign(";"):
+            return token
+    return None
+
+
+def without_final_semicolon(text: str) -> str:
+    tokens = tokenize(text)
+    return text[: tokens[-1].start] if tokens and tokens[-1].is_sign(";") else text
+
+
+def _content(kind: str, text: str) -> str:
+    if kind == "quoted":
+        return text[1:-1].replace('""', '"')
+    if kind == "string":
+        return text.split("$", 2)[2].rsplit("$", 2)[0] if text.startswith("$") else text.partition("'")[2][:-1]
+    return fold(text)
+
+
+def _end_of_comment(text: str, start: int) -> int:
+    depth = 0
+    for edge in _COMMENT_EDGE.finditer(text, start):
+        if not (depth := depth + (1 if edge[0] == "/*" else -1)):
+            return edge.end()
+    return len(text)
+
+
+def _count_arguments(tokens: Sequence[SqlToken], opening: int) -> int:
+    depth = commas = 0
+    for index in range(opening, len(tokens)):
+        token = tokens[index]
+        if not (depth := depth + token.is_sign("(", "[") - token.is_sign(")", "]")):
+            return commas + (index > opening + 1)
+        commas += depth == 1 and token.is_sign(",")
+    return commas + 1

@@ -1,0 +1,161 @@
+"""Rows that SQL cannot give are dead-lettered alone, and no migration leaves a document by SQL stale or leaking."""
+
+from contextlib import closing
+
+import pytest
+
+from cdc.errors import FatalError
+from cdc_postgres.catalog.inventory import take_inventory
+from cdc_postgres.catalog.types import TypeCatalog
+from cdc_postgres.connection import connect
+from cdc_postgres.document_selects import selects_of
+from cdc_postgres.rows import NULL_KEY, RowEncoders
+from cdc_postgres.selects import TableAltered, TableLocked
+from tests.documents.shop import configure, documents, events, streaming, topic
+from tests.support.topics import compacted
+
+ITEMS = """
+    CREATE TABLE items (id int PRIMARY KEY, slug text, parts int, parent int); ALTER TABLE items REPLICA IDENTITY FULL;
+    INSERT INTO items SELECT n, 's' || n, 1, n FROM generate_series(1, 9) n;
+"""
+SHARE = {"columns": "id", "fields": {"share": "12 / parts"}}
+
+
+def held(rig, name):
+    return list(compacted(rig.records(topic(rig, name))).values())
+
+
+def dead_letters(rig):
+    with pytest.raises(FatalError, match=r"dead letter|could not be"):
+        rig.wait()
+    return rig.cdc("dlq", "list").stdout
+
+
+def test_row_that_fails_or_has_a_bad_key_is_dead_lettered_alone_until_it_is_corrected(rig):
+    rig.sql(ITEMS + "UPDATE items SET parts = 0 WHERE id = 4")
+    configure(
+        rig,
+        field={"table": "items", **SHARE},
+        embed={
+            "table": "items",
+            "columns": "id",
+            "embed": {"x": {"table": "items", "join": {"id": "parent"}, **SHARE}},
+        },
+        query={"sql": "SELECT slug, 12 / parts AS share FROM items", "key": "slug"},
+        joined={"sql": "SELECT a.id FROM items a JOIN items b ON b.id = a.parent WHERE 12 / b.parts > 0", "key": "id"},
+    )
+    rig.start()
+    assert dead_letters(rig).count("DivisionByZero") == 4
+    assert [len(held(rig, name)) for name in ("field", "embed", "query", "joined")] == [8] * 4
+
+    rig.sql("""UPDATE items SET parts = CASE id WHEN 7 THEN 0 ELSE 2 END;
+               INSERT INTO items VALUES (10, 's1', 2), (11, NULL, 2)""")
+    letters = dead_letters(rig)
+    assert [letters.count(each) for each in ("DivisionByZero", "several rows with this key", "key is NULL")] == [
+        4,
+        1,
+        1,
+    ]
+    assert sorted(each["slug"] for each in held(rig, "query") if each["share"] != 6) == ["s1", "s7"]
+    assert [each["id"] for each in held(rig, "field") if each["share"] != 6] == [7]
+
+    rig.sql("UPDATE items SET parts = 3, slug = 's' || id")
+    assert [each["share"] for each in documents(rig, "query")] == [4] * 11
+    assert [each["share"] for each in documents(rig, "field")] == [4] * 11
+
+
+def test_functions_and_untraceable_sql_are_followed_by_reading_everything(rig):
+    ddl = f"""{ITEMS}
+        CREATE TABLE rates (rate int PRIMARY KEY); INSERT INTO rates VALUES (2); CREATE TABLE extras (LIKE rates);
+        CREATE FUNCTION priced(n int) RETURNS int LANGUAGE plpgsql STABLE AS $$
+            BEGIN
+                IF n > 50 THEN EXECUTE 'SELECT count(*) FROM extras' INTO n; END IF;
+                RETURN n * (SELECT rate FROM rates);
+            END $$;
+    """
+    priced = {"table": "items", "columns": "id", "fields": {"price": "priced(parts)"}, "depends_on": "rates"}
+    streaming(rig, ddl, priced=priced, odd={"sql": "SELECT id FROM items WHERE id IN (TABLE rates)", "key": "id"})
+    rig.sql("UPDATE rates SET rate = 3")
+    assert ({each["price"] for each in documents(rig, "priced")}, documents(rig, "odd")) == ({3}, [{"id": 3}])
+    rig.sql("UPDATE items SET parts = 99 WHERE id = 1")  # a branch that no check has taken
+    assert "`depends_on: [public.extras]`" in dead_letters(rig)
+    rig.sql("CREATE OR REPLACE FUNCTION priced(n int) RETURNS int LANGUAGE sql AS 'SELECT 7'")
+    assert [each["price"] for each in documents(rig, "priced")] == [7] * 9
+
+
+def test_view_that_was_replaced_or_is_locked_is_not_read_until_it_has_been_analysed(rig):
+    rig.sql(ITEMS + "CREATE VIEW shown AS SELECT id, 'none' AS text FROM items")
+    configure(rig, [{"name": "items", "exclude": "slug"}], product={"table": "shown", "key": "id"})
+    scope = rig.pipeline().connectors["store"].scope
+    with connect(scope) as connection, closing(rig.connect()) as migration:
+        types = TypeCatalog(connection)
+        table = take_inventory(scope, types).tables[topic(rig)]
+        selects = selects_of(table, RowEncoders(types, {}))
+        keys = [b'{"id":1}', b'{"id":"no number"}', NULL_KEY]
+        assert selects.by_keys(keys) == dict(zip(keys, [[b"1", b"none"], None, None], strict=True))
+
+        migration.execute("CREATE OR REPLACE VIEW shown AS SELECT id, slug AS text FROM items")
+        with pytest.raises(TableLocked):
+            selects.by_keys(keys)
+        migration.commit()
+        with pytest.raises(TableAltered):
+            selects.by_keys(keys)
+        migration.execute("LOCK items")
+        waiting = take_inventory(scope, types, [table])
+        assert (waiting.tables[topic(rig)], waiting.locked) == (table, {topic(rig)})
+        migration.commit()
+        assert "hides the column" in take_inventory(scope, types, [table]).refused[topic(rig)].finding.problem
+
+
+def test_large_slow_and_oddly_typed_results_are_read_whole(rig):
+    rig.sql("""
+        CREATE EXTENSION citext; CREATE TYPE kind AS ENUM ('b', 'a');
+        CREATE TABLE one (name citext PRIMARY KEY, pause int);
+        CREATE TABLE two (name citext PRIMARY KEY, tags citext[]);
+        ALTER TABLE one REPLICA IDENTITY FULL;
+        INSERT INTO one SELECT 'N' || n, 1 FROM generate_series(1, 12) n; INSERT INTO two VALUES ('x', '{n1}');
+    """)
+    text = """SELECT 'a'::kind AS kind, name, repeat('x', 1000000) AS big,
+                     (SELECT count(*) FROM generate_series(1, pause)) AS n
+                FROM one UNION ALL
+              SELECT 'b', name, '', (SELECT count(*) FROM one WHERE one.name = ANY (tags)) FROM two"""
+    configure(rig, product={"sql": text, "key": ["kind", "name"]})
+    scope = rig.pipeline().connectors["store"].scope
+    with connect(scope) as connection:
+        types = TypeCatalog(connection)
+        selects = selects_of(take_inventory(scope, types).tables[topic(rig)], RowEncoders(types, {}))
+        pages, cursor = [], None
+        while not pages or cursor:
+            rows, cursor = selects.after(cursor, None)
+            pages.append([(row[1], row[3]) for row in rows])
+        assert (len(pages) > 2, sum(map(len, pages)), pages[0][0]) == (True, 13, (b"x", b"1"))
+        [by_array] = [number for number, route in selects.routes.items() if route.steps]
+        assert selects.keys({by_array: [[b"N1"]]}, 9) == {by_array: [b'{"kind":"b","name":"x"}']}
+
+        rig.sql("UPDATE one SET pause = 2000000000 WHERE name = 'n1'")
+        connection.execute("SET statement_timeout = '300ms'")
+        keys = [b'{"kind":"a","name":"N%d"}' % n for n in (1, 2)]
+        with pytest.raises(TableAltered, match="timeout"):
+            selects.by_keys(keys)
+        [slow] = selects.by_keys(keys).values()
+        assert "did not finish" in slow.reason
+
+
+def test_ddl_refreshes_a_document_only_if_its_sql_reads_what_changed(rig):
+    ddl = f"{ITEMS} CREATE TYPE mood AS ENUM ('glad'); ALTER TABLE items ADD mood mood DEFAULT 'glad', ADD spare int"
+    whole = {"table": "items", "columns": "id", "fields": {"row": "to_jsonb(items)"}}
+    streaming(
+        rig, ddl, some={"sql": "SELECT id, parts, upper(mood::text) AS mood FROM items", "key": "id"}, whole=whole
+    )
+    rig.sql("ALTER TABLE items DROP spare, ADD extra int; UPDATE items SET parts = 5 WHERE id = 1")
+    assert [each["op"] for each in events(rig, "some")] == ["r"] * 9 + ["u"]
+    assert [each["row"] for each in documents(rig, "whole")] == rig.table_rows("items")
+    rig.sql("ALTER TYPE mood RENAME VALUE 'glad' TO 'sad'")
+    assert {each["mood"] for each in documents(rig, "some")} == {"SAD"}
+    rig.sql("ALTER TABLE items ALTER parts TYPE int USING 3")
+    assert {each["parts"] for each in documents(rig, "some")} == {3}
+    rig.sql("ALTER TABLE items RENAME parts TO pieces")
+    with pytest.raises(FatalError, match='column "parts" does not exist'):
+        rig.wait()
+    rig.sql("ALTER TABLE items RENAME pieces TO parts; TRUNCATE items")
+    assert documents(rig, "some") == documents(rig, "whole") == []
