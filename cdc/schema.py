@@ -49,6 +49,7 @@ class ValueComparison(Struct, frozen=True, omit_defaults=True):
     inexact: bool = False  # the collation treats some different strings as equal
     lowercasing: Lowercasing | None = None  # how a type that ignores case lowers its values
     masked: bool = False
+    mask: str = ""  # a digest that changes with the mask, and so with every value
 
 
 class Column(Struct, frozen=True, omit_defaults=True):

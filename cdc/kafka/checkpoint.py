@@ -292,6 +292,11 @@ class SinkCheckpoint(CompactedTopic):
         record = self._read(topic, _START)
         return record.start if record else None
 
+    def stateless_views(self) -> set[str]:
+        """Returns those of the whole sink that have started."""
+        subjects = (msgspec.json.decode(key) for key in self.latest)
+        return {view for view, _, subject in subjects if subject == _START}
+
     def write_start(self, start: StatelessStart) -> None:
         """Its record names the topic in place of a generation, and so is replaced by the next start there."""
         self._write({_START: GenerationRecord(self._view, start.origin.topic, start=start)})

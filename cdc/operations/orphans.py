@@ -1,14 +1,14 @@
 """Finds and removes orphans: what a pipeline made and its file no longer names."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from msgspec import Struct
 
 from cdc.errors import FatalError
 from cdc.health.observer import read_checkpoint, saved_states
 from cdc.kafka import topics
-from cdc.kafka.checkpoint import Checkpoint, SchemaTopic
+from cdc.kafka.checkpoint import Checkpoint, SchemaTopic, SinkCheckpoint
 from cdc.kafka.clients import REQUEST_SECONDS
 from cdc.kafka.definitions import DefinitionTopic, running_definitions
 from cdc.kafka.groups import all_groups, delete_groups, groups_with_members
@@ -17,6 +17,7 @@ from cdc.sink import Orphan
 from cdc.topic_names import InternalTopics
 
 _SinkOrphans = list[tuple[str, Orphan]]  # each with the name of its sink
+_POSITION = "its position in its topic"
 
 
 class Orphans(Struct, frozen=True):
@@ -36,15 +37,16 @@ def find_orphans(pipeline: LoadedPipeline) -> Orphans:
     return Orphans(views, *orphan_topics(pipeline), unproven)
 
 
-def orphan_views(pipeline: LoadedPipeline, sinks: Iterable[str]) -> tuple[_SinkOrphans, _SinkOrphans]:
+def orphan_views(pipeline: LoadedPipeline, sinks: Collection[str]) -> tuple[_SinkOrphans, _SinkOrphans]:
     """Returns ours, and the unproven. Staging may share production's name and store, and have a Kafka of its own."""
+    positions = [(name, orphan) for name in sinks for orphan in _positions(pipeline, name)]
     if not (found := [(name, orphan) for name in sinks for orphan in pipeline.sinks[name].orphans()]):
-        return [], []
+        return positions, []
     known = set(topics.describe(pipeline.kafka, all_topics(pipeline)).values())  # a view may read anyone's topic
     known = known.union(*(_recorded(read_checkpoint(pipeline, name)) for name in pipeline.connectors))
     ids = {topic.id for topic in known}
     ours = [each for each in found if not ids.isdisjoint(each[1].topic_ids)]
-    return ours, [each for each in found if each not in ours]
+    return ours + positions, [each for each in found if each not in ours]
 
 
 def orphan_topics(pipeline: LoadedPipeline) -> tuple[list[str], list[str]]:
@@ -89,7 +91,11 @@ def remove_orphans(pipeline: LoadedPipeline, orphans: Orphans) -> Iterator[str]:
 
 def remove_views(pipeline: LoadedPipeline, views: _SinkOrphans) -> Iterator[str]:
     for sink, orphan in views:
-        pipeline.sinks[sink].remove(orphan)
+        if orphan.name == _POSITION:
+            with SinkCheckpoint(pipeline.kafka, pipeline.internal_topics(sink), orphan.view) as checkpoint:
+                checkpoint.catch_up().clear_view()
+        else:
+            pipeline.sinks[sink].remove(orphan)
         yield f"Removed {describe_view(sink, orphan)}."
 
 
@@ -116,6 +122,14 @@ def out_of_reach(component: str) -> str:
         f"The file no longer has {component}. Any slot, index or key that it made is out of reach: "
         f"to remove those, put it back, and run `cdc destroy --only {component} --views`."
     )
+
+
+def _positions(pipeline: LoadedPipeline, sink: str) -> list[Orphan]:
+    """A stateless view leaves only its position, from which it would resume if it came back."""
+    with SinkCheckpoint(pipeline.kafka, pipeline.internal_topics(sink), view="") as checkpoint:
+        views = checkpoint.catch_up().stateless_views()
+    named = {plan.name for plan in pipeline.views if plan.sink == sink}
+    return [Orphan(view, _POSITION, ()) for view in sorted(views - named)]
 
 
 def _recorded(checkpoint: Checkpoint) -> set[topics.Topic]:

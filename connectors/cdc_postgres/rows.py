@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from cdc import Column, FatalError, Kind, Schema, Type
 from cdc.rows import NULL, decode_row, text_of
 from cdc.schema import ValueComparison
+from cdc.settings import digest
 from cdc_postgres import compiled
 from cdc_postgres.catalog.tables import DocumentPart, SourceTable
 from cdc_postgres.catalog.types import TypeCatalog
@@ -250,7 +251,7 @@ class RowEncoders:
     def _comparison(self, table: SourceTable, column: Column, type_oid: int) -> ValueComparison | None:
         pg_type, comparison = self.types.get(type_oid), ValueComparison()
         if column.name in table.masks:
-            return ValueComparison(masked=True)
+            return ValueComparison(masked=True, mask=digest(table.masks[column.name]))
         if pg_type.output == "enum_out":
             return ValueComparison(labels=pg_type.labels)
         if column.type.kind == "text":

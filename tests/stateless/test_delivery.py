@@ -12,11 +12,12 @@ from cdc.health.status import status
 from cdc.kafka.groups import GroupOffsets, all_groups, delete_groups
 from cdc.operations import dlq
 from cdc.operations.check import check
+from cdc.operations.orphans import find_orphans, remove_orphans
 from cdc.operations.plan import plan
 from cdc.operations.rebuild import rebuild
 from cdc.verify import why_unverifiable
 from cdc.worker import deletes, stateless_delivery
-from cdc.worker.stateless_store import MISSED_CHANGES
+from cdc.worker.stateless_store import MISSED_CHANGES, open_store
 from cdc_postgres.reader.snapshot import IncrementalSnapshots
 from tests.stateless.hooks import configure, drop_slot, letters
 from tests.support.waiting import eventually
@@ -112,7 +113,8 @@ def test_gap_edit_and_lost_group_send_only_what_changed_and_rebuild_sends_all(ri
         ]
         eventually(lambda: saved_progress(rig) == committed(rig))
 
-    kafka = rig.pipeline().kafka
+    earlier = rig.pipeline()
+    kafka = earlier.kafka
     delete_groups(kafka, [each for each in all_groups(kafka) if each.startswith(f"{rig.name}.hooks.")])
     assert not any(committed(rig).values())
     configure(rig, receiver, ["orders"], {"paid": {**ALL, "start": "beginning", "rename": {"id": "number"}}})
@@ -123,6 +125,8 @@ def test_gap_edit_and_lost_group_send_only_what_changed_and_rebuild_sends_all(ri
     rig.wait()
     assert receiver.take() == {"paid": [("u", {"number": 4, "status": "paid"}, {"number": 4, "status": "void"})]}
     assert receiver.accepted()[-1]["key"] == {"number": 4}
+    with closing(open_store(earlier, earlier.view("paid"))) as store:  # an instance with that file steps back
+        assert [each.as_configured for each in store.generations()] == [False]
 
     pipeline, known = rig.pipeline(), {each["id"] for each in receiver.accepted()}
     with pytest.raises(FatalError, match="add --force"):
@@ -202,13 +206,26 @@ def test_hidden_columns_leave_in_no_old_row_and_in_no_old_event(rig, receiver):
     configure(rig, receiver, [table], {"narrow": narrow})
     with closing(rig.start()):
         rig.wait()
-    configure(rig, receiver, [table], {"narrow": narrow, "whole": {**ALL, "start": "beginning"}})
-    rig.start()
-    rig.wait()
+    views = {"narrow": narrow, "whole": {**ALL, "start": "beginning"}}
+    configure(rig, receiver, [table], views)
+    with closing(rig.start()):
+        rig.wait()
     told = receiver.take()
     assert list(told) == ["whole"]
     assert ("u", order(1, "paid"), order(1, "void")) in told["whole"]
     assert not any(b"secret" in each.body for each in receiver.requests)
+
+    configure(rig, receiver, [{**table, "mask": {"email": {"constant": "y"}}}], {"whole": views["whole"]})
+    with closing(rig.start()):
+        rig.wait()
+    assert rig.events("orders")[-1]["after"]["email"] == "y"
+    assert receiver.take() == {}
+    pipeline = rig.pipeline()
+    assert list(remove_orphans(pipeline, find_orphans(pipeline))) == [
+        "Removed the view hooks.narrow (its position in its topic)."
+    ]
+    configure(rig, receiver, [table], views)
+    assert steps(rig) == {"hooks.narrow": "from_now"}
 
 
 def test_recreated_topic_sends_no_row_and_is_reported_until_dismissed(rig, receiver):
@@ -283,4 +300,20 @@ def test_change_from_before_a_rename_is_never_misread_and_the_refresh_delivers_i
     assert receiver.take() == {
         "all": [("u", order(2, "open"), order(2, "paid"))],
         "paid": [("r", None, {"id": 2, "state": "paid"})],
+    }
+
+
+@pytest.mark.extended
+def test_stream_is_told_of_from_its_first_results_on(rig, receiver, jvm):
+    rig.sql(f"{ORDERS}; ALTER TABLE orders REPLICA IDENTITY FULL")
+    configure(rig, receiver, ["orders"], {"few": {"from": "counts", "where": {"n": {"lt": 3}}}})
+    rig.set_keys(streams={"counts": {"from": "orders", "by": ["status"], "compute": {"n": "count(*)"}}})
+    rig.set_keys(flink={"state": str(rig.file.parent / "state")})
+    rig.start()
+    rig.wait(200)
+    assert receiver.take() == {}
+    rig.sql("INSERT INTO orders VALUES (4, 'paid'), (5, 'void')")
+    rig.wait()
+    assert receiver.take() == {
+        "few": [("d", {"status": "paid", "n": 2}, None), ("c", None, {"status": "void", "n": 1})]
     }
