@@ -3,14 +3,14 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
 import structlog
 from confluent_kafka import Consumer, TopicPartition
 
-from cdc.errors import TransientError
+from cdc.errors import CdcError, TransientError
 from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic
 from cdc.kafka.maintenance import maintenance_seconds
 from cdc.kafka.records import MAX_RECORDS, Record, poll_records, wake_fetchers
@@ -175,6 +175,8 @@ class ViewConsumer:
     def close(self) -> None:
         self._is_paused = False
         self._consumer.close()
+        with suppress(CdcError):  # the group has the offsets too
+            self._missed_deletes.save_if_moved()
 
     def _next_batch(self, wait_seconds: float) -> _FetchedBatch | None:
         read_ahead, self._read_ahead = self._read_ahead, None

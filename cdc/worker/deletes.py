@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import PartitionProgress, now_ms
 from cdc.kafka.records import Record, read_spans
-from cdc.kafka.topic_config import tombstone_retention_ms
+from cdc.kafka.topic_config import MIN_LAG, tombstone_retention_ms
 from cdc.kafka.topics import Topic
 from cdc.pipeline import ViewPlan
 from cdc.retry import Interval
@@ -48,6 +48,7 @@ class MissedDeleteDetector:
         self._generation = generation
         self._progress: dict[int, PartitionProgress] = {}  # of the partitions that this worker has
         self._saved_ms = generation.created_ms
+        self._is_unsaved = False  # a stateless view has moved. Its progress stands in for a group's lost offsets.
         self._reported = False
         self._retention_ms = 0.0  # how long tombstones last. It is read again every few seconds.
         self._retention_check = Interval(_READ_RETENTION_SECONDS)
@@ -74,6 +75,12 @@ class MissedDeleteDetector:
             progress = self._progress[partition]
             read_to_ms = max(progress.read_to_ms, min(written.get(partition, 0), now))  # a writer's clock may be ahead
             self._progress[partition] = replace(progress, offset=max(progress.offset, span.stop), read_to_ms=read_to_ms)
+        self._is_unsaved |= bool(records and self._context.view.stateless)
+
+    def save_if_moved(self) -> None:
+        if self._is_unsaved:
+            self._context.checkpoint.write_progress(self._generation.id, self._progress)
+            self._is_unsaved = False
 
     @property
     def longest_unsaved_ms(self) -> float:
@@ -81,6 +88,7 @@ class MissedDeleteDetector:
         return (self._retention_ms if self._retention_ms >= _SHORT_RETENTION_MS else PAUSE_MS) / 10
 
     def save_if_due(self) -> None:
+        self.save_if_moved()
         if self._retention_check.due():
             self._read_retention()
         every_ms, now = min(_SAVE_PROGRESS_MS, self.longest_unsaved_ms), now_ms()
@@ -131,6 +139,8 @@ class MissedDeleteDetector:
     def _read_retention(self) -> None:
         [config] = topics.configs(self._context.kafka, [self._topic.name]).values()
         self._retention_ms = tombstone_retention_ms(config)
+        if self._context.view.stateless:  # which needs a delete's own event, and not just its tombstone
+            self._retention_ms = min(self._retention_ms, int(config[MIN_LAG]))
 
     def _report(self) -> None:
         plan = self._context.plan

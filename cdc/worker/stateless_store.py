@@ -61,7 +61,9 @@ class StatelessStore(View):
         return self.destination.check(schema)
 
     def generations(self) -> list[Generation]:
-        self._checkpoint.catch_up().disconnect()
+        known = dict(self._checkpoint.latest)
+        if self._checkpoint.catch_up().latest == known:  # while changes flow, there is news at each call
+            self._checkpoint.disconnect()
         if (start := self._start) is None:
             return []
         # An instance with an earlier file must step back, or it would send what the current file leaves out.

@@ -13,7 +13,7 @@ from urllib.parse import unquote, unquote_to_bytes
 import urllib3
 from urllib3 import BaseHTTPResponse, exceptions
 
-from cdc import CdcError, ContentRefused, FatalError, TransientError
+from cdc import CdcError, ContentRefused, FatalError, ServerWait, TransientError
 from cdc.tls import tls_refusal
 from cdc_webhook.settings import WebhookSettings
 
@@ -56,7 +56,8 @@ class WebhookEndpoint:
         """Raises if there is no answer, and makes no request while the last answer's Retry-After lasts."""
         if (left := self._paused_until - time.monotonic()) > 0:
             raise TransientError(self._paused_by, f"It has asked for no request for another {left:.0f} s.")
-        answer = self._request(self._signed_headers(message_id, body), body)
+        with ServerWait(self.name):
+            answer = self._request(self._signed_headers(message_id, body), body)
         if isinstance(failure := self.failure_of(answer), TransientError):
             self._paused_until = time.monotonic() + pause_seconds(answer.retry_after, time.time())
             self._paused_by = failure.problem

@@ -7,16 +7,15 @@ from contextlib import closing
 import pytest
 
 from cdc import FatalError
-from cdc.health.observer import Observer
 from cdc.health.status import status
-from cdc.kafka.groups import GroupOffsets, all_groups, delete_groups
+from cdc.kafka.groups import all_groups, delete_groups
 from cdc.operations import dlq
 from cdc.operations.check import check
 from cdc.operations.orphans import find_orphans, remove_orphans
 from cdc.operations.plan import plan
 from cdc.operations.rebuild import rebuild
 from cdc.verify import why_unverifiable
-from cdc.worker import deletes, stateless_delivery
+from cdc.worker import stateless_delivery
 from cdc.worker.stateless_store import MISSED_CHANGES, open_store
 from cdc_postgres.reader.snapshot import IncrementalSnapshots
 from tests.stateless.hooks import configure, drop_slot, letters
@@ -82,7 +81,6 @@ def test_every_change_is_told_from_now_or_from_the_beginning_with_no_old_rows_lo
 
 
 def test_gap_edit_and_lost_group_send_only_what_changed_and_rebuild_sends_all(rig, receiver, monkeypatch):
-    monkeypatch.setattr(deletes, "_SAVE_PROGRESS_MS", 0)
     rig.sql(f"{ORDERS}, (4, 'paid'), (5, 'paid'); ALTER TABLE orders REPLICA IDENTITY FULL")
     configure(rig, receiver, ["orders"], {"paid": {**PAID, "start": "beginning"}})
     with closing(rig.start()):
@@ -111,12 +109,12 @@ def test_gap_edit_and_lost_group_send_only_what_changed_and_rebuild_sends_all(ri
             ("d", order(3, "paid"), None),
             ("d", order(5, "paid"), None),
         ]
-        eventually(lambda: saved_progress(rig) == committed(rig))
 
     earlier = rig.pipeline()
     kafka = earlier.kafka
-    delete_groups(kafka, [each for each in all_groups(kafka) if each.startswith(f"{rig.name}.hooks.")])
-    assert not any(committed(rig).values())
+    [group] = (each for each in all_groups(kafka) if each.startswith(f"{rig.name}.hooks."))
+    delete_groups(kafka, [group])
+    assert group not in all_groups(kafka)
     configure(rig, receiver, ["orders"], {"paid": {**ALL, "start": "beginning", "rename": {"id": "number"}}})
     rig.set_keys(rebuild="manual")
     assert steps(rig) == {"hooks.paid": "edited"}
@@ -133,27 +131,6 @@ def test_gap_edit_and_lost_group_send_only_what_changed_and_rebuild_sends_all(ri
         rebuild(pipeline, pipeline.view("paid"), lambda *_: None)
     rebuild(pipeline, pipeline.view("paid"), lambda *_: None, force=True)
     assert len({each["id"] for each in receiver.accepted()} - known) == len(rig.events("orders"))
-
-
-def with_context(rig, read):
-    with Observer(rig.pipeline()) as observer:
-        [(view, context)] = observer.contexts.items()
-        return read(context, observer.topic(view), *context.view.generations())
-
-
-def committed(rig):
-    def read(context, topic, generation):
-        with closing(GroupOffsets(context.kafka)) as groups:
-            return groups.committed(context.group(generation), topic)
-
-    return with_context(rig, read)
-
-
-def saved_progress(rig):
-    def read(context, topic, generation):
-        return context.view.stateless.positions(generation, dict.fromkeys(range(topic.partitions), 0))
-
-    return with_context(rig, read)
 
 
 def test_failures_lose_nothing_and_only_a_refused_event_is_dead_lettered(rig, receiver):
@@ -308,7 +285,6 @@ def test_stream_is_told_of_from_its_first_results_on(rig, receiver, jvm):
     rig.sql(f"{ORDERS}; ALTER TABLE orders REPLICA IDENTITY FULL")
     configure(rig, receiver, ["orders"], {"few": {"from": "counts", "where": {"n": {"lt": 3}}}})
     rig.set_keys(streams={"counts": {"from": "orders", "by": ["status"], "compute": {"n": "count(*)"}}})
-    rig.set_keys(flink={"state": str(rig.file.parent / "state")})
     rig.start()
     rig.wait(200)
     assert receiver.take() == {}
