@@ -81,9 +81,10 @@ def test_worker_closes_views_of_both_kinds_and_then_their_sinks(rig, receiver, m
     rig.sql("CREATE TABLE t (id int PRIMARY KEY)")
     configure(rig, receiver, ["t"], {"v": {"from": "t"}}, cache={"row": {"from": "t", "key": "t:{id}"}})
     closed = []
+    for kind in (WebhookView, WebhookSink, RedisView, RedisSink):
+        monkeypatch.setattr(kind, "close", lambda self: closed.append(type(self)))
     with closing(rig.start()):
         rig.wait()
-        for kind in (WebhookView, WebhookSink, RedisView, RedisSink):
-            monkeypatch.setattr(kind, "close", lambda self: closed.append(type(self)))
+        closed.clear()
     assert closed.index(WebhookView) < closed.index(WebhookSink)
     assert closed.index(RedisView) < closed.index(RedisSink)

@@ -282,14 +282,13 @@ def test_change_from_before_a_rename_is_never_misread_and_the_refresh_delivers_i
 
 @pytest.mark.extended
 def test_stream_is_told_of_from_its_first_results_on(rig, receiver, jvm):
-    rig.sql(f"{ORDERS}; ALTER TABLE orders REPLICA IDENTITY FULL")
-    configure(rig, receiver, ["orders"], {"few": {"from": "counts", "where": {"n": {"lt": 3}}}})
-    rig.set_keys(streams={"counts": {"from": "orders", "by": ["status"], "compute": {"n": "count(*)"}}})
+    rig.sql(f"{ORDERS}; ALTER TABLE orders ADD at timestamptz DEFAULT '2026-03-01Z', REPLICA IDENTITY FULL")
+    configure(rig, receiver, ["orders"], {"few": {"from": "counts", "where": {"n": {"lt": 3}}, "columns": ["n"]}})
+    window = {"time": "at", "window": {"tumbling": "1d"}, "idle": "1s"}
+    rig.set_keys(streams={"counts": {"from": "orders", "by": ["status"], "compute": {"n": "count(*)"}, **window}})
     rig.start()
     rig.wait(200)
     assert receiver.take() == {}
     rig.sql("INSERT INTO orders VALUES (4, 'paid'), (5, 'void')")
     rig.wait()
-    assert receiver.take() == {
-        "few": [("d", {"status": "paid", "n": 2}, None), ("c", None, {"status": "void", "n": 1})]
-    }
+    assert receiver.take() == {"few": [("d", {"n": 2}, None), ("c", None, {"n": 1})]}
