@@ -13,6 +13,7 @@ from cdc.operations.destroy import destroy
 from cdc_redis.contributions import KeyTemplate
 from cdc_redis.invalidate import keys_of
 from tests.stateless.hooks import drop_slot
+from tests.support.redis_cluster import running_cluster
 
 POSTS = """
     CREATE TABLE posts (id int PRIMARY KEY, slug text, body text);
@@ -112,3 +113,19 @@ def test_keys_that_a_restart_brings_back_are_deleted_again(make_rig, own_server)
     rig.start()
     rig.wait()
     assert evicted(rig) == {"s1", "new"}
+
+
+def test_keys_are_deleted_on_every_node_of_a_cluster(make_rig):
+    with running_cluster() as cluster, cluster.client(decode_responses=True) as cache:
+        rig = make_rig(cluster)
+        rig.sql(f"{POSTS}; {FULL}; INSERT INTO posts SELECT n, 's' || n FROM generate_series(7, 100) n")
+        rig.configure(["posts"], cache={"pages": PAGES})
+        keys = [f"{rig.name}:page:s{n}" for n in range(1, 101)]
+        cache.mset_nonatomic(dict.fromkeys(keys, "cached"))
+        assert len({cache.get_node_from_key(key).name for key in keys[1:]}) == 3
+        assert check(rig.pipeline()) == []
+        with closing(rig.start()):
+            rig.wait()
+            rig.sql("UPDATE posts SET slug = 'new' || id WHERE id > 1")
+            rig.wait()
+        assert cache.keys(target_nodes=cache.PRIMARIES) == keys[:1]
