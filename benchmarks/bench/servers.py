@@ -4,6 +4,8 @@ import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import psutil
+
 from cdc.dev import servers
 from cdc.dev.servers import Command, Server
 from cdc.dev.stack import Stack
@@ -51,6 +53,9 @@ class OwnServers:
             self._servers[name].wait_until_ready()
         return {name: self._servers[name].address for name in names}
 
+    def process(self, name: str) -> psutil.Process:
+        return _process_of(self._servers[name])
+
     def close(self) -> None:
         for server in self._servers.values():
             server.stop(signal.SIGKILL)
@@ -70,5 +75,14 @@ class SharedServers:
             raise RuntimeError(f"{min(missing)} is not among the running shared servers.")
         return {name: running[name].address for name in names}
 
+    def process(self, name: str) -> psutil.Process:
+        return _process_of(next(server for server in self._stack.servers if server.name == name))
+
     def close(self) -> None:
         pass
+
+
+def _process_of(server: Server) -> psutil.Process:
+    if (process := server.process()) is None:
+        raise RuntimeError(f"{server.name} is not running.")
+    return process
