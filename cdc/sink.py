@@ -283,10 +283,10 @@ class Sink(ABC):
         return None
 
     def fingerprints(self, views: Collection[str]) -> Mapping[str, object]:
-        """For each view, a value that changes whenever its `generations` or `offsets` do, in as few requests as may be.
+        """For each view, a value that changes whenever its `generations`, `offsets` or `server_id` do.
 
-        It spares idle views those calls. One that is left out makes them every few seconds. It runs in a thread of
-        its own, beside those of the views.
+        It spares idle views those calls, so it should take one request for all. A view that is left out, or given
+        None, makes them every few seconds. This runs in a thread of its own, beside those of the views.
         """
         return {}
 

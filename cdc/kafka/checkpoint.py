@@ -247,7 +247,7 @@ class SinkCheckpoint(CompactedTopic):
     """What a view's workers record about its generations, which must outlast their consumer groups' offsets.
 
     Each subject has a record of its own, so that no worker overwrites what another found. Writes are rare, so it keeps
-    no producer. A record that a retry repeats late can only understate a generation's progress.
+    no producer.
     """
 
     def __init__(self, kafka: Kafka, names: InternalTopics, view: str) -> None:
@@ -288,8 +288,9 @@ class SinkCheckpoint(CompactedTopic):
     def write_failed_edit(self, generation: str, definition: str, problem: str) -> None:
         self._write({_FAILED: GenerationRecord(self._view, generation, None, now_ms(), definition, problem)})
 
-    def start(self, topic: str) -> StatelessStart | None:
-        record = self._read(topic, _START)
+    def start(self, topic: str, view: str | None = None) -> StatelessStart | None:
+        """That of its own view, unless another of the sink is named."""
+        record = self.value_of(self._key(topic, _START, view), GenerationRecord)
         return record.start if record else None
 
     def stateless_views(self) -> set[str]:
@@ -321,5 +322,5 @@ class SinkCheckpoint(CompactedTopic):
         self.send(values, once=True)
         self.latest |= values
 
-    def _key(self, generation: str, subject: str | int) -> bytes:
-        return msgspec.json.encode([self._view, generation, subject])
+    def _key(self, generation: str, subject: str | int, view: str | None = None) -> bytes:
+        return msgspec.json.encode([view or self._view, generation, subject])

@@ -12,11 +12,13 @@ from typing import NamedTuple
 
 from cdc.errors import CdcError
 from cdc.kafka import topics
-from cdc.kafka.checkpoint import SchemaTopic
+from cdc.kafka.checkpoint import SchemaTopic, SinkCheckpoint
+from cdc.kafka.definitions import DefinitionTopic
 from cdc.kafka.topics import Topic
 from cdc.kafka.watcher import TopicWatch, TopicWatcher
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.schema import Schema
+from cdc.worker.context import ViewContext
 
 SURVEY_SECONDS = 2
 _OVERDUE_SECONDS = 5  # a survey that takes longer is waiting for a server, and the views must show that
@@ -27,7 +29,8 @@ class _Surroundings(NamedTuple):
 
     topic: Topic | None
     schema: Schema | None
-    store: object  # None if the sink has no fingerprints
+    store: object  # None if the sink has no fingerprint for it
+    generation: object  # of a stateless view, which Kafka holds
 
 
 @dataclass(eq=False)
@@ -60,12 +63,14 @@ class IdleViewWatcher:
         self._kafka = pipeline.kafka
         self._sink = pipeline.sinks[sink]
         self._schemas = schemas  # by connector
-        self._watches: dict[str, tuple[ViewPlan, ViewWatch]] = {}  # each view's newest
+        self._checkpoint = SinkCheckpoint(pipeline.kafka, pipeline.internal_topics(sink), view="")
+        self._definitions = DefinitionTopic(pipeline.kafka, pipeline.name)
+        self._watches: dict[str, tuple[ViewContext, ViewWatch]] = {}  # each view's newest
         self._survey_began: float | None = None
 
-    def watch(self, plan: ViewPlan, topic: Topic, ends: Mapping[int, int]) -> ViewWatch:
+    def watch(self, context: ViewContext, topic: Topic, ends: Mapping[int, int]) -> ViewWatch:
         watch = ViewWatch(topic, ends)
-        self._watches[plan.name] = plan, watch
+        self._watches[context.plan.name] = context, watch
         self.topics.add(watch)
         return watch
 
@@ -75,7 +80,7 @@ class IdleViewWatcher:
 
     def run_surveys(self, stop: threading.Event) -> None:
         while not stop.wait(SURVEY_SECONDS):
-            watches = [(plan, watch) for plan, watch in self._watches.copy().values() if not watch.ended.is_set()]
+            watches = [(context, watch) for context, watch in self._watches.copy().values() if not watch.ended.is_set()]
             self._survey_began = time.monotonic()
             try:
                 if watches:
@@ -85,11 +90,21 @@ class IdleViewWatcher:
                     watch.ended.set()
             self._survey_began = None
 
-    def _survey(self, watches: list[tuple[ViewPlan, ViewWatch]]) -> None:
-        found = topics.describe(self._kafka, {plan.source.topic for plan, _ in watches})
-        schemas = {name: self._schemas[name].read() for name in {plan.source.connector for plan, _ in watches} if name}
-        stores = self._sink.fingerprints([plan.name for plan, _ in watches])
-        for plan, watch in watches:
+    def _survey(self, watches: list[tuple[ViewContext, ViewWatch]]) -> None:
+        plans = [context.plan for context, _ in watches]
+        found = topics.describe(self._kafka, {plan.source.topic for plan in plans})
+        schemas = {name: self._schemas[name].read() for name in {plan.source.connector for plan in plans} if name}
+        stores = self._sink.fingerprints([plan.name for plan in plans])
+        generations = self._stateless_generations([context.plan for context, _ in watches if context.view.stateless])
+        for plan, (_, watch) in zip(plans, watches, strict=True):
             name, connector = plan.source.topic, plan.source.connector
             schema = schemas[connector].newest(name) if connector else None
-            watch.compare(_Surroundings(found.get(name), schema, stores.get(plan.name)))
+            watch.compare(_Surroundings(found.get(name), schema, stores.get(plan.name), generations.get(plan.name)))
+
+    def _stateless_generations(self, plans: list[ViewPlan]) -> dict[str, object]:
+        """What `StatelessStore.generations` reads from Kafka for each."""
+        if not plans:
+            return {}
+        self._checkpoint.catch_up().disconnect()
+        current = self._definitions.read().current()
+        return {plan.name: (current, self._checkpoint.start(plan.source.topic, plan.name)) for plan in plans}

@@ -157,7 +157,7 @@ class ViewWorker:
         elif self._watch_attempt.due():
             ends = topics.end_offsets(self._context.kafka, consumer.topic, stable=True)
             if consumer.has_reached(ends):
-                self._watch = watcher.watch(self._context.plan, consumer.topic, ends)
+                self._watch = watcher.watch(self._context, consumer.topic, ends)
         return None
 
     def _sleep_while_idle(self, watch: ViewWatch, watcher: IdleViewWatcher, heartbeat: LoopHeartbeat) -> None:
@@ -165,7 +165,7 @@ class ViewWorker:
         self._review_generations()  # the watch covers all that happens from here on
         if not ((consumer := self._settled) and consumer.is_idle):
             return
-        longest = SLEEPING_REVIEW_SECONDS if watch.covers_store and not self._context.view.stateless else REVIEW_SECONDS
+        longest = SLEEPING_REVIEW_SECONDS if watch.covers_store else REVIEW_SECONDS
         review_at = time.monotonic() + random.uniform(0, min(longest, consumer.longest_review_seconds))  # views in turn
         with consumer.paused():
             while self._settled is consumer and consumer.is_idle and not watcher.is_overdue:

@@ -56,8 +56,12 @@ class RedisSink(Sink):
         """Each view's `meta`. Where there are shards, one of them can lose writes while that stays as it is."""
         if self._deployment.is_sharded:
             return {}
-        reads = [(0, ("HGETALL", self._bookkeeping(view).meta_key)) for view in views]
-        return dict(zip(views, self._deployment.execute(reads, despite=["WRONGTYPE"]), strict=True))
+        stored = set(views).intersection(self._settings.stored_views)
+        reads = [(0, ("HGETALL", self._bookkeeping(view).meta_key)) for view in stored]
+        found = dict(zip(stored, self._deployment.execute(reads, despite=["WRONGTYPE"]), strict=True))
+        if invalidating := set(views) - stored:
+            found |= dict.fromkeys(invalidating, self._deployment.infos("server")[0].get("run_id", ""))
+        return found
 
     def orphans(self) -> list[Orphan]:
         views = views_with_bookkeeping(self._deployment, self.pipeline, self.name)

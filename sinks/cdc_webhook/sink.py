@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 
 from cdc import CdcError, ChangeEvent, ContentRefused, FatalError, Finding, Sink, StatelessView
@@ -60,3 +60,7 @@ class WebhookSink(Sink):
 
     def view(self, name: str) -> WebhookView:
         return WebhookView(self._settings)
+
+    def fingerprints(self, views: Collection[str]) -> Mapping[str, object]:
+        """A webhook has nothing that could change while it is idle."""
+        return dict.fromkeys(views, "")

@@ -10,6 +10,7 @@ from structlog.testing import capture_logs
 
 from cdc import TransientError, sink
 from cdc.operations import dlq
+from cdc.operations.check import check
 from cdc.verify import verify
 from cdc.worker import consumer, transform
 from tests.support.waiting import eventually
@@ -31,6 +32,10 @@ def hooked(module):
     sys.path.append(".")
     before = __import__(name).before
     return f"{name}:tidy", lambda action: before.__setitem__(0, action)
+
+
+def about_the_view(findings):
+    return [each for each in findings if "views" in each.at]
 
 
 def away(_row):
@@ -77,7 +82,10 @@ def test_transient_error_holds_the_view_at_its_row_and_makes_no_dead_letter_and_
     pipeline = rig.pipeline()
     report = verify(pipeline, pipeline.view("items"))
     assert (report.problem, report.ok) == (None, True)
+    assert not about_the_view(check(pipeline))
     before_each_row(away)
+    [finding] = about_the_view(check(pipeline))
+    assert (finding.level, "The rates are away" in finding.problem) == ("warning", True)
     monkeypatch.setattr("cdc.verify.RESTARTS", 1)
     assert "The rates are away" in verify(pipeline, pipeline.view("items")).problem
 

@@ -1,10 +1,11 @@
 """Idle views sleep: they make no requests of their own, and miss nothing."""
 
 import gc
+import signal
 import threading
 import weakref
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import msgspec
@@ -13,6 +14,7 @@ import redis
 from confluent_kafka import Consumer, Producer
 
 from cdc.config.settings import KafkaSettings
+from cdc.dev.servers import Redis
 from cdc.kafka import clients
 from cdc.kafka.clients import Kafka
 from cdc.operations.rebuild import rebuild
@@ -20,12 +22,25 @@ from cdc.sink import Sink
 from cdc.worker import consumer, idle, loop
 from cdc.worker.consumer import ViewConsumer
 from cdc.worker.idle import IdleViewWatcher
+from cdc.worker.stateless_store import open_store
 from cdc_elasticsearch.client import SearchClient
 from cdc_elasticsearch.fingerprints import indexes_by_alias
 from cdc_redis.sink import RedisSink
 from tests.sinks.proxy import search_proxy
+from tests.stateless import hooks
+from tests.support.receiver import Receiver
 from tests.support.waiting import eventually
-from tests.worker.items import CACHE, SEARCH, assert_views_equal_table, cached, logged, prepare, searched, streaming
+from tests.worker.items import (
+    CACHE,
+    SEARCH,
+    TABLE,
+    assert_views_equal_table,
+    cached,
+    logged,
+    prepare,
+    searched,
+    streaming,
+)
 
 
 @pytest.fixture
@@ -183,6 +198,33 @@ def test_sleeping_instances_share_the_partitions_and_take_them_back(rig, asleep)
     sleep_with([0, 1])
     rig.sql("UPDATE items SET name = 'taken back'")
     assert_views_equal_table(rig)
+
+
+def test_sleeping_stateless_views_notice_a_restarted_server_and_a_rebuild(make_rig, own_server, asleep):
+    rig = make_rig(server := own_server(Redis))
+    with closing(Receiver()) as receiver:
+        rig.sql(TABLE)
+        pages = {"pages": {"from": "items", "as": "invalidate", "key": "page:{id}"}}
+        hooks.configure(rig, receiver, ["items"], {"told": {"from": "items"}}, cache=pages)
+        rig.cache.set(page := f"{rig.name}:page:1", "cached")
+        rig.cache.save()
+        running = rig.start()
+        rig.wait()
+        rig.sql("UPDATE items SET name = 'new' WHERE id = 1")
+        eventually(lambda: not rig.cache.exists(page) and receiver.accepted())
+        eventually(lambda: len(asleep) == 2)
+
+        pipeline = rig.pipeline()
+        before = pipeline.sinks["cache"].fingerprints(["pages"])
+        server.stop(signal.SIGKILL)
+        server.start()  # with the dump
+        assert pipeline.sinks["cache"].fingerprints(["pages"]) != before  # for a restart between two surveys
+        eventually(lambda: not rig.cache.exists(page))
+
+        with closing(open_store(pipeline, pipeline.view("told"))) as store:
+            store.start_over(store.generations()[0].origin)
+        eventually(lambda: len(receiver.accepted()) > 20, 30)
+        running.stop()
 
 
 def test_view_looks_at_its_own_store_if_the_sink_has_no_fingerprints_or_they_hang(rig, asleep, monkeypatch):

@@ -33,7 +33,7 @@ def _idle(bench: Bench, views: int) -> Outcome:
         with cdc_run(rig) as running:
             rig.wait(WAIT_SECONDS)
             time.sleep(max(STILL_SECONDS, SETTLE_SECONDS * min(1, bench.scale)))
-            ours = family_of(psutil.Process(running.supervisor.pid))
+            ours = [psutil.Process(running.supervisor.pid), *map(running.child, ("store", "search", "cache"))]
             watched = {
                 "idle_percent": ours,
                 "kafka_percent": family_of(bench.servers.process("kafka")),
