@@ -26,6 +26,8 @@ from cdc.kafka.topic_config import DEFAULT_REPLICATION, TopicKind, known_brokers
 from cdc.retry import attempts
 
 _CONFIGS_AT_ONCE = 25  # an answer takes tens of kilobytes a topic
+_DESCRIBED_A_SECOND = 10
+_LONGEST_DESCRIBE_SECONDS = 15
 _NO_ID = "A" * 22  # all zeros
 _POLL_SECONDS = 0.02
 _EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
@@ -46,6 +48,11 @@ class TooFewBrokers(TransientError):
 def describe(kafka: Kafka, names: Collection[str]) -> dict[str, Topic]:
     """Returns the topics that exist, by name."""
     return {each.name: Topic(each.name, str(each.topic_id), len(each.partitions)) for each in _describe(kafka, names)}
+
+
+def describe_seconds(count: int, least: float) -> float:
+    """How often to describe so many topics that seldom change. Each partition in the answer costs some CPU."""
+    return min(max(least, count / _DESCRIBED_A_SECOND), _LONGEST_DESCRIBE_SECONDS)
 
 
 def find(kafka: Kafka, name: str) -> Topic | None:

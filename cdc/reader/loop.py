@@ -14,6 +14,7 @@ from cdc.kafka.clients import Kafka
 from cdc.kafka.definitions import DefinitionTopic
 from cdc.kafka.maintenance import TopicMaintenance
 from cdc.kafka.topic_config import TopicKind
+from cdc.kafka.topics import describe_seconds
 from cdc.reader.ownership import AcceptedDatabase, OtherSourceError, require_own_head
 from cdc.reader.writer import BatchWriter
 from cdc.retry import Backoff, Interval
@@ -109,7 +110,8 @@ def _stream(
                 writer.heartbeat()
             if topic_check.due():
                 writer.require_same_topics()
-                maintenance.kinds = internal | dict.fromkeys(writer.saved(), TopicKind.EVENTS)
+                maintenance.kinds = internal | dict.fromkeys(saved := writer.saved(), TopicKind.EVENTS)
+                topic_check.seconds = describe_seconds(len(saved), TOPIC_CHECK_SECONDS)
             if definition_check.due() and not guard.is_current():
                 return
 

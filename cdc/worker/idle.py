@@ -17,6 +17,7 @@ from cdc.kafka.definitions import DefinitionTopic
 from cdc.kafka.topics import Topic
 from cdc.kafka.watcher import TopicWatch, TopicWatcher
 from cdc.pipeline import LoadedPipeline, ViewPlan
+from cdc.retry import Interval
 from cdc.schema import Schema
 from cdc.worker.context import ViewContext
 
@@ -25,9 +26,8 @@ _OVERDUE_SECONDS = 5  # a survey that takes longer is waiting for a server, and 
 
 
 class _Surroundings(NamedTuple):
-    """All that the review of a settled view depends on, apart from the time."""
+    """All that the review of a settled view depends on, apart from its topic and the time."""
 
-    topic: Topic | None
     schema: Schema | None
     store: object  # None if the sink has no fingerprint for it
     generation: object  # of a stateless view, which Kafka holds
@@ -35,7 +35,7 @@ class _Surroundings(NamedTuple):
 
 @dataclass(eq=False)
 class ViewWatch(TopicWatch):
-    """Also ends when the view's topic, schema or store differs from what the first survey found."""
+    """Also ends when the topic is replaced, or the schema or the store differs from what the first survey found."""
 
     first_seen: _Surroundings | None = None
 
@@ -66,6 +66,7 @@ class IdleViewWatcher:
         self._checkpoint = SinkCheckpoint(pipeline.kafka, pipeline.internal_topics(sink), view="")
         self._definitions = DefinitionTopic(pipeline.kafka, pipeline.name)
         self._watches: dict[str, tuple[ViewContext, ViewWatch]] = {}  # each view's newest
+        self._describe = Interval(topics.describe_seconds(len(pipeline.views), least=0))
         self._survey_began: float | None = None
 
     def watch(self, context: ViewContext, topic: Topic, ends: Mapping[int, int]) -> ViewWatch:
@@ -92,14 +93,18 @@ class IdleViewWatcher:
 
     def _survey(self, watches: list[tuple[ViewContext, ViewWatch]]) -> None:
         plans = [context.plan for context, _ in watches]
-        found = topics.describe(self._kafka, {plan.source.topic for plan in plans})
+        if self._describe.due():
+            found = topics.describe(self._kafka, {plan.source.topic for plan in plans})
+            for _, watch in watches:
+                if found.get(watch.topic.name) != watch.topic:
+                    watch.ended.set()
         schemas = {name: self._schemas[name].read() for name in {plan.source.connector for plan in plans} if name}
         stores = self._sink.fingerprints([plan.name for plan in plans])
         generations = self._stateless_generations([context.plan for context, _ in watches if context.view.stateless])
         for plan, (_, watch) in zip(plans, watches, strict=True):
             name, connector = plan.source.topic, plan.source.connector
             schema = schemas[connector].newest(name) if connector else None
-            watch.compare(_Surroundings(found.get(name), schema, stores.get(plan.name), generations.get(plan.name)))
+            watch.compare(_Surroundings(schema, stores.get(plan.name), generations.get(plan.name)))
 
     def _stateless_generations(self, plans: list[ViewPlan]) -> dict[str, object]:
         """What `StatelessStore.generations` reads from Kafka for each."""

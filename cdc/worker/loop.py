@@ -37,7 +37,9 @@ BUSY_REVIEW_SECONDS = 0.3  # while the view is being set up or rebuilt
 SLEEPING_REVIEW_SECONDS = 300  # at most, for the work that only the passing of time calls for
 POLL_SECONDS = 0.25
 SHARED_POLL_SECONDS = 0.01  # so that a consumer with no records does not hold up a busy one
-SLEEP_SECONDS = 2  # between two polls of a paused consumer, each of which may find a rebalance
+# A paused consumer is polled, since only that finds a rebalance. With many views, each has its turn less often.
+SLEEP_SECONDS, LONGEST_SLEEP_SECONDS = 1, 5
+_SLEEPING_POLLS_A_SECOND = 20
 STOPPED_SECONDS = 5
 _REFUSED = "refused"  # stands for any refusal, which is logged once although its figures change
 
@@ -89,6 +91,9 @@ class ViewWorker:
         self._settled: ViewConsumer | None = None  # the only consumer, if the last review left nothing to wait for
         self._watch: ViewWatch | None = None
         self._watch_attempt = Interval(REVIEW_SECONDS)
+        self._sleep_seconds = min(
+            max(SLEEP_SECONDS, len(pipeline.views) / _SLEEPING_POLLS_A_SECOND), LONGEST_SLEEP_SECONDS
+        )
         self._live_is_paused = False
         self._restored_warning: str | None = None
         self._review = Interval(REVIEW_SECONDS)
@@ -170,12 +175,12 @@ class ViewWorker:
         with consumer.paused():
             while self._settled is consumer and consumer.is_idle and not watcher.is_overdue:
                 heartbeat.succeeded()
-                if watch.ended.wait(SLEEP_SECONDS):
+                if watch.ended.wait(min(self._sleep_seconds, review_at - time.monotonic())):
                     break
                 consumer.step(0)
                 if time.monotonic() >= review_at:
                     self._review_generations()
-                    review_at = time.monotonic() + min(longest, consumer.longest_review_seconds)
+                    review_at = time.monotonic() + max(REVIEW_SECONDS, min(longest, consumer.longest_review_seconds))
         self._review.seconds = BUSY_REVIEW_SECONDS  # soon, but after the change that woke it
         self._review.restart()
 
