@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from cdc.kafka.checkpoint import Checkpoint
-from cdc_postgres.reader import document_reads, documents
+from cdc_postgres.reader import document_queue, document_reads, documents
 from cdc_postgres.reader.digests import BoundedCache
 from cdc_postgres.reader.document_reads import StepSize
 from cdc_postgres.replication.pgoutput import Begin
@@ -96,17 +96,24 @@ def test_state_that_only_a_refresh_saw_does_not_stay(rig, reader):
         reader.assert_documents_equal()
 
 
-def test_queue_outlasts_restarts_and_leaves_nothing_in_the_checkpoint(rig, reader):
+def test_queue_outlasts_restarts_is_reported_once_overdue_and_leaves_nothing_behind(rig, reader, monkeypatch):
+    def is_reported():
+        return reader.writer._sources[reader.topic].refresh is not None
+
+    monkeypatch.setattr(document_queue, "OVERDUE_SECONDS", 600)
     reader.may_read = lambda: False
     rig.sql("DELETE FROM products WHERE id = 2; INSERT INTO products VALUES (50); UPDATE tags SET label = id")
     reader.take_changes()
     assert {job["stage"] for job in stored_jobs(rig)} == {"keys", "trace"}
+    assert not is_reported()
+    monkeypatch.setattr(document_queue, "OVERDUE_SECONDS", 0)
     reader.restart()
+    assert is_reported()
     reader.may_read = lambda: True
     reader.batch(abort=True)
     reader.assert_documents_equal()
     assert [each.event["op"] for each in reader.records() if each.key == b'{"id":50}'] == ["c"]
-    assert stored_jobs(rig) == [] and not reader.captured.state.has_work()
+    assert stored_jobs(rig) == [] and not is_reported() and not reader.captured.state.has_work()
 
 
 def test_full_queue_of_a_locked_table_becomes_one_pass_and_lets_other_tables_go_on(rig, reader, monkeypatch):

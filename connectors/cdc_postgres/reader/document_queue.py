@@ -4,6 +4,7 @@ Each job is a record of its own, so a long queue costs a batch no more than a sh
 the batch that made it is never written.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from enum import StrEnum
@@ -22,6 +23,7 @@ from cdc_postgres.rows import size_of
 MAX_JOB_MARKS = 1000
 MAX_JOB_BYTES = 128 << 10  # of its marks, and again of the keys that those lead to
 MARK_BYTES = 200  # what Python keeps beside a mark's own bytes
+OVERDUE_SECONDS = 3  # a busy topic may always have jobs, and is behind only if one is this old
 FIRST_SNAPSHOT = 1
 
 Mark = tuple[bytes, ...]  # the join values of a changed row, or a document's key alone, or nothing for all documents
@@ -94,6 +96,7 @@ class DocumentQueue:
         self._writer = writer
         self._numbers = numbers
         self._sizes: dict[int, int] = {}
+        self._overdue_at: dict[int, float] = {}
         self._waiting: dict[MarkKind, dict[Mark, ReadJob]] = defaultdict(dict)  # in the jobs that have not begun
         self._growing: dict[MarkKind, ReadJob] = {}  # the job that takes further marks
         self._changed: set[int] = set()
@@ -152,7 +155,7 @@ class DocumentQueue:
 
     def remove(self, job: ReadJob) -> None:
         self.begin(job)
-        del self.jobs[job.number], self._sizes[job.number]
+        del self.jobs[job.number], self._sizes[job.number], self._overdue_at[job.number]
 
     def clear(self) -> None:
         for job in list(self.jobs.values()):
@@ -161,15 +164,28 @@ class DocumentQueue:
     def collapse(self) -> None:
         """Replaces all jobs with one that reads every document, and that holds up the same barriers."""
         job = ReadJob(min(self.jobs), JobStage.ALL, snapshot=max(each.snapshot for each in self.jobs.values()))
+        overdue_at = self._overdue_at[job.number]
         self.clear()
         self._append(job)
+        self._overdue_at[job.number] = overdue_at
         self._waiting[ALL_DOCUMENTS][()] = job
 
     def save(self) -> None:
         """Writes what has changed into the open Kafka transaction."""
-        if not self._changed:
-            return
-        table, state = self.captured.table, self.captured.state
+        if self._changed:
+            self._save_jobs()
+        state, summary = self.captured.state, []
+        if self.jobs:
+            overdue = time.monotonic() >= min(self._overdue_at.values())
+            summary = [FanOut(0, None, VERSION_LIMIT, rows=self.rows if overdue else 0, overdue=overdue)]
+        else:
+            self.rows = 0
+        if state.fan_outs != summary:
+            state.fan_outs = summary
+            self.captured.save()
+
+    def _save_jobs(self) -> None:
+        table = self.captured.table
         hide_values = any(each.name in columns for side, columns in table.join_sides for each in side.hidden)
         for number in self._changed:
             if job := self.jobs.get(number):
@@ -179,11 +195,6 @@ class DocumentQueue:
                 self._writer.save_job(table.topic, number, None)
                 self._stored.remove(number)
         self._changed.clear()
-        self.rows = self.rows if self.jobs else 0
-        summary = [FanOut(0, None, VERSION_LIMIT, rows=self.rows)] if self.jobs else []
-        if state.fan_outs != summary:
-            state.fan_outs = summary
-            self.captured.save()
 
     def _restore(self) -> None:
         topic, fan_outs = self.captured.table.topic, self.captured.state.fan_outs
@@ -193,6 +204,8 @@ class DocumentQueue:
             self._stored.add(job.number)
         self._changed.clear()
         self.rows = sum(each.rows for each in fan_outs)
+        if any(each.overdue for each in fan_outs):
+            self._overdue_at = dict.fromkeys(self.jobs, 0)
         passes = [job for job in self.jobs.values() if job.stage is JobStage.ALL and job.cursor is None]
         if self.jobs and (passes or not fan_outs):  # with no summary, 0.1.0 has read since, maybe with other settings
             self.collapse()
@@ -213,5 +226,6 @@ class DocumentQueue:
 
     def _append(self, job: ReadJob) -> None:
         self.jobs[job.number] = job
+        self._overdue_at[job.number] = time.monotonic() + OVERDUE_SECONDS
         self._sizes[job.number] = sum(size_of(mark) + MARK_BYTES for mark in job.marks)
         self._changed.add(job.number)

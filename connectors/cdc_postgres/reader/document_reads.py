@@ -142,11 +142,11 @@ class DocumentReader:
         captured = self._queue.captured
         unchanged = {key for key, document in documents.items() if captured.digests.record(key, document, snapshot)}
         # Verify may have seen a state that came and went, and only an event tells it so.
-        if unchanged and is_being_verified(self._tables.connection, captured.table.topic):
-            unchanged.clear()
+        is_verified = bool(unchanged) and is_being_verified(self._tables.connection, captured.table.topic)
         is_rejected = captured.emitter.events.is_rejected
         for key, document in documents.items():
-            # This read replaces the one in a refresh's chunk, and a refresh always emits.
-            if key not in unchanged or key in (captured.chunk or ()) or is_rejected(key):
+            if key not in unchanged or is_rejected(key):
                 captured.put_read(ops.get(key, b"u"), key, document, wal)
+            elif is_verified or key in (captured.chunk or ()):  # it replaces a refresh's read, which is always emitted
+                captured.put_read(b"r", key, document, wal)
         self._queue.rows += len(documents)

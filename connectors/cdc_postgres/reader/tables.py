@@ -64,6 +64,7 @@ class FanOut(Struct):
     since: int  # the newest version when it was queued
     cursor: list[bytes] | None = None  # None until it has begun
     rows: int = 0
+    overdue: bool = False  # the queue is far enough behind to be reported as a refresh
 
 
 class OutboxBacklog(Struct, frozen=True):
@@ -354,9 +355,10 @@ class CapturedTable:
     def save(self) -> None:
         """Writes its state into the open Kafka transaction."""
         state, topic, progress = self.state, self.table.topic, None
-        if state.has_work():
+        if state.has_work(VERSION_LIMIT - 1) or any(each.overdue for each in state.fan_outs):
             fanned_out = sum(each.rows for each in state.fan_outs)
             progress = Progress(state.refresh.rows, state.refresh.total) if state.refresh else Progress(fanned_out, 0)
+        if state.has_work():
             self._tables.busy[topic] = self
         else:
             self._tables.busy.pop(topic, None)
