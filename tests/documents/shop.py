@@ -57,6 +57,13 @@ PRODUCTS = """
                    FROM product_tags JOIN tags t ON t.id = tag_id WHERE product_id = p.id))
       FROM products p WHERE active
 """
+# No path leads from a category to a key, and its name decides which keys there are.
+PATHLESS = {
+    "sql": """SELECT id, price, (SELECT string_agg(name, ' ' ORDER BY id) FROM categories) AS names FROM products
+               WHERE id % 2 = (SELECT count(*) % 2 FROM categories WHERE name = 'a')""",
+    "key": ["id"],
+}
+PATHLESS_ROWS = f"SELECT to_jsonb(d) FROM ({PATHLESS['sql']}) d"
 
 
 def configure(rig, tables=None, search=None, cache=None, **documents):

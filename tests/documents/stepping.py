@@ -15,10 +15,10 @@ from tests.support.waiting import eventually
 class SteppedReader:
     """`may_read` says whether documents get a turn, and `ends_batch` whether a batch ends after a message."""
 
-    def __init__(self, rig, monkeypatch, name="product"):
+    def __init__(self, rig, monkeypatch, name="product", query=shop.PRODUCTS):
         self.may_read, self.ends_batch = lambda: True, lambda: False
         self._rig, self.topic, self._open = rig, shop.topic(rig, name), ExitStack()
-        self._pipeline = rig.pipeline()
+        self._pipeline, self._query = rig.pipeline(), query
         self.connector = self._pipeline.connectors["store"]
         dispatch = session.PostgresSession._dispatch
         monkeypatch.setattr(session, "IDLE_SECONDS", 0.01)
@@ -94,9 +94,9 @@ class SteppedReader:
     def records(self):
         return self._rig.records(self.topic)
 
-    def assert_documents_equal(self, query=shop.PRODUCTS):
+    def assert_documents_equal(self):
         self.catch_up()
-        assert in_order(compacted(self.records()).values()) == shop.selected(self._rig, query)
+        assert in_order(compacted(self.records()).values()) == shop.selected(self._rig, self._query)
 
     def close(self):
         self._open.close()

@@ -6,6 +6,7 @@ import pytest
 
 from cdc_postgres import selects
 from cdc_postgres.reader import documents
+from cdc_postgres.reader.document_reads import DocumentReader
 from tests.documents import shop
 from tests.documents.stepping import SteppedReader
 
@@ -47,7 +48,7 @@ class Meter:
     def __init__(self, rig, monkeypatch):
         rig.sql(TABLES)
         shop.configure(rig, ["other"], customer=CUSTOMER)
-        self.reader = SteppedReader(rig, monkeypatch, "customer")
+        self.reader = SteppedReader(rig, monkeypatch, "customer", QUERY)
         self._rig, self._rows = rig, 0
         lines = selects._lines
 
@@ -63,7 +64,7 @@ class Meter:
         version, self._rows = self.reader.writer.version, 0
         for each in transactions:
             self._rig.sql(each)
-        self.reader.assert_documents_equal(QUERY)
+        self.reader.assert_documents_equal()
         return Counter(each.key for each in self.reader.records() if each.version > version), self._rows
 
 
@@ -105,5 +106,26 @@ def test_other_tables_pass_a_backlog_of_documents_until_the_queue_is_full(meter,
         assert len(rig.events("other")) == others + 1
         assert all(each.version <= version for each in reader.records()) == passes
         reader.may_read = lambda: True
-        reader.assert_documents_equal(QUERY)
+        reader.assert_documents_equal()
         reader.may_read = lambda: False
+
+
+def test_changes_during_a_pass_over_all_documents_let_it_finish_and_ask_for_one_more(rig, monkeypatch):
+    monkeypatch.setattr(selects, "MAX_ROWS", 2)
+    rig.sql(shop.TABLES + shop.ROWS)
+    shop.configure(rig, product=shop.PATHLESS)
+    reader = SteppedReader(rig, monkeypatch, query=shop.PATHLESS_ROWS)
+    cursors, names = [], ["a", "b", "c"]
+
+    def read_before_a_rename(self, job, *given, read=DocumentReader._read_range):
+        cursors.append(job.cursor)
+        read(self, job, *given)
+        if names:
+            rig.sql(f"UPDATE categories SET name = '{names.pop()}' WHERE id = 1")
+
+    monkeypatch.setattr(DocumentReader, "_read_range", read_before_a_rename)
+    rig.sql("UPDATE categories SET name = 'd' WHERE id = 1")
+    reader.until(lambda: not names)
+    reader.assert_documents_equal()
+    first, second = (at for at, cursor in enumerate(cursors) if cursor is None)
+    assert second - first >= 5

@@ -232,7 +232,8 @@ class Episode:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_no_shortcut_skips_a_change(rig, monkeypatch, seed):
+@pytest.mark.parametrize("has_paths", [True, pytest.param(False, marks=pytest.mark.extended)])
+def test_no_shortcut_skips_a_change(rig, monkeypatch, has_paths, seed):
     chance = random.Random(seed)
     for module, name, value in [
         (document_reads, "MAX_AT_ONCE", 6),
@@ -243,10 +244,11 @@ def test_no_shortcut_skips_a_change(rig, monkeypatch, seed):
     ]:
         monkeypatch.setattr(module, name, value)
     rig.sql(shop.TABLES + shop.ROWS + COUNTERS)
-    shop.configure(rig, product=shop.PRODUCT)
-    reader = SteppedReader(rig, monkeypatch)
+    shop.configure(rig, product=shop.PRODUCT if has_paths else shop.PATHLESS)
+    reader = SteppedReader(rig, monkeypatch, query=shop.PRODUCTS if has_paths else shop.PATHLESS_ROWS)
+    relevant = [each for each in EPISODE_CHANGES if has_paths or "categories" in each[-1]]
     with closing(rig.connect(autocommit=True)) as first, closing(rig.connect(autocommit=True)) as second:
-        episodes = list(product([Episode.level, Episode.queued, Episode.at_random], EPISODE_CHANGES))
+        episodes = list(product([Episode.level, Episode.queued, Episode.at_random], relevant))
         for play, changes in chance.sample(episodes, len(episodes)):
             play(Episode(reader, (first, second), chance), changes)
             reader.may_read, reader.ends_batch = lambda: True, lambda: False

@@ -253,6 +253,7 @@ class DocumentUpdater:
         self._next_turn = started + (time.monotonic() - started) / SHARE
 
     def _save(self) -> None:
-        for topic in self._topics.values():
-            topic.queue.save()
+        for name, topic in self._topics.items():
+            if topic.queue.captured is self._tables.by_topic.get(name):  # a gap replaces it, and ends the session
+                topic.queue.save()
         self._queued_bytes = sum(topic.queue.size for topic in self._topics.values())
