@@ -292,3 +292,15 @@ def test_stream_is_told_of_from_its_first_results_on(rig, receiver, jvm):
     rig.sql("INSERT INTO orders VALUES (4, 'paid'), (5, 'void')")
     rig.wait()
     assert receiver.take() == {"few": [("d", {"n": 2}, None), ("c", None, {"n": 1})]}
+
+
+def test_reading_of_all_documents_sends_only_those_that_differ(rig, receiver):
+    rig.sql(f"{ORDERS}; CREATE TABLE cutoffs (id int PRIMARY KEY)")
+    document = {"table": "orders", "fields": {"passed": "SELECT count(*) FROM cutoffs WHERE cutoffs.id < orders.id"}}
+    configure(rig, receiver, ["orders"], {"all": {"from": "ranked"}}, documents={"ranked": document})
+    with closing(rig.start()):
+        rig.wait()
+    rig.sql("INSERT INTO cutoffs VALUES (2)")
+    rig.start()  # so the reader no longer knows which documents are unchanged
+    rig.wait()
+    assert receiver.take() == {"all": [("r", order(3, "paid", passed=0), order(3, "paid", passed=1))]}

@@ -131,7 +131,8 @@ class DocumentReader:
         captured = self._queue.captured
         rows, cursor = captured.selects.after(job.cursor, None)
         self._queue.begin(job)
-        self._emit({captured.encoder.key(row): row for row in rows}, {}, snapshot, wal)
+        documents = {captured.encoder.key(row): row for row in rows}
+        self._emit(documents, dict.fromkeys(documents, b"r"), snapshot, wal)  # reads, since most have not changed
         job.cursor = cursor
         if cursor is None:
             job.stage = JobStage.SWEEP
