@@ -4,8 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cached_property
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import redis
 from more_itertools import chunked
@@ -21,6 +20,7 @@ from cdc_redis.settings import RedisSettings
 T = TypeVar("T")
 Address = tuple[str, int] | None  # None stands for what `url` names
 Command = tuple[int, Sequence[Argument]]  # the hash slot of its keys, and its words
+_Kind = Literal["single", "cluster", "proxy"]
 
 SLOTS = 16_384
 MIGRATION_SECONDS = 5  # a slot that is being moved runs no script. After this, the worker's own retry takes over.
@@ -40,32 +40,22 @@ class RedisDeployment:
         self._lock = threading.Lock()
         self._owners: list[Address] = []  # a Cluster's primary for each slot
         self._is_outdated = True
+        self._kind: _Kind | None = None
 
     @property
     def client(self) -> redis.Redis:
         """The server that `url` names. On a Cluster, it has only some of the keys."""
         return self._client_of(None)
 
-    @cached_property
+    @property
     def is_sharded(self) -> bool:
-        """Whether a script's keys must share a hash slot. Only trying tells, since a proxy may hide its shards."""
-        keys = [f"{BOOKKEEPING_PREFIX}{self._pipeline}:{{{tag}}}" for tag in "ab"]
-        with redis_errors(self.client):
-            try:
-                self.client.eval("return 1", len(keys), *keys)
-            except exceptions.ClusterDownError:
-                return True
-            except exceptions.ResponseError as error:
-                if isinstance(error, exceptions.ClusterCrossSlotError) or "CROSSSLOT" in str(error):
-                    return True
-                raise
-        return False
+        """Whether a script's keys must share a hash slot."""
+        return self._find_kind() != "single"
 
-    @cached_property
+    @property
     def is_cluster(self) -> bool:
         """Whether it names its nodes, and leaves it to us to choose one."""
-        with redis_errors(self.client):
-            return self.is_sharded and bool(self.client.info("cluster").get("cluster_enabled"))
+        return self._find_kind() == "cluster"
 
     def slot_of(self, key: bytes) -> int:
         """A single server has just one slot."""
@@ -137,6 +127,22 @@ class RedisDeployment:
     def history(self) -> object:
         """A value that changes when one of a Cluster's primaries is replaced or restarted."""
         return {info.get("master_replid") for info in self.infos("replication")} if self.is_cluster else None
+
+    def _find_kind(self) -> _Kind:
+        """Only trying tells, since a proxy may hide its shards. No lock is held, so no thread waits for another."""
+        if self._kind is None:
+            keys = [f"{BOOKKEEPING_PREFIX}{self._pipeline}:{{{tag}}}" for tag in "ab"]
+            with redis_errors(client := self.client):
+                try:
+                    client.eval("return 1", len(keys), *keys)
+                    self._kind = "single"
+                except (exceptions.ClusterCrossSlotError, exceptions.ClusterDownError):
+                    self._kind = "cluster" if client.info("cluster").get("cluster_enabled") else "proxy"
+                except exceptions.ResponseError as error:
+                    if "CROSSSLOT" not in str(error):  # some put ERR before it
+                        raise
+                    self._kind = "proxy"
+        return self._kind
 
     def _execute_page(self, commands: Sequence[Command], script: str, despite: Sequence[str]) -> list[Any]:
         answers: list[Any] = [None] * len(commands)

@@ -14,7 +14,6 @@ from more_itertools import chunked
 from cdc import Change, Inspector, Item
 from cdc.rows import VERSION_LIMIT, decode_row
 from cdc_redis.bookkeeping import ITEMS_PER_CALL, calls_of
-from cdc_redis.client import redis_errors
 from cdc_redis.contributions import UNUSABLE, Contribution, totals
 from cdc_redis.keyspace import ItemAddress, Keyspace, readable
 
@@ -99,9 +98,8 @@ class RedisInspector(Inspector):
             self._bookkeeping.write_in("lower_versions", self._generation, calls)
 
     def _now_ms(self) -> int:
-        with redis_errors(client := self._bookkeeping.deployment.client):
-            seconds, microseconds = client.time()
-        return seconds * 1000 + microseconds // 1000
+        [(seconds, microseconds)] = self._bookkeeping.deployment.execute([(0, ["TIME"])])
+        return int(seconds) * 1000 + int(microseconds) // 1000
 
     def _expected(self, change: Change, now_ms: int) -> Item | None:
         with suppress(*UNUSABLE):  # `why_rejected` reports it

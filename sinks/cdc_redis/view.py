@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from typing import NamedTuple
 
 import msgspec
 
@@ -30,6 +30,14 @@ from cdc_redis.writer import SingleServerWriter
 _CONFLICT_CHECK_SECONDS = 10  # views are checked all the time, and a look for conflicts may scan every key
 
 
+class _ViewParts(NamedTuple):
+    """What depends on whether Redis is sharded."""
+
+    bookkeeping: Bookkeeping
+    writer: SingleServerWriter | ShardedWriter
+    contests: ContestMonitor
+
+
 class RedisView(View):
     """One view: the keys under one template."""
 
@@ -47,15 +55,16 @@ class RedisView(View):
         self._siblings = siblings
         self._reachable = reachable
         self._conflict_check = Interval(_CONFLICT_CHECK_SECONDS)
+        self._parts: _ViewParts | None = None
 
     def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
-        return self._writer.apply(generation.id, batch)
+        return self._connected().writer.apply(generation.id, batch)
 
     def offsets(self, generation: Generation) -> Mapping[int, int]:
-        return self._writer.offsets(generation.id)
+        return self._connected().writer.offsets(generation.id)
 
     def problem(self, generation: Generation) -> FatalError | None:
-        return self._contests.problem(generation.id)
+        return self._connected().contests.problem(generation.id)
 
     def check(self, schema: Schema) -> list[Finding]:
         findings = check_settings(self._settings, schema, self._siblings)
@@ -120,20 +129,21 @@ class RedisView(View):
         kind = AggregateInspector if self._settings.form == "aggregate" else RedisInspector
         return kind(self._keyspace(KeyLayout.of(self._settings, schema)), generation.id)
 
-    @cached_property
+    @property
     def _bookkeeping(self) -> Bookkeeping:
-        """Not made sooner, since it takes a request to tell which kind is needed."""
-        return bookkeeping_of(self._deployment, self._owner)
+        return self._connected().bookkeeping
 
-    @cached_property
-    def _writer(self) -> SingleServerWriter | ShardedWriter:
-        if isinstance(bookkeeping := self._bookkeeping, ShardedBookkeeping):
-            return ShardedWriter(bookkeeping, self._settings)
-        return SingleServerWriter(bookkeeping, self._settings)
-
-    @cached_property
-    def _contests(self) -> ContestMonitor:
-        return ContestMonitor(self._bookkeeping)
+    def _connected(self) -> _ViewParts:
+        """Not made sooner, since it takes a request to tell which kinds are needed."""
+        if self._parts is None:
+            bookkeeping = bookkeeping_of(self._deployment, self._owner)
+            writer: SingleServerWriter | ShardedWriter
+            if isinstance(bookkeeping, ShardedBookkeeping):
+                writer = ShardedWriter(bookkeeping, self._settings)
+            else:
+                writer = SingleServerWriter(bookkeeping, self._settings)
+            self._parts = _ViewParts(bookkeeping, writer, ContestMonitor(bookkeeping))
+        return self._parts
 
     def _keyspace(self, layout: KeyLayout) -> Keyspace:
         return Keyspace(self._bookkeeping, self._settings, layout, self._siblings)
