@@ -82,6 +82,9 @@ def test_views_stay_exact_through_a_resharding_and_failovers_that_lose_writes(cl
             assert_exact()
         if primary is cluster.nodes[0]:  # the other failover meets running workers, and no change that makes them look
             running.close()
+        with cluster.client() as client:  # so that only the change of primary can tell
+            for name in VIEWS:
+                client.hdel(f"_cdc:{rig.name}:{{cache:{name}}}:meta", "recent")
         cluster.fail_over(primary, replica)
         if primary is cluster.nodes[0]:
             assert held() != dict(rig.sql(COMPUTED))

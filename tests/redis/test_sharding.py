@@ -145,6 +145,56 @@ def test_running_worker_notices_a_hidden_shard_that_lost_writes_and_replays_only
     assert_as_the_model(proxied_rig, "json", items)
 
 
+@pytest.mark.parametrize(("lost_from", "lost_until"), [("route", "record"), ("apply_in_slot", "record")])
+def test_shard_that_loses_a_step_of_a_batch_under_a_running_worker_is_noticed(
+    proxied_rig, monkeypatch, lost_from, lost_until
+):
+    items, cluster, execute = Driven(proxied_rig, FORMS["set"]), proxied_rig.cluster, RedisDeployment.execute
+    home, replicated = {key_slot(b"cache:items")}, []
+    items.apply(items.put(id=1, shop="a"))
+
+    def fail_over(self, commands, script="", **options):
+        if f"return scripts.{lost_from}(" in script and not replicated:
+            replicated.append(cluster.snapshot())
+        if f"return scripts.{lost_until}(" in script:
+            monkeypatch.undo()
+            cluster.roll_back(replicated[0], home if lost_from == "route" else set(range(SLOTS)) - home)
+        return execute(self, commands, script, **options)
+
+    monkeypatch.setattr(RedisDeployment, "execute", fail_over)
+    items.apply(items.put(id=1, shop="b"))
+    later = items.put(id=1, shop="c") if lost_from == "route" else items.put(id=2, shop="b")
+    try:
+        items.apply(later)
+    except TransientError:
+        items.offset = items.view.offsets(items.generation)[0]
+        items.apply(*items.topic[items.offset :])
+    assert_as_the_model(proxied_rig, "set", items)
+
+
+def test_slots_that_lost_a_rebuild_are_rebuilt_and_home_that_lost_one_starts_another(proxied_rig):
+    items, chance, cluster = driven(proxied_rig, "hash"), random.Random(1), proxied_rig.cluster
+    worker, home = Worker(items), {key_slot(b"cache:items")}
+    for form, shard in [("set", set(range(SLOTS)) - home), ("aggregate", home)]:
+        list(history(items, chance, 40))
+        worker.catch_up()
+        replicated = cluster.snapshot()
+        items.configure(FORMS[form])
+        worker.catch_up()
+        cluster.roll_back(replicated, shard)
+        worker.catch_up()
+        assert_as_the_model(proxied_rig, form, items)
+
+
+def test_scan_of_a_set_misses_no_member_when_its_slot_moves(cluster_rig):
+    items = Driven(cluster_rig, FORMS["set"])
+    items.apply(*(items.put(id=row, shop="a") for row in range(2000)))
+    pages = items.inspector().scan()
+    first = next(pages)
+    cluster_rig.cluster.move(key_slot(items.key("items:a").encode()))
+    assert len({item.id for page in (first, *pages) for item in page}) == 2000
+
+
 def test_row_is_in_its_new_key_before_it_leaves_its_old_one_also_during_a_rebuild(cluster_rig, monkeypatch):
     items, execute, seen = Driven(cluster_rig, FORMS["set"]), RedisDeployment.execute, []
     items.apply(items.put(id=1, shop="a"))

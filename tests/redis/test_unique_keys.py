@@ -141,8 +141,9 @@ def test_expired_row_returns_with_no_replay_and_leaves_its_unique_key_to_another
     items.apply(*items.topic)
     assert contents(rig) == {}
     items.apply(items.put(id=2, email="a", until=LATER))
-    items.rebuild()
     items.apply(items.delete(id=1))
+    assert owners(rig) == {"a": 2}
+    items.rebuild()
     assert (owners(rig), items.drift()) == ({"a": 2}, {})
 
 
