@@ -87,8 +87,8 @@ def classify(error: exceptions.RedisError, server: str, is_sentinel: bool = Fals
         return tls_refusal(server, cause) or TransientError(f"Cannot reach {server}: {cause}.", remedy)
     if "unknown command 'SENTINEL'" in cause:
         return FatalError(f"{server} is a Redis, not a Sentinel.", "Correct the port in `sentinel.hosts`.")
-    if "SELECT is not allowed" in cause:
-        return FatalError(f"{server} is a Cluster, which has only database 0.", "Correct the number in `url`.")
+    if "SELECT is not allowed" in cause or "DB index is out of range" in cause:
+        return FatalError(f"{server} has no such database.", "Correct the number in `url`. In a Cluster it is 0.")
     if isinstance(error, exceptions.ClusterCrossSlotError):
         return FatalError(f"{server} has become sharded.", "Restart Headrace, and give its views `adopt: true`.")
     return TransientError(f"{server} takes no writes: {cause}.")

@@ -275,7 +275,7 @@ def test_check_looks_at_every_primary_and_refuses_another_database(cluster_rig):
     finally:
         last.command("CONFIG", "SET", "maxmemory-policy", "noeviction")
     cluster_rig.environment["REDIS_URL"] = cluster_rig.cluster.address.replace("/0", "/1")
-    assert ["only database 0" in each.problem for each in cluster_rig.pipeline().sinks["cache"].check()] == [True]
+    assert ["no such database" in each.problem for each in cluster_rig.pipeline().sinks["cache"].check()] == [True]
 
 
 def test_privileges_of_the_manual_serve_a_cluster(cluster_rig):
