@@ -214,6 +214,9 @@ class Log(Protocol):
     def schema(self, topic: str) -> Schema | None:
         """The schema last declared on a topic."""
 
+    def unsaved_schemas(self) -> Mapping[str, Schema]:
+        """The last schema of each topic that has no saved state, as after the checkpoint was lost."""
+
     def declare(self, schema: Schema, source: Mapping[str, str]) -> Emitter:
         """Record a schema, if it is new. `source` is added to each event's `source`."""
 
@@ -229,6 +232,12 @@ class Log(Protocol):
     def save(self, topic: str, state: bytes, refresh: Progress | None = None, problem: str | None = None) -> None:
         """Keep JSON `state` with the checkpoint. `refresh` and `problem` are what `status` and `wait` report."""
 
+    def save_part(self, topic: str, name: str, part: bytes | None) -> None:
+        """Keep a JSON part of a large state as a record of its own. None removes it.
+
+        Whoever reads the topic's state finds the parts in it, as the list `parts`.
+        """
+
     def save_job(self, topic: str, number: int, job: bytes | None) -> None:
         """Keep a piece of queued work as a record of its own, beside the topic's state. None removes it."""
 
@@ -236,10 +245,13 @@ class Log(Protocol):
         """The jobs that a topic has, by their numbers."""
 
     def forget(self, topic: str) -> None:
-        """Drop a topic's state and jobs. Its events stay."""
+        """Drop a topic's state, with its parts and jobs. Its events stay."""
 
-    def live_keys(self, topic: str, up_to_version: int) -> KeyScan:
-        """Scan for keys whose last event is a row no newer than this version. Call before the batch's first event."""
+    def live_keys(self, topic: str, up_to_version: int, ranges: Sequence[tuple[bytes, bytes]] = ()) -> KeyScan:
+        """Scan for keys whose last event is a row no newer than this version. Call before the batch's first event.
+
+        With `ranges`, only the keys from each start up to its end. Such scans of one topic share their work.
+        """
 
     def refresh_room(self, topic: str) -> int:
         """How many rows a refresh may add now, so that live changes do not wait long behind them in any view."""

@@ -1,7 +1,7 @@
 """The checkpoint topics of connectors and of sinks, and a connector's schemas topic.
 
 A connector's checkpoint is one head record, written with every batch, and one record for each of its topics.
-A topic with queued work also has one for each job.
+A topic with queued work also has one for each job, and a large state one for each of its parts.
 """
 
 import threading
@@ -11,6 +11,7 @@ from typing import Self
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from cdc.connector import Progress
 from cdc.kafka import topics
@@ -27,6 +28,7 @@ HEAD_KEY = b"head"
 ID_EPOCH_SECONDS = 0.25
 
 _TOPIC_PREFIX, _RETIRED_PREFIX, _JOB_PREFIX = b"topic:", b"retired:", b"job:"
+_PART_PREFIX = b"part:"
 _MAX_BARRIERS = 10_000
 _LAST_OFFSETS = 10  # a transaction ends with a head and a marker
 _MISSED, _HOLD, _FAILED = "missed-deletes", "hold", "failed-edit"
@@ -99,6 +101,14 @@ def job_key(topic: str, number: int) -> bytes:
     return _JOB_PREFIX + f"{topic}:{number}".encode()
 
 
+def part_key(topic: str, name: str) -> bytes:
+    return _PART_PREFIX + f"{topic}:{name}".encode()
+
+
+def with_parts(state: bytes, parts: Mapping[str, bytes] | None) -> bytes:
+    return b'%b,"parts":[%b]}' % (state[:-1], b",".join(parts.values())) if parts else state
+
+
 def schema_key(schema: Schema) -> bytes:
     return msgspec.json.encode({"topic": schema.topic, "id": schema.id})
 
@@ -113,9 +123,20 @@ class Checkpoint(CompactedTopic):
     def __init__(self, kafka: Kafka, names: InternalTopics) -> None:
         super().__init__(kafka, names.checkpoint)
         self.barriers: dict[str, str | None] = {}  # the definition of the reader that last passed each
+        self.parts: dict[str, dict[str, bytes]] = {}  # by topic and name
+
+    def clear(self) -> None:
+        super().clear()
+        self.parts = {}
 
     def apply(self, record: Record) -> None:
         super().apply(record)
+        if record.key.startswith(_PART_PREFIX):
+            _, topic, name = record.key.decode().split(":", 2)
+            if record.value is None:
+                self.parts.get(topic, {}).pop(name, None)
+            else:
+                self.parts.setdefault(topic, {})[name] = record.value
         if record.key == HEAD_KEY and record.value and b'"barriers":["' in record.value:
             head = msgspec.json.decode(record.value, type=CheckpointHead)
             self.barriers |= dict.fromkeys(head.barriers, head.definition)
@@ -128,12 +149,16 @@ class Checkpoint(CompactedTopic):
     def head(self) -> CheckpointHead | None:
         return self.value_of(HEAD_KEY, CheckpointHead)
 
-    def source(self, topic: str) -> TopicCheckpoint | None:
-        return self.value_of(topic_key(topic), TopicCheckpoint)
+    def source(self, topic: str, whole: bool = True) -> TopicCheckpoint | None:
+        """Unless `whole`, its state is without its parts."""
+        record = self.value_of(topic_key(topic), TopicCheckpoint)
+        if record and whole and (parts := self.parts.get(topic)):
+            return replace(record, state=Raw(with_parts(bytes(record.state), parts)))
+        return record
 
-    def sources(self) -> dict[str, TopicCheckpoint]:
+    def sources(self, whole: bool = True) -> dict[str, TopicCheckpoint]:
         names = (key.removeprefix(_TOPIC_PREFIX).decode() for key in self.latest if key.startswith(_TOPIC_PREFIX))
-        return {name: record for name in sorted(names) if (record := self.source(name))}
+        return {name: record for name in sorted(names) if (record := self.source(name, whole))}
 
     def jobs(self) -> dict[str, dict[int, bytes]]:
         """By topic and number. Their form is the connector's own."""

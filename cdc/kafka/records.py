@@ -35,6 +35,8 @@ _KEEP_NEWEST = """
     ON CONFLICT (key) DO UPDATE SET version = excluded.version, live = excluded.live WHERE excluded.version >= version
 """
 
+_KEYS_BETWEEN = "SELECT key FROM keys WHERE key >= ? AND key < ? AND live AND version <= ? ORDER BY key LIMIT ?"
+
 
 class Record(Struct, frozen=True, gc=False):
     """One record of a topic. A tombstone has no value, and so carries its version in a header."""
@@ -255,13 +257,16 @@ class LiveKeys:
     def __init__(self, kafka: Kafka, topic: topics.Topic, up_to_version: int, also: Iterable[bytes]) -> None:
         self._up_to_version = up_to_version
         self._also = [(key, 0, True) for key in also]
-        self._batches = read_spans(kafka, topic.name, whole_topic(kafka, topic))
+        self._kafka, self._topic = kafka, topic
+        self._read_to: dict[int, int] = {}
+        self._batches = self._unread()
         self._spill = open_spill()
         self._spill.execute("CREATE TABLE keys (key BLOB PRIMARY KEY, version INTEGER, live INTEGER) WITHOUT ROWID")
 
     def advance(self) -> bool:
-        for records, _ in self._batches:
+        for records, spans in self._batches:
             self._spill.executemany(_KEEP_NEWEST, _key_states(records))
+            self._read_to |= {partition: span.stop for partition, span in spans.items()}
             return False
         self._spill.executemany("REPLACE INTO keys VALUES (?, ?, ?)", self._also)
         return True
@@ -270,9 +275,25 @@ class LiveKeys:
         rows = self._spill.execute("SELECT key FROM keys WHERE live AND version <= ?", (self._up_to_version,))
         return (key for (key,) in rows)
 
+    def keys_between(self, start: bytes, end: bytes, up_to_version: int) -> Iterator[bytes]:
+        """Reads a page at a time, so that `advance` may be called meanwhile."""
+        while page := self._spill.execute(_KEYS_BETWEEN, (start, end, up_to_version, _SCAN_RECORDS)).fetchall():
+            yield from (key for (key,) in page)
+            start = page[-1][0] + b"\0"
+
+    def extend(self) -> None:
+        """Has `advance` read on to where the topic ends now."""
+        self._batches.close()
+        self._batches = self._unread()
+
     def close(self) -> None:
         self._batches.close()
         self._spill.close()
+
+    def _unread(self) -> Generator[tuple[list[Record], dict[int, range]], None, None]:
+        ends = topics.end_offsets(self._kafka, self._topic)
+        spans = {partition: range(self._read_to.get(partition, 0), end) for partition, end in ends.items()}
+        return read_spans(self._kafka, self._topic.name, spans)
 
 
 def newest_version(kafka: Kafka, topic: topics.Topic) -> int:

@@ -110,6 +110,7 @@ def _stream(
                 writer.heartbeat()
             if topic_check.due():
                 writer.require_same_topics()
+                writer.drop_expired_scans()
                 maintenance.kinds = internal | dict.fromkeys(saved := writer.saved(), TopicKind.EVENTS)
                 topic_check.seconds = describe_seconds(len(saved), TOPIC_CHECK_SECONDS)
             if definition_check.due() and not guard.is_current():

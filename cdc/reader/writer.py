@@ -23,15 +23,18 @@ from cdc.kafka.checkpoint import (
     TopicCheckpoint,
     job_key,
     now_ms,
+    part_key,
     retired_key,
     schema_key,
     topic_key,
+    with_parts,
 )
 from cdc.kafka.clients import Kafka
 from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic, as_events, repeat_key, reuse_key
 from cdc.kafka.records import LiveKeys, newest_version
 from cdc.kafka.topic_config import TopicKind, require_compacted
 from cdc.reader.pacing import RefreshPacer
+from cdc.reader.shared_keys import KeyRanges, KeysInRanges, SharedKeys
 from cdc.reader.transaction import RECORD_OVERHEAD_BYTES, KafkaTransaction
 from cdc.rows import NULL, VERSION_HEADER, VERSION_LIMIT, Op, envelope_template
 from cdc.schema import Schema
@@ -61,7 +64,8 @@ class BatchWriter:
         # Only now that former readers are fenced is the checkpoint sure to stay as we read it.
         with Checkpoint(kafka, names) as checkpoint:
             self.head = checkpoint.catch_up().head()
-            self._sources = checkpoint.sources()
+            self._sources = checkpoint.sources(whole=False)
+            self._parts = checkpoint.parts
             self._jobs = checkpoint.jobs()
             if not checkpoint.exists:  # a broker that lags must not make this look like a first start
                 raise TransientError(f"Kafka has stopped listing the topic {checkpoint.name}.")
@@ -77,6 +81,7 @@ class BatchWriter:
         self._changed: set[str] = set()
         self._barriers: list[str] = []
         self._pacer = RefreshPacer(kafka, view_labels or {})
+        self._shared_keys: dict[topics.Topic, SharedKeys] = {}
         self._refreshed: Counter[topics.Topic] = Counter()  # rows in the open batch
 
     def commit(self, position: bytes) -> None:
@@ -112,6 +117,12 @@ class BatchWriter:
     def close(self) -> None:
         self.transaction.close()
         self._pacer.close()
+        for each in self._shared_keys.values():
+            each.live.close()
+
+    def drop_expired_scans(self) -> None:
+        for topic in [topic for topic, each in self._shared_keys.items() if each.has_expired]:
+            self._shared_keys.pop(topic).live.close()
 
     @property
     def room(self) -> int:
@@ -122,7 +133,7 @@ class BatchWriter:
         return bool(self.transaction.records or self._changed or self._barriers)
 
     def saved(self) -> Mapping[str, bytes]:
-        return {topic: bytes(record.state) for topic, record in self._sources.items()}
+        return {topic: with_parts(bytes(each.state), self._parts.get(topic)) for topic, each in self._sources.items()}
 
     def open_topics(self, names: Mapping[str, str]) -> set[str]:
         found = topics.ensure(self._kafka, names, TopicKind.EVENTS)
@@ -163,6 +174,10 @@ class BatchWriter:
     def schema(self, topic: str) -> Schema | None:
         return self._sources[topic].schema
 
+    def unsaved_schemas(self) -> Mapping[str, Schema]:
+        unsaved = self._published.topics() - self._sources.keys()
+        return {topic: schema for topic in unsaved if (schema := self._published.newest(topic))}
+
     def declare(self, schema: Schema, source: Mapping[str, str]) -> "EventWriter":
         last = self.schema(schema.topic)
         if last is None:
@@ -193,6 +208,13 @@ class BatchWriter:
             record = replace(record, refresh_began_ms=now_ms())
         self._update(replace(record, state=Raw(state), refresh=refresh, problem=problem))
 
+    def save_part(self, topic: str, name: str, part: bytes | None) -> None:
+        self.transaction.write(self.names.checkpoint, part_key(topic, name), part)
+        if part is None:
+            self._parts.get(topic, {}).pop(name, None)
+        else:
+            self._parts.setdefault(topic, {})[name] = part
+
     def save_job(self, topic: str, number: int, job: bytes | None) -> None:
         self.transaction.write(self.names.checkpoint, job_key(topic, number), job)
         if job is None:
@@ -206,13 +228,20 @@ class BatchWriter:
     def forget(self, topic: str) -> None:
         for number in list(self.saved_jobs(topic)):
             self.save_job(topic, number, None)
+        for name in list(self._parts.get(topic, ())):
+            self.save_part(topic, name, None)
         self._in_use.pop(topic, None)
         retired = RetiredTopic(self._sources.pop(topic).topic)
         self.transaction.write(self.names.checkpoint, retired_key(topic), msgspec.json.encode(retired))
         self._changed.add(topic)
 
-    def live_keys(self, topic: str, up_to_version: int) -> KeyScan:
-        return LiveKeys(self._kafka, self._in_use[topic], up_to_version, also=self.rejected[topic])
+    def live_keys(self, topic: str, up_to_version: int, ranges: KeyRanges = ()) -> KeyScan:
+        found = self._in_use[topic]
+        if not ranges:
+            return LiveKeys(self._kafka, found, up_to_version, also=self.rejected[topic])
+        if found not in self._shared_keys:
+            self._shared_keys[found] = SharedKeys(self._kafka, found)
+        return KeysInRanges(self._shared_keys[found], ranges, up_to_version, self.rejected[topic])
 
     def refresh_room(self, topic: str) -> int:
         return self._pacer.room(self._in_use[topic])

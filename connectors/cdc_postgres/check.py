@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
+from more_itertools import map_reduce
 from msgspec.structs import replace
 
 from cdc import CdcError, FailingWrites, FatalError, Finding, PlannedSnapshot, SourcePlan, SourceStatus, Survey
@@ -17,10 +18,11 @@ from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.check_documents import document_findings
 from cdc_postgres.connection import PgConnection, connect, connect_for_replication, postgres_errors
 from cdc_postgres.identifiers import quote
+from cdc_postgres.merged_rows import merged_schemas
 from cdc_postgres.reader.tables import TableState
 from cdc_postgres.replication.slot import blocked_creation, has_reader, patroni_warning, read_slot, unlimited_wal
 from cdc_postgres.rows import RowEncoders
-from cdc_postgres.scope import Scope
+from cdc_postgres.scope import MERGE_COLUMNS, Scope, is_member, merged_topic
 from cdc_postgres.values import BUILT_IN_OPERATORS
 
 # The functions of Postgres's own that we call. Every role may, unless a DBA or a hosting service has revoked that.
@@ -82,9 +84,15 @@ def check(scope: Scope, needed: Collection[str], running: Collection[str], known
             findings += _outbox_findings(scope)
             findings += _withheld_findings(inventory, scope)
             for topic, table in inventory.tables.items():
-                findings += (_warning_if(topic in running, each) for each in _query_findings(scope, table, encoders))
+                findings += (
+                    _warning_if(merged_topic(topic) in running, each)
+                    for each in _query_findings(scope, table, encoders)
+                )
             schemas = {topic: encoders.of(table).schema for topic, table in inventory.tables.items()}
-            return Survey(findings, schemas, _unique_columns(connection, inventory.tables), inventory.old_rows_sql)
+            scripts = map_reduce(inventory.old_rows_sql, merged_topic, inventory.old_rows_sql.__getitem__, "\n".join)
+            return Survey(
+                findings, merged_schemas(schemas), _unique_columns(connection, inventory.tables), dict(scripts)
+            )
     except CdcError as error:
         return Survey(grants or [Finding.of(error, ("url",))])  # the checks call some of those functions too
 
@@ -115,8 +123,8 @@ def plan(connection: PgConnection, scope: Scope, saved: Mapping[str, bytes], los
     for topic, table in inventory.tables.items():
         if topic not in states:
             reason = "it is new"
-        elif slot is None or slot.lost or topic in lost:
-            reason = "its topic is gone" if topic in lost else "the slot is gone"
+        elif slot is None or slot.lost or merged_topic(topic) in lost:
+            reason = "its topic is gone" if merged_topic(topic) in lost else "the slot is gone"
         else:
             reason = _why_read_again(states[topic], table, scope)
         if reason and not table.outbox:
@@ -125,8 +133,11 @@ def plan(connection: PgConnection, scope: Scope, saved: Mapping[str, bytes], los
     return SourcePlan(
         sorted({each.label for relations in inventory.unpublished.values() for each in relations}),
         sorted(member.sql_name for member in inventory.surplus),
-        snapshots,
-        {topic: encoders.of(table).schema for topic, table in inventory.tables.items()},
+        [
+            _as_one(each)
+            for each in map_reduce(snapshots, lambda each: (merged_topic(each.topic), each.reason)).values()
+        ],
+        merged_schemas({topic: encoders.of(table).schema for topic, table in inventory.tables.items()}),
     )
 
 
@@ -136,6 +147,14 @@ def _row_holders(table: SourceTable) -> list[int]:
         return list(table.leaves or [table.oid, *table.children])
     roots = {query.uses[number].oid for number in query.key_sources}
     return [oid for each in table.members if each.oid in roots or not roots for oid in _row_holders(each)]
+
+
+def _as_one(snapshots: Sequence[PlannedSnapshot]) -> PlannedSnapshot:
+    """Those of one topic that have one reason, which are many only if its tables are merged."""
+    first, others = snapshots[0], len(snapshots) - 1
+    name = f"{first.name} and {others} merged with it" if others else first.name
+    rows, size_bytes = sum(each.rows for each in snapshots), sum(each.size_bytes for each in snapshots)
+    return PlannedSnapshot(name, merged_topic(first.topic), rows, size_bytes, first.reason)
 
 
 def _why_read_again(state: TableState, table: SourceTable, scope: Scope) -> str:
@@ -222,13 +241,15 @@ def _table_findings(
         if (finding := refused.finding) in inventory.misspellings:
             continue
         # A wildcard may pass over a table, unless that leaves the connector nothing to do.
-        matters = refused.named or topic in needed or not (inventory.tables or running)
+        matters = refused.named or merged_topic(topic) in needed or not (inventory.tables or running)
         if finding.problem.startswith(harmed):  # another finding says that its writes fail already
             finding = replace(finding, remedy=finding.remedy.replace(HARM, "").strip())
-        if not matters or topic in running:
+        if not matters or merged_topic(topic) in running:
             finding = replace(finding, problem=f"{finding.problem} It is skipped.", level="warning")
         yield finding
-    yield from (_warning_if(topic in running, finding) for topic, finding in inventory.lacking_before.items())
+    yield from (
+        _warning_if(merged_topic(topic) in running, finding) for topic, finding in inventory.lacking_before.items()
+    )
     for index in inventory.unused_entries:
         problem = f"No table matches {scope.settings.tables[index].name} yet."
         yield Finding(problem, "Check the spelling, unless it will be created later.", ("tables", index), "warning")
@@ -279,7 +300,11 @@ def _compared(table: SourceTable) -> Iterator[tuple[SourceTable, Sequence[str]]]
 
 def _unique_columns(connection: PgConnection, tables: Mapping[str, SourceTable]) -> dict[str, list[list[str]]]:
     indexes = dict(connection.execute(_UNIQUE_INDEXES, [[each.oid for each in tables.values()]]).fetchall())
-    return {
-        topic: [[a.name for a in table.attributes if a.number in index] for index in indexes.get(table.oid, ())]
-        for topic, table in tables.items()
-    }
+    found: dict[str, list[list[str]]] = {}
+    for topic, table in tables.items():
+        origin = MERGE_COLUMNS if is_member(topic) else ()
+        own = [
+            [*origin, *(a.name for a in table.attributes if a.number in each)] for each in indexes.get(table.oid, ())
+        ]
+        found[merged_topic(topic)] = [each for each in found.get(merged_topic(topic), own) if each in own]  # in all
+    return found

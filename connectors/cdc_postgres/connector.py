@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Generator, Iterator, Mapping, 
 from contextlib import AbstractContextManager
 from itertools import zip_longest
 
-from more_itertools import chunked
+from more_itertools import chunked, map_reduce
 from psycopg.conninfo import conninfo_to_dict
 
 import cdc
@@ -16,16 +16,19 @@ from cdc_postgres.catalog.inventory import is_listed
 from cdc_postgres.catalog.publication import Publication
 from cdc_postgres.check import check, plan, source_status
 from cdc_postgres.connection import connected
+from cdc_postgres.merged_rows import split_key
 from cdc_postgres.reader.catalog_watch import RestoreGuard
+from cdc_postgres.reader.merge import SavedMerge, member_states
 from cdc_postgres.reader.outbox import PostgresOutbox
 from cdc_postgres.reader.session import open_session
 from cdc_postgres.reader.tables import TableState
 from cdc_postgres.replication.slot import WalPosition, can_resume, has_reader, identify_database, read_slot
 from cdc_postgres.replication.watermarks import BarrierMessage, ControlMessages, RefreshRequest
-from cdc_postgres.scope import Scope, hidden_columns, revealed_columns
+from cdc_postgres.scope import Scope, hidden_columns, is_member, member_topic, revealed_columns
 from cdc_postgres.settings import PostgresSettings
 from cdc_postgres.suggest import suggest
 from cdc_postgres.verify import RowConnections, TableRows, groups, samples
+from cdc_postgres.verify_merged import MergedRows
 
 KEYS_A_REQUEST = 20  # a key is under 3 kB, or its index could not hold it
 
@@ -54,17 +57,17 @@ class PostgresConnector(cdc.Connector):
         return open_session(self.scope, self.needed, self._restores)
 
     def topic_of(self, source: str) -> str | None:
-        if source in self.scope.documents:
-            return self.scope.documents[source]
+        if topic := self.scope.documents.get(source) or self.scope.merges.get(source):
+            return topic
         pattern = identifiers.parse(source)
         rules = self.scope.rules(*pattern.exact) if pattern and pattern.exact else None
-        return rules.topic if rules else None
+        return rules.topic if rules and not is_member(rules.topic) else None
 
     def check(self, needed: Collection[str], running: Collection[str]) -> cdc.Survey:
         return check(self.scope, needed, running)
 
     def check_saved(self, needed: Collection[str], running: Collection[str], saved: Mapping[str, bytes]) -> cdc.Survey:
-        return check(self.scope, needed, running, [TableState.decode(*each).table for each in saved.items()])
+        return check(self.scope, needed, running, [each.table for each in _states(saved)])
 
     @classmethod
     def suggest(cls, pipeline: str | None, name: str, settings: cdc.ConnectorSettings) -> Suggestion:
@@ -88,9 +91,11 @@ class PostgresConnector(cdc.Connector):
 
     def plan(self, saved: Mapping[str, bytes], lost: Collection[str]) -> cdc.SourcePlan:
         with connected(self.scope) as connection:
-            return plan(connection, self.scope, saved, lost)
+            return plan(connection, self.scope, member_states(saved), lost)
 
     def writes(self, topic: str, state: bytes) -> bool:
+        if SavedMerge.decode(topic, state):
+            return topic in self.scope.merges.values()
         return is_listed(TableState.decode(topic, state).table, self.scope)
 
     def hidden(self) -> frozenset[str]:
@@ -103,13 +108,14 @@ class PostgresConnector(cdc.Connector):
         return [compiled.describe()]
 
     def notes_on(self, saved: Mapping[str, bytes]) -> list[str]:
-        states = (TableState.decode(*each) for each in saved.items())
+        states = _states(saved)
         findings = (finding for state in states if state.is_live for _, finding in withheld_columns(state.table))
         return list(dict.fromkeys(map(str, findings)))
 
     def tables_of(self, topic: str, state: bytes) -> list[str]:
-        table = TableState.decode(topic, state).table
-        return list(dict.fromkeys(each.label for each in table.members)) if table.document else []
+        tables = (each.table for each in _states({topic: state}) if not each.dropped)
+        shared = (each for each in tables if each.document or is_member(each.topic))
+        return list(dict.fromkeys(member.label for each in shared for member in each.members))
 
     def send_barrier(self, token: str) -> None:
         with connected(self.scope) as connection:
@@ -121,24 +127,35 @@ class PostgresConnector(cdc.Connector):
             if keys is None:
                 messages.send(RefreshRequest(topic))
                 return
-            for some in chunked(keys, KEYS_A_REQUEST):
-                messages.send(RefreshRequest(topic, [key.decode() for key in some]))
+            by_topic: Mapping[str, Sequence[bytes]] = {topic: keys}
+            if topic in self.scope.merges.values():
+                found = filter(None, map(split_key, keys))
+                by_topic = map_reduce(found, lambda each: member_topic(topic, *each[0]), lambda each: each[1])
+            for name, own in by_topic.items():
+                for some in chunked(own, KEYS_A_REQUEST):
+                    messages.send(RefreshRequest(name, [key.decode() for key in some]))
 
     def outbox(self) -> cdc.Outbox | None:
         return PostgresOutbox(self.scope, settings) if (settings := self.scope.settings.outbox) else None
 
     def rows(self, topic: str, state: bytes) -> cdc.Rows:
+        if merge := SavedMerge.decode(topic, state):
+            assert merge.schema
+            members = [each.table for each in _states({topic: state}) if not each.dropped]
+            return MergedRows(self._row_connections, merge.schema, members)
         return TableRows(self._row_connections, TableState.decode(topic, state).table)
 
     def reading_rows(self) -> AbstractContextManager[object]:
         return self._row_connections.reused()
 
     def sample(self, topics: Collection[str], saved: Mapping[str, bytes], count: int) -> Iterator[cdc.RowSample]:
-        return samples(self.scope, [TableState.decode(*each).table for each in saved.items()], topics, count)
+        return samples(self.scope, [each.table for each in _states(saved)], topics, count)
 
     def aggregate(
         self, topic: str, state: bytes, aggregation: cdc.Aggregation, check_cancelled: Callable[[], None]
     ) -> Generator[Sequence[bytes], None, None]:
+        if SavedMerge.decode(topic, state):
+            raise cdc.Uncomputable("its input is merged from several tables")
         return groups(self.scope, TableState.decode(topic, state).table, aggregation, check_cancelled)
 
     def status(self) -> cdc.SourceStatus:
@@ -163,6 +180,10 @@ class PostgresConnector(cdc.Connector):
             elif publication.oid:
                 done.append(f"Left a publication that we did not make. To drop it: {drop};")
         return done
+
+
+def _states(saved: Mapping[str, bytes]) -> list[TableState]:
+    return [TableState.decode(*each) for each in member_states(saved).items()]
 
 
 def addresses(url: str) -> list[str]:

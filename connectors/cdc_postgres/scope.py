@@ -20,10 +20,11 @@ from msgspec.structs import replace
 
 from cdc.topic_names import InternalTopics, topic_name
 from cdc_postgres import identifiers
-from cdc_postgres.identifiers import PART, TablePattern, display
+from cdc_postgres.identifiers import PART, TablePattern, display, quote
 from cdc_postgres.settings import MaskSettings, PostgresSettings
 
 MAX_NAME_BYTES = 63
+MERGE_COLUMNS = ("_schema", "_table")
 
 _COLUMN = re.compile(rf"((?:{PART})\.(?:{PART}))\.({PART})(?: except (.*))?", re.ASCII | re.DOTALL)
 _IN_DOCUMENT = " in the document "
@@ -81,6 +82,7 @@ class Scope:
         self._document_keys = {
             (self.documents[name], each.table): each.key for name, each in settings.documents.items()
         }
+        self.merges = {each.merge: topic_name(*self._prefix, each.merge) for each in settings.tables if each.merge}
         # The tables that documents join, and the outbox, none of which `tables` need list.
         self.other_tables = {name for document in settings.documents.values() for name in document.table_names()}
         self.other_tables |= {settings.outbox.table} if settings.outbox else set()
@@ -102,7 +104,8 @@ class Scope:
         exclude = tuple(sorted({column for entry in entries for column in entry.exclude}))
         masks = {column: _mask(mask) for entry in reversed(entries) for column, mask in entry.mask.items()}
         first = entries[0]
-        topic = first.topic or self.topic_of(schema, table)
+        merged = (member_topic(self.merges[entry.merge], schema, table) for entry in entries if entry.merge)
+        topic = first.topic or next(merged, None) or self.topic_of(schema, table)
         return TableRules(topic, exclude, first.columns, first.key, masks, first.only)
 
     def topic_of(self, schema: str, table: str) -> str:
@@ -118,6 +121,26 @@ class Scope:
         """Whether this connector's events go to that topic, or could come to."""
         named = [table.topic for table in self.settings.tables]
         return topic.startswith(self.topic_prefix) or topic in (*named, *self.documents.values())
+
+
+def member_topic(merged: str, schema: str, table: str) -> str:
+    """What stands for a topic's name where a table is merged with others. No real one has a slash."""
+    return f"{merged}/{quote(schema, table)}"
+
+
+def is_member(topic: str) -> bool:
+    return "/" in topic
+
+
+def merged_topic(topic: str) -> str:
+    """The real topic, which is the same one unless this is a member's."""
+    return topic.partition("/")[0]
+
+
+def member_name(topic: str) -> tuple[str, str]:
+    pattern = identifiers.parse(topic.partition("/")[2])
+    assert pattern and pattern.exact
+    return pattern.exact
 
 
 def _mask(settings: MaskSettings) -> ColumnMask:

@@ -96,7 +96,7 @@ class TableSelects:
 
     def estimate(self, leaves: Sequence[int] | None) -> int:
         whole = self._table.leaves or [self._table.oid, *self._table.children]
-        return int(self._connection.one_row(_ESTIMATE, list(leaves or whole))[0])
+        return estimate_rows(self._connection, list(leaves or whole))
 
     def after(
         self, cursor: Cursor, leaf: int | None, among: str = "true", most: int = sys.maxsize
@@ -264,6 +264,10 @@ def locked(
     finally:
         if not connection.broken:
             connection.rollback()
+
+
+def estimate_rows(connection: PgConnection, oids: list[int]) -> int:
+    return int(connection.one_row(_ESTIMATE, oids)[0])
 
 
 def is_locked(connection: PgConnection, table: SourceTable) -> bool:

@@ -165,6 +165,12 @@ class TableSettings(Settings):
         "`<pipeline>.<connector>.<schema>.<table>`.",
     )
 
+    merge: Name | None = Field(
+        None,
+        description="Gives its tables [one topic](../guides/postgres.md#merged-tables), "
+        "`<pipeline>.<connector>.<merge>`, which views read by this name.",
+    )
+
     @cached_property
     def pattern(self) -> identifiers.TablePattern:
         if pattern := identifiers.parse(self.name):
@@ -181,8 +187,10 @@ class TableSettings(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.merge and self.topic:
+            raise invalid("`merge` names the topic already. Keep one.", "topic")
         if not self.pattern.exact and self.topic:
-            raise invalid("a wildcard cannot have a topic: each table needs its own.", "topic")
+            raise invalid("a wildcard cannot have a topic: each table needs its own. `merge` gives them one.", "topic")
         if len(set(self.key)) < len(self.key):
             raise invalid("a column is listed twice.", "key")
         return self
@@ -434,6 +442,8 @@ class PostgresSettings(ConnectorSettings):
         for index, table in enumerate(self.tables):
             if table.pattern.exact and table.pattern.exact in seen:
                 raise invalid(f"{table.name} is listed twice.", "tables", index)
+            if table.merge in self.documents:
+                raise invalid("a document has this name too. Rename one of them.", "tables", index, "merge")
             seen.add(table.pattern.exact)
         return self
 

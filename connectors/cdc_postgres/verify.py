@@ -20,9 +20,10 @@ from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.connection import PgConnection, connect, connected, postgres_errors, reason
 from cdc_postgres.document_selects import selects_of
 from cdc_postgres.identifiers import quote
+from cdc_postgres.merged_rows import RowMerger, key_prefix, merged_schemas
 from cdc_postgres.replication.watermarks import verifying
 from cdc_postgres.rows import RowEncoders, Values, split_line
-from cdc_postgres.scope import Scope
+from cdc_postgres.scope import Scope, is_member, merged_topic
 from cdc_postgres.selects import MAX_KEYS, TABLE_ERRORS, TableAltered, TableLocked, copy_command, is_locked, locked
 from cdc_postgres.values import Decoder, codec
 
@@ -126,8 +127,13 @@ def samples(scope: Scope, known: Iterable[SourceTable], topics: Collection[str],
     """Reads by the file's settings and not the reader's, which may not hide a column yet. Skips a locked table."""
     with connected(scope) as connection:
         encoders = RowEncoders(TypeCatalog(connection), scope.mask_keys)
-        for topic, table in take_inventory(scope, encoders.types, known).tables.items():
-            if topic not in topics or table.outbox:
+        tables = take_inventory(scope, encoders.types, known).tables
+        merged, sampled = (
+            merged_schemas({t: encoders.of(each).schema for t, each in tables.items() if is_member(t)}),
+            set(),
+        )
+        for table in tables.values():
+            if (topic := merged_topic(table.topic)) not in topics or topic in sampled or table.outbox:
                 continue
             selects = selects_of(table, encoders)
             try:
@@ -137,9 +143,13 @@ def samples(scope: Scope, known: Iterable[SourceTable], topics: Collection[str],
             except TableAltered as obstacle:
                 raise TransientError(f"Cannot read {table.label}: {obstacle}.") from None
             encoder = selects.encoder
-            yield RowSample(
-                encoder.schema, {encoder.key(each): row for each in found if (row := encoder.row_or_none(each))}
-            )
+            rows = {encoder.key(each): row for each in found if (row := encoder.row_or_none(each))}
+            if topic not in merged:
+                yield RowSample(encoder.schema, rows)
+            elif rows:  # the first member that has any stands for all
+                sampled.add(topic)
+                merger = RowMerger(key_prefix(table.schema, table.name), encoder.schema, merged[topic])
+                yield RowSample(merged[topic], {merger.key(key): merger.row(row) for key, row in rows.items()})
 
 
 def groups(

@@ -15,7 +15,7 @@ from cdc.operations.check import check
 from cdc.reader import transaction
 from cdc_postgres.reader import outbox
 from cdc_postgres.reader.tables import OutboxBacklog
-from tests.outbox.sending import INSERT, payloads, prepare
+from tests.outbox.sending import INSERT, insert_and_delete, payloads, prepare
 from tests.postgres.streaming import drop_slot
 from tests.support.forked import ForkedReader
 from tests.support.topics import compacted
@@ -235,3 +235,21 @@ def test_first_start_on_a_table_with_rows_needs_a_choice_and_later_ones_do_not(r
     assert payloads(rig, topic) == sent
     rig.file.write_text(unstated)
     assert check(rig.pipeline()) == []
+
+
+@pytest.mark.parametrize("existing_rows", [None, "send"])
+def test_loss_of_all_of_kafka_is_reported_and_the_unsent_messages_follow(rig, existing_rows):
+    topic = prepare(rig, existing_rows=existing_rows) if existing_rows else prepare(rig)
+    running = rig.start()
+    rig.wait()
+    running.stop()
+    insert_and_delete(rig, topic, "deleted")
+    rig.sql(INSERT, [topic, "k", '"kept"'])
+    lost = [name for name in rig.kafka.list_topics(timeout=20).topics if name.startswith(rig.name)]
+    for answer in rig.kafka.delete_topics(lost).values():
+        answer.result()
+    eventually(lambda: not set(lost) & rig.kafka.list_topics(timeout=20).topics.keys())
+    rig.start()
+    with pytest.raises(FatalError, match="may not be sent" if existing_rows else "has lost the reader's checkpoint"):
+        rig.wait()
+    assert payloads(rig, topic) == (["kept"] if existing_rows else ["deleted", "kept"])

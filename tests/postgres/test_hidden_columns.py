@@ -227,3 +227,19 @@ def test_held_back_column_stays_back_when_the_file_follows_a_renamed_table(rig):
         rig.wait()
         assert rig.topic_rows("people") == [{"id": 1, "note": name}]
     assert leaks(rig) == []
+
+
+def test_withheld_columns_stay_so_when_the_checkpoint_is_lost(rig):
+    others = "CREATE TABLE parts (LIKE items INCLUDING ALL); INSERT INTO parts TABLE items"
+    tables = [NO_SSN, {"name": "part*", "mask": {"ssn": STARS}}]
+    running = streaming(rig, ITEMS + others, tables, documents=NESTED)
+    rig.sql(f"{COPY_SSN.format('copy')}; ALTER TABLE parts RENAME ssn TO number; ALTER TABLE parts ADD ssn text")
+    rig.wait()
+    running.stop()
+    rig.kafka.delete_topics([lost := f"{rig.name}.store._checkpoint"])[lost].result()
+    for _ in range(2):  # and the new checkpoint keeps them
+        running = rig.start()
+        rig.sql("UPDATE items SET note = 'b'; UPDATE parts SET note = 'b'")
+        assert_holds(rig, {"id": 1, "note": "b"})
+        running.stop()
+    assert {each.split('"')[1] for each in warnings(rig)} == {"copy", "number"}

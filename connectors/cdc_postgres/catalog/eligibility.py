@@ -6,7 +6,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from cdc import Finding
+from cdc import Finding, Schema
 from cdc.errors import KeyPath
 from cdc.settings import did_you_mean
 from cdc_postgres.catalog import hidden_columns
@@ -71,7 +71,13 @@ class TableNeeds:
 class CatalogScan:
     """One reading of the catalog, which checks tables for a key, a replica identity, grants and the publication."""
 
-    def __init__(self, scope: Scope, types: TypeCatalog, known: Iterable[SourceTable]) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        types: TypeCatalog,
+        known: Iterable[SourceTable],
+        unsaved: Mapping[str, Schema] | None = None,
+    ) -> None:
         self.scope = scope
         self.types = types
         self.connection = types.connection
@@ -79,6 +85,7 @@ class CatalogScan:
         self.names = list_relations(self.connection)
         self.oids = {(schema, name): oid for oid, schema, name, _ in self.names}
         self.exclusions = hidden_columns.InheritedExclusions(known, set(self.oids.values()))
+        self._last_shown = hidden_columns.LastShownColumns(scope, unsaved or {})
         self.relations: dict[int, PgRelation] = {}  # all that the settings mean, and their children
         self._undecodable = _undecodable_tables(self.connection, self.oids)
         self._sent_kinds = ("", "s") if self.connection.info.server_version >= PUBLISHES_GENERATED else ("",)
@@ -126,7 +133,8 @@ class CatalogScan:
             if index in self.misspellings:
                 raise InvalidSettings(self.misspellings[index])  # or the column that was meant would be captured
         table, fixes = self.admit_whole(relation, rules, needs)
-        table = self.exclusions.apply(table, by_wildcard=bool(entries) and name not in self.scope.named)
+        by_wildcard = bool(entries) and name not in self.scope.named
+        table = self.exclusions.apply(table, by_wildcard, self._last_shown.of(table, by_wildcard))
         table = hidden_columns.withhold(table, relation, self.exclusions.predecessors(relation))
         for oid in table.children:
             _require_nothing_uncovered(self.relations[oid], table, self.scope)

@@ -5,16 +5,18 @@ keeps its columns hidden. A column that is computed from a hidden one, or added 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from cdc import Finding
+from cdc import Column, Finding, Schema, Type
 from cdc_postgres.catalog.tables import Ineligible, PgRelation, Pins, SourceTable, describe_relations, unknown_column
 from cdc_postgres.connection import PgConnection
 from cdc_postgres.identifiers import TablePattern, quote
-from cdc_postgres.scope import ColumnMask, TableRules
+from cdc_postgres.scope import ColumnMask, Scope, TableRules, merged_topic
+from cdc_postgres.settings import PartSettings
 
+_MASKED = Type("label", "text")
 _LIST_IT = (
     "To capture it, list it in `columns`, with the others to capture. To hide it, list it in `exclude` or `mask`."
 )
@@ -56,6 +58,38 @@ def masked_columns(relation: PgRelation, rules: TableRules, pins: Pins, key: tup
     return masks
 
 
+class LastShownColumns:
+    """What tables showed in clear by their topics' last schemas, which outlast a checkpoint that is lost."""
+
+    def __init__(self, scope: Scope, schemas: Mapping[str, Schema]) -> None:
+        self._scope = scope
+        self._schemas = schemas
+        self._in_documents: dict[tuple[str, str], list[Column]] = defaultdict(list)
+        for name, topic in scope.documents.items():
+            if topic in schemas:
+                self._add_part(scope.settings.documents[name], schemas[topic].columns)
+
+    def of(self, table: SourceTable, by_wildcard: bool) -> set[str] | None:
+        """None if nothing is known, or if nothing can have been withheld. A wildcard may match a renamed table."""
+        if not (self._schemas and (table.rules.hidden or (by_wildcard and self._hides_any))):
+            return None
+        rules = self._scope.rules(table.schema, table.name)
+        own = self._schemas.get(merged_topic(rules.topic)) if rules else None
+        columns = [*(own.columns if own else ()), *self._in_documents.get((table.schema, table.name), ())]
+        return {each.name for each in columns if each.type != _MASKED} if columns else None
+
+    @property
+    def _hides_any(self) -> bool:
+        return any(entry.hidden or entry.columns for entry in self._scope.settings.tables)
+
+    def _add_part(self, part: PartSettings, columns: Sequence[Column]) -> None:
+        if part.table and not part.columns:
+            self._in_documents[part.table] += columns
+        for column in columns:
+            if embed := part.embed.get(column.name):
+                self._add_part(embed, (column.type.element or column.type).fields)
+
+
 class InheritedExclusions:
     """What the tables captured before had hidden, for those that succeed them. `existing` holds today's oids."""
 
@@ -91,7 +125,7 @@ class InheritedExclusions:
         tables = (table for name, known in self._by_name.items() if pattern.matches(*name) for table in known)
         return {name for table in tables for name in table.pins}
 
-    def apply(self, table: SourceTable, by_wildcard: bool) -> SourceTable:
+    def apply(self, table: SourceTable, by_wildcard: bool, last_shown: Collection[str] | None = None) -> SourceTable:
         """Hides in a table what its predecessors hid. Only listing a column in `columns` or `key` uncovers it again."""
         predecessors = self.predecessors(table)
         numbers: set[int] = set()
@@ -101,6 +135,8 @@ class InheritedExclusions:
             leaves.update(earlier.leaves or (), earlier.detached)
             if earlier.label != table.label:
                 numbers.update(each.number for each in earlier.hidden)
+        if last_shown is not None and not predecessors:
+            numbers.update(each.number for each in table.attributes if each.name in table.shown.difference(last_shown))
         originals = self._originals(table) if by_wildcard and not predecessors else []
         for source in (*self._roots.get(table.oid, ()), *originals):
             shown = source.shown
@@ -172,7 +208,9 @@ def withheld_columns(table: SourceTable) -> Iterator[tuple[SourceTable, Finding]
             problem = f"{member.label} hides some columns, so its new column {quote(name)} is held back."
             yield member, Finding(problem, _LIST_IT, level="warning")
         for name in _inherited(member):
-            problem = f"{member.label} leaves out {quote(name)}, which was not captured from its source table."
+            problem = (
+                f"{member.label} leaves out {quote(name)}, which was not captured before, from it or its source table."
+            )
             yield member, Finding(problem, _LIST_IT, level="warning")
 
 

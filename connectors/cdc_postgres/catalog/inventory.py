@@ -1,11 +1,13 @@
 """Goes through all tables that the settings mean, and sorts them into captured, still to publish, and refused."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from more_itertools import map_reduce
 from msgspec.structs import replace
 
-from cdc import Finding
+from cdc import Finding, Schema
 from cdc.topic_names import collision_key
 from cdc_postgres.catalog.documents import DocumentPlanner, ForeignKeys, definition_of
 from cdc_postgres.catalog.eligibility import (
@@ -19,8 +21,9 @@ from cdc_postgres.catalog.publication import Publication, PublishedTable
 from cdc_postgres.catalog.sql_analysis import SqlLocked
 from cdc_postgres.catalog.tables import Ineligible, PgRelation, SourceTable, unknown_column
 from cdc_postgres.catalog.types import TypeCatalog
-from cdc_postgres.scope import Scope, TableRules
+from cdc_postgres.scope import MERGE_COLUMNS, Scope, TableRules, is_member, merged_topic
 from cdc_postgres.settings import OutboxSettings
+from cdc_postgres.values import codec
 
 
 @dataclass(frozen=True)
@@ -52,10 +55,12 @@ class TableInventory:
         return self.publication.surplus(oid for table in self.tables.values() for oid in table.memberships)
 
 
-def take_inventory(scope: Scope, types: TypeCatalog, known: Iterable[SourceTable] = ()) -> TableInventory:
-    """`known` are the tables as the reader last saved them."""
+def take_inventory(
+    scope: Scope, types: TypeCatalog, known: Iterable[SourceTable] = (), unsaved: Mapping[str, Schema] | None = None
+) -> TableInventory:
+    """`known` are the tables as the reader last saved them. Of `unsaved` topics only the last schema is left."""
     before = {table.topic: table for table in known}
-    scan = CatalogScan(scope, types, before.values())
+    scan = CatalogScan(scope, types, before.values(), unsaved or {})
     inventory = TableInventory(scan.publication)
     listed = scan.load(
         oid
@@ -70,6 +75,7 @@ def take_inventory(scope: Scope, types: TypeCatalog, known: Iterable[SourceTable
     if scope.settings.outbox:
         _add_outbox(inventory, scan, scope.settings.outbox, scope.outbox_topic in before)
     _add_tables(inventory, scan, listed, taken)
+    _refuse_other_keys(inventory, scan, before)
     for topic, table in inventory.tables.items():
         if absent := [scan.relations[oid] for oid, membership in table.memberships.items() if not membership]:
             inventory.unpublished[topic] = absent
@@ -83,6 +89,8 @@ def is_listed(table: SourceTable, scope: Scope) -> bool:
         return scope.documents.get(table.document.name) == table.topic
     if table.outbox:
         return scope.settings.outbox is not None
+    if is_member(table.topic):  # even if it has left, since its rows must then be deleted
+        return merged_topic(table.topic) in scope.merges.values()
     rules = scope.rules(table.schema, table.name)
     return rules is not None and rules.topic == table.topic
 
@@ -108,6 +116,8 @@ def _add_tables(inventory: TableInventory, scan: CatalogScan, listed: list[PgRel
             table, fixes = scan.admit(relation, rules, TableNeeds())
             if fixes:
                 raise Ineligible.first_of(fixes)
+            if is_member(rules.topic) and (own := set(MERGE_COLUMNS).intersection(table.selected)):
+                raise Ineligible(f"has a column {min(own)}, which `merge` adds to each row.", "Exclude or rename it.")
             inventory.tables[rules.topic] = table
             inventory.old_rows_sql[rules.topic] = old_rows_sql(relation)
             if weak := partitions_without_old_rows(relation):
@@ -116,6 +126,30 @@ def _add_tables(inventory: TableInventory, scan: CatalogScan, listed: list[PgRel
             finding = error.finding(label, at) if isinstance(error, Ineligible) else error.finding
             topic = rules.topic if taken[collision_key(rules.topic)] == label else label
             inventory.refused[topic] = RefusedTable(finding, name in scan.scope.named)
+
+
+def _refuse_other_keys(inventory: TableInventory, scan: CatalogScan, before: dict[str, SourceTable]) -> None:
+    """A merged topic has one key. While a migration changes that, the topic keeps the old one until no table has it."""
+
+    def key_of(table: SourceTable) -> tuple[tuple[str, str], ...]:
+        types = {each.name: scan.types.get(each.type_oid) for each in table.attributes}
+        return tuple((name, codec(types[name], in_key=True)[0].kind) for name in table.key)
+
+    members = (each for each in inventory.tables.values() if is_member(each.topic))
+    for tables in map_reduce(members, lambda each: merged_topic(each.topic)).values():
+        keys = {each.topic: key_of(each) for each in tables}
+        if len(set(keys.values())) == 1:
+            continue
+        unchanged = [key for topic, key in keys.items() if topic in before and key_of(before[topic]) == key]
+        [(wanted, _)] = Counter(unchanged or keys.values()).most_common(1)
+        other = next(each for each in tables if keys[each.topic] == wanted)
+        for table in (each for each in tables if keys[each.topic] != wanted):
+            own, theirs = (", ".join(map(" ".join, key)) for key in (keys[table.topic], wanted))
+            problem = f"{table.label} has the key ({own}), and {other.label}, which it is merged with, has ({theirs})."
+            at = ("tables", scan.scope.entries(table.schema, table.name)[0])
+            finding = Finding(problem, "Give them all the same key, or leave one out of `merge`.", at)
+            inventory.refused[table.topic] = RefusedTable(finding, named=False)
+            del inventory.tables[table.topic]
 
 
 def _add_documents(

@@ -25,7 +25,7 @@ from cdc_postgres.connection import PgConnection, reason
 from cdc_postgres.reader.outbox_catch_up import follow_outbox
 from cdc_postgres.reader.tables import WHOLE_TABLE, CapturedTable, CapturedTables, SnapshotProgress, TableState
 from cdc_postgres.replication.slot import WalGap, WalPosition
-from cdc_postgres.scope import Scope
+from cdc_postgres.scope import Scope, is_member, merged_topic
 
 log = structlog.get_logger()
 
@@ -92,6 +92,7 @@ class CatalogWatcher:
         if self._publish(inventory):
             inventory = self._take_inventory()
         self._report(inventory)
+        tables.merges.note_skipped({topic: str(each.finding) for topic, each in inventory.refused.items()})
         if not self._pending and self._differs(inventory):
             _forget_moved_partitions(tables, inventory.tables, self._slot_is_new)
             unknown = {each.table.topic: list(each.state.unknown_partitions) for each in tables}
@@ -99,6 +100,10 @@ class CatalogWatcher:
             self._pending = _PendingInventory(tables.control.write_watermark(), inventory, unknown, traces)
         postponing = any(each.state.postponed for each in tables.busy.values())
         self.settled = not (self._pending or inventory.unpublished or inventory.locked or postponing)
+        if self.settled and not any(map(is_member, inventory.refused)):  # else one may be a renamed table's successor
+            for each in tables:
+                if each.state.dropped and is_member(each.table.topic) and not each.state.has_work():
+                    tables.forget(each.table.topic)
         if self.settled and not self._has_declared:  # a new release may add to a quiet table's schema
             for each in tables:
                 each.declare_schema()
@@ -189,7 +194,7 @@ class CatalogWatcher:
                 log.error("A table is no longer captured, and its views get no updates", problem=state.problem)
                 tables.replace(state)
             else:
-                log.warning("A wildcard's table is gone, so its topic is emptied", table=captured.table.label)
+                log.warning("A wildcard's table is gone, so its rows are deleted", table=captured.table.label)
                 tables.replace(replace(state, refresh=SnapshotProgress.sweep()))
         self._pending, self._slot_is_new = None, False
         self.scan_soon()
@@ -213,6 +218,8 @@ class CatalogWatcher:
         sends_all = bool(refresh and refresh is not state.refresh and WHOLE_TABLE in refresh.parts)
         fan_outs = [] if sends_all else state.fan_outs
         followed = TableState(table, unknown_partitions=unseen, refresh=refresh, keys=keys, fan_outs=fan_outs)
+        if refresh and sends_all and is_member(table.topic):  # a new member's rows would delay the others' changes
+            refresh.paced = not writer.is_empty(merged_topic(table.topic))
         self._tables.replace(followed).declare_schema(sends_all)
 
 

@@ -29,6 +29,7 @@ from cdc_postgres.replication.pgoutput import RelationColumn, Tuple
 from cdc_postgres.replication.slot import OutboxCatchUp, OutboxPosition, WalPosition, parse_lsn
 from cdc_postgres.replication.watermarks import open_writers, still_running, unfinished, wait_until_visible
 from cdc_postgres.scope import Scope
+from cdc_postgres.settings import OutboxSettings
 
 log = structlog.get_logger()
 
@@ -38,6 +39,10 @@ PAGE_CHANGES = 50_000
 PAGE_WAL_BYTES = 32 << 20
 
 _BROKEN = "Replication of the outbox was broken, so some of its rows may not be sent."
+_CHECKPOINT_LOST = (
+    "Kafka has lost the reader's checkpoint, and perhaps messages that were sent and rows that were dead letters. "
+    "The outbox resumes from its slot, so the last messages may be sent twice."
+)
 _NOT_PLAIN = "the table is partitioned or unlogged"
 
 # The row type is renamed with its table, and no GRANT, TRUNCATE or VACUUM touches it.
@@ -345,6 +350,26 @@ def follow_outbox(tables: CapturedTables, table: SourceTable) -> None:
     maybe_unlogged = was.oid == table.oid and was.storage != table.storage and was.membership != table.membership
     if (old.suspended or maybe_unlogged) and not old.backlog_due:
         report_unsent(captured, tables, _BROKEN)
+
+
+def recover_outbox(tables: CapturedTables, settings: OutboxSettings, slot_is_lost: bool) -> bool:
+    """A reader commits a checkpoint before it makes its slot. So a slot with none means that Kafka has lost it.
+
+    Returns whether to resume from the slot, which still holds the messages that were not sent.
+    """
+    inventory, topic = tables.take_inventory(), tables.scope.outbox_topic
+    if (table := inventory.tables.get(topic)) is None:
+        return False
+    tables.writer.open_topics({topic: table.title})
+    starts_anew = settings.existing_rows == "send" and tables.writer.schema(topic) is None
+    resumes = not (starts_anew or slot_is_lost or topic in inventory.unpublished)
+    captured = tables.replace(TableState(table, backlog_due=starts_anew))
+    captured.declare_schema()
+    if resumes or starts_anew:
+        report_unsent(captured, tables, _CHECKPOINT_LOST if resumes else _BROKEN)
+    if not resumes:
+        tables.suspend(captured)  # as after a gap, which is reported once the outbox is read again
+    return resumes
 
 
 def report_unsent(captured: CapturedTable, tables: CapturedTables, problem: str) -> None:

@@ -25,6 +25,7 @@ from cdc_postgres.reader.catalog_watch import CatalogWatcher, RestoreGuard, foll
 from cdc_postgres.reader.changes import ChangeEmitter
 from cdc_postgres.reader.documents import DocumentUpdater
 from cdc_postgres.reader.outbox import OutboxSender
+from cdc_postgres.reader.outbox_catch_up import recover_outbox
 from cdc_postgres.reader.snapshot import IncrementalSnapshots
 from cdc_postgres.reader.tables import CapturedTables, WalLocation
 from cdc_postgres.replication import pgoutput
@@ -258,6 +259,8 @@ class PostgresSession(Session):
                     captured.mark_stale()
                 else:
                     captured.queue_keys([key.encode() for key in keys])
+            case RefreshRequest(topic, None):
+                self._tables.merges.refresh_all(topic)
         return True
 
     def _finish_batch(self) -> None:
@@ -285,6 +288,7 @@ class PostgresSession(Session):
     def _resume(self, saved: WalPosition | None, accept_new_database: bool) -> WalPosition:
         """Compares the checkpoint with the server. A result with no `lsn` calls for a new slot once it is committed."""
         scope, connection, tables = self._scope, self._connection, self._tables
+        had_checkpoint = saved is not None
         system_id, timeline, flushed = self._replication.identify()
         database = replace(identify_database(connection)[0], system_id=system_id)  # of the server that sends the WAL
         if saved and (saved.database.system_id, saved.database.oid) != (database.system_id, database.oid):
@@ -299,7 +303,10 @@ class PostgresSession(Session):
         if saved is None:
             for captured in tables:
                 tables.suspend(captured)
-            return replace(now, lsn=slot.confirmed) if slot and scope.settings.slot and not slot.lost else now
+            resumes = bool(slot and scope.settings.slot)
+            if slot and scope.settings.outbox and not (scope.settings.slot or had_checkpoint):
+                resumes = recover_outbox(tables, scope.settings.outbox, slot.lost)
+            return replace(now, lsn=slot.confirmed) if slot and resumes and not slot.lost else now
         if saved.lsn is None:
             return now
         if slot is None and (warning := patroni_warning(connection, scope.slot)):

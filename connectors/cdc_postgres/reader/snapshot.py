@@ -24,6 +24,7 @@ from cdc.retry import Backoff, Interval
 from cdc_postgres.reader.tables import CapturedTable, CapturedTables, SnapshotProgress, WalLocation
 from cdc_postgres.replication.watermarks import open_writers, unfinished
 from cdc_postgres.rows import Chunk
+from cdc_postgres.scope import is_member
 from cdc_postgres.selects import MAX_KEYS, TableUnreadable
 
 log = structlog.get_logger()
@@ -73,8 +74,7 @@ class IncrementalSnapshots:
         self._pending = None
         for topic in [topic for topic, job in self._jobs.items() if self._tables.busy.get(topic) is not job.captured]:
             self._jobs.pop(topic).close()
-        # Listed keys go first: a snapshot must not keep them waiting for hours.
-        for captured in sorted(self._tables.busy.values(), key=lambda each: not each.state.keys):
+        for captured in sorted(self._tables.busy.values(), key=_urgency):
             state = captured.state
             due = (state.keys or state.refresh) if state.is_live else state.dropped and state.refresh
             if not due or state.stale or captured.table.outbox:
@@ -196,3 +196,9 @@ class IncrementalSnapshots:
     def _await_watermark(self, captured: CapturedTable, rows: Chunk, advance: Callable[[], None]) -> None:
         captured.chunk = rows
         self._pending = _PendingChunk(captured, self._tables.control.write_watermark(), advance)
+
+
+def _urgency(captured: CapturedTable) -> tuple[bool, bool]:
+    """Listed keys go first: a snapshot must not keep them waiting for hours. Members sweep last, to share one scan."""
+    refresh = captured.state.refresh
+    return not captured.state.keys, is_member(captured.table.topic) and not (refresh and refresh.parts)

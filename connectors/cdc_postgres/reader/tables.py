@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import cast
 
 import msgspec
 import structlog
@@ -20,6 +21,7 @@ from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.connection import PgConnection
 from cdc_postgres.document_selects import selects_of
 from cdc_postgres.reader.digests import DOCUMENT_CACHE_BYTES, BoundedCache, DocumentDigests
+from cdc_postgres.reader.merge import MergingLog
 from cdc_postgres.replication.pgoutput import UNCHANGED_TOAST, RelationColumn, Tuple
 from cdc_postgres.replication.watermarks import ControlMessages
 from cdc_postgres.rows import UNREADABLE_KEY, Chunk, RowEncoder, RowEncoders, UnsendableRow, Values
@@ -371,11 +373,12 @@ class CapturedTables:
     def __init__(self, scope: Scope, connection: PgConnection, writer: Log) -> None:
         self.scope = scope
         self.connection = connection
-        self.writer = writer
+        self.merges = MergingLog(writer, scope, lambda member: self.by_topic[member].mark_stale())
+        self.writer = cast(Log, self.merges)
         self.control = ControlMessages(connection, scope.slot)
         self.encoders = RowEncoders(TypeCatalog(connection), scope.mask_keys)
         self.document_cache = BoundedCache(DOCUMENT_CACHE_BYTES)
-        states = (TableState.decode(*each) for each in writer.saved().items())
+        states = (TableState.decode(*each) for each in self.writer.saved().items())
         self.by_topic = {state.table.topic: CapturedTable(state, self) for state in states}
         self.busy = {topic: each for topic, each in self.by_topic.items() if each.state.has_work()}
 
@@ -383,7 +386,9 @@ class CapturedTables:
         return iter(list(self.by_topic.values()))
 
     def take_inventory(self) -> TableInventory:
-        return take_inventory(self.scope, self.encoders.types, (each.table for each in self))
+        return take_inventory(
+            self.scope, self.encoders.types, (each.table for each in self), self.writer.unsaved_schemas()
+        )
 
     def replace(self, state: TableState) -> CapturedTable:
         if former := self.by_topic.get(state.table.topic):
