@@ -30,6 +30,7 @@ from benchmarks.bench.measures import (
     snapshot,
     sql_documents,
     stream,
+    table_cost,
     top_n,
     windows,
 )
@@ -51,6 +52,8 @@ MEASURES: dict[str, Callable[[Bench], Outcomes]] = {
     "document-cost": document_cost.measure,
     "fields": sql_documents.against_embed,
     "one-child": sql_documents.one_child,
+    "migrations": table_cost.migrations,
+    "live-refresh": table_cost.live_refresh,
     "scaling": scaling.measure,
     "verify-views": many_views.measure,
     "window": windows.following,

@@ -50,7 +50,7 @@ class Bench:
                 rig.close()
 
 
-def configure(rig: Rig, tables: list[str] | None, partitions: int = PARTITIONS, **rest: object) -> None:
+def configure(rig: Rig, tables: list[object] | None, partitions: int = PARTITIONS, **rest: object) -> None:
     """With the product's defaults, in place of the short time-outs that tests have."""
     rig.configure(tables, kafka={"partitions": partitions, "properties": {}}, **rest)
 

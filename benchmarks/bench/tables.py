@@ -22,6 +22,7 @@ _FIGURES = {
     "events_a_document": "{:.1f} events a document",
     "reads_a_row": "{:.1f} reads a row",
     "events": "events: {:,.0f}",
+    "rows_read": "rows read: {:,.0f}",
     "first_passes": "each document is read {:.1f} times for the first update",
     "later_passes": "{:.1f} times for the others together",
     "touched": "{:,.0f} documents touched",

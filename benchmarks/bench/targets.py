@@ -79,6 +79,16 @@ TARGETS = [
         for form in ("fields", "sql")
         for name, figure in (("rows read", "reads_a_change"), ("delay", "p50_ms"))
     ),
+    Target(
+        "TRUNCATE: other table's delay ÷ an UPDATE's",
+        "migrations",
+        "other_table_ms",
+        ("UPDATE, 10N",),
+        2,
+        1,
+        "TRUNCATE, 10N",
+    ),
+    Target("Live change during a refresh: p99 in seconds", "live-refresh", "p99_ms", (), 2, 1, "10N", 1000),
     *_against_ourselves("Ten times the rows: {} ÷ the base case's", "ten times the rows", "one table"),
     *_against_ourselves("500 tables: {} ÷ one table's", "many tables", "ten times the rows"),
     *(

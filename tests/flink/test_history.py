@@ -57,6 +57,24 @@ def test_snapshot_is_never_late_and_no_row_counts_twice(rig):
     assert windows(rig, "spend") == totals | {(1, "14:00", "14:10"): "8.00"}
 
 
+@pytest.mark.extended
+def test_stream_counts_the_rows_from_before_a_column_that_was_added_with_no_refresh(rig):
+    rig.sql(PAYMENTS)
+    rig.configure(["payments"], kafka={"partitions": 1})
+    running = rig.start()
+    rig.wait()
+    pay(rig, (1, 100, "12:03"))
+    rig.sql("ALTER TABLE payments ADD tip numeric(8, 2)")
+    pay(rig, (1, 50, "12:04"), (2, 1, "12:30"))
+    rig.wait()
+    running.stop()
+    configure(rig, ["payments"], {"spend": SPEND | {"compute": {"total": "sum(amount + coalesce(tip, 1))"}}})
+    rig.start()
+    rig.wait(240)
+    assert windows(rig, "spend") == {(1, "12:00", "12:10"): "152.00"}
+    assert [event["op"] for event in rig.events("payments")] == [*"ccc"]
+
+
 @pytest.mark.long
 def test_renamed_label_stops_the_stream_that_names_it_and_an_added_one_does_not(rig):
     def count(label):
