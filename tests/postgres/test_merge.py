@@ -135,7 +135,7 @@ def test_rows_of_tenants_that_left_unseen_are_deleted_and_one_that_is_skipped_is
     records(rig)
     running.stop()
     rig.sql("DROP SCHEMA tenant_a2 CASCADE")
-    rig.kafka.delete_topics([f"{rig.name}.store._checkpoint"]).popitem()[1].result()
+    rig.kafka.delete_topics([lost := f"{rig.name}.store._checkpoint"])[lost].result()
     running = rig.start()
     assert comparable(compacted(records(rig)).values()) == in_postgres(rig)
 
