@@ -80,7 +80,7 @@ def _table_sql(name, form):
         columns += [f"h{r} text DEFAULT 'hunter2'"] * (form == "hiding")
         columns += [f"v{r} varchar(10) DEFAULT 'v'", f"net{r} cidr DEFAULT '10.0.0.1/32'"]
         columns += [f"m{r} {name}_mood DEFAULT 'old{r}'", f"ms{r} {name}_mood[]"]
-    columns += ["c0 text", "c1 text"] * (form == "listing")
+    columns += ["h text", "c0 text", "c1 text"] * (form == "listing")
     yield f"CREATE TYPE {name}_mood AS ENUM ('a', 'old0', 'old1')"
     yield f"CREATE TABLE {name} ({', '.join(columns)})" + " PARTITION BY RANGE (id)" * (form == "partitioned")
     if form == "partitioned":
