@@ -1,8 +1,8 @@
 """A backlog behind a transform, or a store, that takes 7 ms for each row."""
 
+import statistics
 import threading
 import time
-from collections.abc import Callable
 from functools import partial
 from http.server import BaseHTTPRequestHandler
 
@@ -11,9 +11,7 @@ from benchmarks.bench.bench import Bench, catch_up, cdc_run, configure
 from benchmarks.bench.clock import watch
 from benchmarks.bench.delivery import Expected
 from benchmarks.bench.indexes import Indexes
-from benchmarks.bench.measures.redis_worker import VIEW, RedisStore
 from benchmarks.bench.outcomes import Outcome, Outcomes, in_turn
-from benchmarks.bench.workers import Store
 from tests.sinks.proxy import search_proxy
 from tests.support.rig import Rig
 
@@ -22,12 +20,12 @@ ROW_SECONDS = 0.007
 _TRANSFORM = f"""
 import pathlib, time
 
-began = pathlib.Path(__file__).with_suffix(".began")
+calls = pathlib.Path(__file__).with_suffix(".calls").open("a", buffering=1)
 
 def slowly(row):
-    if not began.exists():
-        began.write_text(str(time.monotonic()))
+    began = time.monotonic()
     time.sleep({ROW_SECONDS})
+    print(began, time.monotonic() - began, file=calls)
     return row
 """
 
@@ -44,11 +42,14 @@ def measure(bench: Bench) -> Outcomes:
 
 
 def _transform(bench: Bench, rows: int) -> Outcome:
-    with bench.rig("redis") as rig:
+    """Its own rate is measured, since a busy machine makes each sleep longer."""
+    with bench.rig("elasticsearch") as rig:
         _write_backlog(rig, rows)
         (module := rig.file.with_suffix(".py")).write_text(_TRANSFORM)
-        configure(rig, ["items"], cache={"items": VIEW | {"transform": f"{module.stem}:slowly"}})
-        return _drain(rig, RedisStore(rig), rows, lambda: float(module.with_suffix(".began").read_text()))
+        configure(rig, ["items"], search={"items": {"from": "items", "transform": f"{module.stem}:slowly"}})
+        ended = _drain(rig, rows)
+    calls = [tuple(map(float, line.split())) for line in module.with_suffix(".calls").read_text().splitlines()]
+    return _outcome(rows / (ended - calls[0][0]), statistics.mean(seconds for _, seconds in calls))
 
 
 def _store(bench: Bench, rows: int) -> Outcome:
@@ -65,7 +66,8 @@ def _store(bench: Bench, rows: int) -> Outcome:
         _write_backlog(rig, rows)
         proxy.intercept = delay
         configure(rig, ["items"], search={"items": {"from": "items"}})
-        return _drain(rig, Indexes(rig), rows, lambda: requests[0])
+        ended = _drain(rig, rows)
+    return _outcome(rows / (ended - requests[0]), ROW_SECONDS)
 
 
 def _write_backlog(rig: Rig, rows: int) -> None:
@@ -76,10 +78,14 @@ def _write_backlog(rig: Rig, rows: int) -> None:
     catch_up(rig)
 
 
-def _drain(rig: Rig, store: Store, rows: int, began: Callable[[], float]) -> Outcome:
-    """From the first row's start until the last row is in the store."""
-    with cdc_run(rig, store.sink) as running:
-        samples = watch(store.written, lambda written: written >= rows, running.child(store.sink), still_seconds=0.5)
+def _drain(rig: Rig, rows: int) -> float:
+    """Returns the time at which the last row was in the store."""
+    store = Indexes(rig)
+    with cdc_run(rig, "search") as running:
+        samples = watch(store.written, lambda written: written >= rows, running.child("search"), still_seconds=0.5)
     Expected(rig, "items", "id").require_rows(store.rows())
-    rate = rows / (samples[-1].at - began())
-    return Outcome({"rate": rate, "own_rate_percent": rate * ROW_SECONDS * 100})
+    return samples[-1].at
+
+
+def _outcome(rate: float, own_row_seconds: float) -> Outcome:
+    return Outcome({"rate": rate, "own_rate_percent": rate * own_row_seconds * 100})
