@@ -28,7 +28,7 @@ log = structlog.get_logger()
 WITHHELD = "The cause is not shown here, since others can reach this page. `cdc status` and the log have it."
 
 _FOR_MACHINES = {"/healthz", "/readyz", "/metrics"}  # these hold no row data, and no error's text
-_INPUTS_OF_THE_MODEL = {"writers", "barriers_ms", "without_worker", "failures"}
+_INPUTS_OF_THE_MODEL = {"barriers_ms", "without_worker", "failures"}
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<name>[A-Za-z0-9._-]+))(?::(?P<port>[0-9]{1,5}))?")
 _HEADERS = {

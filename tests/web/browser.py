@@ -15,6 +15,10 @@ _OFFLINE = {
 }
 _VISIBLE_TEXTS = """[...document.querySelectorAll(arguments[0])]
     .map(each => each.closest('[hidden]') ? '' : each.textContent)"""
+_OVERFLOWING = """[document.documentElement, ...document.querySelectorAll('.card, .node, td > div')]
+    .filter(each => each.scrollWidth > each.clientWidth + 1
+        || (each.parentElement && each.scrollHeight > each.clientHeight + 1))
+    .map(each => `${each.tagName}.${each.className}`)"""
 
 
 def running_firefox():
@@ -59,6 +63,14 @@ class Page:
     def shows_within(self, selector, text):
         eventually(lambda: any(text in each for each in self.texts(selector)))
 
+    def box(self, selector):
+        """Where the first such element is in the window."""
+        return self.evaluate("document.querySelector(arguments[0]).getBoundingClientRect().toJSON()", selector)
+
+    def overflowing(self):
+        """The elements that are too small for what they hold, and so cut it or scroll."""
+        return self.evaluate(_OVERFLOWING)
+
     def asked(self):
         return self.evaluate("performance.getEntriesByType('resource').map(each => each.name)")
 
@@ -75,6 +87,6 @@ class Page:
             name = "layout.css.prefers-color-scheme.content-override"
             self.evaluate("Services.prefs.setIntPref(...arguments)", name, ["dark", "light"].index(scheme))
 
-    def resize(self, width):
-        viewport = {"width": width, "height": 800}
+    def resize(self, width, height=800):
+        viewport = {"width": width, "height": height}
         self._driver.browsing_context.set_viewport(context=self._driver.current_window_handle, viewport=viewport)

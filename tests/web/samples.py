@@ -46,3 +46,22 @@ def large_look(tables=200):
     return StatusReport(
         PipelineStatus("shop", connectors, views), freshness, history=[TrendPoint(NOON_MS, 300, 1, 1, 5000)]
     )
+
+
+def healthy_look(tables=3):
+    look = large_look(tables)
+    refreshed, delayed = look.status.connectors[0].tables[-2], look.status.views[-2]
+    refreshed.refresh, refreshed.health, delayed.lag, delayed.lag_seconds = None, Health(), 0, 0
+    look.writers = {table.topic: each.name for each in look.status.connectors for table in each.tables}
+    for table in (table for each in look.status.connectors for table in each.tables):
+        table.read_by = [view.label for view in look.status.views if view.topic == table.topic]
+    return look
+
+
+def without_figures(look, health):
+    """As when Kafka is away, or has yet to answer: only what the file says is known."""
+    connectors = [ConnectorStatus(each.name, inputs=each.inputs, health=health) for each in look.status.connectors]
+    views = [ViewStatus(each.sink, each.name, each.topic, health=health) for each in look.status.views]
+    freshness = [Freshness(each.component, each.part, 0, health.problem) for each in look.freshness]
+    history = [TrendPoint(NOON_MS, None, None, None, None)]
+    return StatusReport(PipelineStatus("shop", connectors, views), freshness, history=history, writers=look.writers)

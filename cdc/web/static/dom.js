@@ -1,6 +1,9 @@
 // Makes and updates elements. Whatever is not an element becomes a text node, so no data is ever parsed as markup.
 
 const SVG_TAGS = new Set(["svg", "path"]);
+// Control and format characters, which are invisible or reorder the text after them. Scripts and emoji need the joiners.
+const UNPRINTABLE = /(?![\n\u200c\u200d])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
+const escaped = (character) => character.replace(/[^]/g, (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`);
 
 /** `spec` is a tag with its classes, as in "div.node.bad". A plain object among the parts holds attributes. */
 export function el(spec, ...parts) {
@@ -11,7 +14,7 @@ export function el(spec, ...parts) {
     if (part?.constructor === Object) {
       for (const [name, value] of Object.entries(part)) if (value != null) node.setAttribute(name, value);
     } else if (part) {
-      node.append(part);
+      node.append(typeof part === "string" ? part.replace(UNPRINTABLE, escaped) : part);
     }
   }
   return node;

@@ -2,47 +2,56 @@
 
 import { chart } from "./chart.js";
 import { el } from "./dom.js";
-import { isTrouble } from "./model.js";
-import { bytes, count, duration, moment, plural, rate } from "./words.js";
+import { firstNames, firstRows } from "./folding.js";
+import { bytes, count, duration, moment, offsets, plural, recordRate } from "./words.js";
 
 const FIRST_LANES = 25;
 
 /** `choice` is what the user has asked to see. `delays` has each view's delay over time, and `now` is the server's clock. */
 export function flow(groups, choice, delays, now) {
   const drawn = groups.map((group) => drawGroup(group, choice, delays, now)).filter(Boolean);
-  return drawn.length ? drawn : el("p.card.empty", "Nothing matches.");
+  return drawn.length ? drawn : el("p.card.empty", choice.filter || !choice.troubled ? "Nothing matches." : "Nothing needs attention.");
 }
 
-function drawGroup({ id, connector, lanes }, { filter, troubled, opened }, delays, now) {
-  const matching = lanes.filter((lane) => lane.names.includes(filter) && (lane.troubled || !troubled));
-  if (!matching.length && (filter || (troubled && !isTrouble(connector?.tone)))) return null;
+function drawGroup({ id, connector, lanes }, choice, delays, now) {
+  const { filter, troubled, opened } = choice;
+  const isNamed = (lane) => [...lane.names, ...(connector?.inputs ?? [])].some((each) => matches(each, filter));
+  const matching = lanes.filter((lane) => isNamed(lane) && (!troubled || lane.parts.some((each) => each.troubled)));
+  if (!matching.length && (filter || (troubled && !connector?.troubled))) return null;
   if (lanes.length > FIRST_LANES) matching.sort((a, b) => urgency(b) - urgency(a));
-  const shown = opened.has(id) ? matching : matching.slice(0, FIRST_LANES);
-  const stream = connector?.stream;
-  const source = (lane) => (stream ? streamNode(connector, lane.table) : lane.table ? tableNode(lane.table) : null);
+  const [shown, more] = firstRows(matching, FIRST_LANES, `lanes ${id}`, opened);
+  const isStream = connector?.isStream;
+  const source = ({ table }) => (isStream ? streamNode(connector, table) : connector ? tableNode(table, choice) : el("div"));
+  const headings = [isStream ? "Inputs and stream" : connector ? "Table or document" : "", "Topic", "Views"];
   return el(
     "div.card.group",
     groupHead(connector, now),
-    el("div.lane.columns", el("span", stream ? "Inputs and stream" : connector ? "Table" : ""), el("span", "Topic"), el("span", "Views")),
-    shown.map((lane) => el(`div.lane.${stream ? "streamed" : ""}`, source(lane) ?? el("div"), topicNode(lane), readers(lane, delays))),
-    !lanes.length && (stream ? el("div.lane", streamNode(connector)) : el("p.empty", "No table is known yet.")),
-    matching.length > shown.length && el("button.more", { "data-group": id }, `Show all ${count(matching.length)}`),
+    shown.length > 0 && el("div.lane.columns", headings.map((each) => el("span", each))),
+    shown.map((lane) => el(`div.lane.${isStream ? "streamed" : ""}`, source(lane), topicNode(lane, connector), readers(lane, delays))),
+    !lanes.length && (isStream ? el("div.lane.streamed", streamNode(connector)) : el("p.empty", "Its tables are not known.")),
+    more,
     connector?.notes.map((note) => el("p.note", note)),
   );
 }
 
-const urgency = (lane) => 2 * lane.troubled + [lane.table, ...lane.views].some((each) => each?.tone === "busy");
+const matches = (text, filter) => text.toLowerCase().includes(filter);
+const urgency = (lane) => Math.max(0, ...lane.parts.map((each) => (each.origin ? 3 : each.troubled ? 2 : each.tone === "busy")));
 const fact = (name, value) => el("div", el("dt", name), el("dd", value));
 const state = (part) => el(`span.state.${part.tone}`, part.state);
-const name = (text) => el("span.name", { title: text }, text);
-const letters = (part) => part?.dead_letters && el("a.badge", { href: "#letters" }, plural(part.dead_letters, "dead letter"));
+const name = (text) => el("span.name", text);
+const node = (kind, part, ...parts) => el(`div.node.${kind}.${part.tone}.${part.origin ? "origin" : ""}`, parts);
+const badge = (total, place) => total > 0 && el("a.badge", { href: "#letters", "data-place": place }, plural(total, "dead letter"));
 const ago = (ms, now) => (ms == null ? duration(null) : `${duration(Math.round((now - ms) / 1000))} ago`);
 
 function groupHead(connector, now) {
-  if (!connector) return el("div.head", el("h3", "Other topics"), el("span.quiet", "Written by another application or instance"));
+  if (!connector) return el("div.head", el("h3", "Other topics"), el("span.quiet", "No table or stream of this pipeline is known to feed them"));
   const { stream } = connector;
-  const facts = stream
-    ? [fact("Lag", `${count(stream.lag)} offsets`), fact("Checkpoint", ago(stream.checkpoint_ms, now))]
+  const facts = connector.isStream
+    ? [
+        fact("Delay", duration(stream?.delay_seconds)),
+        fact("Lag", offsets(stream?.lag)),
+        fact("Checkpoint", ago(stream?.checkpoint_ms, now)),
+      ]
     : [
         fact("Delay", duration(connector.delay)),
         fact("WAL unconfirmed", bytes(connector.behind_bytes)),
@@ -52,17 +61,30 @@ function groupHead(connector, now) {
   return el("div.head", el("h3", connector.name), state(connector), el("dl.facts", facts));
 }
 
-function tableNode(table) {
-  return el(`div.node.table.${table.tone}`, name(table.name), el("div.row", state(table), letters(table)), progress(table.refresh));
+function tableNode(table, { filter, opened }) {
+  if (!table) return el("div.node.unknown.quiet", "Table not known");
+  const members = [...table.tables].sort((a, b) => matches(b, filter) - matches(a, filter));
+  return node(
+    "table",
+    table,
+    name(table.name),
+    el("div.row", state(table), badge(table.dead_letters, table.topic)),
+    refreshBar(table, "rows"),
+    members.length > 0 && el("p.members.quiet", "from ", firstNames(members, `members ${table.topic}`, opened)),
+  );
 }
 
-function progress(refresh) {
-  if (!refresh) return null;
-  const estimated = refresh.total > 0 && refresh.total >= refresh.rows;
-  return [
-    el("progress", estimated && { max: refresh.total, value: refresh.rows }),
-    el("span.quiet", `${count(refresh.rows)}${estimated ? ` of about ${count(refresh.total)}` : ""} rows`),
-  ];
+/** Ordinary changes queue some reads too, which are not worth a bar. */
+function refreshBar({ name, refresh, health }, unit) {
+  if (!refresh || health.state === "current") return null;
+  return bar(name, { done: refresh.rows, total: refresh.total >= refresh.rows ? refresh.total : null, unit });
+}
+
+function bar(owner, { done, total, unit }) {
+  const words = total
+    ? `${Math.floor((100 * done) / total)}%: ${count(done)} of ${unit === "rows" ? "about " : ""}${count(total)} ${unit}`
+    : `${count(done)} ${unit} so far`;
+  return el("div.progress", el("progress", { "aria-label": `Progress of ${owner}` }, total && { max: total, value: done }), el("span.quiet", words));
 }
 
 function streamNode(connector, table) {
@@ -70,49 +92,68 @@ function streamNode(connector, table) {
   const own = table ?? connector;
   return el(
     "div.source",
-    el("div.inputs", stream.inputs.map((topic) => el("div.node.input", name(topic)))),
-    el(
-      `div.node.stream.${own.tone}`,
+    el("div.inputs", connector.inputs.map((topic) => el("div.node.input", name(topic)))),
+    node(
+      "stream",
+      own,
       name(connector.name),
-      el("div.row", state(own), letters(table)),
-      progress(table?.refresh),
-      el(
-        "dl.figures",
-        fact("Watermark", moment(stream.watermark_ms)),
-        fact("Newest event", moment(stream.newest_ms)),
-        stream.held_by && fact("Held back by", stream.held_by),
-        fact("Events counted", `${count(stream.counted)} (${count(stream.corrected)} corrected)`),
-        fact("Late", count(stream.late)),
-        fact("Unreadable", count(stream.unreadable)),
-        fact("Changes ignored", count(stream.ignored)),
-      ),
+      el("div.row", state(own), badge(table?.dead_letters, table?.topic)),
+      table && refreshBar(table, "offsets"),
+      stream && streamFigures(stream),
     ),
   );
 }
 
-function topicNode(lane) {
-  const edges = [lane.table && "fed", (lane.views.length || lane.streams.length) && "read", lane.rate > 0 && "moving"];
-  return el(`div.link.${edges.filter(Boolean).join(".")}`, el("div.node.topic", name(lane.topic), el("span.quiet", rate(lane.rate))));
+function streamFigures(stream) {
+  const hasEventTime = (stream.watermark_ms ?? stream.newest_ms) != null;
+  return el(
+    "dl.figures",
+    hasEventTime && [fact("Watermark", moment(stream.watermark_ms)), fact("Newest event", moment(stream.newest_ms))],
+    stream.held_by && fact("Held back by", stream.held_by),
+    fact("Events counted", `${count(stream.counted)} (${count(stream.corrected)} corrected)`),
+    fact("Late", count(stream.late)),
+    fact("Unreadable", count(stream.unreadable)),
+    fact("Changes ignored", count(stream.ignored)),
+  );
+}
+
+function topicNode(lane, connector) {
+  const edges = [connector && "fed", (lane.views.length || lane.onward.length) && "read", lane.rate > 0 && "moving"];
+  const rate = lane.rate != null && el("span.quiet", recordRate(lane.rate));
+  return el(`div.link.${edges.filter(Boolean).join(".")}`, el("div.node.topic", name(lane.topic), rate));
 }
 
 function readers(lane, delays) {
   const branch = (moving, node) => el(`div.branch.${moving ? "moving" : ""}`, node);
-  if (!lane.views.length && !lane.streams.length) return el("span.quiet.unread", "No view reads it");
+  const kind = (reader) => (reader.includes(".") ? "runs in another instance" : "stream"); // only a view's label has a dot
+  if (!lane.views.length && !lane.onward.length) return el("span.quiet.unread", lane.table && "No view reads it");
   return el(
     "div.readers",
-    lane.views.map((view) => branch(view.rate > 0, viewNode(view, delays.get(view.label)))),
-    lane.streams.map((stream) => branch(false, el("div.node.onward", el("span.quiet", "into the stream "), name(stream)))),
+    lane.views.map((view) => branch(view.rate > 0, viewNode(view, lane, delays.get(view.label)))),
+    lane.onward.map((reader) => branch(false, el("div.node.onward", name(reader), " ", el("span.quiet", kind(reader))))),
   );
 }
 
-function viewNode(view, delays) {
-  return el(
-    `div.node.view.${view.tone}`,
+function viewNode(view, lane, delays) {
+  return node(
+    "view",
+    view,
     { title: view.generation && `Generation ${view.generation}` },
-    el("div", name(view.label), el("div.row", state(view), letters(view))),
-    chart(delays, 2, `Delay of ${view.label}`),
-    el("div.figure", el("b", duration(view.lag_seconds)), el("span.quiet", plural(view.lag, "offset"))),
-    el("div.figure", el("b", rate(view.rate)), el("span.quiet", "applied")),
+    el("div", name(view.label), el("div.row", state(view), badge(view.dead_letters, view.label))),
+    el("div.trend", !view.filling && view.delay != null && chart(delays, 2, `Delay of ${view.label}`)),
+    el(
+      "dl.measures",
+      view.filling ? fact("Time left", duration(secondsLeft(view, lane))) : fact("Delay", duration(view.delay)),
+      fact("Lag", offsets(view.lag)),
+      fact("Applied", recordRate(view.rate)),
+    ),
+    view.progress && bar(view.label, view.progress),
     view.note && el("p.note", view.note),
   );
+}
+
+/** Not known while its table is still being read, nor while its topic grows as fast as it is applied. */
+function secondsLeft(view, lane) {
+  const gain = view.rate - (lane.rate ?? 0);
+  return gain > 0 && view.lag != null && !lane.table?.refresh ? Math.ceil(view.lag / gain) : null;
 }

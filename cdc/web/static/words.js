@@ -6,7 +6,9 @@ const digits = (value, most) => value.toLocaleString("en", { maximumFractionDigi
 
 export const count = known((value) => digits(value, 0));
 export const rate = known((value) => `${digits(value, value < 10 ? 1 : 0)}/s`);
+export const recordRate = known((value) => rate(value).replace("/s", " records/s"));
 export const plural = (number, thing) => `${count(number)} ${thing}${number === 1 ? "" : "s"}`;
+export const offsets = known((value) => plural(value, "offset"));
 
 export const bytes = known((value) => {
   const power = Math.min(4, Math.floor(Math.log10(Math.max(value, 1)) / 3));
