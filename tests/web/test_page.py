@@ -219,14 +219,17 @@ def test_many_fills_do_not_hide_the_cause_that_needs_attention(page, show):
         view.health = Health("filling", "view", view.label, "It is being filled.")
     look.status.views[8].dead_letters = 1
     show(look)
-    page.shows(".cause .state", ["incomplete at the view", *["filling at the view"] * 3])
+    page.shows(".cause .state", ["incomplete", "filling", "filling", "filling"])
     page.click("//label[contains(., 'Only what needs attention')]")
     page.shows(".view .name", ["search.t008"])
 
 
 @pytest.mark.parametrize(("state", "verdict"), [("unknown", "Not measured yet"), ("starting", "Starting")])
 def test_pipeline_that_is_yet_to_be_measured_or_to_start_does_not_need_attention(page, show, state, verdict):
-    show(without_figures(healthy_look(tables=60), Health(state, "reader", "store", "There is no answer yet.")))
+    look = without_figures(healthy_look(tables=60), Health(state, "reader", "store", "There is no answer yet."))
+    for connector in look.status.connectors:
+        connector.reading = True
+    show(look)
     page.shows("#verdict", [verdict])
     assert page.texts(".bad, .warn") == []
 

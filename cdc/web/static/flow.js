@@ -37,6 +37,7 @@ function drawGroup({ id, connector, lanes }, choice, delays, now) {
 const matches = (text, filter) => text.toLowerCase().includes(filter);
 const urgency = (lane) => Math.max(0, ...lane.parts.map((each) => (each.origin ? 3 : each.troubled ? 2 : each.tone === "busy")));
 const fact = (name, value) => el("div", el("dt", name), el("dd", value));
+const measure = (name, text) => fact(name, text.split(/(?= )/).map((part, index) => (index ? part : el("b", part))));
 const state = (part) => el(`span.state.${part.tone}`, part.state);
 const name = (text) => el("span.name", text);
 const node = (kind, part, ...parts) => el(`div.node.${kind}.${part.tone}.${part.origin ? "origin" : ""}`, parts);
@@ -143,9 +144,9 @@ function viewNode(view, lane, delays) {
     el("div.trend", !view.filling && view.delay != null && chart(delays, 2, `Delay of ${view.label}`)),
     el(
       "dl.measures",
-      view.filling ? fact("Time left", duration(secondsLeft(view, lane))) : fact("Delay", duration(view.delay)),
-      fact("Lag", offsets(view.lag)),
-      fact("Applied", recordRate(view.rate)),
+      view.filling ? measure("Time left", duration(secondsLeft(view, lane))) : measure("Delay", duration(view.delay)),
+      measure("Lag", offsets(view.lag)),
+      measure("Applied", recordRate(view.rate)),
     ),
     view.progress && bar(view.label, view.progress),
     view.note && el("p.note", view.note),

@@ -9,7 +9,7 @@ export const toneOfLoop = (loop) => LOOP_TONES[loop.state] ?? "good";
 export const isTrouble = (tone) => tone === "bad" || tone === "warn";
 const toneOf = (health) => TONES[health.state] ?? "busy";
 const mapOf = (object) => new Map(Object.entries(object));
-const located = ({ state, step, at }) => (step ? `${state} at ${at === "Kafka" ? at : `the ${step}`}` : state);
+const located = ({ state, step, at }) => (step && step !== "view" ? `${state} at ${at === "Kafka" ? at : `the ${step}`}` : state);
 
 export function model(report) {
   const { connectors, verdict } = report.status;
