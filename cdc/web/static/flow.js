@@ -39,7 +39,7 @@ const urgency = (lane) => Math.max(0, ...lane.parts.map((each) => (each.origin ?
 const fact = (name, value) => el("div", el("dt", name), el("dd", value));
 const measure = (name, text) => fact(name, text.split(/(?= )/).map((part, index) => (index ? part : el("b", part))));
 const state = (part) => el(`span.state.${part.tone}`, part.state);
-const name = (text) => el("span.name", text);
+const name = (text) => el("span.name", text.split(/(?<=\.)/).map((part) => [part, el("wbr")]));
 const node = (kind, part, ...parts) => el(`div.node.${kind}.${part.tone}.${part.origin ? "origin" : ""}`, parts);
 const badge = (total, place) => total > 0 && el("a.badge", { href: "#letters", "data-place": place }, plural(total, "dead letter"));
 const ago = (ms, now) => (ms == null ? duration(null) : `${duration(Math.round((now - ms) / 1000))} ago`);
