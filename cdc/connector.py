@@ -60,7 +60,7 @@ class StreamStatus(Struct, frozen=True):
     unreadable: int = 0
     ignored: int = 0  # later changes to a row that was already read as an event
     checkpoint_ms: int | None = None  # the time of Flink's last checkpoint
-    delay_seconds: float | None = None  # for how long the next one, which commits results, has been overdue
+    delay_seconds: float | None = None  # how long its oldest unread change, or an overdue checkpoint, has waited
 
 
 class FailingWrites(Struct, frozen=True):

@@ -165,5 +165,5 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.at }} of {{ $labels.pipeline }} completes no checkpoint, and so commits no result."
+          summary: "{{ $labels.at }} of {{ $labels.pipeline }} has a delay of over a minute: Flink is slow, or completes no checkpoint."
           runbook: docs/operations/runbook.md#a-stream-falls-behind

@@ -115,8 +115,8 @@ class _Assessment:
         elif (delay := self._report.reader_lags.get(name, 0)) > DELAYED_SECONDS:
             yield Health("delayed", step, name, f"The reader of {name} has a delay of {duration_text(delay)}.")
         elif connector.stream and (delay := connector.stream.delay_seconds or 0) > DELAYED_SECONDS:
-            problem = f"The stream {name} has completed no checkpoint for {duration_text(delay)}, and so no result."
-            yield Health("delayed", step, name, problem)
+            if not any(table.refresh for table in connector.tables):  # a new build starts with old records
+                yield Health("delayed", step, name, f"The stream {name} has a delay of {duration_text(delay)}.")
 
     def _table(self, table: TableStatus, connector: ConnectorStatus) -> TableStatus:
         causes = [*self._of_connector[connector.name], table.health]

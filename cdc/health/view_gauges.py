@@ -7,10 +7,9 @@ about a few idle ones in turn. So a sample costs about the same however many vie
 import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
-from confluent_kafka import Consumer, KafkaError, TopicPartition
 from msgspec.structs import replace
 
 from cdc.errors import CdcError, FatalError, TransientError
@@ -21,6 +20,7 @@ from cdc.health.observer import ViewProgress, no_topic_problem, pending_edit, vi
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import SinkCheckpoint, TopicCheckpoint, now_ms
 from cdc.kafka.groups import groups_with_members, lag
+from cdc.kafka.record_times import RecordTimes, TopicOffset
 from cdc.kafka.topics import Topic
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.sink import Generation
@@ -33,9 +33,6 @@ KEPT_CLIENT_SECONDS = 60  # after a view's topic last grew
 TIMED_OUT_SECONDS = 5  # a failure that took this long would take as long for every other view
 CAUGHT_UP_SECONDS = 5
 JOINING_SECONDS = 5  # an older record should have found a worker
-RECORD_TIME_SECONDS = 5  # for finding the timestamps of all of a sink's next records
-
-_TopicOffset = tuple[Topic, int, int]  # with its partition and offset
 
 
 class SinkFigures(NamedTuple):
@@ -71,7 +68,7 @@ class SinkGauge:
         self._letters = CachedTopic(kafka, names.dead_letters, lambda: DeadLetterTally(kafka, names))
         self._missed_deletes = CachedTopic(kafka, names.checkpoint, missed_deletes)
         self._tally: DeadLetterTally | None = None
-        self._timestamps: dict[_TopicOffset, int] = {}  # a stalled view is asked about again and again
+        self._times = RecordTimes(kafka)
 
     def read(self) -> SinkFigures:
         try:
@@ -82,7 +79,7 @@ class SinkGauge:
             raise
         loss = self._ask_store()
         self._tally, missed = self._letters.current(), self._missed_deletes.current()
-        written = self._find_timestamps({offset for each in self._views for offset in each.behind()})
+        written = self._times.first_from({at: end for each in self._views for at, end in each.behind().items()})
         views = [each.status(missed, written, self._tally) for each in self._views]
         if loss:
             views = [each if each.problem else replace(each, health=loss, problem=loss.problem) for each in views]
@@ -140,20 +137,6 @@ class SinkGauge:
                     outage = view.health
         return loss
 
-    def _find_timestamps(self, offsets: Collection[_TopicOffset]) -> dict[_TopicOffset, int | None]:
-        """Finds the time of the first committed record from each offset, or None if there is none. It may miss some."""
-        found: dict[_TopicOffset, int | None] = {at: ms for at, ms in self._timestamps.items() if at in offsets}
-        if waiting := set(offsets) - found.keys():
-            deadline = time.monotonic() + RECORD_TIME_SECONDS
-            with self._kafka.errors(), closing(self._kafka.consumer()) as consumer:
-                while waiting and time.monotonic() < deadline:
-                    # A consumer reads a partition from one offset at a time.
-                    by_partition = {(at[0].name, at[1]): at for at in waiting}
-                    waiting -= set(by_partition.values())
-                    found |= _first_timestamps(consumer, by_partition, deadline)
-        self._timestamps = {at: ms for at, ms in found.items() if ms is not None}
-        return found
-
 
 class _ViewGauge:
     """One view, as it was last measured."""
@@ -197,11 +180,11 @@ class _ViewGauge:
         if self.is_idle and self.measured_at - self._grew_at > KEPT_CLIENT_SECONDS:
             self.context.disconnect()
 
-    def behind(self) -> list[_TopicOffset]:
-        """Its next offset in each partition in which it lags."""
+    def behind(self) -> dict[TopicOffset, int]:
+        """Its next offset in each partition in which it lags, with that partition's end."""
         if not ((progress := self._progress) and (ends := self._in_kafka.ends)):
-            return []
-        return [(progress.topic, number, at) for number, at in progress.positions.items() if at < ends[number]]
+            return {}
+        return {(progress.topic, n, at): ends[n] for n, at in progress.positions.items() if at < ends[n]}
 
     def lacks_worker(self) -> bool:
         consumed = self._in_kafka.consumed
@@ -218,7 +201,7 @@ class _ViewGauge:
         return sum(tally.counts[name, each] for each in live), letters
 
     def status(
-        self, missed: Collection[tuple[str, str]], written: Mapping[_TopicOffset, int | None], tally: DeadLetterTally
+        self, missed: Collection[tuple[str, str]], written: Mapping[TopicOffset, int | None], tally: DeadLetterTally
     ) -> ViewStatus:
         view = unmeasured(self.plan, self.health)
         view.note, view.set_up = self._note, None if self.health.state in BROKEN else self._progress is not None
@@ -292,21 +275,3 @@ def unmeasured(plan: ViewPlan, health: Health) -> ViewStatus:
 
 def _health_of(error: CdcError, step: Step, at: str) -> Health:
     return failure_at(step, at, str(error), "failing" if isinstance(error, TransientError) else "stopped")
-
-
-def _first_timestamps(
-    consumer: Consumer, wanted: dict[tuple[str, int], _TopicOffset], deadline: float
-) -> dict[_TopicOffset, int | None]:
-    found: dict[_TopicOffset, int | None] = {}
-    consumer.incremental_assign([TopicPartition(*partition, at[2]) for partition, at in wanted.items()])
-    while wanted and time.monotonic() < deadline:
-        if (message := consumer.poll(0.1)) is None:
-            continue
-        partition = message.topic() or "", message.partition() or 0
-        if offset := wanted.pop(partition, None):
-            consumer.incremental_unassign([TopicPartition(*partition)])
-            if (error := message.error()) and error.code() == KafkaError._PARTITION_EOF:
-                found[offset] = None
-            elif not error and (ms := message.timestamp()[1]) > 0:
-                found[offset] = ms
-    return found

@@ -2,30 +2,26 @@
 
 import shutil
 import sqlite3
-import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
-from datetime import timedelta
 from pathlib import Path
 from secrets import token_hex
-
-import msgspec
 
 from cdc import ConfigError, FatalError, Schema, Session, SourceStatus, Survey
 from cdc.config.file import validated
 from cdc.connector import StreamStatus
 from cdc.kafka import topics
-from cdc.kafka.clients import Kafka
 from cdc.kafka.groups import groups_with_members
 from cdc.pipeline import LoadedPipeline
 from cdc.settings import digest
 from cdc.stream import Stream, StreamAudit, StreamEngine, StreamRebuild, Upstream
-from cdc_flink.build import CompiledStream, StreamNames, StreamPosition, open_build, open_position
+from cdc_flink.build import CompiledStream, StreamNames, open_build, open_position
 from cdc_flink.check import check_streams, input_schemas
 from cdc_flink.cluster import FlinkCluster
 from cdc_flink.compiler import compile_stream, query_of, reads_as_events, require_final_events
 from cdc_flink.context import StreamContext
+from cdc_flink.figures import StreamGauge
 from cdc_flink.gate import InputRowKey
 from cdc_flink.inputs import SettingError, place_of
 from cdc_flink.jvm import running_jvm, tuned_for_jobs
@@ -116,6 +112,7 @@ class FlinkStream(Stream):
         self.context = context
         self._requests = RequestTopic(context.kafka, names)
         self._checkpoint = context.checkpoint(self.name)  # kept, since a monitor asks every second
+        self._gauge = StreamGauge(context)
 
     def topic_of(self, source: str) -> str | None:
         return self.topic if source == self.name else None
@@ -170,7 +167,7 @@ class FlinkStream(Stream):
         head, record = checkpoint.head(), checkpoint.source(self.topic)
         if head is None or record is None:
             return SourceStatus(running, None, None, stream=StreamStatus([e.topic for e in self.upstreams.values()]))
-        figures = _figures(self.context.kafka, open_position(head.position), self.context.flink.checkpoint)
+        figures = self._gauge.read(open_build(bytes(record.state)), open_position(head.position))
         return SourceStatus(running, None, None, stream=figures, problem=self.difference(bytes(record.state)))
 
     def difference(self, state: bytes) -> str | None:
@@ -220,20 +217,3 @@ def _upstreams(pipeline: LoadedPipeline, settings: StreamSettings, later: Collec
             raise SettingError(at, error.problem, error.remedy) from None
         upstreams[name] = Upstream(pipeline.connectors[source.connector], source.topic)
     return upstreams
-
-
-def _figures(kafka: Kafka, position: StreamPosition, interval: timedelta) -> StreamStatus:
-    due = position.checkpoint_ms and position.checkpoint_ms / 1000 + interval.total_seconds()
-    inputs = position.inputs.values()
-    found = topics.describe(kafka, {each.topic.name for each in inputs})
-    ends = [(each, topics.end_offsets(kafka, each.topic)) for each in inputs if each.topic in found.values()]
-    return StreamStatus(
-        list(dict.fromkeys(each.topic.name for each in inputs)),
-        sum(max(0, end - each.offsets[number]) for each, offsets in ends for number, end in offsets.items()),
-        position.watermark_ms,
-        max((ms for each in inputs for ms in each.newest_ms.values()), default=None),
-        position.held_by,
-        checkpoint_ms=position.checkpoint_ms,
-        delay_seconds=max(0, time.time() - due) if due else None,
-        **msgspec.structs.asdict(position.counts),
-    )

@@ -102,7 +102,7 @@ def successor_of_a_lost_slot_waits_for_a_transaction(shop):
     with rig.connect() as open_transaction:
         open_transaction.execute("SELECT pg_current_xact_id()")
         with shop.to_postgres.cut():
-            eventually(lambda: rig.sql("SELECT FROM pg_replication_slots WHERE NOT active"))
+            eventually(lambda: rig.sql("SELECT 1 FROM pg_replication_slots WHERE NOT active"))
             rig.sql("SELECT pg_drop_replication_slot(%s)", [rig.slot])
         yield
 

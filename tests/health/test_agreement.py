@@ -59,6 +59,16 @@ def test_signals_agree_with_wait_on_a_stream(network, make_rig, own_server):
     shop = Shop(make_rig(own_server(Postgres), own_server(Redis)), network, with_stream=True)
     assert_agreement(shop, ["postgres_is_cut_off", "flink_job_keeps_restarting"])
 
+    def delay():
+        return stream.status().stream.delay_seconds
+
+    stream = shop.rig.pipeline().streams["numbers"]
+    eventually(lambda: delay() < 3)
+    shop.running.stop()
+    shop.write()
+    shop.rig.start("store")
+    eventually(lambda: stream.status().stream.lag and delay() > 3)
+
 
 def assert_agreement(shop, names):
     alerts = [alert_test(assert_all_well(shop), "", 0)]

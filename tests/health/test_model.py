@@ -69,6 +69,9 @@ def test_problem_reaches_only_the_views_downstream_of_it_and_is_one_cause(shop):
 
 def test_view_is_as_delayed_as_any_step_before_it(shop):
     shop.stream.stream = StreamStatus(["orders"], delay_seconds=61)
+    shop.results.refresh = Progress(1, 2)
+    assert shop.states() == {}  # a new build's records are old
+    shop.results.refresh = None
     assert shop.states() == {"daily": ("delayed", "stream")}
     shop.report.reader_lags["store"] = 61
     assert set(shop.states().values()) == {("delayed", "reader")}

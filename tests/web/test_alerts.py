@@ -147,7 +147,7 @@ CASES = {
         "delayed",
         "stream",
         "filling",
-        "spend of shop completes no checkpoint, and so commits no result.",
+        "spend of shop has a delay of over a minute: Flink is slow, or completes no checkpoint.",
     ),
 }
 

@@ -137,7 +137,7 @@ def test_sampling_a_view_that_lags_leaks_no_descriptor(shop, watching):
     watch, counts = watching(), []
     eventually(lambda: watch.report(60).status.views[0].lag_seconds)
     for _ in range(20):
-        watch._sinks["cache"]._timestamps.clear()  # as if the view had moved
+        watch._sinks["cache"]._times._known.clear()  # as if the view had moved
         assert watch.report(60).status.views[0].lag_seconds
         counts.append(psutil.Process().num_fds())
     assert min(counts[-5:]) <= max(counts[:5]) + 10
