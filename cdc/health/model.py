@@ -114,9 +114,8 @@ class _Assessment:
             yield Health("starting", step, name, f"The reader of {name} is starting.")
         elif (delay := self._report.reader_lags.get(name, 0)) > DELAYED_SECONDS:
             yield Health("delayed", step, name, f"The reader of {name} has a delay of {duration_text(delay)}.")
-        elif connector.stream and (delay := connector.stream.delay_seconds or 0) > DELAYED_SECONDS:
-            if not any(table.refresh for table in connector.tables):  # a new build starts with old records
-                yield Health("delayed", step, name, f"The stream {name} has a delay of {duration_text(delay)}.")
+        elif (delay := _stream_delay(connector)) > DELAYED_SECONDS:
+            yield Health("delayed", step, name, f"The stream {name} has a delay of {duration_text(delay)}.")
 
     def _table(self, table: TableStatus, connector: ConnectorStatus) -> TableStatus:
         causes = [*self._of_connector[connector.name], table.health]
@@ -186,6 +185,12 @@ class _Assessment:
 
 def _holds_up(causes: Iterable[Health]) -> bool:
     return any(each.state not in ("current", "incomplete") for each in causes)
+
+
+def _stream_delay(connector: ConnectorStatus) -> float:
+    """A new build starts with old records, whose age says nothing."""
+    is_filling = any(table.refresh for table in connector.tables)
+    return 0 if connector.stream is None or is_filling else connector.stream.delay_seconds or 0
 
 
 def _own_failures(loop: LoopHealth | None) -> list[LoopFailure]:

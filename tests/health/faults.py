@@ -78,14 +78,15 @@ class Fault(NamedTuple):
     reason: str
     views: set
     slow: bool  # it shows only after a silence, or needs a server that the default run does not start
+    told: str | None  # what `cdc wait` says instead
 
 
 FAULTS = {}
 
 
-def fault(step, state, reason, views=EVERY, slow=False):
+def fault(step, state, reason, views=EVERY, slow=False, told=None):
     def register(function):
-        FAULTS[function.__name__] = Fault(contextmanager(function), step, state, reason, views, slow)
+        FAULTS[function.__name__] = Fault(contextmanager(function), step, state, reason, views, slow, told)
 
     return register
 
@@ -182,7 +183,12 @@ def redis_is_cut_off(shop):
 
 
 @fault(
-    "store", "failing", r"Redis at 127.0.0.1:\d+ has not answered for \d+ s|Cannot reach Redis at", {CACHE}, slow=True
+    "store",
+    "failing",
+    r"Redis at 127.0.0.1:\d+ has not answered for \d+ s",
+    {CACHE},
+    slow=True,
+    told="Cannot reach Redis at",
 )
 def redis_hangs(shop):
     with shop.to_redis.stall():

@@ -57,21 +57,28 @@ def test_signals_agree_with_wait_while_kafka_is_down(network, make_rig, own_serv
 @pytest.mark.timeout(900)
 def test_signals_agree_with_wait_on_a_stream(network, make_rig, own_server):
     shop = Shop(make_rig(own_server(Postgres), own_server(Redis)), network, with_stream=True)
-    assert_agreement(shop, ["postgres_is_cut_off", "flink_job_keeps_restarting"])
-
-    def delay():
-        return stream.status().stream.delay_seconds
-
+    shop.rig.set_keys(flink={"checkpoint": "2m"})  # for this look alone, so that only unread changes count
     stream = shop.rig.pipeline().streams["numbers"]
-    eventually(lambda: delay() < 3)
+
+    def figures():
+        return stream.status().stream
+
+    shop.rig.set_keys(flink={})
+    assert_agreement(shop, ["postgres_is_cut_off"])
+    eventually(lambda: figures().delay_seconds == 0)
+    shop.write(note="seven")
+    eventually(lambda: (now := figures()).lag == 0 and now.delay_seconds > 15)  # the row waits for Flink
+    assert_agreement(shop, ["flink_job_keeps_restarting"], starts_well=False)
+
+    eventually(lambda: figures().delay_seconds == 0)
     shop.running.stop()
     shop.write()
     shop.rig.start("store")
-    eventually(lambda: stream.status().stream.lag and delay() > 3)
+    eventually(lambda: (now := figures()).lag and now.delay_seconds > 1)  # and this one for the gate
 
 
-def assert_agreement(shop, names):
-    alerts = [alert_test(assert_all_well(shop), "", 0)]
+def assert_agreement(shop, names, starts_well=True):
+    alerts = [alert_test(assert_all_well(shop), "", 0)] if starts_well else []
     for name in names:
         print("The fault is", name)
         fault = FAULTS[name]
@@ -125,7 +132,7 @@ def assert_named_everywhere(shop, fault):
     gives_up = fault.state == "failing"  # what needs a person must end a wait that has no time-out
     done = rig.cdc("wait", *["--timeout", "1"] * gives_up)
     assert (done.returncode, "Gave up" in done.stderr) == (1, gives_up), done.stderr
-    assert re.search(fault.reason, done.stderr)
+    assert re.search(fault.told or fault.reason, done.stderr)
     return scrape
 
 
