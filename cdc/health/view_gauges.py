@@ -1,7 +1,7 @@
 """Measures a sink's views.
 
-Kafka is asked about all of them at once. The store is asked about each view that is busy, in trouble or changed, and
-about a few idle ones in turn. So a sample costs about the same however many views are idle.
+Kafka and the store are asked about all of them at once. A view is looked at by itself if it is busy, in trouble or
+changed, and a few idle ones are in turn, since not every change shows. So idle views add little to a sample's cost.
 """
 
 import time
@@ -119,13 +119,20 @@ class SinkGauge:
 
     def _ask_store(self) -> Health | None:
         """Returns the store's loss of data, if it reports one."""
-        loss, outage = None, None
+        loss, outage, turns, is_suspect, began = None, None, IDLE_VIEWS_A_SAMPLE, False, time.monotonic()
         try:
             if lost := self._sink.data_loss():
                 loss = Health("stopped", "store", self._sink.name, str(lost))
         except CdcError as error:
             outage = _health_of(error, "store", self._sink.name)
-        turns, is_suspect = IDLE_VIEWS_A_SAMPLE, False
+        try:
+            fingerprints = {} if outage else self._sink.fingerprints([each.plan.name for each in self._views])
+        except CdcError as error:  # it may be about one view alone, so each is asked
+            fingerprints, is_suspect = {}, True
+            if time.monotonic() - began > TIMED_OUT_SECONDS:
+                outage = _health_of(error, "store", self._sink.name)
+        for view in self._views:
+            view.see_store(fingerprints.get(view.plan.name))
         for view in sorted(self._views, key=lambda each: each.measured_at):
             if outage:
                 view.fail(outage)
@@ -144,9 +151,10 @@ class _ViewGauge:
     def __init__(self, context: ViewContext) -> None:
         self.context, self.plan = context, context.plan
         self.health = Health("unknown")  # what that showed, apart from its lag
-        self.is_idle = False  # it was up to date, and Kafka has shown no change since
+        self.is_idle = False  # it was up to date, and neither Kafka nor the store has shown a change since
         self.measured_at = 0.0
         self._in_kafka, self._at_ms = _InKafka(None, None, None, None), 0
+        self._fingerprint: object = None
         self._grew_at = float("-inf")
         self._generations: Sequence[Generation] | None = None
         self._progress: ViewProgress | None = None
@@ -158,6 +166,10 @@ class _ViewGauge:
             self._grew_at = time.monotonic()
         self.is_idle &= in_kafka == self._in_kafka
         self._in_kafka, self._at_ms = in_kafka, at_ms
+
+    def see_store(self, fingerprint: object) -> None:
+        self.is_idle &= fingerprint == self._fingerprint
+        self._fingerprint = fingerprint
 
     def fail(self, health: Health) -> None:
         self.health, self.is_idle, self._progress, self._note = health, False, None, None

@@ -79,6 +79,10 @@ def test_idle_views_are_asked_in_turn_and_a_changed_one_at_once(rig, monkeypatch
             without_clients.setattr(GroupOffsets, "committed", None)
             assert len({view for _ in range(3) if sample() == {0} for view in asked}) == 6
 
+        monkeypatch.setattr("cdc.health.view_gauges.IDLE_VIEWS_A_SAMPLE", 0)
+        rig.pipeline().sinks["cache"].view("v3").destroy()
+        assert [view.name for view in tracker.report(60).status.views if not view.set_up] == ["v3"]
+
         rig.sql("INSERT INTO items VALUES (21)")
         rig.start("store")
         eventually(lambda: len(rig.events("items")) == 21)
