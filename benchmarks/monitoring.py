@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.bench.bench import Bench, cdc_run, configure
-from benchmarks.bench.clock import cpu_seconds, family_of
+from benchmarks.bench.clock import cpu_seconds
 from benchmarks.bench.servers import OwnServers, SharedServers
 from tests.support.waiting import eventually
 from tests.web.serving import Site
@@ -48,7 +48,8 @@ def measure(bench: Bench, views: int) -> bool:
             eventually(is_healthy, 300, longest_pause=2)
             time.sleep(SETTLE_SECONDS)
             supervisor = psutil.Process(running.supervisor.pid)
-            groups = {"monitor": [running.child("_monitor")], "supervisor": [supervisor], "all": family_of(supervisor)}
+            groups = {"monitor": [running.child("_monitor")], "supervisor": [supervisor]}
+            groups["reader and workers"] = [running.child(name) for name in ("store", "search", "cache")]
             for name, routes in WATCHERS.items():
                 print(f"{views} views, {name}:", _shares(site, routes, groups))
             is_healthy()

@@ -19,6 +19,7 @@ log = structlog.get_logger()
 LEAST_REST_SECONDS = 1  # between two samples, however many ask
 REST_FACTOR = 200  # or this many times the processor time that a sample takes, so that measuring stays nearly free
 MOST_REST_SECONDS = 10  # so that a sample which takes longer than a scrape may wait is ready for it
+ELECTION_SECONDS = 3
 FRESH_SECONDS = 30  # a sample is served for this long after it began
 RATE_SECONDS = 10  # a rate covers at least this long, once it can
 GAP_SECONDS = 180  # samples that are further apart belong to different series
@@ -80,7 +81,7 @@ class Sampler(Generic[Value]):
     def take(self) -> Sample[Value]:
         began = time.monotonic()
         try:
-            return Sample(began, self._read())
+            return Sample(began, self._read_past_election())
         except CdcError as error:
             # A copy, which has no traceback to keep the read's clients alive.
             return Sample(began, problem=str(error), error=copy(error))
@@ -95,6 +96,17 @@ class Sampler(Generic[Value]):
             self._changed.notify_all()
         while self._thread.is_alive() and not ((wait := longest_silence(self._thread.ident)) and wait.seconds > 1):
             self._thread.join(0.2)
+
+    def _read_past_election(self) -> Value:
+        """A partition has no leader for a moment when its topic is made, or its broker stops."""
+        deadline = time.monotonic() + ELECTION_SECONDS
+        while True:
+            try:
+                return self._read()
+            except TransientError as error:
+                if time.monotonic() > deadline or not error.problem.startswith("Kafka"):
+                    raise
+            time.sleep(ELECTION_SECONDS / 10)
 
     def _silence(self) -> Sample[Value] | None:
         silence = longest_silence(self._thread.ident) if self._wanted_since else None

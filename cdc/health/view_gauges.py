@@ -246,7 +246,7 @@ class _ViewGauge:
 
     def _measure(self, generations: Sequence[Generation]) -> Health:
         context, plan, (topic, ends, record, _) = self.context, self.plan, self._in_kafka
-        if topic and ends is None:
+        if topic and ends is None and (record or plan.source.foreign):  # with no record, its reader is just making it
             raise TransientError(f"Kafka does not serve every partition of {topic.name}.")
         self._progress = view_progress(context, generations, topic, record, self._positions)
         self._note = restored_warning(generations, plan)
