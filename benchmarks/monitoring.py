@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.bench.bench import Bench, cdc_run, configure
+from benchmarks.bench.bench import WAIT_SECONDS, Bench, cdc_run, configure
 from benchmarks.bench.clock import cpu_seconds
 from benchmarks.bench.servers import OwnServers, SharedServers
 from tests.support.waiting import eventually
@@ -28,7 +28,7 @@ WATCHERS: dict[str, Mapping[str, int]] = {  # the seconds between two requests f
 
 
 def measure(bench: Bench, views: int) -> bool:
-    """Returns False if the pipeline was ever said to need attention, which includes its start."""
+    """Returns False if the pipeline was ever said to need attention, as at the first visit of its page."""
     tables, verdicts = [f"items_{number}" for number in range(views)], []
     with bench.rig("elasticsearch", "redis") as rig:
         for table in tables:
@@ -37,6 +37,7 @@ def measure(bench: Bench, views: int) -> bool:
         configure(rig, tables, search={table: {"from": table} for table in tables[1::2]}, cache=cache)
         with cdc_run(rig) as running:
             site = Site.of(running)
+            rig.wait(WAIT_SECONDS)
 
             def is_healthy() -> bool:
                 status = site.report()["status"]

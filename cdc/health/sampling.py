@@ -18,9 +18,10 @@ log = structlog.get_logger()
 
 LEAST_REST_SECONDS = 1  # between two samples, however many ask
 REST_FACTOR = 200  # or this many times the processor time that a sample takes, so that measuring stays nearly free
-MOST_REST_SECONDS = 10  # so that a sample which takes longer than a scrape may wait is ready for it
+MOST_REST_SECONDS = 10
+UNASKED_SECONDS = 20  # then it samples by itself, so that one which takes longer than a scrape may wait is ready for it
 ELECTION_SECONDS = 3
-FRESH_SECONDS = 30  # a sample is served for this long after it began
+FRESH_SECONDS = 40  # a sample is served for this long after it began
 RATE_SECONDS = 10  # a rate covers at least this long, once it can
 GAP_SECONDS = 180  # samples that are further apart belong to different series
 
@@ -51,10 +52,11 @@ class Sampler(Generic[Value]):
         self._closed = False
         self._thread = threading.Thread(target=self._run, daemon=True)
 
-    def ask(self, once: bool = False) -> None:
+    def ask(self, once: bool = False, most_age: float = 0) -> None:
+        """A sample that is no older than `most_age` will do."""
         with self._changed:
             self._closed |= once
-            if time.monotonic() >= self._rested_at:
+            if time.monotonic() >= max(self._rested_at, self._sample.began + most_age if self._sample else 0):
                 self._want()
             if self._thread.ident is None:
                 self._thread.start()
@@ -128,7 +130,7 @@ class Sampler(Generic[Value]):
                 rest = min(max(LEAST_REST_SECONDS, REST_FACTOR * min(costs)), MOST_REST_SECONDS)
                 self._sample, self._wanted_since, self._rested_at = sample, None, time.monotonic() + rest
                 self._changed.notify_all()
-                self._changed.wait_for(lambda: self._wanted_since or self._closed, MOST_REST_SECONDS)
+                self._changed.wait_for(lambda: self._wanted_since or self._closed, UNASKED_SECONDS)
                 if self._closed:
                     return
                 self._want()

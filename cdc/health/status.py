@@ -81,10 +81,10 @@ class StatusTracker:
     def report(self, timeout: float = SAMPLE_TIMEOUT_SECONDS) -> StatusReport:
         return assess(self.measure(timeout))
 
-    def measure(self, timeout: float = SAMPLE_TIMEOUT_SECONDS) -> StatusReport:
+    def measure(self, timeout: float = SAMPLE_TIMEOUT_SECONDS, most_age: float = 0) -> StatusReport:
         """What has no answer by the time-out keeps its last recent one, or is unknown."""
         for sampler in (*self._samplers.values(), self._failures):
-            sampler.ask()
+            sampler.ask(most_age=most_age)
         samples = {key: sampler.answer(timeout) for key, sampler in self._samplers.items()}
         return self._assemble(samples, self._failures.answer(timeout))
 

@@ -2,7 +2,8 @@
 
 It is a process so that no crash, hang or leak in a server's client can reach the supervisor, and so that its memory and
 connections are given back when nobody asks. Its standard input is a socket, which carries lines of JSON: first the
-arguments, and then an empty line for each request. Each answer is a report.
+arguments, and then for each request the age in seconds up to which a sample will do. Each answer is a
+report.
 """
 
 import os
@@ -34,6 +35,8 @@ ANSWER_SECONDS = 8  # under the 10 s that Prometheus gives a scrape
 HUNG_SECONDS = 60
 LINGER_SECONDS = 180  # with no request for this long, the process ends
 PROBED_SECONDS = 10  # between two reports, while only probes ask
+PROBED_AGE_SECONDS = 0.2  # for each view. A probe takes samples that old, since their cost grows with the pipeline.
+RELEASE_SECONDS = 60
 
 
 class _MonitorArguments(msgspec.Struct, frozen=True):
@@ -65,10 +68,10 @@ class MonitorClient:
         self._probed.set()
         return self._recent if self._has_recent.wait(ANSWER_SECONDS + 1 if wait else 0) else None
 
-    def report(self) -> StatusReport:
+    def report(self, most_age: float = 0) -> StatusReport:
         # The thread outlasts a caller that gives up, so that no later caller is given an out-of-date answer.
         answer: SimpleQueue[StatusReport | None] = SimpleQueue()
-        threading.Thread(target=lambda: answer.put(self._ask()), daemon=True).start()
+        threading.Thread(target=lambda: answer.put(self._ask(most_age)), daemon=True).start()
         with suppress(Empty):
             if report := answer.get(timeout=ANSWER_SECONDS):
                 return report
@@ -86,20 +89,20 @@ class MonitorClient:
             probed_at = time.monotonic()
             while time.monotonic() - probed_at < self._arguments.linger_seconds:
                 self._probed.clear()
-                self._recent = self.report()
+                self._recent = self.report(PROBED_AGE_SECONDS * len(self._pipeline.views))
                 self._has_recent.set()
                 time.sleep(LEAST_REST_SECONDS)
                 if self._probed.wait(PROBED_SECONDS):
                     probed_at = time.monotonic()
             self._has_recent.clear()
 
-    def _ask(self) -> StatusReport | None:
+    def _ask(self, most_age: float) -> StatusReport | None:
         if not self._lock.acquire(timeout=ANSWER_SECONDS):
             return None
         try:
             for _ in range(2):  # the first try may find that the process has ended since the last report
                 try:
-                    return self._request()
+                    return self._request(most_age)
                 except OSError as error:
                     self.close()
                     if isinstance(error, TimeoutError):
@@ -109,12 +112,12 @@ class MonitorClient:
         finally:
             self._lock.release()
 
-    def _request(self) -> StatusReport:
+    def _request(self, most_age: float) -> StatusReport:
         """Raises `TimeoutError`, or another `OSError` if the process has ended."""
         arguments = b"" if self._monitor else msgspec.json.encode(self._arguments) + b"\n"
         self._monitor = _, connection = self._monitor or _start()
         connection.settimeout(HUNG_SECONDS)
-        connection.sendall(arguments + b"\n")
+        connection.sendall(arguments + b"%f\n" % most_age)
         with connection.makefile("rb") as lines:
             if not (line := lines.readline()).endswith(b"\n"):
                 raise ConnectionResetError
@@ -140,10 +143,10 @@ def main() -> None:
         arguments = msgspec.json.decode(first, type=_MonitorArguments)
         pipeline = LoadedPipeline(PipelineFile(arguments.filename, arguments.content, os.environ))
         tracker = StatusTracker(pipeline, arguments.only)
-        release_periodically()
+        release_periodically(RELEASE_SECONDS)
         supervisor.settimeout(arguments.linger_seconds)
-        for _ in lines:
-            supervisor.sendall(msgspec.json.encode(tracker.measure()) + b"\n")
+        for most_age in lines:
+            supervisor.sendall(msgspec.json.encode(tracker.measure(most_age=float(most_age))) + b"\n")
 
 
 if __name__ == "__main__":

@@ -33,6 +33,10 @@ def network():
 @pytest.mark.timeout(120 + 60 * len(SEEDS))
 def test_signals_agree_with_wait_on_a_random_fault(network, make_rig, own_server):
     shop = Shop(make_rig(own_server(Postgres), own_server(Redis)), network)
+    shop.rig.wait()
+    assert (
+        eventually(lambda: (verdict := shop.site.report()["status"]["verdict"]) != "starting" and verdict) == "healthy"
+    )
     assert_agreement(shop, [random.Random(seed).choice(QUICK) for seed in SEEDS])
 
 

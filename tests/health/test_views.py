@@ -1,10 +1,12 @@
 """What is measured of views that are filled, rebuilt, idle or out of reach."""
 
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
-from cdc.errors import FatalError
+from cdc.errors import FatalError, TransientError
+from cdc.health.sampling import Sampler
 from cdc.health.status import StatusTracker, status
 from cdc.kafka import topics
 from cdc.kafka.groups import GroupOffsets
@@ -109,3 +111,8 @@ def test_wait_writes_no_barrier_to_another_database(rig, monkeypatch):
     monkeypatch.setattr(PostgresConnector, "send_barrier", None)
     with pytest.raises(FatalError, match="belongs to the database that it last read"):
         rig.wait(0)
+
+
+def test_partition_with_no_leader_for_a_moment_is_no_outage():
+    read = Mock(side_effect=[TransientError("Kafka: Broker: Not leader for partition"), "figures"])
+    assert Sampler("the topics", read).take().value == "figures"

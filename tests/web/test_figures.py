@@ -49,7 +49,7 @@ def shop(rig):
 
 @pytest.fixture
 def watching(shop, restless, monkeypatch):
-    monkeypatch.setattr("cdc.health.sampling.MOST_REST_SECONDS", 0.2)
+    monkeypatch.setattr("cdc.health.sampling.UNASKED_SECONDS", 0.2)
     with ExitStack() as stack:
         yield lambda: stack.enter_context(closing(StatusTracker(shop.pipeline())))
 
