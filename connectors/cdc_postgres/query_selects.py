@@ -18,6 +18,7 @@ from cdc_postgres.selects import MAX_BYTES, MAX_KEYS, Cursor, TableAltered, Tabl
 from cdc_postgres.sql_runner import RowsFailed, SqlRunner
 
 PLAN_SECONDS = 10  # for which the choice between the two forms holds
+JOIN_MARGIN = 4  # the estimate for each key takes no account of what earlier keys have brought into the cache
 
 REPEATED_KEY = "The query returns several rows with this key. Add a column to `key`, or change the query."
 NO_KEY = "The query returns a row whose key is NULL. Leave such rows out, or choose another `key`."
@@ -201,7 +202,7 @@ class QuerySelects(TableSelects):
             except psycopg.DataError:  # running it finds the key
                 self._connection.execute("ROLLBACK TO locked")
             else:
-                self._joins[magnitude] = (joined := once < each), time.monotonic() + PLAN_SECONDS
+                self._joins[magnitude] = (joined := JOIN_MARGIN * once < each), time.monotonic() + PLAN_SECONDS
         return self._lookup(keys, joined)
 
     def _lookup(self, keys: Sequence[Values], joined: bool) -> str:

@@ -3,7 +3,7 @@
 import hmac
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -73,7 +73,7 @@ class RowEncoder:
     """Encodes rows of one shape, with the compiled decoder where it can.
 
     `columns` holds each name, its type, and that type as the column declares it. A row's values are Postgres's text
-    for each of those, and then the JSON of each `embedded` column. A `computed` column may hold a failure instead.
+    for each of those, and then the JSON of each `embedded` column.
     """
 
     def __init__(
@@ -84,7 +84,6 @@ class RowEncoder:
         masks: Mapping[str, ColumnMask] | None = None,
         mask_keys: Mapping[str, bytes] | None = None,
         embedded: Sequence[Column] = (),
-        computed: Collection[str] = (),
     ) -> None:
         self.names = [name for name, _, _ in columns]
         self.enums = {name: pg_type.entries[0].enum for name, pg_type, _ in columns if pg_type.labels}
@@ -96,9 +95,7 @@ class RowEncoder:
             column_type, decoder = codec(pg_type, in_key=name in key)
             if pg_type.money_scale == PINNED_SCALE:
                 column_type = replace(column_type, name=declared)
-            if name in computed:
-                decoder = _unless_failed(decoder)
-            elif masks and name in masks:
+            if masks and name in masks:
                 column_type, decoder = _masked(masks[name], mask_keys or {}, column_type.kind, decoder)
             typed.append(Column(name, column_type))
             self._decoders.append(decoder)
@@ -184,6 +181,14 @@ class RowEncoder:
         return [b"null" if text is None else text.encode() for text in parsed]  # a key's only null is JSON's
 
 
+class FieldsEncoder(RowEncoder):
+    """Encodes rows whose last columns are computed fields. If their SQL failed, each holds the reason instead."""
+
+    def row(self, values: Values) -> bytes:
+        _embedded_json(values[len(self.names) - 1] or b"")
+        return super().row(values)
+
+
 class QueryEncoder(RowEncoder):
     """Encodes the rows of a query, whose keys no constraint keeps from being NULL."""
 
@@ -267,8 +272,8 @@ class RowEncoders:
         computed = [each.columns[0] for each in part.fields] if part else []
         typed += [(each.name, self.types.get(each.type_oid), each.declared) for each in computed]
         embedded = [self._column(each) for each in part.embeds] if part else []
-        encoder = QueryEncoder if table.document and table.document.query else RowEncoder
-        return encoder(table.topic, typed, key, table.masks, self.mask_keys, embedded, [each.name for each in computed])
+        encoder = FieldsEncoder if computed else QueryEncoder if table.document and table.document.query else RowEncoder
+        return encoder(table.topic, typed, key, _with_fields(table, part).masks, self.mask_keys, embedded)
 
     def _column(self, embed: DocumentPart) -> Column:
         label = embed.hops[-1].table.label
@@ -312,10 +317,6 @@ def _masked(mask: ColumnMask, keys: Mapping[str, bytes], kind: Kind, decode: Dec
         return constant if value is None else b'"%b"' % hmac.digest(key, value.encode(), "sha256").hex().encode()
 
     return Type("label", "text"), hashed if mask.key else lambda _: constant
-
-
-def _unless_failed(decode: Decoder) -> Decoder:
-    return lambda value: decode(_embedded_json(value))
 
 
 def _embedded_json(value: bytes) -> bytes:

@@ -59,7 +59,8 @@ class SqlRunner:
         self._views = list(dict.fromkeys(view for each in analysed for view in each.views))
         self._fingerprints = tuple(sorted({name for each in analysed for name in each.fingerprints}))
         search_path = set_search_path(analysed[0].search_path if analysed else ())
-        self._settings = f"{search_path}; SET LOCAL transaction_read_only = on"
+        # The planner prices a subquery as if it ran once, on a cold disk, and would scan a small table for each key.
+        self._settings = f"{search_path}; SET LOCAL transaction_read_only = on; SET LOCAL random_page_cost = 1.1"
         self._calls_own_functions = any(each.calls_own_functions for each in analysed)
         self._has_run = False
         self._most = MAX_AT_ONCE

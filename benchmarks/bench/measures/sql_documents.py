@@ -46,7 +46,7 @@ _ROWS_READ = "SELECT sum(seq_tup_read + idx_tup_fetch)::int8 FROM pg_stat_user_t
 
 
 def against_embed(bench: Bench) -> Outcomes:
-    documents, updates = bench.scaled(50_000), bench.scaled(12_000)
+    documents, updates = bench.scaled(30_000), bench.scaled(6_000)
 
     def contest(rig: Rig, reader: psutil.Process) -> Outcome:
         refresh = partial(rig.pipeline().connectors["store"].request_refresh, topic(rig, "order"))
@@ -63,7 +63,7 @@ def against_embed(bench: Bench) -> Outcomes:
 
 
 def one_child(bench: Bench) -> Outcomes:
-    sizes = {"N": bench.scaled(5_000), "10N": 10 * bench.scaled(5_000)}
+    sizes = {"N": bench.scaled(3_000), "10N": 10 * bench.scaled(3_000)}
     return in_turn(
         {
             f"{name}, {size}": partial(_turn, bench, documents, form, partial(_change_lines, documents))
