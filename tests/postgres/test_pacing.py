@@ -2,6 +2,8 @@
 
 import threading
 
+from confluent_kafka import KafkaException
+
 from cdc.reader import pacing
 from cdc.reader.pacing import FIRST_ROWS, LEAST_ROWS, STOPPED_SECONDS, RefreshWindow
 from cdc.worker.shaping import ShapedView
@@ -46,7 +48,10 @@ def test_refresh_waits_for_a_running_view_and_neither_a_first_snapshot_nor_a_sto
     monkeypatch.setattr(ShapedView, "apply", lambda *given: free.wait(60) and apply(*given))
 
     def reads():
-        return sum(event["op"] == "r" for event in rig.events("items", settled=True))
+        try:
+            return sum(event["op"] == "r" for event in rig.events("items", settled=True))
+        except KafkaException:  # the topic is new, and has no leader yet
+            return 0
 
     def refresh():
         rig.pipeline().connectors["store"].request_refresh(rig.topic("items"))
