@@ -1,4 +1,4 @@
-"""How `cdc run` starts while a server is away, and what `cdc wait` says of a view that cannot be made."""
+"""How `cdc run` starts while a server is away or a view is rebuilt, and what `cdc wait` says of a view that cannot be made."""
 
 import socket
 from unittest.mock import Mock
@@ -13,6 +13,7 @@ from tests.web.serving import Site
 from tests.worker.items import CACHE, SEARCH, assert_views_equal_table, cached, prepare, streaming
 
 
+@pytest.mark.extended
 def test_known_file_starts_without_a_store_and_an_edited_one_waits_for_it(rig):
     with search_proxy(rig) as proxy:
         streaming(rig).stop()
@@ -50,3 +51,15 @@ def test_wait_fails_with_the_reason_for_which_a_worker_cannot_make_its_view(rig)
             rig.wait()
         proxy.intercept = None
         assert_views_equal_table(rig)  # at once, though the failure is still on record
+
+
+@pytest.mark.extended
+def test_new_instance_is_ready_while_it_rebuilds_a_view(rig):
+    streaming(rig, cache=None)
+    rig.sql("INSERT INTO items SELECT generate_series(21, 5000)")
+    (rig.file.parent / "slow.py").write_text("import time\n\ndef row(row):\n    time.sleep(0.02)\n    return row\n")
+    rig.configure(["items"], {"items": {"from": "items", "transform": "slow:row"}})
+    site = Site.of(rig.run("--listen", "127.0.0.1:0"))
+    eventually(lambda: site.get("/readyz")[:2] == (200, "ready, but not current\nview search.items: rebuilding\n"))
+    progress = site.report()["status"]["views"][0]["progress"]
+    assert (progress["done"] < 5000 <= progress["total"], site.get("/readyz?strict").status) == (True, 503)

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from cdc import SourceStatus
 from cdc.errors import FatalError, TransientError
 from cdc.health.sampling import Sampler
 from cdc.health.status import StatusTracker, status
@@ -116,3 +117,20 @@ def test_wait_writes_no_barrier_to_another_database(rig, monkeypatch):
 def test_partition_with_no_leader_for_a_moment_is_no_outage():
     read = Mock(side_effect=[TransientError("Kafka: Broker: Not leader for partition"), "figures"])
     assert Sampler("the topics", read).take().value == "figures"
+
+
+def test_reader_is_judged_by_its_checkpoint_where_the_source_cannot_tell(rig, monkeypatch):
+    running = streaming(rig, search=None)
+    monkeypatch.setattr(PostgresConnector, "status", Mock(side_effect=TransientError("It is out of reach.")))
+    with closing(StatusTracker(rig.pipeline(), ["cache"])) as tracker:
+        assert tracker.report(60).status.healthy
+        running.stop()
+        assert tracker.report(60).status.views[0].health.step == "source"
+
+    # A reader holds the source, which has more for it, and its checkpoint stands still.
+    monkeypatch.setattr(PostgresConnector, "status", lambda _: SourceStatus(True, 1, 1))
+    monkeypatch.setattr("cdc.health.status.CONFIRM_SECONDS", 0.1)
+    for module in ("status", "model"):
+        monkeypatch.setattr(f"cdc.health.{module}.DELAYED_SECONDS", 0)
+    health = view_status(rig, "cache").health
+    assert (health.state, health.step) == ("delayed", "reader")
