@@ -202,8 +202,8 @@ def _of_failure(failure: LoopFailure, step: Step, at: str) -> Health:
 
 
 def _of_worker_failure(failure: LoopFailure, view: ViewStatus) -> Health:
-    """What a worker retries or waits for is its store. What stops it, or hangs with no request, is the view's own."""
-    if failure.kind in ("retrying", "unanswered"):
+    """What a worker retries or waits for is its store. A stop, a crash and its transform are the view's own."""
+    if failure.kind in ("retrying", "unanswered") and not failure.problem.startswith(("The transform ", "Importing ")):
         return _of_failure(failure, "store", view.sink)
     return _of_failure(failure, "view", view.label)
 

@@ -134,6 +134,8 @@ def test_other_instances_failure_counts_while_the_view_lags_but_not_against_this
     shop.view.lag = 1
     assert shop.states() == {"orders": ("failing", "store")}
     assert shop.readiness().text == "ready, but not current\nstore search: failing"
+    shop.report.failures = [LoopFailure("search.orders", "retrying", "The transform a:b raised TransientError.", 5)]
+    assert shop.states() == {"orders": ("failing", "view")}
 
 
 @pytest.mark.parametrize(

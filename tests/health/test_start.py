@@ -1,4 +1,4 @@
-"""How `cdc run` starts while a server is away or a view is rebuilt, and what `cdc wait` says of a view that cannot be made."""
+"""How `cdc run` starts while a server is away, or a view must be rebuilt or cannot be made."""
 
 import socket
 from unittest.mock import Mock
