@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import msgspec
 
@@ -95,23 +95,38 @@ class KeyLayout(msgspec.Struct, frozen=True, dict=True):
 
 
 class ViewMeta:
-    """A view's `meta` hash, any field of which may be absent or garbled."""
+    """A view's `meta` hash, any field of which may be absent or garbled. An audit reads thousands, so it is lazy."""
 
     def __init__(self, fields: Mapping[bytes, bytes]) -> None:
         self._fields = fields
         self.generation_id = fields.get(b"generation", b"")
         self.state = fields.get(b"state", b"")
         self.definition = fields.get(b"next_definition", fields.get(b"definition", b""))
-        self.origin: Origin | None = self._decoded(b"origin", Origin)
         self.is_redefining = b"next_definition" in fields  # readers still see what an earlier definition wrote
         self.must_list_former = b"unlisted" in fields  # some of that is not yet in the hash `former`
         self.is_rekeyed = b"rekeyed" in fields  # it was written for rows with other ids
-        self.layout = KeyLayout.stored(fields.get(b"layout"))
-        self.untyped_layout = KeyLayout.stored(fields.get(b"definition"))
+
+    @cached_property
+    def origin(self) -> Origin | None:
+        return cast(Origin | None, self._decoded(b"origin", Origin))
+
+    @cached_property
+    def layout(self) -> KeyLayout | None:
+        return KeyLayout.stored(self._fields.get(b"layout"))
+
+    @cached_property
+    def untyped_layout(self) -> KeyLayout | None:
+        return KeyLayout.stored(self._fields.get(b"definition"))
+
+    @cached_property
+    def former_layouts(self) -> list[KeyLayout]:
         former = self._decoded(b"former_layouts", list[msgspec.Raw]) or []
-        self.former_layouts = [layout for each in former if (layout := KeyLayout.stored(bytes(each)))]
-        # The layouts of all the keys that the view may have, the newest first.
-        self.layouts = [layout for layout in (self.layout or self.untyped_layout, *self.former_layouts) if layout]
+        return [layout for each in former if (layout := KeyLayout.stored(bytes(each)))]
+
+    @property
+    def layouts(self) -> list[KeyLayout]:
+        """The layouts of all the keys that the view may have, the newest first."""
+        return [layout for layout in (self.layout or self.untyped_layout, *self.former_layouts) if layout]
 
     def generation(self, definition: bytes) -> Generation | None:
         """Returns None if it is absent, garbled or half destroyed, so that a new generation replaces it."""
@@ -128,7 +143,8 @@ class ViewMeta:
 
     def by_partition(self, prefix: bytes) -> dict[int, list[int]]:
         """The numbers in each field such as `offset:0`."""
-        pairs = ((field.removeprefix(prefix), self.numbers(field)) for field in self._fields)
+        fields = (field for field in self._fields if field.startswith(prefix))
+        pairs = ((field.removeprefix(prefix), self.numbers(field)) for field in fields)
         return {int(partition): numbers for partition, numbers in pairs if partition.isdigit() and numbers}
 
     def numbers(self, field: bytes) -> list[int]:
