@@ -15,6 +15,12 @@ EMAILS = [*(f"{number}@example.com" for number in range(30)), "{a}", "", None]  
 PAST = ["2001-01-01T00:00:00Z", "-infinity"]
 EXPIRIES = {"2999-01-01T00:00:00Z": 32_472_144_000_000, "2999-01-01T00:00:01.5Z": 32_472_144_001_500}
 ALL_FORMS = FORMS | SESSION_FORMS
+cluster_if_extended = pytest.mark.parametrize(
+    "any_rig",
+    ["rig", pytest.param("cluster_rig", marks=pytest.mark.extended)],
+    ids=["single", "cluster"],
+    indirect=True,
+)
 
 
 def driven(rig, form, **settings):
@@ -141,6 +147,7 @@ def test_duplicated_and_reordered_changes_end_as_the_model(any_rig, form):
 
 @pytest.mark.parametrize("form", ALL_FORMS)
 @pytest.mark.parametrize("remedy", ["repair", "rebuild"])
+@cluster_if_extended
 def test_damage_by_hand_stops_no_write_and_is_put_right(any_rig, form, remedy):
     items, chance = driven(any_rig, form, adopt=True), random.Random(2)
     for _ in range(5 if hasattr(any_rig, "cluster") else 15):
@@ -156,6 +163,7 @@ def test_damage_by_hand_stops_no_write_and_is_put_right(any_rig, form, remedy):
 
 
 @pytest.mark.parametrize("form", ALL_FORMS)
+@cluster_if_extended
 def test_readers_see_nothing_of_a_rebuild_with_the_same_settings(any_rig, form):
     items, chance, raw = driven(any_rig, form), random.Random(3), any_rig.cache
     items.apply(*history(items, chance, 120))

@@ -22,11 +22,11 @@ from tests.sinks import test_contract as stores
 
 FIRST_SEED = int(os.environ.get("CDC_TEST_FIRST_SEED", 0))
 SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("CDC_TEST_SEEDS", 1)))
-OTHER_STORES = (stores.Hashes, stores.Strings, stores.Sets, stores.SortedSets)
 
 
+@pytest.mark.extended
 class TestCluster(Conformance):
-    @pytest.fixture(params=[stores.Sums, *(pytest.param(each, marks=pytest.mark.extended) for each in OTHER_STORES)])
+    @pytest.fixture(params=[stores.Hashes, stores.Strings, stores.Sets, stores.SortedSets, stores.Sums])
     def store(self, cluster_rig, request, monkeypatch):
         exchange = RedisDeployment._exchange
 
