@@ -132,6 +132,7 @@ class DocumentCost:
 
         def count() -> tuple[int, int]:
             time.sleep(STATISTICS_SECONDS)
+            self._rig.wait(WAIT_SECONDS)  # which has the reader query, and so report
             return len(self._rig.records(shop.topic(self._rig, document))), self._rig.sql(_ROWS_READ, [tables])[0][0]
 
         counts: dict[str, float] = {}

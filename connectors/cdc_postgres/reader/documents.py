@@ -13,6 +13,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import count
+from operator import itemgetter
 
 import structlog
 
@@ -37,7 +38,7 @@ from cdc_postgres.selects import TableUnreadable
 
 log = structlog.get_logger()
 
-SHARE = 0.2  # of the reader's time, while the slot has a backlog. Otherwise documents get all that they need.
+SHARE = 0.1  # of the reader's time, while the slot has a backlog. Otherwise documents get all that they need.
 MAX_QUEUED_BYTES = 48 << 20  # of all queues. Past that the slot waits for them.
 MAX_REMEMBERED = 50_000  # marks of one topic. One that is forgotten is only traced again.
 RETRY_SECONDS = 0.2
@@ -55,6 +56,7 @@ class _TopicDocuments:
         self.snapshot_number = FIRST_SNAPSHOT
         self.transaction: Begin | None = None  # the last one that marked anything
         self.marked: dict[MarkKind, set[Mark]] = defaultdict(set)  # by the transactions that the snapshot sees
+        self.traced: set[object] = set()  # the raw join values behind those, which are quicker to compare
         self.noted: dict[MarkKind, list[Mark]] = defaultdict(list)  # by this batch
         self.turns: dict[MarkKind | None, float] = defaultdict(float)  # when each lane last had one
         self.not_before = 0.0
@@ -67,7 +69,11 @@ class _TopicDocuments:
 
     def forget_snapshot(self) -> None:
         self.snapshot = None
+        self.forget_marks()
+
+    def forget_marks(self) -> None:
         self.marked.clear()
+        self.traced.clear()
 
     @property
     def is_ready(self) -> bool:
@@ -86,12 +92,18 @@ class _UseMarker:
         can_serve = RowDigests.can_serve(use.table, use.watched, sent)
         self._rows = RowDigests(cache, use.watched, sent) if can_serve else None
         self._kind = None if use.holds_key else MarkKind(JobStage.TRACE, use.path)
+        leads = [at for at, column in enumerate(sent) if column.name in use.leads]
+        self._leads = itemgetter(*leads) if leads else None
 
     def mark(self, change: RowChange, transaction: Begin) -> int:
         """Returns about how much memory its new marks take."""
         if self._rows and self._rows.is_unchanged(change):
             return 0
-        topic, kind, marks = self.topic, self._kind, self._values(change)
+        topic, leads, old, new = self.topic, self._leads, change.old, change.new
+        raw = leads and (self, change.is_insert, not old, not new, old and leads(old), new and leads(new))
+        if transaction is topic.transaction and raw in topic.traced:
+            return 0
+        kind, marks = self._kind, self._values(change)
         if marks is Untraced.CANNOT_TELL:
             self._use.captured.mark_stale()
             return 0
@@ -104,12 +116,14 @@ class _UseMarker:
             marks = {(self._use.own_key(values),) for values in marks}
         if transaction is not topic.transaction:
             topic.enter(transaction)
+        if raw and len(topic.traced) < MAX_REMEMBERED:
+            topic.traced.add(raw)
         if marks <= (marked := topic.marked[kind]):
             return 0
-        new = sorted(marks - marked)
-        marked.update(new)
-        topic.noted[kind] += new
-        return sum(map(size_of, new)) + MARK_BYTES * len(new)
+        added = sorted(marks - marked)
+        marked.update(added)
+        topic.noted[kind] += added
+        return sum(map(size_of, added)) + MARK_BYTES * len(added)
 
 
 class DocumentUpdater:
@@ -233,8 +247,8 @@ class DocumentUpdater:
             topic.snapshot_number += 1
         for kind in sorted(topic.noted, key=lambda each: not each.created):  # so that a new document's op is `c`
             topic.queue.add(kind, topic.noted.pop(kind), topic.snapshot_number)
-        if sum(map(len, topic.marked.values())) > MAX_REMEMBERED:
-            topic.marked.clear()
+        if len(topic.traced) + sum(map(len, topic.marked.values())) > MAX_REMEMBERED:
+            topic.forget_marks()
 
     def _is_due(self, has_backlog: bool) -> bool:
         return not has_backlog or time.monotonic() >= self._next_turn
