@@ -70,7 +70,9 @@ def test_clicks_join_within_a_minute_and_a_wrong_clock_is_corrected(rig):
     rig.wait(240)
     joined = {"click_id": 2, "search_id": "Q101", "terms": "teapot", "url": "/a", "clicked_at": at("12:01:50")}
     assert rig.documents("search_clicks") == {"2": joined}
-    assert {search: (row["url"], row["clicked_at"]) for search, row in rig.keys("first-click:").items()} == {
+    first = {search: (row["url"], row["clicked_at"]) for search, row in rig.keys("first-click:").items()}
+    assert first.pop("Q103", None) in (None, ("/d", at("12:09:00")))  # it shows once the clicks have been quiet
+    assert first == {
         "Q100": ("/fast-clock", at("12:00:05")),
         "Q101": ("/a", at("12:01:50")),
         "Q102": ("/b", at("12:02:15")),
