@@ -34,4 +34,5 @@ def in_turn(contestants: Mapping[str, Callable[[], Outcome]]) -> Outcomes:
             outcomes[name] = contest()
         except Exception as error:  # noqa: BLE001 - whatever it was, it is reported, and the others still run
             outcomes[name] = failed(error)
+        print(f"  {name}: {outcomes[name].failure or outcomes[name].figures}", file=sys.stderr)
     return outcomes

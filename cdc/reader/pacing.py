@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 import structlog
@@ -20,11 +20,12 @@ from cdc.topic_names import group_name
 
 log = structlog.get_logger()
 
-DELAY_SECONDS = 0.5  # the time that the slowest view should need for the rows in flight
+DELAY_SECONDS = 0.6  # the time that the slowest view should need for the rows in flight
 FIRST_ROWS, LEAST_ROWS, MOST_ROWS = 500, 100, 50_000
 MOST_GROWTH = 4
-STOPPED_SECONDS = 5  # a view that is behind and has not moved for this long is not waited for
-POLL_SECONDS = 0.05
+# A view that is behind and has not moved for this long is not waited for. A slow one may take 20 s for a batch.
+STOPPED_SECONDS = 25
+POLL_SECONDS = 0.03
 GROUPS_SECONDS = 2
 IDLE_SECONDS = 5
 
@@ -49,42 +50,42 @@ class RefreshWindow:
 
     def __init__(self) -> None:
         self.size = FIRST_ROWS
-        self.unplaced = 0  # committed rows whose offsets are not known yet
         self._sent: deque[_SentRows] = deque()
+        self._ends: Offsets = {}  # after the last rows, even if those are no longer in flight
         self._moved: dict[str, tuple[Sequence[Offsets], float]] = {}
 
     @property
     def in_flight(self) -> int:
-        return self.unplaced + sum(each.rows for each in self._sent)
+        return sum(each.rows for each in self._sent)
 
     @property
     def room(self) -> int:
+        """No tiny chunk, and at most half of the window, so that a view applies one half while the other is read."""
         free = self.size - self.in_flight
-        return free if free >= self.size // 4 else 0  # so that no chunk is tiny
+        return min(free, self.size // 2) if free >= self.size // 4 else 0
 
-    def place(self, rows: int, ends: Offsets, now: float) -> None:
-        self.unplaced -= rows
-        self._sent.append(_SentRows(ends, rows, self.in_flight - self.unplaced + rows, now))
+    def add(self, rows: int, ends: Offsets, now: float) -> None:
+        self._sent.append(_SentRows(ends, rows, self.in_flight + rows, now))
+        self._ends = ends
 
     def advance(self, views: ViewOffsets, now: float) -> None:
         for label, offsets in views.items():
             last, moved_at = self._moved.get(label, (None, now))
-            has_all = not self._sent or _has_passed(offsets, self._sent[-1])
-            self._moved[label] = offsets, now if has_all or offsets != last else moved_at
+            self._moved[label] = offsets, now if offsets != last or _has_passed(offsets, self._ends) else moved_at
         running = [offsets for label, offsets in views.items() if now - self._moved[label][1] < STOPPED_SECONDS]
-        while self._sent and all(_has_passed(offsets, self._sent[0]) for offsets in running):
+        while self._sent and all(_has_passed(offsets, self._sent[0].ends) for offsets in running):
             sent = self._sent.popleft()
             rate = sent.in_flight / max(now - sent.at, POLL_SECONDS / 10)
             self.size = max(LEAST_ROWS, min(int(rate * DELAY_SECONDS), MOST_GROWTH * self.size, MOST_ROWS))
 
 
-def _has_passed(generations: Sequence[Offsets], sent: _SentRows) -> bool:
+def _has_passed(generations: Sequence[Offsets], ends: Offsets) -> bool:
     """One is enough: a generation that is still being filled delays nothing that readers see."""
-    return any(not lag(offsets, sent.ends) for offsets in generations)
+    return any(not lag(offsets, ends) for offsets in generations)
 
 
 class RefreshPacer:
-    """Keeps a window for each topic that is being refreshed. It asks Kafka on a thread, and never holds the reader."""
+    """Keeps a window for each topic that is being refreshed. It follows the views' offsets on a thread."""
 
     def __init__(self, kafka: Kafka, views: Mapping[str, Collection[str]]) -> None:
         self._kafka = kafka
@@ -97,10 +98,12 @@ class RefreshPacer:
         self._watching: Future[None] | None = None
 
     def add(self, topic: Topic, rows: int) -> None:
-        """Counts rows of a refresh, once they are committed."""
-        if self._views.get(topic.name):
-            with self._lock:
-                self._windows.setdefault(topic, RefreshWindow()).unplaced += rows
+        """Counts rows of a refresh. Call it right after their commit, while the topic still ends with them."""
+        if rows and self._views.get(topic.name):
+            with suppress(CdcError):  # the next commit meets that failure too
+                ends = topics.end_offsets(self._kafka, topic)
+                with self._lock:
+                    self._windows.setdefault(topic, RefreshWindow()).add(rows, ends, time.monotonic())
 
     def room(self, topic: Topic) -> int:
         if not self._views.get(topic.name):
@@ -134,17 +137,12 @@ class RefreshPacer:
             return {topic: self._windows[topic] for topic in self._asked_at}
 
     def _look(self, topic: Topic, window: RefreshWindow, positions: "_ViewPositions") -> None:
-        rows, now = window.unplaced, time.monotonic()
-        ends: Offsets = {}
         views: ViewOffsets = {}
         try:
-            ends = topics.end_offsets(self._kafka, topic) if rows else {}
             views = positions.of(topic, self._views[topic.name])
         except CdcError as error:
             positions.warn(topic, error)
         with self._lock:
-            if rows:
-                window.place(rows, ends, now)
             window.advance(views, time.monotonic())
 
 

@@ -1,5 +1,6 @@
 """Rows inserted into the outbox become messages: once, in commit order for each key, and within the prefix."""
 
+import json
 import random
 import threading
 from collections import defaultdict
@@ -237,9 +238,12 @@ def test_first_start_on_a_table_with_rows_needs_a_choice_and_later_ones_do_not(r
     assert check(rig.pipeline()) == []
 
 
-@pytest.mark.parametrize("existing_rows", [None, "send"])
-def test_loss_of_all_of_kafka_is_reported_and_the_unsent_messages_follow(rig, existing_rows):
+@pytest.mark.parametrize(("existing_rows", "names_slot"), [(None, False), ("send", False), (None, True)])
+def test_loss_of_all_of_kafka_is_reported_and_the_unsent_messages_follow(rig, existing_rows, names_slot):
     topic = prepare(rig, existing_rows=existing_rows) if existing_rows else prepare(rig)
+    if names_slot:
+        connector = json.loads(rig.file.read_text())["connectors"]["store"]
+        rig.set_keys(connectors={"store": connector | {"slot": rig.name}})
     running = rig.start()
     rig.wait()
     running.stop()

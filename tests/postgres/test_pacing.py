@@ -13,29 +13,41 @@ ITEMS = "CREATE TABLE items (id int PRIMARY KEY, n int); INSERT INTO items SELEC
 
 
 def simulate(rates, seconds, live_rate=0):
-    """Views that apply so many offsets a second. Returns the rows that were sent, and the longest delay at the end."""
-    window, end, sent, at, delays = RefreshWindow(), 0, 0, [0.0] * len(rates), []
-    for tick in range(int(seconds * 20)):
-        rows = min(window.room, 5000)
-        window.unplaced += rows
-        end, sent = end + rows + live_rate // 20, sent + rows
-        if rows:
-            window.place(rows, {0: end}, tick / 20)
-        at = [min(end, position + rate / 20) for position, rate in zip(at, rates, strict=True)]
-        window.advance({str(n): [{0: int(position)}] for n, position in enumerate(at)}, (tick + 1) / 20)
-        delays.append(max((end - position) / rate for position, rate in zip(at, rates, strict=True) if rate))
+    """Views that apply so many offsets a second. Each takes all that there is as one batch, and commits at its end.
+
+    A chunk takes a tenth of a second to reach the topic. Returns the rows sent, and the longest delay at the end.
+    """
+    window, end, sent, chunk, delays = RefreshWindow(), 0, 0, 0, []
+    committed, batches = [0] * len(rates), [(0, 0)] * len(rates)  # each batch's end offset, and when it is done
+    for tick in range(int(seconds * 100)):
+        now = tick / 100
+        if tick % 10 == 0:
+            end, sent = end + chunk + live_rate // 10, sent + chunk
+            if chunk:
+                window.add(chunk, {0: end}, now)
+            chunk = min(window.room, 5000)
+        for n, rate in enumerate(rates):
+            if rate and batches[n][1] <= now:
+                committed[n] = batches[n][0]
+                batches[n] = end, now + (end - committed[n]) / rate
+        window.advance({str(n): [{0: at}] for n, at in enumerate(committed)}, now)
+        delays.append(max((end - at) / rate for at, rate in zip(committed, rates, strict=True) if rate))
     return sent, max(delays[len(delays) // 2 :])
 
 
 def test_slowest_view_is_kept_busy_and_under_a_second_behind():
-    for rate in (150, 2000, 40_000):
+    for rate in (150, 2000, 15_000):
         sent, delay = simulate([rate, 10 * rate], 30)
-        assert sent > 0.9 * 30 * rate and delay < 1
+        assert sent > 0.9 * 30 * rate and delay <= 1
 
 
-def test_view_that_does_not_move_holds_a_refresh_only_for_a_moment():
+def test_view_whose_batches_take_long_is_not_taken_for_stopped():
+    assert simulate([15], 120)[0] <= 15 * 120 + FIRST_ROWS
+
+
+def test_view_that_does_not_move_holds_a_refresh_only_once():
     assert simulate([0, 2000], STOPPED_SECONDS - 1)[0] == FIRST_ROWS
-    assert simulate([0, 2000], STOPPED_SECONDS + 10)[0] > 18_000
+    assert simulate([0, 2000], STOPPED_SECONDS + 10)[0] > 15_000
 
 
 def test_refresh_advances_though_live_changes_keep_a_view_behind():

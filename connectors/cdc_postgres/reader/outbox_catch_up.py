@@ -352,11 +352,29 @@ def follow_outbox(tables: CapturedTables, table: SourceTable) -> None:
         report_unsent(captured, tables, _BROKEN)
 
 
-def recover_outbox(tables: CapturedTables, settings: OutboxSettings, slot_is_lost: bool) -> bool:
-    """A reader commits a checkpoint before it makes its slot. So a slot with none means that Kafka has lost it.
+def has_outbox_run(tables: CapturedTables) -> bool:
+    """With a slot and no checkpoint: whether Postgres shows that Kafka has lost one.
 
-    Returns whether to resume from the slot, which still holds the messages that were not sent.
+    A reader commits a checkpoint before it makes a slot or publishes a table. But someone else may have made a slot
+    that the file names, and may have published a table that is not ours.
     """
+    if not tables.scope.settings.slot:
+        return True
+    inventory = tables.take_inventory()
+    table = inventory.tables.get(tables.scope.outbox_topic)
+    published = describe_relations(tables.connection, [table.oid]) if table and table.membership else []
+    if inventory.publication.made_by_us and any(each.owned for each in published):
+        return True
+    if published:
+        log.warning(
+            "The outbox starts as a new one, and does not send the inserts that its slot already holds",
+            remedy="If it ran before and Kafka was lost, insert again the rows that consumers lack.",
+        )
+    return False
+
+
+def recover_outbox(tables: CapturedTables, settings: OutboxSettings, slot_is_lost: bool) -> bool:
+    """After Kafka has lost the checkpoint. Returns whether to resume from the slot, which holds what was not sent."""
     inventory, topic = tables.take_inventory(), tables.scope.outbox_topic
     if (table := inventory.tables.get(topic)) is None:
         return False

@@ -25,7 +25,7 @@ from cdc_postgres.reader.catalog_watch import CatalogWatcher, RestoreGuard, foll
 from cdc_postgres.reader.changes import ChangeEmitter
 from cdc_postgres.reader.documents import DocumentUpdater
 from cdc_postgres.reader.outbox import OutboxSender
-from cdc_postgres.reader.outbox_catch_up import recover_outbox
+from cdc_postgres.reader.outbox_catch_up import has_outbox_run, recover_outbox
 from cdc_postgres.reader.snapshot import IncrementalSnapshots
 from cdc_postgres.reader.tables import CapturedTables, WalLocation
 from cdc_postgres.replication import pgoutput
@@ -52,6 +52,7 @@ log = structlog.get_logger()
 
 IDLE_SECONDS = 0.25
 MORE_COMING_SECONDS = 0.01
+PACED_SECONDS = 0.02  # between two looks at whether the views have room for more of a refresh
 OVERTIME_SECONDS = 1.5  # for a batch that still has room, while we are behind
 BEHIND_US = 200_000
 SENDER_CHECK_SECONDS = 5
@@ -195,6 +196,8 @@ class PostgresSession(Session):
                 return
             if has_work or has_documents or writer.has_news or toast.held or self._documents.touched:
                 left = MORE_COMING_SECONDS if tracker.transaction or self._behind else 0
+            elif self._snapshots.awaits_views:
+                left = min(left, PACED_SECONDS)
             try:
                 frames += self._replication.receive(left, gather=self._behind)
             except _UNDECODABLE as error:
@@ -304,7 +307,7 @@ class PostgresSession(Session):
             for captured in tables:
                 tables.suspend(captured)
             resumes = bool(slot and scope.settings.slot)
-            if slot and scope.settings.outbox and not (scope.settings.slot or had_checkpoint):
+            if slot and scope.settings.outbox and not had_checkpoint and has_outbox_run(tables):
                 resumes = recover_outbox(tables, scope.settings.outbox, slot.lost)
             return replace(now, lsn=slot.confirmed) if slot and resumes and not slot.lost else now
         if saved.lsn is None:

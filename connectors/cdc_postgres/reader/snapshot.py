@@ -66,12 +66,13 @@ class IncrementalSnapshots:
         self._tables = tables
         self._jobs: dict[str, _SnapshotJob] = {}
         self._pending: _PendingChunk | None = None
+        self.awaits_views = False  # the last step left a snapshot waiting for its views
 
     def step(self) -> bool:
         """Between batches: reads one chunk, unless one is waiting. True if there is more to do at once."""
         if self._pending and self._pending.captured.chunk is not None:
             return False
-        self._pending = None
+        self._pending, self.awaits_views = None, False
         for topic in [topic for topic, job in self._jobs.items() if self._tables.busy.get(topic) is not job.captured]:
             self._jobs.pop(topic).close()
         for captured in sorted(self._tables.busy.values(), key=_urgency):
@@ -82,7 +83,10 @@ class IncrementalSnapshots:
             if state.postponed:  # what we read would be newer than those changes, and come before them
                 continue
             job = self._jobs.setdefault(captured.table.topic, _SnapshotJob(captured))
-            if time.monotonic() < job.not_before or not (room := self._room(captured)):
+            if time.monotonic() < job.not_before:
+                continue
+            if not (room := self._room(captured)):
+                self.awaits_views = True
                 continue
             try:
                 self._work_on(job, room)
