@@ -8,6 +8,7 @@ from contextlib import closing
 from cdc.connector import RowSample
 from cdc.errors import CdcError, Finding, TransientError
 from cdc.health.figures import counted, printable
+from cdc.kafka.checkpoint import SchemaTopic
 from cdc.operations.time_limit import Overdue, run_until
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.schema import Schema
@@ -30,6 +31,8 @@ def trial_findings(
     for name, connector in pipeline.connectors.items():
         try:
             if topics := {plan.source.topic for plan in plans if plan.source.connector == name}:
+                if not saved.get(name) and name not in pipeline.streams:
+                    _require_first_start(pipeline, name)
                 for sample in connector.sample(topics, saved.get(name, {}), SAMPLE_ROWS):
                     samples[sample.schema.topic] = sample
         except CdcError as error:
@@ -41,6 +44,13 @@ def trial_findings(
 
     with ThreadPoolExecutor(TRIALS_AT_ONCE) as threads:
         return findings + [finding for found in threads.map(try_view, plans) for finding in found]
+
+
+def _require_first_start(pipeline: LoadedPipeline, connector: str) -> None:
+    """Without its checkpoint, a connector that has run would sample the columns that it was holding back."""
+    with SchemaTopic(pipeline.kafka, pipeline.internal_topics(connector)) as schemas:
+        if schemas.catch_up().topics():
+            raise TransientError(f"Kafka has lost the checkpoint of {connector}.", "`cdc run` writes a new one.")
 
 
 def _can_judge(pipeline: LoadedPipeline, plan: ViewPlan) -> bool:

@@ -229,7 +229,7 @@ def test_held_back_column_stays_back_when_the_file_follows_a_renamed_table(rig):
     assert leaks(rig) == []
 
 
-def test_withheld_columns_stay_so_when_the_checkpoint_is_lost(rig):
+def test_withheld_columns_stay_so_when_the_checkpoint_is_lost(rig, tmp_path):
     others = "CREATE TABLE parts (LIKE items INCLUDING ALL); INSERT INTO parts TABLE items"
     tables = [NO_SSN, {"name": "part*", "mask": {"ssn": STARS}}]
     running = streaming(rig, ITEMS + others, tables, documents=NESTED)
@@ -237,6 +237,13 @@ def test_withheld_columns_stay_so_when_the_checkpoint_is_lost(rig):
     rig.wait()
     running.stop()
     rig.kafka.delete_topics([lost := f"{rig.name}.store._checkpoint"])[lost].result()
+    file = rig.file.read_text()
+    (tmp_path / f"{rig.name}_rules.py").write_text("def quote(row): raise ValueError(row)")
+    view = {"from": "items", "key": "item:{id}", "transform": f"{rig.name}_rules:quote"}
+    rig.configure(tables, cache={"items": view}, documents=NESTED)
+    found = [each.problem for each in check(rig.pipeline())]
+    assert SECRET not in str(found) and "Kafka has lost the checkpoint" in str(found)
+    rig.file.write_text(file)
     for _ in range(2):  # and the new checkpoint keeps them
         running = rig.start()
         rig.sql("UPDATE items SET note = 'b'; UPDATE parts SET note = 'b'")

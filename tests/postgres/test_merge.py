@@ -16,6 +16,10 @@ from cdc.operations.plan import plan
 from cdc.operations.rebuild import rebuild
 from cdc.schema import ValueComparison
 from cdc.verify import verify
+from cdc_postgres.catalog.hidden_columns import withheld_columns
+from cdc_postgres.catalog.inventory import take_inventory
+from cdc_postgres.catalog.types import TypeCatalog
+from cdc_postgres.connection import connected
 from cdc_postgres.merged_rows import RowMerger, key_prefix, merged_schema, split_key
 from tests.postgres.test_harmless_ddl import rows_read  # noqa: F401
 from tests.support.forked import ForkedReader
@@ -148,6 +152,20 @@ def test_rows_of_tenants_that_left_unseen_are_deleted_and_one_that_is_skipped_is
         rig.wait()
     rig.sql("ALTER TABLE tenant_a4.products ADD PRIMARY KEY (id)")
     rig.wait()
+
+
+def test_column_that_a_new_tenant_is_the_first_to_have_is_held_back_where_others_are_hidden(rig):
+    rig.sql(TENANT.format("tenant_old"))
+    rig.configure([MERGE | {"exclude": ["name"]}])
+    scope = rig.pipeline().connectors["store"].scope
+    with connected(scope) as connection:
+        known = take_inventory(scope, TypeCatalog(connection)).tables.values()
+        rig.sql(TENANT.format("tenant_new") + "ALTER TABLE tenant_new.products ADD full_name text")
+        for _ in range(2):  # and it stays so
+            known = take_inventory(scope, TypeCatalog(connection), known).tables.values()
+            assert [each.selected for each in known] == [("id", "n", "mood")] * 2
+    [warning] = (finding.problem for table in known for _, finding in withheld_columns(table))
+    assert 'tenant_new.products leaves out "full_name"' in warning
 
 
 STEPS = [

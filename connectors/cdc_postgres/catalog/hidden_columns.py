@@ -13,7 +13,7 @@ from cdc import Column, Finding, Schema, Type
 from cdc_postgres.catalog.tables import Ineligible, PgRelation, Pins, SourceTable, describe_relations, unknown_column
 from cdc_postgres.connection import PgConnection
 from cdc_postgres.identifiers import TablePattern, quote
-from cdc_postgres.scope import ColumnMask, Scope, TableRules, merged_topic
+from cdc_postgres.scope import ColumnMask, Scope, TableRules, is_member, merged_topic
 from cdc_postgres.settings import PartSettings
 
 _MASKED = Type("label", "text")
@@ -99,9 +99,12 @@ class InheritedExclusions:
         self._by_name: dict[tuple[str, str], list[SourceTable]] = defaultdict(list)
         self._roots: dict[int, list[SourceTable]] = defaultdict(list)
         self._hiding: list[SourceTable] = []
+        self._shown_by_merge: dict[str, set[str]] = defaultdict(set)
         for table in (member for each in known if not each.outbox for member in each.members):
             self._by_oid[table.oid].append(table)
             self._by_name[table.schema, table.name].append(table)
+            if is_member(table.topic):
+                self._shown_by_merge[merged_topic(table.topic)] |= table.shown
             if table.hidden:
                 self._hiding.append(table)
                 for leaf in (*(table.leaves or ()), *table.detached):
@@ -135,6 +138,8 @@ class InheritedExclusions:
             leaves.update(earlier.leaves or (), earlier.detached)
             if earlier.label != table.label:
                 numbers.update(each.number for each in earlier.hidden)
+        if last_shown is None and by_wildcard and table.rules.hidden:  # a new tenant may be the first with a column
+            last_shown = self._shown_by_merge.get(merged_topic(table.topic))
         if last_shown is not None and not predecessors:
             numbers.update(each.number for each in table.attributes if each.name in table.shown.difference(last_shown))
         originals = self._originals(table) if by_wildcard and not predecessors else []
