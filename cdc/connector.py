@@ -232,6 +232,9 @@ class Log(Protocol):
     def save(self, topic: str, state: bytes, refresh: Progress | None = None, problem: str | None = None) -> None:
         """Keep JSON `state` with the checkpoint. `refresh` and `problem` are what `status` and `wait` report."""
 
+    def note_gap(self, topic: str) -> None:
+        """Say that some of a topic's changes will never be emitted, and that a refresh takes their place."""
+
     def save_part(self, topic: str, name: str, part: bytes | None) -> None:
         """Keep a JSON part of a large state as a record of its own. None removes it.
 
@@ -434,6 +437,10 @@ class Connector(ABC):
     def notes_on(self, saved: Mapping[str, bytes]) -> list[str]:
         """What `status` should say of the state that the session last saved for each topic. Touches no network."""
         return []
+
+    def is_document(self, topic: str) -> bool:
+        """Whether its rows are read whenever they may have changed, so that some events change nothing."""
+        return False
 
     def tables_of(self, topic: str, state: bytes) -> list[str]:
         """The tables that a document is made from, by the state last saved for its topic. Touches no network."""

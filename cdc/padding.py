@@ -46,11 +46,13 @@ def stand_in(newest: Schema) -> Schema:
     return PaddedSchema(**asdict(newest), paths=paths) if paths else newest
 
 
-def with_null_fields(schema: Schema, last: Schema, paths: Collection[FieldPath]) -> Schema:
+def with_null_fields(
+    schema: Schema, last: Schema, paths: Collection[FieldPath], may_be_refreshed: bool = False
+) -> Schema:
     """Returns the schema that follows `last`, where the rows that stay are NULL in these fields, which came or went."""
     now_ms = time.time_ns() // 1_000_000
     kept = (each for each in last.null_fields if each.path not in paths)
-    return replace(schema, null_fields=(*kept, *(NullField(path, now_ms) for path in sorted(paths))))
+    return replace(schema, null_fields=(*kept, *(NullField(path, now_ms, may_be_refreshed) for path in sorted(paths))))
 
 
 def field_paths(columns: Sequence[Column]) -> set[FieldPath]:
@@ -80,11 +82,12 @@ def without_nulls(content: bytes, paths: Collection[FieldPath]) -> bytes:
 
 def _paths(column: Column) -> Iterator[FieldPath]:
     yield (column.name,)
-    yield from ((column.name, *path) for each in _fields_of(column.type) for path in _paths(each))
+    yield from ((column.name, *path) for each in fields_of(column.type) for path in _paths(each))
 
 
-def _fields_of(of: Type) -> tuple[Column, ...]:
-    return _fields_of(of.element) if of.element else of.fields
+def fields_of(of: Type) -> tuple[Column, ...]:
+    """Those of a record, or of an array's records."""
+    return fields_of(of.element) if of.element else of.fields
 
 
 def _with_fields(of: Type, fields: tuple[Column, ...]) -> Type:
@@ -101,7 +104,7 @@ def _padded(old: Sequence[Column], new: Sequence[Column], paths: Collection[Fiel
         if (own := left.pop(column.name, None)) is None:
             columns += [column] if (column.name,) in paths else []
         elif inner := _below(paths, column.name):
-            fields = _padded(_fields_of(own.type), _fields_of(column.type), inner)
+            fields = _padded(fields_of(own.type), fields_of(column.type), inner)
             columns.append(replace(own, type=_with_fields(own.type, fields)))
         else:
             columns.append(own)
@@ -113,7 +116,7 @@ def _pad(value: bytes, columns: Sequence[Column], paths: Collection[FieldPath]) 
         given = decode_row(record)
         fields = {each.name: given.get(each.name, _NULL) for each in columns}
         for name in {path[0] for path in paths if len(path) > 1} & fields.keys():
-            inner = next(_fields_of(each.type) for each in columns if each.name == name)
+            inner = next(fields_of(each.type) for each in columns if each.name == name)
             fields[name] = Raw(_pad(bytes(fields[name]), inner, _below(paths, name)))
         return _encode(fields)
 

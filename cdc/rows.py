@@ -17,6 +17,8 @@ NULL = b"null"
 VERSION_HEADER = "cdc.version"
 VERSION_LIMIT = 2**53  # so that Lua and JavaScript hold a version exactly
 
+FOUND_BY_REFRESH = {"snapshot": "incremental"}  # in the `source` of a delete, if the key may never have had a row
+
 
 def envelope_template(source: Mapping[str, str], schema_id: int) -> bytes:
     """A template for (before, after, op, now in ms, version, lsn, transaction id, commit time in ms)."""

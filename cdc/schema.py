@@ -67,11 +67,12 @@ class Column(Struct, frozen=True, omit_defaults=True):
 FieldPath = tuple[str, ...]  # a column, and then the fields of records within it
 
 
-class NullField(Struct, frozen=True):
+class NullField(Struct, frozen=True, omit_defaults=True):
     """A field that came or went with no refresh, since it is NULL in the rows of earlier schemas. See `cdc.padding`."""
 
     path: FieldPath
     declared_ms: int
+    may_be_refreshed: bool = False  # a migration may yet give it a value in some of them, as in a merged topic
 
 
 class Schema(Struct, frozen=True):

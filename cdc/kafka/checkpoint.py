@@ -79,6 +79,8 @@ class TopicCheckpoint(Struct, frozen=True):
     refreshed_version: int = 0  # the last of the latest refresh that has ended
     filled_ms: int = 0  # when that first snapshot ended
     refresh_began_ms: int = 0
+    gap_version: int = 0  # the last before the latest gap, which is where changes were left to a refresh
+    unfilled_gap_ms: int = 0  # when there last was such a gap during that first snapshot
     format: int = 1
 
 

@@ -150,7 +150,7 @@ class BatchWriter:
                 unfilled.add(name)
             elif record.topic.id != found[name].id:
                 log.error("A topic was lost. It is recreated and will be refreshed", topic=name)
-                self._update(replace(record, topic=found[name], filled_version=VERSION_LIMIT))
+                self._update(replace(record, topic=found[name], filled_version=VERSION_LIMIT, unfilled_gap_ms=0))
                 unfilled.add(name)
             if record.schema and not self._published.get(name, record.schema.id):
                 self._publish(record.schema)
@@ -208,6 +208,10 @@ class BatchWriter:
             record = replace(record, refresh_began_ms=now_ms())
         self._update(replace(record, state=Raw(state), refresh=refresh, problem=problem))
 
+    def note_gap(self, topic: str) -> None:
+        record = replace(self._sources[topic], gap_version=self.version)
+        self._update(replace(record, unfilled_gap_ms=now_ms()) if record.filled_version == VERSION_LIMIT else record)
+
     def save_part(self, topic: str, name: str, part: bytes | None) -> None:
         self.transaction.write(self.names.checkpoint, part_key(topic, name), part)
         if part is None:
@@ -255,7 +259,7 @@ class BatchWriter:
     def _add_schema(self, schema: Schema, key_since: int) -> None:
         record = self._sources[schema.topic]
         if record.schema and record.schema.key_since != key_since:
-            record = replace(record, filled_version=VERSION_LIMIT)
+            record = replace(record, filled_version=VERSION_LIMIT, unfilled_gap_ms=0)
         number = record.schema.id + 1 if record.schema else 1
         schema = replace(schema, id=number, key_since=key_since, declared_ms=now_ms())
         self._publish(schema)

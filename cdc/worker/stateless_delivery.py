@@ -17,7 +17,7 @@ from cdc.worker.previous_events import PreviousEvents
 from cdc.worker.shaping import RowShaper, ShapedView
 from cdc.worker.stateless_events import EventSelection, LoggedChange, UnfoldedFeed
 from cdc.worker.stateless_rows import RowPresenter, UnshapedRow
-from cdc.worker.stateless_store import OVERTAKEN, UNREAD_OLD_ROW, StatelessStore
+from cdc.worker.stateless_store import OVERTAKEN, UNFILLED_GAP, UNREAD_OLD_ROW, StatelessStore
 
 MAX_BYTES = 512 << 10  # of the rows in one `send`, unless one event alone has more
 SAFE_DELAY_MS = 10_000  # whatever a topic's settings, a view that is this close has not been overtaken
@@ -92,6 +92,8 @@ class StatelessDelivery(ShapedView):
         self._feed = feed
         self._dead_letters = dead_letters
         self._row_shaper = RowShaper(plan.shape, pipeline.folder)
+        connector = pipeline.connectors.get(plan.source.connector or "")
+        self._is_document = bool(connector and connector.is_document(plan.source.topic))
         self._presenter: RowPresenter | None = None
         self._compaction_lag_ms = 0
         self._settings_check, self._report = Interval(_READ_SETTINGS_SECONDS), Interval(_REPORT_SECONDS)
@@ -105,12 +107,15 @@ class StatelessDelivery(ShapedView):
             self._begin(generation.id)
         changes = [each for each in batch.changes if isinstance(each, LoggedChange)]
         selection = self._selection(generation, start, batch, changes)
-        self._previous.begin(batch.spans, [each.record for each in changes], may_close=not selection.needs_before)
+        may_close = not (selection.needs_before or selection.is_document)
+        self._previous.begin(batch.spans, [each.record for each in changes], may_close)
         events, rejections = self._select(selection, changes)
         if selection.lacks_old_row and self.needs_before(selection.presenter.newest):
             self._stateless.report_missed_changes(generation.id, UNREAD_OLD_ROW)
+        if selection.has_unfilled_gap:
+            self._report_now_and_then(generation, UNFILLED_GAP)
         rejections += self._sender.send(events, batch)
-        self._unresolved |= {each.change.key for each in rejections}
+        rejections = self._settle(selection, changes, events, rejections)
         self._next_offsets |= {partition: span.stop for partition, span in batch.spans.items()}
         return rejections
 
@@ -125,24 +130,56 @@ class StatelessDelivery(ShapedView):
         self._generation_id = generation_id
         self._sender = EventSender(self._stateless.destination)
         self._previous = PreviousEvents(self._pipeline.kafka, self._plan.source.topic)
-        self._unresolved: set[bytes] = set()  # the keys that may have a dead letter
+        self._letters: dict[bytes, DeadLetter] = {}  # by key. Some may have been resolved since.
         self._next_offsets: dict[int, int] = {}
 
     def _select(
         self, selection: EventSelection, changes: Sequence[LoggedChange]
     ) -> tuple[list[PlacedEvent], list[Rejection]]:
-        events, rejections = [], {}
+        events, rejections, unresolved = [], [], selection.unresolved
         for change in changes:
             try:
                 told = selection.events_of(change)
             except UnshapedRow as why:
-                rejections[change.key] = Rejection(change, str(why))
-                self._unresolved.add(change.key)
+                rejections.append(Rejection(change, str(why)))
+                unresolved.add(change.key)
                 continue
             events += [PlacedEvent(event, change, (change.offset, n)) for n, event in enumerate(told)]
-            if told and change.op == "r":  # as after a rename. It is what `cdc dlq retry` would ask for.
-                rejections.pop(change.key, None)
-        return events, list(rejections.values())
+        return events, rejections
+
+    def _settle(
+        self,
+        selection: EventSelection,
+        changes: Sequence[LoggedChange],
+        events: Sequence[PlacedEvent],
+        rejections: Sequence[Rejection],
+    ) -> list[Rejection]:
+        """Returns the rejections that a retry can make up for: those that no later event of their key has passed.
+
+        If that event was a new change, the rejected one can never be sent in order, and gets a letter of its own.
+        """
+        if not (rejections or self._letters):
+            return []
+        rejected = {each.change.version: each for each in rejections}
+        tried = rejected.keys() | {each.change.version for each in events}
+        letters, skipped = dict(self._letters), []
+        standing: dict[bytes, Rejection] = {}
+        for change in (each for each in changes if each.version in tried):
+            if (letter := letters.get(change.key)) and (version := letter.version or change.version) <= change.version:
+                del letters[change.key]
+                if version < change.version and change.version not in selection.repeats:
+                    skipped.append(letter)
+            standing.pop(change.key, None)
+            if rejection := rejected.get(change.version):
+                standing[change.key] = rejection
+                topic, view, key = self._plan.source.topic, self._plan.name, change.key.decode()
+                letters[change.key] = DeadLetter(
+                    topic, key, rejection.reason, view, self._generation_id, change.version
+                )
+        if skipped:
+            self._stateless.report_skipped_events(skipped)
+        self._letters |= {key: letters[key] for key in standing}
+        return list(standing.values())
 
     def _selection(
         self, generation: Generation, start: StatelessStart, batch: Batch, changes: Sequence[LoggedChange]
@@ -153,12 +190,12 @@ class StatelessDelivery(ShapedView):
         if self._presenter is None or self._presenter.newest is not newest:
             feed.require_usable(generation, newest)
             self._presenter = RowPresenter(feed, self._row_shaper, newest)
-        if not (self.uses_before(newest) or any(each.op == "r" for each in changes)):
+        if not (self.uses_before(newest) or self._is_document or any(each.is_read for each in changes)):
             feed.checkpoint.disconnect()  # it is a busy topic, which only a refresh makes us read
         follows = all(self._next_offsets.get(partition) == span.start for partition, span in batch.spans.items())
-        if not follows or any(each.key in self._unresolved for each in changes):
+        if not follows or any(each.key in self._letters for each in changes):
             letters = (each for each in self._dead_letters() if each.generation == generation.id)
-            self._unresolved = {each.key.encode() for each in letters}
+            self._letters = {each.key.encode(): each for each in letters}
         return EventSelection(
             self._plan,
             generation,
@@ -169,7 +206,9 @@ class StatelessDelivery(ShapedView):
             self._previous,
             needs_before=self.uses_before(newest),
             is_stream=self._plan.source.connector in self._pipeline.streams,
-            unresolved=self._unresolved,
+            # A cache may hold a state that came and went, and a destination with a `server_id` takes repeats anyway.
+            is_document=self._is_document and start.server_id is None,
+            unresolved={each.key for each in changes if each.key in self._letters},
             compacted_before_ms=self._check_compaction(generation, start, changes),
         )
 
@@ -185,13 +224,17 @@ class StatelessDelivery(ShapedView):
         if self._settings_check.due() or not self._compaction_lag_ms:
             [config] = topics.configs(self._pipeline.kafka, [self._plan.source.topic]).values()
             self._compaction_lag_ms = max(int(config[MIN_LAG]), SAFE_DELAY_MS)
-        if oldest < now - self._compaction_lag_ms and self._report.due():
+        if oldest < now - self._compaction_lag_ms:
+            self._report_now_and_then(generation, OVERTAKEN)
+        return now - self._compaction_lag_ms
+
+    def _report_now_and_then(self, generation: Generation, why: str) -> None:
+        if self._report.due():
             try:
-                self._stateless.report_missed_changes(generation.id, OVERTAKEN)
+                self._stateless.report_missed_changes(generation.id, why)
             except TransientError:
                 self._report.expire()
                 raise
-        return now - self._compaction_lag_ms
 
 
 def _within_bytes(events: Sequence[PlacedEvent]) -> Sequence[PlacedEvent]:

@@ -2,10 +2,11 @@
 
 Every insert, update and delete is told, as far as the view's filter lets it in. A snapshot's read is no change. It is
 told only if the user asked for it, or if the row differs from its previous event: a gap has then lost a change.
+A document's event is compared likewise, since a document is read whenever it may have changed.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -17,17 +18,27 @@ from cdc.errors import TransientError
 from cdc.kafka.checkpoint import StatelessStart, TopicCheckpoint
 from cdc.kafka.records import Record
 from cdc.pipeline import ViewPlan
-from cdc.rows import NULL, VERSION_LIMIT, decode_row, has_columns, is_former_key
-from cdc.schema import Schema
+from cdc.rows import FOUND_BY_REFRESH, NULL, VERSION_LIMIT, decode_row, has_columns, is_former_key
+from cdc.schema import NullField, Schema
 from cdc.sink import Change, Generation
 from cdc.stateless import ChangeEvent
 from cdc.worker.feed import Decode, DecodedRecords, EventFeed, InvalidEvent, parse_record
 from cdc.worker.previous_events import PreviousEvents
 from cdc.worker.shaping import RowShaper, ShapedView
-from cdc.worker.stateless_rows import OUTDATED, RowPresenter, TopicRow, UnshapedRow, Unshown, has_same_values
+from cdc.worker.stateless_rows import (
+    OUTDATED,
+    RowPresenter,
+    TopicRow,
+    UnshapedRow,
+    Unshown,
+    has_same_values,
+    padded_row,
+)
+from cdc.worker.stateless_store import event_id_of
 
 _Op = Literal["c", "u", "d", "r"]
 _OldRow = TopicRow | Unshown
+_FOUND_BY_REFRESH = msgspec.json.encode(FOUND_BY_REFRESH)[1:-1]
 
 
 class _Envelope(Struct, gc=False):
@@ -50,6 +61,11 @@ class LoggedChange(Change, frozen=True, kw_only=True, gc=False):
     before: bytes | None  # the whole old row, if the source logged it
     ts_ms: int
     source: bytes
+
+    @property
+    def is_read(self) -> bool:
+        """Whether a refresh found the row, or found that there is none."""
+        return self.op == "r" or (self.op == "d" and _FOUND_BY_REFRESH in self.source)
 
 
 class UnfoldedFeed(EventFeed):
@@ -110,9 +126,12 @@ class EventSelection:
     previous: PreviousEvents
     needs_before: bool
     is_stream: bool  # whose first results are its snapshot
-    unresolved: Collection[bytes]  # the keys with a dead letter. What the destination knows of those is uncertain.
+    is_document: bool
+    unresolved: set[bytes]  # the keys with a dead letter. What the destination knows of those is uncertain.
     compacted_before_ms: float  # a record this old may have lost its predecessor
     lacks_old_row: bool = False  # whether a change's old row could not be shown
+    has_unfilled_gap: bool = False  # whether the first snapshot, which is not sent, stands for changes that were lost
+    repeats: set[int] = field(default_factory=set)  # the versions of the events that tell of no new change
 
     def events_of(self, change: LoggedChange) -> list[ChangeEvent]:
         """Raises `UnshapedRow`."""
@@ -132,15 +151,21 @@ class EventSelection:
             return
         is_retry = change.key in self.unresolved
         if (change.op == "r" or self.is_stream) and self._is_in_first_snapshot(change):
+            self.repeats.add(change.version)
             if is_retry or self.start.sends_first_snapshot:
                 yield from self._tell(change, change.op, Unshown.UNKNOWN if new is None else Unshown.ABSENT, new)
-        elif change.op == "r" and new and not self._is_history(change):
-            old = self._previous_row(change)
-            is_news = not has_same_values(old, new) if isinstance(old, TopicRow) else old is Unshown.ABSENT
-            if is_news or is_retry:
-                yield from self._tell(change, "r", old, new)
-        elif change.op == "r":
+            else:
+                self.has_unfilled_gap |= self._source.unfilled_gap_ms > self.start.created_ms
+        elif change.op == "r" and self._is_history(change):
+            self.repeats.add(change.version)
             yield from self._tell(change, "r", Unshown.ABSENT, new)
+        elif self.is_document or (change.is_read and not self._is_history(change)):
+            old = self._previous_row(change)
+            if is_repeat := self._is_repeat(change, old, new):
+                self.repeats.add(change.version)
+            if is_retry or not is_repeat:
+                op = "u" if change.op == "c" and isinstance(old, TopicRow) else change.op
+                yield from self._tell(change, op, old, new)
         elif change.before or change.op == "c":
             logged = TopicRow(change.before, change.schema) if change.before else None
             yield from self._lost_change(change, logged)
@@ -149,12 +174,26 @@ class EventSelection:
             old = self._previous_row(change) if self.needs_before else Unshown.UNKNOWN
             yield from self._tell(change, change.op, old, new)
 
+    def _is_repeat(self, change: LoggedChange, old: _OldRow, new: TopicRow | None) -> bool:
+        """Whether it leaves the row as its previous event did. With that unknown, only a read row is taken to."""
+        if old is Unshown.UNKNOWN:
+            return change.op == "r"
+        if not (isinstance(old, TopicRow) and new):
+            return old is Unshown.ABSENT and new is None
+        return self._has_same_values(old, new) if change.op == "r" else padded_row(old, new.schema).json == new.json
+
+    def _has_same_values(self, old: TopicRow, new: TopicRow) -> bool:
+        """A column that was added as NULL may have been set in a gap, whose refresh no longer lists it as such."""
+        if old.version <= self._source.gap_version:
+            return has_same_values(old, new, self._former_null_fields)
+        return has_same_values(old, new, tuple(each for each in new.schema.null_fields if not each.may_be_refreshed))
+
     def _lost_change(self, change: LoggedChange, logged: TopicRow | None) -> Iterator[ChangeEvent]:
         """A row that changes just after a gap is not read again, and its `before` is not what the view last knew."""
         if not self.needs_before or self._is_history(change) or not self._is_in_refresh(change):
             return
         known = self._previous_row(change)
-        if isinstance(known, TopicRow) and not (logged and has_same_values(known, logged)):
+        if isinstance(known, TopicRow) and not (logged and self._has_same_values(known, logged)):
             for event in self._tell(change, "r", known, logged):
                 yield replace(event, id=f"{event.id}-gap", version=event.version - 1)
 
@@ -184,7 +223,7 @@ class EventSelection:
         self, change: LoggedChange, op: _Op, before: bytes | None, after: bytes | None, schema: Schema
     ) -> ChangeEvent:
         key, version = self._renamed_key(change, decode_row(change.key)), change.version
-        event_id = f"{self.generation.id}-{version}"
+        event_id = event_id_of(self.generation.id, version)
         return ChangeEvent(
             event_id, self.plan.name, op, key, before, after, version, change.ts_ms, change.source, schema
         )
@@ -209,7 +248,7 @@ class EventSelection:
                 previous = self.feed.change_of(self.plan.source.topic, replace(change.record, value=value))
             except InvalidEvent:
                 return Unshown.UNKNOWN
-            return TopicRow(previous.row, previous.schema) if previous.row else Unshown.ABSENT
+            return TopicRow(previous.row, previous.schema, previous.version) if previous.row else Unshown.ABSENT
         if self._is_history(change):
             return Unshown.ABSENT  # the view starts there, and has been told nothing of the row
         is_lost = change.record.ts_ms < self.compacted_before_ms or self._is_in_first_snapshot(change)
@@ -226,6 +265,11 @@ class EventSelection:
         source = self._source
         last = VERSION_LIMIT if source.refresh or source.problem else source.refreshed_version
         return source.filled_version < change.version <= last
+
+    @cached_property
+    def _former_null_fields(self) -> tuple[NullField, ...]:
+        schemas = self.feed.schemas.all(self.plan.source.topic)
+        return tuple({each.path: each for schema in schemas for each in schema.null_fields}.values())
 
     @cached_property
     def _source(self) -> TopicCheckpoint:

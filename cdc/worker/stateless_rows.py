@@ -1,14 +1,15 @@
 """What a stateless view may be shown of a row that was written under any of its topic's schemas."""
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from cdc.padding import PaddedSchema, padded
-from cdc.rows import decode_row
-from cdc.schema import Column, Schema, Type
+from cdc.padding import PaddedSchema, fields_of, padded
+from cdc.rows import NULL, decode_row
+from cdc.schema import Column, NullField, Schema, Type
 from cdc.sink import Change
 from cdc.worker.feed import EventFeed, with_comparisons_of
 from cdc.worker.shaping import RowShaper
@@ -21,6 +22,7 @@ class TopicRow(NamedTuple):
 
     json: bytes
     schema: Schema
+    version: int = 0  # of that event, if it is the key's previous one
 
 
 class Unshown(Enum):
@@ -75,14 +77,37 @@ def hidden_since(old: Schema, new: Schema, keeps_renamed: bool) -> set[str]:
     return hidden - set(old.key)
 
 
-def has_same_values(old: TopicRow, new: TopicRow) -> bool:
-    """Whether they agree in each column that both have in one form. A migration changes the others in every row."""
+def has_same_values(old: TopicRow, new: TopicRow, null_fields: tuple[NullField, ...]) -> bool:
+    """Whether they agree in each field that both have in one form. A migration changes the others in every row.
+
+    An old row that lacks one of the `null_fields` has NULL in it.
+    """
     if old.json == new.json or old.schema.columns == new.schema.columns:
         return old.json == new.json
-    schema, columns = padded(old.schema, new.schema), {each.name: each for each in new.schema.columns}
-    was, now = decode_row(schema.pad(old.json) if isinstance(schema, PaddedSchema) else old.json), decode_row(new.json)
-    alike = (each.name for each in schema.columns if each.name in columns and _has_same_form(each, columns[each.name]))
-    return all(was.get(name) == now.get(name) for name in alike)
+    old = padded_row(old, replace(new.schema, null_fields=null_fields))
+    return _have_same_fields(old.json, new.json, old.schema.columns, new.schema.columns)
+
+
+def padded_row(row: TopicRow, later: Schema) -> TopicRow:
+    schema = padded(row.schema, later)
+    return TopicRow(schema.pad(row.json), schema) if isinstance(schema, PaddedSchema) else row
+
+
+def _have_same_fields(was: bytes, now: bytes, old: Sequence[Column], new: Sequence[Column]) -> bool:
+    """Of two records, or two arrays of records. A change in an embed counts, though the embed has gained a field."""
+    if was.startswith(b"[") and now.startswith(b"["):
+        earlier, later = _decode_array(was), _decode_array(now)
+        pairs = zip(map(bytes, earlier), map(bytes, later), strict=True)
+        return len(earlier) == len(later) and all(_have_same_fields(*pair, old, new) for pair in pairs)
+    if not (was.startswith(b"{") and now.startswith(b"{")):
+        return was == now
+    values_before, values, columns = decode_row(was), decode_row(now), {each.name: each for each in new}
+    for column in (each for each in old if each.name in columns and _has_same_form(each, columns[each.name])):
+        before, after = bytes(values_before.get(column.name, NULL)), bytes(values.get(column.name, NULL))
+        fields = fields_of(column.type), fields_of(columns[column.name].type)
+        if before != after and not (all(fields) and _have_same_fields(before, after, *fields)):
+            return False
+    return True
 
 
 def _has_same_form(old: Column, new: Column) -> bool:
@@ -91,12 +116,14 @@ def _has_same_form(old: Column, new: Column) -> bool:
         return set(old.labels) <= set(new.labels)
     if any(each.comparison and each.comparison.masked for each in (old, new)):
         return old == new
-    return _fields(old.type) == _fields(new.type) and _form(old.type) == _form(new.type)
+    return _form(old.type) == _form(new.type)
 
 
-def _form(of: Type) -> tuple[str, str]:
-    """Its kind, and a number's scale."""
-    return _form(of.element) if of.element else (of.kind, of.name.partition(",")[2] if of.kind == "decimal" else "")
+def _form(of: Type) -> tuple[str, ...]:
+    """Its kind, and an array's elements or a number's scale."""
+    if of.element:
+        return of.kind, *_form(of.element)
+    return of.kind, of.name.partition(",")[2] if of.kind == "decimal" else ""
 
 
 def _shows_less(old: Column, new: Column) -> bool:
@@ -114,3 +141,4 @@ def _fields(of: Type) -> set[tuple[str, ...]]:
 
 
 _encode = msgspec.json.Encoder().encode
+_decode_array = msgspec.json.Decoder(list[msgspec.Raw]).decode

@@ -25,7 +25,12 @@ CHANGES = "(changes)"  # stands for the name of the generation
 MISSED_CHANGES = "(missed changes)"  # the key of the dead letter that says so
 UNSAVED_MS = 3_600_000  # how much a restarted server may have lost: by default, Redis saves at least this often
 UNREAD_OLD_ROW = "it could not read a row's old values, because of a renamed column or a failed transform"
+UNFILLED_GAP = "the reader lost changes during the first snapshot, which the view does not send"
 OVERTAKEN = "it fell behind its topic by more than kafka.history, after which Kafka keeps only each row's last change"
+
+
+def event_id_of(generation_id: str, version: int) -> str:
+    return f"{generation_id}-{version}"
 
 
 def open_store(pipeline: LoadedPipeline, plan: ViewPlan) -> View:
@@ -108,6 +113,18 @@ class StatelessStore(View):
     def report_missed_changes(self, generation_id: str, why: str) -> None:
         """The view goes on sending, and is unhealthy until a person has decided what to do."""
         self._write_letters([self._missed_changes(generation_id, why)])
+
+    def report_skipped_events(self, letters: Sequence[DeadLetter]) -> None:
+        """Keeps each under its event's id, where no later change of its row resolves it."""
+        skipped = []
+        for letter in letters:
+            reason = (
+                f"This event of the row {letter.key} was never delivered, and a later one has passed it. "
+                f"`cdc dlq dismiss` accepts the loss. {letter.reason}"
+            )
+            event_id = event_id_of(letter.generation or "", letter.version or 0)
+            skipped.append(replace(letter, key=event_id, reason=reason, version=None, partition=None))
+        self._write_letters(skipped)
 
     def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
         raise FatalError(f"The view {self._plan.label} holds no rows.")

@@ -27,6 +27,7 @@ class Record:
     xid: int | None = None
     row: Row | None = None
     rest_of_key: str = ""  # while a migration has given the table a wider one
+    found_by_refresh: bool = False  # of a delete
 
     @property
     def key(self) -> str:

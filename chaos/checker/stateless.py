@@ -26,12 +26,18 @@ class Deliveries:
         self._versions: dict[int, int] = {}  # the last of each key
         self._rows: dict[int, Row] = {}
         self._due: dict[int, Record] = {}  # by version
+        self._on_topic: set[str] = set()  # the keys whose last record is a row
         self._filled = False
 
     def expect(self, record: Record) -> None:
         """Call it with the round's records before `take` is given its events."""
-        if record.op in ("c", "u", "d"):
+        is_needless = record.found_by_refresh and record.key not in self._on_topic  # a second delete of a row
+        if record.op in ("c", "u", "d") and not is_needless:
             self._due[record.version] = record
+        if record.row is None:
+            self._on_topic.discard(record.key)
+        else:
+            self._on_topic.add(record.key)
 
     def take(self, events: Iterable[Event]) -> list[str]:
         problems = []

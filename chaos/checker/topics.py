@@ -64,4 +64,7 @@ def _record(message: Message) -> Record:
     if (value := message.value()) is None:
         return Record(partition, id, int(dict(message.headers() or ())["cdc.version"] or 0), None, rest_of_key=rest)
     event = json.loads(value)
-    return Record(partition, id, event["version"], event["op"], event["source"]["txId"], event["after"], rest)
+    source = event["source"]
+    return Record(
+        partition, id, event["version"], event["op"], source["txId"], event["after"], rest, "snapshot" in source
+    )

@@ -112,6 +112,9 @@ class PostgresConnector(cdc.Connector):
         findings = (finding for state in states if state.is_live for _, finding in withheld_columns(state.table))
         return list(dict.fromkeys(map(str, findings)))
 
+    def is_document(self, topic: str) -> bool:
+        return topic in self.scope.documents.values()
+
     def tables_of(self, topic: str, state: bytes) -> list[str]:
         tables = (each.table for each in _states({topic: state}) if not each.dropped)
         shared = (each for each in tables if each.document or is_member(each.topic))

@@ -9,7 +9,7 @@ from cdc import Batch, Column, Schema, Sink, SinkSettings, StatelessView, Transi
 from cdc.schema import ValueComparison
 from cdc.worker.shaping import ShapedView
 from cdc.worker.stateless_delivery import EventSender, PlacedEvent
-from cdc.worker.stateless_rows import hidden_since
+from cdc.worker.stateless_rows import TopicRow, has_same_values, hidden_since
 from cdc_redis.sink import RedisSink
 from cdc_redis.view import RedisView
 from cdc_webhook.sink import WebhookSink, WebhookView
@@ -50,6 +50,16 @@ def test_guide_opens_with_a_sink_of_30_lines():
 def test_what_the_newest_schema_hides_is_taken_out_of_older_rows(old, new, of_a_change, of_an_old_row):
     assert hidden_since(old, new, keeps_renamed=True) == of_a_change
     assert hidden_since(old, new, keeps_renamed=False) == of_an_old_row
+
+
+@pytest.mark.parametrize(
+    ("now", "is_same"),
+    [(b'[{"x":"a","y":"new"}]', True), (b'[{"x":"b","y":"new"}]', False), (b"[]", False), (b"null", False)],
+)
+def test_change_within_an_embed_counts_though_the_embed_has_gained_a_field(now, is_same):
+    old = TopicRow(b'{"id":1,"a":[{"x":"a"}]}', schema(a=embed(x=TEXT)))
+    new = TopicRow(b'{"id":1,"a":%b}' % now, schema(a=embed(x=TEXT, y=TEXT)))
+    assert has_same_values(old, new, ()) == is_same
 
 
 def test_error_of_the_system_is_retried_and_its_path_is_not_shown(tmp_path):

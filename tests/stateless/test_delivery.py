@@ -15,7 +15,7 @@ from cdc.operations.orphans import find_orphans, remove_orphans
 from cdc.operations.plan import plan
 from cdc.operations.rebuild import rebuild
 from cdc.verify import why_unverifiable
-from cdc.worker import stateless_delivery
+from cdc.worker import loop, stateless_delivery
 from cdc.worker.stateless_store import MISSED_CHANGES, open_store
 from cdc_postgres.reader.snapshot import IncrementalSnapshots
 from tests.stateless.hooks import configure, drop_slot, letters
@@ -42,7 +42,7 @@ def steps(rig):
     return {each.name: each.step for each in plan(rig.pipeline()).deliveries}
 
 
-def test_every_change_is_told_from_now_or_from_the_beginning_with_no_old_rows_logged(rig, receiver):
+def test_every_change_is_told_from_now_or_from_the_beginning_with_no_old_rows_logged(rig, receiver, monkeypatch):
     rig.sql(ORDERS)
     configure(rig, receiver, ["orders"], {"all": ALL, "paid": PAID, "whole": {**ALL, "start": "beginning"}})
     [warning] = check(rig.pipeline())
@@ -78,6 +78,14 @@ def test_every_change_is_told_from_now_or_from_the_beginning_with_no_old_rows_lo
     pipeline = rig.pipeline()
     assert status(pipeline).healthy
     assert "holds no rows" in why_unverifiable(pipeline, pipeline.view("all"))
+
+    a_week_on = time.time_ns() // 1_000_000 + 7 * 86_400_000  # when compaction may have overtaken the views
+    monkeypatch.setattr(stateless_delivery, "now_ms", lambda: a_week_on + 60_000)
+    rig.sql("UPDATE orders SET status = 'late' WHERE id = 1")
+    with pytest.raises(FatalError, match=r"fell behind its topic by more than kafka\.history"):
+        rig.wait()
+    assert not status(pipeline).healthy
+    assert receiver.take()["all"] == [("u", None, order(1, "late", note="new"))]
 
 
 def test_gap_edit_and_lost_group_send_only_what_changed_and_rebuild_sends_all(rig, receiver, monkeypatch):
@@ -133,7 +141,8 @@ def test_gap_edit_and_lost_group_send_only_what_changed_and_rebuild_sends_all(ri
     assert len({each["id"] for each in receiver.accepted()} - known) == len(rig.events("orders"))
 
 
-def test_failures_lose_nothing_and_only_a_refused_event_is_dead_lettered(rig, receiver):
+def test_failures_lose_nothing_and_only_a_refused_event_is_dead_lettered(rig, receiver, monkeypatch):
+    monkeypatch.setattr(loop, "STOPPED_SECONDS", 0.2)
     rig.sql(ORDERS)
     configure(rig, receiver, ["orders"], {"all": ALL, "other": ALL})
     receiver.answer = lambda request: 503
@@ -162,6 +171,17 @@ def test_failures_lose_nothing_and_only_a_refused_event_is_dead_lettered(rig, re
     dlq.retry(rig.pipeline())
     rig.wait()
     assert receiver.take() == {"all": [("r", order(2, "poison"), order(2, "poison"))]}
+
+    receiver.answer = lambda request: 422 if b"poison" in request.body and b'"all"' in request.body else 200
+    rig.sql("UPDATE orders SET status = 'poison' WHERE id IN (1, 3); UPDATE orders SET status = 'soon' WHERE id = 1")
+    eventually(lambda: ("hooks.all", '{"id":3}') in letters(rig))
+    rig.sql("UPDATE orders SET status = 'later' WHERE id = 3")
+    with pytest.raises(FatalError, match="never delivered"):
+        eventually(lambda: ("hooks.all", '{"id":3}') not in letters(rig)) and rig.wait()
+    assert receiver.take()["all"] == [("u", None, order(1, "soon")), ("u", None, order(3, "later"))]
+    passed = {each.events[0]["id"] for each in tries(422) if len(each.events) == 1 and each.events[0]["key"]["id"] != 2}
+    assert letters(rig) == sorted(("hooks.all", event_id) for event_id in passed)
+    assert len(dlq.dismiss(rig.pipeline(), dlq.DeadLetterFilter(list(passed)))) == 2
 
 
 def test_hidden_columns_leave_in_no_old_row_and_in_no_old_event(rig, receiver):
@@ -205,6 +225,7 @@ def test_hidden_columns_leave_in_no_old_row_and_in_no_old_event(rig, receiver):
     assert steps(rig) == {"hooks.narrow": "from_now"}
 
 
+@pytest.mark.extended
 def test_recreated_topic_sends_no_row_and_is_reported_until_dismissed(rig, receiver):
     rig.sql(ORDERS)
     configure(rig, receiver, ["orders"], {"all": {**ALL, "start": "beginning"}})
@@ -226,23 +247,6 @@ def test_recreated_topic_sends_no_row_and_is_reported_until_dismissed(rig, recei
     with pytest.raises(FatalError, match="another key"):
         rig.wait()
     assert receiver.take() == {}
-
-
-def test_view_that_compaction_may_have_overtaken_is_reported_and_goes_on(rig, receiver, monkeypatch):
-    rig.sql(ORDERS)
-    configure(rig, receiver, ["orders"], {"all": ALL})
-    rig.start("store")
-    with closing(rig.start("hooks")):
-        rig.wait()
-    rig.sql("UPDATE orders SET status = 'void' WHERE id = 1")
-    eventually(lambda: len(rig.events("orders")) == 4)
-    a_week_on = time.time_ns() // 1_000_000 + 7 * 86_400_000
-    monkeypatch.setattr(stateless_delivery, "now_ms", lambda: a_week_on + 1000)
-    rig.start("hooks")
-    with pytest.raises(FatalError, match=r"fell behind its topic by more than kafka\.history"):
-        rig.wait()
-    assert not status(rig.pipeline()).healthy
-    assert receiver.take() == {"all": [("u", None, order(1, "void"))]}
 
 
 @pytest.mark.extended
@@ -294,13 +298,52 @@ def test_stream_is_told_of_from_its_first_results_on(rig, receiver, jvm):
     assert receiver.take() == {"few": [("d", {"n": 2}, None), ("c", None, {"n": 1})]}
 
 
-def test_reading_of_all_documents_sends_only_those_that_differ(rig, receiver):
-    rig.sql(f"{ORDERS}; CREATE TABLE cutoffs (id int PRIMARY KEY)")
-    document = {"table": "orders", "fields": {"passed": "SELECT count(*) FROM cutoffs WHERE cutoffs.id < orders.id"}}
-    configure(rig, receiver, ["orders"], {"all": {"from": "ranked"}}, documents={"ranked": document})
+def test_rows_that_are_read_again_are_told_only_if_they_differ(rig, receiver):
+    tenant = "CREATE SCHEMA {0}; CREATE TABLE {0}.items (id int PRIMARY KEY); INSERT INTO {0}.items VALUES (1)".format
+    rig.sql(f"{ORDERS}; CREATE TABLE cutoffs (id int PRIMARY KEY); {tenant('t1')}; {tenant('t2')}")
+    document = {"table": "orders", "columns": ["id", "status"]}
+    document["fields"] = {"passed": "SELECT count(*) FROM cutoffs WHERE cutoffs.id < orders.id"}
+    documents = {"ranked": document, "plain": {"table": "orders", "columns": ["id", "status"]}}
+    views = {"all": ALL} | {name: {"from": name} for name in ("items", *documents)}
+    configure(rig, receiver, ["orders", {"name": "t*.items", "merge": "items"}], views, documents=documents)
     with closing(rig.start()):
         rig.wait()
-    rig.sql("INSERT INTO cutoffs VALUES (2)")
-    rig.start()  # so the reader no longer knows which documents are unchanged
+        rig.pipeline().connectors["store"].request_refresh(rig.topic("orders"), [b'{"id":99}'])  # as a repair does
+        rig.sql("ALTER TABLE orders ADD note text; ALTER TABLE t1.items ADD n int DEFAULT 1")
+        rig.wait()
+        assert rig.events("orders")[-1]["before"] == {"id": 99}
+        rig.sql(f"ALTER TABLE t2.items ADD n int DEFAULT 1; {tenant('t3')}")
+        rig.wait()
+        assert receiver.take() == {"items": [("r", None, {"_schema": "t3", "_table": "items", "id": 1, "n": None})]}
+
+    rig.sql("""
+        INSERT INTO cutoffs VALUES (2); UPDATE orders SET status = status WHERE id = 1;
+        INSERT INTO orders VALUES (9, 'brief'); DELETE FROM orders WHERE id = 9
+    """)
+    with closing(rig.start()):  # so the reader no longer knows which documents are unchanged
+        rig.wait()
+    told = receiver.take()
+    assert [op for op, _, _ in told.pop("all")] == ["u", "c", "d"]
+    assert told == {"ranked": [("r", order(3, "paid", passed=0), order(3, "paid", passed=1))]}
+
+    drop_slot(rig)
+    rig.sql("UPDATE orders SET note = 'in a gap' WHERE id = 2")  # whose last event is from before that column
+    rig.start()
     rig.wait()
-    assert receiver.take() == {"all": [("r", order(3, "paid", passed=0), order(3, "paid", passed=1))]}
+    assert receiver.take() == {"all": [("r", order(2, "open"), order(2, "open", note="in a gap"))]}
+
+
+@pytest.mark.extended
+def test_gap_during_a_first_snapshot_that_is_not_sent_is_reported(rig, receiver, monkeypatch):
+    rig.sql(ORDERS)
+    configure(rig, receiver, ["orders"], {"all": ALL, "whole": {**ALL, "start": "beginning"}})
+    with monkeypatch.context() as patch:
+        patch.setattr(IncrementalSnapshots, "step", lambda _: False)
+        with closing(rig.start()):
+            eventually(lambda: steps(rig) == {})
+    drop_slot(rig)
+    rig.sql("UPDATE orders SET status = 'void' WHERE id = 1")
+    rig.start()
+    with pytest.raises(FatalError, match="lost changes during the first snapshot"):
+        rig.wait()
+    assert letters(rig) == [("hooks.all", MISSED_CHANGES)]

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 from msgspec.structs import replace
+from redis.crc import key_slot
 
 from cdc import ChangeEvent, Column, ConfigError, Schema, Type
 from cdc.dev.servers import Redis
@@ -14,6 +15,7 @@ from cdc_redis.contributions import KeyTemplate
 from cdc_redis.invalidate import keys_of
 from tests.stateless.hooks import drop_slot
 from tests.support.redis_cluster import running_cluster
+from tests.support.waiting import eventually
 
 POSTS = """
     CREATE TABLE posts (id int PRIMARY KEY, slug text, body text);
@@ -115,8 +117,9 @@ def test_keys_that_a_restart_brings_back_are_deleted_again(make_rig, own_server)
     assert evicted(rig) == {"s1", "new"}
 
 
-def test_keys_are_deleted_on_every_node_of_a_cluster(make_rig):
-    with running_cluster() as cluster, cluster.client(decode_responses=True) as cache:
+@pytest.mark.extended
+def test_keys_are_deleted_on_every_node_of_a_cluster_through_a_resharding_and_a_failover(make_rig):
+    with running_cluster(spares=1) as cluster, cluster.client(decode_responses=True) as cache:
         rig = make_rig(cluster)
         rig.sql(f"{POSTS}; {FULL}; INSERT INTO posts SELECT n, 's' || n FROM generate_series(7, 100) n")
         rig.configure(["posts"], cache={"pages": PAGES})
@@ -124,8 +127,25 @@ def test_keys_are_deleted_on_every_node_of_a_cluster(make_rig):
         cache.mset_nonatomic(dict.fromkeys(keys, "cached"))
         assert len({cache.get_node_from_key(key).name for key in keys[1:]}) == 3
         assert check(rig.pipeline()) == []
+
+        def cached():
+            return {key.decode() for node in cluster.primaries for key in node.command("KEYS", "*")}
+
+        def edit(condition):
+            rig.sql(f"UPDATE posts SET slug = 'new' || id WHERE {condition}")
+            rig.wait()
+
+        def evict_the_moved_key():
+            edit("id = 2")
+            assert cached() == set(keys) - {keys[1]}
+
         with closing(rig.start()):
             rig.wait()
-            rig.sql("UPDATE posts SET slug = 'new' || id WHERE id > 1")
-            rig.wait()
-        assert cache.keys(target_nodes=cache.PRIMARIES) == keys[:1]
+            cluster.move(key_slot(keys[1].encode()), halfway=evict_the_moved_key)
+            cluster.move(key_slot(keys[2].encode()))
+            replica = cluster.replicate(cluster.primaries[0])  # which is the node that `url` names
+            edit("id > 2")
+            assert cached() == {keys[0]}
+            assert replica.command("DBSIZE") > 1
+            cluster.fail_over(cluster.primaries[0], replica)
+            eventually(lambda: cached() == {keys[0]})

@@ -62,7 +62,7 @@ class Receiver(ThreadingHTTPServer):
         """The events that it has accepted since the last call, by view and then by key. Each comes once."""
         events, self._taken = {each["id"]: each for each in self.accepted(since=self._taken)}, len(self.requests)
         by_view = {}
-        for event in sorted(events.values(), key=lambda each: list(each["key"].values())):
+        for event in sorted(events.values(), key=lambda each: (each["view"], *each["key"].values())):
             by_view.setdefault(event["view"], []).append((event["op"], event["before"], event["after"]))
         return by_view
 

@@ -87,7 +87,8 @@ class _MergedTopic:
         schema, reformed = merged_schema(self.topic, list(schemas.values()), last), set()
         if last:
             names, names_before = ({(column.name,) for column in each.columns} for each in (schema, last))
-            schema, reformed = with_null_fields(schema, last, names ^ names_before), reformed_columns(last, schema)
+            schema = with_null_fields(schema, last, names ^ names_before, may_be_refreshed=True)
+            reformed = reformed_columns(last, schema)
         self.log.declare(schema, {})
         if self.state.schema != (declared := self.log.schema(self.topic)):
             self.state.schema = declared
@@ -169,6 +170,9 @@ class MergingLog:
         member = self._member(topic)
         member.state, member.refresh, member.problem = Raw(state), refresh, problem
         self._merged[merged_topic(topic)].save(member)
+
+    def note_gap(self, topic: str) -> None:
+        self._log.note_gap(merged_topic(topic))
 
     def forget(self, topic: str) -> None:
         if not is_member(topic):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from cdc import Emitter, Log, Progress
 from cdc.padding import field_paths, with_null_fields
-from cdc.rows import NULL, VERSION_LIMIT, Op
+from cdc.rows import FOUND_BY_REFRESH, NULL, VERSION_LIMIT, Op
 from cdc.stored import open_stored
 from cdc_postgres.catalog.inventory import TableInventory, take_inventory
 from cdc_postgres.catalog.migrations import DdlTraces, keeps_columns, reads_differently
@@ -300,9 +300,12 @@ class CapturedTable:
         if self.emitter.unknown_labels:
             self._note_labels(self.emitter, None)
         emit, (lsn, xid, commit_us) = self.emitter.events.emit, wal
+        deletes = self._tables.writer.emitter(self.table.topic, self.source | FOUND_BY_REFRESH)
         for key, row in rows.items():
             if isinstance(row, bytes):
                 emit(b"r", key, NULL, row, lsn, xid, commit_us)
+            elif row is None:
+                _emit_delete(deletes, key, wal)
             else:
                 self.emitter.put(b"r", key, None, row, wal)
 
@@ -400,6 +403,7 @@ class CapturedTables:
     def suspend(self, captured: CapturedTable) -> None:
         """Leaves a table's changes to a new snapshot."""
         self.replace(replace(captured.state, stale=True, suspended=True, postponed=[]))
+        self.writer.note_gap(captured.table.topic)
 
     def forget(self, topic: str) -> None:
         del self.by_topic[topic]
