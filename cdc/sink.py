@@ -223,6 +223,10 @@ class View(ABC):
         """Why a live generation that has applied every change still differs from its rows. Asked often, so be quick."""
         return None
 
+    def confirm(self, generation: Generation) -> None:
+        """Raise `TransientError` while readers may lack a change that was applied. `wait` asks last, so take time."""
+        return
+
     def offsets(self, generation: Generation) -> Mapping[int, int] | None:
         """The next offset of each partition, if the store keeps them with its data. Workers rewind to these."""
         return None

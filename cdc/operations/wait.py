@@ -271,6 +271,7 @@ class _PipelineWait:
             raise (Pending if self._pipeline.rebuilds_itself else FatalError)(progress.needs_rebuild)
         if problem := context.view.problem(progress.generation):
             raise problem
+        context.view.confirm(progress.generation)
         return progress.generation
 
     def _require_same_topic(self, known: Topic, found: Topic | None) -> None:

@@ -40,6 +40,7 @@ class ShapedView:
         self.generations = store.generations
         self.offsets = store.offsets
         self.problem = store.problem
+        self.confirm = store.confirm
         self.make_readable = store.make_readable
         self.activate = store.activate
         self.count_visible = store.count_visible

@@ -1,8 +1,10 @@
 """Finds the hash slots of a sharded Redis that disagree with the view's home slot, because one of them lost writes."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+from cdc import CdcError
 from cdc.retry import Interval
 from cdc_redis.meta import LIVE, ViewMeta
 from cdc_redis.sharded_bookkeeping import ShardedBookkeeping, epoch_of
@@ -43,7 +45,7 @@ class AuditResult(NamedTuple):
 
 
 class SlotAuditor:
-    """Audits one view, and changes nothing.
+    """Audits one view. It repairs nothing, and only names a damaged slot at home, for all other auditors to read.
 
     A node loses its newest writes first, so reading the slots that were written last nearly always tells. All slots
     are read if that finds anything, when a Cluster has another primary, and every few minutes.
@@ -53,13 +55,14 @@ class SlotAuditor:
         self.damaged: set[int] = set()  # as last seen
         self._bookkeeping = bookkeeping
         self._history: object = None
+        self._has_read_all = False  # at its last look
         self._full_audit = Interval(FULL_AUDIT_SECONDS)
 
     def sample(self, generation: str) -> AuditResult:
         if self._full_audit.due() or self._bookkeeping.deployment.history() != self._history:
             return self.read_all(generation)
-        home = self._bookkeeping.meta()
-        result = self._compare(generation, home, {*home.numbers(b"recent"), *self.damaged})
+        home, self._has_read_all = self._bookkeeping.meta(), False
+        result = self._compare(generation, home, {*home.numbers(b"recent"), *home.numbers(b"suspect"), *self.damaged})
         if not result.slots <= self.damaged:
             return self.read_all(generation)
         self.damaged = result.slots
@@ -71,7 +74,17 @@ class SlotAuditor:
         result = self._compare(generation, self._bookkeeping.meta(), None)
         self.damaged, self._history = result.slots, history
         self._full_audit.restart()
+        self._has_read_all = True
+        if self.damaged:
+            with suppress(CdcError):  # the others find it at their next full audit
+                self._bookkeeping.run("suspect", [generation, min(self.damaged)])
         return result
+
+    def damaged_slots(self, generation: str) -> set[int]:
+        """Call it just after `sample`, which is proof enough only where a failover would have shown."""
+        if not (self._has_read_all or self._bookkeeping.deployment.is_cluster):
+            self.read_all(generation)
+        return self.damaged
 
     def _compare(self, generation: str, home: ViewMeta, slots: Collection[int] | None) -> AuditResult:
         """Records are read before the slots, and turns after them, so that a write in progress raises no alarm."""

@@ -65,6 +65,10 @@ class Bookkeeping:
         """The slots in which the view has bookkeeping."""
         return [0]
 
+    def slots_with(self, part: str) -> Sequence[int]:
+        """The slots that may have this one of the `PARTS`."""
+        return [0]
+
     def open_slots(self, generation: str) -> Sequence[int]:
         """Makes the scripts of this generation run in all `slots`, with what earlier definitions wrote listed."""
         if (meta := self.meta()).must_list_former:
@@ -143,7 +147,7 @@ class Bookkeeping:
 
     def scan(self, part: str) -> Iterator[tuple[int, bytes, bytes]]:
         """Yields the slot, the name and the value of each field in one of the `PARTS`."""
-        return self._scan({slot: self.key_of(part, slot) for slot in self.slots()})
+        return self._scan({slot: self.key_of(part, slot) for slot in self.slots_with(part)})
 
     def key_of(self, part: str, slot: int) -> str:
         return self.keys_in(slot)[PARTS.index(part)]

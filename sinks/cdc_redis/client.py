@@ -43,7 +43,7 @@ def connect(settings: RedisSettings, node: tuple[str, int] | None = None) -> red
         files = {"ssl_ca_certs": tls.ca, "ssl_certfile": tls.certificate, "ssl_keyfile": tls.key}
         options |= {name: str(path) for name, path in files.items() if path}
     if not settings.sentinel:
-        return redis.Redis.from_pool(redis.ConnectionPool(**options))
+        return redis.Redis.from_pool((_NodePool if node else redis.ConnectionPool)(**options))
     del options["host"]
     options["ssl"] = options.pop("connection_class", None) is SSLConnection
     tls_options = {name: value for name, value in options.items() if name.startswith("ssl")}
@@ -60,7 +60,7 @@ def redis_errors(client: redis.Redis) -> Iterator[None]:
         if isinstance(error, exceptions.ReadOnlyError):
             # After a failover behind one address, only a new connection leads to the primary.
             client.connection_pool.disconnect(inuse_connections=False)
-        raise classify(error, _server(client)) from None
+        raise classify(error, _server(client), is_node=isinstance(client.connection_pool, _NodePool)) from None
 
 
 def _server(client: redis.Redis) -> str:
@@ -71,10 +71,12 @@ def _server(client: redis.Redis) -> str:
     return f"Redis at {address}"
 
 
-def classify(error: exceptions.RedisError, server: str, is_sentinel: bool = False) -> CdcError:
+def classify(error: exceptions.RedisError, server: str, is_sentinel: bool = False, is_node: bool = False) -> CdcError:
     address_key, login_keys = (
         ("`sentinel.hosts`", "`sentinel`") if is_sentinel else ("the host and port in `url`", "`url` or `password`")
     )
+    if is_node:
+        address_key = "that this address, which the Cluster announces for it, can be reached from here"
     # In a pipeline, the client puts the command and its arguments before the server's answer.
     cause = _QUOTED_ARGUMENTS.sub("", str(error).rpartition(" caused error: ")[2]).rstrip(".")
     if isinstance(error, exceptions.AuthenticationError) or "AUTH <password>" in cause:
@@ -92,6 +94,10 @@ def classify(error: exceptions.RedisError, server: str, is_sentinel: bool = Fals
     if isinstance(error, exceptions.ClusterCrossSlotError):
         return FatalError(f"{server} has become sharded.", "Restart Headrace, and give its views `adopt: true`.")
     return TransientError(f"{server} takes no writes: {cause}.")
+
+
+class _NodePool(redis.ConnectionPool):
+    """Connections to a node that a Cluster has named, and `url` has not."""
 
 
 class _Sentinels:

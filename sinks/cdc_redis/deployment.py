@@ -1,9 +1,11 @@
 """Sends each command to the node that has its key: a single server, a Cluster, or shards behind one address."""
 
 import threading
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from operator import itemgetter
 from typing import Any, Literal, TypeVar, cast
 
 import redis
@@ -20,6 +22,7 @@ from cdc_redis.settings import RedisSettings
 T = TypeVar("T")
 Address = tuple[str, int] | None  # None stands for what `url` names
 Command = tuple[int, Sequence[Argument]]  # the hash slot of its keys, and its words
+_SlotRange = tuple[int, int, Address]  # the first and last of some slots, and their primary
 _Kind = Literal["single", "cluster", "proxy"]
 
 SLOTS = 16_384
@@ -28,6 +31,8 @@ _COMMANDS_AT_ONCE = 2000
 _CURSORS_AT_ONCE = 100
 _KEYS_PER_PAGE = 2000
 _ROUNDS_WITHOUT_PAUSE = 3
+
+_first_slot = itemgetter(0)
 
 
 class RedisDeployment:
@@ -38,7 +43,7 @@ class RedisDeployment:
         self._pipeline = pipeline
         self._clients: dict[Address, redis.Redis] = {}
         self._lock = threading.Lock()
-        self._owners: list[Address] = []  # a Cluster's primary for each slot
+        self._ranges: list[_SlotRange] = []  # a Cluster's, in order
         self._is_outdated = True
         self._kind: _Kind | None = None
 
@@ -98,10 +103,10 @@ class RedisDeployment:
     def keys_like(self, glob: str) -> Iterator[bytes]:
         """Yields each key at least once. If slots move meanwhile, it looks twice: a key may pass the scan by."""
         for _ in range(2):
-            before = self._read_owners()
+            before = self._read_ranges()
             for page in self.key_pages(glob):
                 yield from page
-            if self._read_owners() == before:
+            if self._read_ranges() == before:
                 return
 
     def key_pages(self, glob: str) -> Iterator[list[bytes]]:
@@ -114,7 +119,7 @@ class RedisDeployment:
                 yield cast(list[bytes], keys)
 
     def primaries(self) -> list[redis.Redis]:
-        return [self._client_of(address) for address in dict.fromkeys(self._read_owners() or [None])]
+        return [self._client_of(address) for address in _nodes_of(self._read_ranges()) or [None]]
 
     def infos(self, *section: str) -> list[Mapping[str, Any]]:
         """What INFO says on each primary."""
@@ -214,28 +219,28 @@ class RedisDeployment:
         return [(client, number, answer) for client, number, answer in answers if number is not None]
 
     def _owner(self, slot: int) -> Address:
-        owners = self._read_owners() if self._is_outdated else self._owners
-        return owners[slot] if owners else None
+        ranges = self._read_ranges() if self._is_outdated else self._ranges
+        return ranges[bisect_right(ranges, slot, key=_first_slot) - 1][2] if ranges else None
 
-    def _read_owners(self) -> list[Address]:
+    def _read_ranges(self) -> list[_SlotRange]:
         """Asks any node that answers. The result is empty unless this is a Cluster."""
         if not self.is_cluster:
             self._is_outdated = False
             return []
         failures = []
-        for node in dict.fromkeys([*self._owners, None]):
+        for node in [*_nodes_of(self._ranges), None]:
             client = self._client_of(node)
             try:
-                [(_, _, ranges)] = self._exchange({client: [(0, ("CLUSTER", "SLOTS"))]})
-                if isinstance(ranges, exceptions.RedisError):
+                [(_, _, answer)] = self._exchange({client: [(0, ("CLUSTER", "SLOTS"))]})
+                if isinstance(answer, exceptions.RedisError):
                     with redis_errors(client):
-                        raise ranges
-                owners = _owners_of(ranges, client.connection_pool.connection_kwargs.get("host", ""))
+                        raise answer
+                ranges = _ranges_of(answer, client.connection_pool.connection_kwargs.get("host", ""))
             except TransientError as error:
                 failures.append(error)
                 continue
-            self._owners, self._is_outdated = owners, False
-            return owners
+            self._ranges, self._is_outdated = ranges, False
+            return ranges
         raise failures[0]
 
     def _client_of(self, address: Address) -> redis.Redis:
@@ -252,12 +257,19 @@ def _answer_of(connection: Any) -> Any:
         return error.with_traceback(None)
 
 
-def _owners_of(ranges: Sequence[Any], asked_host: str) -> list[Address]:
+def _ranges_of(answer: Sequence[Any], asked_host: str) -> list[_SlotRange]:
     """Reads the answer to CLUSTER SLOTS, where no host means the one that was asked."""
-    owners: list[Address] = [None] * SLOTS
-    for first, last, (host, port, *_), *_ in ranges:
-        owners[first : last + 1] = [(host.decode() if host else asked_host, port)] * (last + 1 - first)
-    if None in owners:
-        problem = f"No node of this Redis Cluster serves the hash slot {owners.index(None)}."
+    ranges: list[_SlotRange] = []
+    unserved = 0
+    for first, last, (host, port, *_), *_ in sorted(answer, key=_first_slot):
+        if first == unserved:
+            ranges.append((first, last, (host.decode() if host else asked_host, port)))
+            unserved = last + 1
+    if unserved < SLOTS:
+        problem = f"No node of this Redis Cluster serves the hash slot {unserved}."
         raise TransientError(problem, "`redis-cli --cluster check` says why.")
-    return owners
+    return ranges
+
+
+def _nodes_of(ranges: Iterable[_SlotRange]) -> list[Address]:
+    return list(dict.fromkeys(node for _, _, node in ranges))

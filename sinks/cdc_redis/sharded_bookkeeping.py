@@ -52,10 +52,12 @@ class ShardedBookkeeping(Bookkeeping):
         return [prefix + tag for prefix in self._prefixes]
 
     def slots(self) -> Sequence[int]:
-        if (found := self._scanned_slots()) is not None:
-            return sorted(found)
-        asked = [(slot, ("EXISTS", self.key_of(part, slot))) for part in ("meta", "rows") for slot in range(SLOTS)]
-        return sorted({slot for (slot, _), exists in zip(asked, self.deployment.execute(asked), strict=True) if exists})
+        found = self._scanned_slots()
+        return self._having(range(SLOTS), "meta", "rows") if found is None else sorted(found)
+
+    def slots_with(self, part: str) -> Sequence[int]:
+        found = self._scanned_slots()
+        return self._having(range(SLOTS) if found is None else found, part)
 
     def slot_metas(self, slots: Collection[int] | None = None) -> dict[int, ViewMeta]:
         """The metas that exist in these slots, or in any."""
@@ -167,6 +169,11 @@ class ShardedBookkeeping(Bookkeeping):
     def _unlink_adopted(self, keys: Sequence[bytes]) -> None:
         if self.meta().generation_id == DESTROYED.encode():
             self.deployment.delete(keys)
+
+    def _having(self, slots: Collection[int], *parts: str) -> list[int]:
+        tags, prefixes = _tags(), [self._prefixes[PARTS.index(part)] for part in parts]
+        asked = [(slot, ("EXISTS", prefix + tags[slot])) for prefix in prefixes for slot in slots]
+        return sorted({slot for (slot, _), exists in zip(asked, self.deployment.execute(asked), strict=True) if exists})
 
     def _scanned_slots(self) -> set[int] | None:
         """None if Redis has too many keys. It scans twice, since a key that is being moved may pass one scan by."""

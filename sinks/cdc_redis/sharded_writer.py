@@ -109,6 +109,10 @@ class ShardedWriter:
     def offsets(self, generation: str) -> Mapping[int, int]:
         return self._auditor.sample(generation).offsets()
 
+    def require_no_lost_writes(self, generation: str) -> None:
+        if self._auditor.damaged_slots(generation):
+            raise lost_writes()
+
     def _place(self, change: Change) -> _PlacedChange:
         arguments = self._contributions.arguments(change, self._generation)
         key = fixed = self._contributions.fixed_key(change)

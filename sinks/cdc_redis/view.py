@@ -66,6 +66,12 @@ class RedisView(View):
     def problem(self, generation: Generation) -> FatalError | None:
         return self._connected().contests.problem(generation.id)
 
+    def confirm(self, generation: Generation) -> None:
+        _, writer, contests = self._connected()
+        contests.require_settled(generation.id)
+        if isinstance(writer, ShardedWriter):
+            writer.require_no_lost_writes(generation.id)
+
     def check(self, schema: Schema) -> list[Finding]:
         findings = check_settings(self._settings, schema, self._siblings)
         if self._reachable and self._conflict_check.due() and not has_errors(findings):

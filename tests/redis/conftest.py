@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 
 from tests.support.redis_cluster import hidden_shards, running_cluster
@@ -14,16 +16,21 @@ class _RedisRig(Rig):
         self._delete_keys()
 
 
+@cache
+def _shared_client(cluster, **options):
+    """Making a cluster's client takes longer than many of these tests."""
+    return cluster.client(**options)
+
+
 class _ShardedRig(_RedisRig):
     def __init__(self, stack, directory, cluster):
         super().__init__(stack.addresses() | {"REDIS_URL": cluster.address}, directory)
         self.cluster = cluster
 
     def connect_to_cache(self, **options):
-        return self.cluster.client(**options)
+        return _shared_client(self.cluster, **options)
 
     def close(self):
-        self.cache.close()
         self.cluster.flush()
 
 

@@ -117,17 +117,17 @@ def test_view_stops_and_keeps_its_members_when_a_templated_column_is_renamed(mak
     assert contents(rig) == before
 
 
-def test_column_that_is_not_unique_gives_no_key_and_every_command_says_so(make_rig):
+def test_column_that_is_not_unique_gives_no_key_and_every_command_says_so(make_rig, monkeypatch):
     rig = make_rig()
     rig.sql(
         "CREATE TABLE users (id int PRIMARY KEY, email text); INSERT INTO users VALUES (1, 'a'), (2, 'a'), (3, 'b')"
     )
     rig.configure(["users"], cache={"user": {"from": "users", "key": "user:{email}", "columns": ["id"]}})
     rig.start()
-    eventually(lambda: rig.cache.exists(f"_cdc:{rig.name}:cache:user:contested", f"{rig.name}:user:b") == 2)
-    rig.cache.hset(f"_cdc:{rig.name}:cache:user:contested", f"{rig.name}:user:a", 0)  # as if it had lasted
+    monkeypatch.setattr("cdc_redis.contests.LASTING_SECONDS", 2)
     with pytest.raises(CdcError, match="1 key is withheld"):
         rig.wait()
+    rig.cache.hset(f"_cdc:{rig.name}:cache:user:contested", f"{rig.name}:user:a", 0)  # as if it had lasted
     assert contents(rig) == {"user:b": {"id": "3"}}
     for command, words in [("status", "Several rows make the same key"), ("verify", "user:a")]:
         done = rig.cdc(command)

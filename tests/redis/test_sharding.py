@@ -2,6 +2,7 @@
 
 import os
 import random
+import socket
 import time
 from contextlib import suppress
 
@@ -11,6 +12,7 @@ from redis.crc import key_slot
 
 from cdc import Batch, Orphan, TransientError
 from cdc.conformance import Conformance
+from cdc.dev.servers import LOOPBACK
 from cdc_redis import deployment, sharded_bookkeeping
 from cdc_redis.bookkeeping import PARTS
 from cdc_redis.deployment import RedisDeployment
@@ -145,6 +147,27 @@ def test_running_worker_notices_a_hidden_shard_that_lost_writes_and_replays_only
     assert_as_the_model(proxied_rig, "json", items)
 
 
+def test_wait_finds_a_lost_write_that_no_sample_shows_and_the_worker_then_does_too(proxied_rig):
+    items, cluster = driven(proxied_rig, "json"), proxied_rig.cluster
+    worker, waiting = Worker(items), items.sink.view("items")
+    worker.catch_up()
+    replicated = cluster.snapshot()
+    waiting.offsets(items.generation)
+    for rows in ([0], range(1, 50)):
+        for row in rows:
+            items.put(id=row, shop="a", price="1")
+        worker.catch_up()
+    offsets = waiting.offsets(items.generation)
+    cluster.roll_back(replicated, {key_slot(items.key("items:0").encode())})
+    assert waiting.offsets(items.generation) == offsets
+    with pytest.raises(TransientError, match="lost writes"):
+        waiting.confirm(items.generation)
+    worker.catch_up()
+    assert_as_the_model(proxied_rig, "json", items)
+    waiting.offsets(items.generation)
+    waiting.confirm(items.generation)
+
+
 @pytest.mark.parametrize(("lost_from", "lost_until"), [("route", "record"), ("apply_in_slot", "record")])
 def test_shard_that_loses_a_step_of_a_batch_under_a_running_worker_is_noticed(
     proxied_rig, monkeypatch, lost_from, lost_until
@@ -276,6 +299,19 @@ def test_check_looks_at_every_primary_and_refuses_another_database(cluster_rig):
         last.command("CONFIG", "SET", "maxmemory-policy", "noeviction")
     cluster_rig.environment["REDIS_URL"] = cluster_rig.cluster.address.replace("/0", "/1")
     assert ["no such database" in each.problem for each in cluster_rig.pipeline().sinks["cache"].check()] == [True]
+
+
+def test_node_that_cannot_be_reached_is_not_put_down_to_the_url(proxied_rig):
+    [node] = proxied_rig.cluster.primaries
+    proxied_rig.environment["REDIS_URL"] = node.address
+    with socket.socket() as closed:
+        closed.bind((LOOPBACK, 0))
+        node.command("CONFIG", "SET", "cluster-announce-port", closed.getsockname()[1])
+        try:
+            [finding] = Driven(proxied_rig, FORMS["json"], create=False).sink.check()
+        finally:
+            node.command("CONFIG", "SET", "cluster-announce-port", 0)
+    assert "which the Cluster announces" in finding.remedy
 
 
 def test_privileges_of_the_manual_serve_a_cluster(cluster_rig):

@@ -7,7 +7,9 @@ from datetime import UTC, datetime
 import pytest
 from msgspec.structs import replace
 
+from cdc import TransientError
 from cdc.schema import ViewSchema
+from cdc_redis.deployment import RedisDeployment
 from tests.redis.driven import SESSION_FORMS, SESSIONS, Driven, columns_of, contents
 from tests.support.waiting import eventually
 
@@ -64,6 +66,32 @@ def test_key_that_several_rows_make_is_withheld_and_reported_until_one_is_left(a
     items.apply(items.put(id=1, email="c"))
     assert contents(any_rig)["items:a"] == {"id": "2", "email": "a", "price": "2"}
     assert (items.drift(), items.view.problem(items.generation)) == ({}, None)
+
+
+def test_wait_is_held_up_by_a_key_that_is_withheld_for_now_and_not_by_a_later_one(any_rig):
+    items = Driven(any_rig, BY_EMAIL, SESSIONS)
+    items.apply(items.put(id=1, email="a"), items.put(id=2, email="a"))
+    with pytest.raises(TransientError, match="withheld for now"):
+        items.view.confirm(items.generation)
+    items.apply(items.put(id=1, email="b"), items.put(id=3, email="b"))
+    later = items.key("items:b")
+    any_rig.cache.hincrby(items.books("contested", later.encode()), later, 60)
+    items.view.confirm(items.generation)
+
+
+def test_withheld_key_is_reported_after_a_look_that_failed(cluster_rig, monkeypatch):
+    items, name = Driven(cluster_rig, BY_EMAIL, SESSIONS), f"{cluster_rig.name}:items:a"
+    items.apply(items.put(id=1, email="a"), items.put(id=2, email="a"))
+    cluster_rig.cache.hset(items.books("contested", name.encode()), name, 0)
+
+    def fail(*_):
+        monkeypatch.undo()
+        raise TransientError("No answer.")
+
+    monkeypatch.setattr(RedisDeployment, "key_pages", fail)
+    with pytest.raises(TransientError):
+        items.view.problem(items.generation)
+    assert items.view.problem(items.generation)
 
 
 def test_unique_key_is_not_taken_from_the_application(rig):

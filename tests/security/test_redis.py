@@ -3,15 +3,18 @@
 import json
 import re
 import signal
+import time
 from importlib.resources import files
 
 import pytest
 
+from cdc import Batch, Change
 from cdc.dev.servers import LOOPBACK
 from cdc.errors import TransientError
 from cdc_redis import RedisSink
 from cdc_redis.client import connect
 from cdc_redis.settings import RedisSettings
+from tests.redis.driven import ITEMS, ORIGIN
 from tests.security import manual
 from tests.security.site import MARK, PASSWORD
 from tests.support.secured import ADMIN_PASSWORD, Authority, SecuredRedis, SecuredSentinel
@@ -19,6 +22,7 @@ from tests.support.waiting import eventually
 
 NAME = "Shop-Cache"
 SENTINEL_PASSWORD = f"another {PASSWORD}"
+CLUSTER_LINES = ["cluster-enabled yes", "tls-cluster yes"]
 VIEWS = {"sum": {"from": "payments", "as": "aggregate", "key": "sum", "count": "n", "sum": {"total": "amount"}}}
 
 
@@ -140,6 +144,34 @@ def test_open_connection_outlasts_the_sentinels(own_server, authority, monkeypat
     client.set("shop:a", 1)
     deployment.sentinel.stop()
     assert client.get("shop:a") == b"1"
+
+
+@pytest.mark.extended
+def test_cluster_takes_tls_and_the_manuals_user_on_every_node(own_server, authority):
+    nodes = [own_server(SecuredRedis, start=False, authority=authority, lines=CLUSTER_LINES) for _ in range(2)]
+    for node, slots in zip(nodes, [(0, 8191), (8192, 16_383)], strict=True):
+        node.options = ["--cluster-port", str(node.port("bus"))]
+        node.start()
+        node.admin.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+        node.admin.execute_command(*manual.redis_user(PASSWORD))
+    nodes[0].admin.execute_command("CLUSTER", "MEET", LOOPBACK, nodes[1].port(), nodes[1].port("bus"))
+    eventually(lambda: all("cluster_state:ok" in node.admin.execute_command("CLUSTER", "INFO") for node in nodes))
+
+    def sink(ca):
+        url, views = nodes[0].address.replace("//", "//headrace@"), {"items": {"from": "items", "key": "shop:{id}"}}
+        settings = RedisSettings(type="redis", url=url, password=PASSWORD, tls={"ca": str(ca)}, views=views)
+        return RedisSink("shop", "cache", settings)
+
+    view = sink(authority.ca).view("items")
+    view.create(ORIGIN, ITEMS, [])
+    [generation] = view.generations()
+    changes = [Change(b'{"id":%d}' % row, 1, b'{"id":%d}' % row, ITEMS, 0, row) for row in range(20)]
+    assert view.apply(generation, Batch(changes, {0: range(20)}, time.monotonic() + 60)) == []
+    held = [len(node.admin.keys("shop:*")) for node in nodes]
+    assert (sum(held), all(held), view.offsets(generation), sink(authority.ca).check()) == (20, True, {0: 20}, [])
+    assert "cannot be verified" in str(sink(Authority(authority.ca.parent, "stranger").ca).check()[0])
+    view.destroy()
+    assert [node.admin.dbsize() for node in nodes] == [0, 0]
 
 
 def test_unix_socket_takes_a_password(own_server, authority):

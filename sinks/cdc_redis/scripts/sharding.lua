@@ -110,6 +110,11 @@ function scripts.abandon()
   redis.call('HSET', meta, 'state', 'abandoned')
 end
 
+-- Names a slot that has lost writes, which every audit then reads.
+function scripts.suspect(slot)
+  redis.call('HSET', meta, 'suspect', slot)
+end
+
 -- Starts a batch, if the partition's turn is `known`, or without `exact` is no earlier.
 function scripts.begin(partition, first_offset, known, exact)
   drop_mistyped_bookkeeping()
