@@ -5,6 +5,7 @@ import random
 import socket
 import time
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -13,7 +14,8 @@ from redis.crc import key_slot
 from cdc import Batch, Orphan, TransientError
 from cdc.conformance import Conformance
 from cdc.dev.servers import LOOPBACK
-from cdc_redis import deployment, sharded_bookkeeping
+from cdc.retry import attempts
+from cdc_redis import deployment, sharded_bookkeeping, sharded_writer
 from cdc_redis.bookkeeping import PARTS
 from cdc_redis.deployment import RedisDeployment
 from chaos.redis_cluster import SLOTS
@@ -110,6 +112,7 @@ def test_crashes_between_any_steps_and_shards_that_go_back_in_time_end_as_the_mo
         return execute(self, commands, *rest, **options)
 
     monkeypatch.setattr(RedisDeployment, "execute", execute_or_crash)
+    monkeypatch.setattr(sharded_writer, "attempts", partial(attempts, longest=0))  # there is nobody to wait for
     for _ in range(8):
         is_chaotic = True
         for _ in range(4):
@@ -277,8 +280,8 @@ def test_slot_that_is_being_moved_holds_a_batch_up_and_takes_it_afterwards(clust
 
 
 def test_orphan_is_found_and_removed_in_a_cluster_too_large_to_scan_for_slots(cluster_rig, monkeypatch):
-    monkeypatch.setattr(sharded_bookkeeping, "_SMALL_REDIS_PAGES", 0)
     items = Driven(cluster_rig, FORMS["hash"])
+    monkeypatch.setattr(sharded_bookkeeping, "_SMALL_REDIS_PAGES", 0)
     items.apply(*history(items, random.Random(1), 30))
     cluster_rig.cache.set(items.key("items:theirs:1"), "theirs")
     cluster_rig.configure(["items"], cache={"renamed": {"from": "items", **FORMS["hash"]}})

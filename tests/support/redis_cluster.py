@@ -17,6 +17,14 @@ from cdc.dev.servers import LOOPBACK
 from chaos.redis_cluster import RedisCluster
 from tests.support.waiting import eventually
 
+_DUMP_ALL = """
+    local found = {}
+    for _, key in ipairs(redis.call('KEYS', '*')) do
+      found[#found + 1] = { key, redis.call('DUMP', key), redis.call('PEXPIRETIME', key) }
+    end
+    return found
+"""
+
 
 class Cluster(RedisCluster):
     """It stands for a server in `make_rig`."""
@@ -41,15 +49,7 @@ class Cluster(RedisCluster):
 
     def snapshot(self):
         """Every key, for `roll_back`."""
-        found = {}
-        for node in self.primaries:
-            with node.connect() as client, client.pipeline(transaction=False) as calls:
-                keys = client.keys()
-                for key in keys:
-                    calls.dump(key).pexpiretime(key)
-                answers = calls.execute()
-                found |= zip(keys, zip(answers[::2], answers[1::2], strict=True), strict=True)
-        return found
+        return {key: rest for node in self.primaries for key, *rest in node.command("EVAL", _DUMP_ALL, 0)}
 
     def roll_back(self, snapshot, slots):
         """Takes these slots of a cluster of one node back in time, as the failover of a hidden shard would."""
