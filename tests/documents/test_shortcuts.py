@@ -157,3 +157,17 @@ def test_join_values_that_cannot_be_traced_hold_up_no_other_change(rig, reader, 
         rig.sql(PRICE.format(777))
         reader.until(lambda: any(each.event["after"]["price"] == 777 for each in reader.records()))
     reader.assert_documents_equal()
+
+
+def test_no_change_folds_into_a_finished_job_after_two_jobs_had_one_value(rig, reader, monkeypatch):
+    monkeypatch.setattr(document_reads, "MAX_AT_ONCE", 2)  # so that both become fan-outs
+    reader.may_read = lambda: False
+    rig.sql("UPDATE categories SET name = 'first' WHERE id = 4; UPDATE categories SET name = 'first' WHERE id = 5")
+    reader.take_changes()
+    reader.restart()
+    rig.sql("UPDATE categories SET name = 'second' WHERE id = 4")
+    reader.take_changes()
+    reader.may_read = lambda: True
+    reader.assert_documents_equal()
+    rig.sql("UPDATE categories SET name = 'third' WHERE id = 5")
+    reader.assert_documents_equal()

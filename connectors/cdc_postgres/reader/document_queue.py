@@ -140,10 +140,10 @@ class DocumentQueue:
     def begin(self, job: ReadJob) -> None:
         """Call it before any work on a job. The job may miss later changes, so their marks go into another."""
         kind = job.kind
-        waiting, marks = self._waiting[kind], job.marks
-        if marks and waiting.get(marks[0]) is job:
-            for mark in marks:
-                waiting.pop(mark, None)
+        waiting = self._waiting[kind]
+        for mark in job.marks if waiting else ():
+            if waiting.get(mark) is job:  # two jobs can have the same mark
+                del waiting[mark]
         if self._growing.get(kind) is job:
             del self._growing[kind]
         self._changed.add(job.number)
