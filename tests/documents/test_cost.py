@@ -49,19 +49,25 @@ class Meter:
         rig.sql(TABLES)
         shop.configure(rig, ["other"], customer=CUSTOMER)
         self.reader = SteppedReader(rig, monkeypatch, "customer", QUERY)
-        self._rig, self._rows = rig, 0
-        lines = selects._lines
+        self._rig, self._rows, self.traced = rig, 0, 0
+        lines, find_keys = selects._lines, DocumentReader._find_keys
 
         def counted_lines(connection):
             for line in lines(connection):
                 self._rows += 1
                 yield line
 
+        def counted_find_keys(*given):
+            before = self._rows
+            find_keys(*given)
+            self.traced += self._rows - before
+
         monkeypatch.setattr(selects, "_lines", counted_lines)
+        monkeypatch.setattr(DocumentReader, "_find_keys", counted_find_keys)
 
     def cost(self, *transactions):
-        """The events of each key, and the rows read."""
-        version, self._rows = self.reader.writer.version, 0
+        """The events of each key, and the rows read. `traced` of those are keys that join values led to."""
+        version, self._rows, self.traced = self.reader.writer.version, 0, 0
         for each in transactions:
             self._rig.sql(each)
         self.reader.assert_documents_equal()
@@ -80,7 +86,8 @@ def test_bulk_update_reads_and_sends_each_document_once(meter):
     for transactions in (["UPDATE orders SET amount = amount + 1"], by_thousands, ["UPDATE lines SET count = 2"]):
         events, rows = meter.cost(*transactions)
         assert (len(events), max(events.values())) == (CUSTOMERS, 1)
-        assert rows < 1.3 * ONE_PASS
+        # How many keys are found twice depends on where the batches end.
+        assert rows - meter.traced < 1.01 * ONE_PASS and meter.traced <= ORDERS
 
 
 def test_change_that_no_document_shows_costs_one_pass_and_then_nothing(meter, rig):
