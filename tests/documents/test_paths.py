@@ -1,12 +1,14 @@
 """Which paths the tracer finds in a query's text, and which columns it finds read. No server is needed."""
 
+from dataclasses import replace
+
 import pytest
 
 from cdc_postgres.catalog.documents import definition_of
 from cdc_postgres.settings import DocumentSettings
 from cdc_postgres.tracer.paths import ColumnFacts, RelationFacts
 from cdc_postgres.tracer.query import trace_field, trace_query
-from cdc_postgres.tracer.tokens import tokenize
+from cdc_postgres.tracer.tokens import from_names, tokenize
 from tests.documents.shop import PRODUCT
 
 TYPES = {"name": "text", "unit": "text", "ids": "integer[]", "price": "numeric", "data": "jsonb"}
@@ -106,6 +108,17 @@ def test_key_of_several_columns_needs_one_row_that_gives_all_of_it():
     assert paths(traced(f"SELECT *, count(*) OVER (PARTITION BY id) FROM ({both}) u", "k id")) == "p? t?"
 
 
+def test_unique_column_has_one_spelling_only_within_its_table():
+    priced = [replace(FACTS[name], unique=(("price",),)) for name in "pr"]
+    for text, expected in [
+        ("SELECT DISTINCT price k FROM p", "p* r?"),
+        ("SELECT price k FROM p UNION ALL SELECT price FROM r", "p* r*"),
+        ("SELECT price k FROM p UNION SELECT price FROM r", "p? r?"),  # one may have 1.0, and the other 1.00
+        ("SELECT price k FROM p FULL JOIN r USING (price)", "p? r?"),
+    ]:
+        assert paths(trace_query(text, priced, ["public"], [], ["k"])) == expected
+
+
 def test_minimum_and_maximum_are_not_taken_for_one_row():
     ends = "SELECT p_id, min(stars) low, max(value) high FROM r GROUP BY 1"
     found = traced(f"SELECT p.id k FROM p JOIN ({ends}) e ON p_id = p.id JOIN t ON (t.id, t.tenant) = (low, high)")
@@ -142,6 +155,21 @@ def test_what_is_not_understood_reads_every_column_and_has_no_path(rest):
     found = traced(f"SELECT id k FROM p {rest}")
     assert found.not_understood
     assert (found.uses[0].columns, found.uses[0].leads, found.key_sources) == (tuple(TABLES["p"].split()), (), ())
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (
+            "SELECT x INTO m, n FROM a, ONLY s.b c, (d JOIN e ON f(x, y)), ONLY (g) WHERE z ORDER BY x, y",
+            "a b d e g",
+        ),
+        ("SELECT x IS DISTINCT FROM y, z FROM (SELECT x, y FROM a) q, b; RETURN x, ARRAY[y, z]", "a b"),
+        ("SELECT x IN (TABLE a), y FROM b JOIN c USING (x, y) GROUP BY x, y", "a b c"),
+    ],
+)
+def test_tables_of_a_function_are_found_wherever_a_from_has_them(body, expected):
+    assert " ".join(name for _, name in from_names(tokenize(body))) == expected
 
 
 def test_document_by_embed_keeps_the_digest_that_is_stored():

@@ -21,8 +21,18 @@ MORE = """
     CREATE FUNCTION stamp() RETURNS text LANGUAGE plpgsql AS 'BEGIN RETURN current_date; END';
     CREATE FUNCTION tagged() RETURNS int8 LANGUAGE plpgsql AS 'BEGIN RETURN (SELECT count(*) FROM tags); END';
     CREATE FUNCTION hidden() RETURNS int8 LANGUAGE plpgsql
-        AS $$DECLARE n int8; BEGIN EXECUTE 'SELECT count(*) FROM tags' INTO n; RETURN n; END$$;
+        AS $$DECLARE n int8; BEGIN EXECUTE 'SELECT count(*) FROM ' || 'tags' INTO n; RETURN n; END$$;
     CREATE FUNCTION logged() RETURNS int LANGUAGE sql AS $$INSERT INTO log VALUES ('x') RETURNING 1$$;
+    CREATE FUNCTION by_view(n int) RETURNS text LANGUAGE sql AS 'SELECT password FROM everyone WHERE id = n';
+    CREATE FUNCTION by_comma(n int) RETURNS text LANGUAGE sql
+        AS 'SELECT max(password) FROM (SELECT) one, ONLY users WHERE id = n';
+    CREATE FUNCTION by_string() RETURNS text LANGUAGE plpgsql
+        AS $$DECLARE t text; BEGIN EXECUTE 'SELECT max(password) FROM users' INTO t; RETURN t; END$$;
+    CREATE FUNCTION by_name(name text) RETURNS text LANGUAGE plpgsql
+        AS $$DECLARE t text; BEGIN EXECUTE format('SELECT max(password) FROM %I', name) INTO t; RETURN t; END$$;
+    CREATE SCHEMA other; CREATE TABLE other.things (id int PRIMARY KEY);
+    CREATE FUNCTION by_path() RETURNS int8 LANGUAGE sql SET search_path = other AS 'SELECT count(*) FROM things';
+    CREATE FUNCTION is_recent(u users) RETURNS bool LANGUAGE sql AS 'SELECT u.id IN (SELECT id FROM recent)';
 """
 HIDING = [{"name": "users", "exclude": "password", "mask": {"email": {"constant": "*"}}}]
 
@@ -68,6 +78,12 @@ def test_sql_that_cannot_be_kept_right_is_refused_with_the_reason(rig):
         (field("twice(price)"), "`depends_on: []`"),
         (field("tagged()", depends_on=[]), "public.tagged() reads public.tags"),
         (field("hidden()", depends_on=[]), "`depends_on: [public.tags]`"),
+        (field("by_view(id)", "users", depends_on=[]), "public.by_view() reads public.users"),
+        (field("by_comma(id)", "users", depends_on=[]), "public.by_comma() reads public.users"),
+        (field("by_string()", "users", depends_on=[]), "public.by_string() reads public.users"),
+        (field("by_path()", "other.things", depends_on=[]), "public.by_path() reads other.things"),
+        (field("users.is_recent", "users"), "now() in public.is_recent() depends on the clock"),
+        (query("SELECT id FROM products WHERE price > $1"), "takes no parameters"),
         (field("hidden()", depends_on="tag"), "Did you mean 'public.tags'"),
         ({"table": "totals", "key": "id"}, "Use its query instead"),
         (query("SELECT id FROM totals"), "public.totals is a materialized view"),
@@ -107,6 +123,7 @@ def test_sql_cannot_bring_back_an_excluded_or_masked_column(rig):
         field("to_jsonb(users)", "users"),
         field("SELECT max(email) FROM everyone"),
         field("tagged()", depends_on=["tags", "users"]),
+        field("by_name('users')", "users", depends_on=[]),
         query("SELECT id FROM users WHERE password LIKE 'a%'"),
         query("SELECT * FROM users"),
         query("SELECT id FROM users WHERE xmin::text <> ''"),

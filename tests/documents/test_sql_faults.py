@@ -69,7 +69,7 @@ def test_functions_and_untraceable_sql_are_followed_by_reading_everything(rig):
         CREATE TABLE rates (rate int PRIMARY KEY); INSERT INTO rates VALUES (2); CREATE TABLE extras (LIKE rates);
         CREATE FUNCTION priced(n int) RETURNS int LANGUAGE plpgsql STABLE AS $$
             BEGIN
-                IF n > 50 THEN EXECUTE 'SELECT count(*) FROM extras' INTO n; END IF;
+                IF n > 50 THEN EXECUTE 'SELECT count(*) FROM ' || 'extras' INTO n; END IF;
                 RETURN n * (SELECT rate FROM rates);
             END $$;
     """

@@ -27,7 +27,7 @@ from cdc_postgres.identifiers import display, quote
 from cdc_postgres.scope import Scope
 from cdc_postgres.tracer.paths import ColumnFacts, RelationFacts
 from cdc_postgres.tracer.query import trace_field, trace_query
-from cdc_postgres.tracer.tokens import stray_sign, tokenize, without_final_semicolon
+from cdc_postgres.tracer.tokens import stray_sign, tokenize, with_neighbours, without_final_semicolon
 
 _LOCKED = """
     SELECT DISTINCT relation FROM pg_locks
@@ -148,6 +148,7 @@ class SqlAnalyser:
         self._require_no_moments(source, before, text, after)
         functions = self._functions(source, text, views)
         names = [(schema, each.name) for each in relations for schema in (each.schema, *path)]
+        names += [(schema, name) for schemas, name in functions.tables for schema in schemas]
         fingerprints = fingerprints_of(connection, [*names, *(("", name) for name in functions.names)])
 
         is_final = all(each.selectable for each in relations if each.kind != "v")
@@ -171,6 +172,7 @@ class SqlAnalyser:
             views=tuple(each.sql_name for each in relations if each.kind == "v" and _may_lock(each)),
             key_sources=traced.key_sources,
             calls_own_functions=bool(functions.own),
+            dynamic_function=min(functions.dynamic, default=""),
             not_understood=traced.not_understood,
         )
         return analysed, is_final
@@ -218,21 +220,16 @@ class SqlAnalyser:
                 self._connection.execute("ROLLBACK TO tried")
 
     def _functions(self, source: SqlSource, text: str, views: dict[str, str]) -> CalledFunctions:
-        found = CalledFunctions()
-        for view, body in [("", text), *views.items()]:
-            try:
-                called = called_functions(self._connection, body, self._search_path)
-            except UnstableSql as error:
-                within = UnstableSql(f"{error.what} in the view {view}", error.why) if view else error
-                raise _unstable(source, within) from None
-            found = CalledFunctions(found.names | called.names, found.own | called.own, found.tables | called.tables)
+        try:
+            found = called_functions(self._connection, {"": text, **views}, self._search_path)
+        except UnstableSql as error:
+            raise _unstable(source, error) from None
         if found.own and source.depends_on is None:
             remedy = "List the tables that it reads, as in `depends_on: [prices]`, or write `depends_on: []` for none."
             raise source.refusal(f"It calls {min(found.own)}, which Headrace cannot see into.", remedy)
         tables = {(schema, name) for _, schema, name, is_table in self._scan.names if is_table}
-        for (schema, name), function in found.tables.items():
-            possible = ((each, name) for each in ([schema] if schema else self._search_path))
-            meant = next(filter(tables.__contains__, possible), None)
+        for (schemas, name), function in found.tables.items():
+            meant = next(((schema, name) for schema in schemas if (schema, name) in tables), None)
             if meant and meant not in (source.depends_on or ()):
                 raise source.refusal(*unlisted_table(display(*meant), function))
         return found
@@ -319,6 +316,9 @@ def _one_statement(source: SqlSource) -> str:
     if stray := stray_sign(tokens):
         problem = "This holds more than one statement." if stray.text == ";" else "This `)` closes nothing."
         raise source.refusal(problem, "", stray.start)
+    for _, token, after in with_neighbours(tokens):
+        if token.is_sign("$") and after.text.isdecimal():  # Postgres would describe it, and fail only to run it
+            raise source.refusal("A document's SQL takes no parameters.", "Write the value itself.", token.start)
     return text
 
 

@@ -111,6 +111,18 @@ class SqlPlanner:
         return table
 
 
+def require_no_dynamic_reads(planned: SourceTable) -> None:
+    """Locks tell when a function has read a table, but not if the document has locked that table for another use."""
+    assert planned.document
+    function = max((sql.dynamic_function for part in planned.document.parts() for sql in part.sql), default="")
+    for table in (each for each in planned.members if function and each.hidden):
+        problem = (
+            f"`tables` hides the column {quote(table.hidden[0].name)} of {table.label}, and {function} may read it."
+        )
+        remedy = "Write the function in SQL, or in PL/pgSQL with no EXECUTE, so that Headrace can tell what it reads."
+        raise InvalidSettings(Finding(problem, remedy, ("documents", planned.document.name)))
+
+
 def _require_shown(analysed: AnalysedSql, tables: Sequence[SourceTable], at: KeyPath) -> None:
     """Even a filter or a join could spell a hidden value out, so the SQL may not touch one at all."""
     for use in analysed.uses:

@@ -5,13 +5,14 @@ counts as much as the one that Postgres would choose.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from cdc_postgres.catalog.types import FIRST_USER_OID
 from cdc_postgres.connection import PgConnection
 from cdc_postgres.identifiers import display
-from cdc_postgres.tracer.tokens import FunctionCall, SqlToken, calls, names_after_from, tokenize, with_neighbours
+from cdc_postgres.tracer.tokens import FunctionCall, SqlToken, attributes, calls, from_names, tokenize, with_neighbours
 
 _FUNCTIONS = f"""
     SELECT nspname, proname, provolatile = 'v', provolatile = 's',
@@ -19,11 +20,17 @@ _FUNCTIONS = f"""
                SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_proc'::regclass, p.oid, 'e')),
            CASE WHEN p.oid >= {FIRST_USER_OID} AND lanname IN ('sql', 'plpgsql')
                 THEN concat_ws(E'\\n', pg_get_expr(proargdefaults, 0), coalesce(pg_get_function_sqlbody(p.oid), prosrc))
-                ELSE '' END,
+                WHEN lanname IN ('internal', 'c') THEN '' END,
            md5(concat(prosrc, proconfig, proisstrict, pg_get_expr(proargdefaults, 0),
-                      (SELECT a::text FROM pg_aggregate a WHERE aggfnoid = p.oid)))
+                      (SELECT a::text FROM pg_aggregate a WHERE aggfnoid = p.oid))),
+           coalesce((SELECT substr(setting, 13) FROM unnest(proconfig) setting WHERE setting ~ '^search_path='), ''),
+           EXISTS (SELECT FROM pg_type WHERE oid = proargtypes[0] AND typtype = 'c')
       FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace JOIN pg_language l ON l.oid = prolang
      WHERE proname = ANY(%s::name[]) ORDER BY nspname, proname, p.oid::regprocedure::text
+"""
+_VIEWS = f"""
+    SELECT nspname, relname, pg_get_viewdef(c.oid) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+     WHERE relkind = 'v' AND c.oid >= {FIRST_USER_OID} AND relname = ANY(%s::name[]) ORDER BY 1, 2
 """
 
 CLOCK = "depends on the clock"
@@ -50,39 +57,85 @@ class UnstableSql(Exception):
     start: int | None = None
 
 
+class _Body(NamedTuple):
+    """The text of a document's SQL, or of a view or function that it uses."""
+
+    text: str
+    within: str  # the view or function, as a message names it
+    search_path: tuple[str, ...]
+    is_of_function: bool  # so Postgres does not tell which tables it reads
+
+    def unstable(self, what: str, why: str, start: int) -> UnstableSql:
+        return UnstableSql(f"{what} in {self.within}", why) if self.within else UnstableSql(what, why, start)
+
+
 @dataclass
 class CalledFunctions:
     """What some SQL calls, itself and through the user's own functions."""
 
     names: set[str] = field(default_factory=set)  # of all that might be calls
     own: dict[str, str] = field(default_factory=dict)  # the user's, each with a digest of its definitions
-    tables: dict[tuple[str | None, str], str] = field(default_factory=dict)  # names that those select from, and which
+    # The names that those select from, each with the schemas that it is looked for in, and the function that does so.
+    tables: dict[tuple[tuple[str, ...], str], str] = field(default_factory=dict)
+    dynamic: set[str] = field(default_factory=set)  # those that build SQL as they run, or are in another language
 
 
-def called_functions(connection: PgConnection, text: str, search_path: Sequence[str]) -> CalledFunctions:
-    """Raises `UnstableSql`."""
-    found, waiting = CalledFunctions(), [(text, "")]
-    for body, within in waiting:  # which grows
-        tokens, suffix = tokenize(body), f" in {within}" if within else ""
+def called_functions(connection: PgConnection, texts: Mapping[str, str], search_path: Sequence[str]) -> CalledFunctions:
+    """`texts` are some SQL under "", and its views by their labels. Raises `UnstableSql`."""
+    found, path = CalledFunctions(), tuple(search_path)
+    waiting = [_Body(text, view and f"the view {view}", path, False) for view, text in texts.items()]
+    for body in waiting:  # which grows
+        tokens = tokenize(body.text)
         for token, why in _unstable_words(tokens):
-            raise UnstableSql(body[token.start : token.end] + suffix, why, None if within else token.start)
-        made = list(calls(tokens))
-        found.names |= {call.name for call in made}
-        functions = connection.execute(_FUNCTIONS, [[call.name for call in made]]).fetchall() if made else []
-        digests: dict[str, str] = {}
-        for call in made:
-            for schema, name, is_volatile, is_stable, is_own, source, digest in functions:
-                if name != call.name or schema not in ([call.schema] if call.schema else ["pg_catalog", *search_path]):
-                    continue
-                label = f"{display(schema, name)}()"
-                if not is_own and (reason := _why_unstable(call, schema, is_volatile, is_stable)):
-                    raise UnstableSql(f"{name}(){suffix}", reason, None if within else call.start)
-                if is_own and label not in found.own and digest not in digests.get(label, ""):
-                    digests[label] = digests.get(label, "") + digest + source
-                    waiting.append((source, label))
-                    found.tables |= dict.fromkeys(names_after_from(tokenize(source)), label)
-        found.own |= digests
+            raise body.unstable(body.text[token.start : token.end], why, token.start)
+        waiting += _follow_calls(connection, body, tokens, found)
+        if body.is_of_function:
+            waiting += _follow_tables(connection, body, tokens, found)
     return found
+
+
+def _follow_calls(
+    connection: PgConnection, body: _Body, tokens: Sequence[SqlToken], found: CalledFunctions
+) -> Iterator[_Body]:
+    """Notes what a body calls, and yields the body of each of the user's functions that is met for the first time."""
+    made = list(calls(tokens))
+    possible = [*made, *attributes(tokens)]
+    found.names |= {call.name for call in made}
+    functions = connection.execute(_FUNCTIONS, [[call.name for call in possible]]).fetchall() if possible else []
+    digests: dict[str, str] = {}
+    for call in possible:
+        schemas = [call.schema] if call.schema else ["pg_catalog", *body.search_path]
+        for schema, name, is_volatile, is_stable, is_own, source, digest, own_path, takes_row in functions:
+            if name != call.name or schema not in schemas or not (takes_row or call in made):
+                continue
+            found.names.add(name)
+            label = f"{display(schema, name)}()"
+            if not is_own and (reason := _why_unstable(call, schema, is_volatile, is_stable)):
+                raise body.unstable(f"{name}()", reason, call.start)
+            if is_own and label not in found.own and digest not in digests.get(label, ""):
+                digests[label] = digests.get(label, "") + digest + (source or "")
+                if source is None:
+                    found.dynamic.add(label)
+                path = tuple(token.text for token in tokenize(own_path) if token.is_name)
+                yield _Body(source or "", label, path or body.search_path, True)
+    found.own |= digests
+
+
+def _follow_tables(
+    connection: PgConnection, body: _Body, tokens: Sequence[SqlToken], found: CalledFunctions
+) -> Iterator[_Body]:
+    """Notes what a function selects from, also in strings that it may run, and yields the views among those."""
+    if any(token.is_word("execute") for token in tokens):
+        found.dynamic.add(body.within)
+        strings = (token.text for token in tokens if token.kind == "string")
+        tokens = [*tokens, *(token for text in strings for token in tokenize(f"; {text}"))]
+    named = [((schema,) if schema else body.search_path, name) for schema, name in from_names(tokens)]
+    added = [each for each in named if each not in found.tables]
+    found.tables |= dict.fromkeys(added, body.within)
+    for schema, name, definition in connection.execute(_VIEWS, [[name for _, name in added]]).fetchall():
+        if any(name == each and schema in schemas for schemas, each in added):
+            found.own[body.within] += definition
+            yield body._replace(text=definition)
 
 
 def possible_moments(text: str) -> list[re.Match[str]]:

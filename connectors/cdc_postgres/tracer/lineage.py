@@ -10,9 +10,8 @@ UNKNOWN = Lineage()
 
 def of_column(use: int, table: RelationFacts, name: str) -> Lineage:
     column = next(each for each in table.columns if each.name == name)
-    # No two rows of a unique column are equal, so a group of them has only one spelling.
-    exact = column.exact or (name,) in table.unique
-    bound = (BoundTerm(use, Term((name,)), column.type_name, exact, column.is_array),)
+    unique = (name,) in table.unique
+    bound = (BoundTerm(use, Term((name,)), column.type_name, column.exact, column.is_array, unique=unique),)
     return Lineage(bound, bound, frozenset({(use, name)}))
 
 
@@ -31,7 +30,7 @@ def of_either(values: Sequence[Lineage]) -> Lineage:
     """The lineage of a column that comes from any of these, as in a union."""
     known = all(each.origins for each in values)
     return Lineage(
-        tuple(sink for each in values for sink in each.sinks),
+        tuple(replace(sink, unique=False) for each in values for sink in each.sinks),
         tuple(origin for each in values for origin in each.origins) if known else (),
         frozenset().union(*(each.reads for each in values)),
     )
@@ -82,4 +81,4 @@ def within(value: Lineage, uses: Collection[int]) -> Lineage:
 
 def after_grouping(value: Lineage) -> Lineage:
     """A group has one spelling of its value, which need not be the changed row's."""
-    return replace(value, sinks=tuple(each for each in value.sinks if each.exact))
+    return replace(value, sinks=tuple(each for each in value.sinks if each.exact or each.unique))

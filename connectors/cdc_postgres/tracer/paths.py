@@ -81,6 +81,7 @@ class BoundTerm:
     exact: bool = True
     is_array: bool = False
     of_any_row: bool = False  # another term of the same use, in the same row of the result, may be another row's
+    unique: bool = False  # no other row has an equal value, so a group of them has only one spelling
 
 
 @dataclass(frozen=True, eq=False)

@@ -307,7 +307,8 @@ class QueryResolver:
             elif isinstance(each, exp.EQ) and isinstance(each.expression, exp.Any):
                 self._member(each.this, each.expression.this, scope, uses, select)
             elif isinstance(each, exp.ArrayContainsAll) and (only := _only_element(each.expression)):
-                self._member(only, each.this, scope, uses, select)
+                elements = lineage.of_elements(self._value(each.this, scope))
+                self._equal(self._value(only, scope), elements, uses, select)
             elif isinstance(each, exp.EQ):
                 ones, others = self._row(each.this, scope), self._row(each.expression, scope)
                 for one, other in zip(ones, others, strict=True) if len(ones) == len(others) else ():

@@ -14,6 +14,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
+_ENDS_OF_FROM = ("select", "where", "group", "order", "window", "into")
 
 
 class SqlToken(NamedTuple):
@@ -74,12 +75,30 @@ def calls(tokens: Sequence[SqlToken]) -> Iterator[FunctionCall]:
             yield FunctionCall(schema, token.text, _count_arguments(tokens, index + 1), token.start)
 
 
-def names_after_from(tokens: Sequence[SqlToken]) -> Iterator[tuple[str | None, str]]:
-    """The schema and name that follow each FROM or JOIN."""
-    for index, token in enumerate(tokens):
-        first, dot, second = [*tokens[index + 1 : index + 4], _NOTHING, _NOTHING, _NOTHING][:3]
-        if token.is_word("from", "join") and first.is_name:
-            yield (first.text, second.text) if dot.is_sign(".") else (None, first.text)
+def attributes(tokens: Sequence[SqlToken]) -> Iterator[FunctionCall]:
+    """Each `row.name`, which Postgres reads as `name(row)` if there is no such column."""
+    for before, token, after in with_neighbours(tokens):
+        if token.is_name and before.is_sign(".") and not after.is_sign("(", "."):
+            yield FunctionCall(None, token.text, 1, token.start)
+
+
+def from_names(tokens: Sequence[SqlToken]) -> Iterator[tuple[str | None, str]]:
+    """The schema and name with which each item of each FROM begins."""
+    in_from, is_expected = [False], False  # the first by depth of parentheses
+    for index, (before, token, after) in enumerate(with_neighbours(tokens)):
+        if token.is_word("from", "join", "table") and not before.is_word("distinct"):
+            in_from[-1] = is_expected = True
+        elif token.is_sign("(", "["):
+            in_from.append(is_expected)
+        elif token.is_word(*_ENDS_OF_FROM) or token.is_sign(";"):
+            in_from[-1] = is_expected = False
+        elif not token.is_word("only"):
+            if is_expected and token.is_name:
+                is_qualified = after.is_sign(".") and index + 2 < len(tokens)
+                yield (token.text, tokens[index + 2].text) if is_qualified else (None, token.text)
+            if token.is_sign(")", "]") and in_from[1:]:
+                in_from.pop()
+            is_expected = in_from[-1] and token.is_sign(",")
 
 
 def stray_sign(tokens: Sequence[SqlToken]) -> SqlToken | None:
