@@ -1,6 +1,7 @@
 """The moments at which skipping a read or an event would be wrong, and the queue's life in the checkpoint."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 
@@ -171,3 +172,19 @@ def test_no_change_folds_into_a_finished_job_after_two_jobs_had_one_value(rig, r
     reader.assert_documents_equal()
     rig.sql("UPDATE categories SET name = 'third' WHERE id = 5")
     reader.assert_documents_equal()
+
+
+@pytest.mark.extended
+def test_verify_finds_no_drift_while_documents_go_there_and_back(rig):
+    rig.sql(shop.TABLES + shop.ROWS)
+    cache = {"rated": {"from": "rated", "as": "json", "key": "rated:{id}"}}
+    fields = {"stars": "SELECT sum(stars) FROM reviews WHERE product_id = products.id"}
+    rated = {"table": "products", "fields": fields}
+    shop.configure(rig, None, {"product": {"from": "product"}}, cache, product=shop.PRODUCT, rated=rated)
+    rig.start()
+    rig.wait()
+    with ThreadPoolExecutor(1) as pool, closing(rig.connect(autocommit=True)) as application:
+        runs = pool.submit(lambda: [rig.cdc("verify") for _ in range(3)])
+        while not runs.done():
+            application.execute("UPDATE reviews SET stars = -stars; SELECT pg_sleep(0.005)")
+    assert [(each.returncode, each.stdout) for each in runs.result() if each.returncode] == []

@@ -116,9 +116,8 @@ def require_no_dynamic_reads(planned: SourceTable) -> None:
     assert planned.document
     function = max((sql.dynamic_function for part in planned.document.parts() for sql in part.sql), default="")
     for table in (each for each in planned.members if function and each.hidden):
-        problem = (
-            f"`tables` hides the column {quote(table.hidden[0].name)} of {table.label}, and {function} may read it."
-        )
+        column = quote(table.hidden[0].name)
+        problem = f"`tables` hides the column {column} of {table.label}, and {function} may read it."
         remedy = "Write the function in SQL, or in PL/pgSQL with no EXECUTE, so that Headrace can tell what it reads."
         raise InvalidSettings(Finding(problem, remedy, ("documents", planned.document.name)))
 
