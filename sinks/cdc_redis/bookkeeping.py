@@ -31,6 +31,8 @@ DESTROYED = "destroyed"  # the generation of a view that is being removed
 Call = tuple[int, Sequence[Argument]]  # a hash slot, and the arguments of a script that is to run in it
 
 _SCRIPT_FILES = ("apply", "totals", "owners", "generations", "verify", "sharding")
+# Redis defines all of a script's functions at each call, so those that run for every batch get only what they need.
+_FILES_OF = {"apply": _SCRIPT_FILES[:3], "apply_in_slot": (*_SCRIPT_FILES[:3], "sharding")}
 _LAYOUT_FIELDS = (b"layout", b"definition", b"former_layouts", b"claim", b"claimed_us")
 # With a `#!lua` line, a Redis that is out of memory refuses the whole script, and not a write within it.
 # Those that free memory must run when there is none.
@@ -226,7 +228,7 @@ def unless_replaced(answer: Any) -> Any:
 def script_source(name: str) -> str:
     """Joins the files in scripts/, and appends a call of one of their functions, such as `scripts.apply`."""
     folder = files("cdc_redis") / "scripts"
-    library = "".join((folder / f"{part}.lua").read_text() for part in _SCRIPT_FILES)
+    library = "".join((folder / f"{part}.lua").read_text() for part in _FILES_OF.get(name, _SCRIPT_FILES))
     return f"#!lua{_FLAGS.get(name, '')}\n{library}return scripts.{name}(unpack(ARGV, 2))"
 
 

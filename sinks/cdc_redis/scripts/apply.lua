@@ -20,7 +20,8 @@ local function drop_unless(wanted, key)
 end
 
 local function drop_mistyped_bookkeeping()
-  for _, key in ipairs(KEYS) do
+  local has_rare_parts = redis.call('EXISTS', recounted, deferred, former, contested) > 0 -- one call in place of four
+  for _, key in ipairs(has_rare_parts and KEYS or { meta, rows, deleted, totals, owners, KEYS[10] }) do
     drop_unless(key == deleted and 'zset' or 'hash', key)
   end
 end
