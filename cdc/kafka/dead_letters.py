@@ -22,6 +22,7 @@ from cdc.spill import KeyedSpill
 from cdc.topic_names import InternalTopics, topic_name
 
 _MAX_REASON_LENGTH = 2000
+_LISTED_KEY_BYTES = 20_000  # more than Postgres can index
 _PART_BYTES = 512 << 10
 _PART_OR_REUSE = re.compile(rb',"cdc\.(?:part|reused)":\d+\}\Z')
 _REPEAT = re.compile(rb',"cdc\.repeat":\d+\}\Z')
@@ -60,6 +61,14 @@ class DeadLetterTopic(CompactedTopic):
 
     def unresolved(self) -> list[DeadLetter]:
         return [self.decode(value, DeadLetter) for value in self.latest.values()]
+
+
+def listed_key(key: bytes) -> str:
+    """Any record's key, as its dead letter has it. One that is cut says so, and still differs from any other."""
+    text = key[:_LISTED_KEY_BYTES].decode(errors="backslashreplace")
+    if len(key) <= _LISTED_KEY_BYTES:
+        return text
+    return f"{text} [... {len(key):,} bytes in all, SHA-256 {hashlib.sha256(key).hexdigest()[:16]}]"
 
 
 def outbox_topic(names: InternalTopics) -> str:

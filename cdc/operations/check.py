@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from confluent_kafka.admin import ClusterMetadata
 from msgspec.structs import replace
 
-from cdc.connector import Survey
+from cdc.connector import RowSample, Survey
 from cdc.errors import CdcError, FatalError, Finding, KeyPath, TransientError, has_errors
 from cdc.health.figures import counted
 from cdc.health.observer import no_topic_problem, read_checkpoint, saved_states, topic_problem
@@ -27,6 +27,7 @@ from cdc.schema import Schema
 from cdc.settings import did_you_mean
 from cdc.topic_names import definitions_topic, failures_topic
 from cdc.worker.context import ViewContext
+from cdc.worker.foreign import ForeignFeed
 from cdc.worker.generations import TransformGuard, require_as_configured
 from cdc.worker.shaping import ShapedView
 
@@ -73,25 +74,26 @@ def check(
                     findings += _under(("connectors", name), outbox.check_first_start())
             findings += _ownership_findings(pipeline, accepted or {}, about_kafka)
 
-    view_schemas = {}
+    view_samples = {}
     for name in sinks:
         of_sink = sink_checks[name].result()
         findings += _under(("sinks", name), at_start(pipeline, name, of_sink) if restarting else of_sink)
         reachable = not has_errors(sink_checks[name].result())
         for plan in (each for each in pipeline.views if each.sink == name):
             if plan.source.foreign:
-                schema, about_topic = _survey_foreign_topic(pipeline, plan, reachable) if cluster else (None, [])
+                sample, about_topic = _survey_foreign_topic(pipeline, plan, reachable) if cluster else (None, [])
+                schema = sample.schema if sample else None
                 findings += _view_findings(pipeline, plan, schema, reachable, restarting, about_topic)
             else:
-                schema = schemas.get(plan.source.topic)
+                sample, schema = None, schemas.get(plan.source.topic)
                 findings += _view_findings(pipeline, plan, schema, reachable, bool(running), [])
             if schema:
-                view_schemas[plan] = schema
+                view_samples[plan] = sample or RowSample(schema, {})
     if not (restarting or has_errors(findings)):
         findings += _definition_findings(pipeline)
     if not (restarting or has_errors(findings)):  # so no row is read by a file that would reveal a hidden column
         before_trials()
-        findings += trial_findings(pipeline, view_schemas, saved)
+        findings += trial_findings(pipeline, view_samples, saved)
     return findings
 
 
@@ -165,8 +167,8 @@ def _view_findings(
 
 def _survey_foreign_topic(
     pipeline: LoadedPipeline, plan: ViewPlan, reachable: bool
-) -> tuple[Schema | None, list[Finding]]:
-    """Checks a topic that someone else writes, and gives its rows' schema if they show one yet."""
+) -> tuple[RowSample | None, list[Finding]]:
+    """Checks a topic that someone else writes, and gives its newest rows if it has any."""
     name, findings = plan.source.topic, []
     try:
         if (topic := topics.find(pipeline.kafka, name)) is None:
@@ -182,10 +184,11 @@ def _survey_foreign_topic(
             generations = []
             with suppress(CdcError):  # the view's own check reports it
                 generations = context.view.generations() if reachable else []
-            feed = context.feed.describe(topic, generations)
+            assert isinstance(context.feed, ForeignFeed)
+            described = context.feed.describe(topic, generations)
+            return context.feed.sample(described) if described else None, findings
     except CdcError as error:
         return None, [*findings, Finding.of(error)]
-    return feed.schema if feed else None, findings
 
 
 def _definition_findings(pipeline: LoadedPipeline) -> list[Finding]:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import islice
 
 from cdc.connector import RowSample
 from cdc.errors import CdcError, Finding, TransientError
@@ -11,7 +12,6 @@ from cdc.health.figures import counted, printable
 from cdc.kafka.checkpoint import SchemaTopic
 from cdc.operations.time_limit import Overdue, run_until
 from cdc.pipeline import LoadedPipeline, ViewPlan
-from cdc.schema import Schema
 from cdc.sink import Change, Rejection, View
 from cdc.worker.shaping import RowShaper
 
@@ -23,10 +23,10 @@ _MAX_REASON_LENGTH = 600
 
 
 def trial_findings(
-    pipeline: LoadedPipeline, schemas: Mapping[ViewPlan, Schema], saved: Mapping[str, Mapping[str, bytes]]
+    pipeline: LoadedPipeline, known: Mapping[ViewPlan, RowSample], saved: Mapping[str, Mapping[str, bytes]]
 ) -> list[Finding]:
-    """`saved` is each connector's state. A view of a stream, or of someone else's topic, is tried with no rows."""
-    plans = [plan for plan in schemas if plan.shape.transform or _can_judge(pipeline, plan)]
+    """A view is tried with its connector's rows, or else with those in `known`. `saved` is each connector's state."""
+    plans = [plan for plan in known if plan.shape.transform or _can_judge(pipeline, plan)]
     findings, samples = [], {}
     for name, connector in pipeline.connectors.items():
         try:
@@ -40,7 +40,7 @@ def trial_findings(
             findings.append(Finding(problem, error.remedy, ("connectors", name), "warning"))
 
     def try_view(plan: ViewPlan) -> list[Finding]:
-        return list(_try_view(pipeline, plan, samples.get(plan.source.topic) or RowSample(schemas[plan], {})))
+        return list(_try_view(pipeline, plan, samples.get(plan.source.topic, known[plan])))
 
     with ThreadPoolExecutor(TRIALS_AT_ONCE) as threads:
         return findings + [finding for found in threads.map(try_view, plans) for finding in found]
@@ -82,7 +82,7 @@ def _try_view(pipeline: LoadedPipeline, plan: ViewPlan, sample: RowSample) -> It
 
 def _shape(shaper: RowShaper, sample: RowSample) -> tuple[list[Change], list[Rejection]]:
     upserts, rejections, enough = [], [], time.monotonic() + SHAPING_SECONDS
-    for key, row in sample.rows.items():
+    for key, row in islice(sample.rows.items(), SAMPLE_ROWS):
         shaped, rejected = shaper.apply([Change(key, 1, row, sample.schema, 0, 0)])
         upserts += [change for change in shaped if change.row is not None]
         rejections += rejected

@@ -69,6 +69,7 @@ class ExpectedItems:
 
     def __init__(self, target: VerifyTarget, schema: Schema) -> None:
         self._schema = schema
+        self._require_time = target.timeout.require_time
         self._shaper = RowShaper(target.plan.shape, target.pipeline.folder)
         self.inspector = target.view.inspect(target.generation, self._shaper.schema(schema))
 
@@ -79,7 +80,7 @@ class ExpectedItems:
             yield from (_rejected(key, _INVALID_TEXT) for key, row in page.items() if row is None)
 
     def of_upserts(self, changes: Sequence[Change]) -> Iterator[RowItem]:
-        shaped, rejections = self._shaper.apply(changes)
+        shaped, rejections = self._shaper.apply(changes, self._require_time)
         kept = [change for change in shaped if change.row is not None]
         for change, item in zip(kept, self.inspector.expect(kept), strict=True):
             if item is not None:

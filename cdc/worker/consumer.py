@@ -11,7 +11,7 @@ import structlog
 from confluent_kafka import Consumer, TopicPartition
 
 from cdc.errors import CdcError, TransientError
-from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic
+from cdc.kafka.dead_letters import DeadLetter, DeadLetterTopic, listed_key
 from cdc.kafka.maintenance import maintenance_seconds
 from cdc.kafka.records import MAX_RECORDS, Record, poll_records, wake_fetchers
 from cdc.kafka.topics import Topic
@@ -29,7 +29,6 @@ READ_AHEAD_RECORDS = 1000  # while the store works on a batch this large, the ne
 IDLE_SECONDS = 5  # a consumer that has had nothing to do for this long is idle
 _PAUSED_POLL_SECONDS = 0.02  # such a poll only keeps the consumer in its group
 _JOINING_POLL_SECONDS = 0.05  # a poll does not return early when partitions are assigned
-_MAX_UNREADABLE_KEY_BYTES = 4096
 
 
 class _ConsumerState(Enum):
@@ -272,7 +271,7 @@ class DeadLetterQueue:
         self, changes: Iterable[Change], rejections: Iterable[Rejection], unreadable: Mapping[bytes, str]
     ) -> None:
         """Records what became of a batch. Returns once Kafka has acknowledged it."""
-        letters = {key: self._letter(key[:_MAX_UNREADABLE_KEY_BYTES], reason) for key, reason in unreadable.items()}
+        letters = {key: self._letter(listed_key(key).encode(), reason) for key, reason in unreadable.items()}
         letters |= {each.change.key: self._letter(each.change.key, each.reason, each.change) for each in rejections}
         unresolved = self._unresolved
         if not letters and not unresolved:

@@ -109,6 +109,12 @@ class ViewContext:
         self._groups.close()
         self.checkpoint.disconnect()
 
+    def disconnect_for_sleep(self) -> None:
+        """Closes the consumers that a stateless view keeps while changes flow, since they would go on fetching."""
+        if self.view.stateless and isinstance(self.feed, EventFeed):
+            self.view.stateless.disconnect()
+            self.feed.checkpoint.disconnect()
+
     def close(self) -> None:
         for client in (self.checkpoint, self.feed, self._groups, self._own_schemas, self.view):
             if client:

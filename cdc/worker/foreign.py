@@ -7,6 +7,7 @@ from functools import partial
 import msgspec
 from msgspec import Raw
 
+from cdc.connector import RowSample
 from cdc.errors import FatalError
 from cdc.kafka.clients import Kafka
 from cdc.kafka.connect_types import ConnectType, converter_of
@@ -68,6 +69,14 @@ class ForeignFeed(Feed):
         assert detected
         follow = partial(self._follow, view, generation, detected)
         return ForeignDecoder(detected, self._schema(detected), follow, newest_rows(self._sample, detected)).decode
+
+    def sample(self, described: FeedDescription) -> RowSample:
+        """The newest rows that `describe` has read, as far as they have the newest schema."""
+        schema, detected = described.schema, described.origin.reading
+        assert detected
+        changes = ForeignDecoder(detected, schema, lambda _: None).decode(self._sample).changes
+        alike = (each for each in reversed(changes) if each.schema.columns == schema.columns)
+        return RowSample(schema, {each.key: each.row for each in alike if each.row is not None})
 
     def _follow(self, view: ShapedView, generation: Generation, detected: DetectedFormat, schema: Schema) -> None:
         try:

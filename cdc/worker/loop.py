@@ -158,11 +158,11 @@ class ViewWorker:
             if self._watch:
                 self._watch.ended.set()  # what it first saw may be from before the view's last write
         elif self._watch and not self._watch.ended.is_set():
-            return self._watch if self._watch.is_ready and not watcher.is_overdue else None
+            if self._watch.is_ready and consumer.has_reached(self._watch.ends) and not watcher.is_overdue:
+                return self._watch
         elif self._watch_attempt.due():
             ends = topics.end_offsets(self._context.kafka, consumer.topic, stable=True)
-            if consumer.has_reached(ends):
-                self._watch = watcher.watch(self._context, consumer.topic, ends)
+            self._watch = watcher.watch(self._context, consumer.topic, ends)
         return None
 
     def _sleep_while_idle(self, watch: ViewWatch, watcher: IdleViewWatcher, heartbeat: LoopHeartbeat) -> None:
@@ -175,6 +175,7 @@ class ViewWorker:
         with consumer.paused():
             while self._settled is consumer and consumer.is_idle and not watcher.is_overdue:
                 heartbeat.succeeded()
+                self._context.disconnect_for_sleep()
                 if watch.ended.wait(min(self._sleep_seconds, review_at - time.monotonic())):
                     break
                 consumer.step(0)

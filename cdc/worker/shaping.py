@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
@@ -84,7 +84,7 @@ class ShapedView:
 
     def apply(self, generation: Generation, batch: Batch) -> list[Rejection]:
         with self._lock:
-            changes, unshaped = self._shaper.apply(batch.changes)
+            changes, unshaped = self._shaper.apply(batch.changes, batch.require_fresh)
             return unshaped + self._store.apply(generation, replace(batch, changes=changes))
 
     def apply_deletes(self, generation: Generation, changes: Sequence[Change], lifetime_seconds: float) -> None:
@@ -142,12 +142,15 @@ class RowShaper:
         """The schema of the shaped rows. The same object comes back for the same object."""
         return self._shaper(schema).schema if self._has_shaping else schema
 
-    def apply(self, changes: Sequence[Change]) -> tuple[Sequence[Change], list[Rejection]]:
+    def apply(
+        self, changes: Sequence[Change], require_time: Callable[[], None] = lambda: None
+    ) -> tuple[Sequence[Change], list[Rejection]]:
         """The shaped changes, in order, and the rows that cannot be shaped. A row that is left out becomes a delete.
 
         A row with a label that its enum lacks is skipped. It may be the new name of one that the view wants.
 
         Raises FatalError if the transform cannot be imported, and TransientError if that asks to be tried again.
+        `require_time` is called before each row's transform, since one that turns slow could take hours for them all.
         """
         if not self._has_shaping or not changes:
             return changes, []
@@ -158,6 +161,8 @@ class RowShaper:
             if change.schema is not schema:  # hashing a schema costs more than shaping a row
                 schema = change.schema
                 shaper = self._shaper(schema)
+            if self._transform:
+                require_time()
             try:
                 if (result := shaper.shape(change)) is None:
                     continue

@@ -109,7 +109,7 @@ class StatelessDelivery(ShapedView):
         selection = self._selection(generation, start, batch, changes)
         may_close = not (selection.needs_before or selection.is_document)
         self._previous.begin(batch.spans, [each.record for each in changes], may_close)
-        events, rejections = self._select(selection, changes)
+        events, rejections = self._select(selection, changes, batch)
         if selection.lacks_old_row and self.needs_before(selection.presenter.newest):
             self._stateless.report_missed_changes(generation.id, UNREAD_OLD_ROW)
         if selection.has_unfilled_gap:
@@ -134,10 +134,11 @@ class StatelessDelivery(ShapedView):
         self._next_offsets: dict[int, int] = {}
 
     def _select(
-        self, selection: EventSelection, changes: Sequence[LoggedChange]
+        self, selection: EventSelection, changes: Sequence[LoggedChange], batch: Batch
     ) -> tuple[list[PlacedEvent], list[Rejection]]:
         events, rejections, unresolved = [], [], selection.unresolved
         for change in changes:
+            batch.require_fresh()  # a transform may have turned slow
             try:
                 told = selection.events_of(change)
             except UnshapedRow as why:

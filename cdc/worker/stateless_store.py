@@ -138,6 +138,9 @@ class StatelessStore(View):
         delete_groups(self._kafka, [group for group in all_groups(self._kafka) if group.startswith(prefix)])
         self._checkpoint.catch_up().clear_view()
 
+    def disconnect(self) -> None:
+        self._checkpoint.disconnect()
+
     def close(self) -> None:
         self._checkpoint.close()
         self.destination.close()

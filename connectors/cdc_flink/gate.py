@@ -13,7 +13,7 @@ from msgspec import Raw
 
 from cdc import Message, TransientError
 from cdc.kafka.checkpoint import now_ms
-from cdc.kafka.dead_letters import DeadLetter
+from cdc.kafka.dead_letters import DeadLetter, listed_key
 from cdc.retry import Interval
 from cdc.rows import Event
 from cdc_flink.build import InputPosition, StreamInput
@@ -24,7 +24,6 @@ from cdc_flink.staging import FlinkRowFormat, NullTime, StagedTopic, UnreadableR
 
 Ends = Mapping[str, dict[int, int]]  # by input
 
-LISTED_KEY_BYTES = 20_000  # more than Postgres can index
 REVIEW_SECONDS = 0.5
 AHEAD_MS = 60_000  # an event dated more than this after its commit does not advance the watermark
 _encode = msgspec.json.encode
@@ -308,7 +307,7 @@ class LatenessFilter:
         self._counts.late += 1
 
     def _write_late(self, key: bytes, reason: str) -> None:
-        letter = DeadLetter(self._spec.schema.topic, key[:LISTED_KEY_BYTES].decode(errors="replace"), reason)
+        letter = DeadLetter(self._spec.schema.topic, listed_key(key), reason)
         message = Message(self._late, letter.record_key, letter.record_value, {})
         if not self._compiled.drops and (refusal := self._writer.send(message)):
             raise TransientError(f"A late event cannot be listed. {refusal}")

@@ -9,6 +9,7 @@ from cdc.operations import trials
 from cdc.operations.check import check
 from tests.support.waiting import eventually
 from tests.worker.items import streaming
+from tests.worker.test_foreign_topics import Theirs, configure
 
 SHOP = """
     CREATE TABLE posts (id int PRIMARY KEY, code text, email text, token text);
@@ -76,6 +77,15 @@ def test_server_judges_settings_and_rows(search_rig):
     assert indexes(rig) == {recent, foreign}
     pipeline.sinks["search"].view("type").destroy()
     assert indexes(rig) == {foreign}
+
+
+def test_view_of_someone_elses_topic_is_tried_with_its_newest_rows(search_rig):
+    rig = search_rig
+    source = {"from": {"topic": f"{rig.name}-theirs"}}
+    configure(rig, search={"plain": source, "strict": source | {"mappings": {"code": {"type": "integer"}}}})
+    Theirs(rig).send(("1", {"id": 1, "code": "one"}), ("2", {"id": 2, "code": "two"}), ("3", {"id": 3, "code": 3}))
+    [finding] = check(rig.pipeline())
+    assert (finding.at[-1], finding.level, "2 of 3 rows tried" in finding.problem) == ("strict", "error", True)
 
 
 def test_transform_that_hangs_does_not_hang_the_check(shop, monkeypatch):

@@ -67,6 +67,20 @@ def test_backlog_that_outlasts_a_batchs_lifetime_is_transformed_once(rig, hooked
     assert sorted(calls) == list(range(1, 3001))
 
 
+def test_transform_that_turns_slow_is_given_no_more_rows_of_a_batch_that_has_expired(rig, hooked, monkeypatch):
+    reference, before_each_row = hooked
+    calls, quick = [], 450  # two batches, after which the next takes all the rest
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 0.5 * max(0, len(calls) - quick))
+    monkeypatch.setattr(consumer, "time", clock)
+    monkeypatch.setattr(sink, "time", clock)
+    before_each_row(lambda row: calls.append(row["id"]))
+    prepare(rig, search=None, cache={"items": CACHE["items"] | {"transform": reference}})
+    rig.sql("INSERT INTO items SELECT generate_series(21, 1000)")
+    rig.start()
+    assert_views_equal_table(rig)
+    assert len(calls) <= 1000 + 121
+
+
 def test_transient_error_holds_the_view_at_its_row_and_makes_no_dead_letter_and_no_drift(rig, hooked, monkeypatch):
     reference, before_each_row = hooked
     monkeypatch.setattr(transform, "RETRY_SECONDS", 0)

@@ -10,11 +10,13 @@ from cdc.verify import verify
 from tests.worker.items import prepare, streaming
 
 RULES = """
-import os, re, threading
+import os, re, threading, time
 
 def copy(row):
     if os.environ.get("HANG") == "asleep":
         threading.Event().wait()
+    if os.environ.get("HANG") == "slow":
+        time.sleep(0.3)
     if os.environ.get("HANG") == "busy":
         re.fullmatch("(a+)+b", "a" * 100)
     return row
@@ -78,6 +80,7 @@ def test_time_out_holds_whatever_hangs_and_a_wrong_url_is_named(rig):
         first, second = problems("--timeout", "2", HANG="asleep")
         assert "Gave up at the time-out. The transform hanging_rules:copy has not returned." in first
         assert "has not begun" in second
+        assert "The comparison is unfinished." in problems("--timeout", "2", HANG="slow")[0]
         unanswered = make_conninfo(rig.url, port=silent.getsockname()[1])
         assert "The source of store has not answered" in problems("--timeout", "0.5", DATABASE_URL=unanswered)[0]
     rig.environment["HANG"] = "busy"

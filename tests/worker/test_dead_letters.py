@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from cdc import Generation, Origin, Rejection
 from cdc.errors import FatalError
@@ -130,6 +131,16 @@ def test_replay_of_an_older_change_does_not_clear_a_letter(rig):
     assert letters.unresolved() == [(generation.id, 5)]
     queue.update([items.put(5, id=1)], [], {})
     assert letters.unresolved() == []
+
+
+def test_long_keys_of_unreadable_records_are_cut_with_a_mark_and_keep_a_letter_each(rig):
+    letters = Letters(rig)
+    queue, change = letters.queue(letters.items.generation), letters.items.put(5, id=1)
+    of_a_row, huge = b'{"id":"%b"}' % (b"k" * 5000), b"k" * 300_000
+    queue.update([], [], dict.fromkeys([of_a_row, huge + b"1", huge + b"2"], "It is no event."))
+    queue.update([replace(change, key=of_a_row)], [], {})
+    keys = [letter.key for letter in letters.context.dead_letters()]
+    assert [(len(key) < 21_000, "k [... 300,001 bytes in all" in key) for key in keys] == [(True, True)] * 2
 
 
 def test_worker_clears_the_letters_of_a_lost_generation_and_not_of_one_newer_than_itself(rig):

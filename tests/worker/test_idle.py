@@ -3,6 +3,7 @@
 import gc
 import signal
 import threading
+import time
 import weakref
 from collections import Counter
 from contextlib import closing, contextmanager
@@ -16,6 +17,7 @@ from confluent_kafka import Consumer, Producer
 from cdc.config.settings import KafkaSettings
 from cdc.dev.servers import Redis
 from cdc.kafka import clients
+from cdc.kafka.checkpoint import SinkCheckpoint, now_ms
 from cdc.kafka.clients import Kafka
 from cdc.operations.rebuild import rebuild
 from cdc.sink import Sink
@@ -184,6 +186,32 @@ def test_sleeping_views_wake_for_a_change_a_lost_store_an_outage_and_a_rebuild(r
         eventually(lambda: searched(rig) == rig.table_rows("items"))
 
 
+def test_view_sleeps_only_once_it_has_its_whole_topic_and_still_records_that(rig, asleep, monkeypatch):
+    poll_records, withheld = consumer.poll_records, threading.Event()
+    monkeypatch.setattr(consumer, "poll_records", lambda *each: nothing() if withheld.is_set() else poll_records(*each))
+    monkeypatch.setattr("cdc.worker.deletes._SAVE_PROGRESS_MS", 0)
+    monkeypatch.setattr(loop, "SLEEPING_REVIEW_SECONDS", 0.5)
+    costs = Costs(monkeypatch)
+
+    def nothing():
+        time.sleep(0.05)
+        return [], {}
+
+    streaming(rig, search=None)
+    [sleeper] = eventually(lambda: list(asleep))
+    since, pipeline = now_ms(), rig.pipeline()
+    with SinkCheckpoint(pipeline.kafka, pipeline.internal_topics("cache"), "items") as checkpoint:
+        eventually(lambda: (at := checkpoint.catch_up().progress(sleeper.generation.id, 0)) and at.read_to_ms > since)
+
+    withheld.set()  # as by a broker that is slow to answer this one client
+    rig.sql("UPDATE items SET name = 'withheld'")
+    eventually(lambda: not asleep)
+    costs.pass_surveys(8)
+    assert not asleep
+    withheld.clear()
+    assert_views_equal_table(rig)
+
+
 def test_sleeping_instances_share_the_partitions_and_take_them_back(rig, asleep):
     def sleep_with(*partitions):
         eventually(lambda: sorted(each._assigned for each in list(asleep)) == list(partitions))
@@ -201,7 +229,9 @@ def test_sleeping_instances_share_the_partitions_and_take_them_back(rig, asleep)
     assert_views_equal_table(rig)
 
 
-def test_sleeping_stateless_views_notice_a_restarted_server_and_a_rebuild(make_rig, own_server, asleep):
+def test_sleeping_stateless_views_notice_a_restarted_server_and_a_rebuild(make_rig, own_server, asleep, monkeypatch):
+    costs = Costs(monkeypatch)
+    monkeypatch.setattr("cdc.worker.deletes._SAVE_PROGRESS_MS", 0)  # so that each review finds news in the checkpoint
     rig = make_rig(server := own_server(Redis))
     with closing(Receiver()) as receiver:
         rig.sql(TABLE)
@@ -211,6 +241,8 @@ def test_sleeping_stateless_views_notice_a_restarted_server_and_a_rebuild(make_r
         rig.cache.save()
         running = rig.start()
         rig.wait()
+        # All that reads Kafka without a group is the watcher of each sink.
+        eventually(lambda: len(asleep) == 2 and list(costs.groups.values()).count(f"{rig.name}._") == 2, 15)
         rig.sql("UPDATE items SET name = 'new' WHERE id = 1")
         eventually(lambda: not rig.cache.exists(page) and receiver.accepted())
         eventually(lambda: len(asleep) == 2)
