@@ -23,11 +23,12 @@ from cdc.suggestion import Suggestion
 from cdc.tls import TlsSettings
 
 
-class Progress(Struct, frozen=True):
+class Progress(Struct, frozen=True, omit_defaults=True):
     """How far a refresh is. `total` is an estimate, and 0 if there is none."""
 
     rows: int
     total: int
+    queued_ms: int = 0  # if it is only a queue of ordinary changes, when the oldest of them joined that
 
 
 class Survey(Struct, frozen=True):
@@ -82,6 +83,7 @@ class SourceStatus(Struct, frozen=True):
     problem: str | None = None  # what needs a person
     failing_writes: list[FailingWrites] = []
     obstacle: str | None = None  # what keeps the reader from reading, and may end by itself
+    confirmed_bytes: int | None = None  # the place in the WAL from which `behind_bytes` counts
 
 
 class SourceIdentity(Struct, frozen=True):

@@ -283,7 +283,10 @@ class Sink(ABC):
         """Make a new object for one of its views, without touching the network. A sink may have both kinds."""
 
     def data_loss(self) -> FatalError | None:
-        """Say so if the store is dropping what it has acknowledged. Health asks every few seconds, so be quick."""
+        """Say so if the store is dropping what it has acknowledged. Each view then gets a dead letter that says so.
+
+        It is asked every few seconds, in a thread of its own, so be quick.
+        """
         return None
 
     def fingerprints(self, views: Collection[str]) -> Mapping[str, object]:

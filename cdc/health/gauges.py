@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from cdc.health.figures import DeadLetterSummary, Health, Step, TableStatus
+from cdc.health.model import DELAYED_SECONDS
 from cdc.health.observer import saved_states, topic_problem
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import HEAD_KEY, Checkpoint, CheckpointHead, TopicCheckpoint, now_ms
 from cdc.kafka.clients import Kafka
-from cdc.kafka.dead_letters import DeadLetterTopic
+from cdc.kafka.dead_letters import DeadLetterTopic, outbox_topic
 from cdc.kafka.records import Record
 from cdc.kafka.topics import Topic
 from cdc.pipeline import LoadedPipeline
 from cdc.reader.loop import other_reader_problem
-from cdc.rows import VERSION_LIMIT
 from cdc.topic_names import InternalTopics
 
 SHOWN_LETTERS = 20
@@ -42,7 +42,7 @@ class ConnectorGauge:
     def __init__(self, pipeline: LoadedPipeline, name: str) -> None:
         self._kafka, names = pipeline.kafka, pipeline.internal_topics(name)
         self._connector, self._stream = pipeline.connectors[name], pipeline.streams.get(name)
-        self._checkpoint = _TimedCheckpoint(pipeline.kafka, names)
+        self._checkpoint, self._outbox = _TimedCheckpoint(pipeline.kafka, names), outbox_topic(names)
         self._lock = threading.RLock()  # the sinks' gauges call `sources` from their own threads
         self._letters = CachedTopic(pipeline.kafka, names.dead_letters, lambda: DeadLetterTally(self._kafka, names))
         self._of_states: dict[str, tuple[bytes, list[str], list[str]]] = {}  # by topic: its state, notes and tables
@@ -71,7 +71,9 @@ class ConnectorGauge:
             lineage = self._of_states[topic][2], self._read_by[topic]
             count = letters.counts[topic]
             tables.append(TableStatus(record.name, topic, record.refresh, count, problem, written, *lineage, health))
-        shown = [letter for topic in records for letter in letters.newest.get(topic, ())]
+        if self._outbox not in records and (unsent := letters.counts[self._outbox]):  # they outlast its `outbox`
+            tables.append(TableStatus("a former outbox", self._outbox, None, unsent, None))
+        shown = [letter for table in tables for letter in letters.newest.get(table.topic, ())]
         other = other_reader_problem(self._connector, head.definition) if head else None
         notes = list(dict.fromkeys(note for _, notes, _ in self._of_states.values() for note in notes))
         barrier_ms = self._checkpoint.barrier_ms
@@ -96,11 +98,18 @@ class ConnectorGauge:
             return Health("waiting" if is_replaced else "stopped", step, at, problem)
         if topic is None or topic.id != record.topic.id:
             return Health("failing", "topic", name, f"The topic {name} was lost, and has yet to be refilled.")
-        if record.refresh and record.filled_version == VERSION_LIMIT:
+        if record.is_filling:
             return Health("filling", step, at, f"The topic {name} is being filled.")
-        if record.refresh and now_ms() - record.refresh_began_ms > BRIEF_REFRESH_SECONDS * 1000:
+        if _is_refreshing(record):
             return Health("refreshing", step, at, f"The topic {name} is being refreshed.")
         return Health()
+
+
+def _is_refreshing(record: TopicCheckpoint) -> bool:
+    """A busy topic may never run out of queued changes, so only the age of the oldest counts."""
+    if record.refresh and record.refresh.queued_ms:
+        return now_ms() - record.refresh.queued_ms > DELAYED_SECONDS * 1000
+    return record.refresh is not None and now_ms() - record.refresh_began_ms > BRIEF_REFRESH_SECONDS * 1000
 
 
 class _TimedCheckpoint(Checkpoint):

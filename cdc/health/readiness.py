@@ -6,7 +6,7 @@ not fail for what lasts by design, nor for what only the rest of the deploy can 
 - A fill, a refresh, a rebuild, or the wait for one.
 - Dead letters.
 - The failure of another instance's worker.
-- A delay, or trouble with a reader or stream that another instance runs, until this one has seen the part current.
+- A delay, or trouble with a reader or stream for which this instance is the standby, until it has seen that current.
 """
 
 from typing import NamedTuple
@@ -44,7 +44,9 @@ class Readiness:
         if measured is None:
             return ReadinessAnswer(False, reasons)
         own = {loop.name for loop in instance.loops}
-        status = assess(replace(measured, failures=[]), instance.loops).status
+        readers = {connector.name for connector in measured.status.connectors}
+        of_readers = [failure for failure in measured.failures if failure.loop in readers]
+        status = assess(replace(measured, failures=of_readers), instance.loops).status
         self._caught_up |= own - {name for each in status.causes if each.state != "incomplete" for name in each.affects}
         on_standby = {loop.name for loop in instance.loops if loop.state == "standby"}
         for cause in status.causes:

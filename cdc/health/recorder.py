@@ -3,7 +3,7 @@
 import secrets
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import msgspec
 import structlog
@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from cdc.errors import CdcError, FatalError
 from cdc.health.probes import InstanceHealth
-from cdc.kafka.failures import REPEAT_SECONDS, InstanceFailures, LoopFailure
+from cdc.kafka.failures import REPEAT_SECONDS, InstanceFailures, LoopFailure, abandoned_keys
+from cdc.kafka.maintenance import maintenance_seconds
 from cdc.kafka.records import CompactedTopic
 from cdc.pipeline import LoadedPipeline
 from cdc.retry import Interval
@@ -33,6 +34,7 @@ def recording_failures(pipeline: LoadedPipeline, health: Callable[[], InstanceHe
     def record() -> None:
         while not stop.wait(LOOK_SECONDS):
             recorder.record([failure for loop in health().loops if (failure := loop.failure)])
+            recorder.remove_abandoned_if_due()
         recorder.record([])
 
     thread = threading.Thread(target=record, daemon=True)
@@ -48,12 +50,14 @@ class _FailureRecorder:
     """Writes one instance's record when it changes, and repeats it while it holds any failure."""
 
     def __init__(self, pipeline: LoadedPipeline) -> None:
+        self._kafka, self._pipeline = pipeline.kafka, pipeline.name
         self._topic = CompactedTopic(pipeline.kafka, failures_topic(pipeline.name))
         self._definitions = pipeline.definition.parts
         self._key = secrets.token_hex(8).encode()
         self._written: list[LoopFailure] = []
         self._repeat = Interval(REPEAT_SECONDS)
         self._warning = Interval(3600)
+        self._removal = Interval(maintenance_seconds(pipeline.kafka.settings.history))
 
     def record(self, failures: list[LoopFailure]) -> None:
         if failures == self._written and not (failures and self._repeat.due()):
@@ -67,6 +71,11 @@ class _FailureRecorder:
         else:
             self._written = failures
             self._repeat.restart()
+
+    def remove_abandoned_if_due(self) -> None:
+        if self._removal.due():
+            with suppress(CdcError):
+                self._topic.send(dict.fromkeys(abandoned_keys(self._kafka, self._pipeline)), once=True)
 
     def _encode(self, failures: list[LoopFailure]) -> bytes:
         most = min(MAX_PROBLEM_LENGTH, MAX_RECORD_BYTES // len(failures))

@@ -172,6 +172,26 @@ class StallTimer:
         return at - self._waiting[1]
 
 
+class BacklogTimer:
+    """Times how long a reader has had yet to reach some place at which its source was seen to end.
+
+    No other figure shows the delay of one that is working through WAL which holds nothing for it.
+    """
+
+    def __init__(self) -> None:
+        self._ends: deque[tuple[float, int]] = deque()
+
+    def add(self, at: float, confirmed: int, behind: int) -> float:
+        ends = self._ends
+        if ends and confirmed + behind < ends[-1][1]:
+            ends.clear()  # it is another database, or one that was restored
+        while ends and ends[0][1] <= confirmed:
+            ends.popleft()
+        if behind > 0 and (not ends or at - ends[-1][0] > (at - ends[0][0]) / 100):  # so that a long wait keeps few
+            ends.append((at, confirmed + behind))
+        return at - ends[0][0] if ends else 0
+
+
 def reader_lag(timer: StallTimer, at: float, behind_bytes: int, checkpoint_ms: int | None, delay: float) -> float:
     """Adds the last batch's `delay` to the time for which the source has since been seen to hold more.
 

@@ -21,7 +21,7 @@ from cdc.health.figures import (
 )
 from cdc.health.gauges import SHOWN_LETTERS, ConnectorFigures, ConnectorGauge
 from cdc.health.model import DELAYED_SECONDS, FILLING, assess, failure_at, worst
-from cdc.health.sampling import GAP_SECONDS, Rate, Sample, Sampler, StallTimer, reader_lag
+from cdc.health.sampling import GAP_SECONDS, BacklogTimer, Rate, Sample, Sampler, StallTimer, reader_lag
 from cdc.health.view_gauges import SinkFigures, SinkGauge, unmeasured
 from cdc.kafka.checkpoint import now_ms
 from cdc.kafka.failures import LoopFailure, recent_failures
@@ -54,11 +54,13 @@ def loop_failures(pipeline: LoadedPipeline) -> list[LoopFailure]:
 
 def unmeasured_report(pipeline: LoadedPipeline, only: Collection[str], problem: str) -> StatusReport:
     parts, health = _parts(pipeline, only), Health("unknown", problem=problem)
-    connectors = [ConnectorStatus(name, problem=problem, health=health) for name, part in parts if part == "source"]
+    names = [name for name, part in parts if part == "source"]
+    connectors = [ConnectorStatus(x, problem=problem, inputs=_inputs(pipeline, x), health=health) for x in names]
     views = [unmeasured(plan, health) for plan in pipeline.views if (plan.sink, "views") in parts]
     freshness = [Freshness(name, part, 0, problem) for name, part in parts]
     history = [TrendPoint(now_ms(), None, None, None, None)]
-    return StatusReport(PipelineStatus(pipeline.name, connectors, views), freshness, history=history)
+    status = PipelineStatus(pipeline.name, connectors, views)
+    return StatusReport(status, freshness, history=history, writers=_writers(pipeline))
 
 
 class StatusTracker:
@@ -70,10 +72,9 @@ class StatusTracker:
         self._sinks = {n: SinkGauge(pipeline, n, self._connectors) for n in pipeline.sinks if not only or n in only}
         self._samplers = {key: self._sampler(*key) for key in _parts(pipeline, only)}
         self._failures = Sampler("the workers", lambda: loop_failures(pipeline))
-        self._writers = {each.source.topic: each.source.connector for each in pipeline.views if each.source.connector}
-        for stream in pipeline.streams.values():
-            self._writers |= {each.topic: each.connector.name for each in stream.upstreams.values()}
+        self._writers = _writers(pipeline)
         self._stalls: dict[str, StallTimer] = defaultdict(StallTimer)  # by connector, or by a view's label
+        self._backlogs: dict[str, BacklogTimer] = defaultdict(BacklogTimer)
         self._write_rates: dict[str, Rate] = defaultdict(Rate)
         self._apply_rates: dict[str, Rate] = defaultdict(Rate)
         self._history: deque[TrendPoint] = deque()
@@ -164,15 +165,16 @@ class StatusTracker:
         without_source: Health | None,
         without_log: Health | None,
     ) -> None:
-        connector, stream, found = ConnectorStatus(name), self._pipeline.streams.get(name), []
+        connector, found = ConnectorStatus(name, inputs=_inputs(self._pipeline, name)), []
         report.status.connectors.append(connector)
-        connector.inputs = list(dict.fromkeys(each.topic for each in stream.upstreams.values())) if stream else []
         if given := source.value:
             connector.reading, connector.stream, connector.notes = given.reading, given.stream, given.notes
             connector.behind_bytes, connector.held_bytes = given.behind_bytes, given.held_bytes
             connector.failing_writes = given.failing_writes
             if given.problem:  # a stream's is that its settings were edited
-                found.append(Health("waiting" if stream else "stopped", self._step(name), name, given.problem))
+                found.append(
+                    Health("waiting" if connector.inputs else "stopped", self._step(name), name, given.problem)
+                )
             if given.obstacle:
                 found.append(Health("failing", self._step(name), name, given.obstacle))
         elif self._only and name not in self._only and log.value and _has_live_reader(log.value):
@@ -188,6 +190,9 @@ class StatusTracker:
             if (behind := connector.behind_bytes) is not None:
                 last_batch = connector.checkpoint_ms, figures.delay_seconds
                 report.reader_lags[name] = reader_lag(self._stalls[name], source.began, behind, *last_batch)
+                if given and given.confirmed_bytes is not None:
+                    waited = self._backlogs[name].add(source.began, given.confirmed_bytes, behind)
+                    report.reader_lags[name] = max(report.reader_lags[name], waited)
         connector.health = worst(found)
         connector.problem = connector.health.problem
         for table in connector.tables:
@@ -240,6 +245,18 @@ def _parts(pipeline: LoadedPipeline, only: Collection[str]) -> list[tuple[str, P
         parts += [(name, "source"), (name, "log")]
     parts += [(name, "views") for name in pipeline.sinks]
     return [(name, part) for name, part in parts if name in wanted]
+
+
+def _writers(pipeline: LoadedPipeline) -> dict[str, str]:
+    writers = {each.source.topic: each.source.connector for each in pipeline.views if each.source.connector}
+    for stream in pipeline.streams.values():
+        writers |= {each.topic: each.connector.name for each in stream.upstreams.values()}
+    return writers
+
+
+def _inputs(pipeline: LoadedPipeline, connector: str) -> list[str]:
+    stream = pipeline.streams.get(connector)
+    return list(dict.fromkeys(each.topic for each in stream.upstreams.values())) if stream else []
 
 
 def _unanswered(sample: Sample[Any], step: Step, at: str) -> Health:

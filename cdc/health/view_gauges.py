@@ -68,7 +68,7 @@ class SinkGauge:
         self._letters = CachedTopic(kafka, names.dead_letters, lambda: DeadLetterTally(kafka, names))
         self._missed_deletes = CachedTopic(kafka, names.checkpoint, missed_deletes)
         self._tally: DeadLetterTally | None = None
-        self._times = RecordTimes(kafka)
+        self._times = RecordTimes(kafka, uncommitted=True)  # an open transaction holds up all that follows it
 
     def read(self) -> SinkFigures:
         try:
@@ -228,7 +228,9 @@ class _ViewGauge:
         if (self.plan.name, generation.id) in missed:
             progress = progress.with_missed_deletes(self.context)
         may_be_refused = tally.counts[self.plan.name, generation.id] or self.plan.source.foreign
-        filled_ms = max(generation.created_ms, self._in_kafka.record.filled_ms if self._in_kafka.record else 0)
+        filled_ms = generation.created_ms
+        if record := self._in_kafka.record:  # a first snapshot does not wait for its views, which may fall far behind
+            filled_ms = max(filled_ms, self._at_ms if record.is_filling else record.filled_ms)
         if progress.needs_rebuild:
             view.problem = progress.needs_rebuild
             view.health = self._own("waiting" if self.context.pipeline.rebuilds_itself else "stopped", view.problem)

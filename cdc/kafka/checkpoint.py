@@ -18,6 +18,7 @@ from cdc.kafka import topics
 from cdc.kafka.clients import Kafka
 from cdc.kafka.records import CompactedTopic, Record, read_spans
 from cdc.kafka.topics import Topic
+from cdc.rows import VERSION_LIMIT
 from cdc.schema import Schema
 from cdc.sink import Origin
 from cdc.stored import StoredStruct, open_stored
@@ -82,6 +83,10 @@ class TopicCheckpoint(Struct, frozen=True):
     gap_version: int = 0  # the last before the latest gap, which is where changes were left to a refresh
     unfilled_gap_ms: int = 0  # when there last was such a gap during that first snapshot
     format: int = 1
+
+    @property
+    def is_filling(self) -> bool:
+        return self.refresh is not None and not self.refresh.queued_ms and self.filled_version == VERSION_LIMIT
 
 
 class RetiredTopic(Struct, frozen=True):

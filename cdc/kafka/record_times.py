@@ -17,19 +17,21 @@ TopicOffset = tuple[Topic, int, int]  # with its partition and offset
 class RecordTimes:
     """Remembers its last answers, since a consumer that stands still is asked about again and again."""
 
-    def __init__(self, kafka: Kafka) -> None:
+    def __init__(self, kafka: Kafka, uncommitted: bool = False) -> None:
+        """With `uncommitted`, the records of open and aborted transactions count too."""
         self._kafka = kafka
+        self._overrides = {"isolation.level": "read_uncommitted"} if uncommitted else None
         self._known: dict[TopicOffset, tuple[int | None, int]] = {}  # each answer, and its partition's end then
 
     def first_from(self, ends: Mapping[TopicOffset, int]) -> dict[TopicOffset, int | None]:
-        """Takes offsets, each with its partition's end. Gives the time of the first committed record from each.
+        """Takes offsets, each with its partition's end. Gives the time of the first record from each.
 
         That is None if only markers and empty records follow. An offset is left out if Kafka is too slow to tell.
         """
         found = {at: ms for at, (ms, end) in self._known.items() if at in ends and (ms or end == ends[at])}
         if waiting := ends.keys() - found.keys():
             deadline = time.monotonic() + LOOKUP_SECONDS
-            with self._kafka.errors(), closing(self._kafka.consumer()) as consumer:
+            with self._kafka.errors(), closing(self._kafka.consumer(overrides=self._overrides)) as consumer:
                 while waiting and time.monotonic() < deadline:
                     # A consumer reads a partition from one offset at a time.
                     by_partition = {(at[0].name, at[1]): at for at in waiting}

@@ -211,7 +211,10 @@ class _PipelineWait:
         """A stopped worker tries again every few seconds. Only a new try counts, since the cause may be mended."""
         if not (plans and self._failure_check.due()):
             return
-        failures = loop_failures(self._pipeline)
+        try:
+            failures = loop_failures(self._pipeline)
+        except FatalError:  # they only explain a wait, so one that cannot be read must not end it
+            return
         stopped = {each.loop: each for each in failures if each.kind == "stopped" and each.failed_ms > since_ms}
         for plan in (each for each in plans if each.label in stopped):
             if not (unmade and self._observer.views[plan].generations()):

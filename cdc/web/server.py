@@ -12,6 +12,7 @@ from importlib.resources import files
 from pathlib import PurePath
 from socketserver import ThreadingTCPServer
 from typing import Any, NamedTuple
+from urllib.parse import parse_qs
 
 import msgspec
 import structlog
@@ -156,7 +157,8 @@ class _RequestHandler(BaseHTTPRequestHandler):
             self._send_probe(not stalled, "\n".join(["not alive" if stalled else "alive", *stalled]))
         elif path == "/readyz":
             answer = self.server.readiness.answer(self.server.recent(not health().unready), health())
-            self._send_probe(answer.ready and not (answer.reasons and "strict" in query.split("&")), answer.text)
+            is_strict = "strict" in parse_qs(query, keep_blank_values=True)
+            self._send_probe(answer.ready and not (answer.reasons and is_strict), answer.text)
         elif path == "/metrics":
             from cdc.web import metrics  # slow to import, and many runs are never scraped
 

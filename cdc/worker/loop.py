@@ -21,9 +21,11 @@ from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.retry import Backoff, Interval
 from cdc.runtime.heartbeats import LoopHeartbeat
 from cdc.sink import Generation
+from cdc.topic_names import failures_topic
 from cdc.worker.assignment import GenerationConsumers
 from cdc.worker.consumer import ViewConsumer
 from cdc.worker.context import ViewContext
+from cdc.worker.data_loss import DataLossRecorder
 from cdc.worker.feed import FeedDescription
 from cdc.worker.generations import fillable, live_generation, restored_warning
 from cdc.worker.idle import IdleViewWatcher, ViewWatch
@@ -59,18 +61,20 @@ def run_sink(
         guards = {name: OwnershipGuard(pipeline, name, each) for name, each in schemas.items() if name}
         names = pipeline.internal_topics(sink)
         maintenance = stack.enter_context(closing(TopicMaintenance(pipeline.kafka, names.checkpoint)))
-        watcher = IdleViewWatcher(pipeline, sink, schemas)
+        watcher, losses = IdleViewWatcher(pipeline, sink, schemas), DataLossRecorder(pipeline, sink)
 
         def run_view(plan: ViewPlan) -> None:
             connector, heartbeat = plan.source.connector, (heartbeats or {}).get(plan.label) or LoopHeartbeat()
             if connector is None or guards[connector].wait(stop, heartbeat):
-                maintenance.kinds = dict.fromkeys(names.all, TopicKind.INTERNAL)  # only now are they known to be ours
+                # Only now are the topics known to be ours.
+                maintenance.kinds = dict.fromkeys([*names.all, failures_topic(pipeline.name)], TopicKind.INTERNAL)
+                losses.add(plan)
                 with closing(ViewWorker(pipeline, plan, schemas.get(connector))) as worker:
                     worker.run(stop, heartbeat, watcher)
 
-        threads = stack.enter_context(ThreadPoolExecutor(len(plans) + 2))
+        threads = stack.enter_context(ThreadPoolExecutor(len(plans) + 3))
         running = [threads.submit(run_view, plan) for plan in plans]
-        running += [threads.submit(watcher.topics.run, stop), threads.submit(watcher.run_surveys, stop)]
+        running += [threads.submit(run, stop) for run in (watcher.topics.run, watcher.run_surveys, losses.run)]
         wait(running, return_when=FIRST_EXCEPTION)
         stop.set()
         for each in running:

@@ -104,7 +104,11 @@ class FlinkCluster:
                 if taken := "location" in answer["operation"]:
                     self._await_end(job)
                 return taken
-            if self.state(job) == "FAILED":  # its savepoint may then stay in progress for ever
+            if self.state(job) in (
+                "FAILED",
+                "CANCELED",
+                "SUSPENDED",
+            ):  # its savepoint may then stay in progress for ever
                 return False
             time.sleep(0.1)
         return False

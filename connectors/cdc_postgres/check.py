@@ -110,7 +110,17 @@ def source_status(connection: PgConnection, scope: Scope) -> SourceStatus:
     findings = [*map(_failing_finding, failing), *_wal_findings(connection, scope, running=False)]
     problem = "\n".join(str(each) for each in findings if each.level == "error") or None
     obstacle = str(blocked) if (blocked := blocked_creation(connection, scope.slot, slot)) else None
-    return SourceStatus(reading, behind, held, notes, problem=problem, failing_writes=failing, obstacle=obstacle)
+    confirmed = slot.confirmed if slot else None
+    return SourceStatus(
+        reading,
+        behind,
+        held,
+        notes,
+        problem=problem,
+        failing_writes=failing,
+        obstacle=obstacle,
+        confirmed_bytes=confirmed,
+    )
 
 
 def plan(connection: PgConnection, scope: Scope, saved: Mapping[str, bytes], lost: Collection[str]) -> SourcePlan:

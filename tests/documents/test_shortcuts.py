@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 
+from cdc.health import gauges
 from cdc.kafka.checkpoint import Checkpoint
 from cdc_postgres.reader import document_queue, document_reads, documents
 from cdc_postgres.reader.digests import BoundedCache
@@ -16,6 +17,7 @@ from cdc_postgres.replication.watermarks import TransactionSnapshot
 from cdc_postgres.selects import TableAltered
 from tests.documents import shop
 from tests.documents.stepping import SteppedReader
+from tests.support.waiting import eventually
 
 PRICE = "UPDATE products SET price = {} WHERE id = 1"
 
@@ -110,6 +112,12 @@ def test_queue_outlasts_restarts_is_reported_once_overdue_and_leaves_nothing_beh
     monkeypatch.setattr(document_queue, "OVERDUE_SECONDS", 0)
     reader.restart()
     assert is_reported()
+    monkeypatch.setattr(gauges, "BRIEF_REFRESH_SECONDS", 0)
+    with closing(gauges.ConnectorGauge(rig.pipeline(), "store")) as gauge:
+        for limit, state in (60, "current"), (0, "refreshing"):  # it is as current as any other delay of its age
+            monkeypatch.setattr(gauges, "DELAYED_SECONDS", limit, raising=False)
+            queued = eventually(lambda: [each for each in gauge.read().tables if each.refresh])
+            assert [(each.topic, each.health.state) for each in queued] == [(reader.topic, state)]
     reader.may_read = lambda: True
     reader.batch(abort=True)
     reader.assert_documents_equal()

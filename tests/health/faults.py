@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
+from cdc.operations import dlq
 from tests.support.waiting import eventually
 from tests.web.serving import Site
 
@@ -203,7 +204,9 @@ def redis_evicts_keys(shop):
     eventually(lambda: cache.info()["evicted_keys"])  # the ballast, so that the test knows what the views hold
     cache.config_set("maxmemory-policy", "allkeys-lru", "maxmemory", 0)
     yield
+    eventually(lambda: dlq.unresolved(shop.rig.pipeline()))
     cache.config_set("maxmemory-policy", "noeviction")
+    assert shop.rig.cdc("dlq", "dismiss", "--of", CACHE, "(lost rows)").returncode == 0
 
 
 def status_of(rig):

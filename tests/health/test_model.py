@@ -138,6 +138,11 @@ def test_other_instances_failure_counts_while_the_view_lags_but_not_against_this
     assert shop.states() == {"orders": ("failing", "view")}
 
 
+def test_failure_of_another_instances_reader_fails_the_readiness_of_its_views(shop):
+    shop.report.failures = [LoopFailure("store", "hung", "It has made no progress.", 5)]
+    assert shop.readiness(loops=["search.users"]).text == "not ready\nreader store: failing"
+
+
 @pytest.mark.parametrize(
     ("active", "reading", "barrier_ms", "counts"),
     [(True, True, 4, True), (True, True, 6, False), (False, True, 4, False), (False, False, 6, True)],

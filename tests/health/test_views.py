@@ -1,22 +1,29 @@
 """What is measured of views that are filled, rebuilt, idle or out of reach."""
 
 from contextlib import closing
+from itertools import count
 from unittest.mock import Mock
 
 import pytest
+from msgspec.structs import replace
 
-from cdc import SourceStatus
+from cdc import Progress, SourceStatus
+from cdc.cli.status import print_status
 from cdc.errors import FatalError, TransientError
+from cdc.health.gauges import ConnectorGauge
+from cdc.health.model import assess
 from cdc.health.sampling import Sampler
-from cdc.health.status import StatusTracker, status
+from cdc.health.status import StatusTracker, status, unmeasured_report
 from cdc.kafka import topics
+from cdc.kafka.checkpoint import now_ms
 from cdc.kafka.groups import GroupOffsets
+from cdc.rows import VERSION_LIMIT
 from cdc.worker.context import ViewContext
 from cdc_postgres import PostgresConnector
 from cdc_redis.view import RedisView
 from tests.sinks.proxy import search_proxy
 from tests.support.waiting import eventually
-from tests.worker.items import prepare, streaming, view_status
+from tests.worker.items import event, prepare, producer, streaming, view_status
 
 TYPED = {"items": {"from": "items", "mappings": {"properties": {"name": {"type": "integer"}}}}}
 
@@ -36,7 +43,7 @@ def add_generation(rig):
         context.view.create(feed.origin, feed.schema, known)
 
 
-def test_fill_is_not_live_and_neither_a_rebuild_nor_an_outage_hides_dead_letters(rig, monkeypatch):
+def test_fill_is_not_live_and_neither_a_rebuild_nor_an_outage_hides_dead_letters(rig, monkeypatch, capsys):
     monkeypatch.setattr("cdc.health.view_gauges.JOINING_SECONDS", 3600)
     with search_proxy(rig) as proxy:
         prepare(rig, TYPED, cache=None)
@@ -45,7 +52,8 @@ def test_fill_is_not_live_and_neither_a_rebuild_nor_an_outage_hides_dead_letters
         add_generation(rig)
         view = view_status(rig, "search")
         assert (view.live, view.health.state, view.progress.done, view.progress.total) == (True, "filling", 0, view.lag)
-        assert f"filling: 0 of {view.lag} offsets" in rig.cdc("status").stdout
+        print_status(status(rig.pipeline()))
+        assert f"filling: 0 of {view.lag} offsets" in capsys.readouterr().out
 
         worker = rig.start("search")
         with pytest.raises(FatalError, match="20 dead letters"):
@@ -134,3 +142,59 @@ def test_reader_is_judged_by_its_checkpoint_where_the_source_cannot_tell(rig, mo
         monkeypatch.setattr(f"cdc.health.{module}.DELAYED_SECONDS", 0)
     health = view_status(rig, "cache").health
     assert (health.state, health.step) == ("delayed", "reader")
+
+
+def test_reader_that_moves_but_does_not_catch_up_is_delayed(rig, monkeypatch):
+    streaming(rig, search=None)
+    real = rig.pipeline().connectors["store"].status()
+    assert real.confirmed_bytes > 0
+    monkeypatch.setattr("cdc.health.status.reader_lag", lambda *_: 0)  # its checkpoint moves, with no event
+    monkeypatch.setattr("cdc.health.model.DELAYED_SECONDS", 0.3)
+    source = Mock(side_effect=(replace(real, confirmed_bytes=at, behind_bytes=10**9) for at in count(1)))
+    monkeypatch.setattr(PostgresConnector, "status", source)
+    with closing(StatusTracker(rig.pipeline())) as tracker:
+        eventually(lambda: [(x.state, x.step) for x in tracker.report(60).status.causes] == [("delayed", "reader")], 10)
+        source.side_effect = lambda: replace(real, confirmed_bytes=2 * 10**9, behind_bytes=0)
+        eventually(lambda: tracker.report(60).status.healthy, 10)
+
+
+def test_view_behind_an_open_transaction_is_delayed(rig, monkeypatch):
+    streaming(rig, search=None)
+    writer = producer(rig, **{"transactional.id": f"{rig.name}.other"})
+    writer.init_transactions(30)
+    writer.begin_transaction()
+    writer.produce(rig.topic("items"), event({"id": 99}), '{"id":99}', timestamp=now_ms())
+    assert writer.flush(30) == 0
+    with pytest.raises(FatalError, match="1 offset behind"):
+        rig.wait(0.5)
+    assert view_status(rig, "cache").lag_seconds > 0
+    writer.abort_transaction(30)
+    rig.wait()
+    assert view_status(rig, "cache").lag_seconds == 0
+
+
+def test_view_that_lags_behind_a_first_snapshot_is_filling_and_not_delayed(rig, monkeypatch):
+    streaming(rig, search=None).stop()
+    rig.sql("INSERT INTO items VALUES (21)")
+    rig.start("store")
+    eventually(lambda: len(rig.events("items")) == 21)
+    sources = ConnectorGauge.sources
+
+    def while_filling(gauge):
+        unfinished = {"refresh": Progress(21, 100), "filled_version": VERSION_LIMIT, "filled_ms": 0}
+        return {topic: replace(record, **unfinished) for topic, record in sources(gauge).items()}
+
+    monkeypatch.setattr(ConnectorGauge, "sources", while_filling)
+    monkeypatch.setattr("cdc.health.view_gauges.JOINING_SECONDS", 3600)
+    with closing(StatusTracker(rig.pipeline())) as tracker:
+        measured = tracker.measure(60)
+    measured.status.views[0].lag_seconds = 600
+    assert assess(measured).status.verdict == "busy"
+
+
+def test_report_of_a_silent_monitor_says_who_writes_each_topic(rig):
+    prepare(rig, search=None)
+    rig.set_keys(streams={"ids": {"inputs": {"i": {"from": "items"}}, "sql": "SELECT id FROM i", "key": "id"}})
+    report = unmeasured_report(rig.pipeline(), (), "It does not answer.")
+    assert report.writers == {rig.topic("items"): "store"}
+    assert [each.inputs for each in report.status.connectors] == [[], [rig.topic("items")]]

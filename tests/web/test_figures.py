@@ -19,7 +19,7 @@ from cdc.errors import TransientError
 from cdc.health.gauges import ConnectorGauge
 from cdc.health.model import assess
 from cdc.health.probes import InstanceHealth
-from cdc.health.sampling import Rate, Sampler, StallTimer, reader_lag
+from cdc.health.sampling import BacklogTimer, Rate, Sampler, StallTimer, reader_lag
 from cdc.health.status import StatusTracker, status
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import now_ms
@@ -242,6 +242,15 @@ def test_reader_lag_is_not_the_age_of_a_quiet_databases_checkpoint():
     timer = StallTimer()
     steps = [(0, 0, 1, 0), (3600, 80, 1, 0), (3630, 90, 1, 0), (3640, 50, 2, 35), (3650, 0, 3, 4)]
     assert [reader_lag(timer, *step) for step in steps] == [0, 0, 30, 35, 0]
+
+
+def test_backlog_is_as_old_as_the_first_end_that_is_yet_to_be_confirmed():
+    timer = BacklogTimer()
+    steps = [(0, 0, 100), (30, 10, 190), (70, 99, 201), (80, 100, 200), (90, 300, 0), (3600, 300, 5), (3700, 7, 1)]
+    assert [timer.add(*step) for step in steps] == [0, 30, 70, 50, 0, 0, 0]
+    for at in range(4000, 100_000):
+        timer.add(at, 7, at)
+    assert len(timer._ends) < 1000
 
 
 def test_standstill_ends_with_each_move_and_when_nothing_waits():

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 from selenium.common import JavascriptException
 
+from cdc.connector import Progress
 from cdc.health.figures import DeadLetterSummary, Health
 from cdc.health.probes import InstanceHealth
 from cdc.web.server import ListenAddress, serve
@@ -213,6 +214,16 @@ def test_rebuild_shows_a_bar_and_the_time_left_and_needs_attention_only_if_it_st
     page.shows_within("#causes", "The filling of search.t000 has not moved for over 60 s")
 
 
+def test_time_left_of_a_first_fill_counts_the_rows_that_are_yet_to_be_read(page, show):
+    look = healthy_look()
+    view, table = look.status.views[0], look.status.connectors[0].tables[0]
+    table.refresh, table.health = Progress(4000, 10_000), Health("filling", "topic", table.topic, "It is being filled.")
+    view.lag, look.apply_rates[view.label], look.write_rates[view.topic] = 3000, 300, 600
+    show(look)
+    page.shows("#verdict", ["Not current yet"])
+    assert "Time left30 s" in page.texts(".view")[0]
+
+
 def test_many_fills_do_not_hide_the_cause_that_needs_attention(page, show):
     look = healthy_look(tables=9)
     for view in look.status.views:
@@ -274,6 +285,11 @@ def test_stream_card_shows_its_figures_and_its_views_name_it_when_it_fails(page,
     assert page.texts(".origin .name") == ["spend"]
     assert page.texts(".streamed .name") == STREAM_NAMES
     assert page.texts(".cause") == ["failing at the streamspendIts job keeps restarting.Affects search.spend"]
+
+
+def test_strict_probe_is_strict_however_it_is_spelt(large_site):
+    paths = ["/readyz", "/readyz?strict", "/readyz?strict=1", "/readyz?verbose&strict=true"]
+    assert [large_site.get(path).status for path in paths] == [200, 503, 503, 503]
 
 
 def test_server_refuses_other_hosts_other_methods_and_other_files(large_site):

@@ -128,6 +128,7 @@ def test_idle_views_make_no_request_and_keep_one_client_each_however_many_they_a
     cache = {f"view{n}": CACHE["items"] | {"key": f"view{n}:{{id}}"} for n in range(5)}
     costs = Costs(monkeypatch)
     monkeypatch.setattr("cdc.kafka.maintenance._FIRST_SECONDS", 3600)
+    monkeypatch.setattr("cdc.worker.data_loss.LOOK_SECONDS", 3600)  # which is one request for the whole sink
     monkeypatch.setattr("cdc.kafka.topics._DESCRIBED_A_SECOND", 1000)  # in every survey
     monkeypatch.setattr("cdc.worker.deletes._SAVE_PROGRESS_MS", 0)  # which needs a producer
     prepare(rig, search=search, cache=cache)

@@ -153,8 +153,13 @@ function viewNode(view, lane, delays) {
   );
 }
 
-/** Not known while its table is still being read, nor while its topic grows as fast as it is applied. */
-function secondsLeft(view, lane) {
-  const gain = view.rate - (lane.rate ?? 0);
-  return gain > 0 && view.lag != null && !lane.table?.refresh ? Math.ceil(view.lag / gain) : null;
+/** Not known while a stream is still being built, nor while its topic grows as fast as it is applied. */
+function secondsLeft({ lag, rate, progress }, lane) {
+  if (lag == null || !(rate > 0)) return null;
+  if (progress?.unit === "rows") {
+    const unread = progress.total - progress.done; // those must first reach the topic, and then the view
+    return progress.total && lane.rate > 0 ? Math.ceil(Math.max(unread / lane.rate, (unread + lag) / rate)) : null;
+  }
+  const gain = rate - (lane.rate ?? 0);
+  return gain > 0 && !(lane.table?.refresh && !lane.table.refresh.queued_ms) ? Math.ceil(lag / gain) : null;
 }

@@ -96,7 +96,7 @@ class DocumentQueue:
         self._writer = writer
         self._numbers = numbers
         self._sizes: dict[int, int] = {}
-        self._overdue_at: dict[int, float] = {}
+        self._queued_ms: dict[int, int] = {}
         self._waiting: dict[MarkKind, dict[Mark, ReadJob]] = defaultdict(dict)  # in the jobs that have not begun
         self._growing: dict[MarkKind, ReadJob] = {}  # the job that takes further marks
         self._changed: set[int] = set()
@@ -155,7 +155,7 @@ class DocumentQueue:
 
     def remove(self, job: ReadJob) -> None:
         self.begin(job)
-        del self.jobs[job.number], self._sizes[job.number], self._overdue_at[job.number]
+        del self.jobs[job.number], self._sizes[job.number], self._queued_ms[job.number]
 
     def clear(self) -> None:
         for job in list(self.jobs.values()):
@@ -164,10 +164,10 @@ class DocumentQueue:
     def collapse(self) -> None:
         """Replaces all jobs with one that reads every document, and that holds up the same barriers."""
         job = ReadJob(min(self.jobs), JobStage.ALL, snapshot=max(each.snapshot for each in self.jobs.values()))
-        overdue_at = self._overdue_at[job.number]
+        queued_ms = self._queued_ms[job.number]
         self.clear()
         self._append(job)
-        self._overdue_at[job.number] = overdue_at
+        self._queued_ms[job.number] = queued_ms
         self._waiting[ALL_DOCUMENTS][()] = job
 
     def save(self) -> None:
@@ -176,8 +176,9 @@ class DocumentQueue:
             self._save_jobs()
         state, summary = self.captured.state, []
         if self.jobs:
-            overdue = time.monotonic() >= min(self._overdue_at.values())
-            summary = [FanOut(0, None, VERSION_LIMIT, rows=self.rows if overdue else 0, overdue=overdue)]
+            summary = [FanOut(0, None, VERSION_LIMIT)]
+            if time.time() - (oldest_ms := min(self._queued_ms.values())) / 1000 >= OVERDUE_SECONDS:
+                summary = [FanOut(0, None, VERSION_LIMIT, rows=self.rows, queued_ms=oldest_ms)]
         else:
             self.rows = 0
         if state.fan_outs != summary:
@@ -204,8 +205,8 @@ class DocumentQueue:
             self._stored.add(job.number)
         self._changed.clear()
         self.rows = sum(each.rows for each in fan_outs)
-        if any(each.overdue for each in fan_outs):
-            self._overdue_at = dict.fromkeys(self.jobs, 0)
+        if fan_outs and fan_outs[0].queued_ms:
+            self._queued_ms = dict.fromkeys(self.jobs, fan_outs[0].queued_ms)
         passes = [job for job in self.jobs.values() if job.stage is JobStage.ALL and job.cursor is None]
         if self.jobs and (passes or not fan_outs):  # with no summary, 0.1.0 has read since, maybe with other settings
             self.collapse()
@@ -226,6 +227,6 @@ class DocumentQueue:
 
     def _append(self, job: ReadJob) -> None:
         self.jobs[job.number] = job
-        self._overdue_at[job.number] = time.monotonic() + OVERDUE_SECONDS
+        self._queued_ms[job.number] = time.time_ns() // 1_000_000
         self._sizes[job.number] = sum(size_of(mark) + MARK_BYTES for mark in job.marks)
         self._changed.add(job.number)

@@ -66,7 +66,7 @@ class FanOut(Struct):
     since: int  # the newest version when it was queued
     cursor: list[bytes] | None = None  # None until it has begun
     rows: int = 0
-    overdue: bool = False  # the queue is far enough behind to be reported as a refresh
+    queued_ms: int = 0  # when the oldest job was made, if the queue is far enough behind to be reported
 
 
 class OutboxBacklog(Struct, frozen=True):
@@ -360,9 +360,11 @@ class CapturedTable:
     def save(self) -> None:
         """Writes its state into the open Kafka transaction."""
         state, topic, progress = self.state, self.table.topic, None
-        if state.has_work(VERSION_LIMIT - 1) or any(each.overdue for each in state.fan_outs):
-            fanned_out = sum(each.rows for each in state.fan_outs)
+        fanned_out = sum(each.rows for each in state.fan_outs)
+        if state.has_work(VERSION_LIMIT - 1):
             progress = Progress(state.refresh.rows, state.refresh.total) if state.refresh else Progress(fanned_out, 0)
+        elif state.fan_outs and state.fan_outs[0].queued_ms:
+            progress = Progress(fanned_out, 0, state.fan_outs[0].queued_ms)
         if state.has_work():
             self._tables.busy[topic] = self
         else:
