@@ -4,7 +4,7 @@
 FROM python:3.11-trixie AS build
 WORKDIR /source
 COPY . .
-RUN python -m venv /opt/headrace && /opt/headrace/bin/pip install --no-cache-dir '.[aws,local,opensearch]'
+RUN python -m venv /opt/headrace && /opt/headrace/bin/pip install --no-cache-dir '.[aws,local,opensearch,vectors]'
 
 FROM python:3.11-slim-trixie
 # A new volume takes the owner of the folder that it is mounted on.

@@ -96,27 +96,32 @@ def elasticsearch(version: str = ELASTICSEARCH) -> Path:
 
 
 def opensearch() -> Path:
-    """Returns OpenSearch's home folder."""
-    home = conda(f"opensearch-{OPENSEARCH}", f"opensearch =={OPENSEARCH}") / "libexec" / "opensearch"
-    if not (plugins := home / "plugins").exists():  # the package lacks it, and the server will not start without
-        plugins.mkdir(exist_ok=True)
-        plugins.chmod(0o755)
-    return home
+    """The home folder of OpenSearch, with its k-NN plugin. That lacks its native engines, and so has only Lucene's."""
+    home = Path("libexec", "opensearch")
+
+    def download(target: Path) -> None:
+        asyncio.run(_install_conda(target, f"opensearch =={OPENSEARCH}"))
+        with _maven() as maven:
+            plugin = maven.project("org.opensearch.plugin", "opensearch-knn").at_version(f"{OPENSEARCH}.0")
+            with zipfile.ZipFile(plugin.artifact(packaging="zip").resolve()) as archive:
+                archive.extractall(target / home / "plugins" / "opensearch-knn")
+
+    return installed(f"opensearch-{OPENSEARCH}-knn", download) / home
 
 
 def conda(name: str, *specs: str) -> Path:
     """A conda-forge environment that holds `specs`."""
+    return installed(name, lambda target: asyncio.run(_install_conda(target, *specs)))
 
-    async def download(target: Path) -> None:
-        records = await rattler.solve(
-            ["conda-forge"],
-            specs,
-            gateway=rattler.Gateway(cache_dir=target.parent / "repodata"),
-            virtual_packages=rattler.VirtualPackage.detect(),
-        )
-        await rattler.install(records, target, cache_dir=target.parent / "archives", show_progress=console.is_terminal)
 
-    return installed(name, lambda target: asyncio.run(download(target)))
+async def _install_conda(target: Path, *specs: str) -> None:
+    records = await rattler.solve(
+        ["conda-forge"],
+        specs,
+        gateway=rattler.Gateway(cache_dir=target.parent / "repodata"),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    await rattler.install(records, target, cache_dir=target.parent / "archives", show_progress=console.is_terminal)
 
 
 def installed(name: str, download: Callable[[Path], None]) -> Path:

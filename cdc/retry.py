@@ -1,12 +1,15 @@
 """When to try again: the one retry policy, and the pace of periodic work."""
 
 import random
+import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 FIRST_SECONDS = 0.1
 LONGEST_SECONDS = 5.0
 HEALTHY_SECONDS = 10.0
+LONGEST_PAUSE_SECONDS = 3600  # whatever Retry-After says
 
 
 class Backoff:
@@ -36,6 +39,17 @@ def attempts(seconds: float, longest: float = FIRST_SECONDS) -> Iterator[None]:
     while time.monotonic() < deadline:
         time.sleep(backoff.after_failure())
         yield
+
+
+def pause_seconds(retry_after: str, now: float) -> float:
+    """Retry-After is a number of seconds or a date. Any other value asks for nothing."""
+    from email.utils import parsedate_to_datetime  # here, since every command imports this module
+
+    seconds = 0.0
+    with suppress(ValueError, OverflowError):
+        is_number = re.fullmatch(r"\d+(\.\d+)?", retry_after.strip())
+        seconds = float(retry_after) if is_number else parsedate_to_datetime(retry_after).timestamp() - now
+    return min(max(seconds, 0), LONGEST_PAUSE_SECONDS)
 
 
 class Interval:

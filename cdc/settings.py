@@ -148,7 +148,8 @@ def digest(*values: object) -> str:
 
 def non_defaults(settings: BaseModel) -> dict[str, object]:
     """The keys that differ from their defaults, so that a release which adds a key changes no digest."""
-    defaults = {name: each.get_default(call_default_factory=True) for name, each in type(settings).model_fields.items()}
+    fields = {name: each for name, each in type(settings).model_fields.items() if not each.exclude}  # as a key is
+    defaults = {name: each.get_default(call_default_factory=True) for name, each in fields.items()}
     return {name: value for name, default in defaults.items() if (value := getattr(settings, name)) != default}
 
 

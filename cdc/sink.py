@@ -180,6 +180,8 @@ class View(ABC):
     person: this view alone stops. One thread at a time uses a view.
     """
 
+    has_costly_writes = False  # if so, a rebuild reads its topic twice, to leave out the rows that are replaced later
+
     def check(self, schema: Schema) -> list[Finding]:
         """What is wrong with this view's settings for such rows. Changes nothing."""
         return []

@@ -24,10 +24,16 @@ def open_spill() -> sqlite3.Connection:
 
 @contextmanager
 def spill() -> Iterator[sqlite3.Connection]:
-    """Opens a spill for the length of a block, in which a full disk becomes an error with its remedy."""
+    """Opens a spill for the length of a block."""
+    with disk_errors(), closing(open_spill()) as database:
+        yield database
+
+
+@contextmanager
+def disk_errors() -> Iterator[None]:
+    """A block in which a full disk becomes an error with its remedy."""
     try:
-        with closing(open_spill()) as database:
-            yield database
+        yield
     except sqlite3.OperationalError as error:
         raise FatalError(f"Cannot use a temporary file: {error}.", "Point TMPDIR at a disk with room.") from None
 

@@ -32,6 +32,7 @@ from benchmarks.bench.measures import (
     stream,
     table_cost,
     top_n,
+    vectors,
     windows,
 )
 from benchmarks.bench.outcomes import Outcomes, failed
@@ -48,6 +49,7 @@ MEASURES: dict[str, Callable[[Bench], Outcomes]] = {
     "latency": latency.measure,
     "idle": idle.measure,
     "slow": slow.measure,
+    "vectors": vectors.measure,
     "nested": nested.measure,
     "document-cost": document_cost.measure,
     "fields": sql_documents.against_embed,

@@ -106,6 +106,7 @@ TARGETS = [
     Target("100 idle views: CPU ÷ 5% of a core", "idle", "idle_percent", (), 1, 0.5, "100 views", 5),
     Target("Slow transform: rate ÷ its own", "slow", "own_rate_percent", (), 0.8, 0.95, "transform, 10,000 rows", 100),
     Target("Slow store: rate ÷ its own", "slow", "own_rate_percent", (), 0.8, 0.95, "store, 10,000 rows", 100),
+    Target("Vectors: rate ÷ that of the model alone", "vectors", "rate", ("model alone",), 0.8, 0.95),
     Target("Window that follows its table: rate ÷ plain Flink's", "window", "rate", ("flink",), 0.5, 1),
     Target("Closed window: rate ÷ plain Flink's", "closed-window", "rate", ("flink",), 0.5, 1),
     Target("spend.yaml: rate ÷ 200,000 payments in 3 minutes", "top-n", "rate", (), 1, 3, _USERS, 200_000 / 180),

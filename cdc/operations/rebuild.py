@@ -27,6 +27,7 @@ log = structlog.get_logger()
 
 POLL_SECONDS = 0.5
 TAKEOVER_SECONDS = 60
+CREATE_SECONDS = 120  # a new generation may have to wait for a download
 
 ShowProgress = Callable[[int, int], None]  # is given the offsets done, and their total
 
@@ -58,7 +59,7 @@ def rebuild(pipeline: LoadedPipeline, plan: ViewPlan, show: ShowProgress, force:
                 except (_RebuildMissedDeletes, SwitchRefused) as error:  # whose cause may be gone
                     log.warning("Restarting the unfinished rebuild", because=error.problem, view=plan.label)
                     known = view.generations()
-            view.create(feed.origin, feed.schema, known)
+            Deadline(CREATE_SECONDS).until(lambda: view.create(feed.origin, feed.schema, known))
             return fill(observer, plan, show, force)
 
 

@@ -12,6 +12,7 @@ from cdc.worker.context import ViewContext
 from cdc.worker.deletes import DeleteReplayer
 from cdc.worker.feed import FeedDescription
 from cdc.worker.generations import fillable, live_generation
+from cdc.worker.superseded import SupersededRecords
 
 log = structlog.get_logger()
 
@@ -45,7 +46,8 @@ class GenerationConsumers:
                     "Filling a generation", view=context.plan.label, generation=generation.name, live=generation.live
                 )
                 replayer = self._replayers.setdefault(generation.id, DeleteReplayer(context, topic, generation))
-                self._consumers[generation.id] = ViewConsumer(context, topic, generation, replayer)
+                superseded = _superseded_records(context, topic, generation, live_generation(generations))
+                self._consumers[generation.id] = ViewConsumer(context, topic, generation, replayer, superseded)
             self._consumers[generation.id].generation = generation
 
     def stop(self, but: Collection[str] = ()) -> None:
@@ -78,3 +80,12 @@ class GenerationConsumers:
         if self._stored_context and self._stored_context[1]:
             self._stored_context[1].close()
         self._stored_context = None
+
+
+def _superseded_records(
+    context: ViewContext, topic: Topic, generation: Generation, live: Generation | None
+) -> SupersededRecords | None:
+    """Only for a generation that must pass the live one's offsets before anyone reads it."""
+    if generation.live or live is None or live.restored or live.origin != generation.origin:
+        return None
+    return SupersededRecords(context, topic, generation, live) if context.view.has_costly_writes else None

@@ -22,6 +22,7 @@ from cdc.worker.context import ViewContext
 from cdc.worker.deletes import BATCH_LIFETIME_SECONDS, DeleteReplayer, MissedDeleteDetector
 from cdc.worker.feed import DecodedRecords
 from cdc.worker.generations import kept_generation_ids
+from cdc.worker.superseded import SupersededRecords
 
 log = structlog.get_logger()
 
@@ -61,8 +62,16 @@ class ViewConsumer:
     above the one that it holds for the key. So a change that comes again, late or from two workers alters nothing.
     """
 
-    def __init__(self, context: ViewContext, topic: Topic, generation: Generation, replayer: DeleteReplayer) -> None:
+    def __init__(
+        self,
+        context: ViewContext,
+        topic: Topic,
+        generation: Generation,
+        replayer: DeleteReplayer,
+        superseded: SupersededRecords | None = None,
+    ) -> None:
         self.generation = generation
+        self._superseded = superseded
         self._context = context
         self.topic = topic
         self._decode = context.feed.decoder(context.view, generation)
@@ -106,15 +115,16 @@ class ViewConsumer:
         self._missed_deletes.check(records, spans)
 
         # 2. Filter and transform the changes, and write them to the store. With a backlog, read ahead meanwhile.
+        changes = self._superseded.without(decoded.changes, records) if self._superseded else decoded.changes
         with ThreadPoolExecutor(1) as thread:
             if len(records) >= READ_AHEAD_RECORDS:
                 self._read_ahead = thread.submit(self._fetch, 0, self._offsets | next_offsets)
-            rejections = self._write(Batch(decoded.changes, spans, deadline))
+            rejections = self._write(Batch(changes, spans, deadline))
         if self._state is not _ConsumerState.CONSUMING:
             return  # the group has rebalanced, and a commit could move the next owner's offsets back
 
         # 3. Write a dead letter for each row that was rejected.
-        self._dead_letters.update(decoded.changes, [*rejections, *decoded.rejections], decoded.unreadable)
+        self._dead_letters.update(changes, [*rejections, *decoded.rejections], decoded.unreadable)
 
         # 4. Commit the offsets. A crash at any point before this only repeats the batch.
         for answer in self._consumer.commit(offsets=self._partitions_at(next_offsets), asynchronous=False):
@@ -174,6 +184,8 @@ class ViewConsumer:
     def close(self) -> None:
         self._is_paused = False
         self._consumer.close()
+        if self._superseded:
+            self._superseded.close()
         with suppress(CdcError):  # the group has the offsets too
             self._missed_deletes.save_if_moved()
 
@@ -211,7 +223,7 @@ class ViewConsumer:
                 self._replayer.replay_now(starts)
 
     def _seek_to_committed(self) -> None:
-        if not self._assigned:
+        if not self._assigned or (self._superseded and not self._superseded.read_some()):
             return
         self._fetch_deadline = time.monotonic() + BATCH_LIFETIME_SECONDS
         self._dead_letters.load()

@@ -27,7 +27,7 @@ from cdc.worker.consumer import ViewConsumer
 from cdc.worker.context import ViewContext
 from cdc.worker.data_loss import DataLossRecorder
 from cdc.worker.feed import FeedDescription
-from cdc.worker.generations import fillable, live_generation, restored_warning
+from cdc.worker.generations import fillable, is_edited, live_generation, restored_warning
 from cdc.worker.idle import IdleViewWatcher, ViewWatch
 from cdc.worker.lifecycle import GenerationLifecycle, GenerationSwitch, is_live_paused
 from cdc.worker.ownership import OwnershipGuard
@@ -215,8 +215,13 @@ class ViewWorker:
         warned, self._restored_warning = self._restored_warning, restored_warning(generations, context.plan)
         if self._restored_warning not in (None, warned):
             self._log.warning(self._restored_warning)
-        if lifecycle.create_if_needed(generations, feed):
-            generations = context.view.generations()
+        try:
+            if lifecycle.create_if_needed(generations, feed):
+                generations = context.view.generations()
+        except TransientError:
+            if is_edited(generations, context.plan):  # the live generation does not wait for what its successor needs
+                self._consumers.assign(generations, topic, feed)
+            raise
         self._consumers.assign(generations, topic, feed)
 
         self._live_is_paused = is_live_paused(context.checkpoint, generations)

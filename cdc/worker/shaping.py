@@ -38,6 +38,7 @@ class ShapedView:
         self._lock = threading.Lock()  # the thread that reads ahead may meet a new schema while a batch is applied
         # These take no rows, and so go straight to the store.
         self.generations = store.generations
+        self.has_costly_writes = store.has_costly_writes
         self.offsets = store.offsets
         self.problem = store.problem
         self.confirm = store.confirm

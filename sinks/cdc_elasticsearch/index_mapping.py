@@ -32,7 +32,9 @@ class IndexMapping:
         self._is_dynamic = root.get("dynamic") == "true"
         self._templates = root.get("dynamic_templates", []) if self._is_dynamic else []
         # The view's `mappings` when the index was made. The file may have others.
-        self._given = root.get("_meta", {}).get(mappings.META_KEY, {}).get("definition", {}).get("mappings", {})
+        definition = root.get("_meta", {}).get(mappings.META_KEY, {}).get("definition", {})
+        self._given = definition.get("mappings", {})
+        self._vectors = definition.get("vectors", {})  # whose fields no schema has a say in
 
     def missing(self, schema: Schema) -> Fields:
         return _missing(self._wanted(schema), self._fields)
@@ -81,7 +83,8 @@ class IndexMapping:
 
     def _wanted(self, schema: Schema) -> Fields:
         defaults = mappings.default_fields(schema.columns, self._client.product)
-        return mappings.merge_fields(defaults, self._given.get("properties", {}))
+        merged = mappings.merge_fields(defaults, self._given.get("properties", {}))
+        return {name: field for name, field in merged.items() if name not in self._vectors}
 
     def _excludes_vectors(self) -> bool:
         path = f"/{self._index}/_settings"  # all of them: asked for by its name, this one has the wrong default

@@ -20,8 +20,9 @@ from msgspec import Struct
 from cdc import CdcError, FatalError, Origin, TransientError
 from cdc.stored import open_stored
 from cdc_elasticsearch.client import HttpRefusal, SearchClient, write_alias
+from cdc_elasticsearch.embeddings.loading import ModelIdentity
 from cdc_elasticsearch.mappings import MAX_DEPTH, MAX_FIELDS, META_KEY, Fields, has_vectors
-from cdc_elasticsearch.settings import EXCLUDE_VECTORS, GC_DELETES, IndexSettings
+from cdc_elasticsearch.settings import DERIVE_VECTORS, EXCLUDE_VECTORS, GC_DELETES, KNN, IndexSettings
 
 _META_FORMAT = 1
 _DROP_AT_ONCE = "-1"  # a `gc_deletes` that no user can set, so a worker that finds it knows to restore it
@@ -48,6 +49,7 @@ class IndexMeta(Struct, frozen=True):
     created_ms: int
     uuid: str | None = None  # of the index that we made, recorded before its first write. A copy has another.
     format: int = _META_FORMAT
+    models: dict[str, ModelIdentity] = {}  # by vector
 
 
 @dataclass(frozen=True)
@@ -218,12 +220,15 @@ class ViewIndexes:
     ) -> HttpRefusal | None:
         # The server would let `_AUTO_EXPAND` override a number of replicas that the user chose.
         settings = {**ours, **({} if _REPLICAS in view.settings else {_AUTO_EXPAND: "0-1"}), **view.settings}
-        if has_vectors(view.mappings.get("properties", {})) or "dynamic_templates" in view.mappings:
+        if view.vectors and self._client.product == "OpenSearch":
+            settings |= {KNN: True, DERIVE_VECTORS: False}
+        elif view.vectors or has_vectors(view.mappings.get("properties", {})) or "dynamic_templates" in view.mappings:
             settings[EXCLUDE_VECTORS] = False
         while refused := self._put(f"/{name}", body | {"settings": settings}):
             # A setting that we chose, and not the view, gives way to what the server wants.
-            if f"unknown setting [{EXCLUDE_VECTORS}]" in refused.reason and EXCLUDE_VECTORS in settings:
-                del settings[EXCLUDE_VECTORS]
+            newer = settings.keys() & {EXCLUDE_VECTORS, DERIVE_VECTORS}
+            if unknown := [setting for setting in newer if f"unknown setting [{setting}]" in refused.reason]:
+                del settings[unknown[0]]
             elif (zones := _ZONES.search(refused.reason)) and _AUTO_EXPAND in settings.keys() - view.settings.keys():
                 del settings[_AUTO_EXPAND]
                 settings[_REPLICAS] = int(zones[1]) - 1
@@ -269,6 +274,9 @@ class ViewIndexes:
             return serverless_error(self._client)
         if names := _FOR_DATA_STREAMS.search(refused.reason):
             return data_stream_error(self._client, names[1], names[2])
+        if f"unknown setting [{KNN}]" in refused.reason and self._client.product == "OpenSearch":
+            problem = f"{self._client.server} lacks the k-NN plugin, which the vectors of {self.owner} need."
+            return FatalError(problem, "Install opensearch-knn. The standard distribution has it.")
         remedy = "Correct the view's `mappings` or `settings`, or the limit that the server names."
         return FatalError(f"{self._client.server} refused the index of {self.owner}: {refused.reason}", remedy)
 

@@ -1,31 +1,26 @@
 """Reads an index for `cdc verify`, and repairs it."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
-from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct, field
+from msgspec import Raw
 
-from cdc import CdcError, Change, Inspector, Item, TransientError
+from cdc import Change, Inspector, Item, TransientError
 from cdc.rows import decode_row
-from cdc_elasticsearch.client import TRY_SMALLER, BulkAction, DocumentAddress, HttpRefusal, SearchClient, describe
+from cdc_elasticsearch.client import BulkAction, DocumentAddress, SearchClient
 from cdc_elasticsearch.documents import DocumentBuilder, WouldBeTruncated
 from cdc_elasticsearch.index_mapping import FieldPath
+from cdc_elasticsearch.index_reader import Hit, IndexReader
 from cdc_elasticsearch.indexes import ViewIndex, drop_tombstones, refresh, require_plain_alias, restore_gc_deletes
 from cdc_elasticsearch.ingest import IngestPipeline
 from cdc_elasticsearch.settings import IndexSettings
+from cdc_elasticsearch.vector_fields import expected_summary, found_summary
+from cdc_elasticsearch.vectors import fields_of
 
-MAX_PAGE_BYTES = 8 << 20
-_MAX_PAGE_DOCUMENTS = 4000
-_FIRST_PAGE_DOCUMENTS = 128
-_KEEP_ALIVE = "15m"
 _DROP_ATTEMPTS = 5
 _CURRENT_VERSION = re.compile(r".*current version \[(\d+)\]", re.DOTALL)
-# The path of a point in time, and the key of its id.
-_POINT_IN_TIME = {"Elasticsearch": ("_pit", "id"), "OpenSearch": ("_search/point_in_time", "pit_id")}
 
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
@@ -37,8 +32,9 @@ class IndexInspector(Inspector):
         self._client = client
         self._index = index
         self._documents = DocumentBuilder(client, index.name, settings.routing)
-        self._reader = _IndexReader(client, index.name)
+        self._reader = IndexReader(client, index.name)
         self._pipeline = IngestPipeline(client, settings.pipeline, index.name) if settings.pipeline else None
+        self._vectors = fields_of(index)
         self._volatile: set[FieldPath] = set()  # the fields that differ at each run of the pipeline, as a timestamp
 
     def expect(self, changes: Sequence[Change]) -> list[Item | None]:
@@ -54,11 +50,11 @@ class IndexInspector(Inspector):
     def scan(self) -> Iterator[Sequence[Item]]:
         refresh(self._client, self._index.name)
         for hits in self._reader.scan():
-            yield [self._item(hit.address, bytes(hit.source), hit.version) for hit in hits]
+            yield [self._found(hit) for hit in hits]
 
     def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
         hits = self._reader.fetch([_address_of(name) for name in ids])
-        return (self._item(address, bytes(hit.source), hit.version) for address, hit in hits if hit.address == address)
+        return (self._found(hit) for address, hit in hits if hit.address == address)
 
     def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
         """Deletes each drifted document: an extra one looks like any other, and only a delete's version can go."""
@@ -86,7 +82,15 @@ class IndexInspector(Inspector):
             "Repair again, or run `cdc rebuild`.",
         )
 
+    def _found(self, hit: Hit) -> Item:
+        source = bytes(hit.source)
+        return self._item(hit.address, found_summary(source, self._vectors) if self._vectors else source, hit.version)
+
     def _source(self, change: Change) -> bytes:
+        source = self._columns(change)
+        return expected_summary(source, change, self._vectors) if self._vectors else source
+
+    def _columns(self, change: Change) -> bytes:
         with suppress(WouldBeTruncated):  # it is then missing, as is any row that the server refuses
             return self._documents.source(change.schema, change.row or b"{}")
         return self._documents.source(change.schema, change.row or b"{}", convert=False)
@@ -131,142 +135,3 @@ def _without(paths: set[FieldPath], source: bytes) -> bytes:
         if (value := bytes(fields[name])).startswith(b"{"):
             fields[name] = Raw(_without({path[1:] for path in paths if path[0] == name}, value))
     return _encode_sorted(fields)
-
-
-class _Hit(Struct, gc=False, rename={name: f"_{name}" for name in ("id", "routing", "version", "source")}):
-    """One document in the answer to a search or to `_mget`."""
-
-    id: str
-    routing: str | None = None
-    version: int | None = None
-    source: Raw = Raw(b"{}")
-    sort: Raw = Raw(b"null")
-    found: bool = True
-    error: dict[str, Any] | None = None
-
-    @property
-    def address(self) -> DocumentAddress:
-        return DocumentAddress(self.id, self.routing or None)
-
-
-class _Hits(Struct):
-    """The documents that a search found."""
-
-    hits: list[_Hit]
-
-
-class _SearchResponse(Struct):
-    """The body of the answer to a search."""
-
-    hits: _Hits
-    timed_out: bool
-    shards: dict[str, Any] = field(name="_shards")
-    pit_id: str | None = None
-
-    @property
-    def is_complete(self) -> bool:
-        return not self.timed_out and bool(0 < self.shards["successful"] == self.shards["total"])
-
-
-class _MgetResponse(Struct):
-    """The body of the answer to `_mget`."""
-
-    docs: list[_Hit]
-
-
-@lru_cache(4)
-def _limited(client: SearchClient, max_bytes: int) -> SearchClient:
-    """A sink's views share it, and so its connection."""
-    return client.limited(max_bytes)
-
-
-class _IndexReader:
-    """Reads documents in pages of bounded size, without `filter_path`, for which the server would rewrite sources."""
-
-    def __init__(self, client: SearchClient, index: str) -> None:
-        self._client = client
-        self._limited = _limited(client, MAX_PAGE_BYTES)
-        self._index = index
-        self._size = _FIRST_PAGE_DOCUMENTS
-        self._max_size = _MAX_PAGE_DOCUMENTS
-
-    def scan(self) -> Iterator[list[_Hit]]:
-        """Scans by a point in time, since a scroll can neither change its page size nor repeat a page."""
-        if (hits := self._whole_small_index()) is not None:
-            yield hits
-            return
-        path = f"/{self._index}/_settings/index.max_result_window,index.number_of_shards"
-        settings = self._client.request("GET", path, flat_settings="true")[self._index]["settings"]
-        self._max_size = min(self._max_size, int(settings.get("index.max_result_window", 10_000)))
-        for shard in range(int(settings["index.number_of_shards"])):
-            yield from self._scan_shard(shard)
-
-    def fetch(self, addresses: Sequence[DocumentAddress]) -> Iterator[tuple[DocumentAddress, _Hit]]:
-        """Gets documents, even those that no search sees yet. A hit may have another routing to its shard."""
-        docs = [{"_id": each.id} | ({"routing": each.routing} if each.routing else {}) for each in addresses]
-        done = 0
-
-        def next_page(size: int) -> dict[str, Any]:
-            return {"docs": docs[done : done + size]}
-
-        while done < len(addresses):
-            for hit in self._client.decode(self._read(f"/{self._index}/_mget", next_page), _MgetResponse).docs:
-                if hit.error:
-                    raise TransientError(f"Cannot read a document of {self._index}: {describe(hit.error)}")
-                if hit.found:
-                    yield addresses[done], hit
-                done += 1
-
-    def _whole_small_index(self) -> list[_Hit] | None:
-        """One search saves four requests, if the index fits into it. Any trouble is left to the scan to explain."""
-        search = {"size": _FIRST_PAGE_DOCUMENTS, "sort": ["_doc"], "version": True, "track_total_hits": False}
-        try:
-            answer = self._limited.send("POST", f"/{self._index}/_search", search, (400, *TRY_SMALLER))
-        except HttpRefusal:
-            return None
-        page = self._client.decode(answer, _SearchResponse)
-        return page.hits.hits if page.is_complete and len(page.hits.hits) < _FIRST_PAGE_DOCUMENTS else None
-
-    def _scan_shard(self, shard: int) -> Iterator[list[_Hit]]:
-        path, id_key = _POINT_IN_TIME[self._client.product]
-        target, preference = f"/{self._index}/{path}", f"_shards:{shard}"
-        opened = self._client.request("POST", target, keep_alive=_KEEP_ALIVE, preference=preference)
-        point = {"id": opened[id_key], "keep_alive": _KEEP_ALIVE}
-        # `_doc` is unique only within a shard. By `_shard_doc`, every page would visit every document.
-        search: dict[str, Any] = {"pit": point, "sort": ["_doc"], "version": True, "track_total_hits": False}
-
-        def next_page(size: int) -> dict[str, Any]:
-            search["size"] = size
-            return search
-
-        try:
-            while True:
-                answer = self._read("/_search", next_page)
-                page = self._client.decode(answer, _SearchResponse)
-                point["id"] = page.pit_id or point["id"]
-                if not page.is_complete:
-                    reasons = " ".join(describe(failure.get("reason")) for failure in page.shards.get("failures", []))
-                    raise TransientError(f"Shard {shard} of {self._index} could not be read to its end. {reasons}")
-                if hits := page.hits.hits:
-                    search["search_after"] = hits[-1].sort.copy()
-                    yield hits
-                if len(hits) < search["size"]:
-                    return
-        finally:
-            with suppress(CdcError):  # it expires by itself
-                self._client.request("DELETE", f"/{path}", {id_key: point["id"]})
-
-    def _read(self, path: str, body_for: Callable[[int], Mapping[str, Any]]) -> bytes:
-        """Asks for as many documents as are likely to fit, and for fewer if they do not."""
-        while True:
-            size = min(self._size, self._max_size)
-            try:
-                if size == 1:
-                    answer = self._client.send("POST", path, body_for(1))
-                else:
-                    answer = self._limited.send("POST", path, body_for(size), TRY_SMALLER)
-            except HttpRefusal:
-                self._size = max(1, size // 8)
-                continue
-            self._size = size * max(1, min(8, MAX_PAGE_BYTES // 2 // (len(answer) + 1)))
-            return answer

@@ -4,20 +4,24 @@ import base64
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import msgspec
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, SecretStr, field_validator, model_validator
 
 from cdc import SinkSettings, ViewSettings
 from cdc.settings import AwsIam, AwsIamSettings, Name, invalid, is_host
 from cdc.tls import TlsSettings
+from cdc_elasticsearch.embeddings.settings import VectorSettings
 from cdc_elasticsearch.mappings import META_KEY, expand
 
 INDEX_KEYS = ("mappings", "settings", "routing", "pipeline")  # of an index's definition, beside its shaping
 GC_DELETES = "index.gc_deletes"
 EXCLUDE_VECTORS = "index.mapping.exclude_source_vectors"  # which Elasticsearch does by default, from 9.2
+KNN = "index.knn"
+DERIVE_VECTORS = "index.knn.derived_source.enabled"  # which has OpenSearch rewrite each _source, by default from 3.0
 
 _REGION_IN_HOST = re.compile(r"\.([a-z]{2,4}(?:-[a-z]+)+-\d+)\.(?:es\.amazonaws\.com|on\.aws)")
 _MIN_GC_SECONDS = 300  # a batch lives for a minute, and its last request may then wait in the server's queues
@@ -139,15 +143,21 @@ class IndexSettings(ViewSettings):
         min_length=1,
         description="[The ingest pipeline](../guides/elasticsearch.md#ingest-pipelines) that documents pass through.",
     )
+    vectors: Mapping[Name, VectorSettings] = Field(
+        {}, description="[Embeddings](../guides/vectors.md) of each row's text, by the name of their field."
+    )
 
     @property
     def used_fields(self) -> tuple[str, ...]:
-        return (self.routing,) if self.routing else ()
+        embedded = (path[0] for each in self.vectors.values() for path in each.template.paths)
+        return (*([self.routing] if self.routing else []), *embedded)
 
     @property
     def definition(self) -> dict[str, Any]:
         """All that an index is made from. Only a rebuild applies a change to it."""
-        return self.shaping | {name: value for name in INDEX_KEYS if (value := getattr(self, name))}
+        given = {name: getattr(self, name) for name in INDEX_KEYS}
+        given["vectors"] = {name: each.definition for name, each in self.vectors.items()}
+        return self.shaping | {name: value for name, value in given.items() if value}
 
 
 class ElasticsearchSettings(SinkSettings):
@@ -172,6 +182,16 @@ class ElasticsearchSettings(SinkSettings):
     )
     tls: TlsSettings | None = Field(None, description="The certificates for [TLS](../operations/security.md#tls).")
     views: Mapping[Name, IndexSettings] = Field(min_length=1, description="The indexes.")
+
+    _folder: Path = PrivateAttr()
+
+    def model_post_init(self, context: Any, /) -> None:
+        self._folder = (context or {}).get("folder") or Path.cwd()
+
+    @property
+    def folder(self) -> Path:
+        """The pipeline file's, at which a model's relative path starts."""
+        return self._folder
 
     def alias(self, view: str) -> str:
         return self.views[view].index or view

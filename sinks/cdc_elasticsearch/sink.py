@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from cdc import CdcError, Finding, Orphan, Sink, View
 from cdc_elasticsearch.client import ElasticsearchClient, HttpRefusal, SearchClient
+from cdc_elasticsearch.embeddings.loading import SinkModels
 from cdc_elasticsearch.fingerprints import indexes_by_alias
 from cdc_elasticsearch.indexes import ViewIndexes, data_stream_error, serverless_error
 from cdc_elasticsearch.mappings import META_KEY
@@ -31,6 +32,8 @@ class ElasticsearchSink(Sink):
         super().__init__(pipeline, name, settings)
         self._settings = settings
         self._client = self.client_class(settings)
+        vectors = (each for view in settings.views.values() for each in view.vectors.values())
+        self._models = SinkModels(vectors, settings.folder)
 
     def check(self) -> list[Finding]:
         try:
@@ -40,8 +43,8 @@ class ElasticsearchSink(Sink):
             return [Finding.of(error, ("url",))]
 
     def view(self, name: str) -> View:
-        settings = self._settings
-        return ElasticsearchView(self._client, settings.alias(name), self._owner(name), settings.views[name])
+        alias, settings = self._settings.alias(name), self._settings.views[name]
+        return ElasticsearchView(self._client, alias, self._owner(name), settings, self._models)
 
     def fingerprints(self, views: Collection[str]) -> Mapping[str, object]:
         aliases = {view: self._settings.alias(view) for view in views}

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from itertools import chain
@@ -17,12 +17,16 @@ from cdc.settings import did_you_mean
 from cdc.sink import Batch, Change, Generation, Inspector, Origin, Rejection, View
 from cdc_elasticsearch.client import BulkAction, BulkOutcome, DocumentAddress, IndexGone, SearchClient, describe
 from cdc_elasticsearch.documents import DocumentBuilder, WouldBeTruncated, document_id
+from cdc_elasticsearch.embeddings.loading import SinkModels
+from cdc_elasticsearch.embeddings.settings import VectorSettings
 from cdc_elasticsearch.index_mapping import IndexMapping
 from cdc_elasticsearch.indexes import IndexMeta, ViewIndex, ViewIndexes, refresh, restore_gc_deletes, routing_per_shard
 from cdc_elasticsearch.ingest import IngestPipeline
 from cdc_elasticsearch.inspector import IndexInspector
 from cdc_elasticsearch.mappings import META_KEY, default_root, merge_root
 from cdc_elasticsearch.settings import INDEX_KEYS, IndexSettings
+from cdc_elasticsearch.vector_fields import VectorField, vector_findings, with_fields
+from cdc_elasticsearch.vectors import EmbeddedPart, ViewVectors
 
 _CHANGES_PER_REQUEST = 1000
 _REQUESTS_IN_FLIGHT = 4
@@ -59,7 +63,22 @@ class IndexWriter:
             parts = chunked(batch.changes, request_size(len(batch.changes)))
             return list(chain.from_iterable(threads.map(partial(self._write, batch), parts)))
 
-    def _write(self, batch: Batch, changes: Sequence[Change]) -> list[Rejection]:
+    def write_parts(self, batch: Batch, parts: Iterable[EmbeddedPart]) -> list[Rejection]:
+        """Like `write`. Each part is written while the model works on the next."""
+        self._documents.prepare_mapping(batch.changes)
+        rejections, writing = [], None
+        with ThreadPoolExecutor(1) as thread:
+            for part in parts:
+                rejections += [*part.rejections, *(writing.result() if writing else ())]
+                writing = thread.submit(self._write, batch, part.changes, part.fields)
+        return rejections + (writing.result() if writing else [])
+
+    def id_of(self, change: Change) -> str:
+        return self._documents.address(change).id
+
+    def _write(
+        self, batch: Batch, changes: Sequence[Change], vectors: Mapping[bytes, Mapping[str, bytes]] | None = None
+    ) -> list[Rejection]:
         client, index, documents = self._client, self._index, self._documents
         sent, actions, rejections = [], [], []
         for change in changes:
@@ -68,6 +87,8 @@ class IndexWriter:
             except WouldBeTruncated as reason:
                 rejections.append(Rejection(change, str(reason)))
             else:
+                if vectors and source:
+                    source = with_fields(source, vectors.get(change.key, {}))
                 sent.append(change)
                 actions.append(BulkAction(documents.address(change), change.version, source))
 
@@ -98,11 +119,16 @@ class IndexWriter:
 class ElasticsearchView(View):
     """One view: the alias that applications search, and the indexes behind it."""
 
-    def __init__(self, client: SearchClient, alias: str, owner: str, settings: IndexSettings) -> None:
+    def __init__(
+        self, client: SearchClient, alias: str, owner: str, settings: IndexSettings, models: SinkModels
+    ) -> None:
+        self.has_costly_writes = bool(settings.vectors)
         self._client = client
         self._settings = settings
         self._definition = settings.definition
         self._indexes = ViewIndexes(client, alias, owner)
+        self._models = models
+        self._vectors = ViewVectors(client, self._indexes, settings.vectors, models)
         self._writers: dict[str, IndexWriter] = {}  # by generation
         self._dropping_tombstones: dict[str, ViewIndex] = {}  # left so by a repair that was killed
 
@@ -115,23 +141,30 @@ class ElasticsearchView(View):
         try:
             if generation.id not in self._writers:
                 self._writers[generation.id] = IndexWriter(self._client, generation.name, self._settings)
-            return self._writers[generation.id].write(batch)
+            writer = self._writers[generation.id]
+            if self._settings.vectors:
+                return writer.write_parts(batch, self._vectors.embedded(generation.name, batch, writer.id_of))
+            return writer.write(batch)
         except IndexGone:
             self._indexes.delete_accidental_indexes()
             raise
 
     def check(self, schema: Schema) -> list[Finding]:
         names = [column.name for column in schema.usable_columns]
-        if (routing := self._settings.routing) is None or routing in names or schema.open:
-            return []
-        return [Finding(f"`routing` names {routing}, which is no column.", did_you_mean(routing, names), ("routing",))]
+        findings = list(vector_findings(self._settings.vectors, schema))
+        if (routing := self._settings.routing) is not None and routing not in names and not schema.open:
+            problem = f"`routing` names {routing}, which is no column."
+            findings.append(Finding(problem, did_you_mean(routing, names), ("routing",)))
+        return findings
 
     def try_out(self, schema: Schema, changes: Sequence[Change]) -> list[Rejection]:
         settings = self._settings
-        if not (settings.mappings or settings.settings or settings.pipeline or schema.open):
+        if not (settings.mappings or settings.settings or settings.pipeline or settings.vectors or schema.open):
             return []  # the default mappings refuse nothing
-        with self._indexes.trial(merge_root(self._default_root(schema), settings.mappings), settings) as index:
-            return IndexWriter(self._client, index, settings).write(Batch.out_of_turn(changes, math.inf))
+        batch = Batch.out_of_turn(changes, math.inf)
+        vectors, part = self._vectors.trial(batch.changes)
+        with self._indexes.trial(merge_root(self._default_root(schema, vectors), settings.mappings), settings) as index:
+            return IndexWriter(self._client, index, settings).write_parts(batch, [part])
 
     def generations(self) -> list[Generation]:
         indexes = self._indexes.all()
@@ -150,8 +183,10 @@ class ElasticsearchView(View):
         indexes = self._indexes.all()
         if {index.identity for index in indexes if index.writable} - {generation.id for generation in known}:
             return
-        meta = IndexMeta(self._indexes.owner, origin, self._definition, time.time_ns() // 1_000_000)
-        root = self._default_root(schema)
+        vectors = self._vectors.fields_for_new_index(indexes)
+        models = {each.name: each.model for each in vectors}
+        meta = IndexMeta(self._indexes.owner, origin, self._definition, time.time_ns() // 1_000_000, models=models)
+        root = self._default_root(schema, vectors)
         root["_meta"] = {META_KEY: msgspec.to_builtins(meta)}
         self._indexes.create(indexes, merge_root(root, self._settings.mappings), self._settings)
 
@@ -173,6 +208,8 @@ class ElasticsearchView(View):
     def needs_rebuild(self, generation: Generation, schema: Schema) -> str | None:
         mapping = IndexMapping(self._client, generation.name)
         reason = mapping.rebuild_reason(schema)
+        if any(each.choice.is_folder for each in self._settings.vectors.values()):
+            reason = reason or self._vectors.rebuild_reason(self._indexes.get(generation.name))
         for path in schema.null_since(generation.created_ms):
             if self._settings.pipeline or mapping.may_show_null(path, schema):
                 reason = reason or f"its documents were written before {'.'.join(path)} came or went, whose NULL shows"
@@ -198,8 +235,10 @@ class ElasticsearchView(View):
 
     def with_stored_settings(self, generation: Generation) -> tuple[View, Mapping[str, Any]]:
         shaping = dict(self._indexes.get(generation.name).meta.definition)
-        settings = IndexSettings.model_construct(**{name: shaping.pop(name) for name in INDEX_KEYS if name in shaping})
-        return ElasticsearchView(self._client, self._indexes.alias, self._indexes.owner, settings), shaping
+        given = {name: shaping.pop(name) for name in INDEX_KEYS if name in shaping}
+        vectors = {name: VectorSettings(**each) for name, each in shaping.pop("vectors", {}).items()}
+        settings, indexes = IndexSettings.model_construct(**given, vectors=vectors), self._indexes
+        return ElasticsearchView(self._client, indexes.alias, indexes.owner, settings, self._models), shaping
 
     def discard(self, generation: Generation) -> None:
         for index in self._indexes.all():
@@ -212,8 +251,11 @@ class ElasticsearchView(View):
     def destroy(self) -> None:
         self._indexes.destroy()
 
-    def _default_root(self, schema: Schema) -> dict[str, Any]:
-        return default_root(schema.columns, self._client.product, schema.open or self._settings.pipeline is not None)
+    def _default_root(self, schema: Schema, vectors: Iterable[VectorField]) -> dict[str, Any]:
+        product = self._client.product
+        root = default_root(schema.columns, product, schema.open or self._settings.pipeline is not None)
+        root["properties"] |= {each.name: each.mapping(product) for each in vectors}
+        return root
 
     def _count(self, query: Mapping[str, Any]) -> int:
         answer = self._client.request("POST", f"/{self._indexes.alias}/_count", {"query": query})

@@ -5,7 +5,6 @@ import hmac
 import re
 import time
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from http.client import responses
 from typing import NamedTuple
 from urllib.parse import unquote, unquote_to_bytes
@@ -14,10 +13,10 @@ import urllib3
 from urllib3 import BaseHTTPResponse, exceptions
 
 from cdc import CdcError, ContentRefused, FatalError, ServerWait, TransientError
+from cdc.retry import pause_seconds
 from cdc.tls import tls_refusal
 from cdc_webhook.settings import WebhookSettings
 
-LONGEST_PAUSE_SECONDS = 3600  # whatever Retry-After says
 _BODY_BYTES = 8 << 10  # of an answer. If it has more, the connection is closed and the rest is never read.
 _BODY_SECONDS = 1
 _QUOTED_LENGTH = 300
@@ -124,15 +123,6 @@ class WebhookEndpoint:
                 text = text.replace(secret, "***")
         text = " ".join(text.split())
         return text if len(text) <= _QUOTED_LENGTH else f"{text[:_QUOTED_LENGTH]} [...]"
-
-
-def pause_seconds(retry_after: str, now: float) -> float:
-    """Retry-After is a number of seconds or a date. Any other value asks for nothing."""
-    seconds = 0.0
-    with suppress(ValueError, OverflowError):
-        is_number = re.fullmatch(r"\d+(\.\d+)?", retry_after.strip())
-        seconds = float(retry_after) if is_number else parsedate_to_datetime(retry_after).timestamp() - now
-    return min(max(seconds, 0), LONGEST_PAUSE_SECONDS)
 
 
 def _start_of_body(response: BaseHTTPResponse) -> bytes:

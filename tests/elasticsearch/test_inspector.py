@@ -40,7 +40,7 @@ def test_scan_and_fetch_give_the_bytes_that_were_written_from_every_shard(rig):
 
 
 def test_pages_stay_small_when_documents_suddenly_grow(rig, monkeypatch):
-    monkeypatch.setattr("cdc_elasticsearch.inspector.MAX_PAGE_BYTES", 100_000)
+    monkeypatch.setattr("cdc_elasticsearch.index_reader.MAX_PAGE_BYTES", 100_000)
     items = Direct(rig, "search")
     sizes = [1] * 300 + [20_000] * 40 + [300_000] + [1] * 50
     items.apply(*(items.put(1, id=n, other="x" * size) for n, size in enumerate(sizes)))
