@@ -27,9 +27,9 @@ def real_model():
 
 
 def vector_of(text, model="small", dimensions=8):
-    """Exact as 32-bit floats, and different for each text and model."""
+    """Exact as 32-bit floats and in nine digits, and different for each text and model."""
     numbers = random.Random(hashlib.sha256(f"{model} {text}".encode()).digest())
-    return [numbers.randint(1, 1024) / 1024 * numbers.choice((1, -1)) for _ in range(dimensions)]
+    return [numbers.randint(1, 128) / 128 * numbers.choice((1, -1)) for _ in range(dimensions)]
 
 
 class Service(ThreadingHTTPServer):

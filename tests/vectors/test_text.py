@@ -61,7 +61,7 @@ def test_passages_end_with_sentences():
         ({"text": "{a}", "model": "./a", "revision": "main"}, "no revisions"),
         ({"text": "{a}", "model": "a/b", "api_key": "hush"}, "Give its `url`"),
         (SERVICE | {"url": "https://me:hush@host/v1"}, "no login"),
-        (SERVICE | {"url": "https://host/v1?key=hush"}, "no login or query"),
+        (SERVICE | {"url": "https://host/v1?key=hush"}, "no query"),
         (SERVICE | {"api_key": "hush\r\nx: y"}, "one word"),
     ],
 )
