@@ -10,7 +10,7 @@ def test_something_to_boil_water_in_finds_the_kettle(search_rig):
     def best(question):
         [vector] = real_model().run([question])
         body = manual[f"for_{rig.search_type}"](vector)
-        path, headers = f"/{rig.name}-kitchen/_search", {"content-type": "application/json"}
+        path, headers = f"/{rig.name}-kitchen/_search", dict.fromkeys(("accept", "content-type"), "application/json")
         return rig.search.perform_request("POST", path, headers=headers, body=body)["hits"]["hits"][0]["_source"]
 
     set_up(rig, "kitchen", "kitchen")

@@ -68,7 +68,7 @@ def test_calls_through_an_update_a_kill_a_rebuild_and_a_verify(rig, service):
     assert (result.returncode, service.take()) == (1, [])
     assert "meaning.digest" in result.stdout
     succeeds(rig, "verify", "--repair")
-    assert (service.take(), vectors(rig)) == (["Item 4"], expected(rig))
+    assert (service.take(), vectors(rig)) == ([], expected(rig))  # the previous index still has that vector
 
 
 def test_old_index_stays_current_until_that_of_a_new_model_takes_over(rig, service, monkeypatch):
