@@ -53,6 +53,7 @@ def _embedded(title: str, case: str, figure: str, peer: str | None, must: float,
 
 
 _PGSYNC = ("pgsync", "pgsync --wal")
+_MODELS_ALONE = ("model alone", "model alone, spinning")
 _USERS = "10,000 users"
 
 TARGETS = [
@@ -106,7 +107,7 @@ TARGETS = [
     Target("100 idle views: CPU ÷ 5% of a core", "idle", "idle_percent", (), 1, 0.5, "100 views", 5),
     Target("Slow transform: rate ÷ its own", "slow", "own_rate_percent", (), 0.8, 0.95, "transform, 10,000 rows", 100),
     Target("Slow store: rate ÷ its own", "slow", "own_rate_percent", (), 0.8, 0.95, "store, 10,000 rows", 100),
-    Target("Vectors: rate ÷ that of the model alone", "vectors", "rate", ("model alone",), 0.8, 0.95),
+    Target("Vectors: rate ÷ that of the model alone", "vectors", "rate", _MODELS_ALONE, 0.8, 0.95),
     Target("Window that follows its table: rate ÷ plain Flink's", "window", "rate", ("flink",), 0.5, 1),
     Target("Closed window: rate ÷ plain Flink's", "closed-window", "rate", ("flink",), 0.5, 1),
     Target("spend.yaml: rate ÷ 200,000 payments in 3 minutes", "top-n", "rate", (), 1, 3, _USERS, 200_000 / 180),

@@ -42,9 +42,8 @@ class SupersededRecords:
         if (last_offsets := self._last_offsets) is None:
             return changes
         with disk_errors():
-            old = {
-                (each.partition, each.offset) for each in records if int(last_offsets.get(each.key) or 0) > each.offset
-            }
+            replaced = (each for each in records if int(last_offsets.get(_key_of(each)) or 0) > each.offset)
+            old = {(each.partition, each.offset) for each in replaced}
         return [each for each in changes if each.row is None or (each.partition, each.offset) not in old]
 
     def close(self) -> None:
@@ -64,9 +63,14 @@ class SupersededRecords:
         with closing(read_spans(self._context.kafka, self._topic.name, dict(self._unread))) as batches:
             for records, spans in batches:
                 for record in records:
-                    self._last_offsets.set(record.key, b"%d" % record.offset)
+                    self._last_offsets.set(_key_of(record), b"%d" % record.offset)
                 self._unread |= {at: range(span.stop, self._unread[at].stop) for at, span in spans.items()}
                 if time.monotonic() > pause_at:
                     yield
                     pause_at = time.monotonic() + STEP_SECONDS
         self._unread = {}
+
+
+def _key_of(record: Record) -> bytes:
+    """With the partition, since the offsets of two partitions say nothing of their order."""
+    return b"%d %b" % (record.partition, record.key)

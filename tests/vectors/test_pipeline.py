@@ -4,6 +4,9 @@ import json
 import threading
 from contextlib import closing
 
+import pytest
+
+from cdc import FatalError
 from cdc.worker import consumer, superseded
 from tests.examples.example import succeeds
 from tests.support.embeddings import KEY, Service, vector_of
@@ -126,7 +129,8 @@ def test_absent_model_is_named_and_delays_only_its_view_and_nothing_hidden_leaks
     assert status(rig)["plain"]["state"] == "current"
 
     service.refuse = lambda request: "Private 2 hidden" in request["input"] and (400, {"error": f"{KEY} {request}"})
-    rig.wait()
+    with pytest.raises(FatalError, match="1 dead letter"):
+        rig.wait()
     assert [each["name"] for _, each in sorted(rig.documents("items").items())] == ["Private 1", "Item 2", "Private 3"]
     letters = rig.cdc("dlq", "list", "--json").stdout
     assert letters.count("The vector meaning cannot be made") == 1
