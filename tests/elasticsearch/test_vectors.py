@@ -10,7 +10,7 @@ from cdc import FatalError, TransientError
 from cdc_elasticsearch import vectors
 from tests.elasticsearch.looking import contents, hits, inspector_of, mapped, scanned
 from tests.sinks.direct import Direct, schema_of
-from tests.support.embeddings import KEY, Service, vector_of
+from tests.support.embeddings import KEY, Service, opensearch_if_extended, vector_of
 
 SCHEMA = schema_of(id="integer", name="text", price="integer")
 
@@ -67,6 +67,7 @@ def test_model_is_called_only_for_new_text(rig, service):
     assert (drifted(rebuilt, *latest), service.take()) == ([], [])
 
 
+@opensearch_if_extended
 def test_verify_finds_each_kind_of_damage_and_a_new_write_mends_it(rig, service):
     items = view_of(rig, service)
     rows = [{"id": key, "name": f"Item {key}" if key else None, "price": 1} for key in range(9)]
@@ -90,6 +91,7 @@ def test_verify_finds_each_kind_of_damage_and_a_new_write_mends_it(rig, service)
     assert (drifted(items, *repairs), service.take()) == ([], [f"Item {key}" for key in range(1, 8)])
 
 
+@opensearch_if_extended
 def test_refused_text_rejects_its_row_alone_and_check_sends_no_row(rig, service):
     items = view_of(rig, service)
     service.refuse = lambda request: "Bad" in request["input"] and (422, {"error": "Not that."})
@@ -107,6 +109,7 @@ def test_refused_text_rejects_its_row_alone_and_check_sends_no_row(rig, service)
         items.apply(items.put(2, id=0, name="New", price=1))
 
 
+@opensearch_if_extended
 def test_batch_that_is_too_slow_gets_through_with_no_text_embedded_twice(rig, service, monkeypatch):
     monkeypatch.setattr(vectors, "MODEL_SECONDS", 0.5)
     items, failures = view_of(rig, service), []
@@ -124,6 +127,7 @@ def test_batch_that_is_too_slow_gets_through_with_no_text_embedded_twice(rig, se
     assert drifted(items, *changes) == []
 
 
+@opensearch_if_extended
 def test_vectors_pass_through_an_ingest_pipeline(rig, service):
     rig.search.ingest.put_pipeline(id=rig.name, processors=[])
     try:

@@ -1,8 +1,9 @@
 from tests.examples.example import set_up, succeeds
 from tests.manual.pages import blocks, page
-from tests.support.embeddings import real_model
+from tests.support.embeddings import opensearch_if_extended, real_model
 
 
+@opensearch_if_extended
 def test_something_to_boil_water_in_finds_the_kettle(search_rig):
     rig, manual = search_rig, {}
     exec(blocks(page("vectors"), "python")[0], manual)

@@ -8,12 +8,18 @@ from contextlib import suppress
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+
 from cdc_elasticsearch.embeddings.files import files_on_hub
 from cdc_elasticsearch.embeddings.local import LocalModel
 from cdc_elasticsearch.embeddings.model import PROBE
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 KEY = "sk-the-key-of-the-tests-alone"
+
+opensearch_if_extended = pytest.mark.parametrize(
+    "search_rig", ["elasticsearch", pytest.param("opensearch", marks=pytest.mark.extended)], indirect=True
+)
 
 
 @cache

@@ -137,6 +137,7 @@ def test_long_download_does_not_hold_up_the_loop(monkeypatch):
     assert lazy.get() is True
 
 
+@pytest.mark.extended
 def test_index_stays_at_its_commit_when_the_branch_moves(rig, tmp_path, monkeypatch):
     """The original's name, with a cache of Hugging Face that the test fills and moves."""
     repository, vector = tmp_path / f"models--{ORIGINAL.replace('/', '--')}", {"text": "{name}", "model": ORIGINAL}

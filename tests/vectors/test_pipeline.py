@@ -98,6 +98,7 @@ def test_old_index_stays_current_until_that_of_a_new_model_takes_over(rig, servi
     assert vectors(rig) == expected(rig, "large")
 
 
+@pytest.mark.extended
 def test_old_model_that_is_gone_does_not_stop_the_rebuild(rig, service):
     rig.sql(TABLE.format(rows=5))
     configure(rig, service.vector())
