@@ -4,9 +4,7 @@ import os
 import random
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from itertools import chain
 
 import psycopg
 import pytest
@@ -132,13 +130,13 @@ def without_nulls(value):
     return {name: without_nulls(each) for name, each in value.items() if each} if isinstance(value, dict) else value
 
 
-def wrong_topics(rig, name):
+def wrong_topics(rig, name, nulls):
     """Compares a table's topic, and its document's, with Postgres."""
     rows = [{column: value for column, value in row.items() if column[0] != "h"} for row in rig.table_rows(name)]
-    records = rig.records(f"{rig.name}.store.{name}")
+    own, records = rig.records(rig.topic(name)), rig.records(f"{rig.name}.store.{name}")
     documents = [without_nulls(each["row"]) for each in compacted(records).values()]
-    assert not any(SECRET.encode() in (each.value or b"") for each in records + rig.records(rig.topic(name)))
-    wrong = [name] * (rig.topic_rows(name) != in_order(rows))
+    assert not any(SECRET.encode() in (each.value or b"") for each in records + own)
+    wrong = [name] * (in_order(nulls[rig.topic(name)] | row for row in compacted(own).values()) != in_order(rows))
     return wrong + [f"document {name}"] * (in_order(documents) != in_order(map(without_nulls, rows)))
 
 
@@ -149,7 +147,7 @@ def test_migrations_are_followed_and_only_those_that_alter_values_cost_a_refresh
     rig.configure(entries, kafka={"partitions": 1}, documents=documents)
     reader = ForkedReader(rig)
     rig.wait()
-    with closing(rig.connect(autocommit=True)) as application, ThreadPoolExecutor(4) as threads:
+    with closing(rig.connect(autocommit=True)) as application:
         for number in range(migrations.ROUNDS):
             unseen = (number + seed) % 2  # the reader is down, and so finds only where each migration has ended
             if unseen:
@@ -163,6 +161,7 @@ def test_migrations_are_followed_and_only_those_that_alter_values_cost_a_refresh
             reader.close()
             reader = ForkedReader(rig)
             rig.wait()
-            assert list(chain(*threads.map(lambda name: wrong_topics(rig, name), migrations.FORMS))) == []
+            nulls = rig.null_columns()
+            assert [wrong for name in migrations.FORMS for wrong in wrong_topics(rig, name, nulls)] == []
     for name in (name for name, each in migrations.MIGRATIONS.items() if each.harmless):
         assert sum(event["op"] == "r" for event in rig.events(name)) == migrations.ROWS, name

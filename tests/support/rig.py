@@ -134,9 +134,13 @@ class Rig:
     def topic_rows(self, table):
         """As a consumer would read them, who takes for NULL the new columns that the newest schema says are."""
         topic = self.topic(table)
-        schemas = [each.event for each in self.records(f"{self.name}.store._schemas") if each.event["topic"] == topic]
-        nulls = {each["path"][0]: None for schema in schemas[-1:] for each in schema.get("null_fields", ())}
+        nulls = self.null_columns().get(topic, {})
         return in_order(nulls | row for row in compacted(self.records(topic)).values())
+
+    def null_columns(self):
+        """By topic, a row with None for each of the newest schema's `null_fields`."""
+        schemas = (each.event for each in self.records(f"{self.name}.store._schemas"))
+        return {each["topic"]: {field["path"][0]: None for field in each.get("null_fields", ())} for each in schemas}
 
     def assert_topic_equals_table(self, *tables):
         self.wait()
