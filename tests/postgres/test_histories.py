@@ -140,6 +140,7 @@ def wrong_topics(rig, name, nulls):
     return wrong + [f"document {name}"] * (in_order(documents) != in_order(map(without_nulls, rows)))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("seed", MIGRATION_SEEDS)
 def test_migrations_are_followed_and_only_those_that_alter_values_cost_a_refresh(rig, seed):
     chance = random.Random(seed)

@@ -184,6 +184,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("seed", SEEDS)
 def test_merged_topic_ends_equal_to_its_tables_through_kills(rig, seed):
     chance = random.Random(seed)
