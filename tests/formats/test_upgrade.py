@@ -69,6 +69,7 @@ def configure(rig):
 
 def run_the_release(rig):
     program = released_cdc()
+    rig.environment.pop("PYTHONPATH", None)  # or the release would import today's code
 
     def wait():
         command = [*program, "wait", "--timeout", "240", "-c", rig.file]
