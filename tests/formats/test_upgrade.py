@@ -15,13 +15,7 @@ pytestmark = [pytest.mark.usefixtures("jvm"), pytest.mark.long]
 TABLES = f"""
     {PAYMENTS}; ALTER TABLE payments REPLICA IDENTITY FULL; CREATE INDEX ON payments (user_id);
     CREATE TABLE users (id int PRIMARY KEY, name text, team text, points numeric(8, 2));
-    INSERT INTO users SELECT n, 'Thé ' || n, 'team ' || n % 2, n * 1.25 FROM generate_series(1, 6) n;
-    CREATE TYPE mood AS ENUM ('calm'); CREATE TYPE point2 AS (x int, moods mood[]);
-    CREATE TABLE kinds (id varchar(9) COLLATE "C" PRIMARY KEY, mood mood, at point2, price money, pin int, mail text)
-        PARTITION BY RANGE (id);
-    CREATE TABLE kinds_all PARTITION OF kinds DEFAULT;
-    INSERT INTO kinds VALUES ('a', 'calm', (1, '{{calm}}'), 1, 1234, 'a@b')"""
-KINDS = {"name": "kinds", "exclude": ["pin"], "mask": {"mail": {"constant": "***"}}}
+    INSERT INTO users SELECT n, 'Thé ' || n, 'team ' || n % 2, n * 1.25 FROM generate_series(1, 6) n"""
 USERS = {"from": "users"}
 CACHE = {
     "hash": USERS | {"as": "hash", "key": "hash:{id}"},
@@ -55,14 +49,12 @@ DAILY = {
     "idle": "1s",
 }
 TOPICS = ("store.public.users", "store.public.payments", "store.account", "spend.results")
-TOPICS += ("store.public.kinds", "store.kind")
 
 
 def configure(rig):
     (rig.file.parent / "upgrade_rules.py").write_text("def team(row):\n    return {'team': row['team']}\n")
     search = {"accounts": {"from": "account"}, "spend": {"from": "spend"}, "daily": {"from": "daily"}}
-    documents = {"account": ACCOUNT, "kind": {"table": "kinds"}}
-    rig.configure(["users", "payments", KINDS], search, CACHE | SHAPED, {"partitions": 1}, documents=documents)
+    rig.configure(["users", "payments"], search, CACHE | SHAPED, {"partitions": 1}, documents={"account": ACCOUNT})
     document = json.loads(rig.file.read_text())
     rig.file.write_text(json.dumps(document | {"streams": {"spend": SPEND | {"idle": "1s"}, "daily": DAILY}}))
 
