@@ -250,3 +250,18 @@ def test_settings_that_make_no_sense_are_named_at_their_key(offline_rig, documen
     offline_rig.file.write_text(json.dumps(json.loads(offline_rig.file.read_text()) | {"kafka": {"brokers": "x:1"}}))
     with pytest.raises(ConfigError, match=words):
         offline_rig.pipeline()
+
+
+def test_function_behind_an_operator_an_aggregate_or_a_cast_is_read_like_any_other(rig):
+    rig.sql(TABLES + MORE)
+    rig.sql("""
+        CREATE FUNCTION step(a text, n int) RETURNS text LANGUAGE sql AS 'SELECT max(password) FROM users';
+        CREATE OPERATOR ### (function = step, leftarg = text, rightarg = int);
+        CREATE AGGREGATE gathered(int) (sfunc = step, stype = text);
+        CREATE FUNCTION as_uuid(n int) RETURNS uuid LANGUAGE sql AS 'SELECT md5(max(password))::uuid FROM users';
+        CREATE CAST (int AS uuid) WITH FUNCTION as_uuid
+    """)
+    for text in ("name ### id", "SELECT gathered(n) FROM generate_series(1, 2) n", "id::uuid"):
+        [finding] = errors(rig, HIDING, **field(text, "users", depends_on=[]))
+        assert "reads public.users, whose changes would be missed" in finding.problem, text
+    assert errors(rig, HIDING, **field("id + 1", "users")) == []

@@ -14,10 +14,10 @@ from cdc_postgres.connection import PgConnection
 from cdc_postgres.identifiers import display
 from cdc_postgres.tracer.tokens import FunctionCall, SqlToken, attributes, calls, from_names, tokenize, with_neighbours
 
+_IS_OWN = f"""p.oid >= {FIRST_USER_OID} AND NOT EXISTS (
+    SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_proc'::regclass, p.oid, 'e'))"""
 _FUNCTIONS = f"""
-    SELECT nspname, proname, provolatile = 'v', provolatile = 's',
-           p.oid >= {FIRST_USER_OID} AND NOT EXISTS (
-               SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_proc'::regclass, p.oid, 'e')),
+    SELECT nspname, proname, provolatile = 'v', provolatile = 's', {_IS_OWN},
            CASE WHEN p.oid >= {FIRST_USER_OID} AND lanname IN ('sql', 'plpgsql')
                 THEN concat_ws(E'\\n', pg_get_expr(proargdefaults, 0), coalesce(pg_get_function_sqlbody(p.oid), prosrc))
                 WHEN lanname IN ('internal', 'c') THEN '' END,
@@ -27,6 +27,16 @@ _FUNCTIONS = f"""
            EXISTS (SELECT FROM pg_type WHERE oid = proargtypes[0] AND typtype = 'c')
       FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace JOIN pg_language l ON l.oid = prolang
      WHERE proname = ANY(%s::name[]) ORDER BY nspname, proname, p.oid::regprocedure::text
+"""
+# An implicit cast leaves no sign in the text.
+_INDIRECT = f"""
+    SELECT nspname, proname, pronargs FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+     WHERE {_IS_OWN} AND p.oid IN (
+           SELECT oprcode::oid FROM pg_operator WHERE strpos(%(signs)s, oprname::text) > 0
+     UNION SELECT castfunc FROM pg_cast WHERE castcontext = 'i' OR %(casts)s
+     UNION SELECT unnest(ARRAY[aggtransfn, aggfinalfn, aggcombinefn, aggmtransfn, aggminvtransfn, aggmfinalfn])::oid
+             FROM pg_aggregate JOIN pg_proc a ON a.oid = aggfnoid WHERE a.proname = ANY(%(names)s::name[]))
+     ORDER BY 1, 2, 3
 """
 _VIEWS = f"""
     SELECT nspname, relname, pg_get_viewdef(c.oid) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
@@ -99,6 +109,7 @@ def _follow_calls(
 ) -> Iterator[_Body]:
     """Notes what a body calls, and yields the body of each of the user's functions that is met for the first time."""
     made = list(calls(tokens))
+    made += _indirect_calls(connection, tokens, made)
     possible = [*made, *attributes(tokens)]
     found.names |= {call.name for call in made}
     functions = connection.execute(_FUNCTIONS, [[call.name for call in possible]]).fetchall() if possible else []
@@ -119,6 +130,16 @@ def _follow_calls(
                 path = tuple(token.text for token in tokenize(own_path) if token.is_name)
                 yield _Body(source or "", label, path or body.search_path, True)
     found.own |= digests
+
+
+def _indirect_calls(
+    connection: PgConnection, tokens: Sequence[SqlToken], made: Sequence[FunctionCall]
+) -> list[FunctionCall]:
+    """The user's functions behind operators, casts and aggregates that these tokens might mean."""
+    signs = "".join(token.text if token.kind == "sign" else " " for token in tokens)
+    casts = any(token.is_sign("::") or token.is_word("cast") for token in tokens)
+    found = connection.execute(_INDIRECT, {"signs": signs, "casts": casts, "names": [call.name for call in made]})
+    return [FunctionCall(schema, name, arguments, 0) for schema, name, arguments in found]
 
 
 def _follow_tables(
