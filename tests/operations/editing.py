@@ -1,10 +1,9 @@
 """Edits a rig's file, and watches what readers of its views see meanwhile."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from cdc.kafka.definitions import DefinitionTopic
+from tests.support.background import in_background
 
 
 def current_number(rig):
@@ -17,18 +16,12 @@ def indexes(rig):
 
 @contextmanager
 def never_fewer_than(rows, rig, view):
-    stop = threading.Event()
-
-    def fewest():
+    def fewest(stop):
         counts = [rows]
         while not stop.wait(0.05):
             counts.append(rig.search.count(index=f"{rig.name}-{view}")["count"])
         return min(counts)
 
-    with ThreadPoolExecutor(1) as thread:
-        seen = thread.submit(fewest)
-        try:
-            yield
-        finally:
-            stop.set()
+    with in_background(fewest) as seen:
+        yield
     assert seen.result() == rows

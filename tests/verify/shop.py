@@ -1,9 +1,9 @@
 """A table with a view of every form, and an application that writes to the last fifth of it."""
 
 import random
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+
+from tests.support.background import in_background
 
 BRAND_SIZE = 10
 TABLE = "CREATE TABLE items (id int PRIMARY KEY, brand int, name text, price numeric, n int, meta jsonb);"
@@ -39,7 +39,7 @@ def quiet_brands(rows):
 @contextmanager
 def live_writes(rig, rows, a_second):
     """Inserts, updates, key changes and deletes, and every other write goes to one very hot row."""
-    first, stop, chance = len(quiet_brands(rows)) * BRAND_SIZE, threading.Event(), random.Random(1)
+    first, chance = len(quiet_brands(rows)) * BRAND_SIZE, random.Random(1)
     statements = [
         "INSERT INTO items VALUES ({id}, {other} / 10, 'new', 1.25, 0, '[]') ON CONFLICT DO NOTHING",
         "UPDATE items SET n = n + 1, price = price + 0.01, name = md5(name) WHERE id = {id}",
@@ -48,17 +48,12 @@ def live_writes(rig, rows, a_second):
         "DELETE FROM items WHERE id = {id}",
     ]
 
-    def write():
+    def write(stop):
         with rig.connect(autocommit=True) as connection:
             while not stop.wait(2 / a_second):
                 one, other = (chance.randrange(first + 1, rows + rows // 20) for _ in range(2))
                 connection.execute(chance.choice(statements).format(id=one, other=other))
                 connection.execute(f"UPDATE items SET n = n + 1, price = price + 1 WHERE id = {first}")
 
-    with ThreadPoolExecutor(1) as pool:
-        writing = pool.submit(write)
-        try:
-            yield
-        finally:
-            stop.set()
-            writing.result()
+    with in_background(write):
+        yield

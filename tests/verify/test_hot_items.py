@@ -1,11 +1,10 @@
 """Rows that are written without a pause, and between every two steps of the comparison."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from cdc.verify import recheck, verdicts, verify
 from cdc_redis.inspector import RedisInspector
+from tests.support.background import in_background
 from tests.support.waiting import eventually
 
 TABLE = """
@@ -17,19 +16,12 @@ WRITE = "UPDATE items SET n = n + id WHERE id <= 3"
 
 @contextmanager
 def steady_writes(rig):
-    done = threading.Event()
-
-    def write():
+    def write(done):
         while not done.wait(1 / 30):
             rig.sql(WRITE)
 
-    with ThreadPoolExecutor(1) as thread:
-        writing = thread.submit(write)
-        try:
-            yield
-        finally:
-            done.set()
-        writing.result()
+    with in_background(write):
+        yield
 
 
 def test_hot_items_are_judged(rig, monkeypatch):

@@ -1,8 +1,6 @@
 """A row that Postgres has before and after a migration never leaves a view, not for a moment."""
 
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -11,6 +9,7 @@ from cdc.errors import FatalError
 from cdc.health.status import status
 from cdc.operations.rebuild import rebuild
 from cdc.worker import consumer
+from tests.support.background import in_background
 from tests.support.rig import in_order
 from tests.support.topics import compacted
 from tests.support.waiting import eventually
@@ -29,22 +28,17 @@ NOTED = {"table": "items", "embed": {"note": {"table": "notes", "join": {"id": "
 @contextmanager
 def always_shown(*readers):
     """Each reader gives the kept rows that its view lacks, and is asked all the time."""
-    done = threading.Event()
 
-    def read():
+    def read(done):
         missed, rounds = set(), 0
         while not done.wait(0.005) or not rounds:
             missed.update(row for reader in readers for row in reader())
             rounds += 1
         return missed
 
-    with ThreadPoolExecutor(1) as thread:
-        reading = thread.submit(read)
-        try:
-            yield
-        finally:
-            done.set()
-        assert reading.result() == set()
+    with in_background(read) as reading:
+        yield
+    assert reading.result() == set()
 
 
 def in_cache(rig, prefix, holding=""):
