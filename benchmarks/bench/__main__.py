@@ -18,6 +18,7 @@ from benchmarks.bench import chart, results, tables
 from benchmarks.bench.bench import Bench
 from benchmarks.bench.measures import (
     document_cost,
+    end_to_end,
     idle,
     latency,
     many_views,
@@ -40,6 +41,8 @@ from benchmarks.bench.servers import OwnServers, SharedServers
 from benchmarks.bench.targets import TARGETS, standing
 
 MEASURES: dict[str, Callable[[Bench], Outcomes]] = {
+    "to-search": end_to_end.to_search,
+    "to-redis": end_to_end.to_redis,
     "narrow": stream.narrow,
     "pgbench": stream.pgbench,
     "wide": stream.wide,

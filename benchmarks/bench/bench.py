@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.bench.servers import OwnServers, SharedServers
 from tests.support.rig import Rig
-from tests.support.running import Processes
+from tests.support.running import CDC, Processes
 
 PARTITIONS = 4
 WAIT_SECONDS = 300
@@ -57,7 +57,7 @@ def configure(rig: Rig, tables: list[object] | None, partitions: int = PARTITION
 
 @contextmanager
 def cdc_run(rig: Rig, only: str | None = None) -> Iterator[Processes]:
-    running = rig.run(*(["--only", only] if only else []))
+    running = rig.run(*(["--only", only] if only else []), program=CDC)  # not forked, so that its memory is its own
     try:
         yield running
     finally:

@@ -45,13 +45,15 @@ def watch(
 ) -> list[Sample[Position]]:
     """The first position and each new one, until it may be done and has stood still."""
     samples: list[Sample[Position]] = []
-    family = family_of(process) if process else []
+    family: list[psutil.Process] = []
     while True:
         spent = time.thread_time()
         position, now = look(), time.monotonic()
         if process and (not process.is_running() or process.status() == psutil.STATUS_ZOMBIE):
             raise ContestantFailed("Its process ended.")
         if not samples or position != samples[-1].position:
+            if process and len(samples) < 2:  # by the first progress, its children have started
+                family = family_of(process)
             used = (sum(map(each, family)) if family else None for each in (cpu_seconds, peak_mb))
             samples.append(Sample(now, position, *used))
         elif now - samples[-1].at > still_seconds and may_be_done(position):
@@ -62,7 +64,7 @@ def watch(
 
 
 def timed(samples: Sequence[Sample[Position]], rows_at: Callable[[Position], float], warm_up: int) -> Outcome:
-    """From the moment that the warm-up had arrived to the moment that the last row had."""
+    """From the moment that the warm-up had arrived. Only `rate` is of all that time; the rest, of its second half."""
     steps: dict[float, Sample[Position]] = {}
     for sample in samples:
         steps.setdefault(rows_at(sample.position), sample)
@@ -74,13 +76,14 @@ def timed(samples: Sequence[Sample[Position]], rows_at: Callable[[Position], flo
     first, last = steps[counts[0]], steps[counts[-1]]
     rows, seconds = counts[-1] - counts[0], last.at - first.at
     middle = min(counts[:-1], key=lambda count: abs(count - counts[0] - rows / 2))
+    half, late_rows = steps[middle], counts[-1] - middle
     figures = {
         "rows": rows,
         "seconds": seconds,
         "rate": rows / seconds,
-        "late_rate": (counts[-1] - middle) / (last.at - steps[middle].at),  # far above `rate` if it was not yet warm
-        "row_us": seconds / rows * 1e6,
+        "late_rate": late_rows / (last.at - half.at),  # far above `rate` if it was not yet warm
+        "row_us": (last.at - half.at) / late_rows * 1e6,
     }
-    if first.cpu_seconds is not None and last.cpu_seconds is not None and last.peak_mb is not None:
-        figures |= {"cpu_us": (last.cpu_seconds - first.cpu_seconds) / rows * 1e6, "peak_mb": last.peak_mb}
+    if half.cpu_seconds is not None and last.cpu_seconds is not None and last.peak_mb is not None:
+        figures |= {"cpu_us": (last.cpu_seconds - half.cpu_seconds) / late_rows * 1e6, "peak_mb": last.peak_mb}
     return Outcome(figures, too_short=too_short)

@@ -1,10 +1,13 @@
 """What became of one contestant: figures, or a failure."""
 
+import statistics
 import sys
 import traceback
 from collections.abc import Callable, Mapping
 
 from msgspec import Struct
+
+TURNS = 3
 
 
 class ContestantFailed(Exception):
@@ -36,3 +39,15 @@ def in_turn(contestants: Mapping[str, Callable[[], Outcome]]) -> Outcomes:
             outcomes[name] = failed(error)
         print(f"  {name}: {outcomes[name].failure or outcomes[name].figures}", file=sys.stderr)
     return outcomes
+
+
+def median_of_turns(turn: Callable[[], Outcomes]) -> Outcomes:
+    """Each figure is its own median. A contestant that fails in one turn has failed."""
+    turns = [turn() for _ in range(TURNS)]
+    return {name: _median([each[name] for each in turns]) for name in turns[0]}
+
+
+def _median(outcomes: list[Outcome]) -> Outcome:
+    if spoiled := [each for each in outcomes if each.failure] or [each for each in outcomes if each.too_short]:
+        return spoiled[0]
+    return Outcome({name: statistics.median(each.figures[name] for each in outcomes) for name in outcomes[0].figures})

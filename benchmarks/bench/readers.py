@@ -58,8 +58,8 @@ class Readers:
 
     @contextmanager
     def _our_reader(self) -> Iterator[psutil.Process]:
-        with cdc_run(self._rig, "store") as running:
-            yield running.child("store")
+        with cdc_run(self._rig) as running:
+            yield psutil.Process(running.supervisor.pid)
 
     def _into_kafka(self, reader: AbstractContextManager[psutil.Process], topic: Callable[[str], str]) -> Outcome:
         expected = {topic(table): rows for table, rows in self._expected.items()}

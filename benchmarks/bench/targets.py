@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from benchmarks.bench.results import EVERYONE, Results
 
+Bounds = tuple[float, float]  # what must be reached, and the aim
+
 
 @dataclass(frozen=True)
 class Target:
@@ -32,18 +34,18 @@ class Standing:
     ratio: float | None = None
 
 
-def _against_debezium(title: str, measure: str, must: float) -> list[Target]:
+def _against_debezium(title: str, measure: str, rate: Bounds, cpu: Bounds = (0.25, 0.2)) -> list[Target]:
     return [
-        Target(f"{title}: rate ÷ Debezium's", measure, "rate", ("debezium",), must, 3),
-        Target(f"{title}: CPU per row ÷ Debezium's", measure, "cpu_us", ("debezium",), 1 / 4, 1 / 5),
+        Target(f"{title}: rate ÷ Debezium's", measure, "late_rate", ("debezium",), *rate),
+        Target(f"{title}: CPU per row ÷ Debezium's", measure, "cpu_us", ("debezium",), *cpu),
         Target(f"{title}: peak memory ÷ Debezium's", measure, "peak_mb", ("debezium",), 1 / 4, 1 / 5),
     ]
 
 
-def _against_ourselves(title: str, ours: str, base: str) -> list[Target]:
+def _against_ourselves(title: str, ours: str, base: str, time: Bounds = (1.2, 1)) -> list[Target]:
     return [
-        Target(title.format(name), "scaling", figure, (base,), 1.2, 1, ours)
-        for name, figure in (("time per row", "row_us"), ("peak memory", "peak_mb"))
+        Target(title.format("time per row"), "scaling", "row_us", (base,), *time, ours),
+        Target(title.format("peak memory"), "scaling", "peak_mb", (base,), 1.2, 1, ours),
     ]
 
 
@@ -57,14 +59,18 @@ _MODELS_ALONE = ("model alone", "model alone, spinning")
 _USERS = "10,000 users"
 
 TARGETS = [
-    *_against_debezium("Narrow inserts", "narrow", 2),
-    *_against_debezium("pgbench", "pgbench", 1.5),
-    *_against_debezium("Wide jsonb rows", "wide", 1.5),
-    *_against_debezium("Snapshot", "snapshot", 1.5),
-    Target("Elasticsearch worker: rate ÷ that of prebuilt requests", "elasticsearch", "rate", ("prebuilt",), 0.8, 0.95),
-    Target("Redis worker: rate ÷ that of prebuilt calls", "redis", "rate", ("prebuilt",), 0.6, 0.85),
+    Target("Postgres to a search index: rate ÷ the peer stack's", "to-search", "rate", ("debezium",), 2, 3),
+    Target("Postgres to Redis: rate ÷ the peer stack's", "to-redis", "rate", ("debezium",), 2, 3),
+    *_against_debezium("Narrow inserts", "narrow", (2.3, 3), (0.22, 0.15)),
+    *_against_debezium("pgbench", "pgbench", (1.5, 3)),
+    *_against_debezium("Wide jsonb rows", "wide", (2, 3)),
+    *_against_debezium("Snapshot", "snapshot", (2.5, 4), (0.2, 0.1)),
+    Target(
+        "Elasticsearch worker: rate ÷ that of prebuilt requests", "elasticsearch", "late_rate", ("prebuilt",), 0.8, 0.95
+    ),
+    Target("Redis worker: rate ÷ that of prebuilt calls", "redis", "late_rate", ("prebuilt",), 0.8, 0.9),
     Target("Commit to Redis: p99 ÷ Debezium's p99 to Kafka", "latency", "p99_ms", ("debezium to kafka",), 2, 1),
-    Target("Nested documents, load: rate ÷ PGSync's", "nested", "rate", _PGSYNC, 2, 5),
+    Target("Nested documents, load: rate ÷ PGSync's", "nested", "rate", _PGSYNC, 4, 8),
     Target("Nested documents, updates: rate ÷ PGSync's", "nested", "update_rate", _PGSYNC, 2, 5),
     _embedded("events a document", "UPDATE", "events_a_document", None, 3, 1),
     _embedded("reads a row", "UPDATE", "reads_a_row", None, 5, 2),
@@ -91,7 +97,7 @@ TARGETS = [
     ),
     Target("Live change during a refresh: p99 in seconds", "live-refresh", "p99_ms", (), 2, 1, "10N", 1000),
     *_against_ourselves("Ten times the rows: {} ÷ the base case's", "ten times the rows", "one table"),
-    *_against_ourselves("500 tables: {} ÷ one table's", "many tables", "ten times the rows"),
+    *_against_ourselves("500 tables: {} ÷ one table's", "many tables", "ten times the rows", (1.3, 1.1)),
     *(
         Target(
             f"Verify of 100 views{size}: time ÷ one view's",

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
+import psutil
+
 from benchmarks.bench.bench import WAIT_SECONDS, cdc_run, configure
 from benchmarks.bench.clock import Sample, timed, watch
 from benchmarks.bench.delivery import Expected, Row
-from benchmarks.bench.outcomes import Outcome, Outcomes, in_turn
+from benchmarks.bench.outcomes import Outcome, Outcomes, in_turn, median_of_turns
 from benchmarks.bench.recorder import Recording, recording
 from benchmarks.bench.workloads import Workload
 from tests.support.rig import Rig
@@ -45,7 +47,7 @@ def race(rig: Rig, store: Store, workload: Workload) -> Outcomes:
 
     def work() -> list[Sample[int]]:
         with cdc_run(rig, store.sink) as running:
-            return watch(store.written, may_be_done, running.child(store.sink))
+            return watch(store.written, may_be_done, psutil.Process(running.supervisor.pid))
 
     def checked(samples: list[Sample[int]]) -> Outcome:
         expected.require_rows(store.rows())
@@ -78,4 +80,4 @@ def race(rig: Rig, store: Store, workload: Workload) -> Outcomes:
     for _ in range(WARM_UP_PASSES):
         store.clear()
         send()
-    return in_turn({"headrace": headrace, "prebuilt": prebuilt})
+    return median_of_turns(lambda: in_turn({"headrace": headrace, "prebuilt": prebuilt}))

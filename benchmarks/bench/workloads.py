@@ -50,16 +50,16 @@ def settle(rig: Rig) -> None:
     rig.sql("CHECKPOINT")
 
 
-def narrow(warm_up: int, rows: int, tables: int = 1) -> Workload:
-    return _inserts(NARROW_COLUMNS, NARROW_ROW, warm_up, rows, tables)
+def narrow(warm_up: int, rows: int, tables: int = 1, after: int = 0) -> Workload:
+    return _inserts(NARROW_COLUMNS, NARROW_ROW, warm_up, rows, tables, after)
 
 
 def wide(warm_up: int, rows: int) -> Workload:
     return _inserts(_WIDE_COLUMNS, _WIDE_ROW, warm_up, rows, 1)
 
 
-def _inserts(columns: str, row: str, warm_up: int, rows: int, tables: int) -> Workload:
-    """Transactions go to the tables in turn."""
+def _inserts(columns: str, row: str, warm_up: int, rows: int, tables: int, after: int = 0) -> Workload:
+    """Transactions go to the tables in turn. The ids follow `after`."""
     names = ["items", *(f"items_{number}" for number in range(1, tables))]
 
     def create(rig: Rig) -> None:
@@ -72,7 +72,7 @@ def _inserts(columns: str, row: str, warm_up: int, rows: int, tables: int) -> Wo
                 FOR t IN 0..{(warm_up + rows) // ROWS_A_TRANSACTION - 1} LOOP
                     EXECUTE 'INSERT INTO ' || names[t % {tables} + 1]
                          || $q$ SELECT {row} FROM generate_series($1 + 1, $1 + {ROWS_A_TRANSACTION}) i $q$
-                      USING t * {ROWS_A_TRANSACTION};
+                      USING {after} + t * {ROWS_A_TRANSACTION};
                     COMMIT;
                 END LOOP;
             END $$

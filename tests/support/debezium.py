@@ -58,9 +58,10 @@ class Debezium(Server):
     name = "debezium"
     variable = "CONNECT_URL"
 
-    def __init__(self, directory, brokers, connectors, jvm_options=JVM_OPTIONS):
+    def __init__(self, directory, brokers, connectors, jvm_options=JVM_OPTIONS, plugins=()):
         super().__init__(directory)
         self._brokers, self._connectors, self._jvm_options = brokers, connectors, jvm_options
+        self._plugins = plugins
 
     @property
     def address(self):
@@ -78,7 +79,8 @@ class Debezium(Server):
             self.write(f"{number}.properties", "".join(f"{key}={value}\n" for key, value in settings.items()))
             for number, settings in enumerate([worker, *self._connectors])
         ]
-        java = [packages.java_home() / "bin" / "java", *self._jvm_options, "-cp", class_path()]
+        classes = ":".join(map(str, [class_path(), *self._plugins]))
+        java = [packages.java_home() / "bin" / "java", *self._jvm_options, "-cp", classes]
         return [*java, "org.apache.kafka.connect.cli.ConnectStandalone", *files]
 
     def answers(self):

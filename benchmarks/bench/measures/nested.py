@@ -11,7 +11,7 @@ from benchmarks.bench.clock import STALL_SECONDS, timed, watch
 from benchmarks.bench.delivery import Expected
 from benchmarks.bench.indexes import Indexes
 from benchmarks.bench.measures.redis_worker import RedisStore
-from benchmarks.bench.outcomes import ContestantFailed, Outcome, Outcomes, in_turn
+from benchmarks.bench.outcomes import ContestantFailed, Outcome, Outcomes, in_turn, median_of_turns
 from benchmarks.bench.pgsync import PGSync, programs
 from tests.support.rig import Rig
 
@@ -59,13 +59,12 @@ def measure(bench: Bench) -> Outcomes:
                 RedisStore(rig).clear()  # PGSync's queue
 
     turn(_headrace)  # untimed: a new OpenSearch spends a core on its JIT for the first 100,000 documents or so
-    return in_turn(
-        {
-            "pgsync --wal": lambda: turn(_pgsync_by_wal),
-            "headrace": lambda: turn(_headrace),
-            "pgsync": lambda: turn(_pgsync_by_triggers),
-        }
-    )
+    contestants = {
+        "pgsync --wal": lambda: turn(_pgsync_by_wal),
+        "headrace": lambda: turn(_headrace),
+        "pgsync": lambda: turn(_pgsync_by_triggers),
+    }
+    return median_of_turns(lambda: in_turn(contestants))
 
 
 def _headrace(course: Course) -> Outcome:

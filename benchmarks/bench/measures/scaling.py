@@ -2,7 +2,7 @@
 
 from benchmarks.bench import workloads
 from benchmarks.bench.bench import Bench, catch_up, configure
-from benchmarks.bench.outcomes import Outcome, Outcomes, in_turn
+from benchmarks.bench.outcomes import Outcome, Outcomes, in_turn, median_of_turns
 from benchmarks.bench.readers import Readers
 
 TABLES = 500
@@ -21,10 +21,9 @@ def measure(bench: Bench) -> Outcomes:
             workload.write_backlog(rig)
             return Readers(rig, workload).headrace()
 
-    return in_turn(
-        {
-            "ten times the rows": lambda: drain(workloads.narrow(warm_up, 10 * rows)),
-            "one table": lambda: drain(workloads.narrow(warm_up, rows)),  # not first, when the broker may be cold
-            "many tables": lambda: drain(workloads.narrow(warm_up, 10 * rows, tables)),
-        }
-    )
+    contestants = {
+        "ten times the rows": lambda: drain(workloads.narrow(warm_up, 10 * rows)),
+        "one table": lambda: drain(workloads.narrow(warm_up, rows)),  # not first, when the broker may be cold
+        "many tables": lambda: drain(workloads.narrow(warm_up, 10 * rows, tables)),
+    }
+    return median_of_turns(lambda: in_turn(contestants))

@@ -2,11 +2,15 @@
 
 from benchmarks.bench import debezium, workloads
 from benchmarks.bench.bench import Bench, configure
-from benchmarks.bench.outcomes import Outcomes, in_turn
+from benchmarks.bench.outcomes import Outcomes, in_turn, median_of_turns
 from benchmarks.bench.readers import Readers
 
 
 def measure(bench: Bench) -> Outcomes:
+    return median_of_turns(lambda: _turn(bench))
+
+
+def _turn(bench: Bench) -> Outcomes:
     workload = workloads.narrow(bench.scaled(600_000), bench.scaled(1_000_000))
     with bench.rig() as rig:
         workload.create(rig)

@@ -2,7 +2,7 @@
 
 from benchmarks.bench import debezium, workloads
 from benchmarks.bench.bench import Bench, catch_up, configure
-from benchmarks.bench.outcomes import Outcomes, in_turn
+from benchmarks.bench.outcomes import Outcomes, in_turn, median_of_turns
 from benchmarks.bench.readers import Readers
 
 
@@ -19,6 +19,10 @@ def wide(bench: Bench) -> Outcomes:
 
 
 def _race(bench: Bench, workload: workloads.Workload, with_limit: bool = False) -> Outcomes:
+    return median_of_turns(lambda: _turn(bench, workload, with_limit))
+
+
+def _turn(bench: Bench, workload: workloads.Workload, with_limit: bool) -> Outcomes:
     with bench.rig() as rig:
         workload.create(rig)
         configure(rig, list(workload.keys))
