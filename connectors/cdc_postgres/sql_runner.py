@@ -1,5 +1,6 @@
 """Runs a document's own SQL: read-only, under the role's search path, and so that a row that fails does so alone."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ MAX_AT_ONCE = 2000  # keys in one statement
 _UNLISTED = f"""
     SELECT nspname, relname FROM pg_locks JOIN pg_class c ON c.oid = relation
       JOIN pg_namespace n ON n.oid = relnamespace
-     WHERE pid = pg_backend_pid() AND locktype = 'relation' AND relkind IN ('r', 'p', 'm', 'f')
+     WHERE pid = pg_backend_pid() AND locktype = 'relation' AND relkind IN ('r', 'p', 'm', 'f', 'S')
        AND c.oid >= {FIRST_USER_OID} AND NOT ARRAY[c.oid, pg_partition_root(c.oid)::oid] && %(known)s::oid[]
        AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid AND inhparent = ANY(%(known)s::oid[]))
        AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'e'))
@@ -87,6 +88,8 @@ class SqlRunner:
             if isinstance(error, errors.ReadOnlySqlTransaction):
                 raise RowsFailed(WRITES) from None
             raise RowsFailed(f"Its SQL failed: {reason(error)}. Correct the row, or the SQL.") from None
+        if not whole and self._calls_own_functions:  # the locks went with the query that was cut short
+            return self.rows(f"SELECT * FROM ({query}) t LIMIT {len(rows)}", sys.maxsize, by_index)[0], False
         unlisted = self._unlisted_table() if whole else None
         connection.execute("ROLLBACK TO locked")  # which also undoes whatever a function has set
         if unlisted:

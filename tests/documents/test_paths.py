@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from cdc_postgres.catalog.documents import definition_of
+from cdc_postgres.catalog.sql_functions import why_opaque
 from cdc_postgres.settings import DocumentSettings
 from cdc_postgres.tracer.paths import ColumnFacts, RelationFacts
 from cdc_postgres.tracer.query import trace_field, trace_query
@@ -166,10 +167,25 @@ def test_what_is_not_understood_reads_every_column_and_has_no_path(rest):
         ),
         ("SELECT x IS DISTINCT FROM y, z FROM (SELECT x, y FROM a) q, b; RETURN x, ARRAY[y, z]", "a b"),
         ("SELECT x IN (TABLE a), y FROM b JOIN c USING (x, y) GROUP BY x, y", "a b c"),
+        ("SELECT x.distinct FROM db.s.a JOIN b ON b.order = 1, c", "a b c"),
     ],
 )
 def test_tables_of_a_function_are_found_wherever_a_from_has_them(body, expected):
     assert " ".join(name for _, name in from_names(tokenize(body))) == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "is_opaque"),
+    [
+        ("RETURN QUERY EXECUTE format('TABLE %I', name)", True),
+        ("DO $$ BEGIN PERFORM FROM a; END $$", True),
+        ("SET LOCAL search_path = other; SELECT x FROM a", True),
+        ('SELECT x FROM U&"\\0061"', True),
+        ("SELECT t.execute AS execute, 'execute' FROM t -- execute", False),
+    ],
+)
+def test_function_whose_text_does_not_name_its_tables_is_opaque(body, is_opaque):
+    assert bool(why_opaque(tokenize(body))) == is_opaque
 
 
 def test_document_by_embed_keeps_the_digest_that_is_stored():

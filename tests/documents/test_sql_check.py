@@ -26,8 +26,6 @@ MORE = """
     CREATE FUNCTION by_view(n int) RETURNS text LANGUAGE sql AS 'SELECT password FROM everyone WHERE id = n';
     CREATE FUNCTION by_comma(n int) RETURNS text LANGUAGE sql
         AS 'SELECT max(password) FROM (SELECT) one, ONLY users WHERE id = n';
-    CREATE FUNCTION by_string() RETURNS text LANGUAGE plpgsql
-        AS $$DECLARE t text; BEGIN EXECUTE 'SELECT max(password) FROM users' INTO t; RETURN t; END$$;
     CREATE FUNCTION by_name(name text) RETURNS text LANGUAGE plpgsql
         AS $$DECLARE t text; BEGIN EXECUTE format('SELECT max(password) FROM %I', name) INTO t; RETURN t; END$$;
     CREATE SCHEMA other; CREATE TABLE other.things (id int PRIMARY KEY);
@@ -77,14 +75,14 @@ def test_sql_that_cannot_be_kept_right_is_refused_with_the_reason(rig):
         (field("stamp()", depends_on=[]), "current_date in public.stamp() depends on the clock"),
         (field("twice(price)"), "`depends_on: []`"),
         (field("tagged()", depends_on=[]), "public.tagged() reads public.tags"),
-        (field("hidden()", depends_on=[]), "`depends_on: [public.tags]`"),
+        (field("hidden()", depends_on="tags"), "public.hidden() builds SQL as it runs, with EXECUTE"),
+        (field("by_name('users')", "users", depends_on=[]), "public.by_name() builds SQL"),
         (field("by_view(id)", "users", depends_on=[]), "public.by_view() reads public.users"),
         (field("by_comma(id)", "users", depends_on=[]), "public.by_comma() reads public.users"),
-        (field("by_string()", "users", depends_on=[]), "public.by_string() reads public.users"),
         (field("by_path()", "other.things", depends_on=[]), "public.by_path() reads other.things"),
         (field("users.is_recent", "users"), "now() in public.is_recent() depends on the clock"),
         (query("SELECT id FROM products WHERE price > $1"), "takes no parameters"),
-        (field("hidden()", depends_on="tag"), "Did you mean 'public.tags'"),
+        (field("tagged()", depends_on=["tags", "tag"]), "Did you mean 'public.tags'"),
         ({"table": "totals", "key": "id"}, "Use its query instead"),
         (query("SELECT id FROM totals"), "public.totals is a materialized view"),
         (query("SELECT oid AS id FROM pg_class"), "not in the WAL"),
@@ -108,7 +106,7 @@ def test_sql_that_cannot_be_kept_right_is_refused_with_the_reason(rig):
         field("name = 'today' AND age('2020-01-01'::date, '2019-01-01') > '1 day' -- now()"),
         field("concat(name, to_jsonb(price), 'now()');"),
         field("twice(price)", depends_on=[]),
-        field("tagged() + hidden()", depends_on="tags"),
+        field("tagged()", depends_on="tags"),
     ]:
         assert errors(rig, **document) == [], document
     assert rig.sql("SELECT (SELECT count(*) FROM log), (SELECT count(*) FROM products), is_called FROM numbers") == [
@@ -123,7 +121,6 @@ def test_sql_cannot_bring_back_an_excluded_or_masked_column(rig):
         field("to_jsonb(users)", "users"),
         field("SELECT max(email) FROM everyone"),
         field("tagged()", depends_on=["tags", "users"]),
-        field("by_name('users')", "users", depends_on=[]),
         query("SELECT id FROM users WHERE password LIKE 'a%'"),
         query("SELECT * FROM users"),
         query("SELECT id FROM users WHERE xmin::text <> ''"),
@@ -139,6 +136,43 @@ def test_sql_cannot_bring_back_an_excluded_or_masked_column(rig):
     assert rig.pipeline().connectors["store"].reveals(["public.users.name"]) == ["public.users.name"]
     configure(rig, product=query("SELECT id FROM tags"))  # which hides nothing, whatever it reads
     assert rig.pipeline().connectors["store"].reveals(["public.users.password"]) == ["public.users.password"]
+
+
+def test_function_cannot_reach_a_table_unseen_by_another_name(rig):
+    rig.sql(f"""
+        CREATE TABLE users (id int PRIMARY KEY, password text) PARTITION BY RANGE (id);
+        CREATE TABLE low PARTITION OF users FOR VALUES FROM (0) TO (9) PARTITION BY RANGE (id);
+        CREATE TABLE lowest PARTITION OF low DEFAULT; CREATE VIEW few AS TABLE lowest;
+        CREATE TABLE staff (id int PRIMARY KEY, password text); CREATE TABLE admins (PRIMARY KEY (id)) INHERITS (staff);
+        CREATE SEQUENCE numbers; CREATE MATERIALIZED VIEW totals AS SELECT 1; CREATE EXTENSION tablefunc;
+        CREATE FUNCTION in_c(int, float8, float8) RETURNS SETOF float8 LANGUAGE c AS 'tablefunc', 'normal_rand';
+        CREATE SCHEMA postgres; CREATE VIEW postgres.mine AS TABLE staff;
+        CREATE FUNCTION by_role() RETURNS int8 LANGUAGE sql SET search_path = "$user" AS 'SELECT count(*) FROM mine';
+        CREATE FUNCTION whole() RETURNS int8 LANGUAGE sql AS 'SELECT count(*) FROM {rig.name}.public.users'
+    """)
+    for name in ("low", "lowest", "few", "admins", "numbers", "totals", "pg_stats"):
+        rig.sql(f"CREATE FUNCTION of_{name}() RETURNS text LANGUAGE sql AS 'SELECT max(t::text) FROM (TABLE {name}) t'")
+    hiding = [{"name": name, "exclude": "password"} for name in ("users", "staff")]
+    for document, words in [
+        *(
+            (field(f"of_{name}()", "users", depends_on=[]), "() reads public.users,")
+            for name in ("low", "lowest", "few")
+        ),
+        (field("whole()", "users", depends_on=[]), "() reads public.users,"),
+        (field("by_role()", "staff", depends_on=[]), "() reads public.staff,"),
+        (field("of_lowest()", "users", depends_on="users"), 'hides the column "password" of public.users'),
+        (field("of_lowest()", "staff", depends_on=["users", "lowest"]), "is a partition"),
+        (query("SELECT id, password FROM lowest"), "is a partition"),
+        (field("of_admins()", "staff", depends_on="staff"), "() reads public.admins,"),
+        (field("of_admins()", "staff", depends_on="admins"), "public.admins inherits it"),
+        (query("SELECT id, password FROM admins"), "public.admins inherits it"),
+        ({"table": "admins"}, "public.admins inherits it"),
+        *((field(f"of_{x}()", "staff", depends_on=[]), "not in the WAL") for x in ("numbers", "totals", "pg_stats")),
+        (field("SELECT max(n) FROM in_c(1, 1, 1) n", "staff", depends_on=[]), "neither SQL nor PL/pgSQL"),
+        (field("SELECT count(*) FROM crosstab2('TABLE staff')", "staff"), "runs a query that it is given"),
+    ]:
+        assert words in "\n".join(map(str, errors(rig, hiding, **document))), document
+    assert errors(rig, hiding, **query("SELECT id FROM admins")) == []
 
 
 def test_bad_sql_is_reported_in_postgres_words_at_its_line(rig):

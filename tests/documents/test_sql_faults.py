@@ -1,6 +1,6 @@
 """Rows that SQL cannot give are dead-lettered alone, and no migration leaves a document by SQL stale or leaking."""
 
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -23,6 +23,14 @@ SHARE = {"columns": "id", "fields": {"share": "12 / parts"}}
 
 def held(rig, name):
     return list(compacted(rig.records(topic(rig, name))).values())
+
+
+@contextmanager
+def selecting(rig):
+    scope = rig.pipeline().connectors["store"].scope
+    with connect(scope) as connection:
+        types = TypeCatalog(connection)
+        yield selects_of(take_inventory(scope, types).tables[topic(rig)], RowEncoders(types, {}))
 
 
 def dead_letters(rig):
@@ -64,14 +72,22 @@ def test_row_that_fails_or_has_a_bad_key_is_dead_lettered_alone_until_it_is_corr
     assert [each["share"] for each in documents(rig, "field")] == [4] * 11
 
 
+# No text of the document leads to `extras`: only the domain's check does, and only for some values.
+CHECKED = """
+    CREATE TABLE extras (n int PRIMARY KEY);
+    CREATE FUNCTION allowed(n int) RETURNS bool LANGUAGE plpgsql STABLE AS $$
+        BEGIN IF n > 50 THEN PERFORM FROM extras; END IF; RETURN true; END $$;
+    CREATE DOMAIN checked AS int CHECK (allowed(VALUE));
+"""
+
+
 def test_functions_and_untraceable_sql_are_followed_by_reading_everything(rig):
-    ddl = f"""{ITEMS}
-        CREATE TABLE rates (rate int PRIMARY KEY); INSERT INTO rates VALUES (2); CREATE TABLE extras (LIKE rates);
+    ddl = f"""{ITEMS} {CHECKED}
+        CREATE TABLE rates (rate int PRIMARY KEY) PARTITION BY LIST (rate);
+        CREATE TABLE usual PARTITION OF rates DEFAULT;
+        INSERT INTO rates VALUES (2);
         CREATE FUNCTION priced(n int) RETURNS int LANGUAGE plpgsql STABLE AS $$
-            BEGIN
-                IF n > 50 THEN EXECUTE 'SELECT count(*) FROM ' || 'extras' INTO n; END IF;
-                RETURN n * (SELECT rate FROM rates);
-            END $$;
+            BEGIN RETURN n::checked * (SELECT rate FROM usual); END $$;
     """
     priced = {"table": "items", "columns": "id", "fields": {"price": "priced(parts)"}, "depends_on": "rates"}
     streaming(rig, ddl, priced=priced, odd={"sql": "SELECT id FROM items WHERE id IN (TABLE rates)", "key": "id"})
@@ -81,6 +97,14 @@ def test_functions_and_untraceable_sql_are_followed_by_reading_everything(rig):
     assert "`depends_on: [public.extras]`" in dead_letters(rig)
     rig.sql("CREATE OR REPLACE FUNCTION priced(n int) RETURNS int LANGUAGE sql AS 'SELECT 7'")
     assert [each["price"] for each in documents(rig, "priced")] == [7] * 9
+
+
+def test_unlisted_table_is_noticed_in_a_result_that_was_cut_short(rig):
+    rig.sql(f"""{ITEMS} {CHECKED}
+        CREATE FUNCTION big(n int) RETURNS text LANGUAGE sql AS $$SELECT repeat('x', n::checked)$$""")
+    configure(rig, product={"sql": "SELECT id, big(parts * 1000000) FROM items", "key": "id", "depends_on": []})
+    with selecting(rig) as selects:
+        assert all("reads public.extras" in row.reason for row in selects.first(9))
 
 
 def test_view_that_was_replaced_or_is_locked_is_not_read_until_it_has_been_analysed(rig):

@@ -16,7 +16,7 @@ from cdc.errors import KeyPath
 from cdc.settings import did_you_mean
 from cdc.view_settings import Condition
 from cdc_postgres.catalog.eligibility import CatalogScan, InvalidSettings, TableNeeds
-from cdc_postgres.catalog.sql_documents import SqlPlanner, require_no_dynamic_reads
+from cdc_postgres.catalog.sql_documents import SqlPlanner, require_nothing_inherited_is_hidden
 from cdc_postgres.catalog.tables import DocumentPart, Ineligible, JoinHop, PgRelation, SourceTable, unknown_column
 from cdc_postgres.connection import PgConnection
 from cdc_postgres.identifiers import display, quote
@@ -122,7 +122,7 @@ class DocumentPlanner:
     def plan(self) -> SourceTable:
         """The root table or the query's result, with its `document`. Raises `InvalidSettings` or `SqlLocked`."""
         planned = self._plan()
-        require_no_dynamic_reads(planned)
+        require_nothing_inherited_is_hidden(self._scan, planned)
         return planned
 
     def _plan(self) -> SourceTable:

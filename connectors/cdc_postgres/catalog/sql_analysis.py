@@ -19,7 +19,14 @@ from cdc import Finding
 from cdc.errors import KeyPath
 from cdc.settings import did_you_mean
 from cdc_postgres.catalog.eligibility import CatalogScan, InvalidSettings
-from cdc_postgres.catalog.sql_functions import CLOCK, CalledFunctions, UnstableSql, called_functions, possible_moments
+from cdc_postgres.catalog.sql_functions import (
+    CLOCK,
+    CalledFunctions,
+    OpaqueFunction,
+    UnstableSql,
+    called_functions,
+    possible_moments,
+)
 from cdc_postgres.catalog.tables import AnalysedSql, PgRelation, TableColumn, describe_relations
 from cdc_postgres.catalog.types import FIRST_USER_OID
 from cdc_postgres.connection import PgConnection
@@ -148,7 +155,7 @@ class SqlAnalyser:
         self._require_no_moments(source, before, text, after)
         functions = self._functions(source, text, views)
         names = [(schema, each.name) for each in relations for schema in (each.schema, *path)]
-        names += [(schema, name) for schemas, name in functions.tables for schema in schemas]
+        names += functions.named
         fingerprints = fingerprints_of(connection, [*names, *(("", name) for name in functions.names)])
 
         is_final = all(each.selectable for each in relations if each.kind != "v")
@@ -172,7 +179,6 @@ class SqlAnalyser:
             views=tuple(each.sql_name for each in relations if each.kind == "v" and _may_lock(each)),
             key_sources=traced.key_sources,
             calls_own_functions=bool(functions.own),
-            dynamic_function=min(functions.dynamic, default=""),
             not_understood=traced.not_understood,
         )
         return analysed, is_final
@@ -224,14 +230,18 @@ class SqlAnalyser:
             found = called_functions(self._connection, {"": text, **views}, self._search_path)
         except UnstableSql as error:
             raise _unstable(source, error) from None
+        except OpaqueFunction as error:
+            remedy = "Write it in SQL or PL/pgSQL, and name each table in its text. CASE can choose among them."
+            raise source.refusal(f"{error}, so Headrace cannot tell which tables it reads.", remedy) from None
         if found.own and source.depends_on is None:
             remedy = "List the tables that it reads, as in `depends_on: [prices]`, or write `depends_on: []` for none."
             raise source.refusal(f"It calls {min(found.own)}, which Headrace cannot see into.", remedy)
-        tables = {(schema, name) for _, schema, name, is_table in self._scan.names if is_table}
-        for (schemas, name), function in found.tables.items():
-            meant = next(((schema, name) for schema in schemas if (schema, name) in tables), None)
-            if meant and meant not in (source.depends_on or ()):
-                raise source.refusal(*unlisted_table(display(*meant), function))
+        for function, schema, name, is_in_wal in found.reads:
+            if not is_in_wal:
+                problem = f"{function} reads {display(schema, name)}, whose changes are not in the WAL."
+                raise source.refusal(problem, "Read only your own tables and views.")
+            if (schema, name) not in (source.depends_on or ()):
+                raise source.refusal(*unlisted_table(display(schema, name), function))
         return found
 
     def _columns(

@@ -111,15 +111,22 @@ class SqlPlanner:
         return table
 
 
-def require_no_dynamic_reads(planned: SourceTable) -> None:
-    """Locks tell when a function has read a table, but not if the document has locked that table for another use."""
+def require_nothing_inherited_is_hidden(scan: CatalogScan, planned: SourceTable) -> None:
+    """A child's rows are its parent's too, so a document must not uncover a column by naming the child."""
     assert planned.document
-    function = max((sql.dynamic_function for part in planned.document.parts() for sql in part.sql), default="")
-    for table in (each for each in planned.members if function and each.hidden):
-        column = quote(table.hidden[0].name)
-        problem = f"`tables` hides the column {column} of {table.label}, and {function} may read it."
-        remedy = "Write the function in SQL, or in PL/pgSQL with no EXECUTE, so that Headrace can tell what it reads."
-        raise InvalidSettings(Finding(problem, remedy, ("documents", planned.document.name)))
+    for parent in (each for each in scan.relations.values() if each.leaves and not each.partitioned):
+        rules = scan.scope.rules(parent.schema, parent.name)
+        if rules is None or rules.only:
+            continue
+        earlier, children = scan.exclusions.previous(parent), {leaf.oid for leaf in parent.leaves}
+        hidden = {each.name for each in parent.attributes if not rules.shows(each.name)}
+        hidden |= {each.name for each in earlier.hidden if each.name not in rules.columns} if earlier else set()
+        for child in (each for each in planned.members if each.oid in children):
+            if uncovered := hidden & child.shown & planned.used_columns[child.oid]:
+                column = quote(min(uncovered))
+                problem = f"`tables` hides the column {column} of {parent.label}, and {child.label} inherits it."
+                remedy = "Leave that column out of the document, or stop hiding it."
+                raise InvalidSettings(Finding(problem, remedy, ("documents", planned.document.name)))
 
 
 def _require_shown(analysed: AnalysedSql, tables: Sequence[SourceTable], at: KeyPath) -> None:

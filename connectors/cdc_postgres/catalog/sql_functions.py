@@ -2,6 +2,8 @@
 
 `provolatile` does not tell: `now`, `concat` and `to_jsonb` are all stable. Functions go by their names, so an overload
 counts as much as the one that Postgres would choose.
+
+A function's text must tell which tables it reads. Its locks cannot, where the document holds that lock for another use.
 """
 
 import re
@@ -20,7 +22,7 @@ _FUNCTIONS = f"""
     SELECT nspname, proname, provolatile = 'v', provolatile = 's', {_IS_OWN},
            CASE WHEN p.oid >= {FIRST_USER_OID} AND lanname IN ('sql', 'plpgsql')
                 THEN concat_ws(E'\\n', pg_get_expr(proargdefaults, 0), coalesce(pg_get_function_sqlbody(p.oid), prosrc))
-                WHEN lanname IN ('internal', 'c') THEN '' END,
+                WHEN lanname = 'internal' THEN '' END,
            md5(concat(prosrc, proconfig, proisstrict, pg_get_expr(proargdefaults, 0),
                       (SELECT a::text FROM pg_aggregate a WHERE aggfnoid = p.oid))),
            coalesce((SELECT substr(setting, 13) FROM unnest(proconfig) setting WHERE setting ~ '^search_path='), ''),
@@ -38,9 +40,15 @@ _INDIRECT = f"""
              FROM pg_aggregate JOIN pg_proc a ON a.oid = aggfnoid WHERE a.proname = ANY(%(names)s::name[]))
      ORDER BY 1, 2, 3
 """
-_VIEWS = f"""
-    SELECT nspname, relname, pg_get_viewdef(c.oid) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-     WHERE relkind = 'v' AND c.oid >= {FIRST_USER_OID} AND relname = ANY(%s::name[]) ORDER BY 1, 2
+# Each name is looked for in its own schemas. A partition's changes are those of its root.
+_RELATIONS = """
+    SELECT DISTINCT ON (number) number, root.oid, root_schema.nspname, root.relname, root.relkind,
+           CASE c.relkind WHEN 'v' THEN pg_get_viewdef(c.oid) END
+      FROM unnest(%s::int[], %s::name[], %s::name[]) WITH ORDINALITY named (number, schema, name, place)
+      JOIN pg_namespace n ON n.nspname = schema JOIN pg_class c ON (c.relnamespace, c.relname) = (n.oid, name)
+      JOIN pg_class root ON root.oid = coalesce(pg_partition_root(c.oid), c.oid)
+      JOIN pg_namespace root_schema ON root_schema.oid = root.relnamespace
+     WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f', 'S') ORDER BY number, place
 """
 
 CLOCK = "depends on the clock"
@@ -55,6 +63,7 @@ _SESSION_FUNCTIONS = re.compile(
     r"pg_(?!typeof|input_|size_|column_size|collation_for).*|current_.*|txid_.*|inet_(client|server)_.*"
     r"|has_.*_privilege|.*_to_xml.*|.*_description|version|mxid_age|getpgusername|row_security_active"
 )
+_RUNS_QUERIES = re.compile(r"crosstab\d?|connectby|xpath_table")  # of Postgres's own extensions, and not volatile
 _MOMENT = re.compile(r"\b(now|today|tomorrow|yesterday)\b", re.IGNORECASE)
 
 
@@ -65,6 +74,19 @@ class UnstableSql(Exception):
     what: str
     why: str
     start: int | None = None
+
+
+class OpaqueFunction(Exception):
+    """A function whose text does not tell which tables it reads. The message names it, and says why."""
+
+
+class FunctionRead(NamedTuple):
+    """A table that a function selects from, itself or through a view or a partition."""
+
+    function: str
+    schema: str
+    name: str
+    is_in_wal: bool
 
 
 class _Body(NamedTuple):
@@ -85,23 +107,40 @@ class CalledFunctions:
 
     names: set[str] = field(default_factory=set)  # of all that might be calls
     own: dict[str, str] = field(default_factory=dict)  # the user's, each with a digest of its definitions
-    # The names that those select from, each with the schemas that it is looked for in, and the function that does so.
-    tables: dict[tuple[tuple[str, ...], str], str] = field(default_factory=dict)
-    dynamic: set[str] = field(default_factory=set)  # those that build SQL as they run, or are in another language
+    named: set[tuple[str, str]] = field(default_factory=set)  # each schema and name that those may select from
+    reads: list[FunctionRead] = field(default_factory=list)
+    followed: set[object] = field(default_factory=set)  # functions and views, each with a search path
 
 
 def called_functions(connection: PgConnection, texts: Mapping[str, str], search_path: Sequence[str]) -> CalledFunctions:
-    """`texts` are some SQL under "", and its views by their labels. Raises `UnstableSql`."""
+    """`texts` are some SQL under "", and its views by their labels. Raises `UnstableSql` or `OpaqueFunction`."""
     found, path = CalledFunctions(), tuple(search_path)
     waiting = [_Body(text, view and f"the view {view}", path, False) for view, text in texts.items()]
     for body in waiting:  # which grows
         tokens = tokenize(body.text)
         for token, why in _unstable_words(tokens):
             raise body.unstable(body.text[token.start : token.end], why, token.start)
+        if body.is_of_function and (why := why_opaque(tokens)):
+            raise OpaqueFunction(f"{body.within} {why}")
         waiting += _follow_calls(connection, body, tokens, found)
         if body.is_of_function:
             waiting += _follow_tables(connection, body, tokens, found)
     return found
+
+
+def why_opaque(tokens: Sequence[SqlToken]) -> str:
+    """What keeps a function's text from telling which tables it reads, if anything does."""
+    for before, token, after in with_neighbours(tokens):
+        if before.is_sign(".") or before.is_word("as"):
+            continue
+        if token.is_word("execute") or (token.is_word("do") and (after.kind == "string" or after.is_word("language"))):
+            return f"builds SQL as it runs, with {token.text.upper()}"
+        is_set = before.is_word("set", "local", "session", "reset")
+        if is_set and token.is_name and token.text in ("search_path", "schema", "role", "all"):
+            return "changes what names mean as it runs, with SET"
+        if before.is_word("u") and token.is_sign("&") and after.kind == "quoted":
+            return "spells a name with U&"
+    return ""
 
 
 def _follow_calls(
@@ -113,7 +152,6 @@ def _follow_calls(
     possible = [*made, *attributes(tokens)]
     found.names |= {call.name for call in made}
     functions = connection.execute(_FUNCTIONS, [[call.name for call in possible]]).fetchall() if possible else []
-    digests: dict[str, str] = {}
     for call in possible:
         schemas = [call.schema] if call.schema else ["pg_catalog", *body.search_path]
         for schema, name, is_volatile, is_stable, is_own, source, digest, own_path, takes_row in functions:
@@ -121,15 +159,20 @@ def _follow_calls(
                 continue
             found.names.add(name)
             label = f"{display(schema, name)}()"
-            if not is_own and (reason := _why_unstable(call, schema, is_volatile, is_stable)):
-                raise body.unstable(f"{name}()", reason, call.start)
-            if is_own and label not in found.own and digest not in digests.get(label, ""):
-                digests[label] = digests.get(label, "") + digest + (source or "")
-                if source is None:
-                    found.dynamic.add(label)
-                path = tuple(token.text for token in tokenize(own_path) if token.is_name)
-                yield _Body(source or "", label, path or body.search_path, True)
-    found.own |= digests
+            if not is_own:
+                if reason := _why_unstable(call, schema, is_volatile, is_stable):
+                    raise body.unstable(f"{name}()", reason, call.start)
+                if _RUNS_QUERIES.fullmatch(name):
+                    raise OpaqueFunction(f"{label} runs a query that it is given as text")
+                continue
+            if source is None:
+                raise OpaqueFunction(f"{label} is written in neither SQL nor PL/pgSQL")
+            listed = (token.text for token in tokenize(own_path) if token.is_name)
+            path = tuple(connection.info.user if each == "$user" else each for each in listed) or body.search_path
+            if (label, digest, source, path) not in found.followed:
+                found.followed.add((label, digest, source, path))
+                found.own[label] = found.own.get(label, "") + digest + source
+                yield _Body(source, label, path, True)
 
 
 def _indirect_calls(
@@ -145,16 +188,22 @@ def _indirect_calls(
 def _follow_tables(
     connection: PgConnection, body: _Body, tokens: Sequence[SqlToken], found: CalledFunctions
 ) -> Iterator[_Body]:
-    """Notes what a function selects from, also in strings that it may run, and yields the views among those."""
-    if any(token.is_word("execute") for token in tokens):
-        found.dynamic.add(body.within)
-        strings = (token.text for token in tokens if token.kind == "string")
-        tokens = [*tokens, *(token for text in strings for token in tokenize(f"; {text}"))]
-    named = [((schema,) if schema else body.search_path, name) for schema, name in from_names(tokens)]
-    added = [each for each in named if each not in found.tables]
-    found.tables |= dict.fromkeys(added, body.within)
-    for schema, name, definition in connection.execute(_VIEWS, [[name for _, name in added]]).fetchall():
-        if any(name == each and schema in schemas for schemas, each in added):
+    """Notes the tables that a function selects from, and yields the views."""
+    candidates = [
+        (number, schema, name)
+        for number, (given, name) in enumerate(from_names(tokens))
+        for schema in ([given] if given else ["pg_catalog", *body.search_path])
+    ]
+    if not candidates:
+        return
+    found.named |= {(schema, name) for _, schema, name in candidates}
+    relations = connection.execute(_RELATIONS, list(map(list, zip(*candidates, strict=True)))).fetchall()
+    for _, oid, schema, name, kind, definition in relations:
+        found.named.add((schema, name))
+        if definition is None or oid < FIRST_USER_OID:
+            found.reads.append(FunctionRead(body.within, schema, name, kind in "rp" and oid >= FIRST_USER_OID))
+        elif (oid, body.search_path) not in found.followed:
+            found.followed.add((oid, body.search_path))
             found.own[body.within] += definition
             yield body._replace(text=definition)
 

@@ -182,7 +182,6 @@ class AnalysedSql(Struct, frozen=True, omit_defaults=True):
     views: tuple[str, ...] = ()  # to lock
     key_sources: tuple[int, ...] = ()  # uses whose rows have every key. If there are none, only the query can tell.
     calls_own_functions: bool = False
-    dynamic_function: str = ""  # one of those, whose text does not tell which tables it reads
     not_understood: str = ""
 
     @property

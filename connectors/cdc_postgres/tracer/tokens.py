@@ -85,17 +85,21 @@ def attributes(tokens: Sequence[SqlToken]) -> Iterator[FunctionCall]:
 def from_names(tokens: Sequence[SqlToken]) -> Iterator[tuple[str | None, str]]:
     """The schema and name with which each item of each FROM begins."""
     in_from, is_expected = [False], False  # the first by depth of parentheses
-    for index, (before, token, after) in enumerate(with_neighbours(tokens)):
-        if token.is_word("from", "join", "table") and not before.is_word("distinct"):
+    for index, (before, token, _) in enumerate(with_neighbours(tokens)):
+        is_label = before.is_sign(".") or before.is_word("as")  # which may be any keyword
+        compares = before.is_word("distinct") and tokens[index - 2].is_word("is", "not")
+        if token.is_word("from", "join", "table") and not (compares or is_label):
             in_from[-1] = is_expected = True
         elif token.is_sign("(", "["):
             in_from.append(is_expected)
-        elif token.is_word(*_ENDS_OF_FROM) or token.is_sign(";"):
+        elif (token.is_word(*_ENDS_OF_FROM) and not is_label) or token.is_sign(";"):
             in_from[-1] = is_expected = False
         elif not token.is_word("only"):
             if is_expected and token.is_name:
-                is_qualified = after.is_sign(".") and index + 2 < len(tokens)
-                yield (token.text, tokens[index + 2].text) if is_qualified else (None, token.text)
+                last = index
+                while last + 2 < len(tokens) and tokens[last + 1].is_sign("."):
+                    last += 2
+                yield tokens[last - 2].text if last > index else None, tokens[last].text
             if token.is_sign(")", "]") and in_from[1:]:
                 in_from.pop()
             is_expected = in_from[-1] and token.is_sign(",")
