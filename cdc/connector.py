@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, runtime_checkable
 
 from msgspec import Struct
 from pydantic import BaseModel, SecretStr
@@ -287,6 +287,17 @@ class Rows(Protocol):
         """Yield the rows that exist for these keys, in pages of bounded size."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class ResumableRows(Protocol):
+    """`Rows` whose scan another process can resume, as the comparison that `cdc run` keeps up does after a restart."""
+
+    def scan_after(self, cursor: bytes, most: int) -> Iterator[tuple[Mapping[bytes, bytes | None], bytes]]:
+        """Like `scan`, from a cursor, which is empty at the start. Yield up to `most` rows a page, with the next one.
+
+        The last page comes with an empty cursor.
+        """
 
 
 class Outbox(Protocol):

@@ -144,6 +144,20 @@ class Inspector(ABC):
         An item that does not change must come at least once. One that is being written may be missed or out of date.
         """
 
+    def scan_after(self, cursor: bytes, most: int) -> Iterator[tuple[Sequence[Item], bytes]]:
+        """Like `scan`, from a cursor, which is empty at the start. Yield about `most` items a page, with the next one.
+
+        The caller may pause for hours between pages, and another process may resume. Start again if a cursor is stale.
+        """
+        return ((page, b"") for page in self.scan())
+
+    def rows_of(self, item_id: str) -> Sequence[str] | None:
+        """Return the keys of the rows that could make this item, as `cdc.rows.KeyText` spells them, or None if unknown.
+
+        If every id tells, `cdc run` compares the view a slice at a time.
+        """
+        return None
+
     @abstractmethod
     def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
         """Yield the items that exist for these ids. They must reflect every acknowledged write."""

@@ -88,8 +88,17 @@ class Stream(Connector):
         """The topic that lists its late events as dead letters, once it is built."""
 
     @abstractmethod
-    def audit(self, state: bytes, database: sqlite3.Connection, check_cancelled: Callable[[], None]) -> StreamAudit:
-        """Replaces `rows` for `verify`. The audit keeps calling `check_cancelled`, which raises to end the work."""
+    def audit(
+        self,
+        state: bytes,
+        database: sqlite3.Connection,
+        check_cancelled: Callable[[], None],
+        pace: Callable[[int], None],
+    ) -> StreamAudit:
+        """Replaces `rows` for `verify`. The audit keeps calling `check_cancelled`, which raises to end the work.
+
+        It tells `pace` how many rows the source has read, while it holds no snapshot there.
+        """
 
     @abstractmethod
     def remove_builds(self) -> list[str]:

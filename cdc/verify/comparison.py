@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import islice
 
 from more_itertools import chunked
@@ -26,15 +26,18 @@ EXAMPLES = 10
 KEYS_AT_ONCE = 2000  # they wait in the reader's checkpoint
 MANY_KEYS = 10_000  # past both of these, it is quicker to refresh the whole table
 MANY_KEYS_SHARE = 0.05
+DEAD_LETTERED, STREAM_LACKS_ROW = "Its row is dead-lettered: ", "The stream lacks the row "  # how those reasons start
 _LETTERS_AT_ONCE = 10_000
 
 
 class ViewComparison:
     """Compares a view with its source once. Its findings last as long as `database` is open."""
 
-    def __init__(self, database: sqlite3.Connection, target: VerifyTarget) -> None:
+    def __init__(
+        self, database: sqlite3.Connection, target: VerifyTarget, expected: ExpectedItems | None = None
+    ) -> None:
         self.target = target
-        self.expected = ExpectedItems(target, target.schema)
+        self.expected = expected or ExpectedItems(target, target.schema)
         self.mismatches = Mismatches(database)
         self.scan = FullScan(database, target, self.expected)
         self.stalled: PipelineStalled | None = None  # if it is set, the drift may be mere lag
@@ -42,22 +45,37 @@ class ViewComparison:
         self._database = database
 
     def run(self, show: Callable[[int, int], None]) -> None:
+        self.run_on(lambda rows: self.scan.read_both_sides(rows, show))
+
+    def run_on(self, read: Callable[[Rows], None], start: dict[int, int] | None = None) -> None:
+        """Compares what `read` adds to the scan. If some was read earlier, `start` is where the topic ended then."""
         target = self.target
         # The scan sees every change before these offsets, since a topic never runs ahead of its source.
-        start = target.end_offsets(stable=True)
+        start = start or target.end_offsets(stable=True)
         if isinstance(target.connector, Stream):
             self.stream = _StreamComparison(self._database, target, target.connector)
-        source = self.stream.audit if self.stream else target.connector.rows(target.topic.name, target.state)
-        with closing(source) as rows:
-            if _columns_and_key(rows.schema) != _columns_and_key(target.schema):
-                raise TargetChanged(f"The columns that feed {target.plan.label} have changed.")
+        with self.open_rows() as rows:
             self.stalled = self.stream.find_wrong_results() if self.stream else None
-            self.scan.read_both_sides(rows, show)
+            read(rows)
             if self.scan.find_mismatches():
                 self._recheck(rows, start)
             if self.stream:
                 self.stream.explain(self.expected, self.mismatches)
         target.require_same_generation()
+
+    @contextmanager
+    def open_rows(self) -> Iterator[Rows]:
+        target = self.target
+        source = self.stream.audit if self.stream else target.connector.rows(target.topic.name, target.state)
+        with closing(source) as rows:
+            if _columns_and_key(rows.schema) != _columns_and_key(target.schema):
+                raise TargetChanged(f"The columns that feed {target.plan.label} have changed.")
+            yield rows
+
+    def count_dead_letters(self, key: bytes | None = None) -> int:
+        """Counts the view's dead letters, or those of one row. They are read only once there is drift."""
+        where, parameters = ("", []) if key is None else ("WHERE key = ?", [key])
+        return int(self._database.execute(f"SELECT count(*) FROM letters {where}", parameters).fetchone()[0])
 
     def _recheck(self, rows: Rows, start: dict[int, int]) -> None:
         target, mismatches = self.target, self.mismatches
@@ -72,7 +90,7 @@ class ViewComparison:
         if mismatches.has_drift():
             for component in (target.connector.name, target.plan.sink):
                 _load_letters(self._database, target, "letters", component, target.topic.name)
-            letters = self._database.execute("SELECT key, 'Its row is dead-lettered: ' || reason FROM letters")
+            letters = self._database.execute("SELECT key, ? || reason FROM letters", [DEAD_LETTERED])
             mismatches.add_reasons(letters)
 
     def repair(self, thorough: bool) -> None:
@@ -130,7 +148,7 @@ class _StreamComparison:
     """Compares the results of a view's stream with those that Postgres computes."""
 
     def __init__(self, database: sqlite3.Connection, target: VerifyTarget, stream: Stream) -> None:
-        self.audit = stream.audit(target.state, database, target.timeout.require_time)
+        self.audit = stream.audit(target.state, database, target.timeout.require_time, target.pace)
         self.problem: FatalError | None = None
         self._database = database
         self._target = target
@@ -168,7 +186,7 @@ class _StreamComparison:
         letters = self._database.execute("SELECT key, reason FROM input_letters")
         for reasons in map(dict, chunked(letters, _LETTERS_AT_ONCE)):
             for row, key in self.audit.keys_of(list(reasons)):
-                yield key, f"The stream lacks the row {row.decode()}, which is dead-lettered: {reasons[row]}"
+                yield key, f"{STREAM_LACKS_ROW}{row.decode()}, which is dead-lettered: {reasons[row]}"
 
     def _remedy(self) -> str:
         rebuild = f"`cdc rebuild {self._stream.name}` recomputes them from the table's topic, which --repair cannot."
@@ -186,6 +204,7 @@ class _StreamComparison:
 def _load_letters(database: sqlite3.Connection, target: VerifyTarget, table: str, component: str, topic: str) -> None:
     """Copies a component's dead letters about one topic into a SQLite table, since every row may have one."""
     database.execute(f"CREATE TABLE IF NOT EXISTS {table} (id BLOB PRIMARY KEY, key BLOB, reason TEXT)")
+    database.execute(f"CREATE INDEX IF NOT EXISTS {table}_by_key ON {table} (key)")
     kafka, name = target.pipeline.kafka, target.pipeline.internal_topics(component).dead_letters
     wanted = ((topic, None, None), (topic, target.plan.name, target.generation.id))
     for record in read_topic(kafka, name, stable=True):

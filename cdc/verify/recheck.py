@@ -88,6 +88,7 @@ class DriftChecker:
             self._target.timeout.require_time()
             items = [item for page in self._rows.fetch(keys) for item in self._expected.of_rows(page)]
             self._mismatches.set_rows(keys, items)
+            self._target.pace(len(keys))
 
     def _fetch_items(self, ids: Sequence[bytes]) -> Iterator[Item]:
         for batch in chunked((decode_id(each) for each in ids if not each.startswith(REJECTED)), self._page_size):

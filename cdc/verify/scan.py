@@ -111,27 +111,33 @@ class FullScan:
         estimate, items = rows.estimate(), 0
         for page in rows.scan():
             self._target.timeout.require_time()
-            expected = list(self._expected.of_rows(page))
-            self._fit_page_size(item for _, _, item in expected)
-            if self._inspector.shared:
-                contributions = [(item_id, key, item.content) for item_id, key, item in expected]
-                self._database.executemany("INSERT INTO contributions VALUES (?, ?, ?)", contributions)
-            else:
-                digests = [(item_id, key, hash(item.content), +item.expired) for item_id, key, item in expected]
-                self._database.executemany("INSERT INTO expected VALUES (?, ?, ?, ?)", digests)
+            self.add_expected(list(self._expected.of_rows(page)))
             self.rows += len(page)
             show(self.rows // 2, estimate and max(estimate, self.rows))
-        self._combine_contributions()
         for found in self._inspector.scan():
             self._target.timeout.require_time()
-            self._fit_page_size(found)
-            seen = [(encode_id(item.id), hash(item.content), +item.expired, item.version or 0) for item in found]
-            self._database.executemany("INSERT INTO found VALUES (?, ?, ?, ?)", seen)
+            self.add_found(found)
             items += len(found)
             show((self.rows + min(items, self.rows)) // 2, self.rows)
 
+    def add_expected(self, expected: Sequence[RowItem]) -> None:
+        """With `add_found`, this compares part of a view. The two may be called in any order."""
+        self._fit_page_size(item for _, _, item in expected)
+        if self._inspector.shared:
+            contributions = [(item_id, key, item.content) for item_id, key, item in expected]
+            self._database.executemany("INSERT INTO contributions VALUES (?, ?, ?)", contributions)
+        else:
+            digests = [(item_id, key, hash(item.content), +item.expired) for item_id, key, item in expected]
+            self._database.executemany("INSERT INTO expected VALUES (?, ?, ?, ?)", digests)
+
+    def add_found(self, found: Sequence[Item]) -> None:
+        self._fit_page_size(found)
+        seen = [(encode_id(item.id), hash(item.content), +item.expired, item.version or 0) for item in found]
+        self._database.executemany("INSERT INTO found VALUES (?, ?, ?, ?)", seen)
+
     def find_mismatches(self) -> bool:
         """Returns whether there is any."""
+        self._combine_contributions()
         execute = self._database.execute
         [highest] = execute("SELECT coalesce(max(version), 0) FROM found").fetchone()
         if not execute(_FIND_MISMATCHES, [self._target.version_to_judge(highest)]).rowcount:
@@ -239,6 +245,10 @@ class Mismatches:
         """Yields each drifted item's id in the view, and its kind. A rejected row makes no item."""
         found = self._database.execute("SELECT id, kind FROM drift WHERE kind != 'rejected'")
         return ((decode_id(item_id), kind) for item_id, kind in found)
+
+    def links_of_drift(self) -> Iterator[tuple[bytes, bytes | None]]:
+        """Yields the id of each drifted item with each key of its rows, or with None if no row is known."""
+        return self._database.execute("SELECT id, key FROM drift LEFT JOIN links USING (id)")
 
     def drifted_keys(self) -> Iterator[bytes]:
         return self._column("SELECT DISTINCT key FROM drift CROSS JOIN links USING (id)")

@@ -90,6 +90,8 @@ class VerifyTarget:
         self.view = observer.views[plan]
         self.connector = timeout.connector
         self.timeout = timeout
+        # It is told how many rows were read from the source, and may pause. No snapshot is held when it is called.
+        self.pace: Callable[[int], None] = lambda rows: None
         self._observer = observer
         self._checkpoint = observer.checkpoints[self.connector.name]
         self._rebuild_goal: dict[int, int] | None = None

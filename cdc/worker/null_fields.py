@@ -38,6 +38,9 @@ class _NullsLeftOut:
     def scan(self) -> Iterator[Sequence[Item]]:
         return (list(map(self._stripped, page)) for page in self._inspector.scan())
 
+    def scan_after(self, cursor: bytes, most: int) -> Iterator[tuple[Sequence[Item], bytes]]:
+        return ((list(map(self._stripped, page)), after) for page, after in self._inspector.scan_after(cursor, most))
+
     def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
         return map(self._stripped, self._inspector.fetch(ids))
 

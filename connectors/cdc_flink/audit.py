@@ -49,6 +49,7 @@ class PostgresAudit:
         build: StreamBuild,
         database: sqlite3.Connection,
         check_cancelled: Callable[[], None],
+        pace: Callable[[int], None],
     ) -> None:
         self.schema = build.compiled.schema(context.names.topic)
         self.upstream = next(iter(context.upstreams.values()))
@@ -58,6 +59,7 @@ class PostgresAudit:
         self._build = build
         self._database = database
         self._check_cancelled = check_cancelled
+        self._pace = pace
         self._results = ResultTable(context.kafka, context.names.topic)
         database.executescript(_TABLES)
 
@@ -169,6 +171,7 @@ class PostgresAudit:
         with closing(reading) as groups:
             for group in groups:
                 self._check_cancelled()
+                self._pace(int(group[-1]))
                 yield msgspec.msgpack.encode(group), int(group[-1]), self._grouping.key(group)
 
     def _written(self, since: Mapping[int, int]) -> Iterator[set[bytes]]:

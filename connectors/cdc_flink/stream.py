@@ -150,10 +150,16 @@ class FlinkStream(Stream):
         if keys is None or of_results:
             self._requests.post(StreamRequest(token_hex(12), resend=True, keys=None if keys is None else of_results))
 
-    def audit(self, state: bytes, database: sqlite3.Connection, check_cancelled: Callable[[], None]) -> StreamAudit:
+    def audit(
+        self,
+        state: bytes,
+        database: sqlite3.Connection,
+        check_cancelled: Callable[[], None],
+        pace: Callable[[int], None],
+    ) -> StreamAudit:
         from cdc_flink.audit import PostgresAudit  # sqlglot is slow to import
 
-        return PostgresAudit(self.context, open_build(state), database, check_cancelled)
+        return PostgresAudit(self.context, open_build(state), database, check_cancelled, pace)
 
     def late_events(self) -> int:
         head = self._checkpoint.catch_up(stable=True).head()

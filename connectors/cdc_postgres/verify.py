@@ -9,6 +9,7 @@ from functools import partial
 from tempfile import TemporaryFile
 from typing import IO, TypeVar
 
+import msgspec
 from psycopg import errors, pq, sql
 
 from cdc import Aggregation, FatalError, RowSample, TransientError, Uncomputable
@@ -106,6 +107,14 @@ class TableRows:
             if rows:
                 yield self._page(rows)
             if cursor is None:
+                return
+
+    def scan_after(self, cursor: bytes, most: int) -> Iterator[tuple[Mapping[bytes, bytes | None], bytes]]:
+        after = msgspec.msgpack.decode(cursor) if cursor else None
+        while True:
+            rows, after = _retry_while_locked(self._label, partial(self._selects.after, after, None, most=most))
+            yield self._page(rows), b"" if after is None else msgspec.msgpack.encode(after)
+            if after is None:
                 return
 
     def fetch(self, keys: Sequence[bytes]) -> Iterator[Mapping[bytes, bytes | None]]:

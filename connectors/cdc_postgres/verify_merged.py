@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from operator import methodcaller
 
+import msgspec
+
 from cdc import Schema, TransientError
 from cdc_postgres.catalog.tables import SourceTable, list_relations
 from cdc_postgres.connection import postgres_errors
@@ -38,6 +40,18 @@ class MergedRows:
         for table in self._members.values():
             yield from self._read(table, TableRows.scan)
         self._require_same_tables()
+
+    def scan_after(self, cursor: bytes, most: int) -> Iterator[tuple[Mapping[bytes, bytes | None], bytes]]:
+        """The cursor names a table and a place in it. An empty place is past its last row."""
+        last, place = msgspec.msgpack.decode(cursor, type=tuple[tuple[str, str], bytes]) if cursor else (("", ""), b"")
+        for name in sorted(each for each in self._members if each > last or (each == last and place)):
+            with closing(TableRows(self._connections, self._members[name])) as rows:
+                merger = RowMerger(key_prefix(*name), rows.schema, self.schema)
+                for page, after in rows.scan_after(place if name == last else b"", most):
+                    merged = {merger.key(key): row and merger.row(row) for key, row in page.items()}
+                    yield merged, msgspec.msgpack.encode((name, after))
+        self._require_same_tables()
+        yield {}, b""
 
     def fetch(self, keys: Sequence[bytes]) -> _Pages:
         by_table: dict[tuple[str, str], list[bytes]] = defaultdict(list)

@@ -17,6 +17,8 @@ _KEEP_ALIVE = "15m"
 # The path of a point in time, and the key of its id.
 _POINT_IN_TIME = {"Elasticsearch": ("_pit", "id"), "OpenSearch": ("_search/point_in_time", "pit_id")}
 
+ScanPlace = tuple[int, int, int | None]  # a shard, the last sequence number read there, and the last to read
+
 
 class Hit(Struct, gc=False, rename={name: f"_{name}" for name in ("id", "routing", "version", "source")}):
     """One document in the answer to a search or to `_mget`."""
@@ -59,6 +61,10 @@ class _MgetResponse(Struct):
     docs: list[Hit]
 
 
+def _sequence_number(hit: Hit) -> int:
+    return int(bytes(hit.sort).strip(b"[]"))
+
+
 @lru_cache(4)
 def _limited(client: SearchClient, max_bytes: int) -> SearchClient:
     """A sink's views share it, and so its connection."""
@@ -80,11 +86,29 @@ class IndexReader:
         if (hits := self._whole_small_index()) is not None:
             yield hits
             return
-        path = f"/{self._index}/_settings/index.max_result_window,index.number_of_shards"
-        settings = self._client.request("GET", path, flat_settings="true")[self._index]["settings"]
-        self._max_size = min(self._max_size, int(settings.get("index.max_result_window", 10_000)))
-        for shard in range(int(settings["index.number_of_shards"])):
+        for shard in range(self._count_shards()):
             yield from self._scan_shard(shard)
+
+    def scan_after(self, place: ScanPlace, most: int) -> Iterator[tuple[list[Hit], ScanPlace]]:
+        """Scans by sequence number, which a document keeps until it is written. So nothing is held between pages."""
+        shard, after, last = place
+        search: dict[str, Any] = {"sort": ["_seq_no"], "version": True, "track_total_hits": False}
+
+        def next_page(size: int) -> dict[str, Any]:
+            search.update(size=min(size, most), query={"range": {"_seq_no": {"gt": after, "lte": last}}})
+            return search
+
+        for number in range(shard, self._count_shards()):
+            path = f"/{self._index}/_search?preference=_shards:{number}"
+            if last is None:  # or the scan of a busy index would never end
+                newest = {"size": 1, "sort": [{"_seq_no": "desc"}], "_source": False, "track_total_hits": False}
+                found = self._hits(self._client.send("POST", path, newest), number)
+                last = _sequence_number(found[0]) if found else -1
+            while after < last:
+                hits = self._hits(self._read(path, next_page), number)
+                after = last if len(hits) < search["size"] else _sequence_number(hits[-1])
+                yield hits, (number, after, last)
+            after, last = -1, None
 
     def fetch(self, addresses: Sequence[DocumentAddress]) -> Iterator[tuple[DocumentAddress, Hit]]:
         """Gets documents, even those that no search sees yet. A hit may have another routing to its shard."""
@@ -101,6 +125,22 @@ class IndexReader:
                 if hit.found:
                     yield addresses[done], hit
                 done += 1
+
+    def _count_shards(self) -> int:
+        """Also learns how large a page may be."""
+        path = f"/{self._index}/_settings/index.max_result_window,index.number_of_shards"
+        settings = self._client.request("GET", path, flat_settings="true")[self._index]["settings"]
+        self._max_size = min(self._max_size, int(settings.get("index.max_result_window", 10_000)))
+        return int(settings["index.number_of_shards"])
+
+    def _hits(self, answer: bytes, shard: int) -> list[Hit]:
+        return self._complete(self._client.decode(answer, _SearchResponse), shard)
+
+    def _complete(self, page: _SearchResponse, shard: int) -> list[Hit]:
+        if not page.is_complete:
+            reasons = " ".join(describe(failure.get("reason")) for failure in page.shards.get("failures", []))
+            raise TransientError(f"Shard {shard} of {self._index} could not be read to its end. {reasons}")
+        return page.hits.hits
 
     def _whole_small_index(self) -> list[Hit] | None:
         """One search saves four requests, if the index fits into it. Any trouble is left to the scan to explain."""
@@ -129,10 +169,7 @@ class IndexReader:
                 answer = self._read("/_search", next_page)
                 page = self._client.decode(answer, _SearchResponse)
                 point["id"] = page.pit_id or point["id"]
-                if not page.is_complete:
-                    reasons = " ".join(describe(failure.get("reason")) for failure in page.shards.get("failures", []))
-                    raise TransientError(f"Shard {shard} of {self._index} could not be read to its end. {reasons}")
-                if hits := page.hits.hits:
+                if hits := self._complete(page, shard):
                     search["search_after"] = hits[-1].sort.copy()
                     yield hits
                 if len(hits) < search["size"]:

@@ -10,7 +10,7 @@ from msgspec import Raw
 from cdc import Change, Inspector, Item, TransientError
 from cdc.rows import decode_row
 from cdc_elasticsearch.client import BulkAction, DocumentAddress, SearchClient
-from cdc_elasticsearch.documents import DocumentBuilder, WouldBeTruncated
+from cdc_elasticsearch.documents import DocumentBuilder, WouldBeTruncated, document_id
 from cdc_elasticsearch.index_mapping import FieldPath
 from cdc_elasticsearch.index_reader import Hit, IndexReader
 from cdc_elasticsearch.indexes import ViewIndex, drop_tombstones, refresh, require_plain_alias, restore_gc_deletes
@@ -51,6 +51,16 @@ class IndexInspector(Inspector):
         refresh(self._client, self._index.name)
         for hits in self._reader.scan():
             yield [self._found(hit) for hit in hits]
+
+    def scan_after(self, cursor: bytes, most: int) -> Iterator[tuple[Sequence[Item], bytes]]:
+        if not cursor:
+            refresh(self._client, self._index.name)
+        for hits, place in self._reader.scan_after(msgspec.json.decode(cursor or b"[0,-1,null]"), most):
+            yield [self._found(hit) for hit in hits], msgspec.json.encode(place)
+
+    def rows_of(self, item_id: str) -> Sequence[str] | None:
+        text = _address_of(item_id).id
+        return [text] if document_id(text) == text else None  # a hash does not tell
 
     def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
         hits = self._reader.fetch([_address_of(name) for name in ids])

@@ -1,5 +1,6 @@
 """Sends each command to the node that has its key: a single server, a Cluster, or shards behind one address."""
 
+import hashlib
 import threading
 from bisect import bisect_right
 from collections import defaultdict
@@ -117,6 +118,23 @@ class RedisDeployment:
                 with redis_errors(client):
                     cursor, keys = client.scan(cursor or 0, glob, _KEYS_PER_PAGE)
                 yield cast(list[bytes], keys)
+
+    def scan_step(self, glob: str, node: int, cursor: int) -> tuple[list[bytes], int | None, int]:
+        """One page of the scan of each primary. Returns its keys, the next node or None, and the next cursor."""
+        clients = self.primaries()
+        if node >= len(clients):
+            return [], None, 0
+        with redis_errors(clients[node]):
+            cursor, keys = clients[node].scan(cursor, glob, _KEYS_PER_PAGE)
+        node += not cursor
+        return cast(list[bytes], keys), node if node < len(clients) else None, cursor
+
+    def cursor_scope(self) -> str:
+        """A value that changes when cursors lose their meaning: at a restart, a failover or a resharding."""
+        if self._find_kind() == "proxy":  # it may answer INFO from any shard
+            return ""
+        runs = [info.get("run_id") for info in self.infos("server")]
+        return hashlib.sha256(repr((runs, self._ranges)).encode()).hexdigest()[:16]
 
     def primaries(self) -> list[redis.Redis]:
         return [self._client_of(address) for address in _nodes_of(self._read_ranges()) or [None]]

@@ -15,7 +15,7 @@ from cdc import Change, Inspector, Item
 from cdc.rows import VERSION_LIMIT, decode_row
 from cdc_redis.bookkeeping import ITEMS_PER_CALL, calls_of
 from cdc_redis.contributions import UNUSABLE, Contribution, totals
-from cdc_redis.keyspace import ItemAddress, Keyspace, readable
+from cdc_redis.keyspace import ItemAddress, Keyspace, ScanPlace, readable
 
 log = structlog.get_logger()
 
@@ -61,6 +61,22 @@ class RedisInspector(Inspector):
             keys = (entry.key.encode() for *_, entry in self._bookkeeping.entries() if entry.key)
             for page in self._read(map(ItemAddress, keys)):
                 yield [item for item in page if item.expired]
+
+    def scan_after(self, cursor: bytes, most: int) -> Iterator[tuple[Sequence[Item], bytes]]:
+        place = msgspec.msgpack.decode(cursor, type=ScanPlace) if cursor else ScanPlace()
+        for addresses, after in self._keyspace.scan_after(place):
+            for some in chunked(addresses, most):
+                yield from ((page, cursor) for page in self._read(some))
+            yield [], (cursor := msgspec.msgpack.encode(after))
+        if self._keyspace.layout.relies_on_uniqueness:
+            contested = (ItemAddress(key) for _, key, _ in self._bookkeeping.scan("contested"))
+            yield from ((page, cursor) for page in self._read(contested))
+
+    def rows_of(self, item_id: str) -> Sequence[str] | None:
+        if self.shared or self._keyspace.layout.relies_on_uniqueness:
+            return None
+        row = self._keyspace.row_of(self._keyspace.address_of(item_id))
+        return [] if row is None else [row]
 
     def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
         return chain.from_iterable(self._read(map(self._keyspace.address_of, ids)))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 from more_itertools import chunked, map_reduce
@@ -30,6 +30,15 @@ class ItemAddress(msgspec.Struct, frozen=True, gc=False):
         return cls(key.encode(), None if member is None else member.encode())
 
 
+class ScanPlace(msgspec.Struct, frozen=True):
+    """How far a scan has come, for any process to resume it."""
+
+    scope: str = ""  # in which the cursors hold
+    node: int | None = 0  # None once all keys have been listed
+    cursor: int = 0
+    sets: list[tuple[bytes, bytes]] = []  # those whose members are yet to be listed to the end, with their cursors
+
+
 @dataclass
 class Keyspace:
     """The keys under one view's template."""
@@ -52,19 +61,41 @@ class Keyspace:
         """Each key that the template could have made, and each member of it."""
         return self.with_members(self._keys()) if self._member else map(ItemAddress, self._keys())
 
+    def scan_after(self, place: ScanPlace) -> Iterator[tuple[list[ItemAddress], ScanPlace]]:
+        """Like `scan`, in steps. It starts again when the cursors have lost their meaning."""
+        deployment = self.bookkeeping.deployment
+        while True:
+            if (scope := deployment.cursor_scope()) != place.scope:
+                place = ScanPlace(scope)
+            node, cursor, sets = place.node, place.cursor, place.sets
+            if not sets:
+                if node is None:
+                    return
+                found, node, cursor = deployment.scan_step(self.layout.template.glob, node, cursor)
+                keys = [key for key in found if self.layout.values_in(key_text(key)) is not None]
+                yield list(map(ItemAddress, keys)), place
+                sets = [(key, b"0") for key in keys if self._member]
+            unfinished = []
+            for cursors in map(dict, chunked(sets, _SETS_PER_CALL)):
+                members = []
+                for key, (at, page) in zip(cursors, self._member_pages(cursors), strict=True):
+                    members += [ItemAddress(key, member) for member in page]
+                    unfinished += [] if at == b"0" else [(key, at)]
+                yield members, place
+            place = ScanPlace(scope, node, cursor, unfinished)
+            yield [], place
+
+    def row_of(self, item: ItemAddress) -> str | None:
+        """The id of the row that could make an item, in a view whose keys and members hold the rows' whole key."""
+        row = self._row(self.layout.template.parse(key_text(item.key)), item.member)
+        return None if row is None else key_text(row)
+
     def with_members(self, keys: Iterable[bytes]) -> Iterator[ItemAddress]:
         deployment = self.bookkeeping.deployment
-        scan, step = ("SSCAN", 1) if self.settings.form == "set" else ("ZSCAN", 2)
-
-        def ask(cursors: Mapping[bytes, bytes]) -> list[Any]:
-            count = max(ITEMS_PER_CALL // len(cursors), 50)
-            commands = [(deployment.slot_of(key), (scan, key, at, "COUNT", count)) for key, at in cursors.items()]
-            return [each or (b"0", []) for each in deployment.execute(commands, despite=["WRONGTYPE"])]
-
         for page in chunked(keys, _SETS_PER_CALL):
             yield from map(ItemAddress, page)
-            for key, found in deployment.pages({key: deployment.slot_of(key) for key in page}, ask):
-                yield from (ItemAddress(key, member) for member in found[::step])
+            for key, found in deployment.pages({key: deployment.slot_of(key) for key in page}, self._member_pages):
+                yield from (ItemAddress(key, member) for member in found)
 
     def keys_of_no_other_view(self) -> Iterator[bytes]:
         return (key for key in self._keys() if self._ownership(key_text(key)) == "o")
@@ -92,6 +123,14 @@ class Keyspace:
 
     def by_slot(self, items: Iterable[ItemAddress]) -> dict[int, list[ItemAddress]]:
         return map_reduce(items, lambda item: self.bookkeeping.deployment.slot_of(item.key))
+
+    def _member_pages(self, cursors: Mapping[bytes, bytes]) -> list[tuple[bytes, list[bytes]]]:
+        """Each key's next cursor and members."""
+        deployment, count = self.bookkeeping.deployment, max(ITEMS_PER_CALL // len(cursors), 50)
+        scan, step = ("SSCAN", 1) if self.settings.form == "set" else ("ZSCAN", 2)
+        commands = [(deployment.slot_of(key), (scan, key, at, "COUNT", count)) for key, at in cursors.items()]
+        answers = deployment.execute(commands, despite=["WRONGTYPE"])
+        return [(each[0], each[1][::step]) if each else (b"0", []) for each in answers]
 
     def _keys(self) -> Iterator[bytes]:
         found = self.bookkeeping.deployment.keys_like(self.layout.template.glob)

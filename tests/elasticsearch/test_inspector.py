@@ -39,6 +39,22 @@ def test_scan_and_fetch_give_the_bytes_that_were_written_from_every_shard(rig):
     assert open_searches(items) == 0
 
 
+def test_scan_is_resumed_at_every_page_holds_no_context_and_ends_under_writes(rig):
+    items = Direct(rig, "search", settings={"number_of_shards": 2, "refresh_interval": -1})
+    items.apply(*(items.put(1, id=n) for n in range(100)))
+    seen, cursor = [], b""
+    for version in range(2, 30):
+        if (step := next(inspector_of(items).scan_after(cursor, 20), None)) is None:
+            break
+        page, cursor = step
+        seen += [int(item.id) for item in page]
+        assert len(page) <= 20 and open_searches(items) == 0
+        items.apply(*(items.put(version, id=n) for n in range(50, 100)))
+        rig.search.indices.refresh(index=items.generation.name)
+    assert step is None and sorted(n for n in seen if n < 50) == list(range(50))
+    assert [inspector_of(items).rows_of(each) for each in ("7", '["7","a"]', "sha256:0")] == [["7"], ["7"], None]
+
+
 def test_pages_stay_small_when_documents_suddenly_grow(rig, monkeypatch):
     monkeypatch.setattr("cdc_elasticsearch.index_reader.MAX_PAGE_BYTES", 100_000)
     items = Direct(rig, "search")

@@ -53,6 +53,24 @@ def test_sets_are_read_member_by_member_in_bounded_pages(rig):
         r"items:a\x20b 8": None,
         r"items:a\x20b no row": {"score": "1.0"},
     }
+
+
+def test_scan_is_resumed_within_a_large_set_and_starts_again_on_another_server(rig, monkeypatch):
+    items = Driven(rig, FORMS["sorted_set"])
+    items.apply(*(items.put(id=row, shop="large" if row < 1500 else "small", price="1") for row in range(1510)))
+    steps = list(items.inspector().scan_after(b"", 200))
+    everything = [item.id for page, _ in steps for item in page]
+    assert len(set(everything)) == 1510 and max(len(page) for page, _ in steps) <= 200
+    assert {row for each in everything for row in items.inspector().rows_of(each)} == set(map(str, range(1510)))
+
+    def after(cursor):
+        return {item.id for page, _ in items.inspector().scan_after(cursor, 200) for item in page}
+
+    done = next(n for n in range(len(steps)) if sum(len(page) for page, _ in steps[:n]) > 1200)
+    before, cursor = {item.id for page, _ in steps[:done] for item in page}, steps[done - 1][1]
+    assert len(before | after(cursor)) == 1510 and len(after(cursor)) < 1000
+    monkeypatch.setattr("cdc_redis.deployment.RedisDeployment.cursor_scope", lambda _: "restarted")
+    assert len(after(cursor)) == 1510
     items.inspector().mend(list(items.drift().items()), len(items.topic))
     assert items.drift() == {}  # from the bookkeeping alone
 
