@@ -395,6 +395,13 @@ class Connector(ABC):
         It may be lost while no reader runs: the caller repeats it.
         """
 
+    def sending_barriers(self) -> AbstractContextManager[Callable[[str, Sequence[str]], None]]:
+        """Gives a function that sends a barrier for some topics, and may be called many times a second.
+
+        The reader may pass `topic_token` for each topic that holds all its earlier changes, in place of the token.
+        """
+        return nullcontext(lambda token, _: self.send_barrier(token))
+
     @abstractmethod
     def request_refresh(self, topic: str, keys: Sequence[bytes] | None = None) -> None:
         """Have the reader read a source, or some keys of it, again. Ordered before any later barrier."""
@@ -486,6 +493,11 @@ class Connector(ABC):
     @abstractmethod
     def destroy(self) -> list[str]:
         """Remove what the reader made in the source, and say what was done."""
+
+
+def topic_token(token: str, topic: str) -> str:
+    """What a session gives `Log.pass_barrier` to pass a barrier for one topic alone."""
+    return f"{token}/{topic}"
 
 
 def _without_access(settings: BaseModel) -> dict[str, object]:

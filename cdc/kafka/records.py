@@ -173,17 +173,33 @@ class CompactedTopic:
             self.disconnect()
         if all(self._at[partition] >= end for partition, end in ends.items()):
             return self
-        if self._consumer is None:
-            self._consumer, self._outages = self._kafka.consumer(), self._kafka.outages
-            self._consumer.assign([TopicPartition(topic.name, *place) for place in self._at.items()])
+        consumer = self._connected()
         try:
-            for records in read_until(self._kafka, self._consumer, self._at, ends):
+            for records in read_until(self._kafka, consumer, self._at, ends):
                 for record in records:
                     self.apply(record)
         except BaseException:
             self.close()  # records may have been polled and not applied
             raise
         return self
+
+    def follow(self, wait_seconds: float) -> None:
+        """Returns as soon as more is committed. Only `catch_up` finds the topic, or that it was replaced."""
+        try:
+            with self._kafka.errors():
+                records, reached = poll_records(self._connected(), wait_seconds)
+            self._at |= reached
+            for record in records:
+                self.apply(record)
+        except BaseException:
+            self.close()
+            raise
+
+    def _connected(self) -> Consumer:
+        if self._consumer is None:
+            self._consumer, self._outages = self._kafka.consumer(), self._kafka.outages
+            self._consumer.assign([TopicPartition(self.name, *place) for place in self._at.items()])
+        return self._consumer
 
     def apply(self, record: Record) -> None:
         self.latest.pop(record.key, None)

@@ -225,7 +225,7 @@ class GenerationSwitch:
         """A round has ended. That is enough if it began after the live generation had stopped moving."""
         if (paused_seconds := time.monotonic() - self._paused_at) < NOTICE_SECONDS:
             return False
-        if live_at == self._live_was or paused_seconds > PAUSE_SECONDS:
+        if live_at == self._live_was or (self._live_was is not None and paused_seconds > PAUSE_SECONDS):
             return True
         self._live_was = live_at
         self._begin_round()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import zip_longest
 
 from more_itertools import chunked, map_reduce
@@ -15,7 +15,7 @@ from cdc_postgres.catalog.hidden_columns import withheld_columns
 from cdc_postgres.catalog.inventory import is_listed
 from cdc_postgres.catalog.publication import Publication
 from cdc_postgres.check import check, plan, source_status
-from cdc_postgres.connection import connected
+from cdc_postgres.connection import connected, postgres_errors
 from cdc_postgres.merged_rows import split_key
 from cdc_postgres.reader.catalog_watch import RestoreGuard
 from cdc_postgres.reader.merge import SavedMerge, member_states
@@ -23,7 +23,7 @@ from cdc_postgres.reader.outbox import PostgresOutbox
 from cdc_postgres.reader.session import open_session
 from cdc_postgres.reader.tables import TableState
 from cdc_postgres.replication.slot import WalPosition, can_resume, has_reader, identify_database, read_slot
-from cdc_postgres.replication.watermarks import BarrierMessage, ControlMessages, RefreshRequest
+from cdc_postgres.replication.watermarks import BarrierMessage, ControlMessages, RefreshRequest, catalog_fingerprint
 from cdc_postgres.scope import Scope, hidden_columns, is_member, member_topic, revealed_columns
 from cdc_postgres.settings import PostgresSettings
 from cdc_postgres.suggest import suggest
@@ -123,6 +123,16 @@ class PostgresConnector(cdc.Connector):
     def send_barrier(self, token: str) -> None:
         with connected(self.scope) as connection:
             ControlMessages(connection, self.scope.slot).send(BarrierMessage(token))
+
+    @contextmanager
+    def sending_barriers(self) -> Iterator[Callable[[str, Sequence[str]], None]]:
+        @postgres_errors()
+        def send(token: str, topics: Sequence[str]) -> None:
+            message = BarrierMessage(token, list(topics), catalog_fingerprint(connection))
+            ControlMessages(connection, self.scope.slot).send(message)
+
+        with connected(self.scope) as connection:
+            yield send
 
     def request_refresh(self, topic: str, keys: Sequence[bytes] | None = None) -> None:
         with connected(self.scope) as connection:

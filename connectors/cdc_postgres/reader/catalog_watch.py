@@ -67,9 +67,13 @@ class CatalogWatcher:
         self._reported: set[str] = set()
         self._has_declared = False
         self.settled = False  # all that the last scan found has been applied
+        self._unsettled: set[str] | None = None  # the topics for which it has not. None while that could be any.
+
+    def is_settled(self, topic: str) -> bool:
+        return self._unsettled is not None and topic not in self._unsettled
 
     def scan_soon(self) -> None:
-        self.settled = False
+        self.settled, self._unsettled = False, None
         self._scan.expire()
 
     def on_watermark(self, watermark: str) -> bool:
@@ -98,8 +102,9 @@ class CatalogWatcher:
             unknown = {each.table.topic: list(each.state.unknown_partitions) for each in tables}
             traces = {each.table.topic: each.state.traces for each in tables}
             self._pending = _PendingInventory(tables.control.write_watermark(), inventory, unknown, traces)
-        postponing = any(each.state.postponed for each in tables.busy.values())
-        self.settled = not (self._pending or inventory.unpublished or inventory.locked or postponing)
+        postponing = [topic for topic, each in tables.busy.items() if each.state.postponed]
+        unsettled = set(map(merged_topic, [*inventory.unpublished, *inventory.locked, *postponing]))
+        self.settled, self._unsettled = not (self._pending or unsettled), None if self._pending else unsettled
         if self.settled and not any(map(is_member, inventory.refused)):  # else one may be a renamed table's successor
             for each in tables:
                 if each.state.dropped and is_member(each.table.topic) and not each.state.has_work():

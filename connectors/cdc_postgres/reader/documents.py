@@ -167,8 +167,9 @@ class DocumentUpdater:
         """A number past those of the jobs that are queued now, and before those of all later ones."""
         return next(self._numbers)
 
-    def has_jobs_before(self, number: int) -> bool:
-        return any(each < number for topic in self._topics.values() for each in topic.queue.jobs)
+    def has_jobs_before(self, number: int, topic: str | None = None) -> bool:
+        queues = (each.queue for name, each in self._topics.items() if topic in (None, name))
+        return any(each < number for queue in queues for each in queue.jobs)
 
     def note(self, change: RowChange, sent: list[RelationColumn], transaction: Begin, wal: WalLocation) -> bool:
         """Notes the documents that a change touches. Returns False if its table is in no document."""

@@ -106,8 +106,8 @@ class _MergedTopic:
 class MergingLog:
     """Implements `cdc.Log` for members' topics, and passes all else on."""
 
-    def __init__(self, log: Log, scope: Scope, refresh: Callable[[str], None]) -> None:
-        """`refresh` is called for a member whose rows another member's migration has outdated."""
+    def __init__(self, log: Log, scope: Scope, refresh: Callable[[str, bool], None]) -> None:
+        """`refresh` is given a member to read again, and whether only a command asks for that."""
         self._log = log
         self._titles = {topic: f"the merged {name}" for name, topic in scope.merges.items()}
         self._refresh = refresh
@@ -131,7 +131,7 @@ class MergingLog:
         unfilled = self._log.open_topics({topic: self._titles.get(topic, name) for topic, name in real.items()})
         for lost in unfilled & self._merged.keys():
             for member in list(self._merged[lost].members):
-                self._refresh(member)
+                self._refresh(member, False)
         for member in filter(is_member, names):
             if (topic := merged_topic(member)) not in self._merged:
                 state = MergeState(self._titles[topic], has_strays=not self._log.is_empty(topic))
@@ -205,7 +205,7 @@ class MergingLog:
         """Refreshes each member of a merged topic, and has their sweeps delete the keys of no member too."""
         if merged := self._merged.get(topic):
             for member in list(merged.members):
-                self._refresh(member)
+                self._refresh(member, True)
             merged.state.has_strays = True
             merged.save()
 
@@ -222,7 +222,7 @@ class MergingLog:
 
     def _unite(self, merged: _MergedTopic, keyed_like: Schema) -> None:
         for member in merged.unite(keyed_like):
-            self._refresh(member)
+            self._refresh(member, False)
 
     def _forget_if_unlisted(self, topic: str) -> None:
         if topic not in self._titles and not self._merged[topic].members:

@@ -21,6 +21,7 @@ from cdc import FatalError, Log, Session, TransientError
 from cdc.retry import Interval
 from cdc_postgres.catalog.publication import Publication
 from cdc_postgres.connection import PgConnection, connect, connect_for_replication, postgres_errors, reason
+from cdc_postgres.reader.barriers import HeldBarriers
 from cdc_postgres.reader.catalog_watch import CatalogWatcher, RestoreGuard, follow_settings
 from cdc_postgres.reader.changes import ChangeEmitter
 from cdc_postgres.reader.documents import DocumentUpdater
@@ -56,7 +57,6 @@ PACED_SECONDS = 0.02  # between two looks at whether the views have room for mor
 OVERTIME_SECONDS = 1.5  # for a batch that still has room, while we are behind
 BEHIND_US = 200_000
 SENDER_CHECK_SECONDS = 5
-MAX_BARRIERS = 1000
 
 # A character with no UTF-8, a value too large to print, a change from before the publication. It stays in the WAL
 # whatever becomes of the row, so only a new slot gets past it.
@@ -119,8 +119,7 @@ class PostgresSession(Session):
         self._outbox = OutboxSender(tables, outbox, self._position) if outbox else None
         if self._outbox:
             self._owned.callback(self._outbox.catch_up.close)
-        # Each token, with the newest version and the next job's number at the end of its batch.
-        self._barriers: dict[str, tuple[int, int] | None] = {}
+        self._barriers = HeldBarriers(tables, self._watcher, self._documents, self._outbox)
 
         self._frames: deque[bytes] = deque()
         self._xids: set[int] = set()  # the transactions that the batch took anything from
@@ -149,7 +148,7 @@ class PostgresSession(Session):
             if self._outbox:
                 self._has_selected |= self._outbox.step(wal)
             has_work = self._snapshots.step()
-            self._pass_barriers()
+            self._barriers.pass_ready()
             self._fill_batch(self._tracker, has_work)
         except WalGap as gap:
             self._finish_batch()
@@ -161,6 +160,8 @@ class PostgresSession(Session):
         self._finish_batch()
         if self._outbox:
             self._outbox.catch_up.require_same_table()
+        if self._barriers.has_new:
+            self._barriers.pass_ready()
         return msgspec.json.encode(self._position)
 
     @postgres_errors()
@@ -194,7 +195,8 @@ class PostgresSession(Session):
             left = deadline - time.monotonic()
             if left <= (-OVERTIME_SECONDS if self._behind and not has_documents else 0) or not writer.room:
                 return
-            if has_work or has_documents or writer.has_news or toast.held or self._documents.touched:
+            has_news = writer.has_news or self._barriers.has_new
+            if has_work or has_documents or has_news or toast.held or self._documents.touched:
                 left = MORE_COMING_SECONDS if tracker.transaction or self._behind else 0
             elif self._snapshots.awaits_views:
                 left = min(left, PACED_SECONDS)
@@ -251,15 +253,12 @@ class PostgresSession(Session):
                 if self._outbox:
                     self._outbox.on_watermark(token)
                 return not (self._snapshots.on_watermark(token, wal) or self._watcher.on_watermark(token))
-            case BarrierMessage(token) if token not in self._barriers:
-                if len(self._barriers) >= MAX_BARRIERS:
-                    del self._barriers[next(iter(self._barriers))]  # a `wait` that is pushed out asks again
-                self._barriers[token] = None
-                self._watcher.scan_soon()
-                return False
+            case BarrierMessage(topics=topics) as barrier:
+                self._barriers.add(barrier)
+                return topics is not None  # these come often, and must not cut a backlog's batches short
             case RefreshRequest(topic, keys) if captured := self._tables.by_topic.get(topic):
                 if keys is None:
-                    captured.mark_stale()
+                    captured.mark_stale(requested=True)
                 else:
                     captured.queue_keys([key.encode() for key in keys])
             case RefreshRequest(topic, None):
@@ -276,17 +275,6 @@ class PostgresSession(Session):
         if has_selected:
             watermark = self._tables.control.write_watermark()  # which flushes the commits that those SELECTs saw
             self._position.durable_read = DurableRead(watermark, flushed_lsn(self._connection))
-
-    def _pass_barriers(self) -> None:
-        """Answers each `cdc wait` whose work is done. Work queued after it does not hold it, or it might never pass."""
-        writer, busy = self._tables.writer, self._tables.busy.values()
-        settled = self._watcher.settled and not (self._outbox and self._outbox.catch_up.is_behind)
-        for token, known in list(self._barriers.items()):
-            version, job = self._barriers[token] = known or (writer.version, self._documents.next_job_number())
-            has_work = any(each.state.has_work(version) for each in busy) or self._documents.has_jobs_before(job)
-            if settled and not has_work:
-                del self._barriers[token]
-                writer.pass_barrier(token)
 
     def _resume(self, saved: WalPosition | None, accept_new_database: bool) -> WalPosition:
         """Compares the checkpoint with the server. A result with no `lsn` calls for a new slot once it is committed."""

@@ -48,6 +48,7 @@ class SnapshotProgress(Struct):
     since: int = 0  # the newest version at the TRUNCATE that called for it. It holds up no earlier barrier.
     again: int | None = None  # the same for a TRUNCATE during its sweep, which needs a sweep of its own
     paced: bool = True  # by the topic's views. A topic's first snapshot is not.
+    requested: bool = False  # only a command called for it, so the topic lacks no change meanwhile
 
     @classmethod
     def sweep(cls, since: int = 0) -> "SnapshotProgress":
@@ -92,6 +93,7 @@ class TableState(Struct):
 
     table: SourceTable
     stale: bool = False  # needs a whole snapshot, which starts at the watermark after the next scan of the catalog
+    requested: bool = False  # only a command has made it stale
     suspended: bool = False  # until then, its changes are left to that snapshot
     clearing: bool = False  # 0.1.0 was deleting every live key. It is only ever read.
     dropped: bool = False  # it is gone, and nothing names it, so its rows are deleted
@@ -122,6 +124,17 @@ class TableState(Struct):
         has_rows_to_read = self.awaits_scan or self.keys or self.postponed or self.backlog_due
         return bool(has_rows_to_read or any(job.since <= up_to_version for job in queued))
 
+    def lacks_changes(self, up_to_version: int) -> bool:
+        """Like `has_work`, but a snapshot that was only requested does not count."""
+        is_requested = self.refresh and self.refresh.requested
+        return (replace(self, refresh=None) if is_requested else self).has_work(up_to_version)
+
+    def is_only_requested(self, new: SourceTable) -> bool:
+        """Whether nothing but a command calls for the next snapshot, which takes the place of all pending work."""
+        has_rows_to_read = self.unknown_partitions or self.traces or self.keys or self.fan_outs
+        is_current = self.is_live and new == self.table and (self.refresh is None or self.refresh.requested)
+        return self.requested and is_current and not has_rows_to_read
+
     def snapshot_after(self, new: SourceTable, unknown: list[int], version: int | None) -> SnapshotProgress | None:
         """The snapshot that the table needs once `new` describes it.
 
@@ -130,13 +143,14 @@ class TableState(Struct):
         old, running = self.table, self.refresh
         changed = new.changed_parts(old)
         if self.stale or not self.is_live or reads_differently(new, old) or (changed and new.hashed):
-            return SnapshotProgress([WHOLE_TABLE], version, paced=version is not None)
+            requested = self.is_only_requested(new)
+            return SnapshotProgress([WHOLE_TABLE], version, paced=version is not None, requested=requested)
         known = {*(old.leaves or ()), *unknown}
         lost_rows = bool(known - (new.leaves or {}).keys() or changed & (old.leaves or {}).keys())
         if not changed and not lost_rows:
             return running
         progress = running or SnapshotProgress([], None)
-        progress.since = 0
+        progress.since, progress.requested = 0, False
         remaining = [part for part in progress.parts if part == WHOLE_TABLE or part in new.parts]
         progress.parts, progress.cursor = remaining, progress.cursor if remaining[:1] == progress.parts[:1] else None
         # A part that is in progress is read again from its start, after it ends.
@@ -263,7 +277,7 @@ class CapturedTable:
         types, met = self._tables.encoders.types, set(emitter.unknown_labels)
         emitter.unknown_labels.clear()
         for enum, text in met:
-            if self.state.stale:
+            if self.state.stale and not self.state.requested:
                 return
             if text not in types.get(enum).labels:
                 types.forget_user_types()
@@ -309,11 +323,11 @@ class CapturedTable:
             else:
                 self.emitter.put(b"r", key, None, row, wal)
 
-    def mark_stale(self) -> None:
-        """Asks for a whole snapshot."""
+    def mark_stale(self, requested: bool = False) -> None:
+        """Asks for a whole snapshot. It is `requested` if a command wants it, and no change is left to it."""
         self.chunk = None
-        if not self.state.stale:
-            self.state.stale = True
+        if not self.state.stale or (self.state.requested and not requested):
+            self.state.stale, self.state.requested = True, requested
             self.save()
 
     def note_truncate(self) -> None:
@@ -325,7 +339,7 @@ class CapturedTable:
             self.chunk = {key: None for key, row in self.chunk.items() if row is None}
         version = self._tables.writer.version
         if running := self.state.refresh:
-            running.sweep_up_to = VERSION_LIMIT
+            running.sweep_up_to, running.requested = VERSION_LIMIT, False
             # Starting over could keep a table that is reloaded often from ever being swept.
             if not running.parts and running.again is None:
                 running.again = version
@@ -378,7 +392,7 @@ class CapturedTables:
     def __init__(self, scope: Scope, connection: PgConnection, writer: Log) -> None:
         self.scope = scope
         self.connection = connection
-        self.merges = MergingLog(writer, scope, lambda member: self.by_topic[member].mark_stale())
+        self.merges = MergingLog(writer, scope, lambda member, asked: self.by_topic[member].mark_stale(asked))
         self.writer = cast(Log, self.merges)
         self.control = ControlMessages(connection, scope.slot)
         self.encoders = RowEncoders(TypeCatalog(connection), scope.mask_keys)

@@ -34,7 +34,26 @@ _WRITERS = """
        AND own.locktype = 'transactionid' AND own.mode = 'ExclusiveLock'
 """
 
+# DDL writes or removes a row in one of these catalogs. Temporary tables and Postgres's own objects are left out.
+_CATALOG_FINGERPRINT = """
+    WITH relations AS (SELECT oid, xmin AS written FROM pg_class WHERE oid >= 16384 AND relpersistence <> 't')
+    SELECT count(*) || ' ' || sum(written::text::int8) FROM (
+        SELECT written FROM relations
+        UNION ALL SELECT xmin FROM pg_attribute
+                   WHERE attrelid >= 16384 AND attnum > 0 AND attrelid IN (SELECT oid FROM relations)
+        UNION ALL SELECT xmin FROM pg_constraint WHERE conrelid >= 16384 AND conrelid IN (SELECT oid FROM relations)
+        UNION ALL SELECT xmin FROM pg_proc WHERE oid >= 16384
+        UNION ALL SELECT xmin FROM pg_rewrite WHERE oid >= 16384
+        UNION ALL SELECT xmin FROM pg_enum
+        UNION ALL SELECT xmin FROM pg_inherits
+        UNION ALL SELECT xmin FROM pg_namespace
+        UNION ALL SELECT xmin FROM pg_publication
+        UNION ALL SELECT xmin FROM pg_publication_rel
+    ) AS rows
+"""
+
 Token = Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,64}\Z")]
+TopicName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9._-]{1,249}\Z")]
 
 
 class WatermarkMessage(Struct, frozen=True, tag="mark"):
@@ -43,10 +62,12 @@ class WatermarkMessage(Struct, frozen=True, tag="mark"):
     token: Token
 
 
-class BarrierMessage(Struct, frozen=True, tag="barrier"):
+class BarrierMessage(Struct, frozen=True, tag="barrier", omit_defaults=True):
     """From `cdc wait`: asks the reader to say when all that came before is in Kafka."""
 
     token: Token
+    topics: list[TopicName] | None = None  # to say so of each of these, and not of all at once
+    catalog: str | None = None  # its fingerprint. While that stays the same, the reader need not scan it first.
 
 
 class RefreshRequest(Struct, frozen=True, tag="refresh"):
@@ -137,6 +158,10 @@ def wait_until_visible(connection: PgConnection, xids: Collection[int]) -> None:
 
 def unfinished(connection: PgConnection, xids: Collection[int]) -> list[int]:
     return still_running(current_snapshot(connection), xids) if xids else []
+
+
+def catalog_fingerprint(connection: PgConnection) -> str:
+    return str(connection.one_row(_CATALOG_FINGERPRINT)[0])
 
 
 def current_snapshot(connection: PgConnection) -> str:
