@@ -213,6 +213,9 @@ class Log(Protocol):
     def is_empty(self, topic: str) -> bool:
         """Whether nothing was written to a topic before this batch."""
 
+    def rejected_keys(self, topic: str) -> Collection[bytes]:
+        """The keys of a topic that have a dead letter."""
+
     def schema(self, topic: str) -> Schema | None:
         """The schema last declared on a topic."""
 

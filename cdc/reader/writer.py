@@ -171,6 +171,9 @@ class BatchWriter:
     def is_empty(self, topic: str) -> bool:
         return not (any(topics.end_offsets(self._kafka, self._in_use[topic]).values()) or self.rejected[topic])
 
+    def rejected_keys(self, topic: str) -> Collection[bytes]:
+        return self.rejected[topic]
+
     def schema(self, topic: str) -> Schema | None:
         return self._sources[topic].schema
 

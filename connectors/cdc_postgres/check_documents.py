@@ -14,7 +14,7 @@ from cdc_postgres.catalog.tables import DocumentPart, PgRelation, SourceTable
 from cdc_postgres.connection import PgConnection
 from cdc_postgres.document_selects import DocumentSelects, selects_of
 from cdc_postgres.identifiers import display, quote
-from cdc_postgres.query_selects import NO_KEY, REPEATED_KEY, QuerySelects
+from cdc_postgres.query_selects import NO_KEY, REPEATED_KEY, KeysUnknown, QuerySelects
 from cdc_postgres.rows import NULL_KEY, RowEncoders, UnsendableRow
 from cdc_postgres.selects import TableAltered, TableLocked
 from cdc_postgres.sql_runner import WRITES
@@ -137,7 +137,11 @@ def _pathless_findings(document: DocumentPart, routes: Sequence[Route], count: i
 
 def _sample_findings(table: SourceTable, selects: DocumentSelects | QuerySelects, at: KeyPath) -> Iterator[Finding]:
     """Reads the first documents. What is wrong with later ones shows as dead letters."""
-    rows = selects.first(SAMPLE)
+    try:
+        rows = selects.first(SAMPLE)
+    except KeysUnknown as failure:  # one bad row must not keep the other tables from starting
+        rows = []
+        yield Finding(f"Headrace cannot update {table.title} for now.", str(failure), at, "warning")
     if selects.runner.unlisted:
         yield Finding(*unlisted_table(selects.runner.unlisted, f"The SQL of {table.title}"), at)
         return

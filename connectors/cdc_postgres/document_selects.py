@@ -3,14 +3,16 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from itertools import accumulate
+
+from msgspec.structs import replace
 
 from cdc.rows import NULL
 from cdc_postgres.catalog.routes import routes_of
 from cdc_postgres.catalog.tables import DocumentPart, SourceTable
 from cdc_postgres.document_sql import DocumentSql, JoinValues
 from cdc_postgres.identifiers import quote
+from cdc_postgres.isolated_sql import IsolatedSql
 from cdc_postgres.query_selects import QuerySelects
 from cdc_postgres.replication.pgoutput import RelationColumn
 from cdc_postgres.rows import RowEncoders, UnsendableRow, Values, size_of
@@ -127,6 +129,10 @@ class _EmbedReader:
         self._sql = DocumentSql(encoders.types)
         joined = (column for embed in part.embeds for column in embed.hops[0].outer)
         self.columns = list(dict.fromkeys([*part.columns, *joined, *(table.key if part.fields else ())]))
+        by_name = {each.name: each for each in table.attributes}
+        key = [replace(by_name[name], number=number) for number, name in enumerate(table.key, 1)]
+        text = self._sql.all_fields(part, table)
+        self._isolated = IsolatedSql(runner, encoders.types, [table, *part.sql_tables], text, key)
         self._inner = [
             (embed, _EmbedReader(embed.hops[-1].table, embed, encoders, runner), encoders.of_embed(embed))
             for embed in part.embeds
@@ -162,14 +168,19 @@ class _EmbedReader:
             yield from reader.lookups()
 
     def _fields(self, keys: Sequence[JoinValues], max_bytes: int) -> dict[JoinValues, Values]:
-        fields, query = self._part.fields, partial(self._sql.fields, self._part, self._table)
+        fields = self._part.fields
         found: list[Values] = []
         while len(found) < len(keys):
             if sum(map(size_of, found)) > max_bytes // 2:
                 raise _EmbedTooLarge(fields[0].columns[0].name)
-            for rows in self._runner.rows_of_each(query, keys[len(found) :], max_bytes):
+            for rows in self._runner.rows_of_each(self._fields_query, keys[len(found) :], max_bytes):
                 found.append([UnsendableRow(rows).as_value()] * len(fields) if isinstance(rows, str) else rows[0])
         return dict(zip(keys, found, strict=True))
+
+    def _fields_query(self, keys: Sequence[Values], isolated: bool) -> str:
+        if isolated:
+            return self._sql.fields_among(self._isolated.rows(keys), self._part, self._table, keys)
+        return self._sql.fields(self._part, self._table, keys)
 
     def _json(self, index: int, wanted: list[list[bytes]], max_bytes: int) -> Iterable[tuple[int, bytes]]:
         """An embed's JSON for each of the wanted join values that has any row, by its number."""

@@ -69,6 +69,19 @@ class DocumentSql:
         row = f"SELECT {expressions} FROM {table.sql_name} WHERE {_equal(own, terms)} OFFSET 0"
         return f"SELECT {_KEYS}.column1, f.* FROM {listed}, LATERAL ({row}) f ORDER BY 1"
 
+    def all_fields(self, part: DocumentPart, table: SourceTable) -> str:
+        """A query for the key and the fields of every row."""
+        listed = [*(quote(table.name, name) for name in table.key), *(f"(\n{each.text}\n)" for each in part.fields)]
+        return f"SELECT {', '.join(f'{sql} AS c{n}' for n, sql in enumerate(listed))} FROM {table.sql_name}"
+
+    def fields_among(self, rows: str, part: DocumentPart, table: SourceTable, keys: Iterable[Values]) -> str:
+        """Like `fields`, from the rows of `all_fields`."""
+        listed, terms = self._values(table, table.key, keys, _KEYS)
+        own = [self._term(f"t.c{number}", table, name) for number, name in enumerate(table.key)]
+        columns = ", ".join(f"t.c{len(own) + number}" for number in range(len(part.fields)))
+        row = f"SELECT {columns} FROM {rows} t WHERE {_equal(own, terms)} OFFSET 0"
+        return f"SELECT {_KEYS}.column1, f.* FROM {listed}, LATERAL ({row}) f ORDER BY 1"
+
     def reaching(self, route: Route, values: Iterable[JoinValues]) -> str:
         """A condition on a route's root: that it leads to a row of its last table with these values.
 

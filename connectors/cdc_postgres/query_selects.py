@@ -6,13 +6,15 @@ by LATERAL. Where no index serves that, it is run once and joined to the keys. P
 
 import sys
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 
 import psycopg
 
 from cdc_postgres.catalog.routes import Route, routes_of
 from cdc_postgres.catalog.tables import SourceTable
 from cdc_postgres.document_sql import DocumentSql, JoinValues, literal_or_null
+from cdc_postgres.isolated_sql import IsolatedSql
 from cdc_postgres.rows import NULL_KEY, FailedRow, RowEncoders, Values
 from cdc_postgres.selects import MAX_BYTES, MAX_KEYS, Cursor, TableAltered, TableSelects, copy_rows
 from cdc_postgres.sql_runner import RowsFailed, SqlRunner
@@ -22,6 +24,10 @@ JOIN_MARGIN = 4  # the estimate for each key takes no account of what earlier ke
 
 REPEATED_KEY = "The query returns several rows with this key. Add a column to `key`, or change the query."
 NO_KEY = "The query returns a row whose key is NULL. Leave such rows out, or choose another `key`."
+
+
+class KeysUnknown(TableAltered):
+    """Only the whole query can list the keys, and it fails for some row."""
 
 
 class QuerySelects(TableSelects):
@@ -37,12 +43,15 @@ class QuerySelects(TableSelects):
         self._sql = DocumentSql(encoders.types)
         self._filter = self._sql.filter(document.where, {"t": table})
         self._rows = f"(\n{document.query.text}\n) t"
+        by_name = {each.name: each for each in table.attributes}
+        key, filtered = [by_name[name] for name in table.key], [by_name[each.column] for each in document.where]
+        self._isolated = IsolatedSql(self.runner, encoders.types, table.members, document.query.text, key, filtered)
         self._limit = self._max_rows = min(self._max_rows, MAX_KEYS)
         sources = {(use.oid, use.key) for use in map(document.query.uses.__getitem__, document.query.key_sources)}
         self._roots = [each for each in self.routes.values() if not each.steps and (each.root.oid, each.key) in sources]
         has_paths = self._roots and all(each.key for each in self.routes.values())
         self._may_lack_keys = not has_paths or any(map(_is_nullable, self._roots))
-        self._joins: dict[int, tuple[bool, float]] = {}  # by the magnitude of the number of keys, until some time
+        self._joins: dict[tuple[int, bool], tuple[bool, float]] = {}  # by the keys' magnitude and the form, until then
 
     def estimate(self, leaves: Sequence[int] | None) -> int:
         try:
@@ -103,7 +112,7 @@ class QuerySelects(TableSelects):
 
     def lookups(self) -> Iterator[str]:
         """The statement that runs the query for some keys, with none to be found."""
-        yield self._lookup([[None] * len(self._key)] * 2, joined=False)
+        yield self._lookup(self._rows, [[None] * len(self._key)] * 2, joined=False)
 
     def _traced(
         self, route: Route, values: Collection[JoinValues], cursor: Cursor, limit: int
@@ -156,10 +165,17 @@ class QuerySelects(TableSelects):
 
     def _keys_of_query(self, cursor: Cursor, limit: int) -> tuple[list[Values], bool]:
         try:
-            rows, whole = self.runner.rows(self._page(self._rows, self._filter, cursor, limit), MAX_BYTES)
+            rows, whole = self._keys_only(lambda source: self._page(source, self._filter, cursor, limit))
         except RowsFailed as failure:
-            raise TableAltered(f"only the whole query gives its keys. {failure}") from None
+            raise KeysUnknown(f"Postgres cannot list its keys, nor say which row is at fault. {failure}") from None
         return rows, whole and len(rows) < limit
+
+    def _keys_only(self, query_of: Callable[[str], str]) -> tuple[list[Values], bool]:
+        """Runs a query that needs no values but keys. Postgres leaves most others out by itself."""
+        try:
+            return self.runner.rows(query_of(self._rows), MAX_BYTES)
+        except RowsFailed:
+            return self.runner.rows(query_of(f"{self._isolated.rows([])} t"), MAX_BYTES)
 
     def _rows_of(self, keys: Sequence[Values]) -> list[Values | None]:
         """The row of each of the first keys, or None where it has none."""
@@ -172,9 +188,9 @@ class QuerySelects(TableSelects):
         return found
 
     def _row_without_key(self) -> Values | None:
-        query = f"SELECT 1 FROM {self._rows} WHERE NOT {self._has_key} AND {self._filter} LIMIT 1"
+        condition = f"NOT {self._has_key} AND {self._filter}"
         try:
-            rows, _ = self.runner.rows(query, MAX_BYTES)
+            rows, _ = self._keys_only(lambda source: f"SELECT 1 FROM {source} WHERE {condition} LIMIT 1")
         except RowsFailed:  # for some row that has a key, and its own dead letter
             return None
         return self._failed([None] * len(self._key), NO_KEY) if rows else None
@@ -192,23 +208,24 @@ class QuerySelects(TableSelects):
             return False
         return True
 
-    def _cheaper_lookup(self, keys: Sequence[Values]) -> str:
+    def _cheaper_lookup(self, keys: Sequence[Values], isolated: bool) -> str:
+        lookup = partial(self._lookup, f"{self._isolated.rows(keys)} t" if isolated else self._rows, keys)
         if len(keys) == 1:  # so that the failure of another key's row is not this one's
-            return self._lookup(keys, joined=False)
-        joined, until = self._joins.get(magnitude := len(keys).bit_length(), (False, 0))
+            return lookup(False)
+        joined, until = self._joins.get(kind := (len(keys).bit_length(), isolated), (False, 0))
         if time.monotonic() > until:
             try:
-                each, once = (self.runner.plan(self._lookup(keys, form))["Total Cost"] for form in (False, True))
+                each, once = (self.runner.plan(lookup(form))["Total Cost"] for form in (False, True))
             except psycopg.DataError:  # running it finds the key
                 self._connection.execute("ROLLBACK TO locked")
             else:
-                self._joins[magnitude] = (joined := JOIN_MARGIN * once < each), time.monotonic() + PLAN_SECONDS
-        return self._lookup(keys, joined)
+                self._joins[kind] = (joined := JOIN_MARGIN * once < each), time.monotonic() + PLAN_SECONDS
+        return lookup(joined)
 
-    def _lookup(self, keys: Sequence[Values], joined: bool) -> str:
+    def _lookup(self, source: str, keys: Sequence[Values], joined: bool) -> str:
         listed = ", ".join(f"({number}, {self._key_literals(key)})" for number, key in enumerate(keys))
         equal = (f"{column} {self._operators[n].equal} k.column{n + 2}" for n, column in enumerate(self._key))
-        rows = f"SELECT {self._columns} FROM {self._rows} WHERE {' AND '.join(equal)} AND {self._filter}"
+        rows = f"SELECT {self._columns} FROM {source} WHERE {' AND '.join(equal)} AND {self._filter}"
         barrier = "" if joined else " OFFSET 0"  # which keeps the planner from making it a join
         return f"SELECT k.column1, t.* FROM (VALUES {listed}) k, LATERAL ({rows}{barrier}) t ORDER BY 1"
 

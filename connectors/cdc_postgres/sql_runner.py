@@ -1,9 +1,10 @@
 """Runs a document's own SQL: read-only, under the role's search path, and so that a row that fails does so alone."""
 
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psycopg
@@ -18,6 +19,7 @@ from cdc_postgres.rows import Values, size_of
 from cdc_postgres.selects import TableAltered, copy_rows, locked
 
 MAX_AT_ONCE = 2000  # keys in one statement
+SEARCH_SECONDS = 0.2  # for the rows that fail among them, while other tables' changes wait
 
 # A partition or child that is new since the last scan counts as its parent does. Extensions' tables are left out.
 _UNLISTED = f"""
@@ -38,10 +40,16 @@ _OF_THE_SERVER = ("08", "40", "53", "55", "57", "58")
 WRITES = "A function of its SQL tried to write. Documents are read again at any time, so their SQL must only read."
 
 Outcome = list[Values] | str  # a key's rows, or why it has none that can be sent
+QueryOfKeys = Callable[[Sequence[Values], bool], str]  # in its usual form, or else in the one for after a failure
+_Query = Callable[[Sequence[Values]], str]
 
 
 class RowsFailed(Exception):
-    """The SQL failed for some row of those that were asked for. The message is for its dead letter."""
+    """The SQL gave none of the rows that were asked for. The message is for a dead letter."""
+
+
+class _SomeRowFailed(RowsFailed):
+    """Postgres raised an error that a row's values can cause."""
 
 
 class _UnlistedTable(RowsFailed):
@@ -59,12 +67,15 @@ class SqlRunner:
         self._oids = table.oids
         self._views = list(dict.fromkeys(view for each in analysed for view in each.views))
         self._fingerprints = tuple(sorted({name for each in analysed for name in each.fingerprints}))
-        search_path = set_search_path(analysed[0].search_path if analysed else ())
+        self.search_path = analysed[0].search_path if analysed else ()
+        search_path = set_search_path(self.search_path)
         # The planner prices a subquery as if it ran once, on a cold disk, and would scan a small table for each key.
         self._settings = f"{search_path}; SET LOCAL transaction_read_only = on; SET LOCAL random_page_cost = 1.1"
         self._calls_own_functions = any(each.calls_own_functions for each in analysed)
         self._has_run = False
         self._most = MAX_AT_ONCE
+        self._searched = 0  # keys to try together, if the last search ran out of time
+        self.has_timed_out = False  # for a single key
         self.unlisted: str | None = None  # a table that it has read, and that is not among its members
 
     @contextmanager
@@ -86,8 +97,8 @@ class SqlRunner:
                 raise
             connection.execute("ROLLBACK TO locked")
             if isinstance(error, errors.ReadOnlySqlTransaction):
-                raise RowsFailed(WRITES) from None
-            raise RowsFailed(f"Its SQL failed: {reason(error)}. Correct the row, or the SQL.") from None
+                raise _SomeRowFailed(WRITES) from None
+            raise _SomeRowFailed(f"Its SQL failed: {reason(error)}. Correct the row, or the SQL.") from None
         if not whole and self._calls_own_functions:  # the locks went with the query that was cut short
             return self.rows(f"SELECT * FROM ({query}) t LIMIT {len(rows)}", sys.maxsize, by_index)[0], False
         unlisted = self._unlisted_table() if whole else None
@@ -96,34 +107,58 @@ class SqlRunner:
             raise _UnlistedTable(" ".join(unlisted_table(unlisted, "Its SQL")))
         return rows, whole
 
-    def rows_of_each(
-        self,
-        query_of: Callable[[Sequence[Values]], str],
-        keys: Sequence[Values],
-        max_bytes: int,
-        by_index: bool = False,
-    ) -> list[Outcome]:
+    def rows_of_each(self, query_of: QueryOfKeys, keys: Sequence[Values], max_bytes: int) -> list[Outcome]:
         """Within `locked`: the outcome for each of the first keys, and for one at least.
 
         The query's rows start with their key's number, and are in that order.
         """
         keys = keys[: self._most]
         try:
+            if not self._searched:
+                with suppress(_SomeRowFailed):
+                    return self._outcomes(lambda some: query_of(some, False), keys, max_bytes)
+            return self._search(lambda some: query_of(some, True), keys, max_bytes)
+        except _UnlistedTable as failure:
+            return [str(failure)] * len(keys)
+
+    def _search(self, query_of: _Query, keys: Sequence[Values], max_bytes: int) -> list[Outcome]:
+        """Tries half as many keys after each failure, and twice as many after each success."""
+        found: list[Outcome] = []
+        size, self._searched = self._searched or max(1, len(keys) // 2), 0
+        deadline = time.monotonic() + SEARCH_SECONDS
+        while len(found) < len(keys) and max_bytes > 0:
+            if found and time.monotonic() > deadline:
+                self._searched = size
+                break
+            some = keys[len(found) : len(found) + size]
+            try:
+                outcomes = self._outcomes(query_of, some, max_bytes)
+                size = min(2 * size, MAX_AT_ONCE)
+            except _SomeRowFailed:
+                size = max(1, len(some) // 2)
+                outcomes = [] if len(some) > 1 else self._outcome_by_index(query_of, some, max_bytes)
+            found += outcomes
+            max_bytes -= sum(size_of(row) for each in outcomes if isinstance(each, list) for row in each)
+        return found
+
+    def _outcome_by_index(self, query_of: _Query, key: Sequence[Values], max_bytes: int) -> list[Outcome]:
+        """A scan of a small table may have met another key's bad row."""
+        try:
+            return self._outcomes(query_of, key, max_bytes, by_index=True)
+        except _SomeRowFailed as failure:
+            return [str(failure)]
+
+    def _outcomes(
+        self, query_of: _Query, keys: Sequence[Values], max_bytes: int, by_index: bool = False
+    ) -> list[Outcome]:
+        try:
             rows, whole = self.rows(query_of(keys), max_bytes, by_index)
-        except RowsFailed as failure:
-            if by_index or isinstance(failure, _UnlistedTable):
-                return [str(failure)] * len(keys)
-            if len(keys) == 1:  # a scan of a small table may have met another key's bad row
-                return self.rows_of_each(query_of, keys, max_bytes, by_index=True)
-            half = len(keys) // 2
-            found = self.rows_of_each(query_of, keys[:half], max_bytes)
-            left = max_bytes - sum(size_of(row) for each in found if isinstance(each, list) for row in each)
-            return found + self.rows_of_each(query_of, keys[half:], left) if len(found) == half and left > 0 else found
         except errors.QueryCanceled as error:
             self._most = max(1, len(keys) // 8)
             if len(keys) > 1:
                 raise
             self._connection.execute("ROLLBACK TO locked")
+            self.has_timed_out = True
             return [f"Its SQL did not finish: {reason(error)}. `cdc check` lists the indexes that it needs."]
         self._most = min(MAX_AT_ONCE, self._most + self._most // 4 + 1)
         by_number: dict[int, list[Values]] = defaultdict(list)
@@ -135,7 +170,7 @@ class SqlRunner:
             return [by_number[0] * 2]  # it has more rows than were read, and so more than one
         last = max(by_number)  # whose rows may not all have been read
         self._most = max(1, last)
-        return [by_number[number] for number in range(last)] or self.rows_of_each(query_of, keys[:1], max_bytes)
+        return [by_number[number] for number in range(last)] or self._outcomes(query_of, keys[:1], max_bytes)
 
     def plan(self, query: str, by_index: bool = False) -> dict[str, Any]:
         """Within `locked`: the top node of a query's plan."""

@@ -1,5 +1,6 @@
 """Rows that SQL cannot give are dead-lettered alone, and no migration leaves a document by SQL stale or leaking."""
 
+import json
 from contextlib import closing, contextmanager
 
 import pytest
@@ -7,12 +8,14 @@ import pytest
 from cdc.errors import FatalError
 from cdc_postgres.catalog.inventory import take_inventory
 from cdc_postgres.catalog.types import TypeCatalog
+from cdc_postgres.check import check
 from cdc_postgres.connection import connect
 from cdc_postgres.document_selects import selects_of
 from cdc_postgres.rows import NULL_KEY, RowEncoders
 from cdc_postgres.selects import TableAltered, TableLocked
 from tests.documents.shop import configure, documents, events, streaming, topic
 from tests.support.topics import compacted
+from tests.support.waiting import eventually
 
 ITEMS = """
     CREATE TABLE items (id int PRIMARY KEY, slug text, parts int, parent int); ALTER TABLE items REPLICA IDENTITY FULL;
@@ -26,11 +29,13 @@ def held(rig, name):
 
 
 @contextmanager
-def selecting(rig):
+def planned_selects(rig):
     scope = rig.pipeline().connectors["store"].scope
     with connect(scope) as connection:
-        types = TypeCatalog(connection)
-        yield selects_of(take_inventory(scope, types).tables[topic(rig)], RowEncoders(types, {}))
+        encoders = RowEncoders(TypeCatalog(connection), {})
+        inventory = take_inventory(scope, encoders.types)
+        assert [str(each.finding) for each in inventory.refused.values()] == []
+        yield [selects_of(inventory.tables[name], encoders) for name in scope.documents.values()]
 
 
 def dead_letters(rig):
@@ -72,6 +77,76 @@ def test_row_that_fails_or_has_a_bad_key_is_dead_lettered_alone_until_it_is_corr
     assert [each["share"] for each in documents(rig, "field")] == [4] * 11
 
 
+RANKED = "SELECT id, 12 / parts AS share, rank() OVER (ORDER BY id DESC) AS place FROM items"
+TWICE = "WITH c AS {} (SELECT id, parent, {} AS share FROM items) SELECT a.id, b.share FROM c a JOIN c b ON b.id = a.{}"
+SHARED = """
+    CREATE FUNCTION share_of(n int) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN 12 / n; END';
+    UPDATE items SET parts = 0 WHERE id = 4;
+"""
+
+
+def test_row_fails_alone_where_postgres_would_compute_all_rows(rig):
+    views = f"CREATE VIEW ranked AS {RANKED}; CREATE VIEW best AS SELECT * FROM public.ranked r WHERE place < 99"
+    rig.sql(ITEMS + SHARED + views)
+    queries = [
+        RANKED,
+        TWICE.format("", "12 / parts", "parent"),
+        TWICE.format("MATERIALIZED", "12 / parts", "id"),
+        TWICE.format("", "share_of(parts)", "id"),
+        "SELECT id, 12 / parts share FROM items ORDER BY parent LIMIT 50",
+        "SELECT id, coalesce(share, 0) AS share, count(*) OVER () FROM (SELECT id, 12 / sum(parts) AS share"
+        " FROM items GROUP BY id) g",
+        "SELECT i.id::int8, share FROM items i LEFT JOIN best USING (id)",
+        "SELECT concat(id) AS id, 12 / parts AS share FROM items",  # no table gives these keys
+        "SELECT concat(id) AS id, share_of(parts) AS share FROM items",
+        "SELECT id, share FROM best WHERE id < 6 UNION ALL SELECT abs(id), 12 / parts FROM items WHERE id > 5",
+    ]
+    forms = [{"sql": text, "key": "id"} for text in queries] + [{"table": "best", "key": "id"}]
+    for text in (
+        "SELECT share FROM best WHERE id = items.id",
+        f"SELECT share FROM ({queries[1]}) q WHERE id = items.id",
+    ):
+        forms.append({"table": "items", "columns": "id", "fields": {"share": text}})
+    configure(rig, **{f"d{number}": form | {"depends_on": []} for number, form in enumerate(forms)})
+    with planned_selects(rig) as planned:
+        for form, selects in zip(forms, planned, strict=True):
+            rows, cursor = selects.after(None, None)
+            while cursor:
+                more, cursor = selects.after(cursor, None)
+                rows += more
+            shares = {int(row[0]): json.loads(selects.encoder.row_or_none(row) or "{}").get("share") for row in rows}
+            assert shares == {n: None if n == 4 else 12 for n in range(1, 10)}, form
+
+
+def test_query_that_cannot_name_its_bad_row_says_so_and_recovers_and_other_tables_go_on(rig):
+    rig.sql(ITEMS + SHARED + "CREATE TABLE other (id int PRIMARY KEY)")
+    configure(rig, ["other"], product={"sql": "SELECT abs(id) AS id FROM items WHERE 12 / parts > 0", "key": "id"})
+    [*_, warning] = check(rig.pipeline().connectors["store"].scope, (), ()).findings
+    assert (warning.level, "cannot list its keys" in warning.remedy) == ("warning", True)
+    rig.start()
+    for row in (1, 2):  # in the first snapshot, and then after a change
+        rig.sql(f"INSERT INTO other VALUES ({row}); UPDATE items SET parts = 0 WHERE id = 4")
+        with pytest.raises(FatalError, match=r"(?s)cannot update the document product.*list its keys.*DivisionByZero"):
+            rig.wait()
+        assert len(rig.topic_rows("other")) == row
+        if row == 2:
+            status = rig.cdc("status")
+            assert (status.returncode != 0, "cannot list its keys" in status.stdout) == (True, True)
+        rig.sql(f"UPDATE items SET parts = 1; INSERT INTO items VALUES ({9 + row}, 'x', 1)")
+        assert len(documents(rig)) == 9 + row
+
+
+def test_dead_letter_that_another_keys_row_caused_clears_once_that_row_is_corrected(rig):
+    rig.sql(ITEMS + SHARED)
+    text = TWICE.format("", "share_of(parts)", "parent") + " WHERE b.share > 0"  # which has paths, and computes all
+    configure(rig, product={"sql": text, "key": "id", "depends_on": []})
+    rig.start()
+    assert dead_letters(rig).count("DivisionByZero") > 1
+    rig.sql("UPDATE items SET parts = 1 WHERE id = 4")
+    eventually(lambda: len(held(rig, "product")) == 9)
+    rig.wait()
+
+
 # No text of the document leads to `extras`: only the domain's check does, and only for some values.
 CHECKED = """
     CREATE TABLE extras (n int PRIMARY KEY);
@@ -103,7 +178,7 @@ def test_unlisted_table_is_noticed_in_a_result_that_was_cut_short(rig):
     rig.sql(f"""{ITEMS} {CHECKED}
         CREATE FUNCTION big(n int) RETURNS text LANGUAGE sql AS $$SELECT repeat('x', n::checked)$$""")
     configure(rig, product={"sql": "SELECT id, big(parts * 1000000) FROM items", "key": "id", "depends_on": []})
-    with selecting(rig) as selects:
+    with planned_selects(rig) as [selects]:
         assert all("reads public.extras" in row.reason for row in selects.first(9))
 
 

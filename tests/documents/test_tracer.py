@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from more_itertools import chunked
 
 from cdc_postgres.catalog.inventory import take_inventory
 from cdc_postgres.catalog.types import TypeCatalog
@@ -48,6 +49,15 @@ class Document:
             found |= {self.selects.encoder.key(row): json.loads(self.selects.encoder.row(row)) for row in rows}
             if cursor is None:
                 return found
+
+    def as_after_a_failure(self, chance):
+        """Some keys at a time, by the rewritten SQL."""
+        keys, found, rows_of_each = list(self.rows), {}, self.selects.runner.rows_of_each
+        chance.shuffle(keys)
+        self.selects.runner.rows_of_each = lambda query, *rest: rows_of_each(lambda k, _: query(k, True), *rest)
+        for some in chunked(keys, 4):
+            found |= self.selects.by_keys(some)
+        return {key: row and json.loads(self.selects.encoder.row(row)) for key, row in found.items()}
 
     def traced(self, changes):
         """By route, the keys that the changes lead to now, when all of them have been made."""
@@ -118,6 +128,7 @@ def follow_changes(application, documents, chance):
                     needed[document].add(path)
     for document in documents:
         assert document.scanned() == document.rows, document.query
+        assert document.as_after_a_failure(chance) == document.rows, document.query
     return seen, needed
 
 

@@ -28,7 +28,7 @@ from cdc_postgres.catalog.sql_functions import (
     possible_moments,
 )
 from cdc_postgres.catalog.tables import AnalysedSql, PgRelation, TableColumn, describe_relations
-from cdc_postgres.catalog.types import FIRST_USER_OID
+from cdc_postgres.catalog.types import FIRST_USER_OID, TypeCatalog
 from cdc_postgres.connection import PgConnection
 from cdc_postgres.identifiers import display, quote
 from cdc_postgres.scope import Scope
@@ -291,16 +291,20 @@ class SqlAnalyser:
         return {n: self._connection.one_row(_COLLATION, oid) for n, oid in zip(places, found, strict=True) if oid}
 
     def _facts(self, relation: PgRelation, definition: str | None) -> RelationFacts:
-        def of_column(column: TableColumn) -> ColumnFacts:
-            pg_type = self._scan.types.get(column.type_oid)
-            exact = pg_type.output in _EXACT or (pg_type.output == "numeric_out" and column.type_modifier >= 0)
-            is_array = pg_type.output == "array_out" and not (pg_type.element and pg_type.element.fields)
-            return ColumnFacts(column.name, pg_type.name, exact and not column.inexact, is_array)
-
         names = {each.number: each.name for each in relation.attributes}
         unique = tuple(tuple(names[number] for number in index.columns) for index in relation.unique)
-        columns = tuple(map(of_column, relation.attributes))
+        columns = column_facts(relation.attributes, self._scan.types)
         return RelationFacts(relation.oid, relation.schema, relation.name, columns, unique, definition)
+
+
+def column_facts(columns: Iterable[TableColumn], types: TypeCatalog) -> tuple[ColumnFacts, ...]:
+    def of(column: TableColumn) -> ColumnFacts:
+        pg_type = types.get(column.type_oid)
+        exact = pg_type.output in _EXACT or (pg_type.output == "numeric_out" and column.type_modifier >= 0)
+        is_array = pg_type.output == "array_out" and not (pg_type.element and pg_type.element.fields)
+        return ColumnFacts(column.name, pg_type.name, exact and not column.inexact, is_array)
+
+    return tuple(map(of, columns))
 
 
 def materialized_view_finding(view: PgRelation, at: KeyPath) -> Finding:

@@ -4,7 +4,8 @@ A barrier for all topics waits for a scan of the catalog and for every refresh. 
 each of them by itself, and usually in the batch that brought it.
 """
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 
 from more_itertools import map_reduce
 
@@ -25,6 +26,7 @@ class _HeldBarrier:
 
     topic: str | None  # None for all
     queued_before: tuple[int, int] | None = None  # the newest version, and the next job's number, as that batch ended
+    came_at: float = field(default_factory=time.monotonic)
 
 
 class HeldBarriers:
@@ -61,16 +63,20 @@ class HeldBarriers:
             return
         writer, states = self._tables.writer, {topic: each.state for topic, each in self._tables.busy.items()}
         busy = map_reduce(states, merged_topic, states.__getitem__)
+        tried = {topic: each.stall.tried_at for topic, each in self._tables.busy.items() if each.stall}
         for token, barrier in list(self._held.items()):
             barrier.queued_before = barrier.queued_before or (writer.version, self._documents.next_job_number())
             (version, job), topic = barrier.queued_before, barrier.topic
             if topic is None:
-                is_held = not self._watcher.settled or any(each.has_work(version) for each in states.values())
+                # No work can end a stall. It holds a barrier until it is tried again, and `cdc wait` reports it.
+                stalled = {name for name, at in tried.items() if at > barrier.came_at}
+                is_held = not self._watcher.settled or self._documents.has_jobs_before(job, but=stalled)
+                is_held |= any(each.has_work(version) for name, each in states.items() if name not in stalled)
                 is_held |= bool(self._outbox and self._outbox.catch_up.is_behind)
             else:
-                is_held = not self._watcher.is_settled(topic)
+                is_held = not self._watcher.is_settled(topic) or self._documents.has_jobs_before(job, topic)
                 is_held |= any(each.lacks_changes(version) for each in busy.get(topic, ()))
-            if not (is_held or self._documents.has_jobs_before(job, topic)):
+            if not is_held:
                 del self._held[token]
                 writer.pass_barrier(token)
         self.has_new = False

@@ -71,6 +71,16 @@ class DocumentReader:
             if job.stage is JobStage.KEYS and not job.keys:
                 queue.remove(job)
 
+    def retry(self, keys: list[bytes], snapshot: int, wal: WalLocation) -> int:
+        """Reads the first of some dead-lettered keys, and emits those that no longer fail. Returns how many it read."""
+        captured = self._queue.captured
+        documents = captured.selects.by_keys(keys)
+        for key, document in documents.items():
+            is_mended = document is None or captured.encoder.row_or_none(document)
+            if is_mended and not captured.digests.record(key, document, snapshot):
+                captured.put_read(b"u", key, document, wal)
+        return len(documents)
+
     def close(self) -> None:
         if self._scan:
             self._scan.close()
@@ -129,7 +139,8 @@ class DocumentReader:
 
     def _read_range(self, job: ReadJob, snapshot: int, wal: WalLocation) -> None:
         captured = self._queue.captured
-        rows, cursor = captured.selects.after(job.cursor, None)
+        with captured.listing_keys():
+            rows, cursor = captured.selects.after(job.cursor, None)
         self._queue.begin(job)
         documents = {captured.encoder.key(row): row for row in rows}
         self._emit(documents, dict.fromkeys(documents, b"r"), snapshot, wal)  # reads, since most have not changed

@@ -11,7 +11,8 @@ not see, no document is read twice. A transaction of a million rows thus costs o
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from itertools import count
 from operator import itemgetter
 
@@ -30,7 +31,7 @@ from cdc_postgres.reader.document_queue import (
 )
 from cdc_postgres.reader.document_reads import DocumentReader
 from cdc_postgres.reader.tables import CapturedTable, CapturedTables, WalLocation
-from cdc_postgres.reader.tracing import ChangeTracer, TableUse, Untraced, table_uses
+from cdc_postgres.reader.tracing import ChangeTracer, TableUse, Untraced, is_worth_retrying, table_uses
 from cdc_postgres.replication.pgoutput import Begin, RelationColumn, RelationMessage, RowChange
 from cdc_postgres.replication.watermarks import TransactionSnapshot
 from cdc_postgres.rows import size_of
@@ -42,6 +43,7 @@ SHARE = 0.1  # of the reader's time, while the slot has a backlog. Otherwise doc
 MAX_QUEUED_BYTES = 48 << 20  # of all queues. Past that the slot waits for them.
 MAX_REMEMBERED = 50_000  # marks of one topic. One that is forgotten is only traced again.
 RETRY_SECONDS = 0.2
+DEAD_LETTER_SECONDS = 30  # at most, between two tries of a busy topic's dead letters
 
 _CHANGED_KEYS, _CREATED_KEYS = MarkKind(JobStage.KEYS), MarkKind(JobStage.KEYS, created=True)
 
@@ -61,6 +63,7 @@ class _TopicDocuments:
         self.turns: dict[MarkKind | None, float] = defaultdict(float)  # when each lane last had one
         self.not_before = 0.0
         self.backoff = Backoff(RETRY_SECONDS)
+        self.retries = _DeadLetterRetries(self, tables)
 
     def enter(self, transaction: Begin) -> None:
         self.transaction = transaction
@@ -78,6 +81,38 @@ class _TopicDocuments:
     @property
     def is_ready(self) -> bool:
         return bool(self.queue.jobs) and self.queue.captured.state.is_live and time.monotonic() >= self.not_before
+
+
+class _DeadLetterRetries:
+    """Reads a topic's dead-lettered keys again after any change to its tables.
+
+    SQL can fail for one key because of another's row, and the change that corrects that row does not lead to this key.
+    """
+
+    def __init__(self, topic: _TopicDocuments, tables: CapturedTables) -> None:
+        self.is_needed = True  # a table has changed since the last round began
+        self._topic = topic
+        self._writer = tables.writer
+        self._keys: list[bytes] = []  # left of this round
+        self._backoff = Backoff(DEAD_LETTER_SECONDS, first=1)
+        self._not_before = 0.0
+
+    def step(self, wal: WalLocation) -> bool:
+        """True if it read anything."""
+        captured, started = self._topic.queue.captured, time.monotonic()
+        if not (self.is_needed or self._keys) or started < self._not_before or not captured.state.is_live:
+            return False
+        if not self._keys:
+            self.is_needed = captured.chunk is not None  # which may hold failures from before the change
+            rejected = self._writer.rejected_keys(captured.table.topic)
+            self._keys = list(rejected) if rejected and is_worth_retrying(captured) else []
+            if not self._keys:
+                return False
+        with suppress(TableUnreadable):
+            del self._keys[: self._topic.reader.retry(self._keys, self._topic.snapshot_number, wal)]
+        pause = max((time.monotonic() - started) / SHARE, 0 if self._keys else self._backoff.after_failure())
+        self._not_before = started + pause
+        return True
 
 
 class _UseMarker:
@@ -167,8 +202,8 @@ class DocumentUpdater:
         """A number past those of the jobs that are queued now, and before those of all later ones."""
         return next(self._numbers)
 
-    def has_jobs_before(self, number: int, topic: str | None = None) -> bool:
-        queues = (each.queue for name, each in self._topics.items() if topic in (None, name))
+    def has_jobs_before(self, number: int, topic: str | None = None, but: Collection[str] = ()) -> bool:
+        queues = (each.queue for name, each in self._topics.items() if topic in (None, name) and name not in but)
         return any(each < number for queue in queues for each in queue.jobs)
 
     def note(self, change: RowChange, sent: list[RelationColumn], transaction: Begin, wal: WalLocation) -> bool:
@@ -179,6 +214,7 @@ class DocumentUpdater:
         if known is None or known[0] is not sent:
             known = self._markers[change.oid] = sent, self._markers_for(change.oid, sent)
         for marker in known[1]:
+            marker.topic.retries.is_needed = True
             if size := marker.mark(change, transaction):
                 self._noted_bytes += size
                 self.touched[marker.topic] = wal
@@ -210,6 +246,8 @@ class DocumentUpdater:
 
     def step(self, has_backlog: bool, wal: WalLocation) -> bool:
         """Between batches: works on the lane that has waited longest. True if it read anything."""
+        if any(topic.retries.step(wal) for topic in self._topics.values()):
+            return True
         if not (self.has_work and (self.full or self._is_due(has_backlog))):
             return False
         ready = (topic for topic in self._topics.values() if topic.is_ready)
@@ -259,7 +297,7 @@ class DocumentUpdater:
         try:
             topic.reader.step(lane, topic.snapshot_number, wal)
         except TableUnreadable as obstacle:
-            topic.not_before = time.monotonic() + topic.backoff.after_failure()
+            topic.not_before = time.monotonic() + max(topic.backoff.after_failure(), topic.queue.captured.stall_pause)
             if self._log_pace.due():
                 log.info("Documents are waiting", table=topic.queue.captured.table.title, because=str(obstacle))
             if self.full and 2 * len(self._topics) * topic.queue.size >= MAX_QUEUED_BYTES:

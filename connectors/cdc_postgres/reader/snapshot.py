@@ -91,7 +91,7 @@ class IncrementalSnapshots:
             try:
                 self._work_on(job, room)
             except TableUnreadable as obstacle:
-                job.not_before = time.monotonic() + job.backoff.after_failure()
+                job.not_before = time.monotonic() + max(job.backoff.after_failure(), captured.stall_pause)
                 if job.log_pace.due():
                     log.info("A refresh is waiting", table=captured.table.title, because=str(obstacle))
                 continue
@@ -148,7 +148,8 @@ class IncrementalSnapshots:
         if progress.cursor is None:
             self._outwait_writers(job)
             progress.total = progress.total or captured.selects.estimate([part for part in progress.parts if part])
-        rows, cursor = captured.selects.chunk_after(progress.cursor, progress.parts[0], room)
+        with captured.listing_keys():
+            rows, cursor = captured.selects.chunk_after(progress.cursor, progress.parts[0], room)
         count = len(rows)
 
         def advance() -> None:

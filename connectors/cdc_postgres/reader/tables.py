@@ -1,9 +1,11 @@
 """The tables that a reader is capturing: what the checkpoint holds of each, and how its rows reach its topic."""
 
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import cast
+from typing import NamedTuple, cast
 
 import msgspec
 import structlog
@@ -20,6 +22,7 @@ from cdc_postgres.catalog.tables import SourceTable
 from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.connection import PgConnection
 from cdc_postgres.document_selects import selects_of
+from cdc_postgres.query_selects import KeysUnknown
 from cdc_postgres.reader.digests import DOCUMENT_CACHE_BYTES, BoundedCache, DocumentDigests
 from cdc_postgres.reader.merge import MergingLog
 from cdc_postgres.replication.pgoutput import UNCHANGED_TOAST, RelationColumn, Tuple
@@ -33,6 +36,7 @@ log = structlog.get_logger()
 WalLocation = tuple[int, int, int]  # the LSN, the transaction id, and the commit time in microseconds
 
 WHOLE_TABLE = 0
+STALL_SHARE = 0.1  # of the reader's time, for a query that keeps failing
 # Both are part of one record of the checkpoint.
 MAX_QUEUED_KEY_BYTES = MAX_POSTPONED_BYTES = 256 << 10
 
@@ -202,6 +206,14 @@ class RowEmitter:
             self.events.emit(op, key, before or NULL, after, *wal)
 
 
+class Stall(NamedTuple):
+    """Why a query's keys cannot be listed until some row is corrected, and when that was last tried."""
+
+    problem: str
+    tried_at: float
+    seconds: float
+
+
 class CapturedTable:
     """One topic's table. It is replaced whenever its description changes, and so is all that derives from that."""
 
@@ -213,6 +225,7 @@ class CapturedTable:
         # Changes made after a rename belong on this topic no longer: a migration may be emptying the old table.
         self.renamed_in_wal = self.renamed_in_catalog = False
         self.digests = DocumentDigests(tables.document_cache)
+        self.stall: Stall | None = None
         self._tables = tables
         self._narrow_selects: TableSelects | None = None
         self._traced: Sequence[RelationColumn] | None = None
@@ -291,6 +304,26 @@ class CapturedTable:
         if not met <= emitter.declared_labels:  # a view's `where` skips a label that the event's schema lacks
             emitter.declared_labels |= met
             emitter.events = self._declare(emitter.encoder)
+
+    @property
+    def stall_pause(self) -> float:
+        """After a failure: the seconds to wait, so that a slow query that keeps failing delays other tables little."""
+        return self.stall.seconds / STALL_SHARE if self.stall else 0
+
+    @contextmanager
+    def listing_keys(self) -> Iterator[None]:
+        """Surrounds a read of the next rows. The topic has a problem for as long as those fail with `KeysUnknown`."""
+        known, started = self.stall, time.monotonic()
+        try:
+            yield
+            self.stall = None
+        except KeysUnknown as failure:
+            problem = f"Headrace cannot update {self.table.title}.\n  {failure}"
+            self.stall = Stall(problem, started, time.monotonic() - started)
+            raise
+        finally:
+            if (known and known.problem) != (self.stall and self.stall.problem):
+                self.save()
 
     def needs_lookup(self, new: Tuple | None) -> bool:
         """Whether a row must be read by key: for unchanged TOAST values, or to see that no child table has its key."""
@@ -383,7 +416,9 @@ class CapturedTable:
             self._tables.busy[topic] = self
         else:
             self._tables.busy.pop(topic, None)
-        self._tables.writer.save(topic, state.encode(), progress, state.problem)
+        self._tables.writer.save(
+            topic, state.encode(), progress, state.problem or (self.stall.problem if self.stall else None)
+        )
 
 
 class CapturedTables:

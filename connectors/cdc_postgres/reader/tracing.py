@@ -101,6 +101,12 @@ def page_of_keys(
     return _selects(captured).keys_after(path, values, cursor, limit)
 
 
+def is_worth_retrying(captured: CapturedTable) -> bool:
+    """Whether a key may have failed for another's row. One that timed out would hold up all tables again."""
+    document = captured.table.document
+    return bool(document and any(part.sql for part in document.parts()) and not _selects(captured).runner.has_timed_out)
+
+
 def _selects(captured: CapturedTable) -> DocumentSelects | QuerySelects:
     assert isinstance(captured.selects, DocumentSelects | QuerySelects)
     return captured.selects

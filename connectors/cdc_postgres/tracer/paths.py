@@ -114,7 +114,7 @@ class QueryGraph:
 def find_paths(graph: QueryGraph, key: Sequence[Lineage] | None) -> tuple[QueryUse, ...]:
     """With no `key`, the paths lead to the first use, as a field's lead to its own row."""
     roots = _roots(graph, [each.sinks for each in key or ()])
-    implied = _roots(graph, [_with_equal_terms(graph, each.sinks) for each in key or ()])
+    implied = implied_roots(graph, key or ())
     counts = dict.fromkeys([0] if key is None else roots, 1)  # the paths of each use that has any
     candidates = sorted(_candidates(graph), key=lambda each: _rank(graph, *each))
     links: dict[int, tuple[UseLink, ...]] = {}
@@ -149,6 +149,11 @@ def key_sources(uses: Sequence[QueryUse], key: Sequence[Lineage]) -> tuple[int, 
         if found and all(found):
             return tuple(sorted(set().union(*found)))
     return ()
+
+
+def implied_roots(graph: QueryGraph, key: Sequence[Lineage]) -> dict[int, tuple[Term, ...]]:
+    """The uses whose own columns are equal to the whole key, each with those terms."""
+    return _roots(graph, [_with_equal_terms(graph, each.sinks) for each in key])
 
 
 def _roots(graph: QueryGraph, key: Sequence[Sequence[BoundTerm]]) -> dict[int, tuple[Term, ...]]:

@@ -32,6 +32,8 @@ _INTEGERS = ("smallint", "integer", "bigint")
 class QueryResolver:
     """Builds the graph of one query. `relations` are those that Postgres found in it."""
 
+    keeps_rows = False  # a condition from outside removes no row, and so passes a LIMIT or a window too
+
     def __init__(self, relations: Iterable[RelationFacts], search_path: Sequence[str]) -> None:
         self.graph = QueryGraph()
         self._relations = {(each.schema, each.name): each for each in relations}
@@ -69,7 +71,11 @@ class QueryResolver:
         limits = [node.args[name] for name in ("limit", "offset") if node.args.get(name)]
         for limit in limits:
             self._value(limit, outer)
-        return [(name, lineage.within(value, ())) for name, value in columns] if limits else columns
+        return (
+            [(name, lineage.within(value, ())) for name, value in columns]
+            if limits and not self.keeps_rows
+            else columns
+        )
 
     def _compound(self, node: exp.Expr, outer: NameScope) -> Columns:
         if isinstance(node, exp.Subquery):
@@ -154,7 +160,8 @@ class QueryResolver:
         has_totals = group and group.find(exp.Rollup, exp.Cube, exp.GroupingSets)
 
         def outward(value: Lineage) -> Lineage:
-            passes = not has_totals and (value in constants or all(value in each for each in partitions))
+            is_free = self.keeps_rows or value in constants
+            passes = not has_totals and (is_free or all(value in each for each in partitions))
             value = lineage.within(value, items.uses if passes else ())
             return lineage.after_grouping(value) if group or distinct or partitions else value
 

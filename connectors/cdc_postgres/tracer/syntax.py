@@ -31,6 +31,13 @@ class _PlainPostgres(Postgres):
         FUNCTIONS: ClassVar[dict[str, Any]] = {}
         LAMBDAS: ClassVar[dict[TokenType, Any]] = {TokenType.FARROW: PostgresParser.LAMBDAS[TokenType.FARROW]}
 
+        def _parse_expression(self) -> exp.Expr | None:
+            """Notes where an item of a select list stands."""
+            first = self._curr
+            if node := super()._parse_expression():
+                node.meta["span"] = first.start, self._prev.end + 1
+            return node
+
 
 def parse(text: str) -> tuple[exp.Expr, set[str]]:
     """The tree, and the words that it does not hold as names. sqlglot may have taken a column for a keyword."""
