@@ -10,7 +10,7 @@ PYTEST := pytest --numprocesses 6 --dist loadgroup --no-loadscope-reorder
 # The tests start Python hundreds of times, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-fast test-long test-extended test-oldest test-plain test-lowest test-installs test-services campaign stream-campaign chaos sabotage soak backpressure bench limits fan-out verify-scale reference lint format clean
+.PHONY: install demo test test-fast test-extended test-oldest test-plain test-lowest test-installs test-services campaign stream-campaign chaos sabotage soak backpressure bench limits fan-out verify-scale reference lint format clean
 
 install: $(INSTALLED)
 
@@ -23,15 +23,11 @@ $(INSTALLED): pyproject.toml setup.py connectors/cdc_postgres/_decoder.pyx conne
 demo: $(INSTALLED)
 	$(BIN)/cdc demo
 
-# With LONG=1, the long tests too, in the same run.
 test: $(INSTALLED)
-	$(BIN)/$(PYTEST) -m "not extended$(if $(LONG),, and not long)"
+	$(BIN)/$(PYTEST) -m "not extended"
 
 test-fast: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not servers"
-
-test-long: $(INSTALLED)
-	$(BIN)/$(PYTEST) -m long
 
 # Fewer workers, since each of these keeps a core busy.
 test-extended: $(INSTALLED)

@@ -47,7 +47,7 @@ def test_servers_that_have_yet_to_start_get_different_ports(tmp_path):
     assert len({Redis(tmp_path).port(str(number)) for number in range(600)}) == 600
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_dev_servers_listen_on_loopback_keep_their_data_and_leave_no_process(tmp_path, stack):
     folder = tmp_path / "my servers"
     folder.mkdir(mode=0o700)  # under root, the servers' own user cannot enter it

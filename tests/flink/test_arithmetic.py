@@ -78,18 +78,13 @@ EXPRESSIONS = {each: each for each in (*EXACT, *APPROXIMATE)} | SPELT_OTHERWISE
 CLOSED = {"late": "dead_letter"}
 IN_WINDOW = "sold_at >= %(window_start)s AND sold_at < %(window_end)s"
 UP_TO_EVENT = "sold_at >= %(window_start)s AND sold_at < %(window_end)s::timestamptz + '1 ms'"
-WINDOWS = [
-    pytest.param({"window": {"tumbling": "10m"}}, id="following"),
-    *(
-        pytest.param(settings, id=name, marks=pytest.mark.extended)
-        for name, settings in {
-            "hopping": {"window": {"hopping": "10m", "every": "5m"}, **CLOSED},
-            "early": {"window": {"tumbling": "10m"}, "early": True, **CLOSED},
-            "session": {"window": {"session": "2m"}, "early": True},
-            "sliding": {"window": {"sliding": "5m"}},
-        }.items()
-    ),
-]
+WINDOWS = {
+    "following": {"window": {"tumbling": "10m"}},
+    "hopping": {"window": {"hopping": "10m", "every": "5m"}, **CLOSED},
+    "early": {"window": {"tumbling": "10m"}, "early": True, **CLOSED},
+    "session": {"window": {"session": "2m"}, "early": True},
+    "sliding": {"window": {"sliding": "5m"}},
+}
 
 
 def sale(draw):
@@ -143,7 +138,8 @@ def differences(rig, row, rows_of_window):
             yield expression, ours, theirs
 
 
-@pytest.mark.parametrize("settings", WINDOWS)
+@pytest.mark.extended
+@pytest.mark.parametrize("settings", WINDOWS.values(), ids=WINDOWS)
 def test_compute_equals_postgres(rig, settings):
     draw, follows = random.Random(19), len(settings) == 1 and "tumbling" in settings["window"]
     rig.sql(SALES)

@@ -11,7 +11,7 @@ from tests.support.waiting import eventually
 
 @pytest.mark.timeout(1200)
 @pytest.mark.usefixtures("jvm")
-@pytest.mark.long
+@pytest.mark.extended
 def test_stream_runs_on_two_task_managers_through_a_savepoint_a_takeover_and_a_lost_machine(rig, own_server):
     def jobs():
         return sorted(manager.ask("/jobs/overview")["jobs"], key=lambda job: job["start-time"])

@@ -6,7 +6,7 @@ from tests.support.waiting import eventually
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.long
+@pytest.mark.extended
 def test_each_of_100_000_disordered_events_is_counted_or_late_through_kills(rig):
     def await_new_results():
         before = len(results(rig, "spend", settled=True))

@@ -2,6 +2,8 @@ import re
 from datetime import datetime
 from decimal import Decimal
 
+import pytest
+
 from tests.examples.example import CONFIG, succeeds
 from tests.flink.streaming import IN_SHARED_JVM, at, late_keys, pay, results, start_example, windows
 from tests.support.waiting import eventually
@@ -79,6 +81,7 @@ def test_clicks_join_within_a_minute_and_a_wrong_clock_is_corrected(rig):
     }
 
 
+@pytest.mark.extended
 def test_order_is_priced_at_the_rate_of_its_own_time_and_joins_do_not_flicker(rig):
     start_example(rig, "pricing", "priced_orders", watermark="0s")
     insert(rig, "customers", (1, "Ada"), (2, "Brook"))

@@ -27,7 +27,7 @@ def rebuild(rig, stream):
     return "\n".join(said)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_snapshot_is_never_late_and_no_row_counts_twice(rig):
     rig.sql(PAYMENTS)
     pay(rig, (1, 1, "14:00"), (1, 2, "12:01"), (1, 4, "13:59"))
@@ -75,7 +75,7 @@ def test_stream_counts_the_rows_from_before_a_column_that_was_added_with_no_refr
     assert [event["op"] for event in rig.events("payments")] == [*"ccc"]
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_renamed_label_stops_the_stream_that_names_it_and_an_added_one_does_not(rig):
     def count(label):
         sql = f"SELECT 0 id, COUNT(*) n FROM o WHERE status = '{label}'"
@@ -133,7 +133,7 @@ def test_rebuild_applies_new_logic_while_the_old_results_serve(rig):
     assert sum(f"{rig.name}.spend._build-" in name for name in rig.kafka.list_topics(timeout=20).topics) == 3
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_edited_stream_is_rebuilt_by_a_restart_with_those_that_read_it_unless_history_is_lacking(rig, monkeypatch):
     rig.sql(PAYMENTS)
     count = {"inputs": {"s": {"from": "spend", "as": "table"}}, "sql": "SELECT 0 id, COUNT(*) n FROM s", "key": "id"}
@@ -168,7 +168,7 @@ def test_edited_stream_is_rebuilt_by_a_restart_with_those_that_read_it_unless_hi
     assert windows(rig, "spend") == {(1, "12:00", "12:30"): "150.00"}
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_lost_checkpoints_stop_the_stream_and_a_rebuild_tells_of_thinned_history(rig):
     rig.sql(PAYMENTS)
     configure(rig, ["payments"], {"spend": SPEND})
@@ -204,7 +204,7 @@ def test_lost_checkpoints_stop_the_stream_and_a_rebuild_tells_of_thinned_history
     assert not list(pipeline.streams["spend"].context.folder.parent.glob(f"{rig.name}.*"))
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_window_is_not_made_to_follow_while_a_stream_that_is_built_reads_it_as_events(rig):
     rig.sql(PAYMENTS)
     hourly = SPEND | {"from": "spend", "time": "window_start", "compute": {"total": "sum(total)"}}
@@ -243,7 +243,7 @@ def test_crash_and_long_outage_resumes_from_before_the_last_checkpoint(rig, monk
     assert late_keys(rig, "spend") == [{"id": 3}]  # so the watermark outlasted the restart
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_query_that_fails_on_a_row_is_reported_and_loses_nothing(rig, capsys):
     rig.sql(PAYMENTS)
     stream = {

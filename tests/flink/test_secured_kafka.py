@@ -8,7 +8,7 @@ PASSWORD = """hunter2 ';"\\é"""
 
 
 @pytest.mark.usefixtures("jvm")
-@pytest.mark.long
+@pytest.mark.extended
 def test_flink_logs_in_over_tls_with_the_least_privileges(make_rig, own_server, tmp_path):
     kafka = own_server(SecuredKafka, authority=Authority(tmp_path))
     rig = make_rig(kafka)

@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 from cdc_flink.plan import open_plan
 from tests.flink.streaming import IN_SECOND_JVM
 from tests.support.topics import compacted
@@ -65,6 +67,7 @@ def change(rig, draw, changes):
             )
 
 
+@pytest.mark.extended
 def test_top_n_equals_postgres_through_updates_deletes_ties_and_a_restart(rig):
     def assert_equal():
         rig.wait(240)

@@ -126,7 +126,7 @@ def test_hopping_and_sliding_windows(rig):
     assert late_keys(rig, "hops") == late_keys(rig, "slides") == [{"id": 5}]
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_sessions_that_merge_retract_their_results(rig):
     sessions = {"window": {"session": "5m"}, "watermark": "1m"}
     start(rig, closed=sessions, corrected=sessions | {"late": {"correct": "30m"}})
@@ -152,6 +152,7 @@ def test_sessions_that_merge_retract_their_results(rig):
     assert late_keys(rig, "closed") == [{"id": 5}, {"id": 6}]
 
 
+@pytest.mark.extended
 def test_commit_and_processing_time_close_a_window_with_no_further_event(rig):
     seconds = {"window": {"tumbling": "1s"}, "watermark": 0, "by": []}
     start(rig, committed=seconds | {"time": "commit"}, processed=seconds | {"time": "Processing"})
@@ -177,6 +178,7 @@ def test_status_names_the_partition_that_holds_the_watermark_back(rig):
     assert "12:01:00" in shown and "12:30:00" in shown
 
 
+@pytest.mark.extended
 def test_closed_days_of_a_zone_report_changes_outlast_a_wild_date_and_close_when_quiet(rig):
     days = {"window": {"tumbling": "1d", "timezone": "Europe/Berlin"}, "watermark": "1s", "by": []}
     days["compute"] = {"total": "sum(amount)", "last": "max(paid_at)"}

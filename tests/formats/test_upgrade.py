@@ -10,7 +10,7 @@ from cdc.verify import verify
 from tests.flink.streaming import DAY, PAYMENTS, SPEND, pay, results, windows
 from tests.formats.released import released_cdc
 
-pytestmark = [pytest.mark.usefixtures("jvm"), pytest.mark.long]
+pytestmark = pytest.mark.usefixtures("jvm")
 
 TABLES = f"""
     {PAYMENTS}; ALTER TABLE payments REPLICA IDENTITY FULL; CREATE INDEX ON payments (user_id);

@@ -2,8 +2,6 @@
 
 import subprocess
 
-import pytest
-
 from cdc.dev.servers import Postgres
 from cdc_flink.sql_tables import digits_of
 from tests.support.rig import in_order
@@ -24,7 +22,6 @@ class PostgresWithLocales(Postgres):
         return super().prepare()
 
 
-@pytest.mark.long
 def test_amounts_are_those_that_postgres_gives(make_rig, own_server):
     rig = make_rig(own_server(PostgresWithLocales))
     rig.sql("CREATE TABLE items (price money PRIMARY KEY, parts money[])")

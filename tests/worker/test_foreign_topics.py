@@ -188,7 +188,7 @@ TYPED = """
 """
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_real_debezium_with_and_without_schemas(rig, own_server):
     rig.sql(TYPED)
     names = {"typed": f"{rig.name}_typed", "bare": f"{rig.name}_bare"}

@@ -41,7 +41,6 @@ def wait_until_progress_is_saved(pipeline, label):
         eventually(lambda: all(map(has_reached, ends)))
 
 
-@pytest.mark.long
 def test_really_missed_deletes_are_reported_until_a_rebuild_and_nothing_else_is(make_rig, own_server, log):
     """One test for all the cases, since each would wait as long for the broker's cleaner."""
     server = own_server(Redis)

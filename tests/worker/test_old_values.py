@@ -71,7 +71,6 @@ def places_with(rig, word):
     return {place for place, content in contents.items() if word in repr(content)}
 
 
-@pytest.mark.long
 def test_deleted_row_and_hidden_columns_leave_everything_within_the_bound(make_rig, own_server, tmp_path, log):
     kafka = own_server(SecuredKafka, start=False, authority=Authority(tmp_path))
     kafka.settings["log.cleaner.backoff.ms"] = 100

@@ -109,7 +109,7 @@ def test_searcher_loses_nothing_through_a_rebuild_with_changed_settings_and_its_
     assert_right(rig)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_searcher_loses_nothing_through_a_rebuild_from_a_compacted_topic(rig):
     start(rig)
     compact_eagerly(rig, "items", tombstones_ms=1000)
