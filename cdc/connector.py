@@ -16,6 +16,7 @@ from msgspec import Struct
 from pydantic import BaseModel, SecretStr
 
 from cdc.errors import FatalError, Finding
+from cdc.lookup import RowLookup
 from cdc.rows import Op
 from cdc.schema import Schema
 from cdc.settings import ConnectorSettings, digest, non_defaults
@@ -472,6 +473,10 @@ class Connector(ABC):
     def rows(self, topic: str, state: bytes) -> Rows:
         """Open a topic's source rows for `verify`. `state` is what the session last saved for this topic."""
         raise FatalError(f"The connector {self.name} cannot read its source for a comparison.")
+
+    def look_up(self, topic: str, state: bytes) -> RowLookup | None:
+        """Open a topic's source for `cdc why`. With None, that command makes do with `rows`."""
+        return None
 
     def reading_rows(self) -> AbstractContextManager[object]:
         """Within this block `rows` is called for one topic after another, and may keep its connection between them."""

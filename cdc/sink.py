@@ -110,6 +110,16 @@ class Item(Struct, frozen=True, gc=False):
     expired: bool = False  # the store has dropped it on purpose, so its absence is not drift
 
 
+class StoredRow(Struct, frozen=True):
+    """What a store holds of one row. Where many rows make one item, `items` has only this row's part of it."""
+
+    items: Sequence[Item] = ()
+    version: int | None = None  # of the last change of the row that it took, or of a later write by someone else
+    totals: Sequence[tuple[Item | None, Item | None]] = ()  # each shared item as the view wrote it, and as it is
+    is_contested: bool = False  # it withholds the item, because another row makes that too
+    by_ids_only: bool = False  # it did not look for the row's items under other ids
+
+
 class Inspector(ABC):
     """How `cdc verify` reads and repairs one generation, while workers keep writing to it.
 
@@ -161,6 +171,25 @@ class Inspector(ABC):
     @abstractmethod
     def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
         """Yield the items that exist for these ids. They must reflect every acknowledged write."""
+
+    def look_up(self, delete: Change, ids: Sequence[str]) -> StoredRow | None:
+        """For `cdc why`: read a row's items, under these ids and any others, with no scan. None if it cannot.
+
+        The row is given as a delete, since it may be gone.
+        """
+        if self.shared:
+            return None
+        items = list(self.fetch(ids))
+        return StoredRow(items, items[0].version if items else None, by_ids_only=True)
+
+    def owner_of(self, item_id: str) -> str | None:
+        """For `cdc why`: like `rows_of`, for any text that a person has typed. Return the one row that makes it now."""
+        rows = self.rows_of(item_id) or ()
+        return rows[0] if len(rows) == 1 else None
+
+    def why_left_out(self, change: Change) -> str:
+        """For `cdc why`: what in the view's settings makes no item of an upsert that is not rejected."""
+        return "the sink, which makes no item of it"
 
     @abstractmethod
     def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -33,6 +34,17 @@ class Condition:
     column: str
     operator: Operator
     values: tuple[str | None, ...]
+
+    def __str__(self) -> str:
+        """Writes it as in a pipeline file."""
+        texts = ["null" if each is None else _as_yaml(each) for each in self.values]
+        value = texts[0] if len(texts) == 1 else f"[{', '.join(texts)}]"
+        operator = "ne" if self.operator == "not_in" and len(texts) == 1 else self.operator
+        return f"{{{_as_yaml(self.column)}: {value if operator == 'in' else f'{{{operator}: {value}}}'}}}"
+
+
+def _as_yaml(text: str) -> str:
+    return text if re.fullmatch(r"[\w.+-]+", text) and text != "null" else msgspec.json.encode(text).decode()
 
 
 def _conditions(where: object) -> tuple[Condition, ...]:

@@ -34,6 +34,7 @@ from benchmarks.bench.measures import (
     table_cost,
     top_n,
     vectors,
+    why,
     windows,
 )
 from benchmarks.bench.outcomes import Outcomes, failed
@@ -61,6 +62,7 @@ MEASURES: dict[str, Callable[[Bench], Outcomes]] = {
     "live-refresh": table_cost.live_refresh,
     "scaling": scaling.measure,
     "verify-views": many_views.measure,
+    "why": why.measure,
     "window": windows.following,
     "closed-window": windows.closed,
     "top-n": top_n.measure,

@@ -110,6 +110,16 @@ TARGETS = [
         )
         for size in ("", ", ten times the rows")
     ),
+    Target(
+        "`cdc why` among ten million records: time ÷ 3 s",
+        "why",
+        "command_seconds",
+        (),
+        1,
+        0.5,
+        "the slowest verdict",
+        3,
+    ),
     Target("100 idle views: CPU ÷ 5% of a core", "idle", "idle_percent", (), 1, 0.5, "100 views", 5),
     Target("Slow transform: rate ÷ its own", "slow", "own_rate_percent", (), 0.8, 0.95, "transform, 10,000 rows", 100),
     Target("Slow store: rate ÷ its own", "slow", "own_rate_percent", (), 0.8, 0.95, "store, 10,000 rows", 100),

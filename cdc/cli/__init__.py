@@ -26,6 +26,7 @@ for command in (  # in the order of the help
     develop.sql_command,
     develop.schema_command,
     report.verify_command,
+    report.why_command,
     operate.refresh_command,
     operate.rebuild_command,
     operate.destroy_command,

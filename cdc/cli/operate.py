@@ -16,6 +16,7 @@ from cdc.cli.terminal import (
     DEFAULT_FILE,
     File,
     Json,
+    RowKeys,
     TableName,
     Timeout,
     describe_findings,
@@ -35,6 +36,7 @@ from cdc.operations.check import check
 from cdc.operations.child import children_of
 from cdc.operations.deployment import Deployment
 from cdc.operations.destroy import destroy, destroy_one, require_no_unsent_rows
+from cdc.operations.keys import topic_keys
 from cdc.operations.plan import StartPlan, plan
 from cdc.operations.rebuild import rebuild, roll_back
 from cdc.operations.startup import check_at_start
@@ -152,7 +154,9 @@ def run_command(
             raise typer.Exit(1)
 
 
-def refresh_command(table: TableName, config: File = DEFAULT_FILE, timeout: Timeout = None) -> None:
+def refresh_command(
+    table: TableName, config: File = DEFAULT_FILE, key: RowKeys = None, timeout: Timeout = None
+) -> None:
     """Snapshot a table again while its changes keep streaming. The refresh continues if this command is stopped."""
     unwind_on_signals()  # the bar hides the cursor
     pipeline = load_own(config)
@@ -161,7 +165,8 @@ def refresh_command(table: TableName, config: File = DEFAULT_FILE, timeout: Time
         connector, checkpoint = pipeline.connectors[source.connector], observer.checkpoints[source.connector]
         if not checkpoint.catch_up(stable=True).source(source.topic):
             raise FatalError(f"{table} has not been captured yet.", "`cdc run` reads it, or `cdc check` says why not.")
-        connector.request_refresh(source.topic)
+        keys = topic_keys(pipeline, source, checkpoint.source(source.topic), key) if key else None
+        connector.request_refresh(source.topic, keys)
         if not connector.status().reading:
             log.warning("No reader is running. The refresh begins when `cdc run` does")
 
@@ -172,7 +177,8 @@ def refresh_command(table: TableName, config: File = DEFAULT_FILE, timeout: Time
         wait_for_reader(observer, source.connector, Deadline(timeout), watch)
         if (record := checkpoint.source(source.topic)) and record.problem:
             raise FatalError(record.problem)
-    print(f"Refreshed {table}. `cdc wait` returns once its views have caught up.")
+    what = f"{counted(len(keys), 'key')} of {table}" if keys else table
+    print(f"Refreshed {what}. `cdc wait` returns once its views have caught up.")
 
 
 def rebuild_command(

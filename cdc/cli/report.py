@@ -1,4 +1,4 @@
-"""The commands that report on a pipeline: check, wait, status, tail and verify."""
+"""The commands that report on a pipeline: check, wait, status, tail, why and verify."""
 
 import faulthandler
 import os
@@ -21,6 +21,7 @@ from cdc.cli.terminal import (
     LINE_SECONDS,
     File,
     Json,
+    RowKeys,
     TableName,
     Timeout,
     describe_findings,
@@ -30,8 +31,10 @@ from cdc.cli.terminal import (
     progress_bar,
 )
 from cdc.errors import ConfigError, FatalError, Finding, KeyPath, has_errors
+from cdc.health.observer import read_checkpoint
 from cdc.health.status import status
 from cdc.operations.check import check
+from cdc.operations.keys import topic_keys
 from cdc.operations.tail import as_json, as_text, tail
 from cdc.operations.wait import wait
 from cdc.pipeline import ViewPlan, load
@@ -39,6 +42,8 @@ from cdc.retry import Interval
 from cdc.runtime.signals import unwind_on_signals
 from cdc.verify import Drift, Report, Verifier, why_unverifiable
 from cdc.verify.report import report_lines
+from cdc.why import explain
+from cdc.why.report import explanation_lines
 
 log = structlog.get_logger()
 
@@ -128,15 +133,35 @@ def tail_command(
     config: File = DEFAULT_FILE,
     from_beginning: Annotated[bool, typer.Option("--from-beginning", help="Start at the oldest event.")] = False,
     limit: Annotated[int | None, typer.Option("--limit", "-n", min=1, help="Stop after this many.")] = None,
+    key: RowKeys = None,
     json: Json = False,
 ) -> None:
     """Print a table's events as they pass."""
     pipeline = load_own(config)
+    captured, keys = pipeline.source(source), []
+    if key:
+        keys = topic_keys(pipeline, captured, read_checkpoint(pipeline, captured.connector).source(captured.topic), key)
     try:
-        for record in islice(tail(pipeline.kafka, pipeline.source(source).topic, from_beginning), limit):
+        for record in islice(tail(pipeline.kafka, captured.topic, from_beginning, keys), limit):
             print(as_json(record) if json else as_text(record), flush=True)
     except BrokenPipeError:  # as after `| head`. Python would fail again, flushing at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def why_command(
+    view: Annotated[str, typer.Argument(help="A view's name, or sink.name.")],
+    key: Annotated[str, typer.Argument(help="The row's id, its key as JSON, or its Redis key.")],
+    config: File = DEFAULT_FILE,
+    json: Json = False,
+) -> None:
+    """Follow one row to a view, and say why its item is stale or missing. Exits 0 only if it is right."""
+    pipeline = load(config)
+    found = explain(pipeline, pipeline.view(view), key)
+    if json:
+        print(_encode(found))
+    else:
+        print_lines(explanation_lines(found))
+    raise typer.Exit(int(not found.ok))
 
 
 def verify_command(

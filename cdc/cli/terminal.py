@@ -31,6 +31,10 @@ File = Annotated[Path, typer.Option("--config", "-c", envvar="CDC_CONFIG", help=
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Timeout = Annotated[float | None, typer.Option(min=0, help="Fail after this many seconds.")]
 TableName = Annotated[str, typer.Argument(help="A table, as a view's `from` names it.")]
+RowKeys = Annotated[
+    list[str] | None,
+    typer.Option("--key", metavar="KEY", help="Only this row, by its id or its key's JSON. Repeatable."),
+]
 
 
 def load_own(config: Path) -> LoadedPipeline:

@@ -41,7 +41,7 @@ def drift_of(
 ) -> Drift | None:
     """Returns None if the item is as it should be. `key` is empty where it is not known."""
     if item_id.startswith(REJECTED):
-        return Drift("rejected", key=_shown(item_id[1:]), reason=expected.content.decode()) if expected else None
+        return Drift("rejected", key=as_shown(item_id[1:]), reason=expected.content.decode()) if expected else None
     reason = None
     if found and has_future_version(found, newest_version):
         reason = f"Its version, {found.version}, is above any in Kafka, so it would ignore the row's next changes."
@@ -51,7 +51,7 @@ def drift_of(
     if expected and found and not (fields or reason):
         return None
     kind: DriftKind = "missing" if found is None else "extra" if expected is None else "different"
-    return Drift(kind, decode_id(item_id).encode(errors="backslashreplace").decode(), _shown(key), fields, reason)
+    return Drift(kind, decode_id(item_id).encode(errors="backslashreplace").decode(), as_shown(key), fields, reason)
 
 
 def differences(expected: bytes, found: bytes) -> tuple[Difference, ...]:
@@ -65,13 +65,13 @@ def differences(expected: bytes, found: bytes) -> tuple[Difference, ...]:
         except _UNREADABLE:
             parts = None
         if parts is None:
-            listed.append(Difference(path, _shown(ours), _shown(theirs)))
+            listed.append(Difference(path, as_shown(ours), as_shown(theirs)))
         else:
             waiting += [part for part in reversed(parts) if part[1] != part[2]]
     return tuple(listed)
 
 
-def _shown(value: bytes) -> Raw:
+def as_shown(value: bytes) -> Raw:
     """Returns compact JSON that is safe to embed. A value that is too long, or not JSON, becomes a string."""
     if not value:
         return ABSENT

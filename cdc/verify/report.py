@@ -1,6 +1,6 @@
 """The result of a verification, as data and as text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Raw, Struct
@@ -73,19 +73,23 @@ def report_lines(report: Report) -> Iterator[str]:
         late = f"Its results leave out {counted(stream.late, 'late event')}."
         yield f"  The stream {stream.name} was not compared with Postgres, since {stream.reason}. {late}"
     for drift in report.examples:
-        row = f"row {_value(drift.key)}" if drift.key else ""
+        row = f"row {value_text(drift.key)}" if drift.key else ""
         name = row if drift.id is None else f"{drift.id} ({row})" if row else drift.id
         yield f"  {drift.kind} {name}{', repaired' * drift.repaired}"
-        for field in drift.fields[:FIELDS_SHOWN]:
-            yield f"    {field.path or 'all of it'}: expected {_value(field.expected)}, found {_value(field.found)}"
-        if len(drift.fields) > FIELDS_SHOWN:
-            yield f"    and {counted(len(drift.fields) - FIELDS_SHOWN, 'more field')}"
+        yield from (f"    {line}" for line in difference_lines(drift.fields))
         if drift.reason:
             yield f"    {drift.reason}"
     if more := report.drifted - len(report.examples):
         yield f"  and {more:,} more. --json lists them all."
     if report.problem:
         yield from (f"  {line}" for line in report.problem.split("\n"))
+
+
+def difference_lines(fields: Sequence[Difference]) -> Iterator[str]:
+    for field in fields[:FIELDS_SHOWN]:
+        yield f"{field.path or 'all of it'}: expected {value_text(field.expected)}, found {value_text(field.found)}"
+    if len(fields) > FIELDS_SHOWN:
+        yield f"and {counted(len(fields) - FIELDS_SHOWN, 'more field')}"
 
 
 def _summary(report: Report) -> str:
@@ -100,6 +104,6 @@ def _summary(report: Report) -> str:
     return f"{counts}{rejected} in {rows}.{repaired}"
 
 
-def _value(value: Raw) -> str:
+def value_text(value: Raw) -> str:
     text = bytes(value).decode() or "nothing"
     return text if len(text) <= VALUE_WIDTH else f"{text[:VALUE_WIDTH]}..."

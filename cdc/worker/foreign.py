@@ -135,7 +135,7 @@ class ForeignDecoder:
             try:
                 change, problem = self._change(record)
             except UNREADABLE as why:
-                unreadable[self._dead_letter_key(record)] = f"The record at {_place(record)} cannot be applied: {why}."
+                unreadable[self.key_of(record)] = f"The record at {_place(record)} cannot be applied: {why}."
                 continue
             for earlier in (rejections, unreadable):
                 earlier.pop(change.key, None)
@@ -175,7 +175,7 @@ class ForeignDecoder:
             self._schemas[id(row)] = row, schema
         return self._schemas[id(row)][1]
 
-    def _dead_letter_key(self, record: Record) -> bytes:
+    def key_of(self, record: Record) -> bytes:
         """The row's key if it has one, so that the row's next change resolves the dead letter."""
         try:
             return _encode(self._key(parse_key(record.key)))

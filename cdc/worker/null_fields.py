@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from cdc.padding import without_nulls
 from cdc.schema import FieldPath, Schema
-from cdc.sink import Change, Generation, Inspector, Item
+from cdc.sink import Change, Generation, Inspector, Item, StoredRow
 
 
 def transform_problem(generation: Generation, shaped: Schema) -> str | None:
@@ -43,6 +43,10 @@ class _NullsLeftOut:
 
     def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
         return map(self._stripped, self._inspector.fetch(ids))
+
+    def look_up(self, delete: Change, ids: Sequence[str]) -> StoredRow | None:
+        stored = self._inspector.look_up(delete, ids)
+        return stored and replace(stored, items=list(map(self._stripped, stored.items)))
 
     def _stripped(self, item: Item) -> Item:
         return replace(item, content=without_nulls(item.content, self._paths))

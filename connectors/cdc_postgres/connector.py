@@ -9,6 +9,7 @@ from more_itertools import chunked, map_reduce
 from psycopg.conninfo import conninfo_to_dict
 
 import cdc
+from cdc.lookup import RowLookup
 from cdc.suggestion import Suggestion
 from cdc_postgres import compiled, identifiers
 from cdc_postgres.catalog.hidden_columns import withheld_columns
@@ -24,6 +25,7 @@ from cdc_postgres.reader.session import open_session
 from cdc_postgres.reader.tables import TableState
 from cdc_postgres.replication.slot import WalPosition, can_resume, has_reader, identify_database, read_slot
 from cdc_postgres.replication.watermarks import BarrierMessage, ControlMessages, RefreshRequest, catalog_fingerprint
+from cdc_postgres.row_lookup import PostgresRowLookup
 from cdc_postgres.scope import Scope, hidden_columns, is_member, member_topic, revealed_columns
 from cdc_postgres.settings import PostgresSettings
 from cdc_postgres.suggest import suggest
@@ -157,6 +159,12 @@ class PostgresConnector(cdc.Connector):
             members = [each.table for each in _states({topic: state}) if not each.dropped]
             return MergedRows(self._row_connections, merge.schema, members)
         return TableRows(self._row_connections, TableState.decode(topic, state).table)
+
+    def look_up(self, topic: str, state: bytes) -> RowLookup:
+        merge = SavedMerge.decode(topic, state)
+        states = [each for each in _states({topic: state}) if not (merge and each.dropped)]
+        is_live = all(each.is_live for each in states)
+        return PostgresRowLookup(self.scope, [each.table for each in states], merge.schema if merge else None, is_live)
 
     def reading_rows(self) -> AbstractContextManager[object]:
         return self._row_connections.reused()

@@ -101,6 +101,18 @@ class DocumentSql:
         sources = ", ".join([*(f"{table.sql_rows} {alias}" for alias, table in between), listed])
         return f"EXISTS (SELECT FROM {sources} WHERE {' AND '.join(conditions)})"
 
+    def along(self, route: Route) -> tuple[str, str]:
+        """All of a route's tables for a FROM, and the condition that leads from its root to the last of them."""
+        tables = {"t": route.root, **{f"t{number}": step.table for number, step in enumerate(route.steps, 1)}}
+        rows = [partial(self._find, tables={alias: table}) for alias, table in tables.items()]
+        conditions = (
+            _joins(inner, list(map(after, inner.columns)), outer, list(map(before, outer.columns)))
+            for step, before, after in zip(route.steps, rows, rows[1:], strict=False)
+            for outer, inner in step.pairs
+        )
+        sources = ", ".join(f"{table.sql_rows} {alias}" for alias, table in tables.items())
+        return sources, " AND ".join(["true", *conditions])
+
     def changed_roots(self, route: Route, values: Iterable[JoinValues]) -> str:
         """These values of a root's own columns, as rows for a FROM."""
         listed, _ = self._values(route.table, route.leads, values)

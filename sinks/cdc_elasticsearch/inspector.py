@@ -9,11 +9,19 @@ from msgspec import Raw
 
 from cdc import Change, Inspector, Item, TransientError
 from cdc.rows import decode_row
+from cdc.sink import StoredRow
 from cdc_elasticsearch.client import BulkAction, DocumentAddress, SearchClient
 from cdc_elasticsearch.documents import DocumentBuilder, WouldBeTruncated, document_id
 from cdc_elasticsearch.index_mapping import FieldPath
 from cdc_elasticsearch.index_reader import Hit, IndexReader
-from cdc_elasticsearch.indexes import ViewIndex, drop_tombstones, refresh, require_plain_alias, restore_gc_deletes
+from cdc_elasticsearch.indexes import (
+    ViewIndex,
+    drop_tombstones,
+    refresh,
+    require_plain_alias,
+    restore_gc_deletes,
+    routing_per_shard,
+)
 from cdc_elasticsearch.ingest import IngestPipeline
 from cdc_elasticsearch.settings import IndexSettings
 from cdc_elasticsearch.vector_fields import expected_summary, found_summary
@@ -65,6 +73,22 @@ class IndexInspector(Inspector):
     def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
         hits = self._reader.fetch([_address_of(name) for name in ids])
         return (self._found(hit) for address, hit in hits if hit.address == address)
+
+    def look_up(self, delete: Change, ids: Sequence[str]) -> StoredRow:
+        addresses = [self._documents.address(delete)]
+        if self._documents.can_move(delete.schema):
+            routings = routing_per_shard(self._client, self._index.name)
+            addresses = [DocumentAddress(addresses[0].id, routing) for routing in routings]
+        hits = [hit for _, hit in self._reader.fetch(addresses)]
+        return StoredRow(list(map(self._found, hits)), max((hit.version or 0 for hit in hits), default=None))
+
+    def owner_of(self, item_id: str) -> str | None:
+        with suppress(msgspec.DecodeError, TypeError, UnicodeError):  # it only starts like an id with a routing
+            return super().owner_of(item_id)
+        return None
+
+    def why_left_out(self, change: Change) -> str:
+        return "the view's ingest `pipeline`, which drops it"
 
     def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
         """Deletes each drifted document: an extra one looks like any other, and only a delete's version can go."""

@@ -37,7 +37,7 @@ _LAYOUT_FIELDS = (b"layout", b"definition", b"former_layouts", b"claim", b"claim
 # With a `#!lua` line, a Redis that is out of memory refuses the whole script, and not a write within it.
 # Those that free memory must run when there is none.
 _FLAGS = {
-    **dict.fromkeys(["read", "served", "count_contested"], " flags=no-writes"),
+    **dict.fromkeys(["read", "read_total", "served", "count_contested"], " flags=no-writes"),
     **dict.fromkeys(["sweep", "sweep_former", "settle_contests", "unlink_adopted"], " flags=allow-oom"),
     **dict.fromkeys(["expire_tombstones", "retire"], " flags=allow-oom"),
 }
@@ -151,6 +151,17 @@ class Bookkeeping:
         """Yields the slot, the name and the value of each field in one of the `PARTS`."""
         return self._scan({slot: self.key_of(part, slot) for slot in self.slots_with(part)})
 
+    def field(self, part: str, slot: int, name: bytes) -> bytes | None:
+        command = ("HGET", self.key_of(part, slot), name)
+        value: bytes | None = self.deployment.execute([(slot, command)], despite=["WRONGTYPE"])[0]
+        return value
+
+    def entry(self, row: bytes, slots: Iterable[int]) -> RowEntry | None:
+        """A row's newest entry in these slots, and in any that it was routed to."""
+        texts = (self.field("rows", slot, row) for slot in {*slots, *self._routed_slots(row)})
+        entries = filter(None, map(entry_from, filter(None, texts)))
+        return max(entries, key=lambda each: (int(each.version), each.key is not None), default=None)
+
     def key_of(self, part: str, slot: int) -> str:
         return self.keys_in(slot)[PARTS.index(part)]
 
@@ -173,6 +184,9 @@ class Bookkeeping:
         """The bookkeeping prefixes of the views that have one of these templates too, as release 0.1.0 allowed."""
         others = self.other_views() if layouts else {}
         return [prefix_of(owner) for owner, meta in others.items() if any(map(meta.has_template_of, layouts))]
+
+    def _routed_slots(self, row: bytes) -> Iterable[int]:
+        return [0]
 
     def _meta_fields(self) -> dict[bytes, bytes]:
         with redis_errors(client := self.deployment.client):

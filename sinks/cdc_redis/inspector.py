@@ -1,5 +1,6 @@
 """Reads a Redis view for `cdc verify`, and repairs it."""
 
+import dataclasses
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,10 +13,11 @@ import structlog
 from more_itertools import chunked
 
 from cdc import Change, Inspector, Item
-from cdc.rows import VERSION_LIMIT, decode_row
+from cdc.rows import NULL, VERSION_LIMIT, decode_row, joined_key, key_parts
+from cdc.sink import StoredRow
 from cdc_redis.bookkeeping import ITEMS_PER_CALL, calls_of
-from cdc_redis.contributions import UNUSABLE, Contribution, totals
-from cdc_redis.keyspace import ItemAddress, Keyspace, ScanPlace, readable
+from cdc_redis.contributions import UNUSABLE, Contribution, RowEntry, totals
+from cdc_redis.keyspace import ItemAddress, Keyspace, ScanPlace, key_text, readable
 
 log = structlog.get_logger()
 
@@ -81,6 +83,30 @@ class RedisInspector(Inspector):
     def fetch(self, ids: Sequence[str]) -> Iterator[Item]:
         return chain.from_iterable(self._read(map(self._keyspace.address_of, ids)))
 
+    def look_up(self, delete: Change, ids: Sequence[str]) -> StoredRow:
+        parts = key_parts(delete.key, [kind for _, kind in delete.schema.key_kinds])
+        fixed = self._keyspace.fixed_item(dict(zip(delete.schema.key, parts, strict=True)))
+        items = [*map(self._keyspace.address_of, ids), *([fixed] if fixed else [])]
+        entry = self._bookkeeping.entry(row := joined_key(parts).encode(), self._keyspace.by_slot(items))
+        return self._stored_row(row, entry, items)
+
+    def owner_of(self, item_id: str) -> str | None:
+        with suppress(ValueError):  # a backslash that `id_of` would not write
+            if not self._keyspace.layout.relies_on_uniqueness:
+                return super().owner_of(item_id)
+            if (row := self._about("owners", self._keyspace.address_of(item_id))) is not None:
+                return key_text(row)
+        return None
+
+    def why_left_out(self, change: Change) -> str:
+        if self._contributions.of(change):
+            return f"the view's `expires_at: {self._settings.expires_at}`, which has passed"
+        values = decode_row(change.row or b"{}") | decode_row(change.unstored or b"{}")
+        names = (name for name in self._settings.used_fields if name not in change.schema.key)
+        if lacking := [name for name in dict.fromkeys(names) if bytes(values.get(name, NULL)) in (NULL, b'"NaN"')]:
+            return f"the view's need for a value in {' and '.join(lacking)}"
+        return "Redis, which keeps no hash whose fields are all NULL"
+
     def mend(self, drifted: Sequence[tuple[str, Item | None]], newest_version: int) -> None:
         items = [self._keyspace.address_of(item_id) for item_id, _ in drifted]
         self._lower_versions(items, newest_version)
@@ -98,6 +124,19 @@ class RedisInspector(Inspector):
             rows = ((slot, row) for slot, row, at in old if at.key and ItemAddress.of(at.key, at.member) in items)
             for calls in calls_of(rows, version):
                 self._bookkeeping.write_in("withdraw", self._generation, calls)
+
+    def _stored_row(self, row: bytes, entry: RowEntry | None, items: Sequence[ItemAddress]) -> StoredRow:
+        keyspace = dataclasses.replace(self._keyspace, knows_other_pipelines=False)
+        own = [ItemAddress.of(entry.key, entry.member)] if entry and entry.key is not None else []
+        if keyspace.layout.relies_on_uniqueness:  # another row may still hold a key that this one is to take
+            items = [item for item in items if self._about("owners", item) is self._about("contested", item) is None]
+            if any(self._about("contested", item) for item in own):
+                return StoredRow(version=int(entry.version) if entry else None, is_contested=True)
+        pages = RedisInspector(keyspace, self._generation)._read(dict.fromkeys([*own, *items]))
+        return StoredRow(list(chain.from_iterable(pages)), int(entry.version) if entry else None)
+
+    def _about(self, part: str, item: ItemAddress) -> bytes | None:
+        return self._bookkeeping.field(part, self._bookkeeping.deployment.slot_of(item.key), item.key)
 
     def _lower_versions(self, items: Iterable[ItemAddress], newest_version: int) -> None:
         """Lowers the versions that `repair` cannot find from an item, since its key names no row."""
@@ -207,6 +246,21 @@ class AggregateInspector(RedisInspector):
 
     def _read(self, items: Iterable[ItemAddress]) -> Iterator[list[Item]]:
         return super()._read(map(self._with_newest_row, items))
+
+    def _stored_row(self, row: bytes, entry: RowEntry | None, items: Sequence[ItemAddress]) -> StoredRow:
+        keys, parts = [item.key for item in items], []
+        if entry and entry.key is not None:
+            keys.append(entry.key.encode())
+            content = self._content(Contribution(entry.key, amounts=entry.amounts))
+            parts.append(Item(readable(keys[-1]), content, int(entry.version)))
+        return StoredRow(parts, int(entry.version) if entry else None, list(map(self._total, dict.fromkeys(keys))))
+
+    def _total(self, key: bytes) -> tuple[Item | None, Item | None]:
+        call = self._bookkeeping.deployment.slot_of(key), [key]
+        [(recorded, kind, fields)] = self._bookkeeping.read_in("read_total", self._generation, [call])
+        found = self._found(b"", fields) if kind == b"hash" else self._found(b"type", kind)
+        written = Item(readable(key), self._found(b"", recorded)) if recorded else None
+        return written, None if kind == b"none" else Item(readable(key), found)
 
     def _with_newest_row(self, item: ItemAddress) -> ItemAddress:
         if self._newest_rows is None:

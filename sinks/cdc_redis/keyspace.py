@@ -47,6 +47,7 @@ class Keyspace:
     settings: RedisViewSettings
     layout: KeyLayout
     siblings: Mapping[str, KeyLayout]  # the sink's other views
+    knows_other_pipelines: bool = True  # finding their views takes a scan of all keys
 
     def id_of(self, item: ItemAddress) -> str:
         """`product:7`, or `brand:acme 7` for a member."""
@@ -121,6 +122,11 @@ class Keyspace:
             left += sum(self.bookkeeping.write_in("repair", generation, calls))
         return left
 
+    def fixed_item(self, values: Mapping[str, str]) -> ItemAddress | None:
+        """The item that a row makes, if these columns of it are enough to tell."""
+        key, member = self.layout.template.fill(values), self._member.fill(values) if self._member else None
+        return None if key is None or (self._member and member is None) else ItemAddress.of(key, member)
+
     def by_slot(self, items: Iterable[ItemAddress]) -> dict[int, list[ItemAddress]]:
         return map_reduce(items, lambda item: self.bookkeeping.deployment.slot_of(item.key))
 
@@ -160,7 +166,7 @@ class Keyspace:
     @cached_property
     def _similar_layouts(self) -> list[KeyLayout]:
         """The layouts of the other views in this Redis, of any pipeline, that may have keys like ours."""
-        metas = self.bookkeeping.other_views().values()
+        metas = list(self.bookkeeping.other_views().values()) if self.knows_other_pipelines else []
         typed = [layout for meta in metas for layout in (meta.layout, *meta.former_layouts)]
         untyped = [*self.siblings.values(), *(meta.untyped_layout for meta in metas if not meta.layout)]
         # Without its columns' types, a template that spells out less than ours would seem to make all our keys.

@@ -34,6 +34,7 @@ from cdc_redis.deployment import SLOTS, Command, RedisDeployment
 from cdc_redis.meta import KeyLayout, ViewMeta
 
 _SMALL_REDIS_PAGES = 10  # a scan of fewer keys is quicker than asking every slot
+_ROUTED_SLOT = re.compile(rb'"(\d+)":1\b')
 _RECORD = re.compile(rb"(\d+):(\d+) (\d+) (\d+) (\d+) (\d+)")
 
 
@@ -155,6 +156,11 @@ class ShardedBookkeeping(Bookkeeping):
 
     def sharers_of(self, layouts: Sequence[KeyLayout]) -> list[str]:
         return []  # release 0.1.0 ran on no sharded Redis
+
+    def _routed_slots(self, row: bytes) -> Iterable[int]:
+        command = ("HGET", self.keys[PARTS.index("rows")], row)
+        [route] = self.deployment.execute([(self._home, command)], despite=["WRONGTYPE"])
+        return [slot for slot in map(int, _ROUTED_SLOT.findall(route or b"")) if slot < SLOTS]
 
     def _meta_fields(self) -> dict[bytes, bytes]:
         return {field: value for _, field, value in self._scan({self._home: self.meta_key})}

@@ -91,6 +91,16 @@ function scripts.read(assumed_definition)
   return { (#ARGV - 2) / 4, size, found }
 end
 
+-- For `cdc why`: an aggregate's fields as its totals give them, and at the same moment its key's type and fields.
+function scripts.read_total(key)
+  local recorded, found = {}, type_of(key)
+  for field, value in pairs(fields_of(read_group(totals, key))) do
+    table.insert(recorded, field)
+    table.insert(recorded, value)
+  end
+  return { recorded, found, found == 'hash' and read_hash(key) or {} }
+end
+
 -- Brings items in line with the bookkeeping, as far as that can be done without their rows, and lowers any version
 -- above the highest, if that is given. Returns how many extra keys it left, since the view did not write them.
 function scripts.repair(highest_version, adopt)

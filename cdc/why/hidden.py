@@ -1,0 +1,100 @@
+"""Decides which values `cdc why` may show.
+
+The source is read with its hidden columns left out. An event, an item or a dead letter may be older than the settings
+that hide a column, and a rename or a transform may have put that column anywhere in it. So its values are shown only
+if it is known to be younger than the last change that could have hidden one.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from cdc.kafka.checkpoint import Checkpoint, SchemaTopic
+from cdc.kafka.definitions import DefinitionTopic
+from cdc.lookup import RowLookup
+from cdc.padding import fields_of
+from cdc.pipeline import LoadedPipeline, ViewPlan
+from cdc.schema import Column, Schema
+from cdc.why.events import SeenEvent
+
+
+@dataclass(frozen=True)
+class HiddenValues:
+    """What is known of the hidden columns behind one view."""
+
+    names: frozenset[str] = frozenset()  # also as the view renames them
+    since_ms: int = 0  # what was written earlier may hold a value that is hidden now
+    schema_id: int = 0  # and so may the rows of earlier schemas
+    is_everywhere: bool = False  # even the source's row may
+
+    @property
+    def may_be_stored(self) -> bool:
+        return bool(self.is_everywhere or self.since_ms or self.schema_id)
+
+    def are_absent_from(self, event: SeenEvent | None) -> bool:
+        """Whether the event is free of them, and so is all that was made of it. None stands for an unknown one."""
+        if not self.may_be_stored:
+            return True
+        if self.is_everywhere or event is None or event.change is None:
+            return False
+        return event.change.schema.id >= self.schema_id and event.record.ts_ms >= self.since_ms
+
+    def are_named_in(self, text: str) -> bool:
+        """Someone may have put a hidden column's true value into the store."""
+        return any(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text) for name in self.names)
+
+
+def hidden_values(
+    pipeline: LoadedPipeline, plan: ViewPlan, checkpoint: Checkpoint, schemas: SchemaTopic, lookup: RowLookup | None
+) -> HiddenValues:
+    assert plan.source.connector
+    if plan.source.connector in pipeline.streams:  # no result says which rows it was computed from
+        return HiddenValues(is_everywhere=_may_be_in_inputs(pipeline, plan.source.connector))
+    names = lookup.hidden if lookup else frozenset()
+    if lookup and lookup.shows_hidden:
+        return HiddenValues(is_everywhere=True)
+    if not (names or pipeline.connectors[plan.source.connector].hidden()):
+        return HiddenValues()
+    found = _of_topic(pipeline, plan.source.connector, plan.source.topic, checkpoint, schemas)
+    names |= {new for old, new in plan.shape.rename.items() if old in names}
+    return HiddenValues(names, found.since_ms, found.schema_id, found.is_everywhere and lookup is None)
+
+
+def last_narrowed(schemas: Sequence[Schema]) -> Schema | None:
+    """The last schema in which a field went or took another type, as it does when it is excluded or masked."""
+    narrowed = [new for old, new in pairwise(schemas) if not set(_fields(old.columns)) <= set(_fields(new.columns))]
+    return narrowed[-1] if narrowed else schemas[0] if schemas and schemas[0].id > 1 else None  # earlier ones are lost
+
+
+def _of_topic(
+    pipeline: LoadedPipeline, name: str, topic: str, checkpoint: Checkpoint, schemas: SchemaTopic
+) -> HiddenValues:
+    connector, head, record = pipeline.connectors[name], checkpoint.head(), checkpoint.source(topic, whole=False)
+    narrowed = last_narrowed(schemas.read().all(topic))
+    since_ms = narrowed.declared_ms if narrowed else 0
+    if record and connector.is_document(topic):  # its SQL may have read such a column into a field that is still there
+        earlier = DefinitionTopic(pipeline.kafka, pipeline.name).read().all()
+        if any(connector.hidden().difference(each.hidden.get(name, ())) for each in earlier):
+            since_ms = max(since_ms, record.refresh_began_ms)
+    is_undeployed = head is None or head.definition != connector.definition
+    return HiddenValues(frozenset(), since_ms, narrowed.id if narrowed else 0, is_undeployed)
+
+
+def _may_be_in_inputs(pipeline: LoadedPipeline, stream: str) -> bool:
+    for connector, topic in pipeline.streams[stream].upstreams.values():
+        names = pipeline.internal_topics(connector.name)
+        if connector.name in pipeline.streams:
+            if _may_be_in_inputs(pipeline, connector.name):
+                return True
+        elif connector.hidden():
+            with Checkpoint(pipeline.kafka, names) as checkpoint, SchemaTopic(pipeline.kafka, names) as schemas:
+                if _of_topic(pipeline, connector.name, topic, checkpoint.catch_up(stable=True), schemas).may_be_stored:
+                    return True
+    return False
+
+
+def _fields(columns: Sequence[Column], before: tuple[str, ...] = ()) -> Iterator[object]:
+    for column in columns:
+        yield *before, column.name, column.type.kind, column.type.name
+        yield from _fields(fields_of(column.type), (*before, column.name))

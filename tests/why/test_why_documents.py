@@ -1,0 +1,105 @@
+"""`cdc why` for documents, and for columns that were hidden after they had been written."""
+
+import json
+
+from tests.support.waiting import eventually
+from tests.why.asking import wait_for_a_dead_letter, why
+
+SHOP = """
+    CREATE TABLE products (id int PRIMARY KEY, slug text NOT NULL UNIQUE, active bool, stock int);
+    CREATE TABLE reviews (id int PRIMARY KEY, product_id int REFERENCES products, stars int);
+    CREATE TABLE tags (id int PRIMARY KEY, label text);
+    CREATE TABLE product_tags (product_id int REFERENCES products, tag_id int REFERENCES tags,
+                               PRIMARY KEY (product_id, tag_id));
+    CREATE TABLE notes (id int PRIMARY KEY, product_id int);
+    ALTER TABLE products REPLICA IDENTITY FULL; ALTER TABLE reviews REPLICA IDENTITY FULL;
+    ALTER TABLE notes REPLICA IDENTITY FULL;
+    INSERT INTO products VALUES (1, 'pot', true, 1), (2, 'cup', true, 0), (3, 'jug', false, 1), (4, 'pan', true, 1);
+    INSERT INTO reviews VALUES (1, 1, 5), (2, 1, 1), (3, 2, 5);
+    INSERT INTO reviews SELECT i, 4, 5 FROM generate_series(10, 60) i;
+    INSERT INTO tags VALUES (7, 'red'), (8, 'blue');
+    INSERT INTO product_tags VALUES (1, 7), (2, 8);
+    INSERT INTO notes VALUES (30, 1), (31, 2);
+"""
+DOCUMENTS = {
+    "product": {
+        "table": "products",
+        "key": ["slug"],
+        "where": {"active": True, "stock": {"gt": 0}},
+        "fields": {"notes": "SELECT count(*) FROM notes WHERE product_id = products.id"},
+        "embed": {"reviews": {"table": "reviews", "where": {"stars": {"gte": 3}}}, "tags": {"table": "tags"}},
+    },
+    "rated": {
+        "sql": "SELECT p.id, 10 / p.stock AS share, max(stars) AS best FROM products p "
+        "JOIN reviews r ON r.product_id = p.id WHERE active GROUP BY p.id",
+        "key": ["id"],
+    },
+}
+
+
+def test_document_names_its_rows_and_what_leaves_it_out(rig):
+    rig.sql(SHOP)
+    rig.configure(["tags"], search={name: {"from": name} for name in DOCUMENTS}, documents=DOCUMENTS)
+    running = rig.start()
+    wait_for_a_dead_letter(rig)
+
+    assert why(rig, "product", "pot").says("right").parts == {
+        "public.products": [{"slug": "pot"}],
+        "public.reviews": [{"id": 1}],
+        "public.product_tags": [{"product_id": 1, "tag_id": 7}],
+        "public.tags": [{"id": 7}],
+        "public.notes": [{"id": 30}],
+    }
+    [reviews] = [each for each in why(rig, "product", "pan")["made_of"] if each["table"] == "public.reviews"]
+    assert (len(reviews["keys"]), reviews["more"]) == (10, True)
+    why(rig, "product", "cup").says("left_out", "the document's `where: {stock: {gt: 0}}`")
+    why(rig, "product", "jug").says("left_out", "the document's `where: {active: true}`")
+    why(rig, "product", "urn").says("no_row")
+    parts = why(rig, "rated", 1).says("right").parts
+    assert parts == {"public.products": [{"id": 1}], "public.reviews": [{"id": 1}, {"id": 2}]}
+    why(rig, "rated", 2).says("rejected", "DivisionByZero")
+    why(rig, "rated", 3).says("left_out", "the document's SQL", '{"id":3} of public.products')
+
+    running.stop()
+    rig.sql("UPDATE tags SET label = 'green' WHERE id = 7")
+    assert why(rig, "product", "pot").says("waiting", "not in Kafka yet").fields == {"tags[0].label": ("green", "red")}
+
+
+def test_value_of_a_column_that_was_hidden_later_is_never_shown(rig):
+    rig.sql("""
+        CREATE TABLE users (id int PRIMARY KEY, name text, email text, note text, extra jsonb);
+        INSERT INTO users SELECT i, 'user', 'SECRET' || i, CASE i WHEN 2 THEN 'refused SECRET' END, '{"SECRET": 1}'
+          FROM generate_series(1, 2) i""")
+    views = {
+        "search": {"users": {"from": "users", "transform": "tests.why.why_transforms:contact"}},
+        "cache": {"email": {"from": "users", "key": "email:{email}"}},
+    }
+
+    def answers():
+        found = [why(rig, view, key) for view, key in (("users", 1), ("users", 2), ("email", 1))]
+        assert [each.text for each in found if "SECRET" in each.text + json.dumps(each)] == []
+        return found
+
+    rig.configure(["users"], **views)
+    running = rig.start()
+    wait_for_a_dead_letter(rig)
+    running.stop()
+    assert "refused SECRET" in why(rig, "users", 2)["summary"]
+
+    hiding = {"name": "users", "exclude": ["note", "extra"], "mask": {"email": {"hash": "k" * 16}}}
+    rig.configure([hiding], **views)
+    rig.sql("UPDATE users SET name = 'renamed', extra = '{\"SECRET\": 2}' WHERE id = 1")
+    assert answers()[0]["source"]["row"] == "(not shown)"  # the reader has yet to run with this file
+
+    reader = rig.start("store")
+    eventually(lambda: sum("note" not in each["after"] for each in rig.events("users")) >= 2)
+    reader.stop()
+    first, second, _ = answers()
+    assert first.says("waiting").fields["name"] == ("renamed", "(not shown)")
+    assert "not shown" in second["dead_letter"]["reason"]
+
+    rig.start()
+    rig.wait()
+    rig.search.update(index=f"{rig.name}-users", id="1", doc={"name": "mine", "email": "SECRET"})
+    fields = answers()[0].says("edited").fields
+    assert (fields["name"], fields["email"][1]) == (("renamed", "mine"), "(not shown)")
