@@ -88,6 +88,7 @@ def _describe(outcome: Outcome) -> None:
     print(
         f"{outcome.faults.total()} faults, and {outcome.misses} more that met nothing. "
         f"{outcome.transactions} transactions, {outcome.streamed} streamed changes, {outcome.posted} posted events, "
+        f"{outcome.bursts} bursts at a median of {outcome.burst_rate:.0f} changes a second, "
         f"{outcome.quiet_points} quiet points, {outcome.unhealed_rounds} rounds with no fault that heals, "
         f"{outcome.rows_compared} rows compared, {outcome.looks} looks for a row that went back or missing."
     )

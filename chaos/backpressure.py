@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from chaos.databases import Databases
-from chaos.definition import Definition
+from chaos.definition import BARE
 from chaos.instances import READER, SINKS
 from chaos.network import Link
 from chaos.progress import say
@@ -48,7 +48,7 @@ def backpressure(troubles: Iterable[str], rows: int = CHANGES, product: Mapping[
     with trial(
         seed=0,
         rate=1,
-        definition=Definition(has_products=False, has_stateless_views=False, has_sessions=False),
+        definition=BARE,
         brokers=1,
         instances=1,
         product=product,

@@ -1,5 +1,6 @@
 """Rounds of overlapping faults under writes, with a quiet point after each."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from random import Random
 
+from chaos.bursts import LEAST_RATE, RANGES
 from chaos.definition import Definition
 from chaos.faults import Kind
 from chaos.progress import say
@@ -14,6 +16,7 @@ from chaos.trial import Trial, trial
 
 RATE = 12
 MEAN_PAUSE_SECONDS = 0.7
+FEWEST_FAULTS_A_BURST = 8
 
 
 @dataclass
@@ -24,6 +27,8 @@ class Outcome:
     unhealed_rounds: int = 0
     transactions: int = 0
     streamed: int = 0
+    bursts: int = 0
+    burst_rate: float = 0  # the median, in changes a second
     posted: int = 0
     rows_compared: int = 0
     looks: int = 0
@@ -79,6 +84,9 @@ def campaign(
         outcome.rows_compared, outcome.looks = checker.rows_compared, checker.watcher.looks
         outcome.posted = checker.posted
         outcome.rows_compared += running.sessions.rows_compared
+        outcome.bursts, outcome.burst_rate = len(running.bursts.rates), running.bursts.median_rate
+        if not running.problems and outcome.burst_rate < LEAST_RATE:
+            running.problems.append(f"The bursts reached only {outcome.burst_rate:.0f} changes a second")
         outcome.problems = running.problems
     return outcome
 
@@ -90,9 +98,14 @@ def _play(running: Trial, kinds: Sequence[Kind], chance: Random) -> list[bool]:
         say(f"  {kind.name} {'lifted' if met else 'met nothing'} after {time.monotonic() - began:.1f} s")
         return met
 
-    with running.workload.writing(), ThreadPoolExecutor(len(kinds)) as threads:
-        faults = []
-        for kind in kinds:
+    faults_a_burst = max(FEWEST_FAULTS_A_BURST, math.ceil(len(kinds) / RANGES))
+    with running.workload.writing(), ThreadPoolExecutor(len(kinds) + RANGES) as threads:
+        faults, bursts = [], []
+        for number, kind in enumerate(kinds):
+            if (len(kinds) - 1 - number) % faults_a_burst == min(3, len(kinds) - 1):  # with faults before and after it
+                bursts.append(threads.submit(running.bursts.write, Random(chance.random())))
             time.sleep(chance.uniform(0, 2 * MEAN_PAUSE_SECONDS))
             faults.append(threads.submit(inflict, kind, Random(chance.random())))
+        for burst in bursts:
+            burst.result()
         return [fault.result() for fault in faults]

@@ -37,6 +37,7 @@ class Cluster:
         self.receiver = Receiver()
         self.shards = RedisCluster(directory / "shards", primaries=2)  # reached directly: it names its own nodes
         self._product = {**(product or {}), **self.receiver.environment, "REDIS_CLUSTER_URL": self.shards.address}
+        self._product["FLINK_STATE"] = str(directory / "flink")
         self._network = Network()
         self._links = {
             f"instance{number}": {service: self._network.link() for service in SERVICES} for number in range(instances)

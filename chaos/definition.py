@@ -9,6 +9,19 @@ from ruamel.yaml import YAML
 
 _BASE = Path(__file__).with_name("pipeline.yaml")
 _SHOWN = ("id", "name", "shelf", "price", "rev")
+_STATEMENT = """\
+SELECT a.id, a.name, a.rev, count(o.id) AS orders, sum(o.amount) AS total,
+       sum((SELECT max(quantity) FROM lines WHERE order_id = o.id))::bigint AS largest
+  FROM accounts a LEFT JOIN orders o ON o.account_id = a.id
+ GROUP BY a.id
+"""
+_DAYS = {
+    "from": "readings",
+    "time": "taken_at",
+    "window": {"tumbling": "1d"},
+    "by": ["sensor"],
+    "compute": {"n": "count(*)", "total": "sum(`value`)"},
+}
 _RULES = """\
 def priced(row):
     return {{**row, "gross": row["price"] * {factor}}}
@@ -22,6 +35,7 @@ class Definition:
     has_products: bool = True  # the soak and the test of backpressure measure the pipeline without them
     has_stateless_views: bool = True  # and without these
     has_sessions: bool = True  # and without this table and the Redis Cluster
+    has_bursts: bool = True  # and without their table, its stream, and the document in SQL
     embedded: tuple[str, ...] = ("name",)  # an invoice's columns of its account
     name_type: str = "keyword"
     shelves: tuple[int, ...] = (0, 1, 2)  # that pass the filter
@@ -70,4 +84,14 @@ class Definition:
             views = {"changes": changes, "solvent": solvent}
             sinks["hooks"] = {"type": "webhook", "url": "${HOOK_URL}", "secret": "${HOOK_SECRET}", "views": views}
             sinks["cache"]["views"]["pages"] = {"from": "orders", "as": "invalidate", "key": "page:{amount}:{id}"}
+        if self.has_bursts:
+            store["tables"].append("readings")
+            store["documents"]["statement"] = {"sql": _STATEMENT, "key": ["id"]}
+            settings |= {"streams": {"days": _DAYS}, "flink": {"state": "${FLINK_STATE}"}}
+            for view, source in (("readings", "readings"), ("statements", "statement"), ("daily", "days")):
+                sinks["search"]["views"][view] = {"from": source, "index": f"chaos-{view}"}
+            sinks["cache"]["views"]["reading"] = {"from": "readings", "as": "hash", "key": "reading:{id}"}
         return settings
+
+
+BARE = Definition(has_products=False, has_stateless_views=False, has_sessions=False, has_bursts=False)

@@ -7,6 +7,9 @@ CREATE TABLE lines (
 );
 CREATE TABLE products (id int PRIMARY KEY, name text, shelf int NOT NULL, price int, secret text, rev bigint);
 CREATE TABLE sessions (id int PRIMARY KEY, token int UNIQUE DEFERRABLE, valid_until timestamptz);
+CREATE TABLE readings (
+    id int PRIMARY KEY, sensor int, taken_at timestamptz NOT NULL, value numeric(12, 2), note text, tags jsonb, rev bigint
+);
 CREATE INDEX ON orders (account_id);
 CREATE INDEX ON lines (order_id);
 ALTER TABLE accounts ALTER biography SET STORAGE EXTERNAL;  -- a value that updates do not send
@@ -52,6 +55,7 @@ INSERT INTO orders SELECT n, n % 50 + 1, n * 1.25 FROM generate_series(1, 300) n
 INSERT INTO lines SELECT n, n % 300 + 1, 1 FROM generate_series(1, 500) n;
 INSERT INTO products SELECT n, 'product ' || n, n % 4, n, md5(n::text) FROM generate_series(1, 150) n;
 INSERT INTO sessions SELECT n, n FROM generate_series(1, 100) n;
+INSERT INTO readings SELECT n, n % 7, '2024-01-01 00:00Z', n, NULL, NULL, 0 FROM generate_series(1, 18000, 2) n;
 
 -- The application never writes these, so no fault excuses a view that misses one.
 INSERT INTO accounts SELECT n, 'untouched', 0 FROM generate_series(901, 920) n;

@@ -10,7 +10,7 @@ from random import Random
 
 import urllib3
 
-from chaos.definition import Definition
+from chaos.definition import BARE
 from chaos.faults import KINDS
 from chaos.progress import say
 from chaos.trial import Trial, trial
@@ -31,7 +31,7 @@ def soak(
     with trial(
         seed,
         rate,
-        Definition(has_products=False, has_stateless_views=False, has_sessions=False),
+        BARE,
         brokers=1,
         instances=1,
         product=product,

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from chaos.bursts import Bursts
 from chaos.checker import expected
 from chaos.checker.sessions import SessionChecker
 from chaos.checker.stores import Stores, Unreadable
@@ -24,6 +25,7 @@ class Trial:
     def __init__(self, cluster: Cluster, stores: Stores, workload: Workload) -> None:
         self.cluster = cluster
         self.workload = workload
+        self.bursts = Bursts(cluster.databases)
         self.checker = Checker(
             cluster.databases.query, cluster.bootstrap, stores, cluster.definitions, cluster.receiver
         )
@@ -34,7 +36,8 @@ class Trial:
     def quiet_point(self) -> bool:
         """Whether all is well. Once `cdc wait` has returned, the views get no further time to come right."""
         scene, cluster = self.scene, self.cluster
-        within(WAIT_SECONDS, scene.reading)  # after a failover, only its reader vouches for our address
+        # After a failover, only its reader vouches for our address.
+        within(WAIT_SECONDS, lambda: scene.reading() or not any(each.running for each in cluster.instances))
         waited = cluster.cdc("wait", "--timeout", str(WAIT_SECONDS), timeout=2 * WAIT_SECONDS)
         if waited.returncode:
             self.problems.append(f"`cdc wait` failed: {waited.stderr[-2000:]}")

@@ -14,12 +14,26 @@ _SPEND = """
     SELECT account_id::text, jsonb_build_object('n', count(*)::text, 'total', sum(amount)::text)
       FROM orders GROUP BY account_id
 """
+_STATEMENTS = """
+    SELECT id::text, jsonb_build_object('id', id, 'name', name, 'rev', rev) || (
+               SELECT jsonb_build_object('orders', count(*), 'total', sum(amount)::text, 'largest', sum(most))
+                 FROM orders LEFT JOIN (SELECT order_id, max(quantity) most FROM lines GROUP BY 1) l ON order_id = id
+                WHERE account_id = a.id)
+      FROM accounts a
+"""
+READINGS = """
+    SELECT id::text, to_jsonb(r) || jsonb_build_object(
+               'value', value::text, 'taken_at', to_char(taken_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"'))
+      FROM readings r
+"""
 
 
 def topics(definition: Definition) -> dict[str, str]:
     queries = {"public.accounts": _ACCOUNTS, "public.orders": _ORDERS, "invoice": _invoices(definition)}
     if definition.has_products:
         queries["public.products"] = f"SELECT id::text, {_product(definition)} FROM products p"
+    if definition.has_bursts:
+        queries |= {"public.readings": READINGS, "statement": _STATEMENTS}
     return {f"chaos.store.{name}": query for name, query in queries.items()}
 
 
@@ -28,7 +42,7 @@ def views(definition: Definition) -> dict[str, str]:
     queries = {
         "chaos-accounts": _ACCOUNTS,
         "chaos-invoices": _invoices(definition),
-        "order:": _as_hashes(_ORDERS),
+        "order:": as_hashes(_ORDERS),
         "spend:": _SPEND,
     }
     if definition.has_products:
@@ -37,7 +51,9 @@ def views(definition: Definition) -> dict[str, str]:
                              || jsonb_build_object('gross', price * {definition.factor})
               FROM products p WHERE shelf IN {definition.shelves}
         """
-        queries |= {"chaos-products": shaped, "product:": _as_hashes(shaped)}
+        queries |= {"chaos-products": shaped, "product:": as_hashes(shaped)}
+    if definition.has_bursts:
+        queries["chaos-statements"] = _STATEMENTS
     return queries
 
 
@@ -67,7 +83,7 @@ def _object(columns: tuple[str, ...]) -> str:
     return pairs and f"jsonb_build_object({pairs})"
 
 
-def _as_hashes(query: str) -> str:
+def as_hashes(query: str) -> str:
     return f"""
         SELECT id, (SELECT jsonb_object_agg(key, value) FROM jsonb_each_text(item) WHERE value IS NOT NULL)
           FROM ({query}) rows (id, item)

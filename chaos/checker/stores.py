@@ -40,7 +40,12 @@ class Stores:
         return list(self.search("GET", f"/{alias}/_search?{query}")["hits"]["hits"])
 
     def documents(self, alias: str) -> dict[str, Row]:
-        return {hit["_id"]: hit["_source"] for hit in self.hits(alias)}
+        found: dict[str, Row] = {}
+        page = self.search("GET", f"/{alias}/_search?size={MOST_ROWS}&scroll=1m&allow_partial_search_results=false")
+        while hits := page["hits"]["hits"]:
+            found |= {hit["_id"]: hit["_source"] for hit in hits}
+            page = self.search("GET", f"/_search/scroll?scroll=1m&scroll_id={page['_scroll_id']}")
+        return found
 
     def hashes(self, prefix: str) -> dict[str, Row]:
         """In one script, so as they are at one moment."""

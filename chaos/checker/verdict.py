@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from chaos.checker import expected, stateless
+from chaos.checker import expected, readings, stateless
 from chaos.checker.history import Entry, History, Row, Topic
 from chaos.checker.presence import Round
 from chaos.checker.receiver import Receiver
@@ -71,6 +71,10 @@ class Checker:
             self.rows_compared += len(rows)
             self._keys[view] = set(map(int, rows))
             problems += expected.differences(view, read(view), rows)
+        if self._definitions[-1].has_bursts:
+            compared, wrong = readings.check(self._query, self._stores)
+            self.rows_compared += compared
+            problems += wrong
         return problems
 
     def _check_mapping(self) -> list[str]:

@@ -16,6 +16,7 @@ WATCHED = {
     "chaos-accounts": ("search", "accounts"),
     "chaos-invoices": ("search", "orders"),
     "chaos-products": ("search", "products"),
+    "chaos-statements": ("search", "accounts"),
     "order:": ("cache", "orders"),
     "product:": ("cache", "products"),
     "spend:": ("cache", None),

@@ -11,6 +11,7 @@ from chaos.waiting import within
 
 REBUILD_SECONDS = 400
 
+_REBUILT = ["accounts", "invoices", "statements", "order", "spend", "token", "sharded_spend", "sharded_token"]
 _DROP_SLOT = """
     SELECT pg_terminate_backend(active_pid, 2000), pg_drop_replication_slot(slot_name)
       FROM pg_replication_slots WHERE failover AND NOT temporary
@@ -63,7 +64,7 @@ def alter_table(scene: Scene, chance: Random) -> bool:
 
 def rebuild(scene: Scene, chance: Random) -> bool:
     """Half of them are killed once they have begun, and left to the running workers."""
-    view = chance.choice(["accounts", "invoices", "order", "spend", "token", "sharded_spend", "sharded_token"])
+    view = chance.choice(_REBUILT)
     log = scene.cluster.directory / f"rebuild-{view}.log"
     with scene.turns["rebuild", view], log.open("w") as output:
         environment = scene.cluster.operator_environment()

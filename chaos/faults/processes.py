@@ -9,7 +9,7 @@ from random import Random
 import psutil
 
 from chaos.faults.scene import Scene
-from chaos.instances import READER, Instance
+from chaos.instances import READER, STREAMS, Instance
 from chaos.waiting import within
 
 FIND_SECONDS = 10
@@ -27,6 +27,41 @@ def kill_worker(scene: Scene, chance: Random) -> bool:
     return _signal(
         scene, chance.choice(scene.cluster.instances), chance.choice(scene.cluster.definition.sinks), signal.SIGKILL
     )
+
+
+def kill_stream(scene: Scene, chance: Random) -> bool:
+    """The process that runs it, or its JVM."""
+    with scene.turns[STREAMS], suppress(psutil.NoSuchProcess):
+        if family := _running_stream(scene):
+            chance.choice(family).kill()
+            return True
+    return False
+
+
+def zombie_stream(scene: Scene, chance: Random) -> bool:
+    """Frozen with its JVM, for long enough that the other instance takes it over."""
+    with scene.turns[STREAMS], suppress(psutil.NoSuchProcess), ExitStack() as thaw:
+        for process in (family := _running_stream(scene)):
+            thaw.enter_context(suppress(psutil.NoSuchProcess))
+            process.suspend()
+            thaw.callback(process.resume)
+        time.sleep(PAST_BATCH_LIFETIME_SECONDS if family else 0)
+        return bool(family)
+    return False
+
+
+def _running_stream(scene: Scene) -> list[psutil.Process]:
+    """Its process and its JVM."""
+
+    def find() -> list[psutil.Process]:
+        with suppress(psutil.NoSuchProcess):
+            for instance in scene.cluster.instances:
+                if (process := _at_work(instance, STREAMS)) and (jvm := process.children()):
+                    return [process, *jvm]
+        return []
+
+    within(FIND_SECONDS, find)
+    return find()
 
 
 def rebalance(scene: Scene, chance: Random) -> bool:

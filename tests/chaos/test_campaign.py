@@ -19,4 +19,4 @@ def test_every_promise_holds_through_each_quick_kind_of_fault():
     assert outcome.problems == []
     assert outcome.faults == {kind.name: 1 for kind in kinds}
     assert outcome.quiet_points >= 3 and outcome.unhealed_rounds >= 1
-    assert outcome.streamed > 0 and outcome.posted > 0 and outcome.looks > 0
+    assert outcome.streamed > 0 and outcome.posted > 0 and outcome.looks > 0 and outcome.bursts > 0
