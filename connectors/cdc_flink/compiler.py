@@ -253,8 +253,10 @@ def _advice(sql: str, message: str = "") -> str:
     for habit, remedy in _POSTGRES_HABITS.items():
         if re.search(habit, _code(sql), re.IGNORECASE):
             return remedy
-    found = _MISPLACED_WORD.search(message)
-    return f"If {found[found.lastindex or 0]} is a name, put it in backticks." if found else ""
+    if found := _MISPLACED_WORD.search(message):
+        return f"If {found[found.lastindex or 0]} is a name, put it in backticks."
+    # Flink may take a name for its own keyword, and stumble only on what follows.
+    return "A name that is a reserved word, such as value, needs backticks." if "Encountered" in message else ""
 
 
 def _code(sql: str) -> str:

@@ -60,6 +60,7 @@ IN_SQL = [
 ]
 IN_WINDOW = [
     (["sum(amount)", "sum(amonut)"], r":13: streams.spend.compute.total: Column 'amonut' not found"),
+    (["sum(amount)", "sum(value)"], r"(?s):13: .*reserved word, such as value, needs backticks"),
     (["sum(amount)", "amount"], r":13: streams.spend.compute.total: .*not being grouped"),
     (["n: count", "window_end: count"], r":12: .*already has a column 'window_end'"),
     (["time: paid_at", "time: note"], r":8: streams.spend.time: the column 'note' is of type text"),
