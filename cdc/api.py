@@ -6,7 +6,8 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -14,13 +15,16 @@ from typing import IO
 from cdc.errors import ConfigError, FatalError, Finding
 from cdc.operations.check import check
 from cdc.operations.destroy import destroy
-from cdc.operations.wait import Deadline, Pending, wait
+from cdc.operations.view_wait import ViewWaiter
+from cdc.operations.wait import Deadline, Pending
 from cdc.pipeline import LoadedPipeline
 from cdc.pipeline import load as load_file
 from cdc.verify import Report, Verifier, why_unverifiable
 from cdc.verify.report import report_lines
 
 TIMEOUT_SECONDS = 120
+
+_Names = str | int | Iterable[str | int]
 
 
 class VerificationError(FatalError):
@@ -47,6 +51,8 @@ class Pipeline:
         self._path = path
         self._environment = environment
         self._loaded = load_file(path, environment)
+        self._waiter = ViewWaiter(self._loaded)
+        weakref.finalize(self, self._waiter.close)
 
     def check(self) -> list[Finding]:
         """Test every connection, privilege, table and view. Changes nothing that stays."""
@@ -61,17 +67,21 @@ class Pipeline:
             process = subprocess.Popen(
                 command, env=self._environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, pass_fds=[descriptor]
             )
-            run = Run(self._loaded, process, log)
+            run = Run(self._loaded, self._waiter, process, log)
             try:
                 Deadline(timeout).until(lambda: run._require_started(descriptor))
                 yield run
                 run._require_running()
             finally:
                 run._stop()
+                self._waiter.close()
 
-    def wait(self, timeout: float | None = TIMEOUT_SECONDS) -> None:
-        """Return when all that was committed before now is readable in every view."""
-        wait(self._loaded, timeout)
+    def wait(self, timeout: float | None = TIMEOUT_SECONDS, *, view: _Names = (), key: _Names = ()) -> None:
+        """Return when all that was committed before now is readable in every view, or in each `view` that is named.
+
+        Threads may share such a wait. No dead letter fails it, but for one of a row whose `key` is given.
+        """
+        self._waiter.wait(_listed(view), _listed(key), _seconds(timeout))
 
     def verify(
         self, view: str | None = None, *, repair: bool = False, timeout: float | None = TIMEOUT_SECONDS
@@ -88,14 +98,18 @@ class Pipeline:
         discard_unsent: bool = False,
     ) -> list[str]:
         """Drop the slot and the publication, and topics and views if asked. Says what was done."""
+        self._waiter.close()
         return list(destroy(self._loaded, topics, views, accept_new_database, discard_unsent))
 
 
 class Run:
     """A pipeline that `Pipeline.running` started. If it exits, each method raises `FatalError` with the cause."""
 
-    def __init__(self, pipeline: LoadedPipeline, process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+    def __init__(
+        self, pipeline: LoadedPipeline, waiter: ViewWaiter, process: subprocess.Popen[bytes], log: IO[bytes]
+    ) -> None:
         self._pipeline = pipeline
+        self._waiter = waiter
         self._process = process
         self._log_file = log
         self._last_log: str | None = None
@@ -108,9 +122,9 @@ class Run:
         descriptor = self._log_file.fileno()  # read without moving the place at which it writes
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
-    def wait(self, timeout: float | None = TIMEOUT_SECONDS) -> None:
+    def wait(self, timeout: float | None = TIMEOUT_SECONDS, *, view: _Names = (), key: _Names = ()) -> None:
         """Works like `Pipeline.wait`."""
-        wait(self._pipeline, timeout, self._require_running)
+        self._waiter.wait(_listed(view), _listed(key), _seconds(timeout), self._require_running)
 
     def verify(
         self, view: str | None = None, *, repair: bool = False, timeout: float | None = TIMEOUT_SECONDS
@@ -143,6 +157,16 @@ class Run:
         finally:
             self._process.kill()  # after Ctrl-C
             self._last_log = self.log
+
+
+def _listed(names: _Names) -> list[str]:
+    return [str(each) for each in (names if isinstance(names, Iterable) and not isinstance(names, str) else [names])]
+
+
+def _seconds(timeout: object) -> float | None:
+    if timeout is None or isinstance(timeout, int | float):
+        return timeout
+    raise ConfigError(f"The time-out is a number of seconds, and not {timeout!r}.", "Name a view with `view=`.")
 
 
 def _verify(pipeline: LoadedPipeline, view: str | None, repair: bool, timeout: float | None) -> dict[str, Report]:

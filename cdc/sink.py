@@ -269,7 +269,7 @@ class View(ABC):
         return None
 
     def confirm(self, generation: Generation) -> None:
-        """Raise `TransientError` while readers may lack a change that was applied. `wait` asks last, so take time."""
+        """Raise `TransientError` while readers may lack an applied change. A wait for all views asks last."""
         return
 
     def offsets(self, generation: Generation) -> Mapping[int, int] | None:

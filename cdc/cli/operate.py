@@ -107,7 +107,7 @@ def run_command(
         typer.Option(
             metavar="HOST:PORT",
             envvar="CDC_LISTEN",
-            help="Serve the status page, probes and metrics there, or `off`.",
+            help="Serve the status page, probes, metrics and /wait there, or `off`.",
             show_default=f"{DEFAULT_HOST}:{DEFAULT_PORT}, or a free port",
         ),
     ] = None,
@@ -120,11 +120,12 @@ def run_command(
     started_descriptor: Annotated[int | None, typer.Option(hidden=True)] = None,  # for `cdc.Pipeline.running`
 ) -> None:
     """Set up what is missing, then run each connector, stream and sink until stopped."""
-    from cdc.web import monitor, server  # no other command needs these
+    from cdc.web import monitor, server, wait  # no other command needs these
 
     only, serves = only or [], listen is None or listen.strip().lower() != "off"
     address = server.parse_address(listen) if serves and listen is not None else None
     host_names = [server.parse_host_name(name) for name in allow_host or ()]
+    token = wait.token_of(os.environ) if serves else None
     use_one_heap()
     pipeline = load(config)
     _require_known(pipeline, only)
@@ -138,7 +139,7 @@ def run_command(
     def serve() -> None:
         if serves:
             client = monitor.MonitorClient(pipeline, only)
-            server.serve(address, client.report, health, host_names, client.recent)
+            server.serve(address, client.report, health, host_names, client.recent, wait.WaitRoute(pipeline, token))
 
     if has_errors(findings := check_at_start(pipeline, only, accepted, waiting=serve)):
         raise FatalError(describe_findings(pipeline, findings))

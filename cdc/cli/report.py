@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from functools import partial
 from itertools import chain, islice, repeat
 from json import dumps
@@ -36,7 +37,7 @@ from cdc.health.status import status
 from cdc.operations.check import check
 from cdc.operations.keys import topic_keys
 from cdc.operations.tail import as_json, as_text, tail
-from cdc.operations.wait import wait
+from cdc.operations.view_wait import ViewWaiter
 from cdc.pipeline import ViewPlan, load
 from cdc.retry import Interval
 from cdc.runtime.signals import unwind_on_signals
@@ -99,16 +100,27 @@ def as_script(findings: Iterable[Finding]) -> str:
     return "\n\n".join(parts) or "-- There is nothing for a DBA to do."
 
 
-def wait_command(config: File = DEFAULT_FILE, timeout: Timeout = None, json: Json = False) -> None:
-    """Return when all that was committed before now is readable in every view."""
+def wait_command(
+    views: Annotated[
+        list[str] | None, typer.Argument(metavar="[VIEW]...", help="Wait only for these, whatever ails the rest.")
+    ] = None,
+    config: File = DEFAULT_FILE,
+    timeout: Timeout = None,
+    key: Annotated[
+        list[str] | None, typer.Option(help="With a view, fail if this row has a dead letter. Repeatable.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Return when all that was committed before now is readable in every view, or in those named."""
     pipeline = load(config)
     try:
-        wait(pipeline, timeout, tell=lambda obstacle: log.info(f"Still waiting. {obstacle}"))
+        with closing(ViewWaiter(pipeline)) as waiter:
+            waiter.wait(views or (), key or (), timeout, tell=lambda obstacle: log.info(f"Still waiting. {obstacle}"))
     except FatalError as error:
         if json:
             print_json({"ok": False, "problem": error.problem, "remedy": error.remedy})
         raise
-    print('{"ok":true}' if json else "Every view is up to date.")
+    print('{"ok":true}' if json else f"Up to date: {', '.join(views)}." if views else "Every view is up to date.")
 
 
 def status_command(

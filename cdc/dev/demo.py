@@ -11,11 +11,14 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Literal
+from urllib.parse import urlsplit
 
 import psutil
 import psycopg
@@ -29,6 +32,7 @@ from cdc.errors import FatalError
 
 _PRODUCT = 999
 _START, _FIRST, _SECOND = 100, 120, 130
+_WAIT = "/wait?view=products&view=product"
 
 StoreName = Literal["postgres", "search", "cache"]
 
@@ -89,7 +93,14 @@ def _through_kafka(addresses: Mapping[str, str]) -> list[bool]:
             b.close()
             _show("B commits, and gets SIGKILL too", shop)
             pipeline.start()
-            return [raced, _end("`cdc run` again; `cdc wait`", shop)]
+            crashed = _end("`cdc run` again; `cdc wait`", shop)
+
+            shop.write(_START, "postgres")
+            pipeline.get(_WAIT)
+            _begin("5. Through Kafka, and A reads its own write", shop)
+            a.write("postgres")
+            console.print(f"   A commits, and asks GET {_WAIT}")
+            return [raced, crashed, _end(f"200 after {pipeline.get(_WAIT) * 1000:.0f} ms, and A reads at once", shop)]
 
 
 def _begin(title: str, shop: "_Shop") -> None:
@@ -201,6 +212,8 @@ class _PipelineProcess:
 
     def __init__(self, addresses: Mapping[str, str], log: IO[str]) -> None:
         self._environment = {**os.environ, **addresses, "CDC_CONFIG": str(Path(__file__).with_name("demo.yaml"))}
+        for name in ("CDC_LISTEN", "CDC_WAIT_TOKEN"):  # these would be meant for another pipeline
+            self._environment.pop(name, None)
         self._log = log
         self._supervisor: subprocess.Popen[bytes] | None = None
 
@@ -216,6 +229,15 @@ class _PipelineProcess:
 
     def wait(self) -> None:
         self._cdc("wait", "--timeout", "120")
+
+    def get(self, path: str) -> float:
+        """Returns how many seconds its server took to answer with 200."""
+        with closing(HTTPConnection(urlsplit(self.page_address() or "").netloc, timeout=60)) as connection:
+            began = time.monotonic()
+            connection.request("GET", f"{path}&timeout=50")
+            if (answer := connection.getresponse()).status != 200:
+                raise FatalError(f"GET {path} failed: {answer.read().decode()}")
+            return time.monotonic() - began
 
     def kill(self) -> int:
         """Sends SIGKILL to every process of the pipeline, and returns how many there were."""

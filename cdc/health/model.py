@@ -30,6 +30,7 @@ from cdc.health.probes import LoopHealth
 from cdc.kafka.failures import LoopFailure
 
 DELAYED_SECONDS = 60
+START_REMEDY = "Start `cdc run`."
 
 BROKEN: tuple[State, ...] = ("stopped", "failing")
 FILLING: tuple[State, ...] = ("rebuilding", "filling", "refreshing")
@@ -106,7 +107,7 @@ class _Assessment:
         elif found.state == "unknown":
             return
         elif not connector.reading and own is None:
-            yield Health("failing", step, name, f"No reader of {name} is running.\n  Start `cdc run`.")
+            yield Health("failing", step, name, f"No reader of {name} is running.\n  {START_REMEDY}")
         elif connector.inputs and not connector.tables:
             if not is_held_up:
                 yield Health("filling", step, name, f"The stream {name} is being built.")
@@ -154,7 +155,7 @@ class _Assessment:
         if failures := _own_failures(own) + ([] if is_caught_up else self._recorded[label]):
             yield _of_worker_failure(failures[0], view)
         elif label in self._report.without_worker and own is None:
-            yield Health("failing", "view", label, f"No worker of {label} is running.\n  Start `cdc run`.")
+            yield Health("failing", "view", label, f"No worker of {label} is running.\n  {START_REMEDY}")
         elif found.state == "starting" and is_held_up:
             return  # it cannot be set up before its topic is
         elif self._report.standstills.get(label, 0) > DELAYED_SECONDS:

@@ -1,17 +1,19 @@
 """Waits until all that was committed before the call can be read in every view.
 
 A barrier goes through each source to its reader. Once the checkpoint shows it, every view must reach its topic's end.
-While that takes long, the model of health says why.
+While that takes long, the model of health says why. A wait for named views asks less, and is in view_wait.py.
 """
 
 import secrets
 import time
 from collections.abc import Callable, Collection
 from contextlib import closing
+from typing import NamedTuple
 
+from cdc.connector import Connector
 from cdc.errors import FatalError, TransientError
-from cdc.health.figures import counted, first_few, progress_text
-from cdc.health.model import BROKEN
+from cdc.health.figures import Health, counted, first_few, progress_text
+from cdc.health.model import BROKEN, START_REMEDY
 from cdc.health.observer import Observer, no_topic_problem, pending_edit, read_dead_letters
 from cdc.health.status import StatusTracker, loop_failures
 from cdc.kafka import topics
@@ -50,7 +52,9 @@ class Deadline:
         timeout: float | None,
         tell: Callable[[str], None] | None = None,
         diagnose: Callable[[], str | None] = lambda: None,
+        pause: Callable[[float], object] = time.sleep,
     ) -> None:
+        self._pause = pause
         self._timeout = timeout
         self._started = time.monotonic()
         self._tell = tell
@@ -73,7 +77,7 @@ class Deadline:
                 raise FatalError(f"Gave up after {self._timeout:g} s. {obstacle}", remedy)
             if self._tell and self._telling.due():
                 self._tell(f"{obstacle} {cause}" if is_pending and (cause := self._diagnose()) else obstacle)
-            time.sleep(min(0.5, POLL_SECONDS + waited / 10))
+            self._pause(min(0.5, POLL_SECONDS + waited / 10))
 
 
 def wait(
@@ -83,28 +87,67 @@ def wait(
     tell: Callable[[str], None] | None = None,
 ) -> None:
     """Raises `FatalError` at the time-out, and where waiting cannot help. `watch` may raise, to end it sooner."""
-    with Observer(pipeline) as observer, closing(_Diagnosis(pipeline)) as diagnosis:
+    with Observer(pipeline) as observer, closing(Diagnosis(pipeline)) as diagnosis:
         Deadline(timeout, tell, diagnosis.worst_cause).until(_PipelineWait(observer, watch).attempt)
 
 
-class _Diagnosis:
-    """Asks the model which step holds a wait up. A wait that ends soon measures nothing."""
+class Diagnosis:
+    """Asks the model which step holds up these views, or any part. A wait that ends soon measures nothing."""
 
-    def __init__(self, pipeline: LoadedPipeline) -> None:
+    def __init__(self, pipeline: LoadedPipeline, labels: Collection[str] = ()) -> None:
         self._pipeline = pipeline
+        self._labels = set(labels)
         self._tracker: StatusTracker | None = None
 
     def worst_cause(self) -> str | None:
         self._tracker = self._tracker or StatusTracker(self._pipeline)
-        for cause in self._tracker.report().status.causes:
-            if cause.state in (*BROKEN, "delayed"):
-                problem = (cause.problem or "").replace("\n  ", "\n")
-                return problem if cause.at == "Kafka" else f"The {cause.step} {cause.at} is {cause.state}. {problem}"
-        return None
+        causes = (each for each in self._tracker.report().status.causes if each.state in (*BROKEN, "delayed"))
+        found = [each for each in causes if not (self._labels and self._labels.isdisjoint(each.affects))]
+        return _cause_text(found[0]) if found else None
 
     def close(self) -> None:
         if self._tracker:
             self._tracker.close()
+
+
+def _cause_text(cause: Health) -> str:
+    """From outside, a part that `cdc run` has yet to start looks like one that nobody starts. Neither has failed."""
+    problem = (cause.problem or "").replace("\n  ", "\n")
+    if problem.endswith(START_REMEDY):
+        return f"{problem.removesuffix(START_REMEDY)}Start `cdc run`, unless it is starting."
+    return problem if cause.at == "Kafka" else f"The {cause.step} {cause.at} is {cause.state}. {problem}"
+
+
+class StoppedView(NamedTuple):
+    """Why a view's worker has stopped, and when it last tried."""
+
+    error: FatalError
+    failed_ms: int
+
+
+def stopped_views(pipeline: LoadedPipeline) -> dict[str, StoppedView]:
+    """By label. A stopped worker tries again every few seconds, so count only a new try: the cause may be mended."""
+    try:
+        failures = loop_failures(pipeline)
+    except FatalError:  # they only explain a wait, so one that cannot be read must not end it
+        return {}
+    found = {}
+    for failure in sorted((each for each in failures if each.kind == "stopped"), key=lambda each: each.failed_ms):
+        problem, _, remedy = failure.problem.partition("\n  ")
+        if not problem.startswith(f"The view {failure.loop} "):
+            problem = f"The view {failure.loop} is stopped. {problem}"
+        found[failure.loop] = StoppedView(FatalError(problem, remedy.replace("\n  ", "\n")), failure.failed_ms)
+    return found
+
+
+def require_own_source_or_wait(connector: Connector, checkpoint: Checkpoint) -> None:
+    """Call it before a barrier, since that is a write, and `url` may lead to another's database."""
+    try:
+        require_own_checkpoint(connector, checkpoint)
+    except OtherSourceError as error:
+        if error.in_use:
+            raise
+        raise Pending(str(error)) from None  # a reader may be about to accept this database
 
 
 def wait_for_reader(observer: Observer, name: str, deadline: Deadline, watch: Callable[[Checkpoint], None]) -> None:
@@ -137,8 +180,9 @@ class _ReaderBarrier:
         head = self._checkpoint.catch_up(stable=True).head()
         if self._has_passed():
             return
-        if not self._is_own_source:  # first, since a barrier is a write, and `url` may lead to another's database
-            self._require_own_source()
+        if not self._is_own_source:
+            require_own_source_or_wait(self._connector, self._checkpoint)
+            self._is_own_source = self._checkpoint.head() is not None
         reader = head.reader_id if head else None
         if self._resend.due() or reader != self._reader:  # it is lost if there is no slot, or if the reader restarts
             self._reader = reader
@@ -153,15 +197,6 @@ class _ReaderBarrier:
     def _has_passed(self) -> bool:
         """Only a reader with this file's settings counts."""
         return (self._token, self._connector.definition) in self._checkpoint.barriers.items()
-
-    def _require_own_source(self) -> None:
-        try:
-            require_own_checkpoint(self._connector, self._checkpoint)
-        except OtherSourceError as error:
-            if error.in_use:
-                raise
-            raise Pending(str(error)) from None  # a reader may be about to accept this database
-        self._is_own_source = self._checkpoint.head() is not None
 
 
 def _doing(checkpoint: Checkpoint) -> str:
@@ -208,23 +243,12 @@ class _PipelineWait:
         self._require_no_dead_letters()
 
     def _require_no_stopped_worker(self, plans: Collection[ViewPlan], since_ms: int, unmade: bool = False) -> None:
-        """A stopped worker tries again every few seconds. Only a new try counts, since the cause may be mended."""
         if not (plans and self._failure_check.due()):
             return
-        try:
-            failures = loop_failures(self._pipeline)
-        except FatalError:  # they only explain a wait, so one that cannot be read must not end it
-            return
-        stopped = {each.loop: each for each in failures if each.kind == "stopped" and each.failed_ms > since_ms}
+        stopped = {label: each for label, each in stopped_views(self._pipeline).items() if each.failed_ms > since_ms}
         for plan in (each for each in plans if each.label in stopped):
             if not (unmade and self._observer.views[plan].generations()):
-                problem, _, remedy = stopped[plan.label].problem.partition("\n  ")
-                named = (
-                    problem
-                    if problem.startswith(f"The view {plan.label} ")
-                    else f"The view {plan.label} is stopped. {problem}"
-                )
-                raise FatalError(named, remedy.replace("\n  ", "\n"))
+                raise stopped[plan.label].error
 
     def _start(self) -> None:
         self._barriers = [_ReaderBarrier(self._observer, name) for name in self._pipeline.connectors]

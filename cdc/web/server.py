@@ -1,4 +1,4 @@
-"""The read-only HTTP server. It runs in the supervisor's process, never beside a reader or a worker."""
+"""The HTTP server. It runs in the supervisor's process, never beside a reader or a worker."""
 
 import ipaddress
 import re
@@ -23,6 +23,7 @@ from cdc.health.model import FILLING, assess
 from cdc.health.probes import InstanceHealth
 from cdc.health.readiness import Readiness
 from cdc.web import DEFAULT_HOST, DEFAULT_PORT
+from cdc.web.wait import MAX_CALLERS, WaitRefused, WaitRoute
 
 log = structlog.get_logger()
 
@@ -41,6 +42,10 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
+}
+_HEADERS_OF_REFUSALS = {
+    HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
+    HTTPStatus.TOO_MANY_REQUESTS: {"Retry-After": "1"},
 }
 
 
@@ -67,6 +72,7 @@ def serve(
     health: _Health,
     names: Collection[str] = (),
     recent: _Recent | None = None,
+    wait: WaitRoute | None = None,
 ) -> ListenAddress:
     """Serves until the process ends. With no address it takes the default one, or a free port if that is in use.
 
@@ -76,9 +82,10 @@ def serve(
         server = _HttpServer(address or DEFAULT_ADDRESS, report, recent or (lambda _: report()), health, names)
     except OSError as error:
         if address is None:
-            return serve(ListenAddress(DEFAULT_HOST, 0), report, health, names, recent)
+            return serve(ListenAddress(DEFAULT_HOST, 0), report, health, names, recent, wait)
         remedy = "Give --listen an address of this machine, and a port that is free. Port 0 takes any free one."
         raise FatalError(f"Cannot listen on {address}: {error.strerror}.", remedy) from None
+    server.wait = wait
     threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 3600}, daemon=True).start()
     log.info("Serving the status page", url=f"http://{server.address}/")
     return server.address
@@ -118,7 +125,8 @@ class _HttpServer(ThreadingTCPServer):
 
     allow_reuse_address = True
     daemon_threads = True
-    request_queue_size = 64
+    request_queue_size = 2 * MAX_CALLERS
+    wait: WaitRoute | None = None
 
     def __init__(
         self, address: ListenAddress, report: _Report, recent: _Recent, health: _Health, names: Collection[str]
@@ -127,6 +135,7 @@ class _HttpServer(ThreadingTCPServer):
         super().__init__(address, _RequestHandler)
         self.report, self.recent, self.health, self.readiness = report, recent, health, Readiness()
         self.address = ListenAddress(*self.socket.getsockname()[:2])
+        self.connections: set[object] = set()
         self._names = {address.host.lower(), *names}
         self._on_loopback = ipaddress.ip_address(self.address.host).is_loopback
         self.is_local = self._on_loopback and not names  # a further name is that of a proxy
@@ -134,7 +143,16 @@ class _HttpServer(ThreadingTCPServer):
     def admits(self, host: str | None, path: str) -> bool:
         # Off loopback, probes and scrapers come under any service's name. Only a browser can be tricked, and it
         # always sends a host.
+        if path == "/wait" and self.wait and self.wait.has_token:
+            return True
         return host is None or (path in _FOR_MACHINES and not self._on_loopback) or is_ours(host, self._names)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        self.connections.add(request)
+        try:
+            super().finish_request(request, client_address)
+        finally:
+            self.connections.remove(request)
 
     def handle_error(self, *_: object) -> None:
         if not isinstance(sys.exception(), OSError):  # a client that left
@@ -146,12 +164,19 @@ class _RequestHandler(BaseHTTPRequestHandler):
 
     server: _HttpServer
     timeout = 10
+    protocol_version = "HTTP/1.1"  # so that a caller of /wait can keep its connection
+    disable_nagle_algorithm = True
+    wbufsize = -1  # an answer is one write
 
     def do_GET(self) -> None:
         (path, _, query), report, health = self.path.partition("?"), self.server.report, self.server.health
+        has_body = self.headers.get("Content-Length", "0") != "0" or "Transfer-Encoding" in self.headers
+        self.close_connection |= path != "/wait" or has_body
         if not self.server.admits(self.headers["Host"], path):
             message = "This server does not know that host name. Use its IP address, or `cdc run --allow-host NAME`."
             self._send_text(HTTPStatus.MISDIRECTED_REQUEST, message)
+        elif path == "/wait" and self.server.wait:
+            self._answer_wait(self.server.wait, query)
         elif path == "/healthz":
             stalled = [f"{loop.name}: {loop.state}" for loop in health().stalled]
             self._send_probe(not stalled, "\n".join(["not alive" if stalled else "alive", *stalled]))
@@ -188,6 +213,17 @@ class _RequestHandler(BaseHTTPRequestHandler):
     def log_message(self, *_: object, **__: object) -> None:
         return
 
+    def _answer_wait(self, route: WaitRoute, query: str) -> None:
+        status, answer, headers = HTTPStatus.OK, dict[str, object](ok=True), None
+        try:
+            route.answer(query, self.headers, self.server.is_local)
+        except WaitRefused as refusal:
+            status, answer = refusal.status, {"ok": False, "problem": refusal.problem, "remedy": refusal.remedy}
+            headers = _HEADERS_OF_REFUSALS.get(status)
+        # Idle connections must leave descriptors for the probes, and for restarting a process.
+        self.close_connection |= 400 <= status < 500 or len(self.server.connections) > MAX_CALLERS
+        self._send("application/json", msgspec.json.encode(answer) + b"\n", status, headers)
+
     def _send_probe(self, passes: bool, message: str) -> None:
         self._send_text(HTTPStatus.OK if passes else HTTPStatus.SERVICE_UNAVAILABLE, message)
 
@@ -197,13 +233,18 @@ class _RequestHandler(BaseHTTPRequestHandler):
             if file.name == name and (kind := _TYPES.get(PurePath(name).suffix)):
                 self._send(f"{kind}; charset=utf-8", file.read_bytes())
                 return
-        self._send_text(HTTPStatus.NOT_FOUND, "There is no such page. There are /, /healthz, /readyz and /metrics.")
+        self._send_text(HTTPStatus.NOT_FOUND, "There is no such page. Try /, /healthz, /readyz, /metrics or /wait.")
 
     def _send_text(self, status: HTTPStatus, message: str) -> None:
         self._send("text/plain; charset=utf-8", f"{message}\n".encode(), status)
 
-    def _send(self, content_type: str, body: bytes, status: HTTPStatus = HTTPStatus.OK) -> None:
+    def _send(
+        self, content_type: str, body: bytes, status: HTTPStatus = HTTPStatus.OK, headers: dict[str, str] | None = None
+    ) -> None:
         self.send_response(status)
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
+        self.send_header("Connection", "close" if self.close_connection else "keep-alive")
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()

@@ -32,6 +32,7 @@ def test_demo_shows_dual_writes_wrong_and_the_pipeline_right_and_leaves_the_serv
         "Wrong: cache is left at 120, and no write is still to come.",
         "Right: all three hold 130.",
         "Right: all three hold 130.",
+        "Right: all three hold 120.",
     ]
     assert re.search(r"status page is at http://127\.0\.0\.1:\d+/", done.stdout)
     assert all(server.answers() for server in stack.servers)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from cdc import Progress
+from cdc.errors import FatalError
 from cdc.kafka.checkpoint import TopicCheckpoint
 from cdc.kafka.topics import Topic
 from cdc.operations import wait
@@ -28,3 +29,20 @@ def test_snapshot_of_many_tables_is_told_by_the_one_under_way():
     records = {name: TopicCheckpoint(name, Topic(name, "", 1), refresh=each) for name, each in refreshes.items()}
     checkpoint = SimpleNamespace(sources=lambda: records)
     assert wait._doing(checkpoint) == "is refreshing e (5,000 of about 20,000 rows), a, b and 2 more"
+
+
+def test_reader_that_has_yet_to_start_is_not_called_failing(rig, monkeypatch):
+    monkeypatch.setattr(wait, "TELL_SECONDS", 0)
+    rig.sql("CREATE TABLE items (id int PRIMARY KEY)")
+    rig.configure(["items"])
+    told = []
+
+    def watch():
+        if any("No reader" in each for each in told):
+            raise FatalError("Enough.")
+
+    with pytest.raises(FatalError, match="Enough"):
+        wait.wait(rig.pipeline(), 60, watch, told.append)
+    assert told[-1] == (
+        "The reader of store has not started. No reader of store is running.\nStart `cdc run`, unless it is starting."
+    )

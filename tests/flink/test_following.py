@@ -2,6 +2,7 @@
 
 import pytest
 
+import cdc
 from cdc.errors import FatalError
 from cdc.operations import dlq
 from tests.flink.streaming import IN_SHARED_JVM, PAYMENTS, at, configure, figures, pay, results, windows
@@ -67,3 +68,19 @@ def test_every_change_corrects_its_window_and_final_follows_the_watermark_throug
     rig.sql(";".join(changes.format(number) for number in range(100, 400)))
     rig.wait()
     assert windows(rig, "spend")[9, "12:00", "12:10"] == "600.00"
+
+
+@pytest.mark.extended
+def test_wait_for_a_view_of_a_stream_goes_through_the_tables_reader_and_then_the_stream(rig):
+    rig.sql(PAYMENTS)
+    configure(rig, ["payments"], {"spend": FOLLOWING})
+    pipeline, reader = cdc.load(rig.file, rig.environment), rig.start("store")
+    rig.start("spend", "search")
+    for total in range(1, 4):
+        pay(rig, (1, 1, "12:03"))
+        pipeline.wait(view="spend")
+        assert windows(rig, "spend") == {(1, "12:00", "12:10"): f"{total}.00"}
+    reader.stop()
+    pay(rig, (1, 1, "12:03"))
+    with pytest.raises(FatalError, match=r"Gave up after 2 s\. The reader of store "):
+        pipeline.wait(2, view="spend")

@@ -1,6 +1,12 @@
 """Which work holds a barrier that names its topic."""
 
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+from msgspec.structs import replace
+
 from cdc_postgres.connection import connected
+from cdc_postgres.reader.tables import CapturedTable, FanOut, SnapshotProgress, TableState
 from cdc_postgres.replication.watermarks import catalog_fingerprint
 
 
@@ -31,3 +37,30 @@ def test_fingerprint_of_the_catalog_changes_with_ddl_and_with_nothing_else(rig):
         for statement in ("INSERT INTO plain VALUES (1)", "VACUUM ANALYZE plain", "CREATE TEMP TABLE t (n int UNIQUE)"):
             app.execute(statement)
             assert catalog_fingerprint(connection) == seen[-1], statement
+
+
+def test_requested_refresh_counts_as_soon_as_any_change_is_left_to_it():
+    table = SimpleNamespace(changed_parts=lambda _: set(), leaves=None)
+    asked = TableState(table, stale=True, requested=True)
+
+    def holds(state, described_as=table):
+        return TableState(table, refresh=state.snapshot_after(described_as, [], 7)).lacks_changes(7)
+
+    assert not holds(asked)
+    assert not holds(replace(asked, refresh=asked.snapshot_after(table, [], 7)))
+    replaced = {
+        "keys": ["{}"],
+        "fan_outs": [FanOut(0, None, 9)],
+        "refresh": SnapshotProgress.sweep(),
+        "suspended": True,
+    }
+    assert [name for name, work in replaced.items() if not holds(replace(asked, **{name: work}))] == []
+    assert holds(replace(asked, requested=False))
+    assert holds(asked, SimpleNamespace(changed_parts=lambda _: set()))
+
+    for change in (CapturedTable.note_truncate, CapturedTable.mark_stale):
+        state = TableState(table, refresh=asked.snapshot_after(table, [], 7))
+        change(Mock(state=state, table=Mock(children={}), chunk=None))
+        assert state.lacks_changes(7)
+    CapturedTable.mark_stale(Mock(state=asked))
+    assert holds(asked)

@@ -31,6 +31,7 @@ PRELOADED = (
     "cdc.operations.child",
     "cdc.web.monitor",
     "cdc.web.server",
+    "cdc.web.wait",
     "cdc_elasticsearch",
     "cdc_postgres",
     "cdc_redis",

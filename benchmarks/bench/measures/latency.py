@@ -25,12 +25,16 @@ _INSERT = f"INSERT INTO items SELECT {workloads.NARROW_ROW} FROM nextval('ids') 
 def measure(bench: Bench) -> Outcomes:
     return in_turn(
         {
-            "headrace": lambda: _turn(bench, _to_redis, "redis"),
+            "headrace": lambda: to_redis(bench),
             "debezium to kafka": lambda: _turn(bench, partial(_debezium_to_kafka, debezium.TUNING)),
             "debezium with no waits": lambda: _turn(bench, partial(_debezium_to_kafka, debezium.NO_WAITS)),
             "headrace to searchable": lambda: _turn(bench, _to_searchable, "elasticsearch"),
         }
     )
+
+
+def to_redis(bench: Bench) -> Outcome:
+    return _turn(bench, _to_redis, "redis")
 
 
 @contextmanager
