@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml setup.py connectors/cdc_postgres/_decoder.pyx connectors/cdc_postgres/_jsonb.pxi
+$(INSTALLED): pyproject.toml setup.py $(shell find cdc connectors sinks -name "*.pyx" -o -name "*.pxi")
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headrace needs Python 3.11 or later: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
@@ -100,4 +100,5 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 
 clean:
-	rm -rf .venv .venv-lowest build *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache connectors/cdc_postgres/*.so
+	rm -rf .venv .venv-lowest build *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	find cdc connectors sinks -name "*.so" -delete

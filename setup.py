@@ -1,8 +1,15 @@
-"""The compiled decoder. Without a C compiler the install still succeeds, and the plain one is used."""
+"""The compiled code. Without a C compiler the install still succeeds, and plain Python is used."""
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-[decoder] = cythonize([Extension("cdc_postgres._decoder", ["connectors/cdc_postgres/_decoder.pyx"])], build_dir="build")
-decoder.optional = True  # cythonize would drop it
-setup(ext_modules=[decoder])
+extensions = cythonize(
+    [
+        Extension("cdc_postgres._decoder", ["connectors/cdc_postgres/_decoder.pyx"]),
+        Extension("cdc.reader._envelopes", ["cdc/reader/_envelopes.pyx"]),
+    ],
+    build_dir="build",
+)
+for extension in extensions:
+    extension.optional = True  # cythonize would drop it
+setup(ext_modules=extensions)

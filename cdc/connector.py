@@ -7,7 +7,7 @@ A refresh is an incremental snapshot: the source is read again while its changes
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 from typing import ClassVar, Protocol, runtime_checkable
@@ -17,7 +17,7 @@ from pydantic import BaseModel, SecretStr
 
 from cdc.errors import FatalError, Finding
 from cdc.lookup import RowLookup
-from cdc.rows import Op
+from cdc.rows import EventParts, Op
 from cdc.schema import Schema
 from cdc.settings import ConnectorSettings, digest, non_defaults
 from cdc.suggestion import Suggestion
@@ -152,6 +152,9 @@ class Emitter(Protocol):
 
     def emit(self, op: Op, key: bytes, before: bytes, after: bytes, lsn: int, xid: int, commit_us: int) -> None:
         """`key`, `before` and `after` are JSON. `after` is the whole row, or `null` on a delete."""
+
+    def emit_many(self, events: Iterable[EventParts], xid: int, commit_us: int) -> None:
+        """Emit each `(op, key, before, after, lsn)` of one transaction. This is faster than `emit` for each."""
 
     def reject(self, key: bytes, reason: str) -> None:
         """Dead-letter a row that cannot become an event. The key's next event clears it."""

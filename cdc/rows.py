@@ -12,6 +12,7 @@ from msgspec import Raw, Struct
 from cdc.schema import Kind, Schema
 
 Op = Literal[b"c", b"u", b"d", b"r"]
+EventParts = tuple[Op, bytes, bytes, bytes, int]  # the op, key, before, after and LSN
 
 NULL = b"null"
 VERSION_HEADER = "cdc.version"

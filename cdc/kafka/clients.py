@@ -30,10 +30,11 @@ _COMMON = {
 }
 _PRODUCER = {
     "compression.type": "lz4",
-    "linger.ms": 5,
+    # Every writer flushes, which ends the wait. librdkafka's thread spins while a partition has a request in flight
+    # and records that have waited longer than this.
+    "linger.ms": 100,
     "retry.backoff.ms": 2,  # each transaction first meets the last one still closing, and retries
     "queue.buffering.max.kbytes": 32 << 10,
-    "delivery.report.only.error": False,  # without reports to wake it, a flush looks only every 10 ms
 }
 _CONSUMER = {
     "session.timeout.ms": _SESSION_MS,

@@ -20,14 +20,14 @@ from cdc.topic_names import InternalTopics, is_topic_name
 
 Headers = Sequence[tuple[str, bytes | None]]
 
-MAX_RECORDS = 10_000
-MAX_BYTES = 8 << 20
+MAX_RECORDS = 50_000
+MAX_BYTES = 32 << 20
 MAX_SECONDS = 0.25
 # The broker opens and closes a transaction in each partition. So those limits grow for a batch with more topics.
 USUAL_TOPICS = 25
 MAX_GROWTH = 16
-BUFFER_BYTES = 256 << 10
-MAX_QUEUED = 5000  # records in the producer, so that a larger batch takes no more memory
+BUFFER_BYTES = 128 << 10
+MAX_QUEUED = 20_000  # records in the producer, so that a larger batch takes no more memory
 RECORD_OVERHEAD_BYTES = 1024  # of a batch that holds one record, with room to spare
 _FRAMING_BYTES = 40  # of one more record in a batch, or of one header
 REFUSAL_SECONDS = 1  # how long Kafka's refusal of a topic is cached, however many messages name that topic
@@ -77,17 +77,24 @@ class KafkaTransaction:
             self._compacted.add(topic)
 
     def write(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers | None = None) -> None:
-        if not self.records:
-            self._producer.begin_transaction()
-            self._began = time.monotonic()
-        self.records += 1
-        self._bytes += len(value or key or b"")
+        self._count(1, len(value or key or b""))
         if topic in self._batch_limits:
             self._make_room(topic, _record_size(key, value, headers) + _FRAMING_BYTES)
-        if headers is not None:
+        if headers is None:
+            self._buffered[topic].append({"key": key, "value": value})
+        else:
             self._produce_with_headers(topic, key, value, headers)
+        if self._bytes >= self._produce_at:
+            self._produce_buffered()
+
+    def write_many(self, topic: str, records: list[dict[str, Any]], size: int) -> None:
+        """Each record has a `key` and a `value`. `size` is that of all the values."""
+        if topic in self._batch_limits:
+            for record in records:
+                self.write(topic, record["key"], record["value"])
             return
-        self._buffered[topic].append({"key": key, "value": value})
+        self._count(len(records), size)
+        self._buffered[topic] += records
         if self._bytes >= self._produce_at:
             self._produce_buffered()
 
@@ -140,6 +147,13 @@ class KafkaTransaction:
             self._producer.purge(blocking=False)
             if self.records:
                 self._producer.abort_transaction(2)
+
+    def _count(self, records: int, size: int) -> None:
+        if not self.records:
+            self._producer.begin_transaction()
+            self._began = time.monotonic()
+        self.records += records
+        self._bytes += size
 
     def _make_room(self, topic: str, size: int) -> None:
         """A broker holds each of the producer's batches to the topic's limit, which the producer does not know."""

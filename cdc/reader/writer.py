@@ -1,14 +1,17 @@
 """Turns a session's changes into versioned events and tombstones, and commits them together with the checkpoint."""
 
+import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
 
 import msgspec
 import structlog
 from msgspec import Raw
 from msgspec.structs import replace
 
+from cdc.compiled import compiled_module
 from cdc.connector import KeyScan, Message, Progress
 from cdc.errors import TransientError
 from cdc.kafka import topics
@@ -36,13 +39,15 @@ from cdc.kafka.topic_config import TopicKind, require_compacted
 from cdc.reader.pacing import RefreshPacer
 from cdc.reader.shared_keys import KeyRanges, KeysInRanges, SharedKeys
 from cdc.reader.transaction import RECORD_OVERHEAD_BYTES, KafkaTransaction
-from cdc.rows import NULL, VERSION_HEADER, VERSION_LIMIT, Op, envelope_template
+from cdc.rows import NULL, VERSION_HEADER, VERSION_LIMIT, EventParts, Op, envelope_template
 from cdc.schema import Schema
 from cdc.topic_names import InternalTopics
 
 log = structlog.get_logger()
 
 _ENVELOPE_BYTES = 2048  # around a row, with the longest names
+_GAP = b"\0"  # which no JSON holds
+_envelopes = compiled_module("cdc.reader._envelopes")
 
 
 class BatchWriter:
@@ -301,6 +306,30 @@ class EventWriter:
             self._transaction.write(self._topic, key, None, [(VERSION_HEADER, b"%d" % batch.version)])
         if key in self._rejected:
             self.clear(key)
+
+    def emit_many(self, events: Iterable[EventParts], xid: int, commit_us: int) -> None:
+        if _envelopes is None:
+            for event in events:
+                self.emit(*event, xid, commit_us)
+            return
+        batch, events = self._batch, iter(events)
+        shared = b"%d" % (time.time_ns() // 1_000_000), b"%d" % xid, b"%d" % (commit_us // 1000)
+        pieces = tuple((self._text_template % (_GAP, _GAP, _GAP, shared[0], _GAP, _GAP, *shared[1:])).split(_GAP))
+        while True:
+            version = max(batch.version + 1, commit_us)
+            records, size, unusual = _envelopes.wrap(events, pieces, version, self._limit, self._rejected)
+            if records:
+                batch.version = version + len(records) - 1
+                self._transaction.write_many(self._topic, records, size)
+            if unusual is None:
+                return
+            op, key, before, after, lsn = unusual
+            self.emit(op, key, before, after, lsn, xid, commit_us)
+
+    @cached_property
+    def _text_template(self) -> bytes:
+        """The template, taking bytes in place of each number."""
+        return re.sub(rb"%.", lambda found: found[0].replace(b"d", b"b"), self._template)
 
     def _emit_too_large(self, op: Op, key: bytes, before: bytes, after: bytes, *commit: int) -> None:
         least_before = key if op == b"d" else NULL

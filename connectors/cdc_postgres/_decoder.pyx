@@ -6,10 +6,10 @@ plain code alone defines each result and each error.
 """
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
-from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
 from libc.stdint cimport uint32_t, uint64_t
-from libc.string cimport memchr, memcpy
+from libc.string cimport memchr, memcmp, memcpy
 
 ctypedef unsigned char byte
 
@@ -21,6 +21,8 @@ cpdef enum Form:
 cdef enum:
     IS_NULL = -1
     IS_UNSENT = -2
+    TABLE_AT = 26  # in a frame, past its header and the kind of change
+    TUPLE_AT = 30
     KEPT_BYTES = 1 << 16  # of a writer's buffer, between rows
 
 cdef struct Text:
@@ -49,6 +51,37 @@ cdef Py_ssize_t read_value(const byte* data, Py_ssize_t size, Py_ssize_t at, Tex
         return -1
     value.start, value.size = data + at + 5, read32(data + at + 1)
     return at + 5 + value.size
+
+
+cdef Text unescape_copy(Text text, byte* out) noexcept:
+    """Writes a value of COPY without its escapes, in no more bytes than it had."""
+    cdef Py_ssize_t at = 0, size = 0
+    cdef const char* letters = b"btnvfr"  # of the characters from 8 on
+    cdef const char* letter
+    while at < text.size:
+        out[size] = text.start[at]
+        if text.start[at] == c'\\' and at + 1 < text.size:
+            at += 1
+            letter = <const char*>memchr(letters, text.start[at], 6)
+            out[size] = c'\b' + (letter - letters) if letter else text.start[at]
+        at += 1
+        size += 1
+    return Text(out, size)
+
+
+def take_copy_data(get_copy_data):
+    cdef list messages = []
+    cdef Py_ssize_t size
+    cdef Py_buffer held
+    while True:
+        size, data = get_copy_data(1)
+        if size <= 0:
+            return messages, size < 0
+        PyObject_GetBuffer(data, &held, PyBUF_SIMPLE)
+        try:
+            messages.append(as_bytes(<const byte*>held.buf, held.len))
+        finally:
+            PyBuffer_Release(&held)
 
 
 def split_tuple(bytes data not None, Py_ssize_t at, unsent):
@@ -197,12 +230,14 @@ cdef class ObjectWriter:
         self.add(b'"', 1)
         while at < text.size:
             c, size = text.start[at], 1
-            if c >= 0x80:
+            if IS_PLAIN[c]:
+                size = count_plain(text.start + at) if text.size - at >= 8 else 1
+            elif c >= 0x80:
                 size = character_size(text.start + at, text.size - at)
                 if size == 0:
                     self.used = began
                     return False
-            elif c < 0x20 or c == c'"' or c == c'\\':
+            else:
                 self.add(text.start + copied, at - copied)
                 self.add_escape(c)
                 copied = at + 1
@@ -260,10 +295,28 @@ cdef class ChangeDecoder:
             raise ValueError("the writers must be two, for one row")
         self.row, self.key = row, key
 
-    def decode(self, bytes frame not None):
+    def take_changes(self, frames, unknown_labels):
+        """Takes the ordinary changes of one table that a deque starts with, up to one that adds to `unknown_labels`."""
+        cdef list events = []
+        cdef bytes first = frames[0], frame
+        if len(first) <= TUPLE_AT:
+            return events
+        for frame in frames:
+            if len(frame) <= TUPLE_AT or memcmp(<char*>frame + TABLE_AT, <char*>first + TABLE_AT, 4):
+                break
+            event = self.decode(frame)
+            if event is None or unknown_labels:
+                break
+            events.append(event)
+        take = frames.popleft
+        for _ in range(len(events)):
+            take()
+        return events
+
+    cpdef tuple decode(self, bytes frame):
         """The op, key, before, after and LSN."""
+        cdef Py_ssize_t size = len(frame), at = TUPLE_AT
         cdef const byte* data = frame
-        cdef Py_ssize_t size = len(frame), at = 30  # past the frame's header, the kind and the table
         cdef Text* old = self.key.texts
         cdef Text* new = self.row.texts
         if size <= at or data[0] != c'w':
@@ -289,21 +342,22 @@ cdef class ChangeDecoder:
         op = b"c" if kind == c'I' else b"u" if has_new else b"d"
         return op, key, before, after, <uint64_t>read32(data + 1) << 32 | read32(data + 5)
 
-    def decode_line(self, line):
-        """The key, the row, and the line again."""
-        cdef Py_buffer held
+    def add_lines(self, list lines not None, dict chunk not None, split):
+        """Adds each line's key and row. `split` gives those of a line that is not ordinary."""
         cdef Text* texts = self.row.texts
-        PyObject_GetBuffer(line, &held, PyBUF_SIMPLE)
-        try:
-            if not self.read_line(<const byte*>held.buf, held.len, texts):
-                return None
-            key, row = self.key.write_texts(texts), self.row.write_texts(texts)
-            return None if key is None or row is None else (key, row, line)
-        finally:
-            PyBuffer_Release(&held)
+        cdef bytes line, room
+        for line in lines:
+            key = row = room = None
+            if len(line) and memchr(<char*>line, c'\\', len(line)):
+                room = PyBytes_FromStringAndSize(NULL, len(line))
+            if self.read_line(line, len(line), texts, NULL if room is None else <byte*>PyBytes_AS_STRING(room)):
+                key, row = self.key.write_texts(texts), self.row.write_texts(texts)
+            if key is None or row is None:
+                key, row = split(line)
+            chunk[key] = row
 
-    cdef bint read_line(self, const byte* data, Py_ssize_t size, Text* texts) noexcept:
-        """False if a value has an escape."""
+    cdef bint read_line(self, const byte* data, Py_ssize_t size, Text* texts, byte* room) noexcept:
+        """`room` is as large as the line, for values without their escapes. It is NULL if there is no backslash."""
         cdef Py_ssize_t index, at = 0, length
         cdef const byte* stop
         for index in range(self.row.width):
@@ -312,10 +366,10 @@ cdef class ChangeDecoder:
             stop = <const byte*>memchr(data + at, c'\t', size - 1 - at)
             length = size - 1 - at if stop == NULL else stop - data - at
             texts[index] = Text(data + at, length)
-            if length == 2 and data[at] == c'\\' and data[at + 1] == c'N':
+            if room and length == 2 and data[at] == c'\\' and data[at + 1] == c'N':
                 texts[index].size = IS_NULL
-            elif memchr(data + at, c'\\', length):
-                return False
+            elif room and memchr(data + at, c'\\', length):
+                texts[index] = unescape_copy(texts[index], room + at)
             at += length + 1
         return at == size
 

@@ -1,7 +1,11 @@
 # Part of _decoder.pyx. Checks jsonb as Postgres prints it, and copies it without its spaces, in one pass.
-# Each function returns False for any other spelling, and writes no more bytes than it has read.
+# Each function returns False for any other spelling, and writes no further into its output than it has read.
 
+from libc.stdint cimport uint64_t
 from libc.string cimport memcmp, memcpy
+
+cdef extern from *:
+    int lowest_bit "__builtin_ctzll"(unsigned long long) nogil
 
 cdef enum:
     JSON_DEPTH = 200  # at and under these two, no jsonb is past the limits of values.py
@@ -19,7 +23,19 @@ cdef inline bint is_digit(byte c) noexcept:
     return c'0' <= c <= c'9'
 
 
-cdef Py_ssize_t character_size(const byte* at, Py_ssize_t left) noexcept:
+cdef inline Py_ssize_t count_plain(const byte* at) noexcept:
+    """How many of the next eight bytes are plain, before the first that is not."""
+    cdef uint64_t ones = 0x0101010101010101ULL, word = 0, marks
+    cdef int index
+    for index in range(8):
+        word |= <uint64_t>at[index] << 8 * index
+    # The top bit marks a byte past ASCII, a control character, a quote or a backslash. Marks after the first may err.
+    marks = word | (word - ones * 0x20) | ((word ^ ones * c'"') - ones) | ((word ^ ones * c'\\') - ones)
+    marks &= ones * 0x80
+    return lowest_bit(marks) >> 3 if marks else 8
+
+
+cdef inline Py_ssize_t character_size(const byte* at, Py_ssize_t left) noexcept:
     """Of the UTF-8 character that starts with a byte past ASCII, or 0 if it is malformed."""
     cdef byte first = at[0], lowest = 0x80, highest = 0xBF
     cdef Py_ssize_t size = 2 if first < 0xE0 else 3 if first < 0xF0 else 4, index
@@ -69,7 +85,7 @@ cdef inline Py_ssize_t escape_size(const byte* at, Py_ssize_t left) noexcept:
     return 2 if left >= 2 and at[1] in b'"\\bfnrt' else 0
 
 
-cdef bint copy_string(Copying* json) noexcept:
+cdef inline bint copy_string(Copying* json) noexcept:
     if not copy_word(json, b'"', 1):
         return False
     cdef const byte* at = json.at
@@ -77,8 +93,17 @@ cdef bint copy_string(Copying* json) noexcept:
     cdef byte* out = json.out
     cdef Py_ssize_t size
     while at < end:
+        if end - at >= 8:
+            memcpy(out, at, 8)
+            size = count_plain(at)
+            at += size
+            out += size
+            if size == 8:
+                continue
         if IS_PLAIN[at[0]]:
             out[0], size = at[0], 1
+        elif at[0] == c'"':
+            break
         else:
             size = escape_size(at, end - at) if at[0] == c'\\' else character_size(at, end - at)
             if size == 0:

@@ -145,13 +145,16 @@ class RowEncoder:
         except UnicodeDecodeError:
             return UNREADABLE_KEY + msgspec.json.encode(self.key_values(values)) + b"}"
 
-    def from_line(self, line: memoryview) -> tuple[bytes, bytes | Values, memoryview]:
-        """The key and the row of a line of COPY, and that line."""
-        decoded: tuple[bytes, bytes, memoryview] | None = self._line_decoder and self._line_decoder.decode_line(line)
-        if decoded:
-            return decoded
+    def add_lines(self, lines: list[bytes], chunk: Chunk) -> None:
+        """Adds the row of each line of COPY to a chunk: as JSON where the compiled decoder can, or else as values."""
+        if self._line_decoder:
+            self._line_decoder.add_lines(lines, chunk, self._split)
+        else:
+            chunk.update(map(self._split, lines))
+
+    def _split(self, line: bytes) -> tuple[bytes, Values]:
         values = split_line(line)
-        return self.key(values), values, line
+        return self.key(values), values
 
     def key_values(self, values: Values) -> list[bytes]:
         return [values[index] or b"" for index in self.key_indexes]

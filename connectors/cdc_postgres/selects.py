@@ -3,9 +3,10 @@
 import re
 import selectors
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import psycopg
@@ -13,6 +14,7 @@ from psycopg import errors, sql
 
 from cdc_postgres.catalog.hidden_columns import select_could_leak
 from cdc_postgres.catalog.tables import SourceTable
+from cdc_postgres.compiled import take_copy_data
 from cdc_postgres.connection import PgConnection, reason
 from cdc_postgres.identifiers import quote
 from cdc_postgres.replication.pgoutput import RelationColumn
@@ -26,6 +28,9 @@ MAX_ROWS = 5000
 MAX_KEYS = 1000
 MAX_BYTES = 4 << 20
 _VALUE_OVERHEAD_BYTES = 40  # what Python keeps beside each value's text
+_SEND_BYTES = 8192  # what Postgres sends at a time
+_LONG_COPY_BYTES = 64 << 10
+_GATHER_SECONDS = 0.001
 
 _COLUMNS = """
     SELECT attrelid, attnum, attname, atttypid, atttypmod
@@ -112,9 +117,23 @@ class TableSelects:
         if self._table.children or self._table.document:  # a line is then not all that makes an event
             found, cursor = self.after(cursor, leaf, most=most)
             return {self.encoder.key(row): row for row in found}, cursor
-        read = partial(copy_as, self.encoder.from_line, self._connection, max_bytes=MAX_BYTES)
-        rows, cursor = self._range(read, lambda row: split_line(row[2]), cursor, leaf, "true", most)
-        return {key: row for key, row, _ in rows}, cursor
+        chunk: Chunk = {}
+        size = 0
+
+        def parse(lines: list[bytes]) -> list[bytes]:
+            nonlocal size
+            self.encoder.add_lines(lines, chunk)
+            size += sum(map(len, lines))
+            return lines[-1:] * len(lines)  # only their number and the last one matter
+
+        def read(query: str) -> tuple[list[bytes], bool]:
+            return _copy_batches(parse, self._connection, query, MAX_BYTES)
+
+        _, cursor = self._range(read, split_line, cursor, leaf, "true", most)
+        if chunk:  # stay under the byte limit, since it takes a new connection to cancel a query
+            row_bytes = size / len(chunk) + _VALUE_OVERHEAD_BYTES * len(self.encoder.names)
+            self._limit = max(1, min(self._limit, int(0.8 * MAX_BYTES / row_bytes)))
+        return chunk, cursor
 
     def by_keys(self, keys: Sequence[bytes]) -> dict[bytes, Values | None]:
         """The row of each key, or None where there is none. If they are many or large, only of the first ones."""
@@ -293,19 +312,26 @@ def copy_rows(connection: PgConnection, query: str, max_bytes: int) -> tuple[lis
     return copy_as(split_line, connection, query, max_bytes)
 
 
-def copy_as(
-    parse: Callable[[memoryview], T], connection: PgConnection, query: str, max_bytes: int
+def copy_as(parse: Callable[[bytes], T], connection: PgConnection, query: str, max_bytes: int) -> tuple[list[T], bool]:
+    return _copy_batches(lambda lines: map(parse, lines), connection, query, max_bytes)
+
+
+def _copy_batches(
+    parse: Callable[[list[bytes]], Iterable[T]], connection: PgConnection, query: str, max_bytes: int
 ) -> tuple[list[T], bool]:
+    """Parses the lines that start within `max_bytes`, as they arrive."""
     rows: list[T] = []
     size = 0
     try:
         with connection.cursor() as cursor, cursor.copy(copy_command(connection, query)):
             overhead = _VALUE_OVERHEAD_BYTES * (cursor.pgresult.nfields if cursor.pgresult else 0)
-            for line in _lines(connection):
-                if size >= max_bytes:
+            for lines in _line_batches(connection):
+                first, size = size, size + sum(map(len, lines)) + overhead * len(lines)
+                if size - len(lines[-1]) - overhead >= max_bytes:
+                    starts = accumulate((len(line) + overhead for line in lines), initial=first)
+                    rows += parse(lines[: sum(start < max_bytes for start in starts)])
                     raise _ByteLimitReached
-                rows.append(parse(line))
-                size += len(line) + overhead
+                rows += parse(lines)
     except _ByteLimitReached:
         connection.execute("ROLLBACK TO locked")
         return rows, False
@@ -316,16 +342,21 @@ def copy_command(connection: PgConnection, query: str) -> bytes:
     return f"COPY ({query}) TO STDOUT (ENCODING '{connection.transfer_encoding}')".encode()
 
 
-def _lines(connection: PgConnection) -> Iterator[memoryview]:
+def _line_batches(connection: PgConnection) -> Iterator[list[bytes]]:
     """The lines of the running COPY. psycopg's own loop costs as much as decoding a row."""
     with selectors.DefaultSelector() as readable:
-        pgconn = connection.pgconn
-        readable.register(pgconn.socket, selectors.EVENT_READ)
-        while (copied := pgconn.get_copy_data(1))[0] >= 0:
-            if copied[0]:
-                yield copied[1]
-            else:
-                connection.await_input(readable)
+        readable.register(connection.pgconn.socket, selectors.EVENT_READ)
+        received = 0
+        while True:
+            lines, has_ended = take_copy_data(connection.pgconn)
+            if lines:
+                yield lines
+            if has_ended:
+                break
+            received += (size := sum(map(len, lines)))
+            if received > _LONG_COPY_BYTES and 0 < size < 1.5 * _SEND_BYTES and not readable.select(0):
+                time.sleep(_GATHER_SECONDS)  # we have caught up, and a wake-up for each send costs both ends
+            connection.await_input(readable)
         connection.await_end(readable)
 
 

@@ -50,19 +50,19 @@ class Meter:
         shop.configure(rig, ["other"], customer=CUSTOMER)
         self.reader = SteppedReader(rig, monkeypatch, "customer", QUERY)
         self._rig, self._rows, self.traced = rig, 0, 0
-        lines, find_keys = selects._lines, DocumentReader._find_keys
+        lines, find_keys = selects._line_batches, DocumentReader._find_keys
 
         def counted_lines(connection):
-            for line in lines(connection):
-                self._rows += 1
-                yield line
+            for some in lines(connection):
+                self._rows += len(some)
+                yield some
 
         def counted_find_keys(*given):
             before = self._rows
             find_keys(*given)
             self.traced += self._rows - before
 
-        monkeypatch.setattr(selects, "_lines", counted_lines)
+        monkeypatch.setattr(selects, "_line_batches", counted_lines)
         monkeypatch.setattr(DocumentReader, "_find_keys", counted_find_keys)
 
     def cost(self, *transactions):

@@ -42,8 +42,8 @@ HARMLESS = [
 @pytest.fixture
 def rows_read(monkeypatch):
     """Each line that any SELECT of a table gives."""
-    lines, read = [], selects._lines
-    monkeypatch.setattr(selects, "_lines", lambda connection: (lines.append(1) or each for each in read(connection)))
+    lines, read = [], selects._line_batches
+    monkeypatch.setattr(selects, "_line_batches", lambda *given: (lines.extend(each) or each for each in read(*given)))
     return lines
 
 

@@ -1,12 +1,14 @@
 """Reading tables beside the stream, and resuming after a kill at each step of the commit."""
 
 import json
+from itertools import pairwise
 
 import pytest
 
 from cdc.errors import FatalError
+from cdc.reader import transaction, writer
 from cdc_postgres import selects
-from cdc_postgres.reader import snapshot
+from cdc_postgres.reader import session, snapshot
 from cdc_postgres.reader.tables import CapturedTable
 from tests.postgres.streaming import changes, reads, streaming
 from tests.support.forked import ForkedReader
@@ -60,6 +62,28 @@ def test_snapshot_waits_for_a_transaction_that_wrote_before_the_table_was_publis
         with pytest.raises(FatalError, match=r"refreshing public\.late"):
             rig.wait(timeout=3)
     rig.assert_topic_equals_table("late")
+
+
+def test_chunks_of_a_first_snapshot_share_a_batch_until_it_holds_a_change(rig, monkeypatch):
+    steps, read, commit = [], selects.TableSelects.chunk_after, writer.BatchWriter.commit
+
+    def noted_read(*arguments):
+        chunk = read(*arguments)
+        steps.append("read")
+        if steps.count("read") in (5, 10, 15):
+            rig.sql("UPDATE items SET n = n + 1 WHERE id = 40")
+            steps.append("change")
+        return chunk
+
+    monkeypatch.setattr(selects.TableSelects, "chunk_after", noted_read)
+    monkeypatch.setattr(writer.BatchWriter, "commit", lambda *arguments: steps.append("commit") or commit(*arguments))
+    monkeypatch.setattr(selects, "MAX_ROWS", 2)
+    monkeypatch.setattr(session, "CHUNKS_SECONDS", 60)
+    monkeypatch.setattr(transaction, "MAX_SECONDS", 60)
+    streaming(rig, ITEMS.format(40))
+    rig.assert_topic_equals_table("items")
+    assert ("read", "read") in pairwise(steps)
+    assert ("change", "read") not in pairwise(steps)
 
 
 def test_chunks_are_bounded_in_bytes_too(rig, monkeypatch):

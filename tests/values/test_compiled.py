@@ -3,19 +3,27 @@
 import os
 import random
 import struct
+import time
+from collections import deque
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
+from itertools import product, takewhile
 from types import SimpleNamespace
 from unittest import mock
 
 import msgspec
 import pytest
 
+from cdc.reader import writer
+from cdc.reader.transaction import RECORD_OVERHEAD_BYTES
+from cdc.rows import envelope_template
 from cdc_postgres import compiled
 from cdc_postgres.reader.changes import ColumnLayout
 from cdc_postgres.reader.tables import CapturedTable, RowEmitter
 from cdc_postgres.reader.toast import ToastResolver
 from cdc_postgres.replication import pgoutput
+from cdc_postgres.replication.slot import PositionTracker, WalPosition
 from cdc_postgres.rows import RowEncoder, UnsendableRow, split_line
 from cdc_postgres.values import PgType
 
@@ -103,20 +111,35 @@ def test_copy_lines_split_the_same():
             assert split_line(memoryview(line)) == expected
 
 
-def test_copy_lines_give_the_same_key_and_row():
+@pytest.mark.parametrize("output", ["textout", "jsonb_out"])
+def test_every_byte_at_every_place_of_a_string_gives_the_same_row(output):
+    plain, fast = formats([output], [])
+    for text in (b'"%b%c%b"' % (b"!" * at, code, b"#]"[at % 2 :] * 5) for at in range(18) for code in range(256)):
+        assert outcome(fast.row, [text]) == outcome(plain.row, [text])
+
+
+def test_copy_lines_give_the_same_keys_and_rows():
     chance, outputs = random.Random(2), [output for output in SAMPLES if output != "byteaout"]
     plain, fast = formats(outputs, [0])
+    escapes = str.maketrans({"\\": "\\\\"} | {chr(8 + at): f"\\{letter}" for at, letter in enumerate("btnvfr")})
+
+    def chunk_of(encoder, lines):
+        encoder.add_lines(lines, chunk := {})
+        return chunk
+
     taken = 0
-    for _ in range(ROUNDS):
-        values = [
-            chance.choice([*(each for each in SAMPLES[output][:5] if "\\" not in each), "\\N"]) for output in outputs
-        ]
-        line = memoryview(damaged("\t".join(values).encode() + b"\n", chance))
-        if decoded := fast._line_decoder.decode_line(line):
-            taken += 1
-            with using(False):
-                key, row, _ = plain.from_line(line)
-            assert decoded == (key, plain.row(row), line)
+    for _ in range(ROUNDS // 4):
+        rows = [[chance.choice([*SAMPLES[output][:5], None]) for output in outputs] for _ in range(2)]
+        texts = ("\t".join("\\N" if each is None else each.translate(escapes) for each in row) for row in rows)
+        lines = [damaged(text.encode() + b"\n", chance) for text in texts]
+        with using(False):
+            expected = outcome(chunk_of, plain, lines)
+        found = outcome(chunk_of, fast, lines)
+        if isinstance(found, dict):
+            assert list(found) == list(expected)
+            taken += len(encoded := [key for key, row in found.items() if isinstance(row, bytes)])
+            expected |= {key: plain.row(expected[key]) for key in encoded}
+        assert found == expected
     assert taken > ROUNDS // 10
 
 
@@ -162,3 +185,65 @@ def test_frames_parse_the_same_and_the_fast_path_gives_the_same_event():
                 taken += 1
                 assert [event] == plain_events(frame, plain, picks)
     assert taken > ROUNDS // 5
+
+
+def test_a_run_of_changes_ends_at_another_table_an_unusual_change_or_an_unknown_label():
+    chance, outputs = random.Random(3), ["int8out", "textout"]
+    _, fast = formats(outputs, [0])
+    decoder, longest = compiled.decoder.ChangeDecoder(*fast.writers([0, 1], 2)), 0
+    for _ in range(ROUNDS // 10):
+        frames = [random_frame(chance, outputs) for _ in range(6)]
+        at = chance.randrange(6)
+        frames[at] = frames[at][:29] + b"\2" + frames[at][30:]
+        events = (decoder.decode(frame) if frame[26:30] == frames[0][26:30] else None for frame in frames)
+        expected, left = list(takewhile(bool, events)), deque(frames)
+        assert (decoder.take_changes(left, {"label"}), list(left)) == ([], frames)
+        assert (decoder.take_changes(left, set()), list(left)) == (expected, frames[len(expected) :])
+        longest = max(longest, len(expected))
+    assert longest > 2
+
+
+def written(events, xid, commit_us, version, limit, rejected, source, envelopes):
+    """The records that these events make, and the writer's state afterwards."""
+    records = []
+    transaction = SimpleNamespace(
+        limits={"topic": limit + RECORD_OVERHEAD_BYTES}, write=lambda *record: records.append(record)
+    )
+
+    def write_many(topic, many, size):
+        assert size == sum(len(each["value"]) for each in many)
+        records.extend((topic, each["key"], each["value"]) for each in many)
+
+    transaction.write_many = write_many
+    names, rejected = SimpleNamespace(dead_letters="letters"), {"topic": set(rejected)}
+    batch = SimpleNamespace(transaction=transaction, version=version, rejected=rejected, names=names)
+    with mock.patch.object(writer, "_envelopes", envelopes):
+        writer.EventWriter(batch, "topic", envelope_template(source, 7)).emit_many(events, xid, commit_us)
+    return records, batch.version, rejected
+
+
+def test_many_events_make_the_records_that_each_makes_alone(monkeypatch):
+    monkeypatch.setattr(time, "time_ns", lambda: 1_800_000_000_123_456_789)
+    monkeypatch.setattr(writer, "log", mock.Mock())
+    chance, envelopes = random.Random(4), import_module("cdc.reader._envelopes")
+    keys, numbers = [b'{"id":%d}' % n for n in range(8)], [0, 9, 10, 2**32 - 1, 1_800_000_000_000_000]
+
+    def row():
+        return chance.choice([b"null", b'{"a":"%d%b"}' + b" " * chance.randrange(40)])
+
+    for _ in range(ROUNDS // 10):
+        ops = chance.choices([b"c", b"u", b"r", b"d"], k=chance.randrange(8))
+        events = [(op, chance.choice(keys), row(), row(), chance.choice([*numbers, 2**64 - 1])) for op in ops]
+        source = {"table": chance.choice(["items", "%d", "%%b%", '\0"é'])}
+        given = events, *chance.choices(numbers, k=3), chance.choice([210, 240, 9999]), chance.sample(keys, 1), source
+        assert written(*given, envelopes) == written(*given, None)
+
+
+def test_skipping_many_changes_at_once_skips_what_each_would_alone():
+    begin = pgoutput.Begin(100, 0, 1)
+    for done, first, second in product([None, 1, 3, 9], range(1, 5), range(1, 5)):
+        tracker = PositionTracker(position := WalPosition(None, 1, 1, 50, begin, done), 50)
+        tracker.begin(begin)
+        skipped, known = [tracker.advance_by(first), tracker.advance_by(second)], done or 99
+        assert skipped == [min(first, known), min(second, max(0, known - first))]
+        assert position.changes_done == (done and max(done, first + second))

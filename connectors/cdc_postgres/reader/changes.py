@@ -2,7 +2,7 @@
 
 `ChangeEmitter.emit` finds a change's layouts. `ColumnLayout.emit` picks its columns, key and op. `RowEmitter.put`
 encodes it as JSON, and `cdc.Emitter.emit` (the framework's `EventWriter`) writes the Kafka record. After a table's
-first ordinary change, `emit_compiled` takes its frames straight to that last step.
+first ordinary change, `emit_compiled` takes its frames straight to that last step, many at a time.
 """
 
 from collections import deque
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import structlog
 
-from cdc.rows import Op
+from cdc.rows import EventParts, Op
 from cdc_postgres import compiled
 from cdc_postgres.catalog.hidden_columns import change_could_leak
 from cdc_postgres.catalog.tables import SourceTable, columns_digest
@@ -94,7 +94,7 @@ class ColumnLayout:
 
 
 # The compiled decoder of a table's frames, and where their events go.
-_CompiledTable = tuple[Callable[[bytes], tuple[Op, bytes, bytes, bytes, int] | None], RowEmitter, CapturedTable]
+_CompiledTable = tuple[Callable[[deque[bytes], object], list[EventParts]], RowEmitter, CapturedTable]
 
 
 class ChangeEmitter:
@@ -136,16 +136,18 @@ class ChangeEmitter:
         """The fast path: emits the changes that `frames` starts with, while they are ordinary. True if any was."""
         tables, xid, time_us, emitted = self._compiled, transaction.xid, transaction.time_us, False
         while frames and (table := tables.get(frames[0][_TABLE_OID])):
-            decode, emitter, captured = table
-            if captured.state.postponed or (event := decode(frames[0])) is None or emitter.unknown_labels:
+            take_changes, emitter, captured = table
+            if captured.state.postponed or not (events := take_changes(frames, emitter.unknown_labels)):
                 break
-            frames.popleft()
-            if tracker.advance_unless_seen():
-                op, key, before, after, lsn = event
-                if captured.chunk:
+            del events[: tracker.advance_by(len(events))]
+            if captured.chunk:
+                for _, key, _, _, _ in events:
                     captured.chunk.pop(key, None)
-                emitter.events.emit(op, key, before, after, lsn, xid, time_us)
-                emitted = True
+            if len(events) == 1:  # which is quicker by itself
+                emitter.events.emit(*events[0], xid, time_us)
+            else:
+                emitter.events.emit_many(events, xid, time_us)
+            emitted = emitted or bool(events)
         return emitted
 
     def describe(self, relation: RelationMessage, root_oid: int | None) -> None:
@@ -253,7 +255,7 @@ class ChangeEmitter:
         picks = range(width) if layout.picks is None else [at for at in layout.picks if at is not None]
         if len(picks) == len(emitter.encoder.names):
             decoder = compiled.decoder.ChangeDecoder(*emitter.encoder.writers(picks, width))
-            self._compiled[table] = decoder.decode, emitter, layout.captured
+            self._compiled[table] = decoder.take_changes, emitter, layout.captured
 
 
 def _is_keyed(table: SourceTable, sent: list[RelationColumn]) -> bool:

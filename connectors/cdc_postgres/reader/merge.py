@@ -4,7 +4,7 @@ The rest of the reader captures each such table, a member, as if it had a topic 
 and migrations. `MergingLog` stands between it and Kafka, and makes those topics one.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from cdc import Emitter, KeyScan, Log, Progress, Schema
 from cdc.padding import with_null_fields
-from cdc.rows import NULL, Op
+from cdc.rows import NULL, EventParts, Op
 from cdc.stored import open_stored
 from cdc_postgres.merged_rows import RowMerger, key_prefix, merged_schema, reformed_columns, split_key
 from cdc_postgres.scope import Scope, is_member, member_name, member_topic, merged_topic
@@ -249,6 +249,10 @@ class _MemberEmitter:
         if before != NULL:
             before = whole_key if before == key else merger.row(before)
         events.emit(op, whole_key, before, after if after == NULL else merger.row(after), lsn, xid, commit_us)
+
+    def emit_many(self, events: Iterable[EventParts], xid: int, commit_us: int) -> None:
+        for event in events:
+            self.emit(*event, xid, commit_us)
 
     def reject(self, key: bytes, reason: str) -> None:
         self._current()[1].reject(self._prefix + key[1:], reason)

@@ -54,6 +54,7 @@ log = structlog.get_logger()
 IDLE_SECONDS = 0.25
 MORE_COMING_SECONDS = 0.01
 PACED_SECONDS = 0.02  # between two looks at whether the views have room for more of a refresh
+CHUNKS_SECONDS = 0.25  # for which a batch takes further chunks of a first snapshot
 OVERTIME_SECONDS = 1.5  # for a batch that still has room, while we are behind
 BEHIND_US = 200_000
 SENDER_CHECK_SECONDS = 5
@@ -123,6 +124,7 @@ class PostgresSession(Session):
 
         self._frames: deque[bytes] = deque()
         self._xids: set[int] = set()  # the transactions that the batch took anything from
+        self._chunk_xid: int | None = None  # of the last chunk's watermark
         self._has_selected = False  # the batch holds what a SELECT saw
         self._behind = False  # Postgres is working off a backlog, so large batches matter more than quick ones
         self._last_relation: int | None = None
@@ -147,9 +149,13 @@ class PostgresSession(Session):
             self._has_selected = self._documents.step(self._has_backlog, wal)
             if self._outbox:
                 self._has_selected |= self._outbox.step(wal)
+            deadline = time.monotonic() + CHUNKS_SECONDS
             has_work = self._snapshots.step()
             self._barriers.pass_ready()
+            had_news = self._tables.writer.has_news
             self._fill_batch(self._tracker, has_work)
+            while self._read_next_chunk(deadline, had_news):
+                self._fill_batch(self._tracker, has_work=False)
         except WalGap as gap:
             self._finish_batch()
             self._position = self._after_gap(gap, self._position)
@@ -178,6 +184,16 @@ class PostgresSession(Session):
         """Whether the last batch left changes in the slot."""
         return bool(self._frames or self._behind or (self._tracker and self._tracker.transaction))
 
+    def _read_next_chunk(self, deadline: float, had_news: bool) -> bool:
+        """Lets a batch that holds only chunks take one more, so that Postgres reads while Kafka writes."""
+        xid, self._chunk_xid = self._chunk_xid, None
+        has_only_chunks = self._xids == {xid} and not (had_news or self._documents.has_work)
+        if not (has_only_chunks and self._tables.writer.room and time.monotonic() < deadline):
+            return False
+        self._xids.clear()  # we have seen that watermark commit
+        self._snapshots.step(within_batch=True)
+        return self._snapshots.awaits_watermark
+
     def _fill_batch(self, tracker: PositionTracker, has_work: bool) -> None:
         """Takes changes from the slot until the batch is full or due. With `has_work`, it does not wait for any."""
         deadline = time.monotonic() + IDLE_SECONDS
@@ -197,7 +213,8 @@ class PostgresSession(Session):
                 return
             has_news = writer.has_news or self._barriers.has_new
             if has_work or has_documents or has_news or toast.held or self._documents.touched:
-                left = MORE_COMING_SECONDS if tracker.transaction or self._behind else 0
+                chunk_is_next = self._snapshots.awaits_watermark and not (self._xids or self._has_selected)
+                left = MORE_COMING_SECONDS if tracker.transaction or self._behind or chunk_is_next else 0
             elif self._snapshots.awaits_views:
                 left = min(left, PACED_SECONDS)
             try:
@@ -252,7 +269,10 @@ class PostgresSession(Session):
                 tracker.saw_watermark(token)
                 if self._outbox:
                     self._outbox.on_watermark(token)
-                return not (self._snapshots.on_watermark(token, wal) or self._watcher.on_watermark(token))
+                if self._snapshots.on_watermark(token, wal):
+                    self._chunk_xid = wal[1]
+                    return False
+                return not self._watcher.on_watermark(token)
             case BarrierMessage(topics=topics) as barrier:
                 self._barriers.add(barrier)
                 return topics is not None  # these come often, and must not cut a backlog's batches short

@@ -1,8 +1,8 @@
 """Incremental snapshots, by the DBLog algorithm. The manual calls one a refresh.
 
-A chunk of rows is read between two batches, and a watermark is written after it. Each change that arrives before the
-watermark takes its key out of the chunk. What is left is then still current, and is emitted. DBLog's low watermark
-is not needed, since every change emitted so far is visible to the SELECT.
+A chunk of rows is read while the batch holds no change, and a watermark is written after it. Each change that arrives
+before the watermark takes its key out of the chunk. What is left is then still current, and is emitted. DBLog's low
+watermark is not needed, since every change emitted so far is visible to the SELECT.
 
 A sweep ends a snapshot, and is all that a TRUNCATE needs: the keys that the topic holds are looked up, and those with
 no row are deleted. So a row that is still there never gets a delete.
@@ -66,11 +66,19 @@ class IncrementalSnapshots:
         self._tables = tables
         self._jobs: dict[str, _SnapshotJob] = {}
         self._pending: _PendingChunk | None = None
+        self._is_first = False  # the last step was part of a first snapshot
         self.awaits_views = False  # the last step left a snapshot waiting for its views
 
-    def step(self) -> bool:
-        """Between batches: reads one chunk, unless one is waiting. True if there is more to do at once."""
-        if self._pending and self._pending.captured.chunk is not None:
+    @property
+    def awaits_watermark(self) -> bool:
+        return bool(self._pending and self._pending.captured.chunk is not None)
+
+    def step(self, within_batch: bool = False) -> bool:
+        """Reads one chunk, unless one is waiting. True if there is more to do at once.
+
+        Call it between batches, or `within_batch` if that holds no change. It then only continues a first snapshot.
+        """
+        if self.awaits_watermark:
             return False
         self._pending, self.awaits_views = None, False
         for topic in [topic for topic, job in self._jobs.items() if self._tables.busy.get(topic) is not job.captured]:
@@ -85,6 +93,9 @@ class IncrementalSnapshots:
             job = self._jobs.setdefault(captured.table.topic, _SnapshotJob(captured))
             if time.monotonic() < job.not_before:
                 continue
+            was_first, self._is_first = self._is_first, _reads_first_rows(captured)
+            if within_batch and not (was_first and self._is_first):
+                return False
             if not (room := self._room(captured)):
                 self.awaits_views = True
                 continue
@@ -201,6 +212,12 @@ class IncrementalSnapshots:
     def _await_watermark(self, captured: CapturedTable, rows: Chunk, advance: Callable[[], None]) -> None:
         captured.chunk = rows
         self._pending = _PendingChunk(captured, self._tables.control.write_watermark(), advance)
+
+
+def _reads_first_rows(captured: CapturedTable) -> bool:
+    """Whether its next step is a plain read by the key's index, which no view paces."""
+    refresh = captured.state.refresh
+    return bool(refresh and refresh.parts and not (refresh.paced or captured.state.keys or captured.table.document))
 
 
 def _urgency(captured: CapturedTable) -> tuple[bool, bool]:

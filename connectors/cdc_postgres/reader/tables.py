@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice, repeat
 from typing import NamedTuple, cast
 
 import msgspec
@@ -37,6 +38,7 @@ WalLocation = tuple[int, int, int]  # the LSN, the transaction id, and the commi
 
 WHOLE_TABLE = 0
 STALL_SHARE = 0.1  # of the reader's time, for a query that keeps failing
+_ROWS_AT_ONCE = 300  # of a chunk, so that they stay in the processor's cache on their way to the producer
 # Both are part of one record of the checkpoint.
 MAX_QUEUED_KEY_BYTES = MAX_POSTPONED_BYTES = 256 << 10
 
@@ -340,21 +342,28 @@ class CapturedTable:
             for key, row in rows.items():
                 self.digests.record(key, row)
         if self.state.dropped:
-            events = self._tables.writer.emitter(self.table.topic, self.source)  # its types may have gone with it
+            emitter = self._tables.writer.emitter(self.table.topic, self.source)  # its types may have gone with it
             for key in rows:
-                _emit_delete(events, key, wal)
+                _emit_delete(emitter, key, wal)
             return
         if self.emitter.unknown_labels:
             self._note_labels(self.emitter, None)
-        emit, (lsn, xid, commit_us) = self.emitter.events.emit, wal
+        (lsn, xid, commit_us), all_keys, all_rows = wal, iter(rows), iter(rows.values())
         deletes = self._tables.writer.emitter(self.table.topic, self.source | FOUND_BY_REFRESH)
-        for key, row in rows.items():
-            if isinstance(row, bytes):
-                emit(b"r", key, NULL, row, lsn, xid, commit_us)
-            elif row is None:
-                _emit_delete(deletes, key, wal)
-            else:
-                self.emitter.put(b"r", key, None, row, wal)
+        reads: Iterator[Op] = repeat(b"r")
+        while some := list(islice(all_rows, _ROWS_AT_ONCE)):
+            keys = list(islice(all_keys, _ROWS_AT_ONCE))
+            if set(map(type, some)) == {bytes}:
+                events = zip(reads, keys, repeat(NULL), cast(list[bytes], some), repeat(lsn))
+                self.emitter.events.emit_many(events, xid, commit_us)
+                continue
+            for key, row in zip(keys, some, strict=True):
+                if isinstance(row, bytes):
+                    self.emitter.events.emit(b"r", key, NULL, row, *wal)
+                elif row is None:
+                    _emit_delete(deletes, key, wal)
+                else:
+                    self.emitter.put(b"r", key, None, row, wal)
 
     def mark_stale(self, requested: bool = False) -> None:
         """Asks for a whole snapshot. It is `requested` if a command wants it, and no change is left to it."""

@@ -14,6 +14,7 @@ from msgspec import Struct, field
 
 from cdc import FatalError, Finding
 from cdc.stored import open_stored
+from cdc_postgres.compiled import take_copy_data
 from cdc_postgres.connection import PINNED, PgConnection, connect_for_replication, set_statements
 from cdc_postgres.identifiers import quote
 from cdc_postgres.replication.pgoutput import POSTGRES_EPOCH_US, Begin
@@ -139,11 +140,9 @@ class ReplicationConnection:
             self._connection.close()
 
     def _buffered(self) -> list[bytes]:
-        frames = []
         with self._lock:
-            while (copied := self._pq.get_copy_data(1))[0] > 0:
-                frames.append(bytes(copied[1]))
-            if copied[0] < 0:
+            frames, has_ended = take_copy_data(self._pq)
+            if has_ended:
                 self._answer()
                 raise psycopg.OperationalError("the server ended replication")
         return frames
@@ -262,11 +261,16 @@ class PositionTracker:
 
     def advance_unless_seen(self) -> bool:
         """Moves the position past the transaction's next change. Returns False if the checkpoint already has it."""
-        self._seen += 1
-        if self._seen <= self._to_skip:
-            return False
+        return not self.advance_by(1)
+
+    def advance_by(self, changes: int) -> int:
+        """Moves the position past the transaction's next changes. Returns how many the checkpoint already has."""
+        known = self._to_skip - self._seen
+        self._seen += changes
+        if known >= changes:
+            return changes
         self.position.commit, self.position.changes_done = self.transaction, self._seen
-        return True
+        return int(known) if known > 0 else 0
 
     def saw_watermark(self, token: str) -> None:
         if self.position.durable_read and self.position.durable_read.token == token:
