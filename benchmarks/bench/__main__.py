@@ -35,6 +35,7 @@ from benchmarks.bench.measures import (
     table_cost,
     top_n,
     vectors,
+    verify_rate,
     why,
     windows,
 )
@@ -63,6 +64,8 @@ MEASURES: dict[str, Callable[[Bench], Outcomes]] = {
     "migrations": table_cost.migrations,
     "live-refresh": table_cost.live_refresh,
     "scaling": scaling.measure,
+    "verify-search": verify_rate.search,
+    "verify-redis": verify_rate.redis,
     "verify-views": many_views.measure,
     "why": why.measure,
     "window": windows.following,

@@ -14,6 +14,7 @@ _FIGURES = {
     "late_rate": "second half {:,.0f}",
     "rows": "{:,.0f} rows timed",
     "cpu_us": "{:,.1f} µs CPU/row",
+    "store_cpu_us": "{:,.1f} µs in the store",
     "peak_mb": "{:,.0f} MB",
     "rows_a_request": "{:,.0f} rows a request",
     "update_rate": "{:,.0f} documents updated/s",

@@ -102,6 +102,14 @@ TARGETS = [
     *_against_ourselves("Ten times the rows: {} ÷ the base case's", "ten times the rows", "one table"),
     *_against_ourselves("500 tables: {} ÷ one table's", "many tables", "ten times the rows", (1.3, 1.1)),
     *(
+        Target(f"Verify of {title}: rate ÷ 0.1.0's", measure, "rate", (f"0.1.0, {form}",), 3, 4, f"headrace, {form}")
+        for title, measure, form in (
+            ("an index", "verify-search", "documents"),
+            ("Redis hashes", "verify-redis", "hash"),
+            ("Redis JSON", "verify-redis", "json"),
+        )
+    ),
+    *(
         Target(
             f"Verify of 100 views{size}: time ÷ one view's",
             "verify-views",
