@@ -177,8 +177,9 @@ def _verify(pipeline: LoadedPipeline, view: str | None, repair: bool, timeout: f
         raise ConfigError("\n".join(skipped) or "The pipeline has no view to verify.")
     for reason in skipped:
         warnings.warn(reason, stacklevel=3)
-    with Verifier(pipeline, timeout) as verifier:
-        reports = {plan.label: verifier.verify(plan, repair) for plan in plans if plan not in reasons}
+    plans = [plan for plan in plans if plan not in reasons]
+    with Verifier(pipeline, timeout, plans) as verifier:
+        reports = {plan.label: verifier.verify(plan, repair) for plan in plans}
     if not all(report.ok for report in reports.values()):
         raise VerificationError.of(reports)
     return reports

@@ -51,6 +51,7 @@ decode_event = msgspec.json.Decoder(Event).decode
 
 decode_row = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_string = msgspec.json.Decoder(str).decode
+_decode_simple_key = msgspec.json.Decoder(dict[str, int | str]).decode
 # Most keys: one column, with an integer or a string that has no escape.
 _plain_key = re.compile(rb'\{"(\w+)":(?:(-?(?:0|[1-9]\d*))|"([ !#-\[\]-~]*)")\}').fullmatch
 # NULL, or a string with no escape, a number or a boolean, whose text is its one group.
@@ -92,6 +93,14 @@ def key_parts(key: bytes, kinds: Sequence[Kind]) -> list[str]:
 
 def joined_key(parts: Sequence[str]) -> str:
     return parts[0] if len(parts) == 1 else ":".join(escape(part, ":") for part in parts)
+
+
+def key_texts(keys: Sequence[bytes], kinds: Sequence[Kind]) -> list[str]:
+    """What `KeyText` gives for each key, and several times sooner if each is one integer or one string."""
+    if len(kinds) == 1 and kinds[0] not in ("json", "float"):  # a float's -0 would be read as 0
+        with suppress(ValueError, msgspec.DecodeError):
+            return [str(value) for [value] in map(dict.values, map(_decode_simple_key, keys))]
+    return [joined_key(key_parts(key, kinds)) for key in keys]
 
 
 def possible_key_texts(key: bytes) -> set[str]:

@@ -40,6 +40,7 @@ from cdc.operations.tail import as_json, as_text, tail
 from cdc.operations.view_wait import ViewWaiter
 from cdc.pipeline import ViewPlan, load
 from cdc.retry import Interval
+from cdc.runtime.memory import collect_seldom
 from cdc.runtime.signals import unwind_on_signals
 from cdc.verify import Drift, Report, Verifier, why_unverifiable
 from cdc.verify.report import report_lines
@@ -49,6 +50,7 @@ from cdc.why.report import explanation_lines
 log = structlog.get_logger()
 
 BACKSTOP_SECONDS = 4  # past the time-out of `verify`
+_SWITCH_SECONDS = 0.001  # or the thread that reads ahead waits 5 ms for the interpreter after each read of its socket
 _YEAR_SECONDS = 365 * 86400
 
 # A quoted name may hold a semicolon or a line break. A comment after the statement stays with it.
@@ -193,7 +195,9 @@ def verify_command(
         raise ConfigError(f"The view {plans[0].label} cannot be verified. {skipped[plans[0].label]}")
     plans = [plan for plan in plans if plan.label not in skipped]
 
-    verifier, backstop = Verifier(pipeline, timeout), _Backstop(timeout)
+    collect_seldom()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    verifier, backstop = Verifier(pipeline, timeout, plans), _Backstop(timeout)
 
     def run(plan: ViewPlan, each_drift: Callable[[Drift], None] | None) -> Report:
         with progress_bar(f"Verifying {plan.label}", LINE_SECONDS) as show:  # or lines would bury the results

@@ -125,12 +125,20 @@ def now_ms() -> int:
 
 
 class Checkpoint(CompactedTopic):
-    """Reads a connector's checkpoint topic. Only the reader's transactions write it."""
+    """Reads a connector's checkpoint topic. Only the reader's transactions write it.
+
+    Several threads may share one for `catch_up`, `head` and `source`.
+    """
 
     def __init__(self, kafka: Kafka, names: InternalTopics) -> None:
         super().__init__(kafka, names.checkpoint)
         self.barriers: dict[str, str | None] = {}  # the definition of the reader that last passed each
         self.parts: dict[str, dict[str, bytes]] = {}  # by topic and name
+        self._lock = threading.RLock()
+
+    def catch_up(self, stable: bool = False) -> Self:
+        with self._lock:
+            return super().catch_up(stable)
 
     def clear(self) -> None:
         super().clear()
@@ -154,13 +162,15 @@ class Checkpoint(CompactedTopic):
         return open_stored(value, shape, f"The checkpoint in {self.name}")
 
     def head(self) -> CheckpointHead | None:
-        return self.value_of(HEAD_KEY, CheckpointHead)
+        with self._lock:
+            return self.value_of(HEAD_KEY, CheckpointHead)
 
     def source(self, topic: str, whole: bool = True) -> TopicCheckpoint | None:
         """Unless `whole`, its state is without its parts."""
-        record = self.value_of(topic_key(topic), TopicCheckpoint)
-        if record and whole and (parts := self.parts.get(topic)):
-            return replace(record, state=Raw(with_parts(bytes(record.state), parts)))
+        with self._lock:
+            record = self.value_of(topic_key(topic), TopicCheckpoint)
+            if record and whole and (parts := self.parts.get(topic)):
+                return replace(record, state=Raw(with_parts(bytes(record.state), parts)))
         return record
 
     def sources(self, whole: bool = True) -> dict[str, TopicCheckpoint]:

@@ -37,6 +37,11 @@ def release_periodically(seconds: float = RELEASE_SECONDS) -> None:
             if _is_glibc:
                 _libc.malloc_trim(0)
 
+    collect_seldom()
+    threading.Thread(target=release, daemon=True).start()
+
+
+def collect_seldom() -> None:
+    """Spares a process that works on large batches most passes of the collector."""
     gc.freeze()  # a pass over all that was imported would hold up a commit
     gc.set_threshold(20_000)
-    threading.Thread(target=release, daemon=True).start()

@@ -11,8 +11,8 @@ With `repair`, the comparison then has the drifted rows sent again, and the view
 """
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
 from typing import Self
 
 import structlog
@@ -23,11 +23,13 @@ from cdc.operations.time_limit import KeepWaiting, Overdue, run_until
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.reader.ownership import require_own_source
 from cdc.retry import Backoff
+from cdc.silence import longest_silence
 from cdc.sink import View
 from cdc.spill import spill
 from cdc.verify.comparison import DriftHistory, ViewComparison
 from cdc.verify.report import Difference, Drift, Report, StreamReport
-from cdc.verify.target import ProgressTimeout, TargetChanged, VerifyTarget, timed_out
+from cdc.verify.small_views import MAX_ROWS, SmallViews
+from cdc.verify.target import ProgressTimeout, TargetChanged, VerifyTarget, WouldWait, timed_out
 
 __all__ = ["Difference", "Drift", "Report", "StreamReport", "Verifier", "verify", "why_unverifiable"]
 
@@ -64,9 +66,12 @@ def why_unverifiable(pipeline: LoadedPipeline, plan: ViewPlan) -> str | None:
 
 
 class Verifier:
-    """Verifies views one after another, within one time-out. They share their clients, and what was asked once."""
+    """Verifies views one after another, within one time-out. They share their clients, and what was asked once.
 
-    def __init__(self, pipeline: LoadedPipeline, timeout: float | None = None) -> None:
+    Given the `plans` that it will be asked for, in their order, it proves the small and equal ones ahead of their turn.
+    """
+
+    def __init__(self, pipeline: LoadedPipeline, timeout: float | None = None, plans: Sequence[ViewPlan] = ()) -> None:
         self.has_abandoned_work = False  # a thread hangs, and holds the clients
         self._pipeline = pipeline
         self._expires = None if timeout is None else time.monotonic() + timeout
@@ -75,6 +80,9 @@ class Verifier:
         for connector in pipeline.connectors.values():
             self._clients.enter_context(connector.reading_rows())
         self._refusals: dict[str, CdcError | None] = {}  # by connector
+        # The first view makes the clients. A transform or a stream's audit may take any time, and so waits its turn.
+        quick = [each for each in plans[1:] if not (each.shape.transform or each.source.connector in pipeline.streams)]
+        self._small_views = SmallViews(quick, self._prove_if_small)
 
     def verify(
         self,
@@ -89,6 +97,8 @@ class Verifier:
         timeout = ProgressTimeout(self._pipeline.connectors[plan.source.connector], self._expires)
 
         def work(keep_waiting: KeepWaiting) -> Report:
+            if report := self._small_views.take(plan):
+                return report
             with spill() as database:
                 history, problem = DriftHistory(database), None
                 try:
@@ -120,8 +130,24 @@ class Verifier:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.has_abandoned_work |= not self._small_views.close()
         if not self.has_abandoned_work:
             self._clients.close()
+
+    def _prove_if_small(self, plan: ViewPlan) -> Report | None:
+        """Gives up on a view that is large, differs or meets any obstacle. It changes nothing in the view."""
+
+        def require_small(done: int, total: int) -> None:
+            if max(done, total) > MAX_ROWS:
+                raise WouldWait
+
+        assert plan.source.connector
+        timeout = ProgressTimeout(self._pipeline.connectors[plan.source.connector], self._expires, may_wait=False)
+        with suppress(WouldWait, CdcError), spill() as database:
+            history = DriftHistory(database)
+            self._compare_and_repair(plan, timeout, history, False, require_small)
+            return history.report(plan.label, None)
+        return None
 
     def _what_hangs(self, plan: ViewPlan, overdue: Overdue) -> str:
         if overdue.in_transform:
@@ -132,7 +158,7 @@ class Verifier:
         for module in overdue.modules:
             if server := "Kafka" if module.startswith("cdc.kafka.") else packages.get(module.partition(".")[0]):
                 return f"{server} has not answered."
-        return "The comparison is unfinished."
+        return str(longest_silence() or "The comparison is unfinished.")
 
     def _require_source(self, name: str) -> None:
         """Fails at once if the source cannot be reached or is another's, where a barrier would wait for it."""
@@ -185,6 +211,7 @@ class Verifier:
                     comparison.repair(thorough=repairs > 1)
                     repaired_thoroughly = repairs > 1
             except (TargetChanged, TransientError) as error:
+                timeout.require_may_wait()
                 timeout.require_time(error.problem)
                 if (restarts := restarts + 1) > RESTARTS:
                     remedy = error.remedy or "Verify it again when things have settled."

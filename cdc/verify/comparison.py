@@ -79,6 +79,7 @@ class ViewComparison:
 
     def _recheck(self, rows: Rows, start: dict[int, int]) -> None:
         target, mismatches = self.target, self.mismatches
+        target.timeout.require_may_wait()
         checker = DriftChecker(target, self.expected, rows, mismatches, self.scan.page_size)
         try:
             if self.stalled:

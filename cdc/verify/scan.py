@@ -2,9 +2,11 @@
 
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import compress, groupby
 from operator import itemgetter
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -12,6 +14,7 @@ from msgspec.structs import replace
 from cdc.connector import Rows
 from cdc.schema import Schema
 from cdc.sink import Change, Item
+from cdc.verify.buckets import BucketSums
 from cdc.verify.differences import REJECTED, decode_id, encode_id
 from cdc.verify.report import Drift, DriftKind
 from cdc.verify.target import VerifyTarget
@@ -64,6 +67,18 @@ _EXPLAIN = """
 """
 
 
+class ExpectedPage(NamedTuple):
+    """What a page of rows should put into a view."""
+
+    keys: list[bytes]  # of the row that makes each item
+    items: list[Item]
+    rejected: list[RowItem]
+
+    def row_items(self) -> Iterator[RowItem]:
+        yield from ((encode_id(item.id), key, item) for key, item in zip(self.keys, self.items, strict=True))
+        yield from self.rejected
+
+
 class ExpectedItems:
     """Works out what rows of one schema should put into a view, with the worker's shaping and the sink's own code."""
 
@@ -74,24 +89,37 @@ class ExpectedItems:
         self.inspector = target.view.inspect(target.generation, self._shaper.schema(schema))
 
     def of_rows(self, page: Mapping[bytes, bytes | None]) -> Iterator[RowItem]:
-        changes = [Change(key, 0, row, self._schema, 0, 0) for key, row in page.items() if row is not None]
-        yield from self.of_upserts(changes)
-        if len(changes) < len(page):
-            yield from (_rejected(key, _INVALID_TEXT) for key, row in page.items() if row is None)
+        return self.of_page(page).row_items()
 
     def of_upserts(self, changes: Sequence[Change]) -> Iterator[RowItem]:
+        return self._of_changes(changes).row_items()
+
+    def of_page(self, page: Mapping[bytes, bytes | None]) -> ExpectedPage:
+        schema = self._schema
+        changes = [Change(key, 0, row, schema, 0, 0) for key, row in page.items() if row is not None]
+        expected = self._of_changes(changes)
+        if len(changes) < len(page):
+            expected.rejected.extend(_rejected(key, _INVALID_TEXT) for key, row in page.items() if row is None)
+        return expected
+
+    def _of_changes(self, changes: Sequence[Change]) -> ExpectedPage:
         shaped, rejections = self._shaper.apply(changes, self._require_time)
         kept = [change for change in shaped if change.row is not None]
-        for change, item in zip(kept, self.inspector.expect(kept), strict=True):
-            if item is not None:
-                yield encode_id(item.id), change.key, item
-            elif reason := self.inspector.why_rejected(change):
-                yield _rejected(change.key, reason)
-        yield from (_rejected(each.change.key, each.reason) for each in rejections)
+        items, rejected = self.inspector.expect(kept), []
+        for change in (change for change, item in zip(kept, items, strict=True) if item is None):
+            if reason := self.inspector.why_rejected(change):
+                rejected.append(_rejected(change.key, reason))
+        rejected += (_rejected(each.change.key, each.reason) for each in rejections)
+        return ExpectedPage([change.key for change in compress(kept, items)], list(filter(None, items)), rejected)
 
 
 def _rejected(key: bytes, reason: str) -> RowItem:
     return REJECTED + key, key, Item("", reason.encode(errors="backslashreplace"))
+
+
+def _pages(scan: Iterable[Sequence[Item]]) -> Generator[Sequence[Item], None, None]:
+    """Closing it closes the scan, if that is a generator."""
+    yield from scan
 
 
 class FullScan:
@@ -107,18 +135,25 @@ class FullScan:
         database.executescript(_SCAN_TABLES)
 
     def read_both_sides(self, rows: Rows, show: Callable[[int, int], None]) -> None:
-        """Progress is shown in rows. Each counts half when it is read from the source, and half from the view."""
+        """Takes pages of the two in turn, so that a store which reads ahead works while the source is read.
+
+        Progress is shown in rows. Each counts half when it is read from the source, and half from the view.
+        """
+        sums = None if self._inspector.shared else BucketSums(self._database)  # a sum's digest needs all its rows
         estimate, items = rows.estimate(), 0
-        for page in rows.scan():
-            self._target.timeout.require_time()
-            self.add_expected(list(self._expected.of_rows(page)))
-            self.rows += len(page)
-            show(self.rows // 2, estimate and max(estimate, self.rows))
-        for found in self._inspector.scan():
-            self._target.timeout.require_time()
-            self.add_found(found)
-            items += len(found)
-            show((self.rows + min(items, self.rows)) // 2, self.rows)
+        with closing(_pages(self._inspector.scan())) as found:
+            for page in rows.scan():
+                while sums and items < self.rows and (some := next(found, None)) is not None:
+                    items += self._take_found(some, sums)
+                self._take_rows(page, sums)
+                show((self.rows + min(items, self.rows)) // 2, estimate and max(estimate, self.rows))
+            for some in found:
+                items += self._take_found(some, sums)
+                show((self.rows + min(items, self.rows)) // 2, self.rows)
+        if sums and sums.find_suspects(self._target.version_to_judge(sums.highest_version)):
+            insert = self._database.executemany
+            insert("INSERT INTO expected (id, digest, expired, key) VALUES (?, ?, ?, ?)", sums.suspects_expected())
+            insert("INSERT INTO found (id, digest, expired, version) VALUES (?, ?, ?, ?)", sums.suspects_found())
 
     def add_expected(self, expected: Sequence[RowItem]) -> None:
         """With `add_found`, this compares part of a view. The two may be called in any order."""
@@ -147,8 +182,26 @@ class FullScan:
         execute("CREATE INDEX links_by_key ON links (key)")
         return True
 
+    def _take_rows(self, page: Mapping[bytes, bytes | None], sums: BucketSums | None) -> None:
+        self._target.timeout.require_time()
+        expected = self._expected.of_page(page)
+        if sums:
+            self._fit_page_size(expected.items)
+            sums.add_expected(expected.keys, expected.items)
+        self.add_expected(expected.rejected if sums else list(expected.row_items()))
+        self.rows += len(page)
+
+    def _take_found(self, found: Sequence[Item], sums: BucketSums | None) -> int:
+        self._target.timeout.require_time()
+        if sums:
+            self._fit_page_size(found)
+            sums.add_found(found)
+        else:
+            self.add_found(found)
+        return len(found)
+
     def _fit_page_size(self, items: Iterable[Item]) -> None:
-        if largest := max((len(item.content) for item in items), default=0):
+        if largest := max([len(item.content) for item in items], default=0):
             self.page_size = max(1, min(self.page_size, PAGE_BYTES // largest))
 
     def _combine_contributions(self) -> None:

@@ -30,6 +30,10 @@ class PipelineStalled(FatalError):
     """The pipeline makes no progress, so a difference cannot be told from lag."""
 
 
+class WouldWait(Exception):
+    """A comparison that may not wait for the pipeline would have to."""
+
+
 def timed_out(doing: str) -> FatalError:
     return FatalError(f"Gave up at the time-out. {doing}", "Allow more with --timeout, or leave it out.")
 
@@ -37,10 +41,11 @@ def timed_out(doing: str) -> FatalError:
 class ProgressTimeout(Deadline):
     """Ends a wait when the pipeline stops moving, since verify runs from cron. With `expires`, it waits until then."""
 
-    def __init__(self, connector: Connector, expires: float | None) -> None:
+    def __init__(self, connector: Connector, expires: float | None, may_wait: bool = True) -> None:
         super().__init__(None)
         self.connector = connector
         self.expires = expires  # on the monotonic clock
+        self._may_wait = may_wait
         self._progress: object = None
         self._moved_at = 0.0
         self._reader_check = Interval(1)
@@ -54,7 +59,13 @@ class ProgressTimeout(Deadline):
         if self.expires is not None and time.monotonic() >= self.expires:
             raise timed_out(doing)
 
+    def require_may_wait(self) -> None:
+        if not self._may_wait:
+            raise WouldWait
+
     def until(self, attempt: Callable[[], None]) -> None:
+        self.require_may_wait()
+
         def watched() -> None:
             try:
                 attempt()
@@ -107,6 +118,7 @@ class VerifyTarget:
 
     def pass_barrier(self, connector: str | None = None) -> None:
         """Returns once Kafka has all that was committed before the call, to the view's source or to the one named."""
+        self.timeout.require_may_wait()
         timeout = ProgressTimeout(self.pipeline.connectors[connector or self.connector.name], self.timeout.expires)
 
         def watch(checkpoint: Checkpoint) -> None:

@@ -101,11 +101,11 @@ class TableRows:
         return _retry_while_locked(self._label, partial(self._selects.estimate, None))
 
     def scan(self) -> Iterator[Mapping[bytes, bytes | None]]:
-        cursor = None
+        cursor, encode = None, self._selects.encoder.row_or_none
         while True:
-            rows, cursor = _retry_while_locked(self._label, partial(self._selects.after, cursor, None))
-            if rows:
-                yield self._page(rows)
+            chunk, cursor = _retry_while_locked(self._label, partial(self._selects.chunk_after, cursor, None))
+            if chunk:
+                yield {key: row if row is None or isinstance(row, bytes) else encode(row) for key, row in chunk.items()}
             if cursor is None:
                 return
 

@@ -101,6 +101,12 @@ class DocumentBuilder:
         renamed = _renamed_in_row(tuple(decode_row(row))) if schema.open else prepared.renamed
         return _encode({renamed.get(name, name): value for name, value in decode_row(row).items()}) if renamed else row
 
+    def keeps_unchanged(self, schema: Schema, rows: Sequence[bytes]) -> bool:
+        """Whether one look at all these rows shows that each is its own `source`."""
+        prepared = self._prepared(schema)
+        triggers = prepared.conversion.triggers if prepared.conversion else ()
+        return not (schema.open or prepared.renamed or any(map(b"".join(rows).__contains__, triggers)))
+
     def can_move(self, schema: Schema) -> bool:
         """Whether a row's shard depends on more than its key."""
         return self.routing is not None and self.routing not in schema.key

@@ -11,7 +11,7 @@ from cdc import CdcError, TransientError
 from cdc_elasticsearch.client import TRY_SMALLER, DocumentAddress, HttpRefusal, SearchClient, describe
 
 MAX_PAGE_BYTES = 8 << 20
-_MAX_PAGE_DOCUMENTS = 4000
+_MAX_PAGE_DOCUMENTS = 10_000
 _FIRST_PAGE_DOCUMENTS = 128
 _KEEP_ALIVE = "15m"
 # The path of a point in time, and the key of its id.

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import msgspec
 from msgspec import Raw
 
 from cdc import Change, Inspector, Item, TransientError
-from cdc.rows import decode_row
+from cdc.read_ahead import read_ahead
+from cdc.rows import decode_row, key_texts
 from cdc.sink import StoredRow
 from cdc_elasticsearch.client import BulkAction, DocumentAddress, SearchClient
 from cdc_elasticsearch.documents import DocumentBuilder, WouldBeTruncated, document_id
@@ -46,6 +47,9 @@ class IndexInspector(Inspector):
         self._volatile: set[FieldPath] = set()  # the fields that differ at each run of the pipeline, as a timestamp
 
     def expect(self, changes: Sequence[Change]) -> list[Item | None]:
+        is_plain = changes and not (self._pipeline or self._vectors or self._documents.routing)
+        if is_plain and all(change.schema is changes[0].schema for change in changes):
+            return self._expect_plain(changes)
         upserts = [BulkAction(self._documents.address(change), 0, self._source(change)) for change in changes]
         return [
             None if source is None else self._item(upsert.address, source)
@@ -57,8 +61,9 @@ class IndexInspector(Inspector):
 
     def scan(self) -> Iterator[Sequence[Item]]:
         refresh(self._client, self._index.name)
-        for hits in self._reader.scan():
-            yield [self._found(hit) for hit in hits]
+        with closing(read_ahead(self._reader.scan())) as pages:
+            for hits in pages:
+                yield list(map(self._found, hits))
 
     def scan_after(self, cursor: bytes, most: int) -> Iterator[tuple[Sequence[Item], bytes]]:
         if not cursor:
@@ -116,8 +121,19 @@ class IndexInspector(Inspector):
             "Repair again, or run `cdc rebuild`.",
         )
 
+    def _expect_plain(self, changes: Sequence[Change]) -> list[Item | None]:
+        """Only for speed: works on a whole page of one schema, where a document is just its row."""
+        schema, sources = changes[0].schema, [change.row or b"{}" for change in changes]
+        ids = map(document_id, key_texts([change.key for change in changes], [kind for _, kind in schema.key_kinds]))
+        names = [_name_of(DocumentAddress(each)) if each.startswith('["') else each for each in ids]
+        if not self._documents.keeps_unchanged(schema, sources):
+            sources = list(map(self._columns, changes))
+        return list(map(Item, names, sources))
+
     def _found(self, hit: Hit) -> Item:
         source = bytes(hit.source)
+        if not (hit.routing or self._vectors or self._pipeline or hit.id.startswith('["')):
+            return Item(hit.id, source, hit.version)
         return self._item(hit.address, found_summary(source, self._vectors) if self._vectors else source, hit.version)
 
     def _source(self, change: Change) -> bytes:

@@ -37,7 +37,7 @@ _LAYOUT_FIELDS = (b"layout", b"definition", b"former_layouts", b"claim", b"claim
 # With a `#!lua` line, a Redis that is out of memory refuses the whole script, and not a write within it.
 # Those that free memory must run when there is none.
 _FLAGS = {
-    **dict.fromkeys(["read", "read_total", "served", "count_contested"], " flags=no-writes"),
+    **dict.fromkeys(["read", "read_plain", "read_total", "served", "count_contested"], " flags=no-writes"),
     **dict.fromkeys(["sweep", "sweep_former", "settle_contests", "unlink_adopted"], " flags=allow-oom"),
     **dict.fromkeys(["expire_tombstones", "retire"], " flags=allow-oom"),
 }

@@ -4,25 +4,30 @@ import dataclasses
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from itertools import chain, islice
+from contextlib import closing, suppress
+from functools import cached_property
+from itertools import chain, compress, islice
+from operator import not_
 from typing import Any
 
 import msgspec
 import structlog
-from more_itertools import chunked
+from more_itertools import chunked, constrained_batches
 
-from cdc import Change, Inspector, Item
+from cdc import Change, Inspector, Item, Schema
+from cdc.read_ahead import read_ahead
 from cdc.rows import NULL, VERSION_LIMIT, decode_row, joined_key, key_parts
 from cdc.sink import StoredRow
 from cdc_redis.bookkeeping import ITEMS_PER_CALL, calls_of
 from cdc_redis.contributions import UNUSABLE, Contribution, RowEntry, totals
 from cdc_redis.keyspace import ItemAddress, Keyspace, ScanPlace, key_text, readable
+from cdc_redis.plain_items import PlainItems, has_plain_items
 
 log = structlog.get_logger()
 
 _NEWEST_ROWS_WATCHED = 10_000
 _ITEMS_PER_PASS = 100_000  # over all the bookkeeping
+_CALLS_AHEAD = 10  # about as many items as a page of the source has rows
 _ANSWER_BYTES = 4 << 20  # as in scripts/verify.lua
 _CLOCK_MARGIN_MS = 5000  # a key that expires this close to now may or may not be there when it is read
 _CONTESTED = "is withheld, since several rows make it"
@@ -34,18 +39,20 @@ _decode_fields = msgspec.json.Decoder(dict[str, str]).decode
 class RedisInspector(Inspector):
     """The inspector of one view. An item is a key or a member. Fields such as `(type)` tell what is odd about it."""
 
-    def __init__(self, keyspace: Keyspace, generation: str) -> None:
+    def __init__(self, keyspace: Keyspace, generation: str, schema: Schema) -> None:
         self._keyspace = keyspace
         self._bookkeeping = keyspace.bookkeeping
         self._settings = keyspace.settings
         self._generation = generation
         self._contributions = keyspace.settings.contribution_builder()
+        self._schema = schema
         self._slots_at_once = 1
         self._rows_ahead: dict[bytes | None, list[tuple[int, bytes]]] | None = None  # found once after each scan
 
     def expect(self, changes: Sequence[Change]) -> list[Item | None]:
         now_ms = self._now_ms() if self._settings.expires_at and changes else 0
-        return [self._expected(change, now_ms) for change in changes]
+        plain = self._plain.expect(changes) if self._plain else [None] * len(changes)
+        return [item or self._expected(change, now_ms) for change, item in zip(changes, plain, strict=True)]
 
     def why_rejected(self, change: Change) -> str | None:
         try:
@@ -56,7 +63,10 @@ class RedisInspector(Inspector):
 
     def scan(self) -> Iterator[Sequence[Item]]:
         self._rows_ahead = None
-        yield from self._read(self._keyspace.scan())
+        if self._plain and not self._bookkeeping.deployment.is_sharded:  # where a script has few keys to save on
+            yield from self._scan_plain(self._plain)
+        else:
+            yield from self._read(self._keyspace.scan())
         if self._keyspace.layout.relies_on_uniqueness:
             yield from self._read(ItemAddress(key) for _, key, _ in self._bookkeeping.scan("contested"))
         if self._settings.ttl:
@@ -132,11 +142,25 @@ class RedisInspector(Inspector):
             items = [item for item in items if self._about("owners", item) is self._about("contested", item) is None]
             if any(self._about("contested", item) for item in own):
                 return StoredRow(version=int(entry.version) if entry else None, is_contested=True)
-        pages = RedisInspector(keyspace, self._generation)._read(dict.fromkeys([*own, *items]))
+        pages = RedisInspector(keyspace, self._generation, self._schema)._read(dict.fromkeys([*own, *items]))
         return StoredRow(list(chain.from_iterable(pages)), int(entry.version) if entry else None)
 
     def _about(self, part: str, item: ItemAddress) -> bytes | None:
         return self._bookkeeping.field(part, self._bookkeeping.deployment.slot_of(item.key), item.key)
+
+    @cached_property
+    def _plain(self) -> PlainItems | None:
+        keyspace, schema = self._keyspace, self._schema
+        return PlainItems(keyspace, self._generation, schema) if has_plain_items(keyspace, schema) else None
+
+    def _scan_plain(self, plain: PlainItems) -> Iterator[list[Item]]:
+        calls = constrained_batches(plain.scan(), _ANSWER_BYTES, _CALLS_AHEAD, lambda page: page.size, strict=False)
+        with closing(read_ahead(calls)) as ahead:
+            for page in chain.from_iterable(ahead):
+                items = plain.found(page)
+                yield list(filter(None, items))
+                others = compress(page.keys, map(not_, items))
+                yield from self._read(ItemAddress(key.encode(errors="surrogateescape")) for key in others)
 
     def _lower_versions(self, items: Iterable[ItemAddress], newest_version: int) -> None:
         """Lowers the versions that `repair` cannot find from an item, since its key names no row."""

@@ -91,6 +91,15 @@ class Keyspace:
         row = self._row(self.layout.template.parse(key_text(item.key)), item.member)
         return None if row is None else key_text(row)
 
+    def keys_with_rows(self) -> Iterator[tuple[str, str]]:
+        """Works like `scan` where each key names a row, and gives that row's id too. Both are as from `key_text`."""
+        keys = map(key_text, self.bookkeeping.deployment.keys_like(self.layout.template.glob))
+        if len(self.layout.template.columns) == 1:
+            matches = filter(None, map(self.layout.only_value_pattern().fullmatch, keys))
+            return ((match.string, match[1]) for match in matches)
+        parsed = ((key, self.layout.values_in(key)) for key in keys)
+        return ((key, joined_key([each[name] for name in self.layout.row_key])) for key, each in parsed if each)
+
     def with_members(self, keys: Iterable[bytes]) -> Iterator[ItemAddress]:
         deployment = self.bookkeeping.deployment
         for page in chunked(keys, _SETS_PER_CALL):
@@ -177,7 +186,7 @@ class Keyspace:
 
 
 def key_text(data: bytes) -> str:
-    return data.decode(errors="surrogateescape")
+    return data.decode("utf-8", "surrogateescape")
 
 
 def readable(data: bytes) -> str:

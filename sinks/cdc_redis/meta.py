@@ -93,6 +93,12 @@ class KeyLayout(msgspec.Struct, frozen=True, dict=True):
             return None
         return values if all(_PATTERNS[t].fullmatch(values[name]) for name, t in self.column_types.items()) else None
 
+    def only_value_pattern(self) -> re.Pattern[str]:
+        """For a template of one column: matches the keys that `values_in` can parse, with that value as its group."""
+        (before, after), [name] = map(re.escape, self.template.literals), self.template.columns
+        value = _PATTERNS[self.column_types[name]].pattern if name in self.column_types else ".*"
+        return re.compile(f"(?!{BOOKKEEPING_PREFIX}){before}({value}){after}", re.DOTALL | re.ASCII)
+
 
 class ViewMeta:
     """A view's `meta` hash, any field of which may be absent or garbled. An audit reads thousands, so it is lazy."""

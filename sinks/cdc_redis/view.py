@@ -133,7 +133,7 @@ class RedisView(View):
 
     def inspect(self, generation: Generation, schema: Schema) -> Inspector:
         kind = AggregateInspector if self._settings.form == "aggregate" else RedisInspector
-        return kind(self._keyspace(KeyLayout.of(self._settings, schema)), generation.id)
+        return kind(self._keyspace(KeyLayout.of(self._settings, schema)), generation.id, schema)
 
     @property
     def _bookkeeping(self) -> Bookkeeping:

@@ -69,7 +69,7 @@ def test_pages_stay_small_when_documents_suddenly_grow(rig, monkeypatch):
 
 
 def test_index_that_goes_away_in_a_scan_is_an_error_and_not_an_end(rig):
-    items = Direct(rig, "search")
+    items = Direct(rig, "search", settings={"max_result_window": 50})  # more pages than are read ahead
     items.apply(*(items.put(1, id=n) for n in range(300)))
     inspector = inspector_of(items)
     pages = inspector.scan()

@@ -91,6 +91,27 @@ function scripts.read(assumed_definition)
   return { (#ARGV - 2) / 4, size, found }
 end
 
+-- Takes keys of a hash or JSON view and their rows, as two arrays of MessagePack. Returns the rows' entries, the values
+-- of the keys that fit into one answer, and its size. A hash comes as MessagePack. A key that is absent, is set to
+-- expire or has another type has no value, and is left to `read`.
+function scripts.read_plain(packed_keys, packed_rows)
+  local entries = redis.pcall('HMGET', rows, unpack(cmsgpack.unpack(packed_rows)))
+  local command, values, size = definition.as == 'hash' and 'HGETALL' or 'GET', {}, 0
+  redis.setresp(3) -- in which a hash is a map
+  for number, key in ipairs(cmsgpack.unpack(packed_keys)) do
+    local value = redis.call('PEXPIRETIME', key) == -1 and redis.pcall(command, key)
+    if type(value) == 'table' then
+      value = value.map and cmsgpack.pack(value.map)
+    end
+    values[number], size = value or false, size + (value and #value or 0)
+    if size >= MAX_ANSWER_BYTES then
+      break
+    end
+  end
+  redis.setresp(2)
+  return { entries.err and {} or entries, values, size }
+end
+
 -- For `cdc why`: an aggregate's fields as its totals give them, and at the same moment its key's type and fields.
 function scripts.read_total(key)
   local recorded, found = {}, type_of(key)
