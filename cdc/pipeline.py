@@ -71,6 +71,7 @@ class LoadedPipeline:
         settings = validated(file, PipelineSettings, file.data, ())
         self.name = settings.name
         self.rebuilds_itself = settings.rebuild == "automatic"
+        self.verify = settings.verify  # it is no part of the definition
         self.kafka = _kafka(file, settings)
         _require_components(file, settings)
 

@@ -54,6 +54,8 @@ _decode_string = msgspec.json.Decoder(str).decode
 _decode_simple_key = msgspec.json.Decoder(dict[str, int | str]).decode
 # Most keys: one column, with an integer or a string that has no escape.
 _plain_key = re.compile(rb'\{"(\w+)":(?:(-?(?:0|[1-9]\d*))|"([ !#-\[\]-~]*)")\}').fullmatch
+_key_part_texts = re.compile(r"((?:[^:\\]|\\.)*+):", re.DOTALL).findall
+_unescaped = re.compile(r"\\(.)", re.DOTALL).sub
 # NULL, or a string with no escape, a number or a boolean, whose text is its one group.
 _PLAIN_VALUE = r'(?:null|"?+((?<=")[^"\\]*+(?=")|(?<!")[-+.\w]++)"?+)'
 
@@ -117,9 +119,24 @@ class KeyText:
 
     def __init__(self, schema: Schema) -> None:
         self._kinds = [kind for _, kind in schema.key_kinds]
+        self._names = [msgspec.json.encode(name) for name in schema.key]
 
     def __call__(self, key: bytes) -> str:
         return joined_key(key_parts(key, self._kinds))
+
+    def key_of(self, text: str) -> bytes | None:
+        """The key that has this text, or None if none can."""
+        parts = [text] if len(self._kinds) == 1 else [_unescaped(r"\1", each) for each in _key_part_texts(f"{text}:")]
+        with suppress(ValueError, msgspec.DecodeError, RecursionError):
+            values = (_json_of(*each) for each in zip(parts, self._kinds, strict=True))
+            key = b"{%b}" % b",".join(map(b":".join, zip(self._names, values, strict=True)))
+            return key if self(key) == text else None
+        return None
+
+
+def _json_of(text: str, kind: Kind) -> bytes:
+    is_bare = kind in ("boolean", "integer", "json", "array", "record") or (kind == "float" and text[-1:].isdigit())
+    return text.encode() if is_bare else msgspec.json.encode(text)
 
 
 class RowTexts:

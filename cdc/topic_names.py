@@ -56,5 +56,14 @@ def failures_topic(pipeline: str) -> str:
     return topic_name(pipeline, "_failures")
 
 
+def verify_topic(pipeline: str) -> str:
+    """Also the name of the consumer group and of the transactional id of the instance that verifies."""
+    return topic_name(pipeline, "_verify")
+
+
+def verify_journal_topic(pipeline: str) -> str:
+    return topic_name(pipeline, "_verify-journal")
+
+
 def group_name(pipeline: str, view_label: str, generation_id: str) -> str:
     return f"{pipeline}.{view_label}.{generation_id}"

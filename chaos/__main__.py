@@ -90,7 +90,8 @@ def _describe(outcome: Outcome) -> None:
         f"{outcome.transactions} transactions, {outcome.streamed} streamed changes, {outcome.posted} posted events, "
         f"{outcome.bursts} bursts at a median of {outcome.burst_rate:.0f} changes a second, "
         f"{outcome.quiet_points} quiet points, {outcome.unhealed_rounds} rounds with no fault that heals, "
-        f"{outcome.rows_compared} rows compared, {outcome.looks} looks for a row that went back or missing."
+        f"{outcome.rows_compared} rows compared, {outcome.looks} looks for a row that went back or missing, "
+        f"{outcome.proofs} proofs of a view by the pipeline itself."
     )
     _list(outcome.problems)
 

@@ -32,6 +32,7 @@ class Outcome:
     posted: int = 0
     rows_compared: int = 0
     looks: int = 0
+    proofs: int = 0
     problems: list[str] = field(default_factory=list)
 
 
@@ -70,6 +71,7 @@ def campaign(
             outcome.quiet_points += 1
             say(f"Quiet point {outcome.quiet_points}: all is right after {outcome.faults.total()} faults")
             if not cards:
+                running.await_proofs()
                 break
             if outcome.misses > 3 * count:
                 running.problems.append(f"These faults meet nothing: {sorted({kind.name for kind in cards})}")
@@ -82,7 +84,7 @@ def campaign(
                 cards[:0] = [] if met else [kind]
         outcome.transactions, outcome.streamed = running.workload.committed, checker.streamed
         outcome.rows_compared, outcome.looks = checker.rows_compared, checker.watcher.looks
-        outcome.posted = checker.posted
+        outcome.posted, outcome.proofs = checker.posted, running.proofs.proofs
         outcome.rows_compared += running.sessions.rows_compared
         outcome.bursts, outcome.burst_rate = len(running.bursts.rates), running.bursts.median_rate
         if not running.problems and outcome.burst_rate < LEAST_RATE:

@@ -36,6 +36,7 @@ class Definition:
     has_stateless_views: bool = True  # and without these
     has_sessions: bool = True  # and without this table and the Redis Cluster
     has_bursts: bool = True  # and without their table, its stream, and the document in SQL
+    is_verified: bool = True  # and without `verify:`
     embedded: tuple[str, ...] = ("name",)  # an invoice's columns of its account
     name_type: str = "keyword"
     shelves: tuple[int, ...] = (0, 1, 2)  # that pass the filter
@@ -46,6 +47,13 @@ class Definition:
     @property
     def sinks(self) -> list[str]:
         return list(self._settings()["sinks"])
+
+    @property
+    def verifiable_views(self) -> list[str]:
+        sinks = {name: sink["views"] for name, sink in self._settings()["sinks"].items() if sink["type"] != "webhook"}
+        return [
+            f"{sink}.{name}" for sink in sinks for name, view in sinks[sink].items() if view.get("as") != "invalidate"
+        ]
 
     def write(self, folder: Path) -> Path:
         folder.mkdir(parents=True)
@@ -58,6 +66,8 @@ class Definition:
         settings: dict[str, Any] = YAML(typ="safe").load(_BASE)
         store, sinks = settings["connectors"]["store"], settings["sinks"]
         store["documents"]["invoice"]["embed"]["account"]["columns"] = self.embedded
+        if not self.is_verified:
+            del settings["verify"]
         if self.has_products:
             # Unlisted, a column that is renamed just before its table is swapped passes for new, and is held back.
             hiding = {"columns": _SHOWN, "exclude": self.excluded} if self.excluded else {}
@@ -94,4 +104,6 @@ class Definition:
         return settings
 
 
-BARE = Definition(has_products=False, has_stateless_views=False, has_sessions=False, has_bursts=False)
+BARE = Definition(
+    has_products=False, has_stateless_views=False, has_sessions=False, has_bursts=False, is_verified=False
+)

@@ -14,7 +14,7 @@ import psutil
 from cdc.dev.servers import LOOPBACK
 from chaos.network import Link
 
-READER, STREAMS, SINKS = "store", "_streams", ("search", "cache")
+READER, STREAMS, VERIFIER, SINKS = "store", "_streams", "_verify", ("search", "cache")
 
 
 def command(file: Path, *arguments: str) -> list[str]:

@@ -8,6 +8,8 @@ kafka:
     heartbeat.interval.ms: 1000
     fetch.wait.max.ms: 400        # idle fetches would take most of a small machine
 
+verify: {every: 15s, rate: 500}   # with no repair, which would hide a fault's damage from the checker
+
 connectors:
   store:
     type: postgres

@@ -2,12 +2,14 @@
 
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from chaos.bursts import Bursts
 from chaos.checker import expected
+from chaos.checker.proofs import ProofChecker
 from chaos.checker.sessions import SessionChecker
 from chaos.checker.stores import Stores, Unreadable
 from chaos.checker.verdict import Checker
@@ -30,6 +32,7 @@ class Trial:
             cluster.databases.query, cluster.bootstrap, stores, cluster.definitions, cluster.receiver
         )
         self.sessions = SessionChecker(cluster.databases.query, cluster.cache.address, cluster.shards.address)
+        self.proofs = ProofChecker(cluster.bootstrap)
         self.scene = Scene(cluster, stores, self.checker.watcher)
         self.problems: list[str] = []
 
@@ -49,11 +52,24 @@ class Trial:
                     self.problems += self.sessions.check(expected.views(cluster.definition))
             except Unreadable as error:
                 self.problems.append(f"A view cannot be read: {error}")
+        if cluster.definition.is_verified:
+            self.problems += self.proofs.check()
         for instance in cluster.instances:
             self.problems += instance.new_crashes() + ([] if instance.running else [f"{instance.name} has stopped"])
         self.problems += scene.problems
         scene.had_gap, scene.lost_commits, scene.problems = False, False, []
         return not self.problems
+
+    def await_proofs(self) -> None:
+        """A comparison that had given up would raise no false alarm either, so each view must be proved anew."""
+        views, since_ms = self.cluster.definition.verifiable_views, time.time() * 1000
+
+        def is_settled() -> bool:
+            self.problems += self.proofs.check()
+            return bool(self.problems) or not self.proofs.unproved(views, since_ms)
+
+        if not within(WAIT_SECONDS, is_settled):
+            self.problems.append(f"never proved: {self.proofs.unproved(views, since_ms)}")
 
 
 @contextmanager

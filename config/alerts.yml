@@ -144,6 +144,22 @@ groups:
           summary: "{{ $value }} of the rows of {{ $labels.topic }} could not be written. `cdc dlq list` shows why."
           runbook: docs/operations/runbook.md#dead-letters
 
+      - alert: HeadraceDrift
+        expr: max by (pipeline, sink, view) (cdc_view_drift_items) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} of the items of {{ $labels.sink }}.{{ $labels.view }} of {{ $labels.pipeline }} differ from the source."
+          runbook: docs/operations/runbook.md#a-view-has-drifted
+
+      - alert: HeadraceNotVerified
+        expr: min by (pipeline, sink, view) (cdc_view_verify_overdue) == 1  # for three times `every`, and an hour at least
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.sink }}.{{ $labels.view }} of {{ $labels.pipeline }} has not been proved equal for too long. `cdc status` says why."
+          runbook: docs/operations/runbook.md#a-view-is-not-verified
+
       - alert: HeadraceStreamHeldBack
         expr: >
           max by (pipeline, stream) (cdc_stream_newest_event_timestamp_seconds - cdc_stream_watermark_timestamp_seconds) > 3600

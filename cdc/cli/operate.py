@@ -48,6 +48,7 @@ from cdc.runtime.memory import release_periodically, use_one_heap
 from cdc.runtime.signals import stop_on_signals, unwind_on_signals
 from cdc.runtime.supervisor import supervise
 from cdc.settings import did_you_mean
+from cdc.verify.standing import verifier_children
 from cdc.web import DEFAULT_HOST, DEFAULT_PORT
 
 log = structlog.get_logger()
@@ -131,6 +132,7 @@ def run_command(
     _require_known(pipeline, only)
     accepted = accept_present_sources(pipeline, only) if accept_new_database else {}
     children, deployment = children_of(pipeline, only, accepted), Deployment(pipeline, only, rollback)
+    children += verifier_children(pipeline, only)
 
     def health() -> InstanceHealth:
         return instance_health(children, stall_after, deployment.problem)

@@ -16,7 +16,7 @@ import msgspec
 import structlog
 import typer
 
-from cdc.cli.status import print_status, watch_status
+from cdc.cli.status import print_status, time_text, watch_status
 from cdc.cli.terminal import (
     DEFAULT_FILE,
     LINE_SECONDS,
@@ -34,11 +34,13 @@ from cdc.cli.terminal import (
 from cdc.errors import ConfigError, FatalError, Finding, KeyPath, has_errors
 from cdc.health.observer import read_checkpoint
 from cdc.health.status import status
+from cdc.kafka.verification import VerificationTopic
 from cdc.operations.check import check
 from cdc.operations.keys import topic_keys
 from cdc.operations.tail import as_json, as_text, tail
 from cdc.operations.view_wait import ViewWaiter
-from cdc.pipeline import ViewPlan, load
+from cdc.pipeline import LoadedPipeline, ViewPlan, load
+from cdc.reader.ownership import require_own_source
 from cdc.retry import Interval
 from cdc.runtime.memory import collect_seldom
 from cdc.runtime.signals import unwind_on_signals
@@ -182,6 +184,7 @@ def verify_command(
     view: Annotated[str | None, typer.Argument(help="A view's name, or sink.name. All, if left out.")] = None,
     config: File = DEFAULT_FILE,
     repair: Annotated[bool, typer.Option("--repair", help="Repair what differs, and verify again.")] = False,
+    history: Annotated[bool, typer.Option("--history", help="Only list what `cdc run` has repaired.")] = False,
     timeout: Timeout = None,
     json: Json = False,
 ) -> None:
@@ -190,6 +193,11 @@ def verify_command(
     pipeline = load(config)
     write = partial(print, end="", file=sys.stdout)  # the file as it is now, before a progress bar takes it over
     plans = pipeline.views if view is None else [pipeline.view(view)]
+    if history:
+        if repair:
+            raise ConfigError("Give either --history or --repair.", "With --history, no view is compared.")
+        _print_repairs(pipeline, plans, json)
+        return
     skipped = {plan.label: why for plan in plans if (why := why_unverifiable(pipeline, plan))}
     if skipped and view is not None:
         raise ConfigError(f"The view {plans[0].label} cannot be verified. {skipped[plans[0].label]}")
@@ -238,6 +246,24 @@ def verify_command(
     if verifier.has_abandoned_work:
         os._exit(1)  # Python would wait for any thread that the work has started
     raise typer.Exit(int(not all(passed)))
+
+
+def _print_repairs(pipeline: LoadedPipeline, plans: Iterable[ViewPlan], json: bool) -> None:
+    require_own_source(pipeline)
+    with VerificationTopic(pipeline.kafka, pipeline.name) as topic:
+        topic.catch_up(stable=True)
+        found = sorted(
+            ((plan.label, each) for plan in plans for each in topic.repairs(plan.label)), key=lambda x: x[1].ts_ms
+        )
+    if json:
+        listed = (
+            {"view": label, "ts_ms": each.ts_ms, **msgspec.to_builtins(each.item), "confirmed": each.confirmed}
+            for label, each in found
+        )
+        print(_encode({"repairs": list(listed)}))
+        return
+    lines = [f"{time_text(x.ts_ms)} {label}: {x.item}{'' if x.confirmed else ', being repaired'}" for label, x in found]
+    print_lines(lines or ["No repair is on record."])
 
 
 class _Backstop:

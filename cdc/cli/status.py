@@ -119,12 +119,13 @@ def _connector_text(connector: ConnectorStatus, rates: Mapping[str, float] | Non
 
 
 def _views_table(views: list[ViewStatus], rates: Mapping[str, float] | None = None) -> Table:
-    table = _table("view", "generation", "state", "lag", "delay", *["records/s"] * (rates is not None), "dead letters")
+    headings = ["view", "generation", "state", "lag", "delay", *["records/s"] * (rates is not None), "dead letters"]
+    table = _table(*headings, *["verified"] * any(view.verification for view in views))
     for view in views:
         lag = "" if view.lag is None else f"{view.lag:,}"
         delay = "" if view.lag_seconds is None else duration_text(view.lag_seconds)
         figures = [lag, delay, *_rate(rates, view.label), str(view.dead_letters)]
-        table.add_row(view.label, view.generation, _view_state(view), *figures)
+        table.add_row(view.label, view.generation, _view_state(view), *figures, *_verified(view))
     return table
 
 
@@ -134,22 +135,22 @@ def _remarks(status: PipelineStatus) -> list[str]:
     for connector in status.connectors:
         found += [connector.problem, *(table.problem for table in connector.tables), *connector.notes]
     for view in status.views:
-        found += [view.problem, view.note]
+        found += [view.problem, view.note, view.verification.problem if view.verification else None]
     return ["\n".join(map(printable, remark.splitlines())) for remark in dict.fromkeys(filter(None, found))]
 
 
 def _stream_lines(stream: StreamStatus) -> Iterator[str]:
     yield f"reads {', '.join(stream.inputs)}" + ("" if stream.lag is None else f", lag {stream.lag:,} offsets")
     held = f", held back by {stream.held_by}" if stream.held_by else ""
-    yield f"watermark {_time_text(stream.watermark_ms)}, newest event {_time_text(stream.newest_ms)}{held}"
+    yield f"watermark {time_text(stream.watermark_ms)}, newest event {time_text(stream.newest_ms)}{held}"
     yield (
         f"{stream.counted:,} counted, of which {stream.corrected:,} corrected; {stream.late:,} late, "
         f"{stream.unreadable:,} unreadable, {stream.ignored:,} ignored"
     )
-    yield f"last checkpoint {_time_text(stream.checkpoint_ms)}"
+    yield f"last checkpoint {time_text(stream.checkpoint_ms)}"
 
 
-def _time_text(ms: int | None) -> str:
+def time_text(ms: int | None) -> str:
     if ms is None:
         return "none yet"
     try:
@@ -179,6 +180,15 @@ def _view_state(view: ViewStatus) -> str:
     if view.set_up is False and view.health.state != "waiting":
         return "not set up"
     return "live" if view.health.state == "current" else _state_text(view.health, "view")
+
+
+def _verified(view: ViewStatus) -> list[str]:
+    if (proof := view.verification) is None:
+        return []
+    if (progress := proof.progress) is None:
+        return [proof.summary]
+    done = f"{100 * progress.done // progress.total}%" if progress.total else f"{progress.done:,} rows"
+    return [f"{proof.summary} (comparing: {done})"]
 
 
 def _state_text(health: Health, own_step: str) -> str:

@@ -83,6 +83,14 @@ class KafkaSettings(Settings):
         return found
 
 
+class VerifySettings(Settings):
+    """The `verify:` section."""
+
+    every: Duration = Field(timedelta(hours=24), description="The time from the start of a view's round to its next.")
+    rate: int = Field(2000, ge=1, le=10_000_000, description="The most rows that it reads in a second, over all views.")
+    repair: bool = Field(False, description="Mend drift, unless it is in over 5% of a view.")
+
+
 class PipelineSettings(Settings):
     """The top level of the file. Connectors, streams and sinks are checked later, each by its own model."""
 
@@ -100,6 +108,15 @@ class PipelineSettings(Settings):
         description="Whether `cdc run` [rebuilds a view](../operations/changes.md) that needs it, or leaves that to "
         "`cdc rebuild`.",
     )
+
+    verify: VerifySettings | None = Field(
+        None, description="Has `cdc run` [compare every view](../operations/verify.md#always-verified) with its source."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _verify_alone_is_on(cls, data: Any) -> Any:
+        return data | {"verify": {}} if isinstance(data, dict) and data.get("verify", False) is None else data
 
     @model_validator(mode="after")
     def _streams_can_log_in(self) -> Self:

@@ -1,6 +1,7 @@
 name: ${DEMO_NAME}
 kafka:
   brokers: ${KAFKA_BROKERS}
+verify: {every: 1m}
 connectors:
   store:
     type: postgres

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from cdc.connector import FailingWrites, Progress, StreamStatus
 from cdc.kafka.failures import LoopFailure
+from cdc.kafka.verification import Findings
 
 Step = Literal["source", "reader", "topic", "stream", "view", "store"]  # a change's way, in order
 State = Literal[  # the worst comes first
@@ -19,6 +20,7 @@ State = Literal[  # the worst comes first
     "rebuilding",
     "filling",  # for the first time, or after its contents were lost
     "refreshing",
+    "drifted",  # a comparison has found items that differ from the source
     "incomplete",  # it has dead letters
     "current",
 ]
@@ -47,6 +49,22 @@ class Completion(Struct, frozen=True):
     done: int
     total: int | None  # None if there is no estimate
     unit: Literal["rows", "offsets"]
+
+
+class Verification(Struct, frozen=True):
+    """What the comparisons of a view's live generation with its source have shown."""
+
+    # A view is "unproved" if it has no drift, and yet some of it could not be judged or written.
+    state: Literal["equal", "drifted", "unproved", "pending", "unverifiable", "unknown"]
+    summary: str
+    proved_ms: int | None = None  # when a comparison last proved it equal
+    compared_ms: int | None = None  # when one last ended
+    findings: Findings | None = None  # of that one, or of the round under way once that has found more drift
+    repaired: int = 0  # by that one
+    progress: Completion | None = None  # of the round under way
+    overdue: bool = False
+    problem: str | None = None
+    note: str | None = None
 
 
 class TableStatus(Struct):
@@ -97,6 +115,7 @@ class ViewStatus(Struct):
     set_up: bool | None = None  # whether it has a generation to fill, if its store has answered
     progress: Completion | None = None
     health: Health = Health()
+    verification: Verification | None = None  # None unless the file has `verify:`
 
     @property
     def label(self) -> str:

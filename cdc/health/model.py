@@ -25,17 +25,20 @@ from cdc.health.figures import (
     ViewStatus,
     counted,
     duration_text,
+    printable,
 )
 from cdc.health.probes import LoopHealth
 from cdc.kafka.failures import LoopFailure
+from cdc.kafka.verification import Findings
 
 DELAYED_SECONDS = 60
 START_REMEDY = "Start `cdc run`."
+SHOWN_EXAMPLES = 5
 
 BROKEN: tuple[State, ...] = ("stopped", "failing")
 FILLING: tuple[State, ...] = ("rebuilding", "filling", "refreshing")
 _VERDICTS: dict[Verdict, tuple[State, ...]] = {
-    "attention": (*BROKEN, "delayed", "incomplete"),
+    "attention": (*BROKEN, "delayed", "drifted", "incomplete"),
     "starting": ("unknown", "starting"),
     "busy": ("waiting", *FILLING),
 }
@@ -141,6 +144,8 @@ class _Assessment:
         causes += self._view_causes(view, is_held_up=_holds_up(causes))
         if view.dead_letters:
             causes.append(_letters(view.dead_letters, "view", view.label))
+        if view.verification and (findings := view.verification.findings) and findings.drift:
+            causes.append(Health("drifted", "view", view.label, drift_problem(view.label, findings)))
         health = self._conclude(view.label, causes)
         problem = view.problem or (health.problem if health.state in BROKEN else None)
         return replace(view, health=health, problem=problem, progress=self._progress(view))
@@ -207,6 +212,13 @@ def _of_worker_failure(failure: LoopFailure, view: ViewStatus) -> Health:
     if failure.kind in ("retrying", "unanswered") and not failure.problem.startswith(("The transform ", "Importing ")):
         return _of_failure(failure, "store", view.sink)
     return _of_failure(failure, "view", view.label)
+
+
+def drift_problem(label: str, findings: Findings) -> str:
+    counts = f"{findings.missing:,} missing, {findings.extra:,} extra, {findings.different:,} different"
+    problem = f"{counted(findings.drift, 'item')} of {label} drifted from the source: {counts}."
+    remedy = f"`cdc verify {label}` shows how they differ, and mends them with --repair."
+    return "\n  ".join([problem, *(printable(str(each)) for each in findings.examples[:SHOWN_EXAMPLES]), remedy])
 
 
 def _letters(count: int, step: Step, place: str) -> Health:

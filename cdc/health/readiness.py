@@ -4,7 +4,7 @@ It fails for all that is broken on the way to what this instance runs. But it al
 not fail for what lasts by design, nor for what only the rest of the deploy can mend. Those are listed, and pass:
 
 - A fill, a refresh, a rebuild, or the wait for one.
-- Dead letters.
+- Dead letters, and drift.
 - The failure of another instance's worker.
 - A delay, or trouble with a reader or stream for which this instance is the standby, until it has seen that current.
 """
@@ -47,7 +47,8 @@ class Readiness:
         readers = {connector.name for connector in measured.status.connectors}
         of_readers = [failure for failure in measured.failures if failure.loop in readers]
         status = assess(replace(measured, failures=of_readers), instance.loops).status
-        self._caught_up |= own - {name for each in status.causes if each.state != "incomplete" for name in each.affects}
+        behind = (each for each in status.causes if each.state not in ("incomplete", "drifted"))
+        self._caught_up |= own - {name for each in behind for name in each.affects}
         on_standby = {loop.name for loop in instance.loops if loop.state == "standby"}
         for cause in status.causes:
             # The first part that a cause affects is the one at which it arises.

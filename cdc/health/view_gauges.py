@@ -17,6 +17,7 @@ from cdc.health.figures import DeadLetterSummary, Health, State, Step, ViewStatu
 from cdc.health.gauges import CachedTopic, ConnectorGauge, DeadLetterTally
 from cdc.health.model import BROKEN, failure_at
 from cdc.health.observer import ViewProgress, no_topic_problem, pending_edit, view_progress
+from cdc.health.proof import ProofGauge
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import SinkCheckpoint, TopicCheckpoint, now_ms
 from cdc.kafka.groups import groups_with_members, lag
@@ -68,12 +69,14 @@ class SinkGauge:
         self._letters = CachedTopic(kafka, names.dead_letters, lambda: DeadLetterTally(kafka, names))
         self._missed_deletes = CachedTopic(kafka, names.checkpoint, missed_deletes)
         self._tally: DeadLetterTally | None = None
+        self._proofs = ProofGauge(pipeline, [each.plan for each in self._views])
         self._times = RecordTimes(kafka, uncommitted=True)  # an open transaction holds up all that follows it
 
     def read(self) -> SinkFigures:
         try:
             self._ask_kafka()
             self._tally = self._letters.current()  # before the store is asked, since that may hang
+            self._proofs.read()
         except CdcError:
             self._tally = None
             raise
@@ -96,6 +99,7 @@ class SinkGauge:
     def _figures(self, views: list[ViewStatus]) -> SinkFigures:
         figures, tally = SinkFigures(views, [], []), self._tally
         for gauge, view in zip(self._views, views, strict=True):
+            view.verification = self._proofs.of(view.label, gauge.generations)
             if tally:
                 view.dead_letters, letters = gauge.dead_letters(tally)
                 figures.letters.extend(letters)
@@ -156,7 +160,7 @@ class _ViewGauge:
         self._in_kafka, self._at_ms = _InKafka(None, None, None, None), 0
         self._fingerprint: object = None
         self._grew_at = float("-inf")
-        self._generations: Sequence[Generation] | None = None
+        self.generations: Sequence[Generation] | None = None
         self._progress: ViewProgress | None = None
         self._note: str | None = None
         self._problem: FatalError | None = None  # of the live generation, as its store sees it
@@ -177,12 +181,12 @@ class _ViewGauge:
     def measure(self) -> None:
         self.measured_at = time.monotonic()
         try:
-            self._generations = self.context.view.generations()
+            self.generations = self.context.view.generations()
         except CdcError as error:
             self.fail(_health_of(error, "store", self.plan.sink))
             return
         try:
-            self.health = self._measure(self._generations)
+            self.health = self._measure(self.generations)
         except TransientError as error:
             self.fail(_health_of(error, "store", self.plan.sink))
         except CdcError as error:
@@ -205,10 +209,10 @@ class _ViewGauge:
     def dead_letters(self, tally: DeadLetterTally) -> tuple[int, list[DeadLetterSummary]]:
         """If the store has never answered, the consumer groups tell which generations count. Failing that, all do."""
         name, ids = self.plan.name, tally.generations.get(self.plan.name, set())
-        if self._generations is None:
+        if self.generations is None:
             live = {each: True for each in ids if not self._in_kafka.consumed or each in self._in_kafka.consumed}
         else:
-            live = {each.id: each.live for each in self._generations if each.id in ids}
+            live = {each.id: each.live for each in self.generations if each.id in ids}
         letters = [replace(letter, live=live[each]) for each in live for letter in tally.newest[name, each]]
         return sum(tally.counts[name, each] for each in live), letters
 

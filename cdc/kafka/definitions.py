@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Literal, Self
 
 import msgspec
-from confluent_kafka import Consumer, KafkaException
+from confluent_kafka import Consumer, KafkaException, TopicPartition
 from msgspec import Struct
 
 from cdc.kafka import topics
@@ -91,13 +91,14 @@ def running_definitions(kafka: Kafka, pipeline: str) -> set[str]:
     return {group.removeprefix(prefix) for group in groups_with_members(kafka) if group.startswith(prefix)}
 
 
-class InstanceMembership:
-    """Keeps an instance in its definition's consumer group for as long as it is polled. It reads nothing."""
+class GroupMembership:
+    """Keeps an instance in a consumer group for as long as it is polled. It reads nothing."""
 
-    def __init__(self, kafka: Kafka, pipeline: str, definition_id: str) -> None:
+    def __init__(self, kafka: Kafka, pipeline: str, group: str) -> None:
+        self.is_elected = False  # the group's one partition was last assigned to it. Another may think so too.
         self._kafka = kafka
         self._topic = definitions_topic(pipeline)
-        self._group = instance_group_prefix(pipeline) + definition_id
+        self._group = group
         self._consumer: Consumer | None = None
         self._outages = kafka.outages
 
@@ -106,7 +107,7 @@ class InstanceMembership:
             topics.ensure(self._kafka, [self._topic], TopicKind.INTERNAL)
             self.close()
             self._consumer, self._outages = self._kafka.consumer(self._group), self._kafka.outages
-            self._consumer.subscribe([self._topic], on_assign=lambda consumer, _: consumer.assign([]))
+            self._consumer.subscribe([self._topic], on_assign=self._assigned, on_lost=self._lost)
         with self._kafka.errors():
             poll_records(self._consumer, 0)
 
@@ -115,4 +116,11 @@ class InstanceMembership:
             with suppress(KafkaException):
                 self._consumer.poll(0)  # an assignment that is taken while the group closes can block for ever
             self._consumer.close()
-        self._consumer = None
+        self._consumer, self.is_elected = None, False
+
+    def _assigned(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        self.is_elected = bool(partitions)
+        consumer.assign([])
+
+    def _lost(self, *_: object) -> None:
+        self.is_elected = False

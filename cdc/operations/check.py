@@ -25,7 +25,7 @@ from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.reader.ownership import AcceptedDatabase, ownership_errors
 from cdc.schema import Schema
 from cdc.settings import did_you_mean
-from cdc.topic_names import definitions_topic, failures_topic
+from cdc.topic_names import definitions_topic, failures_topic, verify_topic
 from cdc.worker.context import ViewContext
 from cdc.worker.foreign import ForeignFeed
 from cdc.worker.generations import TransformGuard, require_as_configured
@@ -273,6 +273,8 @@ def _partition_findings(
 def _internal_topics(pipeline: LoadedPipeline, components: Collection[str]) -> dict[str, bool]:
     """Maps each topic to whether the order of all its records matters."""
     ordered = {definitions_topic(pipeline.name): True, failures_topic(pipeline.name): False}
+    if pipeline.verify:
+        ordered[verify_topic(pipeline.name)] = False
     for component in components:
         names, is_connector = pipeline.internal_topics(component), component in pipeline.connectors
         ordered |= {names.checkpoint: is_connector, names.dead_letters: False}

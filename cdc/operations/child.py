@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -49,7 +49,12 @@ def children_of(
     return [ChildProcess(__name__, name, work, components) for name, components in processes.items()]
 
 
-def main(name: str) -> int:
+def helper_child(pipeline: LoadedPipeline, module: str, name: str) -> ChildProcess:
+    """A process with no loop that health depends on. Its module calls `run_child` with its work."""
+    return ChildProcess(module, name, _ChildWork(pipeline.file.filename, pipeline.file.content, {}), {name: []})
+
+
+def run_child(name: str, helper: Callable[[LoadedPipeline, threading.Event], None] | None = None) -> int:
     use_one_heap()
     stop = stop_on_signals()
     configure_logging(component=name)
@@ -62,15 +67,17 @@ def main(name: str) -> int:
         release_periodically()
         heartbeats = {loop: LoopHeartbeat(loop) for loop in arguments.loops}
         send_heartbeats(arguments.heartbeat_descriptor, heartbeats.values())
-        if name == _STREAMS:
+        if helper:
+            helper(pipeline, stop)
+        elif name == _STREAMS:
             return 0 if run_streams(pipeline, stop, heartbeats) else EXIT_FATAL
-        if connector := pipeline.connectors.get(name):
+        elif connector := pipeline.connectors.get(name):
             run_reader(pipeline.kafka, connector, stop, arguments.work.accepted.get(name), heartbeats[name])
         else:
             run_sink(pipeline, name, stop, heartbeats)
     except CdcError as error:
         log.error(error.problem, remedy=error.remedy)
-        return EXIT_FATAL
+        return 1 if helper else EXIT_FATAL
     except Exception:
         log.exception("Crashed")
         return 1
@@ -108,4 +115,4 @@ def _die_with_supervisor() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(run_child(sys.argv[1]))

@@ -10,7 +10,13 @@ from msgspec.structs import replace
 
 from cdc.errors import CdcError, FatalError, TransientError
 from cdc.health.figures import first_few
-from cdc.kafka.definitions import Definition, DefinitionTopic, InstanceMembership, running_definitions
+from cdc.kafka.definitions import (
+    Definition,
+    DefinitionTopic,
+    GroupMembership,
+    instance_group_prefix,
+    running_definitions,
+)
 from cdc.pipeline import LoadedPipeline
 
 log = structlog.get_logger()
@@ -147,7 +153,8 @@ def _counted_as_running(pipeline: LoadedPipeline, definition: Definition, poll: 
                 log.error(error.problem, remedy=error.remedy)
                 stop.wait(RESTART_SECONDS)
 
-    with closing(InstanceMembership(pipeline.kafka, pipeline.name, definition.id)) as membership:
+    group = instance_group_prefix(pipeline.name) + definition.id
+    with closing(GroupMembership(pipeline.kafka, pipeline.name, group)) as membership:
         with suppress(TransientError):
             step()
         thread = threading.Thread(target=keep_stepping, daemon=True)

@@ -14,7 +14,7 @@ from cdc.kafka.groups import all_groups, delete_groups, groups_with_members
 from cdc.operations import orphans
 from cdc.pipeline import LoadedPipeline
 from cdc.reader.ownership import OtherSourceError, accept_present_sources, require_own_checkpoint, require_own_source
-from cdc.topic_names import definitions_topic, failures_topic
+from cdc.topic_names import definitions_topic, failures_topic, verify_journal_topic, verify_topic
 from cdc.worker.stateless_store import open_store
 
 _STOP_FIRST = "Stop every `cdc run` of this pipeline first."
@@ -108,6 +108,8 @@ def _destroy_topics(pipeline: LoadedPipeline) -> Iterator[str]:
         yield from orphans.delete_topics(pipeline, read_checkpoint(pipeline, name).sources())
     # The internal topics go last, since the checkpoint is what lists the others.
     own = [topic for name in [*pipeline.connectors, *pipeline.sinks] for topic in pipeline.internal_topics(name).all]
+    if pipeline.verify:  # or else they were orphans
+        own += [verify_journal_topic(pipeline.name), verify_topic(pipeline.name)]
     yield from orphans.delete_topics(pipeline, [*own, failures_topic(pipeline.name), definitions_topic(pipeline.name)])
     delete_groups(pipeline.kafka, _own_groups(pipeline, all_groups(pipeline.kafka)))
 
@@ -121,7 +123,7 @@ def _require_no_worker(pipeline: LoadedPipeline, prefix: str = "") -> None:
 def _own_groups(pipeline: LoadedPipeline, groups: Iterable[str]) -> list[str]:
     prefixes = (instance_group_prefix(pipeline.name), *(f"{pipeline.name}.{plan.label}." for plan in pipeline.views))
     prefixes += tuple(f"{pipeline.name}.{name}._" for name in pipeline.streams)
-    return sorted(group for group in groups if group.startswith(prefixes))
+    return sorted(group for group in groups if group.startswith(prefixes) or group == verify_topic(pipeline.name))
 
 
 def _require_sent(pipeline: LoadedPipeline, name: str, outbox: Outbox) -> None:

@@ -21,6 +21,10 @@ _HEADER = (
     "What is commented out needs the SQL that stands above it. To take it, run that SQL and delete the first #",
     "of its lines. A table or a whole document also has a view to turn on, at the end of the file.",
 )
+_VERIFY_NOTES = (
+    "`cdc run` compares every view with its source this often, at this many rows a second. `cdc status` shows what",
+    "it found. With `repair: true` it also mends what has drifted.",
+)
 _WORDS = {"true", "false", "null", "yes", "no", "on", "off", "y", "n"}  # the last six, to editors that read YAML 1.1
 _LIST_WIDTH = 90
 
@@ -56,6 +60,7 @@ def draft(kind: str, url: str, suggestion: Suggestion, environment: Mapping[str,
         YamlEntry(notes=_HEADER),
         YamlEntry("name", suggestion.pipeline, notes=["Topics, the slot and the publication are named after it."]),
         YamlEntry("kafka", entries=kafka),
+        YamlEntry("verify", {"every": "24h", "rate": 2000, "repair": False}, notes=_VERIFY_NOTES),
         YamlEntry("connectors", entries=[YamlEntry(CONNECTOR, entries=connector)]),
         YamlEntry("sinks", entries=[_search_sink(suggestion)]),
     ]
@@ -133,11 +138,11 @@ def _value(value: object) -> str:
         return "[" + ", ".join(map(_value, value)) + "]"
     if isinstance(value, str):
         return _text(value.replace("${", "$${"))  # variables are filled into values, and not into keys
-    return str(value)
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _text(text: str) -> str:
-    if re.fullmatch(r"[A-Za-z_][\w.-]*", text, re.ASCII) and text.lower() not in _WORDS:
+    if re.fullmatch(r"[A-Za-z_][\w.-]*|\d+h", text, re.ASCII) and text.lower() not in _WORDS:
         return text
     if text.isprintable():
         return "'" + text.replace("'", "''") + "'"

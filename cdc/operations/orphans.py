@@ -14,7 +14,7 @@ from cdc.kafka.definitions import DefinitionTopic, running_definitions
 from cdc.kafka.groups import all_groups, delete_groups, groups_with_members
 from cdc.pipeline import LoadedPipeline
 from cdc.sink import Orphan
-from cdc.topic_names import InternalTopics
+from cdc.topic_names import InternalTopics, verify_journal_topic, verify_topic
 
 _SinkOrphans = list[tuple[str, Orphan]]  # each with the name of its sink
 _POSITION = "its position in its topic"
@@ -52,7 +52,8 @@ def orphan_views(pipeline: LoadedPipeline, sinks: Collection[str]) -> tuple[_Sin
 def orphan_topics(pipeline: LoadedPipeline) -> tuple[list[str], list[str]]:
     """Returns the topics, with those that hold events first, and the components that the file no longer has."""
     internal = rf"{re.escape(pipeline.name)}\.([\w-]+)\._(?:checkpoint|schemas|dead-letters|requests|build-\w+\..+)"
-    owners = {name: match[1] for name in all_topics(pipeline) if (match := re.fullmatch(internal, name))}
+    existing = all_topics(pipeline)
+    owners = {name: match[1] for name in existing if (match := re.fullmatch(internal, name))}
     sinks = {label.partition(".")[0] for label in _labels_with_groups(pipeline)}
     gone = {*owners.values(), *sinks} - {*pipeline.connectors, *pipeline.sinks}
     written: set[str] = set()
@@ -63,7 +64,10 @@ def orphan_topics(pipeline: LoadedPipeline) -> tuple[list[str], list[str]]:
         if connector := pipeline.connectors.get(component):
             states = saved_states(checkpoint.sources())
             named |= {topic for topic, state in states.items() if connector.writes(topic, state)}
-    return [*sorted(written - named), *sorted(name for name in owners if owners[name] in gone)], sorted(gone)
+    internal_topics = [name for name in owners if owners[name] in gone]
+    if not pipeline.verify:
+        internal_topics += {*existing} & {verify_topic(pipeline.name), verify_journal_topic(pipeline.name)}
+    return [*sorted(written - named), *sorted(internal_topics)], sorted(gone)
 
 
 def require_not_outdated(pipeline: LoadedPipeline) -> None:
@@ -158,6 +162,7 @@ def _groups_of(pipeline: LoadedPipeline, orphans: Orphans, groups: Collection[st
     labels = {f"{sink}.{orphan.view}" for sink, orphan in orphans.views} | _labels_with_groups(pipeline)
     of_views = (f"{pipeline.name}.{label}." for label in labels - {plan.label for plan in pipeline.views})
     prefixes = (*of_views, *(f"{pipeline.name}.{name}._" for name in orphans.components))
+    prefixes += tuple(name for name in orphans.topics if name == verify_topic(pipeline.name))  # also a group's name
     return sorted(group for group in groups if group.startswith(prefixes))
 
 

@@ -8,25 +8,29 @@ than lag. Both sides are being written meanwhile, so a comparison (comparison.py
 3. recheck.py reads each mismatch again, follows its rows through the topic, and so tells drift from lag.
 
 With `repair`, the comparison then has the drifted rows sent again, and the view is compared once more.
+
+With `verify:` in the file, `cdc run` makes the same comparisons, a slice of a view at a time: see standing.py.
 """
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from typing import Self
 
 import structlog
 
 from cdc.errors import CdcError, ConfigError, FatalError, TransientError
 from cdc.health.observer import Observer
+from cdc.health.proof import why_unverifiable
+from cdc.kafka.checkpoint import now_ms
 from cdc.operations.time_limit import KeepWaiting, Overdue, run_until
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.reader.ownership import require_own_source
 from cdc.retry import Backoff
 from cdc.silence import longest_silence
-from cdc.sink import View
 from cdc.spill import spill
-from cdc.verify.comparison import DriftHistory, ViewComparison
+from cdc.verify.comparison import REPAIRS, DriftHistory, ViewComparison
+from cdc.verify.findings import CommandResults, findings_of
 from cdc.verify.report import Difference, Drift, Report, StreamReport
 from cdc.verify.small_views import MAX_ROWS, SmallViews
 from cdc.verify.target import ProgressTimeout, TargetChanged, VerifyTarget, WouldWait, timed_out
@@ -37,7 +41,6 @@ log = structlog.get_logger()
 
 RESTARTS = 4
 RESTART_SECONDS = 0.25  # at first, so that a brief outage does not use up the restarts
-REPAIRS = 3
 OVERRUN_SECONDS = 1  # in which work that has not hung notices the time-out, and reports what it has found
 
 
@@ -54,17 +57,6 @@ def verify(
         return verifier.verify(plan, repair, each_drift, show)
 
 
-def why_unverifiable(pipeline: LoadedPipeline, plan: ViewPlan) -> str | None:
-    if plan.source.connector is None:
-        return "Someone else writes its topic, so there is no source to compare it with."
-    with closing(pipeline.sinks[plan.sink].view(plan.name)) as view:
-        if not isinstance(view, View):
-            return "It is told of changes, and holds no rows to compare."
-        if type(view).inspect is View.inspect:
-            return "Its type of sink offers no way to look into a view."
-    return None
-
-
 class Verifier:
     """Verifies views one after another, within one time-out. They share their clients, and what was asked once.
 
@@ -79,6 +71,8 @@ class Verifier:
         self._observer = self._clients.enter_context(Observer(pipeline))
         for connector in pipeline.connectors.values():
             self._clients.enter_context(connector.reading_rows())
+        self._results = CommandResults(pipeline)
+        self._clients.callback(self._results.send)
         self._refusals: dict[str, CdcError | None] = {}  # by connector
         # The first view makes the clients. A transform or a stream's audit may take any time, and so waits its turn.
         quick = [each for each in plans[1:] if not (each.shape.transform or each.source.connector in pipeline.streams)]
@@ -194,17 +188,21 @@ class Verifier:
                 target = VerifyTarget(self._observer, plan, timeout, await_reader=bool(restarts or repairs))
                 with spill() as database:
                     comparison = ViewComparison(database, target)
+                    began_ms = now_ms()
                     comparison.run(show)
                     is_futile = not history.add(comparison) and repaired_thoroughly
                     if stalled := comparison.stalled:
                         cannot = "--repair needs a running pipeline." if repair else "What differs may be mere lag."
                         raise FatalError(f"{stalled.problem} {cannot}", stalled.remedy)
+                    findings = findings_of(comparison) if self._pipeline.verify else None
                     if stream := comparison.stream:  # a wrong result would only be sent again as it is
                         comparison.mismatches.drop_drift_of(stream.audit.wrong_keys())
                     if not (repair and comparison.mismatches.has_drift()) or is_futile or repairs == REPAIRS:
-                        if stream and stream.problem:
-                            raise stream.problem
-                        comparison.expected.inspector.require_visible()
+                        flaw = comparison.problem()
+                        if findings:
+                            self._results.add(comparison, began_ms, findings, flaw)
+                        if flaw:
+                            raise flaw
                         return
                     require_own_source(self._pipeline)
                     repairs, repaired_thoroughly = repairs + 1, False

@@ -23,6 +23,7 @@ from cdc.verify.scan import ExpectedItems, FullScan, Mismatches, decode_drift
 from cdc.verify.target import PipelineStalled, TargetChanged, VerifyTarget
 
 EXAMPLES = 10
+REPAIRS = 3
 KEYS_AT_ONCE = 2000  # they wait in the reader's checkpoint
 MANY_KEYS = 10_000  # past both of these, it is quicker to refresh the whole table
 MANY_KEYS_SHARE = 0.05
@@ -71,6 +72,16 @@ class ViewComparison:
             if _columns_and_key(rows.schema) != _columns_and_key(target.schema):
                 raise TargetChanged(f"The columns that feed {target.plan.label} have changed.")
             yield rows
+
+    def problem(self) -> FatalError | None:
+        """What is wrong beyond the view's items: with its stream, or with what its readers see."""
+        if self.stream and self.stream.problem:
+            return self.stream.problem
+        try:
+            self.expected.inspector.require_visible()
+        except FatalError as error:
+            return error
+        return None
 
     def count_dead_letters(self, key: bytes | None = None) -> int:
         """Counts the view's dead letters, or those of one row. They are read only once there is drift."""

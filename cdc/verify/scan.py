@@ -276,6 +276,10 @@ class Mismatches:
     def keys_of(self, item_id: bytes) -> list[bytes]:
         return list(self._column("SELECT key FROM links WHERE id = ?", item_id))
 
+    def drop_drift(self, ids: Iterable[bytes]) -> None:
+        """The ids may come from a reading of `drift` that is under way."""
+        self._database.executemany("DELETE FROM drift WHERE id = ?", zip(ids))
+
     def drop_drift_of(self, keys: Iterable[bytes]) -> None:
         self._database.executemany("DELETE FROM drift WHERE id IN (SELECT id FROM links WHERE key = ?)", zip(keys))
 

@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 
 from cdc.connector import StreamStatus
-from cdc.health.figures import ConnectorStatus, StatusReport, TableStatus, ViewStatus
+from cdc.health.figures import ConnectorStatus, StatusReport, TableStatus, Verification, ViewStatus
 from cdc.health.probes import InstanceHealth, ProbeState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -110,12 +110,25 @@ def _add_view(add: _Scrape, view: ViewStatus) -> None:
         add("cdc_view_dead_letters", view.dead_letters, "Rows that the view refused.")
     if view.progress and view.progress.total:
         add("cdc_view_filled_ratio", view.progress.done / view.progress.total, "How far a fill or a rebuild is.")
+    if (proof := view.verification) and proof.state != "unverifiable":
+        _add_verification(add, proof)
     add("cdc_view_set_up", view.set_up, "1 if the view has a generation to fill.")
     if view.generation:
         add("cdc_view_rebuilding", not view.live, "1 while the view's figures are of a generation that is not live.")
         add("cdc_view_lag_seconds", view.lag_seconds, "The age of the oldest record that the view has not applied.")
         add("cdc_view_lag_records", view.lag, "Offsets that the view has yet to pass.")
         add("cdc_view_records_total", view.applied, "Offsets that the view has passed.")
+
+
+def _add_verification(add: _Scrape, proof: Verification) -> None:
+    add("cdc_view_verified_timestamp_seconds", _seconds(proof.proved_ms), "When the view was last proved equal.")
+    if proof.state != "unknown" or proof.overdue:
+        add("cdc_view_verify_overdue", proof.overdue, "1 if it has not been proved equal for three times `every`.")
+    if findings := proof.findings:
+        add("cdc_view_drift_items", findings.drift, "Items that were found to differ from the source, and still do.")
+        unjudged = findings.unwritten + findings.too_hot
+        add("cdc_view_unjudged_items", unjudged, "Items that were too hot to judge, or whose rows were rejected.")
+        add("cdc_view_repaired_items", proof.repaired, "Items that the last round has repaired.")
 
 
 def _add_stream(add: _Scrape, stream: StreamStatus) -> None:

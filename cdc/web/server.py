@@ -255,6 +255,8 @@ class _RequestHandler(BaseHTTPRequestHandler):
 def _without_causes(part: Any) -> Any:
     """A server's or a plugin's error may quote a row."""
     if isinstance(part, dict):
+        if "examples" in part:
+            return part | {"examples": []}  # the keys of drifted rows
         if part.get("state") in ("starting", *FILLING, "incomplete"):
             return part  # the reasons for these are our own words
         return {key: WITHHELD if key == "problem" and each else _without_causes(each) for key, each in part.items()}

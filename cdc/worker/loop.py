@@ -21,7 +21,7 @@ from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.retry import Backoff, Interval
 from cdc.runtime.heartbeats import LoopHeartbeat
 from cdc.sink import Generation
-from cdc.topic_names import failures_topic
+from cdc.topic_names import failures_topic, verify_topic
 from cdc.worker.assignment import GenerationConsumers
 from cdc.worker.consumer import ViewConsumer
 from cdc.worker.context import ViewContext
@@ -63,11 +63,13 @@ def run_sink(
         maintenance = stack.enter_context(closing(TopicMaintenance(pipeline.kafka, names.checkpoint)))
         watcher, losses = IdleViewWatcher(pipeline, sink, schemas), DataLossRecorder(pipeline, sink)
 
+        shared = [failures_topic(pipeline.name), *([verify_topic(pipeline.name)] if pipeline.verify else [])]
+
         def run_view(plan: ViewPlan) -> None:
             connector, heartbeat = plan.source.connector, (heartbeats or {}).get(plan.label) or LoopHeartbeat()
             if connector is None or guards[connector].wait(stop, heartbeat):
                 # Only now are the topics known to be ours.
-                maintenance.kinds = dict.fromkeys([*names.all, failures_topic(pipeline.name)], TopicKind.INTERNAL)
+                maintenance.kinds = dict.fromkeys([*names.all, *shared], TopicKind.INTERNAL)
                 losses.add(plan)
                 with closing(ViewWorker(pipeline, plan, schemas.get(connector))) as worker:
                     worker.run(stop, heartbeat, watcher)

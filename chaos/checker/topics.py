@@ -18,6 +18,9 @@ class TopicConsumer:
         self._next = {(topic, number): 0 for topic in topics for number in range(partitions)}
 
     def new_records(self) -> Iterator[tuple[str, Record]]:
+        return ((topic, _record(message)) for topic, message in self.new_messages())
+
+    def new_messages(self) -> Iterator[tuple[str, Message]]:
         """The committed ones since the last call, each partition's in order."""
         deadline = time.monotonic() + TIMEOUT_SECONDS
         while True:
@@ -38,7 +41,7 @@ class TopicConsumer:
             raise KafkaException(KafkaError(KafkaError._TRANSPORT))
         return ends
 
-    def _read(self, ends: dict[tuple[str, int], int], deadline: float) -> Iterator[tuple[str, Record]]:
+    def _read(self, ends: dict[tuple[str, int], int], deadline: float) -> Iterator[tuple[str, Message]]:
         settings = {"group.id": "checker", "enable.auto.commit": False, "enable.partition.eof": True}
         settings |= {"isolation.level": "read_committed", "auto.offset.reset": "error", "fetch.wait.max.ms": 50}
         consumer = Consumer(self._config | settings)
@@ -53,7 +56,7 @@ class TopicConsumer:
                         raise KafkaException(error)
                     self._next[topic, message.partition() or 0] = offset if error else offset + 1
                     if not error:
-                        yield topic, _record(message)
+                        yield topic, message
         finally:
             consumer.close()
 

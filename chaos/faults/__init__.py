@@ -34,6 +34,8 @@ KINDS = {
         Kind(processes.kill_copy, 1),
         Kind(processes.kill_stream, 2),
         Kind(processes.zombie_stream, 1, slow=True),
+        Kind(processes.kill_verifier, 2),
+        Kind(processes.zombie_verifier, 2),
         Kind(processes.rebalance, 6),
         Kind(processes.zombie_reader, 5),
         Kind(processes.zombie_worker, 6),

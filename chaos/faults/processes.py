@@ -9,7 +9,7 @@ from random import Random
 import psutil
 
 from chaos.faults.scene import Scene
-from chaos.instances import READER, STREAMS, Instance
+from chaos.instances import READER, STREAMS, VERIFIER, Instance
 from chaos.waiting import within
 
 FIND_SECONDS = 10
@@ -62,6 +62,17 @@ def _running_stream(scene: Scene) -> list[psutil.Process]:
 
     within(FIND_SECONDS, find)
     return find()
+
+
+def kill_verifier(scene: Scene, chance: Random) -> bool:
+    return _signal(scene, chance.choice(scene.cluster.instances), VERIFIER, signal.SIGKILL)
+
+
+def zombie_verifier(scene: Scene, chance: Random) -> bool:
+    """It wakes with rows that it read long before, and another instance has taken its place."""
+    with _frozen(scene, chance.choice(scene.cluster.instances), VERIFIER, None) as frozen:
+        time.sleep(TAKEOVER_SECONDS if frozen else 0)
+        return frozen
 
 
 def rebalance(scene: Scene, chance: Random) -> bool:

@@ -136,6 +136,7 @@ class Set(SortedSet):
 
 
 _FORMS = {"document": Document, "hash": Hash, "json": Json, "set": Set, "sorted_set": SortedSet, "aggregate": Aggregate}
+_FORMS["unique"] = Hash  # whose key is made of a unique column with the same value as the id
 
 
 def plant(rig, form, rows, count, seed=0):

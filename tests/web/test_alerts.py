@@ -8,8 +8,10 @@ import pytest
 from ruamel.yaml import YAML
 
 from cdc.connector import FailingWrites
+from cdc.health.figures import Verification
 from cdc.health.model import assess
 from cdc.health.probes import InstanceHealth, LoopHealth, ProcessHealth
+from cdc.kafka.verification import Findings
 from cdc.web.metrics import render
 from tests.support.tools import promtool
 from tests.web.samples import large_look
@@ -117,6 +119,18 @@ CASES = {
         {"topic": "t", "sink": "search", "view": "items"},
         "2 of the rows of t could not be written. `cdc dlq list` shows why.",
     ),
+    "HeadraceDrift": (
+        {f'cdc_view_drift_items{{{VIEW},instance="{copy}"}}': "3x30" for copy in "ab"},
+        {f"cdc_view_drift_items{{{VIEW}}}": "3x20 0x10", f"cdc_view_unjudged_items{{{VIEW}}}": "3x30"},
+        {"sink": "search", "view": "items"},
+        "3 of the items of search.items of shop differ from the source.",
+    ),
+    "HeadraceNotVerified": (
+        {f'cdc_view_verify_overdue{{{VIEW},instance="{copy}"}}': "1x30" for copy in "ab"},
+        {f"cdc_view_verify_overdue{{{VIEW}}}": "1x20 0x10"},
+        {"sink": "search", "view": "items"},
+        f"search.items of shop has not been proved equal for too long. {WHY}",
+    ),
     "HeadraceSourceNeedsAttention": cause(
         "source", "store", "failing", "source", "unknown", f"The source of store of shop cannot be read. {WHY}"
     ),
@@ -177,6 +191,7 @@ def served_metrics():
     report = large_look(3)
     report.reader_lags["store"], report.status.views[0].applied = 1, 1
     report.status.views[0].set_up = True
+    report.status.views[0].verification = Verification("equal", "equal", proved_ms=1, findings=Findings())
     report.status.connectors[0].failing_writes = [FailingWrites("public.t000", "It has no key.", "ALTER it;")]
     health = InstanceHealth([ProcessHealth("store", 0, [LoopHealth("store", "working", 0)])])
     return set(re.findall(r"^cdc_\w+", render(assess(report), health).decode(), re.MULTILINE))

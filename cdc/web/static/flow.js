@@ -150,7 +150,14 @@ function viewNode(view, lane, delays) {
     ),
     view.progress && bar(view.label, view.progress),
     view.note && el("p.note", view.note),
+    view.verification && verification(view.verification),
   );
+}
+
+function verification({ summary, proved_ms, progress, problem, note }) {
+  const done = progress && (progress.total ? `${Math.floor((100 * progress.done) / progress.total)}%` : plural(progress.done, "row"));
+  const title = note ?? (proved_ms && `Last proved equal at ${moment(proved_ms)}`);
+  return [el("p.verified.quiet", { title }, `Verified: ${summary}${done ? ` (comparing: ${done})` : ""}`), problem && el("p.note", problem)];
 }
 
 /** Not known while a stream is still being built, nor while its topic grows as fast as it is applied. */

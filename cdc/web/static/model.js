@@ -1,7 +1,7 @@
 // From status.json to what the page draws. The server has judged every part, and this only chooses words and colours.
 // Maps throughout, since a table or a view may be called "constructor".
 
-const TONES = { stopped: "bad", failing: "bad", delayed: "warn", incomplete: "warn", unknown: "idle", current: "good" };
+const TONES = { stopped: "bad", failing: "bad", delayed: "warn", drifted: "warn", incomplete: "warn", unknown: "idle", current: "good" };
 const LOOP_TONES = { starting: "busy", stopping: "busy", waiting: "warn", retrying: "warn", restarting: "warn", stopped: "bad", stalled: "bad" };
 const VERDICTS = { attention: "Needs attention", starting: "Starting", busy: "Not current yet", healthy: "Healthy" };
 
