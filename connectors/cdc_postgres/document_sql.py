@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 from cdc.view_settings import Condition
 from cdc_postgres.catalog.routes import Route
@@ -17,6 +18,7 @@ from cdc_postgres.values import BUILT_IN_OPERATORS, PgType, pinned_text
 JoinValues = Sequence[bytes]
 
 _KEYS = '"$keys"'  # an alias that no table of a field has
+_IDS = ("int2out", "int4out", "int8out", "uuid_out")  # whose text needs no quotes in an array
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,13 @@ class DocumentSql:
         return " AND ".join(["true", *(_test(self._find(each.column, tables), each) for each in conditions)])
 
     def children(
-        self, embed: DocumentPart, outer: SourceTable, columns: Sequence[str], values: Iterable[JoinValues]
+        self, embed: DocumentPart, outer: SourceTable, columns: Sequence[str], values: Sequence[Values]
     ) -> str:
-        """An embed's rows for these values of the outer table, in order. Each starts with its values' number."""
+        """An embed's rows for these values of the outer table, in order. Each starts with their number, from 1."""
         hops = embed.hops
         tables = {f"t{number}": hop.table for number, hop in enumerate(hops, 1)}
         own, table = f"t{len(hops)}", hops[-1].table
-        listed, terms = self._values(outer, hops[0].outer, values)
+        listed, terms = self._numbered(outer, hops[0].outer, values)
         order = [self._find(column, tables).sql + (" DESC" if descends else "") for column, descends in embed.order]
         order += [f"{own}.{quote(column)}" for column in table.key]
         return (
@@ -64,10 +66,13 @@ class DocumentSql:
     def fields(self, part: DocumentPart, table: SourceTable, keys: Iterable[Values]) -> str:
         """The fields of the rows with these keys, in order. Each starts with its key's number."""
         listed, terms = self._values(table, table.key, keys, _KEYS)
-        own = self._terms(quote(table.name), table, table.key)
-        expressions = ", ".join(f"(\n{field.text}\n)" for field in part.fields)
-        row = f"SELECT {expressions} FROM {table.sql_name} WHERE {_equal(own, terms)} OFFSET 0"
-        return f"SELECT {_KEYS}.column1, f.* FROM {listed}, LATERAL ({row}) f ORDER BY 1"
+        return f"SELECT {_KEYS}.column1, f.* FROM {listed}, {self._lateral_fields(part, table, terms)} ORDER BY 1"
+
+    def with_fields(self, rows: str, columns: Sequence[str | None], part: DocumentPart, table: SourceTable) -> str:
+        """Adds the fields to each row of a query over their table, whose order stays. `columns` are the query's."""
+        terms = [self._term(f"{_KEYS}.c{columns.index(name)}", table, name) for name in table.key]
+        names = ", ".join(f"c{number}" for number in range(len(columns)))
+        return f"SELECT * FROM ({rows}) {_KEYS} ({names}), {self._lateral_fields(part, table, terms)}"
 
     def all_fields(self, part: DocumentPart, table: SourceTable) -> str:
         """A query for the key and the fields of every row."""
@@ -133,6 +138,11 @@ class DocumentSql:
             listed.append(f"{sql} AS {quote(key.attribute.name)}")
         return ", ".join(listed)
 
+    def _lateral_fields(self, part: DocumentPart, table: SourceTable, key: Sequence[_Operand]) -> str:
+        own = self._terms(quote(table.name), table, table.key)
+        expressions = ", ".join(f"(\n{field.text}\n)" for field in part.fields)
+        return f"LATERAL (SELECT {expressions} FROM {table.sql_name} WHERE {_equal(own, key)} OFFSET 0) f"
+
     def _chain(self, hops: Sequence[JoinHop]) -> str:
         joins = (
             _equal(self._terms(f"t{n + 1}", hop.table, hop.inner), self._terms(f"t{n}", hops[n - 1].table, hop.outer))
@@ -140,12 +150,22 @@ class DocumentSql:
         )
         return " AND ".join(["true", *joins])
 
+    def _numbered(
+        self, table: SourceTable, columns: Sequence[str], values: Sequence[Values]
+    ) -> tuple[str, list[_Operand]]:
+        """Like `_values`, numbered from 1. An array of ids costs both sides far less than a list of rows."""
+        term = self._term("k.column2", table, columns[0])
+        if len(columns) > 1 or term.type.output not in _IDS:
+            return self._values(table, columns, values, first=1)
+        ids = literal(b"{%b}" % b",".join(filter(None, chain.from_iterable(values))))
+        return f"unnest({ids}::{term.type.name}[]) WITH ORDINALITY k (column2, column1)", [term]
+
     def _values(
-        self, table: SourceTable, columns: Sequence[str], values: Iterable[Values], alias: str = "k"
+        self, table: SourceTable, columns: Sequence[str], values: Iterable[Values], alias: str = "k", first: int = 0
     ) -> tuple[str, list[_Operand]]:
         # The first row matches nothing, and gives the others their types.
         rows = [f"(-1, {', '.join(typed('NULL', table, column) for column in columns)})"]
-        rows += [f"({number}, {', '.join(map(literal_or_null, texts))})" for number, texts in enumerate(values)]
+        rows += [f"({number}, {', '.join(map(literal_or_null, texts))})" for number, texts in enumerate(values, first)]
         terms = [self._term(f"{alias}.column{index}", table, column) for index, column in enumerate(columns, 2)]
         return f"(VALUES {', '.join(rows)}) {alias}", terms
 

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import psycopg
 from psycopg import errors
@@ -15,8 +15,10 @@ from cdc_postgres.catalog.tables import SourceTable
 from cdc_postgres.catalog.types import FIRST_USER_OID
 from cdc_postgres.connection import PgConnection, reason
 from cdc_postgres.identifiers import display
-from cdc_postgres.rows import Values, size_of
-from cdc_postgres.selects import TableAltered, copy_rows, locked
+from cdc_postgres.rows import Values, size_of, split_line
+from cdc_postgres.selects import TableAltered, copy_as, locked
+
+T = TypeVar("T")
 
 MAX_AT_ONCE = 2000  # keys in one statement
 SEARCH_SECONDS = 0.2  # for the rows that fail among them, while other tables' changes wait
@@ -78,6 +80,11 @@ class SqlRunner:
         self.has_timed_out = False  # for a single key
         self.unlisted: str | None = None  # a table that it has read, and that is not among its members
 
+    @property
+    def is_searching(self) -> bool:
+        """Whether the last search for rows that fail ran out of time."""
+        return bool(self._searched)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """A view that was replaced since the last scan could bring other columns, or hidden ones."""
@@ -88,10 +95,15 @@ class SqlRunner:
 
     def rows(self, query: str, max_bytes: int, by_index: bool = False) -> tuple[list[Values], bool]:
         """Within `locked`: like `copy_rows`. Raises `RowsFailed`."""
+        return self.rows_as(split_line, query, max_bytes, by_index)
+
+    def rows_as(
+        self, parse: Callable[[Any], T], query: str, max_bytes: int, by_index: bool = False
+    ) -> tuple[list[T], bool]:
         connection = self._connection
         self._enter(by_index)
         try:
-            rows, whole = copy_rows(connection, query, max_bytes)
+            rows, whole = copy_as(parse, connection, query, max_bytes)
         except psycopg.Error as error:
             if not _is_of_a_row(error):
                 raise
@@ -100,7 +112,7 @@ class SqlRunner:
                 raise _SomeRowFailed(WRITES) from None
             raise _SomeRowFailed(f"Its SQL failed: {reason(error)}. Correct the row, or the SQL.") from None
         if not whole and self._calls_own_functions:  # the locks went with the query that was cut short
-            return self.rows(f"SELECT * FROM ({query}) t LIMIT {len(rows)}", sys.maxsize, by_index)[0], False
+            return self.rows_as(parse, f"SELECT * FROM ({query}) t LIMIT {len(rows)}", sys.maxsize, by_index)[0], False
         unlisted = self._unlisted_table() if whole else None
         connection.execute("ROLLBACK TO locked")  # which also undoes whatever a function has set
         if unlisted:

@@ -50,9 +50,10 @@ class DocumentDigests:
 
     def record(self, key: bytes, document: bytes | Values | None, snapshot: int = 0) -> bool:
         """Call it for all that the topic gets, also for a delete. True if the topic has just that already."""
-        digest = _digest([isinstance(document, AmbiguousRow), document])
-        entry = self._cache.get(self._prefix + key)
-        self._cache.put(self._prefix + key, digest + snapshot.to_bytes(8))
+        text = document if isinstance(document, bytes) else _pack([isinstance(document, AmbiguousRow), document])
+        digest, key = blake2b(text, digest_size=_DIGEST_BYTES).digest(), self._prefix + key
+        entry = self._cache.get(key)
+        self._cache.put(key, digest + snapshot.to_bytes(8))
         return entry is not None and entry.startswith(digest)
 
     def was_read_at(self, key: bytes, snapshot: int) -> bool:

@@ -75,8 +75,8 @@ class DocumentReader:
         """Reads the first of some dead-lettered keys, and emits those that no longer fail. Returns how many it read."""
         captured = self._queue.captured
         documents = captured.selects.by_keys(keys)
-        for key, document in documents.items():
-            is_mended = document is None or captured.encoder.row_or_none(document)
+        for key, document in captured.encoded(documents).items():
+            is_mended = document is None or isinstance(document, bytes)
             if is_mended and not captured.digests.record(key, document, snapshot):
                 captured.put_read(b"u", key, document, wal)
         return len(documents)
@@ -152,11 +152,12 @@ class DocumentReader:
         self, documents: Mapping[bytes, Values | None], ops: Mapping[bytes, Op], snapshot: int, wal: WalLocation
     ) -> None:
         captured = self._queue.captured
-        unchanged = {key for key, document in documents.items() if captured.digests.record(key, document, snapshot)}
+        encoded = captured.encoded(documents)
+        unchanged = {key for key, document in encoded.items() if captured.digests.record(key, document, snapshot)}
         # Verify may have seen a state that came and went, and only an event tells it so.
         is_verified = bool(unchanged) and is_being_verified(self._tables.connection, captured.table.topic)
         is_rejected = captured.emitter.events.is_rejected
-        for key, document in documents.items():
+        for key, document in encoded.items():
             if key not in unchanged or is_rejected(key):
                 captured.put_read(ops.get(key, b"u"), key, document, wal)
             elif is_verified or key in (captured.chunk or ()):  # it replaces a refresh's read, which is always emitted

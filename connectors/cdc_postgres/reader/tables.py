@@ -1,7 +1,7 @@
 """The tables that a reader is capturing: what the checkpoint holds of each, and how its rows reach its topic."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -192,11 +192,11 @@ class RowEmitter:
     on_unknown_labels: Callable[["RowEmitter", int | None], None] = lambda emitter, xid: None
     declared_labels: set[tuple[int, str]] = field(default_factory=set)  # those of them that `events` has a schema for
 
-    def put(self, op: Op, key: bytes, old: Values | None, new: Values | None, wal: WalLocation) -> None:
-        """Emits a delete if there is no `new`."""
+    def put(self, op: Op, key: bytes, old: Values | None, new: bytes | Values | None, wal: WalLocation) -> None:
+        """Emits a delete if there is no `new`, which may be JSON already."""
         before = self.encoder.row_or_none(old) if old else None
         try:
-            after = None if new is None else self.encoder.row(new)
+            after = new if new is None or isinstance(new, bytes) else self.encoder.row(new)
         except UnsendableRow as reason:
             self.events.reject(key, str(reason))
             return
@@ -331,7 +331,14 @@ class CapturedTable:
         """Whether a row must be read by key: for unchanged TOAST values, or to see that no child table has its key."""
         return new is not None and (UNCHANGED_TOAST in new or bool(self.table.children))
 
-    def put_read(self, op: Op, key: bytes, values: Values | None, wal: WalLocation) -> None:
+    def encoded(self, rows: Mapping[bytes, bytes | Values | None]) -> Chunk:
+        """Turns each row into JSON, unless it is gone or can have none. A document's digest is of that form."""
+        return {
+            key: row if row is None or isinstance(row, bytes) else self.encoder.row_or_none(row) or row
+            for key, row in rows.items()
+        }
+
+    def put_read(self, op: Op, key: bytes, values: bytes | Values | None, wal: WalLocation) -> None:
         """Emits what was read just now, and so is newer than any chunk that waits."""
         if self.chunk:
             self.chunk.pop(key, None)
@@ -339,6 +346,7 @@ class CapturedTable:
 
     def put_chunk(self, rows: Chunk, wal: WalLocation) -> None:
         if self.table.document:
+            rows = self.encoded(rows)
             for key, row in rows.items():
                 self.digests.record(key, row)
         if self.state.dropped:
