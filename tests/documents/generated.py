@@ -54,6 +54,10 @@ def _values(chance):
     return ", ".join(_value(chance, column) for column in ("a", "b", "v", "list", "name"))
 
 
+def _totals(rows):
+    return f"count(*) AS n, sum(y)::int8 AS y, sum(y * z + z)::int8 AS z FROM ({rows}) q WHERE x IS NOT NULL GROUP BY x"
+
+
 class Queries:
     """Makes queries whose integer columns are x, y and z. Most joins use x, so that most tables have a path."""
 
@@ -73,8 +77,7 @@ class Queries:
             rows = f"SELECT jsonb_build_object('id', id, 'f', ({field})) FROM t0 WHERE b = root.a ORDER BY id"
             query = f"SELECT id, to_jsonb(ARRAY({rows})) AS e FROM t0 root"
             return {"table": "t0", "columns": "id", "embed": {"e": embed}}, query
-        totals, key = "count(*) AS n, sum(y)::int8 AS y, sum(y * z + z)::int8 AS z", ["id"]
-        one, other = (f"{totals} FROM ({self.rows(2)}) q WHERE x IS NOT NULL GROUP BY x" for _ in range(2))
+        one, other, key = _totals(self.rows(2)), _totals(self.rows(2)), ["id"]
         query = f"SELECT x AS id, {one}"
         if form == "kinds":
             query, key = f"SELECT 'a' AS kind, x AS id, {one} UNION ALL SELECT 'b', x, {other}", ["kind", "id"]
@@ -82,13 +85,21 @@ class Queries:
             query = f"SELECT 'a-' || x AS id, {one} UNION ALL SELECT 'b-' || x, {other}"
         return ({"table": self._view(query)} if form == "view" else {"sql": query}) | {"key": key}, query
 
+    def misleading(self):
+        """Documents with an equality that looks like a path and is none. Chance seldom leaves one exposed."""
+        root, kept, nullable = self._chance.sample(TABLES, 3)
+        windows = self._windows(f"SELECT id AS x, a % 3 AS y, v AS z FROM {root}", "y")
+        for rows in (*self._outer_joins(root, kept, nullable), *windows):
+            query = f"SELECT x AS id, {_totals(rows)}"
+            yield {"sql": query, "key": ["id"]}, query
+
     def rows(self, depth):
         if depth == 0:
             return self._table()
         makers = (
             [self._join] * 4 + [self._filtered] * 2 + [self._grouped, self._windowed, self._limited, self._combined]
         )
-        makers += [self._computed, self._lateral, self._by_array, self._named, self._by_text]
+        makers += [self._computed, self._lateral, self._by_array, self._named, self._by_text, self._preserved]
         return self._chance.choice(makers)(depth - 1)
 
     def _field(self, table):
@@ -161,15 +172,25 @@ class Queries:
         )
 
     def _windowed(self, depth):
-        rows, by = f"({self.rows(depth)}) {self._alias()}", self._column()
-        return self._chance.choice(
-            [
-                f"SELECT x, y, rank() OVER (PARTITION BY {by} ORDER BY z) AS z FROM {rows}",
-                f"SELECT x, y, count(*) OVER w AS z FROM {rows} WINDOW w AS (PARTITION BY {by})",
-                f"SELECT x, y, count(*) OVER () AS z FROM {rows}",
-                f"SELECT DISTINCT ON ({by}) * FROM {rows} ORDER BY {by}, z, y, x",
-            ]
-        )
+        return self._chance.choice(self._windows(self.rows(depth), self._column()))
+
+    def _windows(self, query, by):
+        rows = f"({query}) {self._alias()}"
+        return [
+            f"SELECT x, y, rank() OVER (PARTITION BY {by} ORDER BY z) AS z FROM {rows}",
+            f"SELECT x, y, count(*) OVER w AS z FROM {rows} WINDOW w AS (PARTITION BY {by})",
+            f"SELECT x, y, count(*) OVER () AS z FROM {rows}",
+            f"SELECT DISTINCT ON ({by}) * FROM {rows} ORDER BY {by}, z, y, x",
+        ]
+
+    def _preserved(self, _):
+        return self._chance.choice(self._outer_joins(*self._chance.choices(TABLES, k=3)))
+
+    def _outer_joins(self, root, kept, nullable):
+        """The rows of `kept` count whether or not they meet the condition, which ties them to the root."""
+        both, on = f"({root} r CROSS JOIN {kept} k)", "k.a = r.id AND n.id = k.b"
+        joins = [f"{both} LEFT JOIN {nullable} n", f"{nullable} n RIGHT JOIN {both}", f"{both} FULL JOIN {nullable} n"]
+        return [f"SELECT r.id AS x, k.v AS y, coalesce(n.v, 1) AS z FROM {each} ON {on}" for each in joins]
 
     def _limited(self, depth):
         limit = self._chance.choice(["LIMIT 4", "OFFSET 2", "FETCH FIRST 3 ROWS ONLY"])

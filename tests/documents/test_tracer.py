@@ -147,6 +147,16 @@ def test_every_changed_document_is_traced_and_none_is_without_its_path(rig, seed
 
 
 @pytest.mark.parametrize("seed", generated.SEEDS)
+def test_outer_join_or_window_makes_no_path_that_misses_a_document(rig, seed):
+    chance = random.Random(seed)
+    rig.sql(generated.schema(chance))
+    made = {f"d{number}": each for number, each in enumerate(generated.Queries(chance, rig.sql).misleading())}
+    with planned(rig, made) as (application, documents):
+        seen, _ = follow_changes(application, documents, chance)
+    assert seen["all"] > len(made), seen
+
+
+@pytest.mark.parametrize("seed", generated.SEEDS)
 def test_queries_as_people_write_them_are_traced_as_they_stand_and_as_views(rig, seed):
     chance, made = random.Random(seed), {}
     rig.sql(generated.schema(chance))
