@@ -5,11 +5,14 @@ is commented out unless it works as things stand.
 """
 
 import re
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from operator import attrgetter
 
+from more_itertools import map_reduce
 from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
@@ -26,7 +29,7 @@ from cdc_postgres.connection import PgConnection, connected
 from cdc_postgres.identifiers import display, quote
 from cdc_postgres.scope import Scope
 from cdc_postgres.settings import PostgresSettings
-from cdc_postgres.suggest_ranking import is_log, most_searched
+from cdc_postgres.suggest_ranking import importance, is_log, kinship, most_searched
 from cdc_postgres.suggest_tables import CandidateTable, TopicChooser, find_candidates
 
 SHOWN = 10  # of a list on the terminal. The file has all.
@@ -68,6 +71,7 @@ class _Suggester:
         self._scope = Scope(pipeline, connector, settings)
         self._topics = TopicChooser(self._scope)
         self._names = UniqueNames()
+        self._best: list[int] = []  # of a large schema, the tables that get a view, in order
 
     def suggestion(self) -> Suggestion:
         candidates = find_candidates(CatalogScan(self._scope, TypeCatalog(self._connection), ()), self._topics)
@@ -75,14 +79,19 @@ class _Suggester:
         names = self._name_tables(candidates)
         documents = self._choose(candidates, names, with_documents=not awaits_rights)
         settings = [YamlEntry("publication", self._settings.publication)] if self._settings.publication else []
-        settings += [_tables_section(candidates), *_documents_section(documents)]
-        views = [
-            SuggestedView(names[each.relation.oid], self._source(each), off=not _is_on(each))
+        settings += [_tables_section(candidates), *_documents_section([each for _, each in documents])]
+        by_table = [
+            (each, SuggestedView(names[each.relation.oid], self._source(each), off=not _is_on(each)))
             for each in candidates
             if each.table
         ]
-        views += [SuggestedView(each.key, each.key, each.off) for each in documents]
-        summary = _summary(candidates, documents)
+        by_table += [(root, SuggestedView(each.key, each.key, each.off)) for root, each in documents]
+        if self._best:
+            by_table.sort(key=lambda each: (each[1].off, self._rank(each[0])))
+        views = [view for _, view in by_table]
+        summary = _summary(candidates, [each for _, each in documents])
+        if self._best:
+            summary.insert(0, f"Views, the likeliest first: {', '.join(each.name for each in views if not each.off)}.")
         if awaits_rights:
             summary.append("To have documents suggested, run `cdc init --force` once the role has its rights.")
         if self._connection.one_row(_SLOT_EXISTS, self._scope.slot)[0]:
@@ -106,22 +115,31 @@ class _Suggester:
 
     def _choose(
         self, candidates: Sequence[CandidateTable], names: Mapping[int, str], with_documents: bool
-    ) -> list[YamlEntry]:
-        """Returns the documents. In a large schema, it also unlists all tables but the few that need a view."""
+    ) -> list[tuple[CandidateTable, YamlEntry]]:
+        """Returns each document with its root. In a large schema, it unlists all but the few tables for a view."""
         roots = [each for each in candidates if _is_on(each)]
+        known = {each.relation.oid: each.relation for each in candidates if not (each.sensitive or each.bookkeeping)}
+        scores = importance(self._connection, known)
         if large := len(roots) > MANY_TABLES:
-            best = most_searched(self._connection, [each.relation for each in roots])
+            best = self._best = most_searched([each.relation for each in roots], scores)
             for each in roots:
                 each.listed = each.asked or each.relation.oid in best
-            roots = [each for each in roots if each.relation.oid in best or self._is_named(each)]
+            roots = sorted(
+                (each for each in roots if each.relation.oid in best or self._is_named(each)), key=self._rank
+            )
         if not with_documents:
             return []
-        documents = []
-        for root, embeds in _DocumentSuggester(self._connection, candidates, roots).suggest(self._scope_with):
-            documents.append(document := self._document(root, embeds, names[root.relation.oid]))
+        documents, suggester = [], _DocumentSuggester(self._connection, candidates, roots, scores)
+        for root, embeds in suggester.suggest(self._scope_with):
+            documents.append((root, document := self._document(root, embeds, names[root.relation.oid])))
             if large and not (document.off or root.asked):
                 root.listed = False  # its document has all of its columns
+        for each in candidates:
+            each.embedded = each.relation.oid in suggester.embedded
         return documents
+
+    def _rank(self, candidate: CandidateTable) -> int:
+        return self._best.index(candidate.relation.oid) if candidate.relation.oid in self._best else len(self._best)
 
     def _is_named(self, candidate: CandidateTable) -> bool:
         return (candidate.relation.schema, candidate.relation.name) in self._scope.named
@@ -189,40 +207,54 @@ def _summary(candidates: Sequence[CandidateTable], documents: Sequence[YamlEntry
     captured = [each for each in candidates if not each.problem]
     on = [each.key for each in documents if not each.off]
     unlisted = sum(not each.listed and not each.related for each in captured)
-    related = [each.relation.label for each in captured if each.related]
-    frameworks = [each.problem for each in candidates if each.bookkeeping]
+    related = [each.relation.label for each in captured if each.related and each.embedded]
+    kinds = map_reduce(
+        (each for each in candidates if each.bookkeeping), attrgetter("bookkeeping"), attrgetter("spelling")
+    )
+    frameworks = [line for kind, names in kinds.items() for line in _wrapped(f"{kind}: {', '.join(names)}")]
+    waiting = sum(each.off and bool(each.key) for document in documents for each in document.entries[-1].entries)
     secrets = [f"{each.relation.label}: {', '.join(each.secrets)}" for each in captured if each.secrets]
     unfit = [each.problem for each in candidates if each.problem and not (each.sensitive or each.bookkeeping)]
     sensitive = [each.problem for each in candidates if each.sensitive]
     return [
         f"Tables: {sum(each.listed for each in captured)}, each with a search view.",
         *([f"Nested documents: {len(on)}, and {len(documents) - len(on)} more commented out."] if documents else []),
+        *([f"Embeds that are commented out, each under what it needs: {waiting}."] if waiting else []),
         *([f"Other tables, commented out: {unlisted}. To choose what is searched, use --table."] if unlisted else []),
-        *_listed("Related tables, which documents may embed:", related),
-        *_listed("Left out as bookkeeping, unless --table names them:", frameworks),
+        *_listed("Related tables, which documents may embed:", _wrapped(", ".join(related))),
+        *_listed("Left out as bookkeeping, unless --table names them:", frameworks, most=3 * SHOWN),
         *_listed("Left out, with a note in the file:", unfit),
         *_listed("Left out as sensitive, unless --table names them:", sensitive),
         *_listed("Columns excluded, since they sound like secrets. Look for others:", secrets),
     ]
 
 
-def _listed(title: str, lines: Sequence[str]) -> list[str]:
-    more = [f"and {len(lines) - SHOWN} more, which the file lists"] if len(lines) > SHOWN else []
-    return [title, *(f"  {line}" for line in (*lines[:SHOWN], *more))] if lines else []
+def _listed(title: str, lines: Sequence[str], most: int = SHOWN) -> list[str]:
+    more = [f"and {len(lines) - most} more, which the file lists"] if len(lines) > most else []
+    return [title, *(f"  {line}" for line in (*lines[:most], *more))] if lines else []
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, 110, break_long_words=False, break_on_hyphens=False)
 
 
 class _DocumentSuggester:
     """Chooses the embeds of each root table's document."""
 
     def __init__(
-        self, connection: PgConnection, candidates: Sequence[CandidateTable], roots: Sequence[CandidateTable]
+        self,
+        connection: PgConnection,
+        candidates: Sequence[CandidateTable],
+        roots: Sequence[CandidateTable],
+        scores: Mapping[int, float],
     ) -> None:
+        self.embedded: set[int] = set()  # the tables that its embeds name
         self._connection = connection
         self._length = cache(self._count_rows)
         self._known = {each.relation.oid: each for each in candidates if not (each.sensitive or each.bookkeeping)}
         self._captured = [each for each in candidates if not each.problem]
         relations = {oid: each.relation for oid, each in self._known.items()}
-        self._paths = _JoinPaths(connection, relations, {each.relation.oid for each in self._captured})
+        self._paths = _JoinPaths(connection, relations, {each.relation.oid for each in self._captured}, scores)
         self._roots = {oid: paths for each in roots if (paths := self._paths.of(oid := each.relation.oid))}
 
     def suggest(self, scope_with: _ScopeWith) -> list[tuple[CandidateTable, list[YamlEntry]]]:
@@ -231,6 +263,7 @@ class _DocumentSuggester:
         if not outer:
             return []
         tried = list(dict.fromkeys([*outer, *(inner for path in outer for inner in self._onward(path))]))
+        self.embedded = {step.end for path in tried for step in path}
         findings = _try_out(scope_with, self._captured, tried, self._known)
         return [
             (self._known[oid], self._embeds(oid, paths, findings))
@@ -283,7 +316,14 @@ class _DocumentSuggester:
 class _JoinPaths:
     """The paths from each table to its related rows: one step, or two across a link table, so never a cycle."""
 
-    def __init__(self, connection: PgConnection, relations: Mapping[int, PgRelation], captured: set[int]) -> None:
+    def __init__(
+        self,
+        connection: PgConnection,
+        relations: Mapping[int, PgRelation],
+        captured: set[int],
+        scores: Mapping[int, float],
+    ) -> None:
+        self._scores = scores
         self._relations = relations
         self._captured = captured
         self._from: dict[int, list[JoinStep]] = defaultdict(list)
@@ -300,7 +340,17 @@ class _JoinPaths:
             across = not step.forward and self._only_links(step.end)
             paths += two_hops([step], self._references(step.end)) if across else [(step,)]
         kept = (path for path in paths if path[-1].end in self._captured)
-        return [path for path in kept if path[0].forward or not is_log(self._relations[path[-1].end])]
+        useful = (each for each in kept if each[0].forward or not any(is_log(self._relations[s.end]) for s in each))
+        return sorted(useful, key=lambda path: (not path[0].forward, -self._worth(path)))
+
+    def _worth(self, path: JoinPath) -> float:
+        """Of the rows that refer to a row, those come first that cannot exist without it, or are named after it."""
+        step = path[0]
+        if step.forward:
+            return 0
+        parent, child = self._relations[step.start], self._relations[step.end]
+        belongs = len(path) == 1 and all(each.not_null for each in child.attributes if each.name in step.inner)
+        return self._scores[path[-1].end] / len(path) + 3 * belongs + kinship(parent, child)
 
     def onward(self, path: JoinPath) -> list[JoinPath]:
         """What an embedded child refers to besides its parent, as an order's line does to its product."""

@@ -111,9 +111,10 @@ class CandidateTable:
     lacks_only_rights: bool = False
     secrets: list[str] = field(default_factory=list)  # its columns that are excluded
     sensitive: bool = False  # all of it is left out, as secret
-    bookkeeping: bool = False  # it is left out, as a framework's own
+    bookkeeping: str = ""  # its kind, if it is left out as a framework's own
     asked: bool = False  # --table names it, or has a wildcard for it that is narrower than EVERY_TABLE
     related: bool = False  # it is here only for the documents of tables that --table names
+    embedded: bool = False  # a suggested document names it
     listed: bool = True  # False if it is to have no topic and view of its own
 
     @property
@@ -174,8 +175,12 @@ def find_candidates(scan: CatalogScan, topics: TopicChooser) -> list[CandidateTa
             problem = f"{relation.label} {why}."
             candidates.append(CandidateTable(relation, problem=problem, notes=[_HOW_TO_CAPTURE], sensitive=True))
         elif relation.is_table and not named and (kind := bookkeeping(*meant[relation.oid], columns)):
-            problem = f"{relation.label} {kind}."
-            candidates.append(CandidateTable(relation, problem=problem, notes=[_HOW_TO_CAPTURE], bookkeeping=True))
+            problem = f"{relation.label} is bookkeeping: {kind}."
+            candidates.append(CandidateTable(relation, problem=problem, notes=[_HOW_TO_CAPTURE], bookkeeping=kind))
+        elif relation.kind in ("v", "m"):
+            how = "Give it as a document's `table`" if relation.kind == "v" else "Give its query as a document's `sql`"
+            notes = [f"{how}, with a `key`."]
+            candidates.append(CandidateTable(relation, problem=f"{relation.label} is a view.", notes=notes))
         else:
             secrets = _secret_columns(relation, referring[relation.oid])
             rules = TableRules(scope.topic_of(*meant[relation.oid]))

@@ -55,8 +55,8 @@ def test_bookkeeping_is_told_from_an_applications_table_of_the_same_name(name, c
 def test_bookkeeping_is_listed_and_left_out_unless_it_is_named(rig, init):
     rig.sql(SHOP)
     said = init()
-    assert "public.schema_migrations records migrations.\n" in said
-    assert "public.good_jobs belongs to a job queue.\n" in said
+    assert "  migrations: schema_migrations\n" in said
+    assert "  job queues: good_jobs\n" in said
     assert not {"schema_migrations", "good_jobs"} & (tables(rig).keys() | embeds(rig)["products_document"])
 
     init(table=["*.*", "good_jobs"], force=True)
@@ -70,6 +70,32 @@ def test_large_schema_gets_the_few_views_that_matter(rig, init):
     assert len(views(rig)) <= 5
     assert not [name for name in views(rig) if name.startswith(("setting", "product_"))]
     assert_passes_check(rig)
+
+
+def test_subjects_come_before_their_users_and_before_tables_that_only_links_refer_to(rig, init):
+    def table(name, *columns):
+        return f"CREATE TABLE {name} ({', '.join(['id int PRIMARY KEY', *columns])});"
+
+    ddl = (
+        table("users", "name text") + table("crates", "name text") + table("shop_order", "user_id int REFERENCES users")
+    )
+    ddl += table("promo_rules", "name text", "slug text", "description text")
+    for n in range(8):
+        ddl += table(f"part_{n}", "n int", "crate_id int", "user_id int REFERENCES users")  # with no key to crates
+        ddl += table(f"link_{n}", "rule_id int REFERENCES promo_rules", "user_id int REFERENCES users")
+    ddl += "".join(table(f"shop_line{n}", "n int", "order_id int NOT NULL REFERENCES shop_order") for n in range(2))
+    rig.sql(ddl)
+    said = init()
+    assert "Views, the likeliest first: crates, shop_order, users.\n" in said
+    assert f"/{rig.name}-crates/_search" in said
+
+
+def test_embeds_that_are_part_of_the_row_come_before_others_and_logs_are_not_listed(rig, init):
+    rig.sql("CREATE TABLE shop_item (id int PRIMARY KEY)")
+    for name in ("analytics_item", *(f"cart_{n}" for n in range(12)), "shop_itemphoto"):
+        rig.sql(f"CREATE TABLE {name} (id int PRIMARY KEY, n int, item_id int REFERENCES shop_item)")
+    said = init(table=["shop_item"])
+    assert ("public.shop_itemphoto" in said, "analytics" in said) == (True, False)
 
 
 def test_file_with_only_documents_on_loads_and_so_does_all_that_it_has_commented_out(rig, init, take_suggestions):
