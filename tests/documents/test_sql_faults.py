@@ -97,6 +97,10 @@ def test_row_fails_alone_where_postgres_would_compute_all_rows(rig):
         "SELECT id, coalesce(share, 0) AS share, count(*) OVER () FROM (SELECT id, 12 / sum(parts) AS share"
         " FROM items GROUP BY id) g",
         "SELECT i.id::int8, share FROM items i LEFT JOIN best USING (id)",
+        # Other keys' values that a window or an order needs must still be computed.
+        "SELECT id, 12 / parts * count(n) OVER () / 9 AS share FROM (SELECT id, parts, parent + 0 AS n FROM items) s",
+        "SELECT id, 12 / parts AS share, -id AS n FROM (SELECT id, parts FROM items UNION ALL SELECT -id, parts"
+        " FROM items) i ORDER BY n LIMIT 9",
         "SELECT concat(id) AS id, 12 / parts AS share FROM items",  # no table gives these keys
         "SELECT concat(id) AS id, share_of(parts) AS share FROM items",
         "SELECT id, share FROM best WHERE id < 6 UNION ALL SELECT abs(id), 12 / parts FROM items WHERE id > 5",

@@ -110,10 +110,10 @@ def planned(rig, made):
         yield application, [Document(tables[name], encoders, query, application) for name, (_, query) in made.items()]
 
 
-def follow_changes(application, documents, chance):
+def follow_changes(application, documents, chance, rounds=ROUNDS):
     """Returns how often some or all documents were read, and the routes without which a change would be missed."""
     seen, needed = Counter(), defaultdict(set)
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         changes = [each for _ in range(chance.choice([1, 2, 4, 8])) for each in make_change(application, chance)]
         for document in documents:
             before, document.rows = document.rows, document.expected()
@@ -152,7 +152,7 @@ def test_outer_join_or_window_makes_no_path_that_misses_a_document(rig, seed):
     rig.sql(generated.schema(chance))
     made = {f"d{number}": each for number, each in enumerate(generated.Queries(chance, rig.sql).misleading())}
     with planned(rig, made) as (application, documents):
-        seen, _ = follow_changes(application, documents, chance)
+        seen, _ = follow_changes(application, documents, chance, 3 * ROUNDS)
     assert seen["all"] > len(made), seen
 
 
