@@ -7,6 +7,8 @@ extensions = cythonize(
     [
         Extension("cdc_postgres._decoder", ["connectors/cdc_postgres/_decoder.pyx"]),
         Extension("cdc.reader._envelopes", ["cdc/reader/_envelopes.pyx"]),
+        Extension("cdc.worker._events", ["cdc/worker/_events.pyx"]),
+        Extension("cdc_redis._packer", ["sinks/cdc_redis/_packer.pyx"]),
     ],
     build_dir="build",
 )

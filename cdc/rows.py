@@ -1,7 +1,7 @@
 """Events, rows and keys as JSON. No number is ever rounded, and no two keys get the same text."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import product
 from typing import Literal
@@ -71,6 +71,11 @@ def text_of(value: Raw, kind: Kind) -> str | None:
 
 def escape(text: str, separator: str) -> str:
     return text.replace("\\", "\\\\").replace(separator, "\\" + separator)
+
+
+def field_prefixes(names: Iterable[str]) -> tuple[bytes, ...]:
+    """What comes before each value in a compact JSON object of these fields."""
+    return tuple(b"%b%b:" % (b"," if at else b"{", msgspec.json.encode(name)) for at, name in enumerate(names))
 
 
 def has_columns(key: bytes, names: tuple[str, ...]) -> bool:

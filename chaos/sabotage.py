@@ -62,8 +62,8 @@ SABOTAGES = {
     ),
     "cache-versions": Sabotage(
         "cdc_redis/scripts/apply.lua",
-        "if tonumber(old.v) < tonumber(change.version) then",
-        "if true then",
+        "return tonumber(held) < tonumber(version)",
+        "return true",
         partial(_campaign, "zombie_worker"),
         ("wrong row: order:", "wrong row: spend:", "version went back: Retreat(view='order:"),
     ),

@@ -22,7 +22,7 @@ MAX_RECORDS = 10_000
 _SCAN_RECORDS = 2000  # where no request is saved by taking more
 _MAX_BYTES = 4 << 20
 _WAKE_SECONDS = 0.1
-_STEP = 50  # records taken between two looks at the batch's size
+_SHORTEST_STEP, _LONGEST_STEP = 50, 1000  # records taken between two looks at the batch's size
 # librdkafka asks for an idempotent producer's id only half a second after it is made.
 _NOT_IDEMPOTENT = {
     "enable.idempotence": False,
@@ -76,7 +76,9 @@ def poll_records(
             records.append(Record(message.key() or b"", value, partition, offset, version, message.timestamp()[1]))
             reached[partition] = offset + 1
             size += len(message)
-        room = min(_STEP, most - len(records))
+        # Few steps, since after each one another thread may keep the interpreter for milliseconds.
+        fitting = len(records) * (_MAX_BYTES - size) // max(size, 1)  # if they are as large as those so far
+        room = min(max(_SHORTEST_STEP, min(fitting, 4 * len(records), _LONGEST_STEP)), most - len(records))
         messages = consumer.consume(room, 0) if room > 0 and size < _MAX_BYTES else []
     # Past the marker that follows the records. The partition's end would say so only after a fetch that waits in vain.
     # Not after an end, which some releases of librdkafka count as a record.

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from cdc.compiled import compiled_module
 from cdc.errors import FatalError, TransientError
 from cdc.kafka.checkpoint import Checkpoint, SchemaTopic
 from cdc.kafka.records import Record
@@ -19,6 +20,8 @@ from cdc.schema import Column, Schema
 from cdc.sink import Change, Generation, Origin, Rejection
 from cdc.worker.generations import TransformGuard, origin_of
 from cdc.worker.shaping import ShapedView
+
+_compiled = compiled_module("cdc.worker._events")
 
 SchemaCheck = Callable[[Schema], None]  # raises FatalError if the view's settings do not fit such rows
 
@@ -183,6 +186,8 @@ def newest_changes(
     """
     newest: dict[bytes, Change] = {}
     unreadable: dict[bytes, str] = {}
+    if _compiled:
+        records = _compiled.take_ordinary(records, key_since, schema_for, newest, unreadable)
     for record in records:
         key = record.key
         try:

@@ -28,6 +28,7 @@ TRY_SMALLER = (TOO_LARGE, OVERLOADED)
 _MIN_SPLIT_BYTES = 1 << 20
 _TARGET = b'{"_id":%b%b,"version":%d,"version_type":"%b"}'
 _DELETE, _INDEX = b'{"delete":%b}\n' % _TARGET, b'{"index":%b}\n%%b\n' % _TARGET
+_NEEDED = "items.*.status,items.*._index,items.*.result,items.*.error"  # of the answer, where no pipeline runs
 _ABOUT_THE_SERVER = ("circuit_breaking_exception", "cluster_block_exception", "security_exception")
 _encode = msgspec.json.Encoder().encode
 
@@ -69,8 +70,16 @@ class BulkAction(Struct, frozen=True, gc=False):
 
     def lines(self) -> bytes:
         routing = b"" if self.address.routing is None else b',"routing":%b' % _encode(self.address.routing)
-        target = _encode(self.address.id), routing, self.version, self.version_type
-        return _DELETE % target if self.source is None else _INDEX % (*target, self.source)
+        return action_lines(_encode(self.address.id), self.version, self.source, routing, self.version_type)
+
+
+def action_lines(
+    json_id: bytes, version: int, source: bytes | None, routing: bytes = b"", version_type: bytes = b"external"
+) -> bytes:
+    """One action in the body of a bulk request."""
+    if source is None:
+        return _DELETE % (json_id, routing, version, version_type)
+    return _INDEX % (json_id, routing, version, version_type, source)
 
 
 class BulkOutcome(Enum):
@@ -141,11 +150,17 @@ class SearchClient(ABC):
         self, index: str, actions: Sequence[BulkAction], before_request: Callable[[], None], pipeline: str | None = None
     ) -> list[BulkResult]:
         """Writes through the index's write alias, and returns one result for each action."""
+        return self.bulk_lines(index, list(map(BulkAction.lines, actions)), before_request, pipeline)
+
+    def bulk_lines(
+        self, index: str, actions: Sequence[bytes], before_request: Callable[[], None], pipeline: str | None = None
+    ) -> list[BulkResult]:
+        """As `bulk`, for actions that are encoded already."""
         if not actions:
             return []
         before_request()
-        body = b"".join(map(BulkAction.lines, actions))
-        query = {"require_alias": "true"} | ({"pipeline": pipeline} if pipeline else {})
+        body = b"".join(actions)
+        query = {"require_alias": "true"} | ({"pipeline": pipeline} if pipeline else {"filter_path": _NEEDED})
         try:
             answer = self.send("POST", f"/{write_alias(index)}/_bulk", body, (400, *TRY_SMALLER), **query)
         except HttpRefusal as refused:
@@ -157,7 +172,7 @@ class SearchClient(ABC):
                 raise self.failure(refused) from None
             if len(actions) > 1:
                 halves = actions[: len(actions) // 2], actions[len(actions) // 2 :]
-                return [result for half in halves for result in self.bulk(index, half, before_request, pipeline)]
+                return [result for half in halves for result in self.bulk_lines(index, half, before_request, pipeline)]
             if refused.status == 400:
                 return [BulkResult(400, error={"type": refused.kind, "reason": "The server cannot parse the document"})]
             reason = "The document is larger than the server's http.max_content_length"

@@ -9,7 +9,7 @@ import io
 import math
 import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property, lru_cache, partial
@@ -21,9 +21,10 @@ from msgspec import Raw
 
 from cdc import Change, Column, Kind, Schema, Type
 from cdc.rows import NULL, decode_row, joined_key, key_parts, text_of
-from cdc_elasticsearch.client import DocumentAddress, SearchClient
+from cdc_elasticsearch.client import BulkAction, DocumentAddress, SearchClient, action_lines
 from cdc_elasticsearch.index_mapping import IndexMapping
 from cdc_elasticsearch.mappings import DEGREE_SRIDS, FLAT_TYPES, MAX_KEYWORD, Field, Fields, is_object, renamed_fields
+from cdc_elasticsearch.vector_fields import with_fields
 
 _MAX_ID_BYTES = 512
 _HASHED = "sha256:"
@@ -45,6 +46,10 @@ _MAX_PATH_BYTES = 4000
 _PIECE_CHARACTERS = 4000
 _NUL = b"\\u0000"  # Elasticsearch refuses it in a key
 
+# A key of one column whose text is its id as it stands, and needs no escape in JSON.
+_plain_id = re.compile(
+    rb'\{"\w+":(?:(-?[1-9]\d{0,99})|"(?!%b)([ !#-\[\]-~]{1,%d})")\}' % (_HASHED.encode(), _MAX_ID_BYTES)
+).fullmatch
 _encode = msgspec.json.Encoder().encode
 _decode_array = msgspec.json.Decoder(list[Raw]).decode
 _renamed_in_row = lru_cache(256)(renamed_fields)
@@ -63,6 +68,13 @@ class _PreparedSchema:
     kinds: dict[str, Kind]
     renamed: dict[str, str]
     conversion: "_Conversion | None"  # of a whole row, whose columns have yet to be renamed
+    has_plain_ids: bool  # no routing is needed, and a string in the key is its own text
+
+    @cached_property
+    def may_change(self) -> Callable[[bytes], object]:
+        """Whether a row's source may differ from it."""
+        triggers = {b""} if self.renamed or self.schema.open else self.conversion.triggers if self.conversion else ()
+        return re.compile(b"|".join(map(re.escape, triggers)) if triggers else rb"\A(?!)").search
 
 
 class DocumentBuilder:
@@ -107,6 +119,22 @@ class DocumentBuilder:
         triggers = prepared.conversion.triggers if prepared.conversion else ()
         return not (schema.open or prepared.renamed or any(map(b"".join(rows).__contains__, triggers)))
 
+    def action(self, change: Change, fields: Mapping[str, bytes] | None = None) -> BulkAction:
+        """Raises `WouldBeTruncated`. The `fields` are added to the source."""
+        source = change.row and self.source(change.schema, change.row)
+        if source and fields:
+            source = with_fields(source, fields)
+        return BulkAction(self.address(change), change.version, source)
+
+    def lines(self, change: Change) -> bytes:
+        """Those of its `action`, in fewer steps where nothing needs decoding."""
+        prepared, row = self._prepared(change.schema), change.row
+        if not (prepared.has_plain_ids and (plain := _plain_id(change.key))):
+            return self.action(change).lines()
+        if row and prepared.may_change(row):
+            row = self.source(change.schema, row)
+        return action_lines(b'"%b"' % (plain[1] or plain[2]), change.version, row)
+
     def can_move(self, schema: Schema) -> bool:
         """Whether a row's shard depends on more than its key."""
         return self.routing is not None and self.routing not in schema.key
@@ -121,6 +149,7 @@ class DocumentBuilder:
                 kinds={column.name: column.type.kind for column in schema.usable_columns},
                 renamed=renamed_fields(column.name for column in schema.columns),
                 conversion=_object_conversion(schema.columns, self._mapping.fields_for(schema), "", schema.open),
+                has_plain_ids=self.routing is None and [kind for _, kind in schema.key_kinds] != ["json"],
             )
         prepared.schema = schema  # so that the next row needs no comparison
         return prepared

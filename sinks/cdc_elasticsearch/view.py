@@ -2,11 +2,11 @@
 
 import math
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from more_itertools import chunked
@@ -25,8 +25,10 @@ from cdc_elasticsearch.ingest import IngestPipeline
 from cdc_elasticsearch.inspector import IndexInspector
 from cdc_elasticsearch.mappings import META_KEY, default_root, merge_root
 from cdc_elasticsearch.settings import INDEX_KEYS, IndexSettings
-from cdc_elasticsearch.vector_fields import VectorField, vector_findings, with_fields
+from cdc_elasticsearch.vector_fields import VectorField, vector_findings
 from cdc_elasticsearch.vectors import EmbeddedPart, ViewVectors
+
+T = TypeVar("T")
 
 _CHANGES_PER_REQUEST = 1000
 _REQUESTS_IN_FLIGHT = 4
@@ -38,6 +40,18 @@ def request_size(changes: int) -> int:
     """Splits a large batch evenly, so that a slow server is not left with one last request while the others idle."""
     rounds = math.ceil(changes / (_CHANGES_PER_REQUEST * _REQUESTS_IN_FLIGHT))
     return math.ceil(changes / (rounds * _REQUESTS_IN_FLIGHT))
+
+
+def _encoded(changes: Iterable[Change], encode: Callable[[Change], T]) -> tuple[list[Change], list[T], list[Rejection]]:
+    """The changes that can be sent, what `encode` makes of each, and the others."""
+    usable, encoded, rejections = [], [], []
+    for change in changes:
+        try:
+            encoded.append(encode(change))
+            usable.append(change)
+        except WouldBeTruncated as reason:
+            rejections.append(Rejection(change, str(reason)))
+    return usable, encoded, rejections
 
 
 class IndexWriter:
@@ -80,37 +94,32 @@ class IndexWriter:
         self, batch: Batch, changes: Sequence[Change], vectors: Mapping[bytes, Mapping[str, bytes]] | None = None
     ) -> list[Rejection]:
         client, index, documents = self._client, self._index, self._documents
-        sent, actions, rejections = [], [], []
-        for change in changes:
-            try:
-                source = change.row and documents.source(change.schema, change.row)
-            except WouldBeTruncated as reason:
-                rejections.append(Rejection(change, str(reason)))
-            else:
-                if vectors and source:
-                    source = with_fields(source, vectors.get(change.key, {}))
-                sent.append(change)
-                actions.append(BulkAction(documents.address(change), change.version, source))
-
-        send = self._pipeline.write if self._pipeline else partial(client.bulk, index)
-        results = send(actions, batch.require_fresh)
+        fields = vectors or {}
+        if self._pipeline or fields:
+            sent, actions, rejections = _encoded(changes, lambda each: documents.action(each, fields.get(each.key)))
+            send = self._pipeline.write if self._pipeline else partial(client.bulk, index)
+            results = send(actions, batch.require_fresh)
+        else:
+            sent, lines, rejections = _encoded(changes, documents.lines)
+            results = client.bulk_lines(index, lines, batch.require_fresh)
         # Only for speed: nearly every request is like this, and the rest would find nothing to do.
-        applied = sum(each.error is None and each.index == index and each.result != "noop" for each in results)
-        if applied == len(results) == len(actions) and documents.routing is None:
+        applied = [each for each in results if each.error is None and each.index == index and each.result != "noop"]
+        if len(applied) == len(results) == len(sent) and documents.routing is None:
             return rejections
 
         deletes = []  # of the documents that rows left behind when they moved to another shard, or were dropped
-        for change, action, result in zip(sent, actions, results, strict=True):
+        for change, result in zip(sent, results, strict=True):
             outcome = client.final_outcome(index, result)
             if outcome is BulkOutcome.REJECTED:
                 rejections.append(Rejection(change, describe(result.error)))
             elif documents.can_move(change.schema) and len(self._routing_per_shard()) > 1:
                 # Each shard gets each version, as the row or as a delete, and so converges by itself. The row's
                 # own shard has this version by now, and refuses the delete.
-                everywhere = (DocumentAddress(action.address.id, routing) for routing in self._routing_per_shard())
-                deletes += [BulkAction(address, action.version) for address in everywhere]
+                own_id = self.id_of(change)
+                everywhere = (DocumentAddress(own_id, routing) for routing in self._routing_per_shard())
+                deletes += [BulkAction(address, change.version) for address in everywhere]
             elif outcome is BulkOutcome.DROPPED:
-                deletes.append(BulkAction(action.address, action.version))
+                deletes.append(BulkAction(documents.address(change), change.version))
         for some in chunked(deletes, _DELETES_PER_REQUEST):
             client.bulk_delete(index, some, batch.require_fresh)
         return rejections

@@ -9,11 +9,12 @@ from datetime import date
 from decimal import Decimal
 from functools import cached_property
 from itertools import chain
-from typing import Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import msgspec
 
 from cdc import Change, Schema
+from cdc.compiled import compiled_module
 from cdc.rows import RowTexts, decode_row, escape, joined_key, key_parts, text_of
 
 T = TypeVar("T")
@@ -32,10 +33,12 @@ _EXACT = decimal.Context(decimal.MAX_PREC, Emin=decimal.MIN_EMIN, Emax=decimal.M
 _MAX_DIGITS, _MAX_DECIMALS = 131_072, 16_383  # as in Postgres's numeric
 _DAYS_IN_400_YEARS = 146_097
 _NEVER_MS = 2**53  # about the year 287,000, past which Lua would round a time
+_MAX_PLAIN_VALUES = 1000  # Lua passes about 8,000 arguments at most
 _PIECE = re.compile(r"""(?P<literal>[^{}]+|\{\{|\}\})|\{(?:"(?P<quoted>(?:[^"]|"")+)"|(?P<bare>[^{}]*))\}|[{}]""")
 _ESCAPED = re.compile(r"\\(.)", re.DOTALL)
 
 _to_json, _to_msgpack = msgspec.json.Encoder().encode, msgspec.msgpack.Encoder().encode
+_compiled = compiled_module("cdc_redis._packer")
 
 
 class _UnusableRow(Exception):
@@ -90,8 +93,12 @@ class ContributionBuilder:
         self._used = {*self._key.columns, *self._member.columns, score, expires_at, *sums.values()}
         self._prepare(Schema("", (), ()))
 
-    def arguments(self, change: Change, generation: str) -> list[Argument]:
-        """The arguments of `scripts.apply` for one change."""
+    def packed(self, change: Change, generation: str) -> bytes:
+        """One change as `apply_changes` in scripts/apply.lua takes it."""
+        if change.schema is not self._schema:
+            self._prepare(change.schema)
+        if self._packer and (packed := self._packer.pack(change, generation)):
+            return cast(bytes, packed)
         key_texts = self._key_texts(change)
         values: list[str] = []
         if made := self._of(change, key_texts):
@@ -106,7 +113,14 @@ class ContributionBuilder:
                 values = [made.document.decode()]
         else:
             entry = RowEntry(str(change.version), generation)
-        return [joined_key(key_texts), entry.version, _to_json(entry), _to_msgpack(values)]
+        is_plain = 0 < len(values) <= _MAX_PLAIN_VALUES and not entry.unique and entry.deadline is None
+        plain_key, array = entry.key if is_plain else "", _to_msgpack(values)
+        if plain_key:
+            array = array[1 if len(values) < 16 else 3 :]  # without its header
+        return _to_msgpack((joined_key(key_texts), _to_json(entry).decode(), plain_key))[1:] + _as_string(array)
+
+    def row_id(self, change: Change) -> str:
+        return joined_key(self._key_texts(change))
 
     def of(self, change: Change) -> Contribution | None:
         return self._of(change, self._key_texts(change))
@@ -123,6 +137,21 @@ class ContributionBuilder:
         self._row_texts = RowTexts(schema)
         self._stored = {column.name for column in schema.columns}
         self._is_unique = relies_on_uniqueness(self._form, self._key, schema.key)
+        self._packer: Any = None
+        if _compiled and self._is_ordinary(schema):
+            self._packer = _compiled.RowPacker(schema, self._form, self._key, BOOKKEEPING_PREFIX)
+
+    def _is_ordinary(self, schema: Schema) -> bool:
+        """Whether each row has a key of its own for good, and neither the key's columns nor its text need decoding."""
+        literals = "".join(self._key.literals)
+        return (
+            self._form in ("hash", "json")
+            and set(self._key.columns) == set(schema.key)
+            and "json" not in self._key_kinds
+            and not self._expires_at
+            and 2 * len(schema.columns) <= _MAX_PLAIN_VALUES
+            and _to_json(literals).decode() == f'"{literals}"'
+        )
 
     def _key_texts(self, change: Change) -> list[str]:
         if change.schema is not self._schema:
@@ -178,6 +207,15 @@ class ContributionBuilder:
         numbers = ((field, _number(_amount_of, texts, column)) for field, column in self._sums.items())
         amounts = {field: amount for field, amount in numbers if amount is not None}
         return Contribution(key, amounts=amounts or None) if amounts or self._counts else None
+
+
+def _as_string(data: bytes) -> bytes:
+    """As a string of MessagePack, with the shortest header. Redis cannot read its type for bytes."""
+    size = len(data)
+    if size < 32:
+        return b"%c%b" % (0xA0 + size, data)
+    width = 1 if size < 1 << 8 else 2 if size < 1 << 16 else 4
+    return b"%c%b%b" % (0xD9 + width // 2, size.to_bytes(width), data)
 
 
 def relies_on_uniqueness(form: Form | None, key: "KeyTemplate", row_key: Iterable[str]) -> bool:

@@ -29,7 +29,7 @@ from msgspec.structs import replace
 from cdc import Batch, Change, Rejection, TransientError
 from cdc.retry import Interval, attempts
 from cdc_redis.audit import STAMPS_PER_TURN, SlotAuditor, turns_of
-from cdc_redis.bookkeeping import ANY_GENERATION, ITEMS_PER_CALL, entry_from, unless_replaced
+from cdc_redis.bookkeeping import ANY_GENERATION, ITEMS_PER_CALL, unless_replaced
 from cdc_redis.contributions import UNUSABLE, Argument
 from cdc_redis.meta import FILLING, LIVE, REPLAYING
 from cdc_redis.settings import RedisViewSettings
@@ -54,7 +54,8 @@ class _PlacedChange:
     """A change as the scripts take it, and the slot of the key that it makes."""
 
     change: Change
-    arguments: Sequence[Argument]  # the row's id and version come first
+    row: str  # its id
+    packed: bytes
     slot: int | None
     can_move: bool = True
 
@@ -114,12 +115,13 @@ class ShardedWriter:
             raise lost_writes()
 
     def _place(self, change: Change) -> _PlacedChange:
-        arguments = self._contributions.arguments(change, self._generation)
-        key = fixed = self._contributions.fixed_key(change)
-        if fixed is None and isinstance(text := arguments[2], bytes) and (entry := entry_from(text)):
-            key = entry.key
+        contributions = self._contributions
+        packed = contributions.packed(change, self._generation)
+        key = fixed = contributions.fixed_key(change)
+        if fixed is None and (made := contributions.of(change)):
+            key = made.key
         slot = None if key is None else self._bookkeeping.deployment.slot_of(key.encode())
-        return _PlacedChange(change, arguments, slot, can_move=fixed is None)
+        return _PlacedChange(change, contributions.row_id(change), packed, slot, can_move=fixed is None)
 
     def _apply_partition(self, batch: Batch, partition: int, changes: Sequence[_PlacedChange]) -> list[_PlacedChange]:
         for _ in attempts(_CONTENTION_SECONDS):
@@ -138,8 +140,8 @@ class ShardedWriter:
         work.stamps = {slot: record[0] for (slot, _), record in records.items()}
 
         refused = self._write(work, writes, "writes")
-        kept = {tuple(each.arguments[:2]) for each in refused}  # a refused row keeps what it had
-        moves = [each for each in moves if tuple(each.arguments[:2]) not in kept]
+        kept = {(each.row, each.change.version) for each in refused}  # a refused row keeps what it had
+        moves = [each for each in moves if (each.row, each.change.version) not in kept]
         stayed = {*self._write(work, deletes, "deletes"), *self._write(work, moves, "moves")}
 
         stamps = ((slot, work.stamps[slot]) for slot in set(work.written))
@@ -182,12 +184,12 @@ class ShardedWriter:
                 if others == 0:
                     continue
                 if placed.slot is None:
-                    deletes += [_PlacedChange(placed.change, placed.arguments, slot) for slot in others]
+                    deletes += [_PlacedChange(placed.change, placed.row, placed.packed, slot) for slot in others]
                     continue
                 writes.append(placed)
                 if others:
-                    delete = self._contributions.arguments(replace(placed.change, row=None), work.generation)
-                    moves += [_PlacedChange(placed.change, delete, slot) for slot in others]
+                    delete = self._contributions.packed(replace(placed.change, row=None), work.generation)
+                    moves += [_PlacedChange(placed.change, placed.row, delete, slot) for slot in others]
         return writes, deletes, moves
 
     def _write(
@@ -202,7 +204,7 @@ class ShardedWriter:
             stamp = work.turn * STAMPS_PER_TURN + work.writes
             shared: list[Argument] = [stamp, work.start, work.state, int(self._settings.adopt), kind]
             calls = [
-                (slot, [work.generation, work.partition, work.stamps.get(slot, 0), *shared, *_arguments_of(page)])
+                (slot, [work.generation, work.partition, work.stamps.get(slot, 0), *shared, _packed(page)])
                 for slot, page in pages.items()
             ]
             work.batch.require_fresh()
@@ -261,10 +263,12 @@ class ShardedWriter:
             pass
 
 
-def _arguments_of(changes: Iterable[_PlacedChange]) -> Iterable[Argument]:
-    return chain.from_iterable(each.arguments for each in changes)
+def _packed(changes: Iterable[_PlacedChange]) -> bytes:
+    return b"".join([each.packed for each in changes])
 
 
 def _with_slots(changes: Iterable[_PlacedChange]) -> Iterable[Argument]:
     """Each row's id, version and slot."""
-    return chain.from_iterable((*each.arguments[:2], "" if each.slot is None else each.slot) for each in changes)
+    return chain.from_iterable(
+        (each.row, each.change.version, "" if each.slot is None else each.slot) for each in changes
+    )

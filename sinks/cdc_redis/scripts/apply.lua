@@ -1,4 +1,4 @@
--- Applies changes to a view. `scripts.apply`, at the end, holds the version check that makes a write idempotent.
+-- Applies changes to a view. `is_newer`, near the end, is the version check that makes a write idempotent.
 --
 -- `script_source` in bookkeeping.py joins the files and appends a call, such as the one for `RedisView.apply`.
 -- Any bookkeeping (docs/guides/redis.md) may be damaged. A failed script keeps its writes, so each checks first.
@@ -340,33 +340,118 @@ function scripts.expire_tombstones()
   return expire_tombstones()
 end
 
--- From `first` on, ARGV has for each change the row's id, its version, its entry, and its values as a MessagePack array.
--- Returns the numbers, from 0, of the changes that were refused because their key or member is someone else's.
-local function apply_changes(first, adopts, moves)
+-- Idempotence: a repeated or older change is skipped.
+local function is_newer(version, held)
+  return tonumber(held) < tonumber(version)
+end
+
+-- Returns false if the change is refused, because its key or member is someone else's.
+local function apply_change(row, change, adopts)
+  local old = entry_of(row)
+  if old and old.g == generation then
+    return not is_newer(change.version, old.v) or (change.moves and write_or_defer or write)(row, old, change, adopts)
+  end
+  return (state == 'live' and write or write_or_defer)(row, old, change, adopts)
+end
+
+-- Returns the version in the text of an entry, as a worker writes it, and the position of what follows.
+local function version_in(entry)
+  return entry:match('^{"v":"(%d+)"()')
+end
+
+-- Writes the changes at these places as new rows, with one call for all where `write` makes one for each.
+-- Returns false, and changes nothing, if any of their keys exists.
+local function insert_plain(changes, places, command)
+  local ids, keys, entries = {}, {}, {}
+  for number, at in ipairs(places) do
+    ids[number], keys[number] = changes[at], changes[at + 2]
+  end
+  if redis.call('EXISTS', unpack(keys)) > 0 then
+    return false
+  end
+  redis.call('ZREM', deleted, unpack(ids))
+  local failure
+  for number, at in ipairs(places) do
+    local answer = redis.pcall(command, keys[number], cmsgpack.unpack(changes[at + 3]))
+    if type(answer) == 'table' and answer.err then
+      failure = answer -- the keys before it still need their entries, or they would seem to be someone else's
+      break
+    end
+    entries[2 * number - 1], entries[2 * number] = changes[at], changes[at + 1]
+  end
+  if entries[1] then
+    redis.call('HSET', rows, unpack(entries))
+  end
+  return not failure or error(failure)
+end
+
+-- Only for speed: does what `apply_change` would for the plain changes of new rows, and of rows that keep their key.
+-- Returns the places of all other changes.
+local function apply_plain(changes)
+  local command = ({ hash = 'HSET', json = 'SET' })[definition.as]
+  local is_allowed = command and state == 'live' and not redefining and not definition.ttl_ms
+  local plain, ids, seen, others = {}, {}, {}, {}
+  for at = 1, #changes, 4 do
+    local row = changes[at]
+    if is_allowed and changes[at + 2] ~= '' and not seen[row] then
+      plain[#plain + 1], ids[#ids + 1] = at, row
+    else
+      others[#others + 1] = at
+    end
+    seen[row] = true
+  end
+  local is_our_form = plain[1] and cjson.decode(changes[plain[1] + 1]).as == definition.as
+  local held = is_our_form and redis.call('HMGET', rows, unpack(ids)) or {}
+  local new, entries = {}, {}
+  for number, at in ipairs(plain) do
+    local old, entry, key = held[number], changes[at + 1], changes[at + 2]
+    if old == false then
+      new[#new + 1] = at
+    else
+      local old_version, old_rest = version_in(old or '')
+      local version, rest = version_in(entry)
+      if not old_version or old:sub(old_rest) ~= entry:sub(rest) then
+        others[#others + 1] = at
+      elseif is_newer(version, old_version) then
+        if command == 'HSET' then
+          redis.call('UNLINK', key)
+        end
+        redis.call(command, key, cmsgpack.unpack(changes[at + 3]))
+        entries[#entries + 1], entries[#entries + 2] = changes[at], entry
+      end
+    end
+  end
+  if entries[1] then
+    redis.call('HSET', rows, unpack(entries))
+  end
+  if new[1] and not insert_plain(changes, new, command) then
+    for _, at in ipairs(new) do
+      others[#others + 1] = at
+    end
+  end
+  table.sort(others)
+  return others
+end
+
+-- `changes` has four strings for each: the row's id, its entry, its key if the change is plain, and its values as a
+-- MessagePack array. A plain change makes a whole key that no other row can make, and its array has no header.
+-- Returns the numbers, from 0, of the changes that were refused.
+local function apply_changes(changes, adopts, moves)
   local refused = {}
   drop_mistyped_bookkeeping()
-  for at = first, #ARGV, 4 do
-    local change = { version = ARGV[at + 1], entry = ARGV[at + 2], values = cmsgpack.unpack(ARGV[at + 3]) }
-    local row, old, taken = ARGV[at], entry_of(ARGV[at]), true
-    change.moves = moves or nil
-    if old and old.g == generation then
-      if tonumber(old.v) < tonumber(change.version) then -- idempotent: a repeated or older change is skipped
-        taken = (moves and write_or_defer or write)(row, old, change, adopts)
-      end
-    elseif state == 'live' then
-      taken = write(row, old, change, adopts)
-    else
-      taken = write_or_defer(row, old, change, adopts)
-    end
-    if not taken then
-      refused[#refused + 1] = (at - first) / 4
+  for _, at in ipairs(apply_plain(changes)) do
+    local row, entry, key, packed = unpack(changes, at, at + 3)
+    local values = key == '' and cmsgpack.unpack(packed) or { cmsgpack.unpack(packed) }
+    local change = { version = version_in(entry), entry = entry, values = values, moves = moves or nil }
+    if not apply_change(row, change, adopts) then
+      refused[#refused + 1] = (at - 1) / 4
     end
   end
   return refused
 end
 
 -- Applies a range of one partition, and stores its end as the offset.
-function scripts.apply(partition, first_offset, next_offset, adopt)
+function scripts.apply(partition, first_offset, next_offset, adopt, packed)
   local offset_field = 'offset:' .. partition
   local stored = number_in(meta, offset_field)
   if field_of(meta, 'unlisted') then
@@ -374,7 +459,7 @@ function scripts.apply(partition, first_offset, next_offset, adopt)
   elseif stored < tonumber(first_offset) then
     return 'behind'
   end
-  local refused = apply_changes(6, adopt == '1')
+  local refused = apply_changes({ cmsgpack.unpack(packed) }, adopt == '1')
   if stored < tonumber(next_offset) then
     redis.call('HSET', meta, offset_field, next_offset)
   end

@@ -28,7 +28,7 @@ end
 
 -- Applies changes as `scripts.apply` does, if the slot still has the write that was stamped `last`.
 -- A `kind` of 'deletes' or 'moves' is for rows that leave the slot. Those that stay all the same count as refused.
-function scripts.apply_in_slot(partition, last, stamp, first_offset, view_state, adopt, kind)
+function scripts.apply_in_slot(partition, last, stamp, first_offset, view_state, adopt, kind, packed)
   local field = 'written:' .. partition
   local held = tonumber((field_of(meta, field) or ''):match('^%d+')) or 0
   if field_of(meta, 'unlisted') or state == 'replaying' and view_state ~= 'replaying' then
@@ -36,11 +36,12 @@ function scripts.apply_in_slot(partition, last, stamp, first_offset, view_state,
   elseif held < tonumber(last) or held >= tonumber(stamp) then
     return 'unaudited'
   end
-  local refused = apply_changes(9, adopt == '1', kind == 'moves' and state == 'replaying')
-  for at = 9, kind == 'writes' and 0 or #ARGV, 4 do
-    local entry = entry_of(ARGV[at])
-    if entry and entry.as and entry.g == generation and tonumber(entry.v) > tonumber(ARGV[at + 1]) then
-      refused[#refused + 1] = (at - 9) / 4
+  local changes = { cmsgpack.unpack(packed) }
+  local refused = apply_changes(changes, adopt == '1', kind == 'moves' and state == 'replaying')
+  for at = 1, kind == 'writes' and 0 or #changes, 4 do
+    local entry = entry_of(changes[at])
+    if entry and entry.as and entry.g == generation and is_newer(entry.v, (version_in(changes[at + 1]))) then
+      refused[#refused + 1] = (at - 1) / 4
     end
   end
   redis.call('HSET', meta, field, stamp .. ' ' .. first_offset)
