@@ -76,16 +76,25 @@ def poll_records(
             records.append(Record(message.key() or b"", value, partition, offset, version, message.timestamp()[1]))
             reached[partition] = offset + 1
             size += len(message)
-        # Few steps, since after each one another thread may keep the interpreter for milliseconds.
-        fitting = len(records) * (_MAX_BYTES - size) // max(size, 1)  # if they are as large as those so far
-        room = min(max(_SHORTEST_STEP, min(fitting, 4 * len(records), _LONGEST_STEP)), most - len(records))
-        messages = consumer.consume(room, 0) if room > 0 and size < _MAX_BYTES else []
+        room = min(next_step(len(records), size), most - len(records))
+        messages = consumer.consume(room, 0) if room > 0 else []
     # Past the marker that follows the records. The partition's end would say so only after a fetch that waits in vain.
     # Not after an end, which some releases of librdkafka count as a record.
     if first is not None and (moved := reached.keys() - ended):
         for place in consumer.position([TopicPartition(first.topic() or "", partition) for partition in moved]):
             reached[place.partition] = max(reached[place.partition], place.offset)
     return records, reached
+
+
+def next_step(records: int, size: int) -> int:
+    """How many records to add to a batch of `size` bytes, judging by those that it has.
+
+    Steps are long, since after each one another thread may keep the interpreter for milliseconds.
+    """
+    if size >= _MAX_BYTES:
+        return 0
+    fitting = records * (_MAX_BYTES - size) // max(size, 1)
+    return max(_SHORTEST_STEP, min(fitting, 4 * records, _LONGEST_STEP))
 
 
 def _header_version(message: Message) -> int | None:

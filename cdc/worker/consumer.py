@@ -1,9 +1,10 @@
 """Applies a topic to one generation of a view: read a batch, write it to the store, and then commit its offsets."""
 
+import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from cdc.worker.superseded import SupersededRecords
 log = structlog.get_logger()
 
 READ_AHEAD_RECORDS = 1000  # while the store works on a batch this large, the next one is read
+_HEAD_START_SECONDS = 0.01  # of a write. Reading ahead takes the interpreter, and would delay its first requests.
 IDLE_SECONDS = 5  # a consumer that has had nothing to do for this long is idle
 _PAUSED_POLL_SECONDS = 0.02  # such a poll only keeps the consumer in its group
 _JOINING_POLL_SECONDS = 0.05  # a poll does not return early when partitions are assigned
@@ -84,6 +86,7 @@ class ViewConsumer:
         self._fetch_deadline = 0.0  # when the records in the client's buffer become too old to apply
         self._size = BatchSize(MAX_RECORDS)
         self._read_ahead: Future[_FetchedBatch | None] | None = None
+        self._applied: _FetchedBatch | None = None  # the next fetch frees it, while the store has work again
         self._worked_at = time.monotonic()
         self._is_paused = False  # by `paused`, and not for a seek
         heartbeat = context.kafka.heartbeat_among(len(context.pipeline.views))
@@ -116,9 +119,7 @@ class ViewConsumer:
 
         # 2. Filter and transform the changes, and write them to the store. With a backlog, read ahead meanwhile.
         changes = self._superseded.without(decoded.changes, records) if self._superseded else decoded.changes
-        with ThreadPoolExecutor(1) as thread:
-            if len(records) >= READ_AHEAD_RECORDS:
-                self._read_ahead = thread.submit(self._fetch, 0, self._offsets | next_offsets)
+        with self._reading_ahead(next_offsets) if len(records) >= READ_AHEAD_RECORDS else nullcontext():
             rejections = self._write(Batch(changes, spans, deadline))
         if self._state is not _ConsumerState.CONSUMING:
             return  # the group has rebalanced, and a commit could move the next owner's offsets back
@@ -132,7 +133,7 @@ class ViewConsumer:
                 raise TransientError(f"Kafka did not take our offsets: {answer.error.str()}")
         self._missed_deletes.advance(records, spans)
         self._offsets |= next_offsets
-        self._worked_at = time.monotonic()
+        self._applied, self._worked_at = batch, time.monotonic()
         self._size.succeeded(len(records), self._worked_at - began)
 
     def review(self) -> None:
@@ -202,8 +203,25 @@ class ViewConsumer:
                 wait_seconds = min(wait_seconds, _JOINING_POLL_SECONDS)
         return self._fetch(wait_seconds, self._offsets)
 
+    @contextmanager
+    def _reading_ahead(self, next_offsets: Mapping[int, int]) -> Iterator[None]:
+        """Fetches the next batch in another thread, which has ended when this block has."""
+        written = threading.Event()
+
+        def fetch() -> _FetchedBatch | None:
+            written.wait(_HEAD_START_SECONDS)
+            return self._fetch(0, {**self._offsets, **next_offsets})
+
+        with ThreadPoolExecutor(1) as thread:
+            self._read_ahead = thread.submit(fetch)
+            try:
+                yield
+            finally:
+                written.set()
+
     def _fetch(self, wait_seconds: float, starts: Mapping[int, int]) -> _FetchedBatch | None:
         """Polls for the records that follow `starts`. Returns None if the consumer must seek first."""
+        self._applied = None
         records, reached = poll_records(self._consumer, wait_seconds, self._size.records)
         if self._state is not _ConsumerState.CONSUMING or (now := time.monotonic()) > self._fetch_deadline:
             return None

@@ -91,11 +91,7 @@ class SingleServerWriter:
         return usable, b"".join(packed)
 
     def _send(self, calls: Iterator[Sequence[Argument]], batch: Batch, is_busy: bool) -> list[Any]:
-        """Sends the calls in groups that grow, so that Redis works on one while the next is built.
-
-        After each write to the socket, the thread that reads ahead may keep the interpreter for longer than one call
-        keeps Redis busy.
-        """
+        """Sends the calls in groups that grow, so that Redis works on one while the next is built."""
         script, keys, pool = self._script, self._bookkeeping.keys, self._client.connection_pool
         answers = []
         if not is_busy:  # the client loads the script and replaces a stale connection, but we must await its answer

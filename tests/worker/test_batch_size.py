@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from cdc.kafka.records import next_step
 from cdc.worker.batch_size import BatchSize
 from cdc.worker.deletes import BATCH_LIFETIME_SECONDS
 from cdc_elasticsearch.view import request_size
@@ -59,6 +60,15 @@ def test_sudden_slowness_costs_one_batch_and_full_size_returns_after_it():
     assert drain(size, lambda rows: 0.007 * rows, 50)[1] == 1
     drain(size, lambda rows: 0.01, 2)
     assert size.records == MOST
+
+
+@pytest.mark.parametrize("record_bytes", [0, 400, 4000, 50_000])
+def test_batch_is_polled_in_few_steps_and_ends_near_its_limit_of_bytes(record_bytes):
+    records, steps = 1, 0
+    while records < MOST and (step := next_step(records, records * record_bytes)):
+        records, steps = records + step, steps + 1
+    assert steps < 15
+    assert (records - 50) * record_bytes <= 4 << 20
 
 
 def test_failures_end_at_one_record():
