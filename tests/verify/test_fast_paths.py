@@ -68,13 +68,13 @@ def test_texts_of_many_keys_are_those_of_each(seed):
 
 def random_sides(chance):
     """What should be there, and what is: equal but for a few faults, among them those that a weak sum would miss."""
-    ids = ["", "\udcff", *map(str, range(chance.randrange(1, 40)))]
+    ids = [chance.choice(["", "\udcff", "0"]), *map(str, range(chance.randrange(1, 40)))]
     expected = [Item(each, b'{"n":%d}' % chance.randrange(30)) for each in ids]
     found = [replace(each, version=chance.choice([None, 1, NEWEST])) for each in expected]
     for _ in range(chance.choice([0, 1, 1, 3])):
-        side, other = chance.choice([expected, found]), Item("stray", b"{}")
+        side, other = chance.choice([expected, found]), Item("stray", chance.choice([b"{}", b""]))
         one, two = (chance.randrange(len(side)) for _ in range(2))
-        match chance.randrange(7):
+        match chance.randrange(8):
             case 0:
                 side[one] = replace(side[one], content=b'{"n":"edited"}')
             case 1:
@@ -89,6 +89,8 @@ def random_sides(chance):
                 side[one] = replace(side[one], expired=True)
             case 6:
                 found[0] = replace(found[0], version=NEWEST + 1)
+            case 7:
+                side[0] = replace(side[0], content=b'{"n":"edited"}')
     chance.shuffle(found)
     return expected, found
 
