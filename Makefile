@@ -59,6 +59,7 @@ campaign: $(INSTALLED)
 	CDC_TEST_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses 4 tests/postgres/test_histories.py tests/documents/test_histories.py
 	CDC_TEST_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses 4 tests/postgres/test_merge.py -k through_kills
 	CDC_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/redis/test_sharding.py -k crashes
+	CDC_TEST_SEEDS=$(STREAM_SEEDS) $(BIN)/pytest --numprocesses 4 tests/verify/test_fast_paths.py
 	CDC_TEST_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses 4 tests/documents/test_tracer.py tests/documents/test_sql_histories.py
 	CDC_TEST_SEEDS=$(STREAM_SEEDS) $(BIN)/pytest tests/health/test_agreement.py -k random
 

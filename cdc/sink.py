@@ -152,6 +152,7 @@ class Inspector(ABC):
         """Yield all that readers of the view can find, whoever wrote it, in pages of bounded size.
 
         An item that does not change must come at least once. One that is being written may be missed or out of date.
+        `expect` may be called between two pages.
         """
 
     def scan_after(self, cursor: bytes, most: int) -> Iterator[tuple[Sequence[Item], bytes]]:
