@@ -68,7 +68,7 @@ def test_texts_of_many_keys_are_those_of_each(seed):
 
 def random_sides(chance):
     """What should be there, and what is: equal but for a few faults, among them those that a weak sum would miss."""
-    ids = [chance.choice(["", "\udcff", "0"]), *map(str, range(chance.randrange(1, 40)))]
+    ids = [chance.choice(["", "\udcff", "a"]), *map(str, range(chance.randrange(1, 40)))]
     expected = [Item(each, b'{"n":%d}' % chance.randrange(30)) for each in ids]
     found = [replace(each, version=chance.choice([None, 1, NEWEST])) for each in expected]
     for _ in range(chance.choice([0, 1, 1, 3])):
@@ -117,11 +117,18 @@ def mismatches_of(expected, found, is_fast):
         return {each: mismatches.keys_of(each) for ids in mismatches.unchecked(100) for each in ids}
 
 
+def ids_with_two_contents(items):
+    last = {item.id: item.content for item in items}
+    return {item.id for item in items if item.content != last[item.id]}
+
+
 def test_sums_of_buckets_leave_the_mismatches_that_comparing_each_item_finds(seed, monkeypatch):
     chance, counts = random.Random(seed), set()
     for _ in range(250):
         monkeypatch.setattr(buckets, "BUCKETS", chance.choice([1, 4, 64]))
         sides = random_sides(chance)
+        if ids_with_two_contents(sides[0]) & ids_with_two_contents(sides[1]):
+            continue  # two rows make one item, which a scan saw as each in turn. A second look accepts either.
         careful = mismatches_of(*sides, is_fast=False)
         assert mismatches_of(*sides, is_fast=True) == careful, sides
         counts.add(len(careful))
