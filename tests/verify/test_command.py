@@ -1,8 +1,10 @@
 import json
+from unittest.mock import Mock
 
 import pytest
 
-from cdc.errors import ConfigError
+from cdc.errors import ConfigError, FatalError
+from cdc.operations.wait import Pending
 from cdc.sink import View
 from cdc.verify import target, verify
 from cdc_redis.view import RedisView
@@ -93,3 +95,9 @@ def test_view_of_someone_elses_topic_is_named_as_not_verifiable(offline_rig):
     pipeline = offline_rig.pipeline()
     with pytest.raises(ConfigError, match=r"cannot be verified\. Someone else writes its topic"):
         verify(pipeline, pipeline.view("theirs"))
+
+
+def test_wait_for_the_pipeline_ends_at_the_time_out_and_names_its_obstacle():
+    attempt = Mock(side_effect=[Pending("The view is 3 offsets behind."), None])
+    with pytest.raises(FatalError, match=r"Gave up at the time-out\. The view is 3 offsets behind"):
+        target.ProgressTimeout(connector=None, expires=0).until(attempt)
