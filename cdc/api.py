@@ -21,6 +21,8 @@ from cdc.pipeline import LoadedPipeline
 from cdc.pipeline import load as load_file
 from cdc.verify import Report, Verifier, why_unverifiable
 from cdc.verify.report import report_lines
+from cdc.why import explain
+from cdc.why.report import Explanation
 
 TIMEOUT_SECONDS = 120
 
@@ -88,6 +90,10 @@ class Pipeline:
     ) -> dict[str, Report]:
         """Compare one view, or all, with the source. Raises `VerificationError` unless each ends equal."""
         return _verify(self._loaded, view, repair, timeout)
+
+    def why(self, view: str, key: str | int) -> Explanation:
+        """Follow one row to a view. The result has the fields of `cdc why --json`."""
+        return explain(self._loaded, self._loaded.view(view), str(key))
 
     def destroy(
         self,

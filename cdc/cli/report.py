@@ -1,6 +1,7 @@
 """The commands that report on a pipeline: check, wait, status, tail, why and verify."""
 
 import faulthandler
+import gc
 import os
 import re
 import sys
@@ -173,6 +174,7 @@ def why_command(
     """Follow one row to a view, and say why its item is stale or missing. Exits 0 only if it is right."""
     pipeline = load(config)
     found = explain(pipeline, pipeline.view(view), key)
+    gc.freeze()  # collecting the imported modules at exit would take as long as the search
     if json:
         print(_encode(found))
     else:

@@ -30,11 +30,11 @@ class SearchResult(NamedTuple):
 
 
 class PartitionSearch:
-    """Reads parts of partitions, one at a time, with one consumer that joins no group."""
+    """Reads parts of partitions, one at a time, and joins no group."""
 
     def __init__(self, kafka: Kafka) -> None:
         self._kafka = kafka
-        self._consumer: Consumer | None = None
+        self._consumers: dict[str, Consumer] = {}  # by topic, since one takes a second to start on another
 
     def newest(self, topic: Topic, partition: int, span: range, matches: Matches, seconds: float = 0) -> SearchResult:
         """Searches backwards from the end of the span, a window at a time, until the seconds are over."""
@@ -69,12 +69,13 @@ class PartitionSearch:
         return high
 
     def close(self) -> None:
-        if self._consumer:
-            self._consumer.close()
+        while self._consumers:
+            self._consumers.popitem()[1].close()
 
     def _read(self, topic: Topic, partition: int, span: range, most: int = FIRST_WINDOW) -> Iterator[list[Record]]:
-        self._consumer = self._consumer or self._kafka.consumer(overrides=_QUICK)
+        if (consumer := self._consumers.get(topic.name)) is None:
+            consumer = self._consumers[topic.name] = self._kafka.consumer(overrides=_QUICK)
         with self._kafka.errors():
-            self._consumer.assign([TopicPartition(topic.name, partition, span.start)])
-        for records in read_until(self._kafka, self._consumer, {partition: span.start}, {partition: span.stop}, most):
+            consumer.assign([TopicPartition(topic.name, partition, span.start)])
+        for records in read_until(self._kafka, consumer, {partition: span.start}, {partition: span.stop}, most):
             yield records if not records or records[-1].offset in span else [x for x in records if x.offset in span]

@@ -19,6 +19,9 @@ from cdc.verify.report import Drift
 RowVerdict = Literal["right", "no_row", "left_out", "waiting", "rejected", "edited", "lost", "unknown"]
 
 WAIT = "`cdc wait` returns once the view has caught up."
+_EDITED = "The item was edited in the store."
+_DELETED = "The item was deleted in the store, unless a dead letter of it was dismissed."
+_RETRY = "Correct the row or the cause, then run `cdc dlq retry`."
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,7 @@ def drift_of_totals(stored: StoredRow) -> list[Drift]:
 def judge(facts: RowFacts) -> Conclusion:
     wanted, stored = facts.wanted, facts.stored
     if wanted and wanted.rejected:
-        return _rejected(wanted.rejected, "Correct the row or the cause, then run `cdc dlq retry`.")
+        return _rejected(wanted.rejected, _RETRY)
     if stored and wanted and not drift_from(wanted, stored, facts.newest_version) and not drift_of_totals(stored):
         is_in_doubt = facts.source is None and (facts.unsearched_backlog or (facts.unsearched and not facts.last))
         if not is_in_doubt:
@@ -154,7 +157,7 @@ def _in_the_view(facts: RowFacts) -> Conclusion | None:
     """A dead letter, a rebuild, or an event that the worker has yet to apply."""
     last, letter = facts.last, facts.letter
     if letter and not _is_outdated(letter, facts):
-        return _rejected(letter.reason, "Correct the row or the cause, then run `cdc dlq retry`.", letter.place)
+        return _rejected(letter.reason, _RETRY, letter.place)
     place = None
     if last and last.behind is not None:
         place = f"is waiting behind {counted(last.behind, 'record')}" if last.behind else "is waiting, next in line"
@@ -162,13 +165,18 @@ def _in_the_view(facts: RowFacts) -> Conclusion | None:
         problem, remedy = facts.obstacle
         summary = f"{problem.removesuffix('.')}, and the row's last event {place}." if place else problem
         return Conclusion("waiting", summary, remedy)
-    if place:
+    if place and not _is_ahead(facts):
         return Conclusion("waiting", f"The row's last event {place}.", WAIT)
     if facts.stored and facts.stored.is_contested:
         if facts.view_lags:
             return Conclusion("waiting", "The item is withheld until another row's change gives up its key.", WAIT)
         return _rejected("another row makes the same key.", "Give each row its own value, with a unique index.")
     return None
+
+
+def _is_ahead(facts: RowFacts) -> bool:
+    """Whether the item would ignore the events that wait."""
+    return bool(facts.stored and any(has_future_version(each, facts.newest_version) for each in facts.stored.items))
 
 
 def _is_outdated(letter: RowLetter, facts: RowFacts) -> bool:
@@ -192,9 +200,8 @@ def _in_the_store(facts: RowFacts) -> Conclusion | None:
     repair = f"`cdc verify {facts.view} --repair` puts it right."
     if drift_of_totals(stored):
         return Conclusion("edited", "The item was edited in the store: it is not the total of its rows.", repair)
-    is_ahead = any(has_future_version(each, facts.newest_version) for each in stored.items)
     is_extra = not (facts.wanted and facts.wanted.item)
-    if facts.origin == "foreign" or not (is_ahead or is_extra):
+    if facts.origin == "foreign" or not (_is_ahead(facts) or is_extra):
         repair = f"{facts.refresh_command} writes it again."
 
     def differs_from(event: KeyEvent | None) -> bool:
@@ -206,6 +213,8 @@ def _in_the_store(facts: RowFacts) -> Conclusion | None:
         return Conclusion(
             "edited", f"The item was {'edited' if stored.items else 'deleted'} in the store{doubt}.", repair
         )
+    if _is_ahead(facts):
+        return Conclusion("edited", _EDITED, repair)
     if facts.letter or facts.unsearched_backlog:
         return None
     if differs_from(last) and held:
@@ -219,10 +228,6 @@ def _in_the_store(facts: RowFacts) -> Conclusion | None:
         summary = "The item was written in the store, or has missed its delete: no event of its version was found."
         return Conclusion("edited", summary, repair)
     return None
-
-
-_EDITED = "The item was edited in the store."
-_DELETED = "The item was deleted in the store, unless a dead letter of it was dismissed."
 
 
 def _unless_rejected(facts: RowFacts, conclusion: Conclusion) -> Conclusion:

@@ -93,7 +93,8 @@ class PostgresRowLookup(RowLookup):
                 else:
                     yield None
         except (TableUnreadable, RowsFailed) as obstacle:
-            raise TransientError(f"The row cannot be read now: {str(obstacle).removesuffix('.')}.") from None
+            remedy = "Ask again once any migration has ended, and `cdc run` has followed it. `cdc wait` waits for that."
+            raise TransientError(f"The table cannot be read now: {str(obstacle).removesuffix('.')}.", remedy) from None
 
     def _is_new_member(self, topic: str, schema: str, name: str) -> bool:
         rules, exists = (

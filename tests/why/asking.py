@@ -5,8 +5,7 @@ import json
 import msgspec
 import pytest
 
-from cdc import FatalError
-from cdc.why import explain
+import cdc
 from cdc.why.report import explanation_lines
 
 
@@ -34,10 +33,9 @@ class Answer(dict):
 
 def wait_for_a_dead_letter(rig):
     """All else has arrived by then."""
-    with pytest.raises(FatalError, match="dead letter"):
+    with pytest.raises(cdc.FatalError, match="dead letter"):
         rig.wait()
 
 
 def why(rig, view, key):
-    pipeline = rig.pipeline()
-    return Answer(explain(pipeline, pipeline.view(view), str(key)))
+    return Answer(cdc.load(rig.file, rig.environment).why(view, key))

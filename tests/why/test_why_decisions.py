@@ -28,6 +28,11 @@ BEHIND = ReaderPlace(True, 4096)
         ({"obstacle": ("It is being rebuilt.", ""), "last": KeyEvent(6, NEW, 30)}, "waiting", "rebuilt, and the row"),
         ({**STALE, "unsearched": 9, "unsearched_backlog": 9}, "waiting", "behind at most 9 records"),
         ({**STALE, "unsearched": 9, "unsearched_backlog": 9, "reader": BEHIND}, "waiting", "may be waiting"),
+        (
+            {"stored": StoredRow([Item("1", OLD.row, 99)], 99), "last": KeyEvent(6, NEW, 3), "newest_version": 6},
+            "edited",
+            "edited",
+        ),
         (STALE, "lost", "never reached the view"),
         ({**STALE, "last": KeyEvent(6, NEW)}, "lost", "still holds an earlier one"),
         ({"last": KeyEvent(6, NEW), "unsearched_letters": 3}, "unknown", "may have rejected it"),

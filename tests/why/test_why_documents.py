@@ -2,6 +2,7 @@
 
 import json
 
+from cdc.health.observer import read_checkpoint
 from tests.support.waiting import eventually
 from tests.why.asking import wait_for_a_dead_letter, why
 
@@ -63,6 +64,21 @@ def test_document_names_its_rows_and_what_leaves_it_out(rig):
     running.stop()
     rig.sql("UPDATE tags SET label = 'green' WHERE id = 7")
     assert why(rig, "product", "pot").says("waiting", "not in Kafka yet").fields == {"tags[0].label": ("green", "red")}
+
+
+def test_document_that_waits_in_the_readers_queue(rig):
+    rig.sql(f"""{SHOP}
+        CREATE FUNCTION held(id int) RETURNS int STABLE LANGUAGE plpgsql
+        AS $$ BEGIN EXECUTE 'SELECT pg_advisory_' || 'xact_lock_shared($1)' USING id; RETURN id; END $$""")
+    documents = {"product": {"table": "products", "fields": {"held": "held(id)"}, "depends_on": []}}
+    rig.configure(["tags"], search={"product": {"from": "product"}}, documents=documents)
+    rig.start()
+    rig.wait()
+    with rig.connect() as holder:
+        holder.execute("SELECT pg_advisory_lock(1)")  # the reader cannot read this document, nor those beside it
+        rig.sql("UPDATE products SET stock = 9")
+        eventually(lambda: read_checkpoint(rig.pipeline(), "store").jobs())
+        why(rig, "product", 2).says("waiting", "queue of documents")
 
 
 def test_value_of_a_column_that_was_hidden_later_is_never_shown(rig):

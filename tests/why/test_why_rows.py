@@ -11,9 +11,12 @@ from cdc.health.observer import Observer
 from cdc.kafka import search
 from cdc.operations.wait import Deadline, wait_for_reader
 from cdc.why import events
+from cdc_elasticsearch.inspector import IndexInspector
+from cdc_postgres.connector import PostgresConnector
 from tests.stateless import hooks
 from tests.stateless.conftest import receiver  # noqa: F401
 from tests.support.background import in_background
+from tests.support.waiting import eventually
 from tests.why.asking import wait_for_a_dead_letter, why
 
 ITEMS = """
@@ -144,6 +147,39 @@ def test_search_that_stops_short_says_so_and_still_finds_the_items_own_event(rig
     rig.sql("UPDATE items SET price = 0 WHERE id > 300")
     reach_kafka(rig)
     why(rig, "items", 103).says("waiting", "not searched")
+
+
+def test_migration_that_a_snapshot_has_yet_to_follow(rig):
+    rig.sql(ITEMS.format(2))
+    rig.configure(["items"], search={"items": {"from": "items"}})
+    running = rig.start()
+    rig.wait()
+    running.stop()
+    rig.sql("ALTER TABLE items ADD COLUMN size int DEFAULT 5")
+    why(rig, "items", 1).says("unknown", "its columns have changed")
+
+    with rig.connect() as writer:  # a snapshot waits for its transaction
+        writer.execute("UPDATE items SET price = 0 WHERE id = 2")
+        rig.start("store")
+        eventually(lambda: "size" in rig.records(f"{rig.name}.store._schemas")[-1].value.decode())
+        assert why(rig, "items", 1).says("waiting", "a snapshot of items has not").fields == {"size": (5, None)}
+
+
+@pytest.mark.extended
+def test_plugins_that_offer_only_what_verify_needs(rig, monkeypatch):
+    monkeypatch.setattr(IndexInspector, "look_up", cdc.Inspector.look_up)
+    monkeypatch.setattr(PostgresConnector, "look_up", cdc.Connector.look_up)
+    rig.sql(ITEMS.format(2))
+    rig.configure(["items"], search={"items": {"from": "items"}})
+    rig.start("store")
+    workers = rig.start("search")
+    rig.wait()
+    workers.stop()
+    rig.sql("DELETE FROM items WHERE id = 2")
+    reach_kafka(rig)
+
+    why(rig, "items", 1).says("right")
+    assert why(rig, "items", 2).says("waiting")["drift"] == [{"kind": "extra", "id": "2"}]
 
 
 def test_row_that_is_being_written_is_never_called_edited(rig):
