@@ -159,8 +159,9 @@ class _RowInquiry:
         """Reads the rest of the facts, in the order that verdicts.py relies on."""
         plan, followed = self._plan, self._followed
         reader = self._lookup.reader_place(key) if self._lookup else None
-        # A commit can take a moment to show, and only a reader that runs is sure to end its open transaction.
-        stable = not (reader and reader.reading and reader.behind_bytes == 0)
+        # A commit can take a moment to show. Only a second look waits for that, and only for a reader that runs.
+        stable = not (events.ends and reader and reader.reading and reader.behind_bytes == 0)
+        record, has_queue = self._topic_state(stable)
         positions = self._context.positions(self._topic, followed) if followed else None
         wanted = self._effect_of_source(key, source) if source else None
         stored = self._stored(key, wanted)
@@ -196,6 +197,9 @@ class _RowInquiry:
             source=source,
             wanted=wanted if source else self._effect_of(last) if last else RowEffect(),
             reader=reader,
+            topic_problem=self._observer.source_problem(record, self._topic) if record else None,
+            refresh=record.refresh if record else None,
+            has_queue=has_queue,
             last=judged(last),
             held=judged(held),
             unsearched=events.unsearched(),
@@ -205,29 +209,29 @@ class _RowInquiry:
             letter=RowLetter(*self._place_and_reason(letter, refused), judged(refused)) if letter else None,
             unsearched_letters=unsearched_letters,
             stored=stored,
+            newest_version=self._newest_version(last),
             invisible=self._invisible() if stored and stored.items else None,
         )
-        facts = self._with_checkpoint(facts, stable)
         is_written_from_held = held is not None and version is not None and version - held.version < MOST_EDITS
         self._describe_way(facts, events, positions)
         has_plain_ids = set(plan.shape.used_fields) <= set(self._shaper.schema(self._feed.schema).key)
         describe_items(self._found, facts, self._hidden, held if is_written_from_held else None, last, has_plain_ids)
         return facts
 
-    def _with_checkpoint(self, facts: RowFacts, stable: bool) -> RowFacts:
+    def _topic_state(self, stable: bool) -> tuple[TopicCheckpoint | None, bool]:
+        """What the reader has saved of the topic, and whether it has documents in its queue."""
         if (name := self._plan.source.connector) is None:
-            return facts
+            return None, False
         checkpoint = self._observer.checkpoints[name].catch_up(stable)
-        if (record := checkpoint.source(self._topic.name)) is None or (head := checkpoint.head()) is None:
+        if (record := checkpoint.source(self._topic.name)) is None:
             raise FatalError(f"No captured table feeds the view {self._plan.label}.", "`cdc check` says why.")
-        return replace(
-            facts,
-            topic_problem=self._observer.source_problem(record, self._topic),
-            refresh=record.refresh,
-            has_queue=bool(checkpoint.jobs().get(self._topic.name)),
-            # An event may show before the checkpoint that committed with it.
-            newest_version=min(VERSION_LIMIT, max(head.version, facts.last.version if facts.last else 0)),
-        )
+        return record, bool(checkpoint.jobs().get(self._topic.name))
+
+    def _newest_version(self, last: SeenEvent | None) -> int:
+        """An event may show before the checkpoint that committed with it."""
+        name = self._plan.source.connector
+        head = self._observer.checkpoints[name].catch_up(stable=True).head() if name else None
+        return max(head.version, last.version if last else 0) if head else VERSION_LIMIT
 
     def _effect_of_source(self, key: bytes, source: SourceRow) -> RowEffect | None:
         if source.row is None:

@@ -1,7 +1,8 @@
 """Decides from the facts of one row why its item is as it is. This module touches no server.
 
-The facts are read in this order: the source, the worker's place, the item, and the topic's end. So if the key has no
-event from that place on, the item must be what its last event makes, however busy the row is.
+The facts are read in this order: the source, the reader's place and queues, the worker's place, the item, and the
+topic's end. So if the key has no event from the worker's place on, the item must be what its last event makes, however
+busy the row is. And if the reader had nothing left to do, the topic must have the row.
 """
 
 import shlex

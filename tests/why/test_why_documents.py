@@ -1,8 +1,12 @@
 """`cdc why` for documents, and for columns that were hidden after they had been written."""
 
 import json
+import threading
 
+import cdc.why
 from cdc.health.observer import read_checkpoint
+from cdc.why.events import KeyEvents
+from cdc_postgres.reader.documents import DocumentUpdater
 from tests.support.waiting import eventually
 from tests.why.asking import wait_for_a_dead_letter, why
 
@@ -66,19 +70,26 @@ def test_document_names_its_rows_and_what_leaves_it_out(rig):
     assert why(rig, "product", "pot").says("waiting", "not in Kafka yet").fields == {"tags[0].label": ("green", "red")}
 
 
-def test_document_that_waits_in_the_readers_queue(rig):
-    rig.sql(f"""{SHOP}
-        CREATE FUNCTION held(id int) RETURNS int STABLE LANGUAGE plpgsql
-        AS $$ BEGIN EXECUTE 'SELECT pg_advisory_' || 'xact_lock_shared($1)' USING id; RETURN id; END $$""")
-    documents = {"product": {"table": "products", "fields": {"held": "held(id)"}, "depends_on": []}}
-    rig.configure(["tags"], search={"product": {"from": "product"}}, documents=documents)
+def test_document_that_waits_in_the_readers_queue_is_not_lost_if_that_empties_meanwhile(rig, monkeypatch):
+    rig.sql(SHOP)
+    rig.configure(["tags"], search={"product": {"from": "product"}}, documents={"product": DOCUMENTS["product"]})
     rig.start()
     rig.wait()
-    with rig.connect() as holder:
-        holder.execute("SELECT pg_advisory_lock(1)")  # the reader cannot read this document, nor those beside it
-        rig.sql("UPDATE products SET stock = 9")
-        eventually(lambda: read_checkpoint(rig.pipeline(), "store").jobs())
-        why(rig, "product", 2).says("waiting", "queue of documents")
+    is_due, searches, search = threading.Event(), [], KeyEvents.search
+    monkeypatch.setattr(DocumentUpdater, "_is_due", lambda *_: is_due.is_set())
+    monkeypatch.setattr(cdc.why, "READER_SECONDS", 30)  # other tests write WAL, which an idle reader confirms late
+    rig.sql("UPDATE tags SET label = 'green' WHERE id = 7")
+    eventually(lambda: read_checkpoint(rig.pipeline(), "store").jobs())
+
+    def search_and_then_let_the_reader_on(*given):
+        searches.append(search(*given))
+        if len(searches) == 2:
+            is_due.set()
+            rig.wait()
+
+    monkeypatch.setattr(KeyEvents, "search", search_and_then_let_the_reader_on)
+    why(rig, "product", "pot").says("waiting", "queue of documents")
+    why(rig, "product", "pot").says("right")
 
 
 def test_value_of_a_column_that_was_hidden_later_is_never_shown(rig):
