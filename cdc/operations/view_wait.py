@@ -4,6 +4,7 @@
 leads to its view. It then takes that topic's end, and waits for the generation that readers see to reach it.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -27,6 +28,7 @@ from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.retry import Interval
 from cdc.sink import Generation
 from cdc.worker.context import ViewContext
+from cdc.worker.deletes import missed_deletes_problem
 from cdc.worker.generations import live_generation
 
 POLL_SECONDS, LONGEST_POLL_SECONDS = 0.003, 0.25
@@ -165,7 +167,7 @@ class _ViewStage(Stage):
         self._serving: list[Generation] = []  # the live one, and any that is about to replace it
         self._positions: list[dict[int, int]] = []  # of each of those
         self._readable: dict[str, dict[int, int]] = {}  # by generation, what it had applied when it was made readable
-        self._readable_again_at = 0.0
+        self._readable_again_at = self._complete_at = -math.inf
         self._review, self._standstill = Interval(REVIEW_SECONDS), Interval(STANDSTILL_SECONDS)
 
     @property
@@ -245,6 +247,7 @@ class _ViewStage(Stage):
 
         if not (applied := reached_by(self._positions)):
             return
+        self._require_no_missed_deletes()
         readable = reached_by([*self._positions, *(self._readable.get(each.id, {}) for each in self._serving)])
         if len(readable) < len(applied) and (began := time.monotonic()) >= self._readable_again_at:
             for generation in self._serving:
@@ -259,6 +262,15 @@ class _ViewStage(Stage):
         self._leave(readable)
         for caller in readable:
             caller.finish(self._rejection(caller.request.keys))
+
+    def _require_no_missed_deletes(self) -> None:
+        """Only a long lag misses any, so a view that had caught up a moment ago has not."""
+        if self._serving and time.monotonic() - self._complete_at > STANDSTILL_SECONDS:
+            if self._context.checkpoint.catch_up().missed_deletes(self._serving[0].id):
+                if self._pipeline.rebuilds_itself:
+                    raise Pending(missed_deletes_problem(self._plan))
+                raise FatalError(missed_deletes_problem(self._plan), f"Run `cdc rebuild {self._plan.label}`.")
+            self._complete_at = time.monotonic()
 
     def _rejection(self, keys: Collection[str]) -> FatalError | None:
         """A worker writes its dead letters before it commits its offsets."""

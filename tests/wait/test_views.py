@@ -13,6 +13,7 @@ from cdc.kafka import topics
 from cdc.operations import barriers
 from cdc.operations.rebuild import rebuild
 from cdc.worker import consumer, lifecycle
+from cdc.worker.context import ViewContext
 from cdc_postgres.connector import PostgresConnector
 from tests.stateless import hooks
 from tests.support.background import in_background
@@ -200,6 +201,19 @@ def test_stopped_view_and_dropped_table_end_a_wait_with_their_reasons(rig):
     rig.sql("DROP TABLE items")
     with pytest.raises(FatalError, match=r"^The table public\.items was dropped"):
         pipeline.wait(view="items")
+
+
+@pytest.mark.extended
+def test_view_that_missed_deletes_does_not_show_all_that_was_committed(rig):
+    items.prepare(rig, search=None)
+    rig.set_keys(rebuild="manual")
+    rig.start()
+    rig.wait()
+    pipeline = rig.pipeline()
+    with closing(ViewContext(pipeline, pipeline.view("items"))) as context:
+        context.checkpoint.write_missed_deletes(context.view.generations()[0].id)
+    with pytest.raises(FatalError, match=r"Run `cdc rebuild cache\.items`"):
+        cdc.load(rig.file, rig.environment).wait(20, view="items")
 
 
 @pytest.mark.extended
