@@ -1,6 +1,7 @@
 """What a wait for named views waits for, and what it does not."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -58,18 +59,26 @@ def refreshes_held(rig, table):
         writer.rollback()
 
 
-def test_wait_is_held_by_the_work_that_its_writes_depend_on_and_by_no_other(shop):
+def test_wait_is_held_by_the_work_that_its_writes_depend_on_and_by_no_other(shop, monkeypatch):
     pipeline, connector = cdc.load(shop.file, shop.environment), shop.pipeline().connectors["store"]
     shop.start()
     pipeline.wait(view=["items", "product", "cache.tags"])  # the first fill
     assert (len(shop.keys("items:")), len(shop.keys("product:"))) == (1500, 1500)
 
-    shop.sql("UPDATE brands SET name = 'new'")  # more than one batch of the queue of documents
-    pipeline.wait(view="product")
+    def require_held(view, work, write):
+        """Only that view waits, while the reader gets nowhere with this work."""
+        with monkeypatch.context() as patch:
+            patch.setattr(f"cdc_postgres.reader.{work}", lambda *_: time.sleep(0.01))
+            shop.sql(write)
+            pipeline.wait(20, view="items")
+            with pytest.raises(FatalError, match=r"Gave up after 0.5 s\. The reader of store "):
+                pipeline.wait(0.5, view=view)
+        pipeline.wait(view=view)
+
+    require_held("product", "documents.DocumentUpdater._work", "UPDATE brands SET name = 'new'")
     assert {json.loads(each)["brand"] for each in shop.keys("product:").values()} == {"new"}
 
-    shop.sql("TRUNCATE tags; INSERT INTO tags VALUES (3, 3)")
-    pipeline.wait(view="tags")
+    require_held("tags", "snapshot.IncrementalSnapshots._sweep", "TRUNCATE tags; INSERT INTO tags VALUES (3, 3)")
     assert list(shop.keys("tags:")) == ["3"]
 
     shop.sql("ALTER TABLE tags RENAME n TO m")  # which sends nothing through the slot
