@@ -139,11 +139,11 @@ _FORMS = {"document": Document, "hash": Hash, "json": Json, "set": Set, "sorted_
 _FORMS["unique"] = Hash  # whose key is made of a unique column with the same value as the id
 
 
-def plant(rig, form, rows, count, seed=0):
+def plant(rig, form, rows, count, seed=0, among=slice(None)):
     """Each kind in turn, on random rows that nobody writes, and no two in one brand."""
     chance, view = random.Random(seed), _FORMS[form](rig, form)
     kinds = [damage for name in dir(view) if not name.startswith("_") and (damage := getattr(view, name))]
     planted = set()
-    for brand, damage in zip(chance.sample(quiet_brands(rows)[1:], count), cycle(kinds), strict=False):
+    for brand, damage in zip(chance.sample(quiet_brands(rows)[1:][among], count), cycle(kinds), strict=False):
         planted |= damage(brand * BRAND_SIZE + chance.randrange(BRAND_SIZE))
     return planted

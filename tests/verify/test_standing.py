@@ -231,7 +231,7 @@ def test_each_planted_corruption_is_found_within_two_rounds_under_writes_and_kil
     rig.sql(CODE)
     file = json.loads(rig.file.read_text())
     file["sinks"]["cache"]["views"]["unique"] = {"from": "items", "key": f"{rig.name}:unique:{{code}}", "adopt": True}
-    rig.set_keys(sinks=file["sinks"], verify={"every": "1s", "rate": rows, "repair": True})
+    rig.set_keys(sinks=file["sinks"], verify={"every": "1s", "rate": 100_000, "repair": True})
     labels = {plan.name: plan.label for plan in rig.pipeline().views}
     running = rig.run()
     rig.wait(300)
@@ -243,7 +243,9 @@ def test_each_planted_corruption_is_found_within_two_rounds_under_writes_and_kil
     with shop.live_writes(rig, rows, 40), VerificationTopic(rig.pipeline().kafka, rig.name) as topic:
         eventually(lambda: topic.catch_up(stable=True).of("search.document").result, 300)
         running.child("_verify").suspend()  # in mid-round, so that it has passed some of what is planted
-        planted = {form: plant(rig, form, rows, each_view) for form in labels}
+        # In different brands, since the rows that one view's repair sends again reach every view.
+        shares = {form: slice(number, None, len(labels)) for number, form in enumerate(labels)}
+        planted = {form: plant(rig, form, rows, each_view, among=shares[form]) for form in labels}
         planted_ms = time.time() * 1000
         running.kill("_verify")
         eventually(lambda: any(topic.catch_up(stable=True).repairs(each) for each in labels.values()), 300)
@@ -262,7 +264,7 @@ def test_each_planted_corruption_is_found_within_two_rounds_under_writes_and_kil
         def is_done(form):
             return has_each(form) and is_mended(labels[form]) and topic.of(labels[form]).ended_ms > planted_ms
 
-        eventually(lambda: topic.catch_up(stable=True) and all(map(is_done, labels)), 900)
+        eventually(lambda: topic.catch_up(stable=True) and all(map(is_done, labels)), 60 + rows / 50)
         for form, label in labels.items():
             repairs = topic.repairs(label)
             assert {(each.item.kind, row_of(each.item.name)) for each in repairs} == {
