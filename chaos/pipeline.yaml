@@ -8,7 +8,7 @@ kafka:
     heartbeat.interval.ms: 1000
     fetch.wait.max.ms: 400        # idle fetches would take most of a small machine
 
-verify: {every: 15s, rate: 500}   # with no repair, which would hide a fault's damage from the checker
+verify: {every: 20s, rate: 4000}   # with no repair, which would hide a fault's damage from the checker
 
 connectors:
   store:

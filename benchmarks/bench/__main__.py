@@ -17,6 +17,7 @@ import psutil
 from benchmarks.bench import chart, results, tables
 from benchmarks.bench.bench import Bench
 from benchmarks.bench.measures import (
+    always_verified,
     document_cost,
     end_to_end,
     idle,
@@ -67,6 +68,7 @@ MEASURES: dict[str, Callable[[Bench], Outcomes]] = {
     "verify-search": verify_rate.search,
     "verify-redis": verify_rate.redis,
     "verify-views": many_views.measure,
+    "always-verified": always_verified.measure,
     "why": why.measure,
     "window": windows.following,
     "closed-window": windows.closed,

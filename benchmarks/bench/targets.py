@@ -131,6 +131,19 @@ TARGETS = [
         "the slowest verdict",
         3,
     ),
+    *(
+        Target(
+            f"Always verified, {way}: peak memory at 10N rows ÷ at N",
+            "always-verified",
+            "peak_mb",
+            (f"{way}, N",),
+            1.2,
+            1,
+            f"{way}, 10N",
+        )
+        for way in ("slices", "whole")
+    ),
+    Target("Always verified: rate ÷ its `rate`", "always-verified", "rate", (), 1.05, 1, "slices, 10N", 20_000),
     Target("100 idle views: CPU ÷ 5% of a core", "idle", "idle_percent", (), 1, 0.5, "100 views", 5),
     Target("Slow transform: rate ÷ its own", "slow", "own_rate_percent", (), 0.8, 0.95, "transform, 10,000 rows", 100),
     Target("Slow store: rate ÷ its own", "slow", "own_rate_percent", (), 0.8, 0.95, "store, 10,000 rows", 100),

@@ -27,6 +27,7 @@ from cdc_postgres import PostgresConnector
 from tests.examples.example import succeeds
 from tests.flink.streaming import configure, results
 from tests.support.waiting import eventually
+from tests.verify.rounds import rounds
 from tests.worker.items import logged, producer
 
 EPOCH, MS = datetime(1970, 1, 1, tzinfo=UTC), timedelta(milliseconds=1)
@@ -345,6 +346,18 @@ def check_wrong_results_are_found_and_damage_is_repaired(dashboard):
     assert dashboard.verify().ok
 
 
+def check_round_is_paced_and_repairs_the_view(dashboard):
+    rig, paced = dashboard.rig, []
+    rig.search.delete(index=f"{rig.name}-daily", id=dashboard.result(1, SECOND_DAY)[0], refresh=True)
+    dashboard.monkeypatch.setattr("cdc.verify.rounds.REPAIRED_SHARE", 0.5)
+    with rounds(rig, rate=100, repairs=True) as instance:
+        instance.pacing.spend = paced.append
+        daily, closed = instance.whole("daily"), instance.whole("closed")
+    assert (daily.repaired, daily.proved_ms, daily.only_topic) == (1, daily.ended_ms, False)
+    assert closed.proved_ms and closed.only_topic
+    assert sum(paced) > 3 * rig.sql("SELECT count(ordered_at) FROM orders")[0][0]  # Postgres has grouped them thrice
+
+
 @pytest.mark.usefixtures("jvm")
 @pytest.mark.xdist_group("jvm")
 def test_view_of_a_stream_is_compared_with_postgres(rig, monkeypatch):
@@ -355,3 +368,4 @@ def test_view_of_a_stream_is_compared_with_postgres(rig, monkeypatch):
     check_steady_writes_disturb_nothing(dashboard)
     check_dead_letter_is_named(dashboard)
     check_wrong_results_are_found_and_damage_is_repaired(dashboard)
+    check_round_is_paced_and_repairs_the_view(dashboard)

@@ -20,6 +20,7 @@ FOREIGN_TOPIC = "suppliers"
 
 def with_every_kind_of_view(site):
     _, _, search, cache = parts(document := site.document())
+    document["verify"] = {}
     document["kafka"]["partitions"] = 1
     document["kafka"]["properties"] |= {"fetch.wait.max.ms": 300, "heartbeat.interval.ms": 1000}  # cheaper when idle
     search["views"]["routed"] = {
@@ -68,7 +69,7 @@ def least_privileges_serve_every_command(site):
         assert search.get(index="products", id="1")["_source"]["price"] == "130"
         assert cache.hget("shop:sum:acme", "total") == "130"
         assert cache.hget("shop:supplier:1", "name") == "Acme"
-        site.cdc("status")
+        eventually(lambda: site.cdc("status").count(" equal ") == len(pipeline.views) - 1, 120, 3)  # all but `supplier`
         measure_every_part(site, Site.of(running))
         assert "brand1" in site.cdc("tail", "products", "--from-beginning", "--limit=1")
 

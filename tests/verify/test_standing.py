@@ -4,20 +4,17 @@ import json
 import re
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing
 from itertools import islice
-from types import SimpleNamespace
 
 import pytest
 
-from cdc.health.observer import Observer
 from cdc.health.status import status
 from cdc.kafka.verification import Findings, RoundState, VerificationTopic
 from cdc.operations.destroy import destroy
 from cdc.operations.orphans import find_orphans
 from cdc.verify import verify
 from cdc.verify.journal import RoundStore, SaveFailed
-from cdc.verify.rounds import ViewRound
 from cdc.verify.standing import run_verifier
 from cdc_postgres.verify import TableRows
 from cdc_redis.view import RedisView
@@ -25,6 +22,7 @@ from tests.support.background import in_background
 from tests.support.waiting import eventually
 from tests.verify import shop
 from tests.verify.damage import plant
+from tests.verify.rounds import rounds
 
 CODE = """
     ALTER TABLE items ADD code int;
@@ -32,24 +30,6 @@ CODE = """
     CREATE TRIGGER copy_id BEFORE INSERT OR UPDATE ON items FOR EACH ROW EXECUTE FUNCTION copy_id();
     UPDATE items SET n = n
 """
-
-
-@contextmanager
-def rounds(rig, rate=100_000, repairs=False):
-    """Gives a function that makes the steps of a view's round, as the elected instance would, with no rest."""
-    pipeline = rig.pipeline()
-    with Observer(pipeline) as observer, closing(RoundStore(pipeline)) as store:
-        pacing = SimpleNamespace(rate=rate, repairs=repairs, spend=lambda rows: None)
-
-        def steps(view):
-            store.records.catch_up()
-            return ViewRound(observer, pipeline.view(view), store, pacing).steps()
-
-        def whole(view):
-            list(steps(view))
-            return store.records.of(pipeline.view(view).label).result
-
-        yield SimpleNamespace(steps=steps, whole=whole, store=store, pacing=pacing)
 
 
 @pytest.fixture

@@ -5,8 +5,9 @@ from msgspec.structs import replace
 from selenium.common import JavascriptException
 
 from cdc.connector import Progress
-from cdc.health.figures import DeadLetterSummary, Health
+from cdc.health.figures import Completion, DeadLetterSummary, Health, Verification
 from cdc.health.probes import InstanceHealth
+from cdc.kafka.verification import DriftedItem, Findings
 from cdc.web.server import ListenAddress, serve
 from tests.support.waiting import eventually
 from tests.web.browser import Page, running_firefox
@@ -243,6 +244,17 @@ def test_pipeline_that_is_yet_to_be_measured_or_to_start_does_not_need_attention
     show(look)
     page.shows("#verdict", [verdict])
     assert page.texts(".bad, .warn") == []
+
+
+def test_view_says_when_it_was_proved_and_what_has_drifted(page, show):
+    look, drift = healthy_look(), Findings(missing=1, examples=(DriftedItem("missing", MARKUP),))
+    look.status.views[0].verification = Verification(
+        "equal", "equal 3 h ago", NOON_MS, progress=Completion(1, 4, "rows")
+    )
+    look.status.views[1].verification = Verification("drifted", "1 drifted", findings=drift)
+    show(look)
+    page.shows(".verified", ["Verified: equal 3 h ago (comparing: 25%)", "Verified: 1 drifted"])
+    assert f"missing {MARKUP}" in page.texts(".cause.warn .reason")[0]
 
 
 def test_views_of_another_instance_are_named(page, show):
