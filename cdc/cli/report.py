@@ -264,7 +264,7 @@ def _print_repairs(pipeline: LoadedPipeline, plans: Iterable[ViewPlan], json: bo
         )
         print(_encode({"repairs": list(listed)}))
         return
-    lines = [f"{time_text(x.ts_ms)} {label}: {x.item}{'' if x.confirmed else ', being repaired'}" for label, x in found]
+    lines = [f"{time_text(x.ts_ms)} {label}: {x.item}{'' if x.confirmed else ', not confirmed'}" for label, x in found]
     print_lines(lines or ["No repair is on record."])
 
 

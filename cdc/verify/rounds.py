@@ -51,6 +51,8 @@ REPAIRED_SHARE = 0.05  # more drift than this suggests that it is the source or 
 CONFIRMED_ITEMS = 10_000  # up to so many are compared again even where they will not be repaired
 KEPT_REPAIRS = 1000
 
+_TOO_MUCH = f"Over {REPAIRED_SHARE:.0%} of it has drifted, so it is left for a person. Check the source first."
+
 Steps = Generator[None, None, None]
 
 
@@ -108,11 +110,11 @@ class ViewRound:
         while walk.side != "done":
             with self._comparison(self._expected) as comparison:
                 comparison.run_on(partial(self._read_rows if walk.side == "rows" else self._read_items, comparison))
-                findings = self._conclude(comparison)
+                findings = _drift_in(comparison)
                 suspects = list(suspects_of(comparison))
             if findings.drift and not walk.findings.drift:  # the first raises the alarm, so make sure of it
                 with spill() as database, self._compared_again(Suspects(database, suspects)) as again:
-                    findings, suspects = _confirmed(findings, self._conclude(again)), list(suspects_of(again))
+                    findings, suspects = _confirmed(findings, _drift_in(again)), list(suspects_of(again))
                 if not findings.drift:
                     self._renew_inspector()
             walk.findings += findings
@@ -189,7 +191,7 @@ class ViewRound:
                 self._target.require_same_generation()
             start = self._target.end_offsets(stable=True)  # the rows of each item are known up to here, at the least
             comparison.run_on(read_rest, walk.start)
-            walk.findings = self._conclude(comparison)
+            walk.findings = _drift_in(comparison)
             with spill() as database:
                 self._settle(Suspects(database, suspects_of(comparison)), start, comparison)
 
@@ -254,53 +256,52 @@ class ViewRound:
         walk, stream = self._walk, whole.stream if whole else None
         findings, repairs = walk.findings, 0
         size = walk.items + findings.missing if self._expected.inspector.shared else walk.expected + findings.extra
-        most, confirmed = int(size * REPAIRED_SHARE), findings.drift
+        most = int(size * REPAIRED_SHARE)
+        unequal: list[int] = []  # at each comparison. An item that is now rejected or too hot has not been repaired.
+        if findings == Findings():
+            self._confirm_repairs(())
         while 0 < findings.drift <= max(most, CONFIRMED_ITEMS):
             with self._compared_again(suspects, start) as comparison:
-                before, findings = findings.drift, _confirmed(walk.findings, self._conclude(comparison))
-                confirmed, stream = confirmed if repairs else findings.drift, comparison.stream
+                self._confirm_repairs(_drifted(comparison))
+                again, stream = _drift_in(comparison), comparison.stream
+                findings = _confirmed(walk.findings, again)
+                unequal.append(again.drift + again.unwritten + again.too_hot)
                 if stream:  # a wrong result would only be sent again as it is
                     comparison.mismatches.drop_drift_of(stream.audit.wrong_keys())
-                is_futile = repairs == REPAIRS or (repairs > 1 and findings.drift == before)
-                if is_futile or not (self._pacing.repairs and confirmed <= most and comparison.mismatches.has_drift()):
-                    self._close_repairs(_drifted(comparison))
+                is_futile = repairs == REPAIRS or (repairs > 1 and unequal[-1] == unequal[-2])
+                if is_futile or not (
+                    self._pacing.repairs and again.drift <= most and comparison.mismatches.has_drift()
+                ):
                     break
                 require_own_source(self._observer.pipeline)
                 if not repairs:
-                    self._open_repairs(_drifted(comparison))
+                    self._record_repairs(_drifted(comparison))
                 repairs, comparison.scan.rows = repairs + 1, walk.rows
                 comparison.repair(thorough=repairs > 1)
-        else:
-            self._close_repairs(None if findings.drift else ())
 
-        problem = None
-        if stream and stream.problem:
-            problem = str(stream.problem)
-        elif findings.drift and self._pacing.repairs:
-            too_much = (
-                f"Over {REPAIRED_SHARE:.0%} of it has drifted, so it is left for a person. Check the source first."
-            )
-            problem = "A repair did not mend it." if repairs else too_much
+        problem = str(stream.problem) if stream and stream.problem else None
+        if findings.drift and self._pacing.repairs and not problem:
+            problem = "A repair did not mend it." if repairs else _TOO_MUCH
         try:
             self._expected.inspector.require_visible()
         except FatalError as error:
             problem = str(error)
-        self._finish(findings, problem, max(0, confirmed - findings.drift), bool(stream and stream.report.reason))
+        repaired = max(0, unequal[0] - unequal[-1]) if repairs else 0
+        self._finish(findings, problem, repaired, bool(stream and stream.report.reason))
 
-    def _open_repairs(self, items: Iterable[DriftedItem]) -> None:
+    def _record_repairs(self, items: Iterable[DriftedItem]) -> None:
         """Records them first, or a kill would leave a repair unrecorded."""
         earlier = self._store.records.repairs(self._plan.label)
         pending = {each.item for each in earlier if not each.confirmed}
         added = [RepairedItem(now_ms(), each) for each in islice(items, KEPT_REPAIRS) if each not in pending]
         self._store.save(self._plan.label, repairs=RepairHistory([*earlier, *added][-KEPT_REPAIRS:]))
 
-    def _close_repairs(self, drifted: Iterable[DriftedItem] | None) -> None:
-        """Confirms the repairs whose items are not among those that still differ, if that is known."""
+    def _confirm_repairs(self, unequal: Iterable[DriftedItem]) -> None:
         items = self._store.records.repairs(self._plan.label)
-        if drifted is not None and (pending := {each.item.name for each in items if not each.confirmed}):
-            failed = {each.name for each in drifted if each.name in pending}
-            kept = [replace(each, confirmed=True) for each in items if each.confirmed or each.item.name not in failed]
-            self._store.save(self._plan.label, repairs=RepairHistory(kept))
+        if pending := {each.item.name for each in items if not each.confirmed}:
+            failed = {each.name for each in unequal if each.name in pending}
+            items = [each if each.item.name in failed else replace(each, confirmed=True) for each in items]
+            self._store.save(self._plan.label, repairs=RepairHistory(items))
 
     def _finish(self, findings: Findings, problem: str | None, repaired: int = 0, only_topic: bool = False) -> None:
         label, walk, store = self._plan.label, self._walk, self._store
@@ -376,12 +377,14 @@ class ViewRound:
             comparison.run_on(partial(suspects.read, comparison), start)
             yield comparison
 
-    def _conclude(self, comparison: ViewComparison) -> Findings:
-        if comparison.stalled:
-            raise comparison.stalled  # what differs may be mere lag
-        findings = findings_of(comparison)
-        drop_unwritten(comparison)
-        return findings
+
+def _drift_in(comparison: ViewComparison) -> Findings:
+    """Afterwards the comparison holds nothing but drift."""
+    if comparison.stalled:
+        raise comparison.stalled  # what differs may be mere lag
+    findings = findings_of(comparison)
+    drop_unwritten(comparison)
+    return findings
 
 
 def _confirmed(first: Findings, again: Findings) -> Findings:

@@ -11,6 +11,7 @@ import pytest
 
 from cdc.health.status import status
 from cdc.kafka.verification import Findings, RoundState, VerificationTopic
+from cdc.operations import dlq
 from cdc.operations.destroy import destroy
 from cdc.operations.orphans import find_orphans
 from cdc.verify import verify
@@ -117,6 +118,11 @@ def test_round_resumes_within_a_view_and_tells_drift_from_dead_letters_and_statu
         assert [each.repaired for each in results.values()] == [1, 0, 0]
         assert rig.cache.zscore(f"{rig.name}:top:8", "80") == 0.8
 
+        # A row that was given up is drift, and a repair that is refused again is no repair.
+        dlq.dismiss(rig.pipeline(), dlq.DeadLetterFilter(place="search.document"))
+        refused = instance.whole("document")
+        assert (refused.findings, refused.repaired) == (Findings(unwritten=1), 0)
+
         with closing(RoundStore(rig.pipeline())), pytest.raises(SaveFailed):
             instance.store.save("search.document", round=RoundState(1))
 
@@ -125,7 +131,7 @@ def test_round_resumes_within_a_view_and_tells_drift_from_dead_letters_and_statu
     assert [each["state"] for each in views.values()] == ["unproved", "unproved", "unverifiable", "unproved"]
     assert views["aggregate"]["proved_ms"] == mended.ended_ms
     history = rig.cdc("verify", "--history").stdout
-    assert len(history.splitlines()) == 3 and "secret" not in history
+    assert len(history.splitlines()) == 4 and "secret" not in history and history.endswith(", not confirmed\n")
     assert f"cache.aggregate: different {group} (total)" in history and 'document: different {"id":112} (' in history
 
     own = [f"{rig.name}._verify", f"{rig.name}._verify-journal"]
