@@ -349,15 +349,16 @@ def _line_batches(connection: PgConnection) -> Iterator[list[bytes]]:
         received = 0
         while True:
             lines, has_ended = take_copy_data(connection.pgconn)
+            if has_ended:  # first, since the caller may stop at these lines, and psycopg cannot cancel an ended COPY
+                connection.await_end(readable)
             if lines:
                 yield lines
             if has_ended:
-                break
+                return
             received += (size := sum(map(len, lines)))
             if received > _LONG_COPY_BYTES and 0 < size < 1.5 * _SEND_BYTES and not readable.select(0):
                 time.sleep(_GATHER_SECONDS)  # we have caught up, and a wake-up for each send costs both ends
             connection.await_input(readable)
-        connection.await_end(readable)
 
 
 def comparable(column: str, pg_type: PgType) -> str:
