@@ -107,7 +107,7 @@ def as_script(findings: Iterable[Finding]) -> str:
 
 def wait_command(
     views: Annotated[
-        list[str] | None, typer.Argument(metavar="[VIEW]...", help="Wait only for these, whatever ails the rest.")
+        list[str] | None, typer.Argument(metavar="VIEW", help="Wait only for these views, and ignore dead letters.")
     ] = None,
     config: File = DEFAULT_FILE,
     timeout: Timeout = None,

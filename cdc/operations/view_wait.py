@@ -9,9 +9,11 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import wait as wait_for_futures
-from contextlib import closing
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+
+import msgspec
 
 from cdc.errors import ConfigError, FatalError, TransientError
 from cdc.health.figures import counted
@@ -23,7 +25,7 @@ from cdc.kafka.records import Record
 from cdc.kafka.topics import Topic
 from cdc.operations.barriers import Caller, ReaderStage, Stage, WaitRequest
 from cdc.operations.dlq import DeadLetterEntry
-from cdc.operations.wait import Deadline, Diagnosis, Pending, stopped_views, wait
+from cdc.operations.wait import Deadline, Pending, stopped_views, wait
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.retry import Interval
 from cdc.sink import Generation
@@ -67,8 +69,7 @@ class ViewWaiter:
             if keys:
                 raise ConfigError("A key needs a view.", "A wait for every view fails on any dead letter.")
             return wait(self._pipeline, timeout, watch, tell)
-        plans = [self._pipeline.view(name) for name in views]
-        request = self.begin(plans, keys)
+        request = self.begin([self._pipeline.view(name) for name in views], keys)
 
         def attempt() -> None:
             watch()
@@ -76,10 +77,8 @@ class ViewWaiter:
                 raise Pending(request.obstacle())
             request.outcome.result()
 
-        try:
-            with closing(Diagnosis(self._pipeline, [plan.label for plan in plans])) as diagnosis:
-                pause = partial(wait_for_futures, [request.outcome])
-                Deadline(timeout, tell, diagnosis.worst_cause, pause).until(attempt)
+        try:  # with no diagnosis, which would measure the whole pipeline and outlast the time-out
+            Deadline(timeout, tell, pause=partial(wait_for_futures, [request.outcome])).until(attempt)
         finally:
             request.outcome.cancel()
 
@@ -150,6 +149,8 @@ class _LettersByKey(DeadLetterTopic):
             for letter in self.unresolved():
                 for form in DeadLetterEntry(letter, None, None).key_forms:
                     self._found.setdefault(form, []).append(letter)
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            key = msgspec.json.format(key, indent=-1) if key.startswith("{") and key not in self._found else key
         return self._found.get(key, [])
 
 

@@ -87,23 +87,21 @@ def wait(
     tell: Callable[[str], None] | None = None,
 ) -> None:
     """Raises `FatalError` at the time-out, and where waiting cannot help. `watch` may raise, to end it sooner."""
-    with Observer(pipeline) as observer, closing(Diagnosis(pipeline)) as diagnosis:
+    with Observer(pipeline) as observer, closing(_Diagnosis(pipeline)) as diagnosis:
         Deadline(timeout, tell, diagnosis.worst_cause).until(_PipelineWait(observer, watch).attempt)
 
 
-class Diagnosis:
-    """Asks the model which step holds up these views, or any part. A wait that ends soon measures nothing."""
+class _Diagnosis:
+    """Asks the model which step holds a wait up. A wait that ends soon measures nothing."""
 
-    def __init__(self, pipeline: LoadedPipeline, labels: Collection[str] = ()) -> None:
+    def __init__(self, pipeline: LoadedPipeline) -> None:
         self._pipeline = pipeline
-        self._labels = set(labels)
         self._tracker: StatusTracker | None = None
 
     def worst_cause(self) -> str | None:
         self._tracker = self._tracker or StatusTracker(self._pipeline)
         causes = (each for each in self._tracker.report().status.causes if each.state in (*BROKEN, "delayed"))
-        found = [each for each in causes if not (self._labels and self._labels.isdisjoint(each.affects))]
-        return _cause_text(found[0]) if found else None
+        return next(map(_cause_text, causes), None)
 
     def close(self) -> None:
         if self._tracker:

@@ -132,7 +132,7 @@ def test_another_views_backlog_and_another_rows_dead_letter_do_not_count(rig):
     rig.sql("UPDATE items SET name = CASE id WHEN 1 THEN '10' ELSE 'no number' END")
     pipeline.wait(view="found", key=1)
     assert rig.documents("found")["1"]["name"] == "10"
-    for key in (2, '{"id":2}'):
+    for key in (2, '{"id": 2}'):
         with pytest.raises(FatalError, match=r'The row {"id":2} could not be written to search\.found'):
             pipeline.wait(view="found", key=[1, key])
     pipeline.wait(view="items", key=2)
