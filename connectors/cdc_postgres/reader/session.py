@@ -218,7 +218,7 @@ class PostgresSession(Session):
             elif self._snapshots.awaits_views:
                 left = min(left, PACED_SECONDS)
             try:
-                frames += self._replication.receive(left, gather=self._behind)
+                frames += self._replication.receive(left, gather=self._behind or tracker.in_large_transaction)
             except _UNDECODABLE as error:
                 raise WalGap(f"Postgres cannot send a change: {reason(error)}") from None
             if not frames:

@@ -21,8 +21,12 @@ from cdc_postgres.replication.pgoutput import POSTGRES_EPOCH_US, Begin
 from cdc_postgres.scope import Scope
 
 STATUS_UPDATE_SECONDS = 1
-GATHER_SECONDS = 0.003
-_LARGE_READ_BYTES = 128 << 10
+# Postgres sends each change by itself, which is half of its work. Once unread data holds it up, TCP joins them.
+GATHER_SECONDS = 0.015
+UNIX_GATHER_SECONDS = 0.003  # such a socket holds only a few hundred changes
+GATHER_BYTES = 1 << 20  # well within the sockets' buffers, so that Postgres need not wait
+_RECEIVED_BYTES = 64 << 10  # at a time, give or take one read of the socket
+LARGE_TRANSACTION = 5000  # changes
 FAILOVER_SLOTS = 170000
 SUGGESTED_WAL_GB = 10
 
@@ -69,7 +73,9 @@ class ReplicationConnection:
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._confirmed = 0
-        self._last_read_bytes = 0
+        self._gather_seconds = UNIX_GATHER_SECONDS if connection.info.host.startswith(("/", "@")) else GATHER_SECONDS
+        self._drained_at = self._gather_until = 0.0
+        self._bytes_since_drained = self._largest_read = 0
         self._pq.nonblocking = 0
         self._rows(set_statements(_SESSION, connection))
         self.sender_pid = int(self._rows(b"SELECT pg_backend_pid()")[0][0])  # a proxy may have announced another
@@ -112,22 +118,26 @@ class ReplicationConnection:
         threading.Thread(target=self._send_status_updates, daemon=True).start()
 
     def receive(self, wait_seconds: float, gather: bool = False) -> list[bytes]:
-        """The frames that have arrived. Reads the socket once or twice, so they take bounded memory.
+        """Some of the frames that have arrived. It waits only for the first.
 
-        `gather` lets more arrive first. Reading each frame as it comes costs both ends a wake-up for every row.
+        `gather` lets more arrive if the socket was just found empty. Reading each frame as it comes costs both ends a
+        packet for every row.
         """
-        if frames := self._buffered():
-            return frames
-        if gather := gather and self._last_read_bytes < _LARGE_READ_BYTES:
-            time.sleep(GATHER_SECONDS)
-        while self._readable.select(wait_seconds):
-            with self._lock:
-                for _ in range(2 if gather else 1):  # libpq's small buffer grows only if a read finds it full
-                    self._pq.consume_input()
-            if frames := self._buffered():
-                self._last_read_bytes = sum(map(len, frames))
-                return frames
-        return []
+        if gather and (left := self._gather_until - time.monotonic()) > 0:
+            time.sleep(left)
+        frames: list[bytes] = []
+        size = 0
+        while size < _RECEIVED_BYTES:  # over TLS, a read gives only one frame however many wait
+            # libpq's small buffer grows only if a read finds it full.
+            if more := self._read(times=2 if gather and self._largest_read < _RECEIVED_BYTES else 1):
+                frames += more
+                size += (read := sum(map(len, more)))
+                self._bytes_since_drained += read
+                self._largest_read = max(self._largest_read, read)
+            elif not self._readable.select(0 if frames else wait_seconds):
+                self._note_drained()
+                break
+        return frames
 
     def confirm(self, lsn: int) -> None:
         self._confirmed = lsn
@@ -139,8 +149,16 @@ class ReplicationConnection:
             self._readable.close()
             self._connection.close()
 
-    def _buffered(self) -> list[bytes]:
+    def _note_drained(self) -> None:
+        now = time.monotonic()
+        seconds_to_fill = (now - self._drained_at) * GATHER_BYTES / (self._bytes_since_drained + 1)
+        self._gather_until = now + min(self._gather_seconds, seconds_to_fill)
+        self._drained_at, self._bytes_since_drained = now, 0
+
+    def _read(self, times: int) -> list[bytes]:
         with self._lock:
+            for _ in range(times):
+                self._pq.consume_input()
             frames, has_ended = take_copy_data(self._pq)
             if has_ended:
                 self._answer()
@@ -248,6 +266,10 @@ class PositionTracker:
         self._awaited = position.commit if position.commit and position.commit.lsn >= slot_lsn else None
         self._to_skip: float = 0
         self._seen = 0
+
+    @property
+    def in_large_transaction(self) -> bool:
+        return self.transaction is not None and self._seen >= LARGE_TRANSACTION
 
     def begin(self, begin: Begin) -> None:
         self.transaction, self._seen, self._to_skip = begin, 0, 0
