@@ -2,7 +2,7 @@
 
 The rows that it is asked about are the topic's oldest, and the worker stands still halfway through. The change that
 waits is in the middle of its backlog. The other records are copies of a real event under other keys, which a plain
-producer writes, since the reader would take minutes.
+producer writes, since the reader would take minutes. So are the heads of the checkpoint that Kafka has yet to compact.
 """
 
 import json
@@ -17,14 +17,16 @@ from confluent_kafka import TopicPartition
 from benchmarks.bench.bench import WAIT_SECONDS, Bench, cdc_run, configure
 from benchmarks.bench.outcomes import ContestantFailed, Outcome, Outcomes, in_turn
 from cdc.errors import FatalError
-from cdc.health.observer import Observer
+from cdc.health.observer import Observer, read_checkpoint
 from cdc.kafka import topics
+from cdc.kafka.checkpoint import HEAD_KEY
 from cdc.operations.wait import Deadline, wait_for_reader
 from cdc.rows import NULL, envelope_template
 from tests.support.rig import Rig
 from tests.support.running import CDC
 
 RECORDS = 10_000_000
+HEADS = 60_000  # ten minutes, which is a segment of the checkpoint topic, at 100 commits a second
 RUNS = 3
 SLOWEST = "the slowest verdict"
 KEYS = {"no_row": 0, "left_out": 1, "waiting": 2, "rejected": 3, "edited": 4, "right": 5}
@@ -46,6 +48,7 @@ def measure(bench: Bench) -> Outcomes:
         configure(rig, ["items"], search={"items": _SEARCH}, cache={"item": {"from": "items", "key": "item:{id}"}})
         with cdc_run(rig), suppress(FatalError):  # it names the dead letter once all else has arrived
             rig.wait(WAIT_SECONDS)
+        _repeat_head(rig, bench.scaled(HEADS))
         rig.search.update(index=f"{rig.name}-items", id=str(KEYS["edited"]), doc={"name": "edited"})
         with cdc_run(rig, only="store"), Observer(rig.pipeline()) as observer:
             _fill(rig, range(records // 2))
@@ -75,6 +78,17 @@ def _fill(rig: Rig, numbers: range) -> None:
             producer.poll(0.01)
     if producer.flush(WAIT_SECONDS):
         raise ContestantFailed("Kafka did not take the records.")
+
+
+def _repeat_head(rig: Rig, count: int) -> None:
+    """Each in a batch of its own, as a commit writes it."""
+    pipeline = rig.pipeline()
+    checkpoint = read_checkpoint(pipeline, "store")
+    producer = pipeline.kafka.producer(overrides={"batch.num.messages": 1, "delivery.report.only.error": True})
+    for _ in range(count):
+        producer.produce(checkpoint.name, checkpoint.latest[HEAD_KEY], HEAD_KEY)
+    if producer.flush(WAIT_SECONDS):
+        raise ContestantFailed("Kafka did not take the checkpoint's records.")
 
 
 def _move_worker_to_the_end(observer: Observer) -> None:
