@@ -46,6 +46,8 @@ READER_SECONDS = 0.4  # for a reader that is only a moment behind
 HEALTH_SECONDS = 0.8
 
 _HIDDEN_REASON = "Its reason is not shown, since it may quote a column that is hidden now."
+_HIDDEN_FAILURE = f"The transform fails. {_HIDDEN_REASON}"
+_HIDDEN_CONDITION = "a condition of the document, which is not shown since it may be about a column that is hidden now"
 
 
 def explain(pipeline: LoadedPipeline, plan: ViewPlan, key: str) -> Explanation:
@@ -90,6 +92,9 @@ class _RowInquiry:
         # Readers see one generation, and workers may be filling another.
         self._followed = next(iter(fillable(self._generations, feed.origin)), None)
         self._served = live_generation(self._generations) or self._followed
+        is_of_another_topic = self._served and self._served.origin.topic != topic.name  # its `from` was edited
+        if is_of_another_topic and any(each.hidden() for each in pipeline.connectors.values()):
+            self._hidden = HiddenValues(is_everywhere=True)
         self._is_opaque = bool(self._context.view.stateless or (name and why_unverifiable(pipeline, plan)))
         self._inspector = cache(self._inspect)
 
@@ -214,7 +219,8 @@ class _RowInquiry:
         )
         is_written_from_held = held is not None and version is not None and version - held.version < MOST_EDITS
         self._describe_way(facts, events, positions)
-        has_plain_ids = set(plan.shape.used_fields) <= set(self._shaper.schema(self._feed.schema).key)
+        uses_only_key = set(plan.shape.used_fields) <= set(self._shaper.schema(self._feed.schema).key)
+        has_plain_ids = uses_only_key and bool(self._served and self._served.as_configured)
         describe_items(self._found, facts, self._hidden, held if is_written_from_held else None, last, has_plain_ids)
         return facts
 
@@ -234,9 +240,12 @@ class _RowInquiry:
         return max(head.version, last.version if last else 0) if head else VERSION_LIMIT
 
     def _effect_of_source(self, key: bytes, source: SourceRow) -> RowEffect | None:
-        if source.row is None:
+        may_quote = not self._hidden.is_everywhere
+        if source.row is not None:
+            return self._effect(Change(key, 0, source.row, self._feed.schema, 0, 0), may_quote)
+        if may_quote:
             return RowEffect(left_out=source.left_out, rejected=source.problem)
-        return self._effect(Change(key, 0, source.row, self._feed.schema, 0, 0), not self._hidden.is_everywhere)
+        return RowEffect(left_out=source.left_out and _HIDDEN_CONDITION, rejected=source.problem and _HIDDEN_REASON)
 
     def _effect_of(self, event: SeenEvent | None) -> RowEffect | None:
         return self._effect(event.change, self._hidden.are_absent_from(event)) if event and event.change else None
@@ -245,7 +254,12 @@ class _RowInquiry:
         """What the worker's shaping and the sink's own code make of a change."""
         if (row := change.row) is None:
             return RowEffect()
-        shaped, rejections = self._shaper.apply([change])
+        try:
+            shaped, rejections = self._shaper.apply([change])
+        except TransientError:
+            if may_quote:
+                raise
+            raise TransientError(_HIDDEN_FAILURE) from None
         if rejections:
             return RowEffect(row, rejected=rejections[0].reason if may_quote else _HIDDEN_REASON)
         if not shaped:
@@ -333,7 +347,7 @@ class _RowInquiry:
         if health.state in ("current", "unknown", "incomplete") or not health.problem:
             return conclusion
         if self._hidden.may_be_stored and health.problem.startswith("The transform "):
-            health = Health(health.state, health.step, health.at, f"The transform fails. {_HIDDEN_REASON}")
+            health = Health(health.state, health.step, health.at, _HIDDEN_FAILURE)
         self._found.health, problem = health, str(health.problem)
         if conclusion.verdict in ("right", "no_row", "left_out") and health.step not in ("view", "store"):
             summary = "The view has the stream's last result for this key, but the stream is not current."

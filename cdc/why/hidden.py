@@ -10,12 +10,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from cdc.kafka.checkpoint import Checkpoint, SchemaTopic
-from cdc.kafka.definitions import DefinitionTopic
+from cdc.kafka.checkpoint import Checkpoint, SchemaTopic, TopicCheckpoint
+from cdc.kafka.definitions import Definition
+from cdc.kafka.records import read_topic
 from cdc.lookup import RowLookup
 from cdc.padding import fields_of
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.schema import Column, Schema
+from cdc.stored import open_stored
+from cdc.topic_names import definitions_topic
 from cdc.why.events import SeenEvent
 
 
@@ -62,21 +65,39 @@ def hidden_values(
 
 
 def last_narrowed(schemas: Sequence[Schema]) -> Schema | None:
-    """The last schema in which a field went or took another type, as it does when it is excluded or masked."""
+    """The last schema in which a field went, or took another type or mask, as when it is excluded or masked."""
     narrowed = [new for old, new in pairwise(schemas) if not set(_fields(old.columns)) <= set(_fields(new.columns))]
     return narrowed[-1] if narrowed else schemas[0] if schemas and schemas[0].id > 1 else None  # earlier ones are lost
+
+
+def last_rewritten_ms(record: TopicCheckpoint, hidden_ms: Sequence[int]) -> int:
+    """From when on its events are free of what was hidden at these times. A refresh that was under way starts over."""
+    if not hidden_ms:
+        return 0
+    within = (each for each in hidden_ms if record.refresh or each <= record.refreshed_version // 1000)
+    return max([record.refresh_began_ms, *within])
+
+
+def _times_of_hiding(pipeline: LoadedPipeline, name: str) -> list[int]:
+    """When each version of the file was deployed that may hide more of this connector than the one before."""
+    topic = definitions_topic(pipeline.name)
+    deployed = [
+        (each.ts_ms, set(open_stored(each.value, Definition, f"A record in {topic}").hidden.get(name, ())))
+        for each in read_topic(pipeline.kafka, topic)
+        if each.value
+    ]
+    return [ts_ms for (_, before), (ts_ms, after) in pairwise(deployed) if after - before]
 
 
 def _of_topic(
     pipeline: LoadedPipeline, name: str, topic: str, checkpoint: Checkpoint, schemas: SchemaTopic
 ) -> HiddenValues:
-    connector, head, record = pipeline.connectors[name], checkpoint.head(), checkpoint.source(topic, whole=False)
+    connector, head, record = pipeline.connectors[name], checkpoint.head(), checkpoint.source(topic)
     narrowed = last_narrowed(schemas.read().all(topic))
     since_ms = narrowed.declared_ms if narrowed else 0
-    if record and connector.is_document(topic):  # its SQL may have read such a column into a field that is still there
-        earlier = DefinitionTopic(pipeline.kafka, pipeline.name).read().all()
-        if any(connector.hidden().difference(each.hidden.get(name, ())) for each in earlier):
-            since_ms = max(since_ms, record.refresh_began_ms)
+    # The field may still be there: a document's SQL fills it from elsewhere, or another merged table has that column.
+    if record and (connector.is_document(topic) or len(connector.tables_of(topic, bytes(record.state))) > 1):
+        since_ms = max(since_ms, last_rewritten_ms(record, _times_of_hiding(pipeline, name)))
     is_undeployed = head is None or head.definition != connector.definition
     return HiddenValues(frozenset(), since_ms, narrowed.id if narrowed else 0, is_undeployed)
 
@@ -96,5 +117,6 @@ def _may_be_in_inputs(pipeline: LoadedPipeline, stream: str) -> bool:
 
 def _fields(columns: Sequence[Column], before: tuple[str, ...] = ()) -> Iterator[object]:
     for column in columns:
-        yield *before, column.name, column.type.kind, column.type.name
+        mask = column.comparison.mask if column.comparison else ""
+        yield *before, column.name, column.type.kind, column.type.name, mask
         yield from _fields(fields_of(column.type), (*before, column.name))

@@ -6,6 +6,8 @@ import msgspec
 import pytest
 
 import cdc
+from cdc.health.observer import Observer
+from cdc.operations.wait import Deadline, wait_for_reader
 from cdc.why.report import explanation_lines
 
 
@@ -35,6 +37,11 @@ def wait_for_a_dead_letter(rig):
     """All else has arrived by then."""
     with pytest.raises(cdc.FatalError, match="dead letter"):
         rig.wait()
+
+
+def reach_kafka(rig):
+    with Observer(rig.pipeline()) as observer:
+        wait_for_reader(observer, "store", Deadline(60), lambda _: None)
 
 
 def why(rig, view, key):

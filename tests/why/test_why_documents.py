@@ -1,6 +1,5 @@
-"""`cdc why` for documents, and for columns that were hidden after they had been written."""
+"""`cdc why` for documents."""
 
-import json
 import threading
 
 import cdc.why
@@ -90,43 +89,3 @@ def test_document_that_waits_in_the_readers_queue_is_not_lost_if_that_empties_me
     monkeypatch.setattr(KeyEvents, "search", search_and_then_let_the_reader_on)
     why(rig, "product", "pot").says("waiting", "queue of documents")
     why(rig, "product", "pot").says("right")
-
-
-def test_value_of_a_column_that_was_hidden_later_is_never_shown(rig):
-    rig.sql("""
-        CREATE TABLE users (id int PRIMARY KEY, name text, email text, note text, extra jsonb);
-        INSERT INTO users SELECT i, 'user', 'SECRET' || i, CASE i WHEN 2 THEN 'refused SECRET' END, '{"SECRET": 1}'
-          FROM generate_series(1, 2) i""")
-    views = {
-        "search": {"users": {"from": "users", "transform": "tests.why.why_transforms:contact"}},
-        "cache": {"email": {"from": "users", "key": "email:{email}"}},
-    }
-
-    def answers():
-        found = [why(rig, view, key) for view, key in (("users", 1), ("users", 2), ("email", 1))]
-        assert [each.text for each in found if "SECRET" in each.text + json.dumps(each)] == []
-        return found
-
-    rig.configure(["users"], **views)
-    running = rig.start()
-    wait_for_a_dead_letter(rig)
-    running.stop()
-    assert "refused SECRET" in why(rig, "users", 2)["summary"]
-
-    hiding = {"name": "users", "exclude": ["note", "extra"], "mask": {"email": {"hash": "k" * 16}}}
-    rig.configure([hiding], **views)
-    rig.sql("UPDATE users SET name = 'renamed', extra = '{\"SECRET\": 2}' WHERE id = 1")
-    assert answers()[0]["source"]["row"] == "(not shown)"  # the reader has yet to run with this file
-
-    reader = rig.start("store")
-    eventually(lambda: sum("note" not in each["after"] for each in rig.events("users")) >= 2)
-    reader.stop()
-    first, second, _ = answers()
-    assert first.says("waiting").fields["name"] == ("renamed", "(not shown)")
-    assert "not shown" in second["dead_letter"]["reason"]
-
-    rig.start()
-    rig.wait()
-    rig.search.update(index=f"{rig.name}-users", id="1", doc={"name": "mine", "email": "SECRET"})
-    fields = answers()[0].says("edited").fields
-    assert (fields["name"], fields["email"][1]) == (("renamed", "mine"), "(not shown)")

@@ -7,9 +7,7 @@ import pytest
 
 import cdc.why
 from cdc.errors import ConfigError
-from cdc.health.observer import Observer
 from cdc.kafka import search
-from cdc.operations.wait import Deadline, wait_for_reader
 from cdc.why import events
 from cdc_elasticsearch.inspector import IndexInspector
 from cdc_postgres.connector import PostgresConnector
@@ -17,7 +15,7 @@ from tests.stateless import hooks
 from tests.stateless.conftest import receiver  # noqa: F401
 from tests.support.background import in_background
 from tests.support.waiting import eventually
-from tests.why.asking import wait_for_a_dead_letter, why
+from tests.why.asking import reach_kafka, wait_for_a_dead_letter, why
 
 ITEMS = """
     CREATE TABLE items (id int PRIMARY KEY, name text, price int, brand int, sku text UNIQUE, n text);
@@ -34,11 +32,6 @@ CACHE = {
     "brand": {"from": "items", "as": "set", "key": "brand:{brand}", "member": "{id}"},
     "total": {"from": "items", "as": "aggregate", "key": "total:{brand}", "count": "n", "sum": {"sum": "price"}},
 }
-
-
-def reach_kafka(rig):
-    with Observer(rig.pipeline()) as observer:
-        wait_for_reader(observer, "store", Deadline(60), lambda _: None)
 
 
 def state_of(rig):
