@@ -12,6 +12,7 @@ DISK = "cluster.routing.allocation.disk"
 BLOCK = "index.blocks.read_only_allow_delete"
 
 
+@pytest.mark.extended
 def test_full_disk_and_overload_reject_no_row(make_rig, own_server):
     settings = {"indexing_pressure.memory.limit": "100kb", "cluster.info.update.interval": "10s"}
     rig = make_rig(own_server(Elasticsearch, settings=settings))

@@ -55,6 +55,7 @@ def test_spend_per_window_and_top_spenders(rig):
     assert "d" not in {event["op"] for event in results(rig, "top_spenders")}
 
 
+@pytest.mark.extended
 def test_clicks_join_within_a_minute_and_a_wrong_clock_is_corrected(rig):
     start_example(rig, "clicks", "search_clicks")
     clicks = "clicks (search_id, url, clicked_at, sent_at, received_at)"

@@ -99,6 +99,7 @@ def test_renamed_label_stops_the_stream_that_names_it_and_an_added_one_does_not(
     assert rig.documents("paid")["0"]["n"] == 3
 
 
+@pytest.mark.extended
 def test_rebuild_applies_new_logic_while_the_old_results_serve(rig):
     rig.sql(PAYMENTS)
     count = {"inputs": {"s": {"from": "spend", "as": "table"}}, "sql": "SELECT 0 id, COUNT(*) n FROM s", "key": "id"}

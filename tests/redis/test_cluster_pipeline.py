@@ -41,6 +41,7 @@ def cluster():
         yield cluster
 
 
+@pytest.mark.extended
 def test_views_stay_exact_through_a_resharding_and_failovers_that_lose_writes(cluster, make_rig):
     rig, turns = make_rig(cluster), itertools.count(1)
 

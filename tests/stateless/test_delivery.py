@@ -100,7 +100,9 @@ def test_gap_edit_and_lost_group_send_only_what_changed_and_rebuild_sends_all(ri
         DELETE FROM orders WHERE id = 3
     """)
     may_refresh, step = threading.Event(), IncrementalSnapshots.step
-    monkeypatch.setattr(IncrementalSnapshots, "step", lambda *given: may_refresh.is_set() and step(*given))
+    monkeypatch.setattr(
+        IncrementalSnapshots, "step", lambda *given, **named: may_refresh.is_set() and step(*given, **named)
+    )
     with closing(rig.start()):
         eventually(lambda: rig.sql("SELECT 1 FROM pg_replication_slots WHERE slot_name = %s AND active", [rig.slot]))
 
