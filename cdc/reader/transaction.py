@@ -30,6 +30,7 @@ BUFFER_BYTES = 128 << 10
 MAX_QUEUED = 20_000  # records in the producer, so that a larger batch takes no more memory
 RECORD_OVERHEAD_BYTES = 1024  # of a batch that holds one record, with room to spare
 _FRAMING_BYTES = 40  # of one more record in a batch, or of one header
+_PROGRESS_SECONDS = 0.5  # between two looks at whether Kafka still takes events
 REFUSAL_SECONDS = 1  # how long Kafka's refusal of a topic is cached, however many messages name that topic
 
 _UNNAMED = InternalTopics("", "")
@@ -196,12 +197,19 @@ class KafkaTransaction:
         self._queued.clear()
 
     def _await_delivery(self) -> None:
-        # Not for ever: while we wait we hold the source, which then cannot shut down.
-        if self._producer.flush(REQUEST_SECONDS):
-            raise TransientError(
-                f"Kafka at {self._kafka.settings.brokers} has taken no events for {REQUEST_SECONDS} s.",
-                "The reader resumes from its checkpoint when Kafka is back.",
-            )
+        """Waits while Kafka takes events, however slowly: another try would send the same batch no faster.
+
+        The transaction's time-out ends that. Meanwhile we hold the source, which cannot shut down.
+        """
+        fewest, moved_at = len(self._producer), time.monotonic()
+        while left := self._producer.flush(_PROGRESS_SECONDS):
+            if left < fewest:
+                fewest, moved_at = left, time.monotonic()
+            elif time.monotonic() - moved_at >= REQUEST_SECONDS:
+                raise TransientError(
+                    f"Kafka at {self._kafka.settings.brokers} has taken no events for {REQUEST_SECONDS} s.",
+                    "The reader resumes from its checkpoint when Kafka is back.",
+                )
 
 
 def _record_size(key: bytes | None, value: bytes | None, headers: Headers | None) -> int:

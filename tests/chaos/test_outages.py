@@ -10,6 +10,7 @@ from cdc.errors import TransientError
 from cdc.kafka import groups, topics
 from cdc.kafka.clients import Kafka
 from cdc.kafka.topics import Topic
+from cdc.reader import transaction
 from cdc.reader.writer import BatchWriter
 from cdc.sink import Generation, Origin
 from cdc.topic_names import InternalTopics
@@ -53,6 +54,25 @@ def test_reader_never_takes_a_checkpoint_that_it_could_not_read_for_none(own_ser
         BatchWriter(kafka, names)
     with closing(eventually(lambda: opened(kafka, names))) as writer:
         assert writer.position == b"7"
+
+
+@pytest.mark.extended
+def test_batch_waits_for_a_slow_broker_and_not_for_a_silent_one(own_server, link, monkeypatch):
+    """Or a reader behind a slow link, or under a quota, would send the same batch for ever."""
+    peers = []
+    peers.append(own_server(Broker, start=False, peers=peers, cluster="A" * 21 + "Q", links={"proxied": link}))
+    peers[0].start()
+    one_by_one = {"batch.num.messages": "1", "max.in.flight.requests.per.connection": "1"}
+    kafka = Kafka(KafkaSettings(brokers=peers[0].routes["proxied"], properties=one_by_one), "shop")
+    with closing(eventually(lambda: opened(kafka, InternalTopics("shop", "store")))) as writer:
+        writer.commit(b"1")
+        monkeypatch.setattr(transaction, "REQUEST_SECONDS", 2)
+        link.delay = 0.05
+        for number in range(80):
+            writer.save_part("items", str(number), b"{}")
+        writer.commit(b"2")
+        with link.stall(), pytest.raises(TransientError, match="has taken no events"):
+            writer.commit(b"3")
 
 
 def opened(kafka, names):
