@@ -157,8 +157,10 @@ class _EventDecoder:
         if newest.key_since != self._generation.origin.key_since:
             raise TransientError(f"The key of {topic} has changed.", "A new generation takes over.")
         self._feed.require_usable(self._generation, newest)
-        if schema is None or schema.key_since != newest.key_since:
-            schema = stand_in(newest)  # a tombstone names none, and old ones are gone if their topic was lost
+        if schema_id is None:
+            schema = newest  # a tombstone has no row to pad, and sinks are quickest while the schema stays the same
+        elif schema is None or schema.key_since != newest.key_since:
+            schema = stand_in(newest)  # old ones are gone if their topic was lost
         if schema is not newest:
             schema = padded(with_comparisons_of(newest, schema), newest)
             if self._feed.is_outdated(schema, newest):

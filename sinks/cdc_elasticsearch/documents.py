@@ -83,7 +83,7 @@ class DocumentBuilder:
     def __init__(self, client: SearchClient, index: str, routing: str | None) -> None:
         self.routing = routing
         self._read_mapping = partial(IndexMapping, client, index)
-        self._schemas: dict[int, _PreparedSchema] = {}
+        self._schemas: dict[tuple[int, type], _PreparedSchema] = {}  # a stand-in has the id of the newest schema
 
     @cached_property
     def _mapping(self) -> IndexMapping:
@@ -140,10 +140,10 @@ class DocumentBuilder:
         return self.routing is not None and self.routing not in schema.key
 
     def _prepared(self, schema: Schema) -> _PreparedSchema:
-        prepared = self._schemas.get(schema.id)
+        prepared = self._schemas.get((schema.id, type(schema)))
         if prepared is None or (prepared.schema is not schema and prepared.schema != schema):
             self._mapping = self._read_mapping()
-            prepared = self._schemas[schema.id] = _PreparedSchema(
+            prepared = self._schemas[schema.id, type(schema)] = _PreparedSchema(
                 schema,
                 key_kinds=[kind for _, kind in schema.key_kinds],
                 kinds={column.name: column.type.kind for column in schema.usable_columns},

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from cdc import Change
 from cdc.kafka.records import Record
-from cdc.padding import padded
+from cdc.padding import padded, stand_in
 from cdc.rows import envelope_template, field_prefixes
 from cdc.schema import NullField
 from cdc.worker import feed
@@ -129,3 +129,12 @@ def test_shortcut_to_a_bulk_request_gives_the_same_lines(schema, routing):
     for _ in range(ROUNDS // 10):
         change = change_of(rng, schema)
         assert outcome(builder.lines, change) == outcome(lambda each: builder.action(each).lines(), change), change
+
+
+def test_rows_of_a_schema_and_of_its_stand_in_take_turns_without_a_request_each():
+    newest = replace(ITEMS, null_fields=(NullField(("name",), 0),))
+    builder = documents.DocumentBuilder(None, "items", None)
+    builder._read_mapping = mock.Mock(return_value=SimpleNamespace(fields_for=lambda _: {}))
+    for schema in [newest, stand_in(newest)] * 5:
+        builder.lines(Change(b'{"id":1}', 1, b'{"id":1}', schema, 0, 0))
+    assert builder._read_mapping.call_count == 2

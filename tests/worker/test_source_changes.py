@@ -8,6 +8,7 @@ from cdc.operations.rebuild import rebuild
 from cdc.reader import writer
 from cdc.worker.consumer import ViewConsumer
 from cdc.worker.loop import ViewWorker
+from cdc_elasticsearch.index_mapping import IndexMapping
 from cdc_postgres.reader.snapshot import IncrementalSnapshots
 from tests.support.waiting import eventually
 from tests.worker.items import (
@@ -171,3 +172,18 @@ def test_renamed_routing_column_stops_the_view_before_any_document_moves(rig, mo
         monkeypatch.setattr(ViewConsumer, "step", lambda *_: pytest.fail("A stopped view took a batch."))
         with pytest.raises(FatalError, match="is stopped"):
             work_until(lambda: False)
+
+
+def test_deletes_among_rows_cost_no_requests_after_a_column_was_added(rig, monkeypatch):
+    streaming(rig)
+    rig.sql("ALTER TABLE items ADD stock int; INSERT INTO items SELECT generate_series(21, 200)")
+    rig.wait()
+    reads, read = [], IndexMapping.__init__
+    monkeypatch.setattr(IndexMapping, "__init__", lambda *given: reads.append(1) or read(*given))
+    turns = (
+        f"DELETE FROM items WHERE id = {n}; UPDATE items SET stock = 1 WHERE id = {n + 1}" for n in range(21, 200, 2)
+    )
+    rig.sql(";".join(turns))
+    rig.wait()
+    assert len(reads) < 10
+    assert [row["id"] for row in searched(rig)] == [row["id"] for row in rig.table_rows("items")]
