@@ -53,6 +53,9 @@ class ConnectorGauge:
             for topic in {each.topic for each in stream.upstreams.values()}:
                 self._read_by[topic].append(stream.name)
 
+    def start_from(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint.start_from(checkpoint)
+
     def sources(self) -> Mapping[str, TopicCheckpoint]:
         with self._lock:
             return self._checkpoint.catch_up(stable=True).cached_sources()

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -23,7 +23,7 @@ from cdc.health.gauges import SHOWN_LETTERS, ConnectorFigures, ConnectorGauge
 from cdc.health.model import DELAYED_SECONDS, FILLING, assess, failure_at, worst
 from cdc.health.sampling import GAP_SECONDS, BacklogTimer, Rate, Sample, Sampler, StallTimer, reader_lag
 from cdc.health.view_gauges import SinkFigures, SinkGauge, unmeasured
-from cdc.kafka.checkpoint import now_ms
+from cdc.kafka.checkpoint import Checkpoint, now_ms
 from cdc.kafka.failures import LoopFailure, recent_failures
 from cdc.pipeline import LoadedPipeline
 from cdc.reader.ownership import OtherSourceError, require_own_source
@@ -78,6 +78,11 @@ class StatusTracker:
         self._write_rates: dict[str, Rate] = defaultdict(Rate)
         self._apply_rates: dict[str, Rate] = defaultdict(Rate)
         self._history: deque[TrendPoint] = deque()
+
+    def start_from(self, checkpoints: Mapping[str, Checkpoint]) -> None:
+        """Before the first report: spares it a second read of these. It will not know their last delay or barrier."""
+        for name, checkpoint in checkpoints.items():
+            self._connectors[name].start_from(checkpoint)
 
     def report(self, timeout: float = SAMPLE_TIMEOUT_SECONDS) -> StatusReport:
         return assess(self.measure(timeout))

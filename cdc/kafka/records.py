@@ -194,6 +194,12 @@ class CompactedTopic:
             raise
         return self
 
+    def start_from(self, other: "CompactedTopic") -> None:
+        """Before the first read: takes the other's latest values, and leaves only what follows them to be read."""
+        for key, value in other.latest.items():
+            self.apply(Record(key, value, 0, 0, None))
+        self._topic, self._at = other._topic, dict(other._at)
+
     def follow(self, wait_seconds: float) -> None:
         """Returns as soon as more is committed. Only `catch_up` finds the topic, or that it was replaced."""
         try:

@@ -14,7 +14,7 @@ from cdc.health.figures import printable
 from cdc.kafka.checkpoint import TopicCheckpoint
 from cdc.lookup import RowLookup
 from cdc.pipeline import CapturedSource, LoadedPipeline
-from cdc.rows import decode_row, text_of
+from cdc.rows import NULL, decode_row, text_of
 from cdc.schema import Schema, Type
 
 log = structlog.get_logger()
@@ -45,6 +45,8 @@ def topic_key(text: str, schema: Schema, lookup: RowLookup | None = None) -> byt
     """Takes an id such as `7` or `7:en`, or the key's JSON. Raises `ConfigError` if no row can have such a key."""
     try:
         values = _values_in(text.encode().decode(), schema)
+        if lookup and any(values[name] is None and kind != "json" for name, kind in schema.key_kinds):
+            raise ValueError("a table's or a document's key has no NULL")
         key = msgspec.json.encode({name: Raw(_json_of(values[name], schema.type_of(name))) for name in schema.key})
         return lookup.spell(key) if lookup else key
     except _UNREADABLE as why:
@@ -56,15 +58,15 @@ def topic_key(text: str, schema: Schema, lookup: RowLookup | None = None) -> byt
         ) from None
 
 
-def _values_in(text: str, schema: Schema) -> dict[str, str]:
+def _values_in(text: str, schema: Schema) -> dict[str, str | None]:
     """Each key column's value as text."""
     names, kinds = schema.key, [kind for _, kind in schema.key_kinds]
     if text.lstrip().startswith("{"):
         with suppress(*_UNREADABLE):
             if (fields := decode_row(text)).keys() == set(names):
-                texts = {name: text_of(fields[name], kind) for name, kind in schema.key_kinds}
-                return {name: "null" if each is None else each for name, each in texts.items()}
-        if kinds[0] not in ("json", "record", "array"):
+                return {name: text_of(fields[name], kind) for name, kind in schema.key_kinds}
+        is_id = len(names) == 1 and ":" not in text  # such as a UUID in braces
+        if not is_id and kinds[0] not in ("json", "record", "array"):
             raise ValueError(f"it is not a JSON object of {', '.join(names)}")
     if len(names) == 1:
         return {names[0]: text}
@@ -81,7 +83,9 @@ def _values_in(text: str, schema: Schema) -> dict[str, str]:
     return dict(zip(names, parts, strict=True))
 
 
-def _json_of(text: str, of: Type) -> bytes:
+def _json_of(text: str | None, of: Type) -> bytes:
+    if text is None:
+        return NULL
     if of.kind == "integer":
         if not re.fullmatch(r"\s*[+-]?[0-9]+\s*", text):
             raise ValueError("a whole number is needed")

@@ -105,6 +105,7 @@ class _RowInquiry:
         conclusion = judge(facts := self._look(key, source, events))
         if conclusion.verdict in ("waiting", "unknown") or facts.origin == "stream":
             self._tracker = self._clients.enter_context(closing(StatusTracker(self._pipeline, [self._plan.sink])))
+            self._tracker.start_from(self._observer.checkpoints)
             self._tracker.measure(timeout=0)  # it goes on in the background
         if conclusion.rests_on_reader and self._lookup:
             may_catch_up = facts.reader and facts.reader.reading and not (facts.refresh or facts.topic_problem)

@@ -117,8 +117,12 @@ def describe_items(
 
     def shown(drift: Drift, is_safe: bool, shows_expected: bool) -> Drift:
         fields = {}
-        for each in drift.fields:  # the names within a JSON value are part of that value
-            path = each.path if shows_expected and (is_safe or each.expected) else _FIRST_STEP.findall(each.path)[0]
+        for each in drift.fields:
+            path = each.path
+            if not (shows_expected and (is_safe or each.expected)):
+                path = _FIRST_STEP.findall(path)[0]  # the names within a JSON value are part of that value
+                if facts.has_transform and not (shows_expected and path != each.path):
+                    path = NOT_SHOWN  # it may have made a field's name of a value
             ours = each.expected if shows_expected else value(each.expected, False)
             fields[path] = Difference(path, ours, value(each.found, is_safe, each.path))
         return Drift(drift.kind, shown_id(drift.id or "", is_safe), fields=tuple(fields.values()), reason=drift.reason)

@@ -132,11 +132,9 @@ def _agrees(facts: RowFacts, wanted: RowEffect) -> Conclusion:
         summary = f"There is no such row in {facts.reads}{': it was deleted' if was_deleted else ''}."
         return Conclusion("no_row", summary, "Check the key, and that the row's transaction has committed.")
     if facts.is_stateless:
-        return Conclusion(
-            "right",
-            "Nothing of this row waits to be sent, and the view holds no item to compare.",
-            "A snapshot's reads, and events from before the view's first start, are not sent by default.",
-        )
+        summary = "Nothing of this row waits to be sent, and the view holds no item to compare."
+        remedy = "A snapshot's reads, and events from before the view's first start, are not sent by default."
+        return _unless_rejected(facts, Conclusion("right", summary, remedy))
     if stored is None:
         summary = "The worker has applied the row's last event, but this type of sink cannot show its item."
         return Conclusion("unknown", summary, "Look at the item in the store.")
@@ -236,7 +234,8 @@ def _unless_rejected(facts: RowFacts, conclusion: Conclusion) -> Conclusion:
         return conclusion
     unsearched = counted(facts.unsearched_letters, "older dead letter")
     summary = f"The worker has passed the row, and may have rejected it: {unsearched} were not searched."
-    return Conclusion("unknown", summary, f"`cdc dlq list` shows them all. If it has none, {conclusion.remedy}")
+    otherwise = conclusion.summary if conclusion.verdict == "right" else conclusion.remedy
+    return Conclusion("unknown", summary, f"`cdc dlq list` shows them all. If it has none of this row: {otherwise}")
 
 
 def _in_the_backlog(facts: RowFacts) -> Conclusion | None:

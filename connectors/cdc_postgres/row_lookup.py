@@ -22,6 +22,7 @@ from cdc_postgres.rows import RowEncoders, UnsendableRow, Values
 from cdc_postgres.scope import Scope, hidden_columns, merged_topic
 from cdc_postgres.selects import MAX_BYTES, TableUnreadable, comparable, copy_rows, literal, locked, typed
 from cdc_postgres.sql_runner import RowsFailed, SqlRunner
+from cdc_postgres.tracer.tokens import SqlToken, conditions, tokenize
 
 ROWS_A_TABLE = 10
 PARTS_SECONDS = 0.5  # for all of a document's tables, since a join may lack its index
@@ -178,12 +179,39 @@ class _KeyedRow:
                     return f"the document's `where: {condition}`"
             if not self._query:
                 return None
+            if failed := self._failed_condition(self._query.text):
+                return f"the condition `{failed}` in the document's SQL"
             sources = {(use.oid, use.key) for use in map(self._query.uses.__getitem__, self._query.key_sources)}
             roots = (x for x in routes_of(self._table).values() if not x.steps and (x.root.oid, x.key) in sources)
             for route in roots:
                 if (part := self._part(route, [], None, time.monotonic() + PARTS_SECONDS)).keys:
                     return f"the document's SQL, which returns nothing for the row {part.keys[0]} of {part.table}"
         return None
+
+    def _failed_condition(self, text: str) -> str | None:
+        """Takes out the query's conditions, and puts one after another back until the key's row goes."""
+        assert self._runner
+        spans = [(each[0].start, each[-1].end) for each in conditions(tokenize(text)) if not _is_join(each)]
+        deadline = time.monotonic() + PARTS_SECONDS
+        for kept in range(len(spans)):
+            query = text
+            for start, end in reversed(spans[kept:]):
+                query = f"{query[:start]} true {query[end:]}"
+            query = f"SELECT 1 FROM (\n{query}\n) t WHERE {self._has_key('t')} LIMIT 1"
+            self._limit_time(deadline)
+            try:
+                rows, _ = self._runner.rows(query, MAX_BYTES)
+            except (RowsFailed, psycopg.errors.QueryCanceled, psycopg.ProgrammingError):
+                self._connection.execute("ROLLBACK TO locked")
+                return None
+            if not rows:
+                spans = spans[:kept]
+                break
+        return " ".join(text[slice(*spans[-1])].split()) if spans else None
+
+    def _limit_time(self, deadline: float) -> None:
+        """Until the next `ROLLBACK TO locked`."""
+        self._connection.execute(f"SET LOCAL statement_timeout = {max(50, int((deadline - time.monotonic()) * 1000))}")
 
     def _routes(self) -> Iterator[_Routed]:
         """The root's and the embeds' routes come first, in the order of the document's `paths`."""
@@ -213,7 +241,7 @@ class _KeyedRow:
             f"WHERE {' AND '.join([self._has_key('k'), joins, *filters])} LIMIT {ROWS_A_TABLE + 1}"
         )
         order = ", ".join(str(number) for number, _ in enumerate(table.key, 1))
-        self._connection.execute(f"SET LOCAL statement_timeout = {max(50, int((deadline - time.monotonic()) * 1000))}")
+        self._limit_time(deadline)
         try:
             rows, _ = copy_rows(self._connection, f"SELECT * FROM ({query}) found ORDER BY {order}", MAX_BYTES)
         except psycopg.errors.QueryCanceled:
@@ -251,3 +279,8 @@ class _KeyedRow:
                 yield f"CASE WHEN {sized} = {value} THEN {sized} ELSE {value} END"
             else:
                 yield value
+
+
+def _is_join(condition: Sequence[SqlToken]) -> bool:
+    """As `a.x = b.y`. Without it any row would match, which tells nothing."""
+    return "".join(each.text if each.kind == "sign" else "x" for each in condition) == "x.x=x.x"

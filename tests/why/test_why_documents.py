@@ -2,6 +2,8 @@
 
 import threading
 
+import pytest
+
 import cdc.why
 from cdc.health.observer import read_checkpoint
 from cdc.why.events import KeyEvents
@@ -19,7 +21,8 @@ SHOP = """
     ALTER TABLE products REPLICA IDENTITY FULL; ALTER TABLE reviews REPLICA IDENTITY FULL;
     ALTER TABLE notes REPLICA IDENTITY FULL;
     INSERT INTO products VALUES (1, 'pot', true, 1), (2, 'cup', true, 0), (3, 'jug', false, 1), (4, 'pan', true, 1);
-    INSERT INTO reviews VALUES (1, 1, 5), (2, 1, 1), (3, 2, 5);
+    INSERT INTO reviews VALUES (1, 1, 5), (2, 1, 1), (3, 2, 5), (4, 3, 5);
+    INSERT INTO products VALUES (5, 'lid', true, 1);
     INSERT INTO reviews SELECT i, 4, 5 FROM generate_series(10, 60) i;
     INSERT INTO tags VALUES (7, 'red'), (8, 'blue');
     INSERT INTO product_tags VALUES (1, 7), (2, 8);
@@ -35,7 +38,8 @@ DOCUMENTS = {
     },
     "rated": {
         "sql": "SELECT p.id, 10 / p.stock AS share, max(stars) AS best FROM products p "
-        "JOIN reviews r ON r.product_id = p.id WHERE active GROUP BY p.id",
+        "JOIN reviews r ON r.product_id = p.id WHERE p.id > 0 AND active AND stars > 0 GROUP BY p.id "
+        "HAVING count(*) < 9",
         "key": ["id"],
     },
 }
@@ -62,13 +66,17 @@ def test_document_names_its_rows_and_what_leaves_it_out(rig):
     parts = why(rig, "rated", 1).says("right").parts
     assert parts == {"public.products": [{"id": 1}], "public.reviews": [{"id": 1}, {"id": 2}]}
     why(rig, "rated", 2).says("rejected", "DivisionByZero")
-    why(rig, "rated", 3).says("left_out", "the document's SQL", '{"id":3} of public.products')
+    why(rig, "rated", 3).says("left_out", "the condition `active` in the document's SQL")
+    why(rig, "rated", 4).says("left_out", "the condition `count(*) < 9`")
+    why(rig, "rated", 5).says("left_out", "the document's SQL", '{"id":5} of public.products')
+    why(rig, "rated", 6).says("no_row")
 
     running.stop()
     rig.sql("UPDATE tags SET label = 'green' WHERE id = 7")
     assert why(rig, "product", "pot").says("waiting", "not in Kafka yet").fields == {"tags[0].label": ("green", "red")}
 
 
+@pytest.mark.extended
 def test_document_that_waits_in_the_readers_queue_is_not_lost_if_that_empties_meanwhile(rig, monkeypatch):
     rig.sql(SHOP)
     rig.configure(["tags"], search={"product": {"from": "product"}}, documents={"product": DOCUMENTS["product"]})

@@ -2,19 +2,20 @@
 
 import json
 
+from cdc.worker import transform
 from tests.support.waiting import eventually
 from tests.why.asking import reach_kafka, wait_for_a_dead_letter, why
 
 CONTACT = "tests.why.why_transforms:contact"
 
 
-def test_hiding_that_narrows_no_schema_or_comes_with_an_edit(rig):
+def test_hiding_that_narrows_no_schema_or_comes_with_an_edit(rig, monkeypatch):
     rig.sql("""
         CREATE SCHEMA t1; CREATE SCHEMA t2;
         CREATE TABLE t1.leads (id int PRIMARY KEY, email text); CREATE TABLE t2.leads (id int PRIMARY KEY, email text);
         CREATE TABLE users (id int PRIMARY KEY, name text, email text); CREATE TABLE names (id int PRIMARY KEY);
         INSERT INTO t1.leads VALUES (1, 'SECRET'); INSERT INTO names VALUES (1);
-        INSERT INTO users VALUES (1, 'one', 'SECRET1'), (2, 'two', 'SECRET2'), (3, 'x', 'later SECRET')""")
+        INSERT INTO users VALUES (1, 'one', 'SECRET1')""")
 
     def configure(hides):
         exclude = {"exclude": ["email"]} if hides else {}
@@ -45,6 +46,9 @@ def test_hiding_that_narrows_no_schema_or_comes_with_an_edit(rig):
     reach_kafka(rig)
     after = leaks(("leads", "t1:leads:1"), ("routed", 1), ("moved", 1), ("cast", 1))
     assert before + after == []
+    monkeypatch.setenv("CONTACTS_ARE_DOWN", "1")
+    monkeypatch.setattr(transform, "RETRY_SECONDS", 0)
+    assert "SECRET" not in why(rig, "leads", "t1:leads:1").says("unknown", "The transform fails").text
 
 
 def test_value_of_a_column_that_was_hidden_later_is_never_shown(rig):

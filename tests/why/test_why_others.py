@@ -1,14 +1,15 @@
-"""`cdc why` where there is no source to ask, during a rebuild, and on a Redis Cluster."""
+"""`cdc why` where there is no source to ask, during a rebuild, and on other servers."""
 
 import pytest
 
 from tests.flink import streaming
 from tests.support.redis_cluster import running_cluster
-from tests.why.asking import why
+from tests.why.asking import reach_kafka, why
 from tests.why.test_why_rows import CACHE, ITEMS
 from tests.worker.test_foreign_topics import Theirs, configure
 
 
+@pytest.mark.extended
 def test_foreign_topic_is_judged_by_its_last_record(rig):
     rig.configure(["items"])
     theirs = Theirs(rig)
@@ -45,6 +46,26 @@ def test_view_of_a_stream_is_judged_by_the_streams_last_result(rig):
     why(rig, "spend", name).says("waiting", "stream is not current")
     rig.search.index(index=f"{rig.name}-spend", id=name, document=document | {"total": "6.00"})
     assert why(rig, "spend", name).says("edited").fields == {"total": ("5.00", "6.00")}
+
+
+@pytest.mark.extended
+def test_opensearch_and_a_view_that_invalidates(make_rig):
+    rig = make_rig(search="opensearch")
+    rig.sql(ITEMS.format(2))
+    pages = {"from": "items", "as": "invalidate", "key": "page:{id}"}
+    rig.configure(["items"], search={"items": {"from": "items"}}, cache={"pages": pages})
+    rig.start("store")
+    workers = rig.start("search", "cache")
+    rig.wait()
+    workers.stop()
+    rig.search.index(index=f"{rig.name}-items", id="1", document={"id": 1})
+    rig.sql("DELETE FROM items WHERE id = 2")
+    reach_kafka(rig)
+
+    why(rig, "items", 1).says("edited")
+    why(rig, "pages", 1).says("right")
+    why(rig, "items", 2).says("waiting", "last event")
+    why(rig, "pages", 2).says("waiting", "last event")
 
 
 @pytest.mark.extended

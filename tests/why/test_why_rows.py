@@ -8,6 +8,7 @@ import pytest
 import cdc.why
 from cdc.errors import ConfigError
 from cdc.kafka import search
+from cdc.kafka.checkpoint import Checkpoint
 from cdc.why import events
 from cdc_elasticsearch.inspector import IndexInspector
 from cdc_postgres.connector import PostgresConnector
@@ -39,7 +40,7 @@ def state_of(rig):
     return ends, rig.documents("items"), rig.table_rows("items")
 
 
-def test_each_verdict_follows_a_row_through_every_step(rig, receiver):  # noqa: F811
+def test_each_verdict_follows_a_row_through_every_step(rig, receiver, monkeypatch):  # noqa: F811
     rig.sql(
         ITEMS.format(20) + "UPDATE items SET price = 0 WHERE id = 2; UPDATE items SET name = 'unlisted' WHERE id = 3"
     )
@@ -100,7 +101,10 @@ def test_each_verdict_follows_a_row_through_every_step(rig, receiver):  # noqa: 
 
     reader.stop()
     rig.sql("UPDATE items SET sku = 's0' WHERE id = 1; UPDATE items SET sku = 's1', price = 40 WHERE id = 4")
+    applied, apply = [], Checkpoint.apply
+    monkeypatch.setattr(Checkpoint, "apply", lambda own, record: applied.append(record.offset) or apply(own, record))
     why(rig, "sku", 4).says("waiting", "not in Kafka yet", "Start `cdc run`")  # another row still holds its key
+    assert applied.count(max(applied)) == 1  # a busy reader's checkpoint is too long to read twice
     before = state_of(rig)
     done = rig.cdc("why", "items", "4")
     assert done.returncode == 1
@@ -142,6 +146,7 @@ def test_search_that_stops_short_says_so_and_still_finds_the_items_own_event(rig
     why(rig, "items", 103).says("waiting", "not searched")
 
 
+@pytest.mark.extended
 def test_migration_that_a_snapshot_has_yet_to_follow(rig):
     rig.sql(ITEMS.format(2))
     rig.configure(["items"], search={"items": {"from": "items"}})
@@ -175,6 +180,7 @@ def test_plugins_that_offer_only_what_verify_needs(rig, monkeypatch):
     assert why(rig, "items", 2).says("waiting")["drift"] == [{"kind": "extra", "id": "2"}]
 
 
+@pytest.mark.extended
 def test_row_that_is_being_written_is_never_called_edited(rig):
     rig.sql(ITEMS.format(5))
     rig.configure(["items"], search={"items": {"from": "items"}}, cache={"total": CACHE["total"]})
@@ -210,4 +216,6 @@ def test_keys_are_found_as_people_type_them(rig):
     with pytest.raises(ConfigError, match="invalid input syntax for type uuid"):
         why(rig, "odd", json.dumps(key | {"a": "x'; --"}))
     assert why(rig, "pages", r"t1:pages:a\:b").says("right")["source"]["row"]["n"] is None
+    with pytest.raises(ConfigError, match="no NULL"):
+        why(rig, "pages", '{"_schema": "t1", "_table": "pages", "slug": null}')
     why(rig, "pages", "t3:pages:a").says("no_row")

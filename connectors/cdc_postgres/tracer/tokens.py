@@ -15,6 +15,7 @@ _TOKEN = re.compile(
 )
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
 _ENDS_OF_FROM = ("select", "where", "group", "order", "window", "into")
+_ENDS_OF_CONDITIONS = ("group", "window", "order", "limit", "offset", "fetch", "for", "union", "intersect", "except")
 
 
 class SqlToken(NamedTuple):
@@ -103,6 +104,30 @@ def from_names(tokens: Sequence[SqlToken]) -> Iterator[tuple[str | None, str]]:
             if token.is_sign(")", "]") and in_from[1:]:
                 in_from.pop()
             is_expected = in_from[-1] and token.is_sign(",")
+
+
+def conditions(tokens: Sequence[SqlToken]) -> Iterator[Sequence[SqlToken]]:
+    """What AND joins in each WHERE and HAVING of a query, but for those within parentheses."""
+    clauses: list[list[list[SqlToken]]] = []
+    depth, is_open, has_or, in_between = 0, False, False, False
+    for before, token, _ in with_neighbours(tokens):
+        word = token.text if token.kind == "word" and not (before.is_sign(".") or before.is_word("as")) else ""
+        depth += (token.is_sign("(", "[") or word == "case") - (token.is_sign(")", "]") or word == "end")
+        word = "" if depth or before.is_word("within") else word
+        if word in ("where", "having"):
+            clauses.append([[]])
+            is_open, has_or = True, False
+        elif word in _ENDS_OF_CONDITIONS:
+            is_open = False
+        elif is_open:
+            parts = clauses[-1]
+            if word == "or":  # which binds less tightly, so the clause is one condition
+                parts[:], has_or = [[each for part in parts for each in part]], True
+            elif word == "and" and not (has_or or in_between):
+                parts.append([])
+            in_between = word == "between" or (in_between and word != "and")
+            parts[-1].append(token)
+    return (part[part[0].is_word("and") :] for parts in clauses for part in parts)
 
 
 def stray_sign(tokens: Sequence[SqlToken]) -> SqlToken | None:
