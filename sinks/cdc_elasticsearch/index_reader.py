@@ -14,10 +14,13 @@ MAX_PAGE_BYTES = 8 << 20
 _MAX_PAGE_DOCUMENTS = 10_000
 _FIRST_PAGE_DOCUMENTS = 128
 _KEEP_ALIVE = "15m"
+_NEWEST = {"size": 1, "sort": [{"_seq_no": "desc"}], "_source": False, "track_total_hits": False}
 # The path of a point in time, and the key of its id.
 _POINT_IN_TIME = {"Elasticsearch": ("_pit", "id"), "OpenSearch": ("_search/point_in_time", "pit_id")}
 
-ScanPlace = tuple[int, int, int | None]  # a shard, the last sequence number read there, and the last to read
+# A shard, the last sequence number read there, the last of this pass, and how many numbers that pass spans.
+ScanPlace = tuple[int, int, int, int]
+SCAN_START: ScanPlace = 0, -1, -1, 0
 
 
 class Hit(Struct, gc=False, rename={name: f"_{name}" for name in ("id", "routing", "version", "source")}):
@@ -90,8 +93,12 @@ class IndexReader:
             yield from self._scan_shard(shard)
 
     def scan_after(self, place: ScanPlace, most: int) -> Iterator[tuple[list[Hit], ScanPlace]]:
-        """Scans by sequence number, which a document keeps until it is written. So nothing is held between pages."""
-        shard, after, last = place
+        """Scans by sequence number, which a document keeps until it is written. So nothing is held between pages.
+
+        What was written during a pass gets another, or a stray document that someone keeps writing would never be met.
+        The passes must shrink, or the scan of a busy index would never end.
+        """
+        shard, after, last, span = place
         search: dict[str, Any] = {"sort": ["_seq_no"], "version": True, "track_total_hits": False}
 
         def next_page(size: int) -> dict[str, Any]:
@@ -100,15 +107,17 @@ class IndexReader:
 
         for number in range(shard, self._count_shards()):
             path = f"/{self._index}/_search?preference=_shards:{number}"
-            if last is None:  # or the scan of a busy index would never end
-                newest = {"size": 1, "sort": [{"_seq_no": "desc"}], "_source": False, "track_total_hits": False}
-                found = self._hits(self._client.send("POST", path, newest), number)
-                last = _sequence_number(found[0]) if found else -1
-            while after < last:
+            while True:
+                if after == last:
+                    found = self._hits(self._client.send("POST", path, _NEWEST), number)
+                    written = _sequence_number(found[0]) - last if found else 0
+                    if written <= 0 or 0 < span < 2 * written:
+                        break
+                    last, span = last + written, written
                 hits = self._hits(self._read(path, next_page), number)
                 after = last if len(hits) < search["size"] else _sequence_number(hits[-1])
-                yield hits, (number, after, last)
-            after, last = -1, None
+                yield hits, (number, after, last, span)
+            _, after, last, span = SCAN_START
 
     def fetch(self, addresses: Sequence[DocumentAddress]) -> Iterator[tuple[DocumentAddress, Hit]]:
         """Gets documents, even those that no search sees yet. A hit may have another routing to its shard."""

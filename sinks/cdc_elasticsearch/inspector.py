@@ -14,7 +14,7 @@ from cdc.sink import StoredRow
 from cdc_elasticsearch.client import BulkAction, DocumentAddress, SearchClient
 from cdc_elasticsearch.documents import DocumentBuilder, WouldBeTruncated, document_id
 from cdc_elasticsearch.index_mapping import FieldPath
-from cdc_elasticsearch.index_reader import Hit, IndexReader
+from cdc_elasticsearch.index_reader import SCAN_START, Hit, IndexReader
 from cdc_elasticsearch.indexes import (
     ViewIndex,
     drop_tombstones,
@@ -68,7 +68,7 @@ class IndexInspector(Inspector):
     def scan_after(self, cursor: bytes, most: int) -> Iterator[tuple[Sequence[Item], bytes]]:
         if not cursor:
             refresh(self._client, self._index.name)
-        for hits, place in self._reader.scan_after(msgspec.json.decode(cursor or b"[0,-1,null]"), most):
+        for hits, place in self._reader.scan_after(msgspec.json.decode(cursor) if cursor else SCAN_START, most):
             yield [self._found(hit) for hit in hits], msgspec.json.encode(place)
 
     def rows_of(self, item_id: str) -> Sequence[str] | None:

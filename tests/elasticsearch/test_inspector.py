@@ -55,6 +55,17 @@ def test_scan_is_resumed_at_every_page_holds_no_context_and_ends_under_writes(ri
     assert [inspector_of(items).rows_of(each) for each in ("7", '["7","a"]', "sha256:0")] == [["7"], ["7"], None]
 
 
+def test_resumed_scan_meets_a_document_that_is_written_again_before_each_page(rig):
+    items = Direct(rig, "search")
+    items.apply(*(items.put(1, id=n) for n in range(50)))
+    seen, cursor = set(), b""
+    while step := next(inspector_of(items).scan_after(cursor, 20), None):
+        page, cursor = step
+        seen |= {int(item.id) for item in page}
+        rig.search.index(index=items.generation.name, id=49, document={}, refresh=True)
+    assert seen == set(range(50))
+
+
 def test_pages_stay_small_when_documents_suddenly_grow(rig, monkeypatch):
     monkeypatch.setattr("cdc_elasticsearch.index_reader.MAX_PAGE_BYTES", 100_000)
     items = Direct(rig, "search")
