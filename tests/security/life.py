@@ -91,7 +91,7 @@ def least_privileges_serve_every_command(site):
     assert not site.kafka.admin.list_consumer_groups(request_timeout=30).result().valid
     assert {entry["object"] for entry in cache.acl_log(100)} <= {"client|setinfo"}
     used = {name.removeprefix("cmdstat_") for name in cache.info("commandstats")}
-    assert manual.redis_commands() - used == set()
+    assert manual.redis_commands() - used == manual.REDIS_COMMANDS_OF_RARE_CASES
 
 
 def measure_every_part(site, page):

@@ -7,6 +7,8 @@ from pathlib import Path
 from ruamel.yaml import YAML
 
 PAGE = (Path(__file__).parents[2] / "docs/operations/security.md").read_text()
+# These serve only a Cluster, and keys that two rows make. The test of a Cluster uses them.
+REDIS_COMMANDS_OF_RARE_CASES = {"cluster|slots", "asking", "hrandfield", "hlen"}
 
 
 def section(heading):

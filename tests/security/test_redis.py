@@ -7,6 +7,7 @@ import time
 from importlib.resources import files
 
 import pytest
+from redis.crc import key_slot
 
 from cdc import Batch, Change
 from cdc.dev.servers import LOOPBACK
@@ -159,6 +160,7 @@ def test_cluster_takes_tls_and_the_manuals_user_on_every_node(own_server, author
 
     def sink(ca):
         url, views = nodes[0].address.replace("//", "//headrace@"), {"items": {"from": "items", "key": "shop:{id}"}}
+        views["unique"] = {"from": "items", "key": "shop:of:{shop}"}
         settings = RedisSettings(type="redis", url=url, password=PASSWORD, tls={"ca": str(ca)}, views=views)
         return RedisSink("shop", "cache", settings)
 
@@ -172,6 +174,23 @@ def test_cluster_takes_tls_and_the_manuals_user_on_every_node(own_server, author
     assert "cannot be verified" in str(sink(Authority(authority.ca.parent, "stranger").ca).check()[0])
     view.destroy()
     assert [node.admin.dbsize() for node in nodes] == [0, 0]
+
+    for node in nodes:
+        node.admin.config_resetstat()
+    unique = sink(authority.ca).view("unique")
+    unique.create(ORIGIN, ITEMS, [])
+    [generation] = unique.generations()
+    rivals = [Change(b'{"id":%d}' % row, 1, b'{"id":%d,"shop":"a"}' % row, ITEMS, 0, row) for row in range(2)]
+    assert unique.apply(generation, Batch(rivals, {0: range(2)}, time.monotonic() + 60)) == []
+    with pytest.raises(TransientError, match="Several rows make the same key"):
+        unique.confirm(generation)
+    slot = key_slot(b"shop:moving")
+    source, target = nodes if slot < 8192 else reversed(nodes)
+    for node, state, other in [(target, "IMPORTING", source), (source, "MIGRATING", target)]:
+        node.admin.execute_command("CLUSTER", "SETSLOT", slot, state, other.admin.execute_command("CLUSTER", "MYID"))
+    assert unique._deployment.execute([(slot, ("GET", "shop:moving"))]) == [None]
+    used = {name.removeprefix("cmdstat_") for node in nodes for name in node.admin.info("commandstats")}
+    assert used >= manual.REDIS_COMMANDS_OF_RARE_CASES
 
 
 def test_unix_socket_takes_a_password(own_server, authority):
