@@ -65,14 +65,25 @@ def _running_stream(scene: Scene) -> list[psutil.Process]:
 
 
 def kill_verifier(scene: Scene, chance: Random) -> bool:
-    return _signal(scene, chance.choice(scene.cluster.instances), VERIFIER, signal.SIGKILL)
+    return _signal(scene, _verifying(scene), VERIFIER, signal.SIGKILL)
 
 
 def zombie_verifier(scene: Scene, chance: Random) -> bool:
     """It wakes with rows that it read long before, and another instance has taken its place."""
-    with _frozen(scene, chance.choice(scene.cluster.instances), VERIFIER, None) as frozen:
+    with _frozen(scene, _verifying(scene), VERIFIER, None) as frozen:
         time.sleep(TAKEOVER_SECONDS if frozen else 0)
         return frozen
+
+
+def _verifying(scene: Scene) -> Instance:
+    """The elected one has the most clients of Kafka, and so the most threads."""
+
+    def threads(instance: Instance) -> int:
+        with suppress(psutil.NoSuchProcess):
+            return process.num_threads() if (process := _at_work(instance, VERIFIER)) else 0
+        return 0
+
+    return max(scene.cluster.instances, key=threads)
 
 
 def rebalance(scene: Scene, chance: Random) -> bool:
