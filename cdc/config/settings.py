@@ -87,7 +87,7 @@ class VerifySettings(Settings):
     """The `verify:` section."""
 
     every: Duration = Field(timedelta(hours=24), description="The time from the start of a view's round to its next.")
-    rate: int = Field(2000, ge=1, le=10_000_000, description="The most rows that it reads in a second, over all views.")
+    rate: int = Field(2000, ge=1, le=10_000_000, description="Reads a second, over all views. Each row takes two.")
     repair: bool = Field(False, description="Mend drift, unless it is in over 5% of a view.")
 
 

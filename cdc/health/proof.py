@@ -68,7 +68,7 @@ def verification_of(
         live = {each.id: each.created_ms for each in generations if each.live}
         result = result if result and result.generation in live else None
         walk = walk if walk and walk.generation in live else None
-        since_ms = since_ms and max([since_ms, *live.values()])
+        since_ms = max([since_ms or 0, *live.values()])  # so it is also overdue if no instance has ever verified
     findings = result.findings if result else Findings()
     is_partial = False
     if walk and walk.findings.drift > findings.drift:

@@ -78,7 +78,7 @@ class Walk(Struct):
     generation: str
     follows_ms: int  # when the view's result ended, or 0 if it had none
     began_ms: int
-    shape: str  # a digest of the columns that its cursor and its journal rest on
+    shape: str  # a digest of all that its cursor and its journal rest on
     is_whole: bool  # the view cannot be compared in slices, so the journal keeps all that was read
     start: dict[int, int]  # where the topic ended when it began
     estimate: int = 0  # of the rows
@@ -86,7 +86,7 @@ class Walk(Struct):
     cursor: bytes = b""
     rows: int = 0
     items: int = 0
-    expected: int = 0  # the rows that make an item
+    expected: int = 0  # the items that those rows make
     largest: int = 0  # the size of the largest item
     findings: Findings = Findings()
     journal_offset: int | None = None  # before its first record there

@@ -1,5 +1,7 @@
 """Tests all that a pipeline needs, and changes nothing that stays."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -9,8 +11,9 @@ from msgspec.structs import replace
 
 from cdc.connector import RowSample, Survey
 from cdc.errors import CdcError, FatalError, Finding, KeyPath, TransientError, has_errors
-from cdc.health.figures import counted
+from cdc.health.figures import counted, duration_text
 from cdc.health.observer import no_topic_problem, read_checkpoint, saved_states, topic_problem
+from cdc.health.proof import why_unverifiable
 from cdc.kafka import preflight, topic_config, topics
 from cdc.kafka.checkpoint import TopicCheckpoint
 from cdc.kafka.clients import ACL_REMEDY, Kafka
@@ -91,6 +94,7 @@ def check(
                 view_samples[plan] = sample or RowSample(schema, {})
     if not (restarting or has_errors(findings)):
         findings += _definition_findings(pipeline)
+        findings += _round_findings(pipeline, [name for name in connectors if name not in streams])
     if not (restarting or has_errors(findings)):  # so no row is read by a file that would reveal a hidden column
         before_trials()
         findings += trial_findings(pipeline, view_samples, saved)
@@ -205,6 +209,28 @@ def _definition_findings(pipeline: LoadedPipeline) -> list[Finding]:
         remedy = "`cdc plan` lists them, and `cdc destroy --orphans` removes them."
         findings.append(Finding(f"The file no longer names {left} that it made.", remedy, level="warning"))
     return findings
+
+
+def _round_findings(pipeline: LoadedPipeline, sources: Collection[str]) -> list[Finding]:
+    """Warns if `verify.rate` cannot take all views through a round within `verify.every`."""
+    if (settings := pipeline.verify) is None:
+        return []
+    rows, reads = Counter[str](), 0
+    with suppress(CdcError):  # it has answered a moment ago, and this is only advice
+        for name in sources:
+            rows.update({each.topic: each.rows for each in pipeline.connectors[name].plan({}, ()).snapshots})
+    for plan in (each for each in pipeline.views if not why_unverifiable(pipeline, each)):
+        if stream := pipeline.streams.get(plan.source.connector or ""):
+            reads += sum(rows[each.topic] for each in stream.upstreams.values())
+        else:
+            reads += 2 * rows[plan.source.topic]
+    if (needed := math.ceil(reads / settings.every.total_seconds())) <= settings.rate:
+        return []
+    problem = (
+        f"Verifying all views takes up to {reads:,} reads, two for each row of each view. "
+        f"At this rate that is {duration_text(reads / settings.rate)}, which is longer than `every`."
+    )
+    return [Finding(problem, f"Raise `rate` to {needed}, or raise `every`.", ("verify", "rate"), "warning")]
 
 
 def survey_brokers(pipeline: LoadedPipeline) -> tuple[ClusterMetadata | None, list[Finding]]:

@@ -22,8 +22,8 @@ _HEADER = (
     "of its lines. A table or a whole document also has a view to turn on, at the end of the file.",
 )
 _VERIFY_NOTES = (
-    "`cdc run` compares every view with its source this often, at this many rows a second. `cdc status` shows what",
-    "it found. With `repair: true` it also mends what has drifted.",
+    "`cdc run` compares every view with its source this often, at this many reads a second. Each row takes two.",
+    "`cdc status` shows what it found. With `repair: true` it also mends what has drifted.",
 )
 _WORDS = {"true", "false", "null", "yes", "no", "on", "off", "y", "n"}  # the last six, to editors that read YAML 1.1
 _LIST_WIDTH = 90

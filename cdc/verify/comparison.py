@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from cdc.connector import Rows
 from cdc.errors import FatalError
 from cdc.health.figures import counted
+from cdc.kafka import topics
 from cdc.kafka.dead_letters import DeadLetter
-from cdc.kafka.records import read_topic
+from cdc.kafka.records import read_spans
 from cdc.schema import Schema
 from cdc.stored import open_stored
 from cdc.stream import Stream
@@ -32,10 +33,17 @@ _LETTERS_AT_ONCE = 10_000
 
 
 class ViewComparison:
-    """Compares a view with its source once. Its findings last as long as `database` is open."""
+    """Compares a view with its source once. Its findings last as long as `database` is open.
+
+    Comparisons of one generation may share a database for its dead `letters`, and then each reads only the new ones.
+    """
 
     def __init__(
-        self, database: sqlite3.Connection, target: VerifyTarget, expected: ExpectedItems | None = None
+        self,
+        database: sqlite3.Connection,
+        target: VerifyTarget,
+        expected: ExpectedItems | None = None,
+        letters: sqlite3.Connection | None = None,
     ) -> None:
         self.target = target
         self.expected = expected or ExpectedItems(target, target.schema)
@@ -44,6 +52,7 @@ class ViewComparison:
         self.stalled: PipelineStalled | None = None  # if it is set, the drift may be mere lag
         self.stream: _StreamComparison | None = None
         self._database = database
+        self._letters = letters or database
 
     def run(self, show: Callable[[int, int], None]) -> None:
         self.run_on(lambda rows: self.scan.read_both_sides(rows, show))
@@ -86,7 +95,7 @@ class ViewComparison:
     def count_dead_letters(self, key: bytes | None = None) -> int:
         """Counts the view's dead letters, or those of one row. They are read only once there is drift."""
         where, parameters = ("", []) if key is None else ("WHERE key = ?", [key])
-        return int(self._database.execute(f"SELECT count(*) FROM letters {where}", parameters).fetchone()[0])
+        return int(self._letters.execute(f"SELECT count(*) FROM letters {where}", parameters).fetchone()[0])
 
     def _recheck(self, rows: Rows, start: dict[int, int]) -> None:
         target, mismatches = self.target, self.mismatches
@@ -101,21 +110,23 @@ class ViewComparison:
             self.stalled = error if mismatches.has_drift() else self.stalled
         if mismatches.has_drift():
             for component in (target.connector.name, target.plan.sink):
-                _load_letters(self._database, target, "letters", component, target.topic.name)
-            letters = self._database.execute("SELECT key, ? || reason FROM letters", [DEAD_LETTERED])
-            mismatches.add_reasons(letters)
+                _load_letters(self._letters, target, "letters", component, target.topic.name)
+            if self.count_dead_letters():
+                query, keys = "SELECT key, ? || reason FROM letters WHERE key = ?", mismatches.drifted_keys()
+                mismatches.add_reasons(x for key in keys for x in self._letters.execute(query, [DEAD_LETTERED, key]))
 
-    def repair(self, thorough: bool) -> None:
+    def repair(self, thorough: bool, by_keys: bool = False) -> None:
         """The sink repairs what no event can, and the reader sends the rows again. Returns once the view has them.
 
         A sink may repair an item by deleting it. So unless `thorough`, one that the refresh should overwrite is left.
+        Unless `by_keys`, the whole table is refreshed where that is quicker, at whatever rate the reader can.
         """
         target, mismatches, inspector = self.target, self.mismatches, self.expected.inspector
         version_before = target.newest_version(stable=True)
 
         # 1. Find the keys in the topic behind extra items. Unless those are deleted there, a rebuild brings them back.
         # A refresh of the whole table ends by deleting such keys anyway.
-        if not self._has_many_keys() and (inspector.shared or mismatches.has_drift("extra")):
+        if (by_keys or not self._has_many_keys()) and (inspector.shared or mismatches.has_drift("extra")):
             ends = target.end_offsets(stable=True)
             with closing(EventScanner(target, dict.fromkeys(ends, 0))) as events:
                 for records in events.read(ends):
@@ -136,12 +147,13 @@ class ViewComparison:
                 inspector.mend(chosen, newest)
 
         # 3. Refresh the rows, and wait until the view has them.
-        if self._has_many_keys():
+        if not by_keys and self._has_many_keys():
             target.connector.request_refresh(target.topic.name)
         else:
             for keys in chunked(mismatches.drifted_keys(), KEYS_AT_ONCE):
                 target.connector.request_refresh(target.topic.name, keys)
                 target.pass_barrier()
+                target.pace(len(keys))
         target.pass_barrier()
         target.wait_for_view(target.end_offsets())
         if thorough:
@@ -214,18 +226,25 @@ class _StreamComparison:
 
 
 def _load_letters(database: sqlite3.Connection, target: VerifyTarget, table: str, component: str, topic: str) -> None:
-    """Copies a component's dead letters about one topic into a SQLite table, since every row may have one."""
+    """Copies a component's new dead letters about one topic into a SQLite table, since every row may have one."""
+    database.execute(f"CREATE TABLE IF NOT EXISTS {table}_read (topic, number, next, PRIMARY KEY (topic, number))")
     database.execute(f"CREATE TABLE IF NOT EXISTS {table} (id BLOB PRIMARY KEY, key BLOB, reason TEXT)")
     database.execute(f"CREATE INDEX IF NOT EXISTS {table}_by_key ON {table} (key)")
     kafka, name = target.pipeline.kafka, target.pipeline.internal_topics(component).dead_letters
     wanted = ((topic, None, None), (topic, target.plan.name, target.generation.id))
-    for record in read_topic(kafka, name, stable=True):
+    if (found := topics.find(kafka, name)) is None:
+        return
+    read = dict(database.execute(f"SELECT number, next FROM {table}_read WHERE topic = ?", [found.id]))
+    ends = topics.end_offsets(kafka, found, stable=True)
+    batches = read_spans(kafka, name, {number: range(read.get(number, 0), end) for number, end in ends.items()})
+    for record in (each for records, _ in batches for each in records):
         if record.value is None:
             database.execute(f"DELETE FROM {table} WHERE id = ?", [record.key])
             continue
         letter = open_stored(record.value, DeadLetter, f"A record in {name}")
         if (letter.topic, letter.view, letter.generation) in wanted:
             database.execute(f"REPLACE INTO {table} VALUES (?, ?, ?)", [record.key, letter.key.encode(), letter.reason])
+    database.executemany(f"REPLACE INTO {table}_read VALUES (?, ?, ?)", ((found.id, *each) for each in ends.items()))
 
 
 class DriftHistory:

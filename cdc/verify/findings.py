@@ -98,7 +98,7 @@ class CommandResults:
                 for label, result in results.items():
                     earlier = topic.of(label).result
                     # Drift that a round has found since this comparison began must stand.
-                    if not (earlier and earlier.findings.drift and earlier.began_ms > result.began_ms):
+                    if not (earlier and earlier.findings.drift and earlier.ended_ms > result.began_ms):
                         records[record_key("result", label)] = msgspec.json.encode(result.after(earlier))
                 topic.send(records, once=True)
             except CdcError as error:

@@ -9,6 +9,7 @@ Either way, what differed is compared once more at the end. Only then is it know
 """
 
 import hashlib
+import sqlite3
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -82,11 +83,16 @@ class ViewRound:
         self._page_rows = max(1, self._slice_rows // PAGES_A_SLICE)
         self._unsaved: list[JournalEntry] = []
         self._saving = Interval(SAVE_SECONDS)
+        self._letters: sqlite3.Connection  # each slice adds only the new ones
         self._walk: Walk
         self._expected: ExpectedItems
         self._item_pages: Iterator[tuple[Sequence[Item], bytes]] | None
 
     def steps(self) -> Steps:
+        with spill() as self._letters:
+            yield from self._resume_or_begin()
+
+    def _resume_or_begin(self) -> Steps:
         self._target = self._find_target()
         self._renew_inspector()
         self._is_resumable, self._estimate = self._look_at_source()
@@ -147,6 +153,7 @@ class ViewRound:
             if any(key not in (keys_behind(comparison, key_text, name) or ()) for key, name in made):
                 raise _NotSliceable
             scan.add_expected(expected)
+            self._walk.expected += len(made)
             for found in chunked(self._expected.inspector.fetch([name for _, name in made]), scan.page_size):
                 scan.add_found(found)
 
@@ -191,7 +198,7 @@ class ViewRound:
                 self._target.require_same_generation()
             start = self._target.end_offsets(stable=True)  # the rows of each item are known up to here, at the least
             comparison.run_on(read_rest, walk.start)
-            walk.findings = _drift_in(comparison)
+            walk.findings, walk.expected = _drift_in(comparison), comparison.scan.count_expected()
             with spill() as database:
                 self._settle(Suspects(database, suspects_of(comparison)), start, comparison)
 
@@ -226,8 +233,8 @@ class ViewRound:
         else:
             pages = ((page, b"") for page in rows.scan())
         for page, walk.cursor in pages:
-            yield (expected := list(self._expected.of_rows(page)))
-            walk.rows, walk.expected = walk.rows + len(page), walk.expected + len(expected)
+            yield list(self._expected.of_rows(page))
+            walk.rows += len(page)
             self._spend(len(page))
             if walk.cursor and (walk.rows >= limit or time.monotonic() > ends):
                 return
@@ -255,8 +262,7 @@ class ViewRound:
         """Compares the suspects again, repairs them if it may, and ends the round."""
         walk, stream = self._walk, whole.stream if whole else None
         findings, repairs = walk.findings, 0
-        size = walk.items + findings.missing if self._expected.inspector.shared else walk.expected + findings.extra
-        most = int(size * REPAIRED_SHARE)
+        most = int((walk.expected + findings.extra) * REPAIRED_SHARE)  # a scan of the items may have met some twice
         unequal: list[int] = []  # at each comparison. An item that is now rejected or too hot has not been repaired.
         if findings == Findings():
             self._confirm_repairs(())
@@ -276,8 +282,8 @@ class ViewRound:
                 require_own_source(self._observer.pipeline)
                 if not repairs:
                     self._record_repairs(_drifted(comparison))
-                repairs, comparison.scan.rows = repairs + 1, walk.rows
-                comparison.repair(thorough=repairs > 1)
+                repairs += 1
+                comparison.repair(thorough=repairs > 1, by_keys=True)
 
         problem = str(stream.problem) if stream and stream.problem else None
         if findings.drift and self._pacing.repairs and not problem:
@@ -328,10 +334,16 @@ class ViewRound:
         self._unsaved, self._item_pages = [], None
 
     def _shape(self, is_whole: bool) -> str:
-        """Slices go on through a migration that leaves the key alone. A journal's digests do not outlast any."""
+        """Slices go on through a migration that leaves the key alone. A journal's digests do not outlast any.
+
+        Nor do they outlast the source's server, which may have shown commits that were lost before the reader saw them.
+        """
         schema = self._target.schema
         columns = [each for each in schema.columns if is_whole or each.name in schema.key]
-        described_by = msgspec.json.encode([self._target.topic, columns, is_whole and schema.id])
+        source = self._target.connector.identify() if is_whole else None
+        described_by = msgspec.json.encode(
+            [self._target.topic, columns, is_whole and schema.id, source and source.server]
+        )
         return hashlib.sha256(described_by).hexdigest()[:16]
 
     def _save_if_due(self) -> None:
@@ -356,7 +368,7 @@ class ViewRound:
     def _follow_target(self, await_reader: bool = False) -> None:
         former, self._target = self._target, self._find_target(await_reader)
         if (self._target.generation.id, self._shape(self._walk.is_whole)) != (self._walk.generation, self._walk.shape):
-            raise TargetChanged(f"The view {self._plan.label} or its columns have changed.")
+            raise TargetChanged(f"The view {self._plan.label}, its columns or its source's server have changed.")
         if self._target.schema != former.schema:
             self._renew_inspector()
 
@@ -367,7 +379,7 @@ class ViewRound:
     @contextmanager
     def _comparison(self, expected: ExpectedItems | None) -> Iterator[ViewComparison]:
         with spill() as database:
-            yield ViewComparison(database, self._target, expected)
+            yield ViewComparison(database, self._target, expected, self._letters)
 
     @contextmanager
     def _compared_again(self, suspects: Suspects, start: dict[int, int] | None = None) -> Iterator[ViewComparison]:

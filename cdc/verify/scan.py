@@ -182,6 +182,10 @@ class FullScan:
         execute("CREATE INDEX links_by_key ON links (key)")
         return True
 
+    def count_expected(self) -> int:
+        """How many items the rows from `add_expected` make. Call it after `find_mismatches`."""
+        return int(self._database.execute("SELECT count(*) FROM expected WHERE id < ?", [REJECTED]).fetchone()[0])
+
     def _take_rows(self, page: Mapping[bytes, bytes | None], sums: BucketSums | None) -> None:
         self._target.timeout.require_time()
         expected = self._expected.of_page(page)

@@ -141,8 +141,8 @@ def seconds_until_due(records: ViewRecords, live: Collection[str], settings: Ver
         return 0
     if walk and walk.findings.drift and not result.findings.drift:
         return 0  # `cdc verify` may have passed those items before they drifted
-    if settings.repair and result.by_command and result.findings.drift:
-        return 0
+    if settings.repair and result.findings.drift and (result.by_command or not result.problem):
+        return 0  # no round has tried to repair it, or said why not
     # Never for longer than `every`, in case the result came from a machine whose clock is ahead.
     return max(0, (min(result.began_ms, at_ms) - at_ms) / 1000 + settings.every.total_seconds())
 

@@ -73,6 +73,11 @@ def test_proof_is_overdue_after_three_periods_unless_all_that_is_left_is_too_hot
     late = [None, result(1), result(79, Findings(unwritten=1), result(1)), result(79, Findings(too_hot=1))]
     assert [told(found, hour=80).overdue for found in late] == [True, True, True, False]
     assert "has not been proved equal for 3 d" in told(None, hour=80).problem
+    never_begun = [
+        verification_of("a", ViewRecords(), [replace(LIVE[0], created_ms=HOUR)], timedelta(hours=24), hour * HOUR)
+        for hour in (72, 80)
+    ]
+    assert [each.overdue for each in never_begun] == [False, True]
 
 
 def report_of(*views):
@@ -98,7 +103,9 @@ def test_round_is_due_by_its_period_and_at_once_where_a_result_no_longer_holds()
         records = ViewRecords(found, RoundState(1, walking))
         return round(seconds_until_due(records, live, VerifySettings(**settings), 10 * HOUR) / 3600)
 
-    assert (hours(result(7)), hours(result(7, DRIFT), repair=True), hours(result(7), every="2h")) == (21, 21, 0)
+    assert (hours(result(7)), hours(result(7, DRIFT)), hours(result(7), every="2h")) == (21, 21, 0)
+    # `repair` was turned on after the drift was found, or a round has said why it left that.
+    assert [hours(result(7, DRIFT, problem=why), repair=True) for why in (None, "Over 5%")] == [0, 21]
     assert hours(None) == hours(result(7), live=["next"]) == hours(result(7), walk(7)) == 0
     assert (hours(result(7), walk(5)), hours(result(7), walk(5, DRIFT))) == (21, 0)
     assert [hours(result(7, DRIFT, by_command=True), repair=each) for each in (False, True)] == [21, 0]

@@ -2,22 +2,30 @@
 
 import json
 import re
+import signal
 import threading
 import time
 from contextlib import closing
 from itertools import islice
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
+from cdc.dev.servers import Postgres
 from cdc.health.status import status
 from cdc.kafka.verification import Findings, RoundState, VerificationTopic
 from cdc.operations import dlq
+from cdc.operations.check import check
 from cdc.operations.destroy import destroy
 from cdc.operations.orphans import find_orphans
+from cdc.stored import open_stored
 from cdc.verify import verify
+from cdc.verify.findings import CommandResults
 from cdc.verify.journal import RoundStore, SaveFailed
 from cdc.verify.standing import run_verifier
 from cdc_postgres.verify import TableRows
+from cdc_redis.inspector import RedisInspector
 from cdc_redis.view import RedisView
 from tests.support.background import in_background
 from tests.support.waiting import eventually
@@ -99,21 +107,40 @@ def test_round_resumes_within_a_view_and_tells_drift_from_dead_letters_and_statu
         list(outdated)
         assert instance.store.records.of("search.document").result.findings.different == 1
 
-        # 3 of 40 sums are too many to repair, and 2 are not.
+        # 3 of 40 sums are too many to repair, even if the scan starts again and meets each twice.
+        scan_after = RedisInspector.scan_after
+        monkeypatch.setattr(RedisInspector, "scan_after", lambda *given: iter(2 * list(scan_after(*given))))
         rig.cache.hset(group, "total", "0")
         rig.cache.delete(f"{rig.name}:aggregate:2", f"{rig.name}:aggregate:3")
         left = instance.whole("aggregate")
         assert (left.findings.drift, left.repaired, left.proved_ms) == (3, 0, None) and "Over 5%" in left.problem
         assert rig.cache.hget(group, "total") == "0"
+
+        # A `cdc verify` that began before that round ended may have passed those items before they drifted.
+        target = SimpleNamespace(generation=SimpleNamespace(id=left.generation), plan=rig.pipeline().view("aggregate"))
+        CommandResults(rig.pipeline()).add(
+            SimpleNamespace(target=target, stream=None), left.ended_ms - 1, Findings(), None
+        )
+        assert instance.store.records.catch_up().of("cache.aggregate").result == left
+
+        # 2 are repaired, and however many rows they have, the reader is asked for no others.
         rig.sql("UPDATE items SET price = price + 1 WHERE id = 30")
         rig.wait()
-        mended = instance.whole("aggregate")
+        events = len(rig.events("items"))
+        with monkeypatch.context() as patch:
+            patch.setattr("cdc.verify.comparison.MANY_KEYS", 0)
+            patch.setattr("cdc.verify.comparison.MANY_KEYS_SHARE", 0)
+            mended = instance.whole("aggregate")
+        assert len(rig.events("items")) - events == 2 * shop.BRAND_SIZE
         assert (mended.findings, mended.repaired, mended.proved_ms) == (Findings(), 2, mended.ended_ms)
 
         # Rows that a store refuses leave their last good version behind, which is neither drift nor to be removed.
         rig.sql("UPDATE items SET n = 1000, brand = 7 WHERE id = 80")
         eventually(lambda: all(view.dead_letters for view in status(rig.pipeline()).views if view.name != "pages"))
+        opened = []
+        monkeypatch.setattr("cdc.verify.comparison.open_stored", lambda *given: opened.append(1) or open_stored(*given))
         results = {view: instance.whole(view) for view in ("document", "aggregate", "ranked")}
+        assert len(opened) == 1 + 2 + 2  # a round reads its sink's letters once, and not for each slice
         assert all(each.findings.unwritten and not each.findings.drift for each in results.values()), results
         assert [each.repaired for each in results.values()] == [1, 0, 0]
         assert rig.cache.zscore(f"{rig.name}:top:8", "80") == 0.8
@@ -207,6 +234,42 @@ def test_one_instance_verifies_at_its_rate_holds_no_snapshot_and_gives_way(rig, 
         held = "SELECT count(*) FROM pg_stat_activity WHERE datname = %s AND state = 'idle in transaction'"
         held += " AND query ILIKE '%%items%%'"
         assert {rig.sql(held, [rig.name])[0][0] for _ in instance.steps("hash")} == {0}
+
+
+def test_check_says_when_the_rate_is_too_low_for_the_period(rig):
+    shop.prepare(rig, 300, ["hash", "json"])
+    rig.sql("ANALYZE items")
+
+    def about_verify(rate):
+        rig.set_keys(verify={"every": "1m", "rate": rate})
+        return [each for each in check(rig.pipeline()) if each.at[:1] == ("verify",)]
+
+    [slow] = about_verify(10)
+    assert slow.level == "warning" and "1,200 reads" in slow.problem and "`rate` to 20," in slow.remedy
+    assert about_verify(20) == []
+
+
+@pytest.mark.extended
+def test_sum_raises_no_alarm_for_a_commit_that_its_round_saw_and_a_crash_undid(make_rig, own_server, monkeypatch):
+    monkeypatch.setattr("cdc.verify.rounds.SAVE_SECONDS", 0)
+    postgres = own_server(Postgres, settings={"autovacuum": "off", "bgwriter_lru_maxpages": 0})
+    rig = make_rig(postgres)
+    shop.prepare(rig, 200, ["aggregate"])
+    running = rig.start()
+    rig.wait()
+    running.stop()
+    [(pid,)] = rig.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'")
+    psutil.Process(pid).suspend()
+    rig.sql("SET LOCAL synchronous_commit = off; DELETE FROM items WHERE id = 5")
+    with rounds(rig, rate=50) as instance:
+        next(instance.steps("aggregate"))
+    postgres.stop(signal.SIGKILL)
+    postgres.start()
+    with rig.connect() as connection:
+        assert connection.execute("SELECT count(*) FROM items").fetchone() == (200,)
+    rig.start()
+    with rounds(rig) as instance:
+        assert instance.whole("aggregate").findings == Findings()
 
 
 @pytest.mark.extended
