@@ -482,7 +482,7 @@ class Connector(ABC):
         return None
 
     def reading_rows(self) -> AbstractContextManager[object]:
-        """Within this block `rows` is called for one topic after another, and may keep its connection between them."""
+        """Within this block `rows` may keep connections for its next calls, which may come from several threads."""
         return nullcontext()
 
     def sample(self, topics: Collection[str], saved: Mapping[str, bytes], count: int) -> Iterator[RowSample]:

@@ -12,6 +12,7 @@ With `repair`, the comparison then has the drifted rows sent again, and the view
 With `verify:` in the file, `cdc run` makes the same comparisons, a slice of a view at a time: see standing.py.
 """
 
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -69,14 +70,15 @@ class Verifier:
         self._expires = None if timeout is None else time.monotonic() + timeout
         self._clients = ExitStack()
         self._observer = self._clients.enter_context(Observer(pipeline))
-        for connector in pipeline.connectors.values():
-            self._clients.enter_context(connector.reading_rows())
+        self._source_connections = self._clients.enter_context(ExitStack())
+        self._renew_source_connections()
         self._results = CommandResults(pipeline)
         self._clients.callback(self._results.send)
         self._refusals: dict[str, CdcError | None] = {}  # by connector
+        self._identifying = threading.Lock()
         # The first view makes the clients. A transform or a stream's audit may take any time, and so waits its turn.
         quick = [each for each in plans[1:] if not (each.shape.transform or each.source.connector in pipeline.streams)]
-        self._small_views = SmallViews(quick, self._prove_if_small)
+        self._small_views = SmallViews(quick, self._prove_if_small, self._renew_source_connections)
 
     def verify(
         self,
@@ -128,6 +130,12 @@ class Verifier:
         if not self.has_abandoned_work:
             self._clients.close()
 
+    def _renew_source_connections(self) -> None:
+        """Closes those that small views have left idle, which could leave none for a barrier or for the reader."""
+        self._source_connections.close()
+        for connector in self._pipeline.connectors.values():
+            self._source_connections.enter_context(connector.reading_rows())
+
     def _prove_if_small(self, plan: ViewPlan) -> Report | None:
         """Gives up on a view that is large, differs or meets any obstacle. It changes nothing in the view."""
 
@@ -159,14 +167,15 @@ class Verifier:
         stream = self._pipeline.streams.get(name)
         for upstream in stream.upstreams.values() if stream else ():
             self._require_source(upstream.connector.name)
-        if name not in self._refusals:
-            try:
-                self._pipeline.connectors[name].identify()
-                if not any(refusal is None for refusal in self._refusals.values()):
-                    require_own_source(self._pipeline)
-                self._refusals[name] = None
-            except CdcError as error:
-                self._refusals[name] = error
+        with self._identifying:
+            if name not in self._refusals:
+                try:
+                    self._pipeline.connectors[name].identify()
+                    if not any(refusal is None for refusal in self._refusals.values()):
+                        require_own_source(self._pipeline)
+                    self._refusals[name] = None
+                except CdcError as error:
+                    self._refusals[name] = error
         if refusal := self._refusals[name]:
             raise refusal
 

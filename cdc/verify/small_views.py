@@ -12,11 +12,18 @@ _VIEWS_AHEAD = 2 * THREADS
 
 
 class SmallViews:
-    """Tries the next of these views ahead of their turn. `attempt` gives None for one that must have its turn alone."""
+    """Tries the next of these views ahead of their turn. `attempt` gives None for one that must have its turn alone.
 
-    def __init__(self, plans: Sequence[ViewPlan], attempt: Callable[[ViewPlan], Report | None]) -> None:
+    `release` frees what the attempts have kept. It is called before such a turn.
+    """
+
+    def __init__(
+        self, plans: Sequence[ViewPlan], attempt: Callable[[ViewPlan], Report | None], release: Callable[[], None]
+    ) -> None:
         self._waiting = list(plans)
         self._attempt = attempt
+        self._release = release
+        self._must_release = False
         self._attempts: dict[ViewPlan, Future[Report | None]] = {}
         self._threads = ThreadPoolExecutor(THREADS, "verify")
 
@@ -26,11 +33,15 @@ class SmallViews:
             while self._waiting and len(self._attempts) < _VIEWS_AHEAD:
                 ahead = self._waiting.pop(0)
                 self._attempts[ahead] = self._threads.submit(self._attempt, ahead)
+                self._must_release = True
             report = self._attempts[plan].result()
             del self._attempts[plan]
             if report:
                 return report
         wait(self._attempts.values())
+        if self._must_release:
+            self._release()
+            self._must_release = False
         return None
 
     def close(self) -> bool:

@@ -4,6 +4,7 @@ import threading
 
 from cdc import ServerWait
 from cdc.verify import Verifier
+from cdc_postgres import verify as postgres
 from cdc_redis.inspector import RedisInspector
 from tests.worker.items import streaming
 
@@ -16,12 +17,16 @@ def test_only_small_and_equal_views_are_proved_ahead_of_their_turn(rig, monkeypa
     pipeline, scan, in_turn = rig.pipeline(), RedisInspector.scan, []
     together, released = threading.Barrier(3, timeout=30), threading.Event()
 
+    connect, connections, open_in_turn = postgres.connect, [], set()
+    monkeypatch.setattr(postgres, "connect", lambda scope: connections.append(made := connect(scope)) or made)
+
     def verified(ahead, repair=False, timeout=None):
         def scanning(inspector):
             if threading.current_thread().name.startswith("verify"):
                 ahead()
             else:
                 in_turn.append(inspector._settings.key.split(":")[1])
+                open_in_turn.add(sum(not each.closed for each in connections))
             return scan(inspector)
 
         in_turn.clear()
@@ -31,7 +36,7 @@ def test_only_small_and_equal_views_are_proved_ahead_of_their_turn(rig, monkeypa
 
     reports = verified(together.wait, repair=True)
     assert [(each.ok, each.rows, each.repaired) for each in reports] == [(True, 20, int(n == "edited")) for n in NAMES]
-    assert in_turn == ["first", "edited", "edited"]
+    assert (in_turn, open_in_turn) == (["first", "edited", "edited"], {1})
 
     def hang():
         with ServerWait("Redis at cache:6379"):
