@@ -16,7 +16,7 @@ from tests.formats.released import released_cdc
 from tests.support.rig import Rig
 from tests.support.running import CDC
 
-ROWS = 2_000_000
+ROWS = {"elasticsearch": 1_000_000, "redis": 400_000}
 LIMIT_SECONDS = 1800
 
 
@@ -32,7 +32,7 @@ def redis(bench: Bench) -> Outcomes:
 
 
 def _race(bench: Bench, server: str, form: str, **sinks: object) -> Outcomes:
-    rows, programs = bench.scaled(ROWS), {"0.1.0": released_cdc(compiled=True), "headrace": CDC}
+    rows, programs = bench.scaled(ROWS[server]), {"0.1.0": released_cdc(compiled=True), "headrace": CDC}
     with bench.rig(server) as rig:
         workload = workloads.narrow(0, rows)
         workload.create(rig)
@@ -42,8 +42,9 @@ def _race(bench: Bench, server: str, form: str, **sinks: object) -> Outcomes:
             rig.wait(LIMIT_SECONDS)
         verify = partial(_verify, bench, rig, server, rows)
         contestants = {f"{name}, {form}": partial(verify, program) for name, program in programs.items()}
-        # Untimed: the server compiles its hot code, and Python that of the release.
-        verify(CDC)
+        # Untimed: the JVM compiles its hot code, and Python that of the release.
+        if server == "elasticsearch":
+            verify(CDC)
         subprocess.run([*programs["0.1.0"], "check", "-c", rig.file], env=rig.environment, capture_output=True)
         return median_of_turns(lambda: in_turn(contestants))
 
