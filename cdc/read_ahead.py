@@ -8,6 +8,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+CLOSE_SECONDS = 0.5  # for the page under way. Finding the next of a view's keys may take a walk through all of Redis.
+
 
 def read_ahead(pages: Iterator[T]) -> Generator[T, None, None]:
     """Yields the same pages, none of which may be None. One other thread reads them all, at most one page ahead."""
@@ -32,7 +34,7 @@ def read_ahead(pages: Iterator[T]) -> Generator[T, None, None]:
             yield page
     except GeneratorExit:
         asked.put(None)
-        thread.join()
+        thread.join(CLOSE_SECONDS)
         raise
     finally:
         asked.put(None)

@@ -18,7 +18,8 @@ class BucketSums:
     """Sums what is expected, less what is found. Unless that is 0, it sums again by buckets of ids to find the cause.
 
     An item adds the product of two hashes, of its id and of its content, so that swapping contents changes the sum
-    too. Each is Python's hash, which has 64 bits and a key of the process's own. The pages wait in `database`.
+    too. Each is Python's hash, which has 64 bits and a key of the process's own. It is taken of bytes, since texts
+    of different widths, such as "ab" and "扡", have the same hash under any key. The pages wait in `database`.
     """
 
     def __init__(self, database: sqlite3.Connection) -> None:
@@ -60,14 +61,17 @@ class BucketSums:
         return self._suspects(_FOUND)
 
     def _add(self, side: int, items: Sequence[Item], details: list[Any]) -> None:
-        ids, digests = [item.id for item in items], [hash(item.content) for item in items]
-        expired = [item.expired for item in items]
+        try:
+            ids = list(map(str.encode, [item.id for item in items]))
+        except UnicodeEncodeError:
+            ids = [encode_id(item.id) for item in items]
+        digests, expired = list(map(hash, [item.content for item in items])), [item.expired for item in items]
         self._total += side * sum(map(mul, map(hash, ids), digests))
-        self._is_conclusive &= all(ids) and all(digests) and not any(expired)  # the hash of an empty text is 0
+        self._is_conclusive &= all(ids) and all(digests) and not any(expired)  # the hash of no bytes is 0
         page = marshal.dumps((ids, digests, expired, details), 2)  # a later version looks for shared objects
         self._database.execute("INSERT INTO pages VALUES (?, ?)", (side, page))
 
-    def _pages(self, side: int) -> Iterator[tuple[list[str], list[int], list[bool], list[Any]]]:
+    def _pages(self, side: int) -> Iterator[tuple[list[bytes], list[int], list[bool], list[Any]]]:
         pages = self._database.execute("SELECT columns FROM pages WHERE side = ?", [side])
         return (marshal.loads(page) for (page,) in pages)
 
@@ -75,4 +79,4 @@ class BucketSums:
         for columns in self._pages(side):
             chosen = [hash(each) % BUCKETS in self._suspect for each in columns[0]]
             for item_id, digest, expired, detail in compress(zip(*columns, strict=True), chosen):
-                yield encode_id(item_id), digest, +expired, detail
+                yield item_id, digest, +expired, detail

@@ -1,12 +1,13 @@
 """Reads all of the source and all of the view once, and keeps the items that differ in a temporary SQLite file."""
 
 import sqlite3
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import compress, groupby
 from operator import itemgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -20,8 +21,11 @@ from cdc.verify.report import Drift, DriftKind
 from cdc.verify.target import VerifyTarget
 from cdc.worker.shaping import RowShaper
 
+T = TypeVar("T")
+
 PAGE_ITEMS = 1000
 PAGE_BYTES = 8 << 20
+LONGEST_PAUSE_SECONDS = 10  # between two pages of the view
 
 RowItem = tuple[bytes, bytes, Item]  # an item's encoded id, the key of a row, and what that row puts into the item
 
@@ -106,6 +110,8 @@ class ExpectedItems:
         shaped, rejections = self._shaper.apply(changes, self._require_time)
         kept = [change for change in shaped if change.row is not None]
         items, rejected = self.inspector.expect(kept), []
+        if not rejections and len(items) == len(kept) and all(items):
+            return ExpectedPage([change.key for change in kept], cast(list[Item], items), [])
         for change in (change for change, item in zip(kept, items, strict=True) if item is None):
             if reason := self.inspector.why_rejected(change):
                 rejected.append(_rejected(change.key, reason))
@@ -117,7 +123,7 @@ def _rejected(key: bytes, reason: str) -> RowItem:
     return REJECTED + key, key, Item("", reason.encode(errors="backslashreplace"))
 
 
-def _pages(scan: Iterable[Sequence[Item]]) -> Generator[Sequence[Item], None, None]:
+def _pages(scan: Iterable[T]) -> Generator[T, None, None]:
     """Closing it closes the scan, if that is a generator."""
     yield from scan
 
@@ -137,14 +143,18 @@ class FullScan:
     def read_both_sides(self, rows: Rows, show: Callable[[int, int], None]) -> None:
         """Takes pages of the two in turn, so that a store which reads ahead works while the source is read.
 
+        Once the source is slow, the rest of the view is read at once, before the store's cursor can expire.
+
         Progress is shown in rows. Each counts half when it is read from the source, and half from the view.
         """
         sums = None if self._inspector.shared else BucketSums(self._database)  # a sum's digest needs all its rows
-        estimate, items = rows.estimate(), 0
-        with closing(_pages(self._inspector.scan())) as found:
-            for page in rows.scan():
-                while sums and items < self.rows and (some := next(found, None)) is not None:
+        estimate, items, last_read = rows.estimate(), 0, time.monotonic()
+        with closing(_pages(self._inspector.scan())) as found, closing(_pages(rows.scan())) as pages:
+            for page in pages:
+                is_slow = time.monotonic() - last_read > LONGEST_PAUSE_SECONDS
+                while sums and self.rows and (is_slow or items < self.rows) and (some := next(found, None)) is not None:
                     items += self._take_found(some, sums)
+                    last_read = time.monotonic()
                 self._take_rows(page, sums)
                 show((self.rows + min(items, self.rows)) // 2, estimate and max(estimate, self.rows))
             for some in found:
@@ -205,7 +215,7 @@ class FullScan:
         return len(found)
 
     def _fit_page_size(self, items: Iterable[Item]) -> None:
-        if largest := max([len(item.content) for item in items], default=0):
+        if largest := max(map(len, [item.content for item in items]), default=0):
             self.page_size = max(1, min(self.page_size, PAGE_BYTES // largest))
 
     def _combine_contributions(self) -> None:

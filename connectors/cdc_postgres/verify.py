@@ -1,18 +1,20 @@
 """What `cdc verify` and `cdc check` read from Postgres: a topic's rows, and a stream's windows as a GROUP BY."""
 
+import threading
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from tempfile import TemporaryFile
-from typing import IO, TypeVar
+from typing import IO, TypeVar, cast
 
 import msgspec
 from psycopg import errors, pq, sql
 
 from cdc import Aggregation, FatalError, RowSample, TransientError, Uncomputable
+from cdc.read_ahead import read_ahead
 from cdc.retry import Backoff
 from cdc.rows import NULL
 from cdc_postgres.catalog.inventory import take_inventory
@@ -25,7 +27,16 @@ from cdc_postgres.merged_rows import RowMerger, key_prefix, merged_schemas
 from cdc_postgres.replication.watermarks import verifying
 from cdc_postgres.rows import RowEncoders, Values, split_line
 from cdc_postgres.scope import Scope, is_member, merged_topic
-from cdc_postgres.selects import MAX_KEYS, TABLE_ERRORS, TableAltered, TableLocked, copy_command, is_locked, locked
+from cdc_postgres.selects import (
+    MAX_KEYS,
+    TABLE_ERRORS,
+    Cursor,
+    TableAltered,
+    TableLocked,
+    copy_command,
+    is_locked,
+    locked,
+)
 from cdc_postgres.values import Decoder, codec
 
 T = TypeVar("T")
@@ -84,6 +95,9 @@ class TableRows:
 
     def __init__(self, connections: RowConnections, table: SourceTable) -> None:
         self._label = table.label
+        self._reads_ahead = not table.document  # whose query may be slow, and Ctrl-C cancels only this thread's
+        self._reading = threading.Lock()
+        self._is_closed = False
         types = connections.take()
         self._release = ExitStack()
         self._release.callback(connections.give_back, types)
@@ -101,13 +115,14 @@ class TableRows:
         return _retry_while_locked(self._label, partial(self._selects.estimate, None))
 
     def scan(self) -> Iterator[Mapping[bytes, bytes | None]]:
-        cursor, encode = None, self._selects.encoder.row_or_none
-        while True:
-            chunk, cursor = _retry_while_locked(self._label, partial(self._selects.chunk_after, cursor, None))
-            if chunk:
-                yield {key: row if row is None or isinstance(row, bytes) else encode(row) for key, row in chunk.items()}
-            if cursor is None:
-                return
+        """A table of several pages is read ahead, so that Postgres works while the caller does."""
+        page, cursor = self._page_after(None)
+        if page:
+            yield page
+        if cursor is not None:
+            rest = self._pages_after(cursor)
+            with closing(read_ahead(rest) if self._reads_ahead else rest) as pages:
+                yield from filter(None, pages)
 
     def scan_after(self, cursor: bytes, most: int) -> Iterator[tuple[Mapping[bytes, bytes | None], bytes]]:
         after = msgspec.msgpack.decode(cursor) if cursor else None
@@ -125,7 +140,32 @@ class TableRows:
             yield self._page(row for row in found.values() if row is not None)
 
     def close(self) -> None:
-        self._release.close()
+        """A page of an abandoned scan may be under way. It keeps the connection until it ends."""
+        self._is_closed = True
+        if self._reading.locked():
+            threading.Thread(target=self._release_after_page, daemon=True).start()
+        else:
+            self._release.close()
+
+    def _release_after_page(self) -> None:
+        with self._reading:
+            self._release.close()
+
+    def _pages_after(self, cursor: Cursor) -> Generator[dict[bytes, bytes | None], None, None]:
+        while cursor is not None:
+            with self._reading:
+                if self._is_closed:
+                    raise TransientError(f"The scan of {self._label} was abandoned.")
+                page, cursor = self._page_after(cursor)
+            yield page
+
+    def _page_after(self, cursor: Cursor) -> tuple[dict[bytes, bytes | None], Cursor]:
+        chunk, cursor = _retry_while_locked(self._label, partial(self._selects.chunk_after, cursor, None))
+        if set(map(type, chunk.values())) == {bytes}:
+            return cast(dict[bytes, bytes | None], chunk), cursor
+        encode = self._selects.encoder.row_or_none
+        page = {key: row if isinstance(row, bytes) or row is None else encode(row) for key, row in chunk.items()}
+        return page, cursor
 
     def _page(self, rows: Iterable[Values]) -> dict[bytes, bytes | None]:
         encoder = self._selects.encoder

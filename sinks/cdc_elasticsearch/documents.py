@@ -163,6 +163,13 @@ def document_id(key_text: str) -> str:
     return _HASHED + hashlib.sha256(encoded).hexdigest()
 
 
+def document_ids(key_texts: list[str]) -> list[str]:
+    """The `document_id` of each, after one look at them all if none needs a hash."""
+    joined = "".join(key_texts)
+    fit = joined.isascii() and all(key_texts) and max(map(len, key_texts), default=0) <= _MAX_ID_BYTES
+    return key_texts if fit and _HASHED not in joined else list(map(document_id, key_texts))
+
+
 class _Conversion(NamedTuple):
     """How to rewrite the JSON of one field's values."""
 

@@ -12,7 +12,7 @@ from cdc.read_ahead import read_ahead
 from cdc.rows import decode_row, key_texts
 from cdc.sink import StoredRow
 from cdc_elasticsearch.client import BulkAction, DocumentAddress, SearchClient
-from cdc_elasticsearch.documents import DocumentBuilder, WouldBeTruncated, document_id
+from cdc_elasticsearch.documents import DocumentBuilder, WouldBeTruncated, document_id, document_ids
 from cdc_elasticsearch.index_mapping import FieldPath
 from cdc_elasticsearch.index_reader import SCAN_START, Hit, IndexReader
 from cdc_elasticsearch.indexes import (
@@ -63,7 +63,7 @@ class IndexInspector(Inspector):
         refresh(self._client, self._index.name)
         with closing(read_ahead(self._reader.scan())) as pages:
             for hits in pages:
-                yield list(map(self._found, hits))
+                yield self._all_found(hits)
 
     def scan_after(self, cursor: bytes, most: int) -> Iterator[tuple[Sequence[Item], bytes]]:
         if not cursor:
@@ -124,16 +124,19 @@ class IndexInspector(Inspector):
     def _expect_plain(self, changes: Sequence[Change]) -> list[Item | None]:
         """Only for speed: works on a whole page of one schema, where a document is just its row."""
         schema, sources = changes[0].schema, [change.row or b"{}" for change in changes]
-        ids = map(document_id, key_texts([change.key for change in changes], [kind for _, kind in schema.key_kinds]))
-        names = [_name_of(DocumentAddress(each)) if each.startswith('["') else each for each in ids]
+        ids = document_ids(key_texts([change.key for change in changes], [kind for _, kind in schema.key_kinds]))
+        names = [_name_of(DocumentAddress(each)) for each in ids] if '["' in "".join(ids) else ids
         if not self._documents.keeps_unchanged(schema, sources):
             sources = list(map(self._columns, changes))
         return list(map(Item, names, sources))
 
+    def _all_found(self, hits: Sequence[Hit]) -> list[Item]:
+        if self._vectors or self._pipeline or '["' in "".join([hit.id for hit in hits]):
+            return list(map(self._found, hits))
+        return [self._found(hit) if hit.routing else Item(hit.id, bytes(hit.source), hit.version) for hit in hits]
+
     def _found(self, hit: Hit) -> Item:
         source = bytes(hit.source)
-        if not (hit.routing or self._vectors or self._pipeline or hit.id.startswith('["')):
-            return Item(hit.id, source, hit.version)
         return self._item(hit.address, found_summary(source, self._vectors) if self._vectors else source, hit.version)
 
     def _source(self, change: Change) -> bytes:

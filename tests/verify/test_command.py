@@ -1,4 +1,5 @@
 import json
+import threading
 from unittest.mock import Mock
 
 import pytest
@@ -7,7 +8,9 @@ from cdc.errors import ConfigError, FatalError
 from cdc.operations.wait import Pending
 from cdc.sink import View
 from cdc.verify import target, verify
+from cdc_postgres.selects import TableSelects
 from cdc_redis.view import RedisView
+from tests.support.waiting import eventually
 from tests.worker.items import CACHE, prepare, streaming
 
 STEERING = "\x1b[2J\x9b\u202e"
@@ -48,6 +51,35 @@ def test_progress_counts_up_to_the_number_of_rows(rig):
     pipeline, shown = rig.pipeline(), []
     verify(pipeline, pipeline.views[0], show=lambda done, total: shown.append((done, total)))
     assert (shown[0][0], shown[-1]) == (10, (20, 20))
+
+
+def test_table_is_read_ahead_and_an_abandoned_page_keeps_its_connection(rig, monkeypatch):
+    streaming(rig, search=None)
+    monkeypatch.setattr("cdc_postgres.selects.MAX_ROWS", 4)
+    monkeypatch.setattr("cdc.read_ahead.CLOSE_SECONDS", 0)
+    pipeline, read = rig.pipeline(), TableSelects.chunk_after
+    report = verify(pipeline, pipeline.views[0])
+    assert (report.ok, report.rows) == (True, 20)
+
+    connections, asked, answered = [], threading.Event(), threading.Event()
+
+    def third_page_hangs(selects, *arguments):
+        connections.append(selects._connection)
+        if len(connections) == 3:
+            asked.set()
+            answered.wait(30)
+        return read(selects, *arguments)
+
+    def interrupt(done, total):
+        if len(connections) > 1 and asked.wait(30):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(TableSelects, "chunk_after", third_page_hangs)
+    with pytest.raises(KeyboardInterrupt):
+        verify(pipeline, pipeline.views[0], show=interrupt)
+    assert not connections[0].closed
+    answered.set()
+    eventually(lambda: connections[0].closed)
 
 
 def test_pipeline_that_stands_still_ends_the_verification(rig, monkeypatch):

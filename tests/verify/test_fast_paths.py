@@ -4,6 +4,7 @@ import json
 import random
 import threading
 from contextlib import closing
+from itertools import groupby
 from types import SimpleNamespace
 
 import pytest
@@ -95,15 +96,21 @@ def random_sides(chance):
     return expected, found
 
 
-def mismatches_of(expected, found, is_fast):
+def mismatches_of(expected, found, is_fast, on_page=lambda side: None):
     """Each mismatch, with the keys of its rows."""
 
+    def scan_view():
+        for at in range(0, len(found), 5):
+            on_page("view")
+            yield found[at : at + 5]
+
     def of_page(page):
+        on_page("source")
         return ExpectedPage(list(page), list(page.values()), [])
 
     rows = {b"%d" % number: item for number, item in enumerate(expected)}
     pages = [dict(list(rows.items())[at : at + 7]) for at in range(0, len(rows), 7)]
-    inspector = SimpleNamespace(shared=False, scan=lambda: [found[at : at + 5] for at in range(0, len(found), 5)])
+    inspector = SimpleNamespace(shared=False, scan=scan_view)
     target = SimpleNamespace(timeout=SimpleNamespace(require_time=lambda: None), version_to_judge=lambda _: NEWEST)
     with spill() as database:
         mismatches = Mismatches(database)
@@ -133,6 +140,30 @@ def test_sums_of_buckets_leave_the_mismatches_that_comparing_each_item_finds(see
         assert mismatches_of(*sides, is_fast=True) == careful, sides
         counts.add(len(careful))
     assert counts >= {0, 1, 2}
+
+
+def test_ids_whose_texts_have_the_same_hash_are_told_apart(seed):
+    narrow = "".join(random.Random(seed).choices("abcdefgh", k=4))
+    wide = narrow.encode().decode("utf-16")
+    assert hash(narrow) == hash(wide)
+    one, two = b'{"n":1}', b'{"n":2}'
+    assert len(mismatches_of([Item(narrow, one)], [Item(wide, one)], is_fast=True)) == 2
+    swapped = [Item(narrow, one), Item(wide, two)], [Item(narrow, two), Item(wide, one)]
+    assert len(mismatches_of(*swapped, is_fast=True)) == 2
+
+
+def test_scan_of_a_view_is_not_kept_open_for_a_slow_source(seed, monkeypatch):
+    items = [Item(str(number), b"{}") for number in range(random.Random(seed).randrange(50, 80))]
+
+    def pages_read(seconds_a_page):
+        sides = []
+        clock = SimpleNamespace(monotonic=lambda: seconds_a_page * sides.count("source"))
+        monkeypatch.setattr("cdc.verify.scan.time", clock)
+        assert not mismatches_of(items, items, is_fast=True, on_page=sides.append)
+        return [side for side, _ in groupby(sides)]
+
+    assert len(pages_read(1)) > 10
+    assert pages_read(600) == ["source", "view", "source"]
 
 
 def damage_redis(items, chance, key):
@@ -207,7 +238,8 @@ def test_plain_documents_are_those_that_the_careful_code_builds(rig, seed):
             assert inspector.expect(changes) == inspector.expect([*changes, of_another_schema])[:-1]
 
 
-def test_reading_ahead_keeps_order_errors_and_the_end_of_the_scan(seed):
+def test_reading_ahead_keeps_order_errors_and_the_end_of_the_scan(seed, monkeypatch):
+    monkeypatch.setattr("cdc.read_ahead.CLOSE_SECONDS", 30)
     count, threads, read = random.Random(seed).randrange(3, 9), set(), []
 
     def pages():
@@ -228,3 +260,22 @@ def test_reading_ahead_keeps_order_errors_and_the_end_of_the_scan(seed):
     with closing(read_ahead(scan := pages())) as abandoned:
         next(abandoned)
     assert (read, scan.gi_frame) == ([0, 1, "closed"], None)
+
+
+def test_leaving_a_scan_does_not_wait_for_a_page_that_never_comes(seed, monkeypatch):
+    monkeypatch.setattr("cdc.read_ahead.CLOSE_SECONDS", 0)
+    answered, closed = threading.Event(), threading.Event()
+
+    def pages():
+        try:
+            yield [seed]
+            answered.wait(5)
+            yield []
+        finally:
+            closed.set()
+
+    with closing(read_ahead(pages())) as abandoned:
+        next(abandoned)
+    assert not closed.is_set()
+    answered.set()
+    assert closed.wait(5)
