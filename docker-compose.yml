@@ -19,6 +19,7 @@ services:
       KAFKA_BROKERS: kafka:19092
       ELASTICSEARCH_URL: http://elasticsearch:9200
       REDIS_URL: redis://redis:6379/0
+      CDC_WAIT_TOKEN: ${CDC_WAIT_TOKEN:-}   # without one, /wait refuses
     volumes:
       - ./config/shop.yaml:/etc/headrace/cdc.yaml:ro
       - streams:/etc/headrace/.cdc     # a stream's checkpoints

@@ -26,7 +26,7 @@ from cdc.why.report import Explanation
 
 TIMEOUT_SECONDS = 120
 
-_Names = str | int | Iterable[str | int]
+_Names = str | int | Iterable[str | int] | None
 
 
 class VerificationError(FatalError):
@@ -166,6 +166,8 @@ class Run:
 
 
 def _listed(names: _Names) -> list[str]:
+    if names is None:
+        return []
     return [str(each) for each in (names if isinstance(names, Iterable) and not isinstance(names, str) else [names])]
 
 

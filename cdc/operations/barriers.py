@@ -21,7 +21,7 @@ from cdc.errors import CdcError, FatalError, TransientError
 from cdc.health.figures import progress_text
 from cdc.kafka.checkpoint import Checkpoint, CheckpointHead, TopicCheckpoint, now_ms
 from cdc.operations.wait import Pending, require_own_source_or_wait
-from cdc.pipeline import LoadedPipeline
+from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.reader.loop import other_reader_problem
 from cdc.reader.ownership import SILENCE_SECONDS
 from cdc.retry import Backoff, Interval
@@ -50,7 +50,7 @@ class BarrierSchedule:
         self._unanswered: dict[str, list[int]] = defaultdict(list)  # by topic, in the order sent
         self._passed: dict[str, int] = defaultdict(int)
         self._sent_at: dict[str, float] = {}
-        self._last_sent_at = self._resent_at = -math.inf
+        self._last_sent_at = self._resent_at = self._last_passed_at = -math.inf
 
     @property
     def next_number(self) -> int:
@@ -63,7 +63,9 @@ class BarrierSchedule:
     def rest_seconds(self, now: float) -> float:
         """How long the next barrier has to wait."""
         seconds = (1 + len(self._others)) / BARRIERS_A_SECOND
-        self._others = {each: at for each, at in self._others.items() if now - at < max(1, 2 * seconds)}
+        # While the reader passes nothing, the others are silent too, and may still be sending.
+        since = self._last_passed_at - max(1, 2 * seconds)
+        self._others = {each: at for each, at in self._others.items() if at > since}
         return max(0, self._last_sent_at + seconds - now)
 
     def take(self, wanted: Mapping[str, int], now: float) -> tuple[str, list[str]] | None:
@@ -92,6 +94,7 @@ class BarrierSchedule:
         token, _, named = passed.partition("/")  # as `topic_token` joins them
         if len(token) != _SENDER_DIGITS + _NUMBER_DIGITS:
             return  # of a command, which sends few
+        self._last_passed_at = now
         if not token.startswith(self._sender):
             self._others[token[:_SENDER_DIGITS]] = now
             return
@@ -104,9 +107,11 @@ class BarrierSchedule:
 class WaitRequest:
     """One wait, for one or more views. Cancelling its `outcome` gives it up."""
 
-    def __init__(self, keys: Collection[str]) -> None:
+    def __init__(self, views: set[ViewPlan], keys: Collection[str]) -> None:
         self.outcome: Future[None] = Future()
-        self.keys = keys  # of the rows whose dead letters fail it
+        self.views = views
+        # Those of the rows whose dead letters fail it, each with the views that were found to have no such key.
+        self.keys: dict[str, set[ViewPlan]] = {key: set() for key in keys}
         self.began_ms = now_ms()
         self.callers: list[Caller] = []  # those that have yet to finish
 
@@ -239,6 +244,7 @@ class ReaderStage(Stage):
     def __init__(self, pipeline: LoadedPipeline, name: str) -> None:
         super().__init__()
         self.connector = pipeline.connectors[name]
+        self._stream = pipeline.streams.get(name)
         self.is_own_source = False  # a barrier is a write, and `url` may lead to another's database
         self._checkpoint = Checkpoint(pipeline.kafka, pipeline.internal_topics(name))
         self._schedule = BarrierSchedule()
@@ -300,14 +306,20 @@ class ReaderStage(Stage):
             raise problem
         self._remove(passed)
         records = {topic: checkpoint.source(topic, whole=False) for topic in {each.topic for each in passed}}
+        problems = {topic: self._problem(topic, record) for topic, record in records.items()}
         for caller in passed:
-            caller.record = record = records[caller.topic]
-            if record is None:
-                caller.finish(FatalError(f"No captured table feeds {caller.topic}.", "`cdc check` says why."))
-            elif record.problem:
-                caller.finish(FatalError(record.problem))
+            caller.record = records[caller.topic]
+            if problem := problems[caller.topic]:
+                caller.finish(problem)
             else:
                 caller.go_to(caller.at + 1)
+
+    def _problem(self, topic: str, record: TopicCheckpoint | None) -> FatalError | None:
+        """A stream that another file built may have inputs that no barrier of ours went through."""
+        if record is None:
+            return FatalError(f"No captured table feeds {topic}.", "`cdc check` says why.")
+        problem = record.problem or (self._stream and self._stream.difference(bytes(record.state)))
+        return FatalError(problem) if problem else None
 
     def _progress(self, caller: Caller) -> str:
         name, head, record = self.connector.name, self._head, self._records.get(caller.topic)
@@ -318,6 +330,8 @@ class ReaderStage(Stage):
         reader = head.reader if head.reader and head.reader.addresses else None  # only such a one has a heartbeat
         if reader and (reader.stopped or now_ms() - reader.heartbeat_ms > SILENCE_SECONDS * 1000):
             return f"The reader of {name} has written nothing for {(now_ms() - reader.heartbeat_ms) / 1000:.0f} s."
+        if record and record.problem:
+            return record.problem
         if record and record.refresh:
             return f"The reader of {name} is refreshing {record.name} ({progress_text(record.refresh)})."
         return f"The reader of {name} has not caught up."

@@ -15,7 +15,7 @@ from functools import partial
 
 import msgspec
 
-from cdc.errors import ConfigError, FatalError, TransientError
+from cdc.errors import CdcError, ConfigError, FatalError, TransientError
 from cdc.health.figures import counted
 from cdc.health.observer import no_topic_problem, topic_problem
 from cdc.kafka import topics
@@ -25,6 +25,7 @@ from cdc.kafka.records import Record
 from cdc.kafka.topics import Topic
 from cdc.operations.barriers import Caller, ReaderStage, Stage, WaitRequest
 from cdc.operations.dlq import DeadLetterEntry
+from cdc.operations.keys import topic_key
 from cdc.operations.wait import Deadline, Pending, stopped_views, wait
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.retry import Interval
@@ -39,6 +40,10 @@ STANDSTILL_SECONDS = 1  # after this long with no progress, it looks for a worke
 READABLE_SHARE, LONGEST_READABLE_REST_SECONDS = 0.25, 0.25  # of the time, for making a view readable
 
 
+class UnfitKey(ConfigError):
+    """No row of the named views can have such a key, so no dead letter would ever match it."""
+
+
 class ViewWaiter:
     """Serves the waits of any number of threads. It touches no server before the first."""
 
@@ -50,7 +55,7 @@ class ViewWaiter:
 
     def begin(self, plans: Collection[ViewPlan], keys: Collection[str] = ()) -> WaitRequest:
         """A dead letter fails it only if its row has one of these keys, each an id or the key's JSON."""
-        request = WaitRequest(keys)
+        request = WaitRequest(set(plans), keys)
         request.callers += [Caller(request, self._route(plan)) for plan in dict.fromkeys(plans)]
         for caller in list(request.callers):
             caller.go_to(0)
@@ -248,7 +253,7 @@ class _ViewStage(Stage):
 
         if not (applied := reached_by(self._positions)):
             return
-        self._require_no_missed_deletes()
+        self._require_nothing_lost()
         readable = reached_by([*self._positions, *(self._readable.get(each.id, {}) for each in self._serving)])
         if len(readable) < len(applied) and (began := time.monotonic()) >= self._readable_again_at:
             for generation in self._serving:
@@ -262,19 +267,30 @@ class _ViewStage(Stage):
                 letters.catch_up()
         self._leave(readable)
         for caller in readable:
-            caller.finish(self._rejection(caller.request.keys))
+            caller.finish(self._rejection(caller))
 
-    def _require_no_missed_deletes(self) -> None:
-        """Only a long lag misses any, so a view that had caught up a moment ago has not."""
+    def _require_nothing_lost(self) -> None:
+        """Asks once a second. Only a long lag misses deletes, and a store may drop rows just after any answer."""
         if self._serving and time.monotonic() - self._complete_at > STANDSTILL_SECONDS:
+            if loss := self._pipeline.sinks[self._plan.sink].data_loss():
+                raise loss
             if self._context.checkpoint.catch_up().missed_deletes(self._serving[0].id):
                 if self._pipeline.rebuilds_itself:
                     raise Pending(missed_deletes_problem(self._plan))
                 raise FatalError(missed_deletes_problem(self._plan), f"Run `cdc rebuild {self._plan.label}`.")
             self._complete_at = time.monotonic()
 
-    def _rejection(self, keys: Collection[str]) -> FatalError | None:
+    def _rejection(self, caller: Caller) -> CdcError | None:
         """A worker writes its dead letters before it commits its offsets."""
+        request, keys = caller.request, set(caller.request.keys)
+        if schema := caller.record and caller.record.schema:
+            for key, unfit in request.keys.items():
+                try:
+                    keys.add(topic_key(key, schema).decode())
+                except ConfigError as error:
+                    unfit.add(self._plan)
+                    if unfit == request.views:
+                        return UnfitKey(error.problem, error.remedy)
         ours = {(None, None), *((self._plan.name, each.id) for each in self._serving)}
         for letter in (each for key in keys for letters in self._letters for each in letters.of(key)):
             if letter.topic == self._plan.source.topic and (letter.view, letter.generation) in ours:

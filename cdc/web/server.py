@@ -216,13 +216,22 @@ class _RequestHandler(BaseHTTPRequestHandler):
     def _answer_wait(self, route: WaitRoute, query: str) -> None:
         status, answer, headers = HTTPStatus.OK, dict[str, object](ok=True), None
         try:
-            route.answer(query, self.headers, self.server.is_local)
+            route.answer(query, self.headers, self.server.is_local, self._has_hung_up)
         except WaitRefused as refusal:
             status, answer = refusal.status, {"ok": False, "problem": refusal.problem, "remedy": refusal.remedy}
             headers = _HEADERS_OF_REFUSALS.get(status)
         # Idle connections must leave descriptors for the probes, and for restarting a process.
         self.close_connection |= 400 <= status < 500 or len(self.server.connections) > MAX_CALLERS
         self._send("application/json", msgspec.json.encode(answer) + b"\n", status, headers)
+
+    def _has_hung_up(self) -> bool:
+        self.connection.setblocking(False)
+        try:
+            return not self.connection.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        finally:
+            self.connection.settimeout(self.timeout)
 
     def _send_probe(self, passes: bool, message: str) -> None:
         self._send_text(HTTPStatus.OK if passes else HTTPStatus.SERVICE_UNAVAILABLE, message)

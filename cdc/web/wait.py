@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from email.message import Message
@@ -29,7 +29,7 @@ import structlog
 from cdc.config.file import PipelineFile
 from cdc.errors import CdcError, ConfigError
 from cdc.operations.barriers import WaitRequest
-from cdc.operations.view_wait import ViewWaiter
+from cdc.operations.view_wait import UnfitKey, ViewWaiter
 from cdc.pipeline import LoadedPipeline
 from cdc.runtime.logs import configure_logging
 from cdc.runtime.memory import release_periodically, use_one_heap
@@ -42,6 +42,7 @@ MAX_CALLERS = 500  # each takes a thread and a descriptor, of which a process ma
 DEFAULT_SECONDS, LONGEST_SECONDS = 10, 60
 REASON_SECONDS = 0.5  # past a time-out, for the process to say what it was waiting for
 HUNG_SECONDS = 20
+HANG_UP_SECONDS = 0.25  # between two looks at whether a caller is still there
 RESTART_SECONDS = 1
 LINGER_SECONDS = 3600  # with no request for this long, the process ends
 RELEASE_SECONDS = 60
@@ -82,6 +83,7 @@ class _WaitAnswer(msgspec.Struct, frozen=True, array_like=True):
     problem: str = ""
     remedy: str = ""
     was_given_up: bool = False
+    status: HTTPStatus = HTTPStatus.GATEWAY_TIMEOUT  # if there is a problem
 
 
 def token_of(environment: Mapping[str, str]) -> str | None:
@@ -93,13 +95,14 @@ def token_of(environment: Mapping[str, str]) -> str | None:
 
 
 def is_from_a_web_page(headers: Message) -> bool:
-    """Any page can have a browser ask a loopback address. Only an address that the user typed has the site `none`.
+    """Any page can have a browser ask a loopback address.
 
-    A browser names no site for some addresses that lead here, such as 0.0.0.0. But each has Gecko in its own name.
+    The site is `none` for an address that the user typed, and for one that a page has the browser prefetch. A browser
+    names no site for some addresses that lead here, such as 0.0.0.0. But each has Gecko in its own name.
     """
     if (site := headers["Sec-Fetch-Site"]) is None:
         return "Origin" in headers or "Gecko" in headers.get("User-Agent", "")
-    return bool(site != "none")
+    return site != "none" or "Sec-Purpose" in headers
 
 
 class WaitRoute:
@@ -114,7 +117,7 @@ class WaitRoute:
         self._lock = threading.Lock()
         self._process: _WaitProcess | None = None
 
-    def answer(self, query: str, headers: Message, is_local: bool) -> None:
+    def answer(self, query: str, headers: Message, is_local: bool, has_hung_up: Callable[[], bool]) -> None:
         """Returns once the views are up to date, and otherwise raises `WaitRefused`."""
         self._require_allowed(headers, is_local)
         order, seconds = self._parse(query)
@@ -122,12 +125,12 @@ class WaitRoute:
             problem = f"{MAX_CALLERS} callers are waiting already."
             raise WaitRefused(HTTPStatus.TOO_MANY_REQUESTS, problem, "Try again, or ask another instance.")
         try:
-            answer = self._wait(order, time.monotonic() + seconds)
+            answer = self._wait(order, time.monotonic() + seconds, has_hung_up)
         finally:
             self._room.release()
         if answer.problem:
             problem = f"Gave up after {seconds:g} s. {answer.problem}" if answer.was_given_up else answer.problem
-            raise WaitRefused(HTTPStatus.GATEWAY_TIMEOUT, problem, answer.remedy)
+            raise WaitRefused(answer.status, problem, answer.remedy)
 
     def close(self) -> None:
         if self._process:
@@ -162,7 +165,7 @@ class WaitRoute:
             raise WaitRefused(HTTPStatus.NOT_FOUND, error.problem, error.remedy) from None
         return _WaitOrder(next(self._numbers), labels, given.get("key", [])), float(timeout)
 
-    def _wait(self, order: _WaitOrder, deadline: float) -> _WaitAnswer:
+    def _wait(self, order: _WaitOrder, deadline: float, has_hung_up: Callable[[], bool]) -> _WaitAnswer:
         """If the process ends, the next one begins the wait again. Its barrier still follows the request."""
         while time.monotonic() < deadline:
             with self._lock:
@@ -171,8 +174,10 @@ class WaitRoute:
                     process = self._process = _WaitProcess(self._pipeline)
             if process.has_ended:
                 time.sleep(RESTART_SECONDS / 10)
-            elif answer := process.wait(order, deadline):
+            elif answer := process.wait(order, deadline, has_hung_up):
                 return answer
+            if has_hung_up():
+                break
         problem = "The process that waits is starting, or does not answer."
         return _WaitAnswer(order.number, problem, "Try again. If that lasts, see the log of `cdc run`.", True)
 
@@ -194,15 +199,18 @@ class _WaitProcess:
         for work in (self._send, self._receive):
             threading.Thread(target=work, daemon=True).start()
 
-    def wait(self, order: _WaitOrder, deadline: float) -> _WaitAnswer | None:
+    def wait(self, order: _WaitOrder, deadline: float, has_hung_up: Callable[[], bool]) -> _WaitAnswer | None:
         """None if the process has ended, or does not answer."""
         answers = self._answers[order.number] = SimpleQueue()
         try:
             if self.has_ended:
                 return None
             self._unsent.put(order)
-            with suppress(Empty):
-                return answers.get(timeout=max(0, deadline - time.monotonic()))
+            while (seconds := deadline - time.monotonic()) > 0:
+                with suppress(Empty):
+                    return answers.get(timeout=min(seconds, HANG_UP_SECONDS))
+                if has_hung_up():
+                    break
             self._unsent.put(_WaitOrder(order.number))
             with suppress(Empty):
                 return answers.get(timeout=REASON_SECONDS)
@@ -252,7 +260,9 @@ def main() -> None:
         request, ending = requests.pop(number), _WaitAnswer(number)
         if outcome.cancelled():
             ending = _WaitAnswer(number, request.obstacle(), "`cdc status` shows the state of each part.", True)
-        elif isinstance(error := outcome.exception(), CdcError):
+        elif isinstance(error := outcome.exception(), UnfitKey):
+            ending = _WaitAnswer(number, error.problem, error.remedy, status=HTTPStatus.BAD_REQUEST)
+        elif isinstance(error, CdcError):
             ending = _WaitAnswer(number, error.problem, error.remedy)
         elif error:
             ending = _WaitAnswer(number, "The wait crashed.", "The log of `cdc run` has the cause.")

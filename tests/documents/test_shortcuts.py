@@ -7,9 +7,10 @@ from functools import partial
 
 import pytest
 
+from cdc.connector import topic_token
 from cdc.health import gauges
 from cdc.kafka.checkpoint import Checkpoint
-from cdc_postgres.reader import document_queue, document_reads, documents
+from cdc_postgres.reader import document_queue, document_reads, documents, snapshot, tables
 from cdc_postgres.reader.digests import BoundedCache
 from cdc_postgres.reader.document_reads import StepSize
 from cdc_postgres.replication.pgoutput import Begin
@@ -17,6 +18,7 @@ from cdc_postgres.replication.watermarks import TransactionSnapshot
 from cdc_postgres.selects import TableAltered
 from tests.documents import shop
 from tests.documents.stepping import SteppedReader
+from tests.support.topics import compacted
 from tests.support.waiting import eventually
 
 PRICE = "UPDATE products SET price = {} WHERE id = 1"
@@ -123,6 +125,31 @@ def test_queue_outlasts_restarts_is_reported_once_overdue_and_leaves_nothing_beh
     reader.assert_documents_equal()
     assert [each.event["op"] for each in reader.records() if each.key == b'{"id":50}'] == ["c"]
     assert stored_jobs(rig) == [] and not is_reported() and not reader.captured.state.has_work()
+
+
+def test_requested_refresh_leaves_the_queues_to_hold_a_barrier_and_holds_none_itself(rig, reader, monkeypatch):
+    def take_barrier(token):
+        with reader.connector.sending_barriers() as send:
+            send(token, [reader.topic])
+        reader.until(lambda: topic_token(token, reader.topic) in reader.session._barriers)
+        return lambda: topic_token(token, reader.topic) in reader.writer.head.barriers
+
+    monkeypatch.setattr(snapshot.IncrementalSnapshots, "_read_range", lambda *_: None)
+    monkeypatch.setattr(snapshot.IncrementalSnapshots, "_read_listed_keys", lambda *_: None)
+    monkeypatch.setattr(tables, "MAX_QUEUED_KEY_BYTES", 10)
+    reader.may_read = lambda: False
+    rig.sql(PRICE.format(77))
+    for key in b'{"id":2}', b'{"id":3}':  # the second is too many, and so asks for every document
+        reader.connector.request_refresh(reader.topic, [key])
+    reader.until(lambda: reader.captured.state.refresh)
+    state = reader.captured.state
+    assert (state.refresh.requested, state.keys) == (True, ['{"id":2}'])
+    state.keys.clear()
+    assert stored_jobs(rig)
+    has_passed = take_barrier("0a")
+    reader.may_read = lambda: True
+    reader.until(has_passed)
+    assert [each["price"] for each in compacted(reader.records()).values() if each["id"] == 1] == [77]
 
 
 def test_full_queue_of_a_locked_table_becomes_one_pass_and_lets_other_tables_go_on(rig, reader, monkeypatch):

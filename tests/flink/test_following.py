@@ -80,6 +80,9 @@ def test_wait_for_a_view_of_a_stream_goes_through_the_tables_reader_and_then_the
         pay(rig, (1, 1, "12:03"))
         pipeline.wait(view="spend")
         assert windows(rig, "spend") == {(1, "12:00", "12:10"): f"{total}.00"}
+    configure(rig, ["payments"], {"spend": FOLLOWING | {"by": ["note"]}})
+    with pytest.raises(FatalError, match="The stream spend was built from other settings"):
+        cdc.load(rig.file, rig.environment).wait(20, view="spend")
     reader.stop()
     pay(rig, (1, 1, "12:03"))
     with pytest.raises(FatalError, match=r"Gave up after 2 s\. The reader of store "):

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 from msgspec.structs import replace
 
 from cdc_postgres.connection import connected
-from cdc_postgres.reader.tables import CapturedTable, FanOut, SnapshotProgress, TableState
+from cdc_postgres.reader.tables import CapturedTable, SnapshotProgress, TableState
 from cdc_postgres.replication.watermarks import catalog_fingerprint
 
 
@@ -48,12 +48,7 @@ def test_requested_refresh_counts_as_soon_as_any_change_is_left_to_it():
 
     assert not holds(asked)
     assert not holds(replace(asked, refresh=asked.snapshot_after(table, [], 7)))
-    replaced = {
-        "keys": ["{}"],
-        "fan_outs": [FanOut(0, None, 9)],
-        "refresh": SnapshotProgress.sweep(),
-        "suspended": True,
-    }
+    replaced = {"unknown_partitions": [1], "traces": Mock(), "refresh": SnapshotProgress.sweep(), "suspended": True}
     assert [name for name, work in replaced.items() if not holds(replace(asked, **{name: work}))] == []
     assert holds(replace(asked, requested=False))
     assert holds(asked, SimpleNamespace(changed_parts=lambda _: set()))

@@ -1,6 +1,7 @@
 """What `GET /wait` refuses. The pipeline here has no Kafka, so a wait that is let in ends with 504."""
 
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from http.client import HTTPConnection
@@ -14,6 +15,7 @@ from cdc.health.probes import instance_health
 from cdc.health.status import unmeasured_report
 from cdc.web import wait
 from cdc.web.server import ListenAddress, serve
+from tests.support.waiting import eventually
 from tests.web.serving import Site
 
 TOKEN = "0123456789abcdef-secret"
@@ -57,6 +59,7 @@ def test_web_page_cannot_make_the_source_write(make_site):
     for headers in ({"Sec-Fetch-Site": "cross-site"}, {"Sec-Fetch-Site": "same-site"}, {"Origin": "null"}):
         assert site.get(BRIEF, **headers).status == 403
     assert site.get(BRIEF, **{"User-Agent": FIREFOX}).status == 403
+    assert site.get(BRIEF, **{"Sec-Fetch-Site": "none", "Sec-Purpose": "prefetch"}).status == 403
     assert site.get(BRIEF, Host="rebound.example").status == 421
     typed, node = {"User-Agent": FIREFOX, "Sec-Fetch-Site": "none"}, {"Sec-Fetch-Mode": "cors", "User-Agent": "node"}
     assert [site.get(BRIEF, **headers).status for headers in (typed, node, {})] == [504] * 3
@@ -92,6 +95,16 @@ def test_caller_past_the_limit_gets_429_while_probes_and_metrics_answer(make_sit
         assert sum(each.done() for each in asked) == 1
     assert sorted(each.result().status for each in asked) == [429] + [504] * wait.MAX_CALLERS
     assert site.get(BRIEF).status == 504
+
+
+def test_caller_that_hangs_up_leaves_its_place(make_site, monkeypatch):
+    monkeypatch.setattr(wait, "MAX_CALLERS", 1)
+    site, has_come, begin = make_site(), threading.Event(), wait.WaitRoute._wait
+    monkeypatch.setattr(wait.WaitRoute, "_wait", lambda *arguments: has_come.set() or begin(*arguments))
+    with closing(HTTPConnection(urlsplit(site.url).netloc, timeout=60)) as connection:
+        connection.request("GET", "/wait?view=items&timeout=60")
+        assert has_come.wait(30) and site.get(BRIEF).status == 429
+    eventually(lambda: site.get(BRIEF).status == 504, 15)
 
 
 def test_connection_is_kept_only_for_a_wait(make_site):

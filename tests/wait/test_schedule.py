@@ -58,3 +58,16 @@ def test_source_sees_at_most_100_barriers_in_any_second(instances, reader_works)
     counts = [sum(len(sent.get(ms, ())) for ms in range(start, start + 1000)) for start in range(0, 2001, 100)]
     assert max(counts) <= 100
     assert min(counts) >= (50 if reader_works else instances)
+
+
+def test_instances_keep_counting_each_other_while_the_reader_is_down():
+    """With many topics, some always has room for another barrier that goes unanswered."""
+    schedules, sent = [BarrierSchedule() for _ in range(3)], []
+    for ms in range(4000):
+        for schedule in schedules:
+            if not schedule.rest_seconds(ms / 1000):
+                token, _ = schedule.take({f"topic{ms}": schedule.next_number}, ms / 1000)
+                sent.append(ms)
+                for each in schedules if ms < 1000 else ():
+                    each.note_passed(topic_token(token, f"topic{ms}"), ms / 1000)
+    assert 50 <= sum(ms >= 3000 for ms in sent) <= 100

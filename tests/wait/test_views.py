@@ -1,6 +1,7 @@
 """What a wait for named views waits for, and what it does not."""
 
 import json
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -8,18 +9,20 @@ from contextlib import closing, contextmanager
 import pytest
 
 import cdc
-from cdc.dev.servers import Postgres
-from cdc.errors import FatalError
+from cdc.dev.servers import Postgres, Redis
+from cdc.errors import ConfigError, FatalError
 from cdc.kafka import topics
 from cdc.operations import barriers
 from cdc.operations.rebuild import rebuild
 from cdc.worker import consumer, lifecycle
 from cdc.worker.context import ViewContext
 from cdc_postgres.connector import PostgresConnector
+from tests.postgres.streaming import drop_slot
 from tests.stateless import hooks
 from tests.support.background import in_background
 from tests.support.receiver import Receiver
 from tests.support.waiting import eventually
+from tests.web.serving import Site
 from tests.worker import items
 
 TABLES = """
@@ -132,10 +135,13 @@ def test_another_views_backlog_and_another_rows_dead_letter_do_not_count(rig):
     rig.sql("UPDATE items SET name = CASE id WHEN 1 THEN '10' ELSE 'no number' END")
     pipeline.wait(view="found", key=1)
     assert rig.documents("found")["1"]["name"] == "10"
-    for key in (2, '{"id": 2}'):
+    for key in (2, "002", '{"id": 2}', '{"id": "2"}'):
         with pytest.raises(FatalError, match=r'The row {"id":2} could not be written to search\.found'):
             pipeline.wait(view="found", key=[1, key])
     pipeline.wait(view="items", key=2)
+    pipeline.wait(view="found", key=None)
+    with pytest.raises(ConfigError, match="'items:2' is not a key"):
+        pipeline.wait(view=["items", "found"], key="items:2")
     done = [rig.cdc("wait", *words) for words in (["found", "items"], ["found", "--key", "2", "--json"], ["fond"])]
     assert [each.returncode for each in done] == [0, 1, 2]
     assert (done[0].stdout, json.loads(done[1].stdout)["ok"]) == ("Up to date: found, items.\n", False)
@@ -223,6 +229,62 @@ def test_view_that_missed_deletes_does_not_show_all_that_was_committed(rig):
         context.checkpoint.write_missed_deletes(context.view.generations()[0].id)
     with pytest.raises(FatalError, match=r"Run `cdc rebuild cache\.items`"):
         cdc.load(rig.file, rig.environment).wait(20, view="items")
+
+
+@pytest.mark.extended
+def test_store_that_evicts_keys_does_not_show_all_that_was_committed(make_rig, own_server):
+    rig = make_rig(own_server(Redis))
+    items.streaming(rig, search=None)
+    rig.cache.set("ballast", os.urandom(4 << 20), ex=3600)
+    rig.cache.config_set("maxmemory-policy", "volatile-lru", "maxmemory", rig.cache.info()["used_memory"] - (1 << 20))
+    eventually(lambda: rig.cache.info()["evicted_keys"])
+    rig.cache.config_set("maxmemory-policy", "allkeys-lru", "maxmemory", 0)
+    with pytest.raises(FatalError, match="Redis has evicted keys"):
+        cdc.load(rig.file, rig.environment).wait(20, view="items")
+
+
+@pytest.mark.extended
+def test_key_must_fit_one_of_the_named_views(rig):
+    rig.sql("CREATE TABLE items (id int PRIMARY KEY, name text); CREATE TABLE texts (LIKE items, lang text)")
+    rig.sql("ALTER TABLE texts ADD PRIMARY KEY (id, lang); INSERT INTO texts VALUES (1, 'no number', 'en')")
+    rig.configure(["items", "texts"], {name: {"from": name, **NUMBERS} for name in ("items", "texts")})
+    site = Site.of(rig.run("--listen", "127.0.0.1:0"))
+    cases = {
+        "view=texts&key=1": 400,
+        "view=texts&view=items&key=1": 200,
+        "view=texts&view=items&key=en": 400,
+        "view=texts&view=items&key=1:de": 200,
+        "view=texts&view=items&key=1:en": 504,
+        'view=texts&key={"lang":"en","id":1}': 504,
+    }
+    assert {query: site.get(f"/wait?timeout=50&{query}").status for query in cases} == cases
+
+
+@pytest.mark.extended
+def test_wait_outlasts_a_new_member_a_new_key_a_deleted_index_and_a_dropped_slot(rig):
+    table = "CREATE SCHEMA {0}; CREATE TABLE {0}.notes (id int PRIMARY KEY, n int); INSERT INTO {0}.notes VALUES (1, 0)"
+    rig.sql(f"{items.TABLE}; {table.format('t1')}")
+    search = {name: {"from": name, "settings": {"refresh_interval": -1}} for name in ("items", "notes")}
+    rig.configure(["items", {"name": "t*.notes", "merge": "notes"}], search)
+    pipeline, running = cdc.load(rig.file, rig.environment), rig.start()
+
+    def write_and_read(write):
+        rig.sql(write)
+        pipeline.wait(60, view=["items", "notes"])
+        assert items.searched(rig) == rig.table_rows("items")
+        return sorted((each["_schema"], each["n"]) for each in rig.documents("notes").values())
+
+    assert write_and_read("UPDATE t1.notes SET n = 1; UPDATE items SET id = -id") == [("t1", 1)]
+    assert write_and_read(table.format("t2")) == [("t1", 1), ("t2", 0)]
+    assert write_and_read("DROP SCHEMA t1 CASCADE; ALTER TABLE items ADD n int DEFAULT 5") == [("t2", 0)]
+    write_and_read("ALTER TABLE items DROP CONSTRAINT items_pkey, ADD PRIMARY KEY (name); UPDATE items SET n = 6")
+    rig.search.indices.delete(index=list(rig.search.indices.get_alias(name=f"{rig.name}-items")))
+    write_and_read("UPDATE items SET n = 7 WHERE id = -1")
+    running.stop()
+    drop_slot(rig)
+    rig.sql("UPDATE items SET n = 8 WHERE id = -2; DELETE FROM items WHERE id = -3; TRUNCATE t2.notes")
+    rig.start()
+    assert write_and_read("UPDATE items SET n = 9 WHERE id = -4") == []
 
 
 @pytest.mark.extended

@@ -64,9 +64,12 @@ class HeldBarriers:
         writer, states = self._tables.writer, {topic: each.state for topic, each in self._tables.busy.items()}
         busy = map_reduce(states, merged_topic, states.__getitem__)
         tried = {topic: each.stall.tried_at for topic, each in self._tables.busy.items() if each.stall}
+        held_up: set[str | None] = set()  # what holds a topic's barrier holds its later ones, which may be many
         for token, barrier in list(self._held.items()):
             barrier.queued_before = barrier.queued_before or (writer.version, self._documents.next_job_number())
             (version, job), topic = barrier.queued_before, barrier.topic
+            if topic in held_up:
+                continue
             if topic is None:
                 # No work can end a stall. It holds a barrier until it is tried again, and `cdc wait` reports it.
                 stalled = {name for name, at in tried.items() if at > barrier.came_at}
@@ -76,7 +79,9 @@ class HeldBarriers:
             else:
                 is_held = not self._watcher.is_settled(topic) or self._documents.has_jobs_before(job, topic)
                 is_held |= any(each.lacks_changes(version) for each in busy.get(topic, ()))
-            if not is_held:
+            if is_held:
+                held_up.add(topic)
+            else:
                 del self._held[token]
                 writer.pass_barrier(token)
         self.has_new = False

@@ -219,9 +219,10 @@ class CatalogWatcher:
         if refresh and refresh is not state.refresh:
             log.info("Refreshing", table=table.title)
         unseen = [oid for oid in state.unknown_partitions if oid not in unknown]
-        keys = [] if state.stale else state.keys
+        is_requested = bool(refresh and refresh.requested)  # no barrier waits for that, so the queues must stay
+        keys = [] if state.stale and not is_requested else state.keys
         sends_all = bool(refresh and refresh is not state.refresh and WHOLE_TABLE in refresh.parts)
-        fan_outs = [] if sends_all else state.fan_outs
+        fan_outs = [] if sends_all and not is_requested else state.fan_outs
         followed = TableState(table, unknown_partitions=unseen, refresh=refresh, keys=keys, fan_outs=fan_outs)
         if refresh and sends_all and is_member(table.topic):  # a new member's rows would delay the others' changes
             refresh.paced = not writer.is_empty(merged_topic(table.topic))

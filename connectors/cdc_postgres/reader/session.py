@@ -280,7 +280,7 @@ class PostgresSession(Session):
                 if keys is None:
                     captured.mark_stale(requested=True)
                 else:
-                    captured.queue_keys([key.encode() for key in keys])
+                    captured.queue_keys([key.encode() for key in keys], requested=True)
             case RefreshRequest(topic, None):
                 self._tables.merges.refresh_all(topic)
         return True

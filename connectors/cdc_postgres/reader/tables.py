@@ -136,10 +136,9 @@ class TableState(Struct):
         return (replace(self, refresh=None) if is_requested else self).has_work(up_to_version)
 
     def is_only_requested(self, new: SourceTable) -> bool:
-        """Whether nothing but a command calls for the next snapshot, which takes the place of all pending work."""
-        has_rows_to_read = self.unknown_partitions or self.traces or self.keys or self.fan_outs
+        """Whether nothing but a command calls for the next snapshot. No queued key or document is left to that one."""
         is_current = self.is_live and new == self.table and (self.refresh is None or self.refresh.requested)
-        return self.requested and is_current and not has_rows_to_read
+        return self.requested and is_current and not (self.unknown_partitions or self.traces)
 
     def snapshot_after(self, new: SourceTable, unknown: list[int], version: int | None) -> SnapshotProgress | None:
         """The snapshot that the table needs once `new` describes it.
@@ -397,11 +396,11 @@ class CapturedTable:
             self.state.refresh = SnapshotProgress.sweep(version)
         self.save()
 
-    def queue_keys(self, keys: list[bytes]) -> None:
+    def queue_keys(self, keys: list[bytes], requested: bool = False) -> None:
         """Has these rows read again: by key, or with the whole table if there are too many to keep."""
         queued = self.state.keys + [key.decode() for key in keys]
         if sum(map(len, queued)) > MAX_QUEUED_KEY_BYTES:
-            self.mark_stale()
+            self.mark_stale(requested)
         else:
             self.state.keys = queued
             self.save()
