@@ -113,7 +113,8 @@ def _cause_text(cause: Health) -> str:
     problem = (cause.problem or "").replace("\n  ", "\n")
     if problem.endswith(START_REMEDY):
         return f"{problem.removesuffix(START_REMEDY)}Start `cdc run`, unless it is starting."
-    return problem if cause.at == "Kafka" else f"The {cause.step} {cause.at} is {cause.state}. {problem}"
+    state = f"The {cause.step} {cause.at} is {cause.state}."
+    return problem if cause.at == "Kafka" or problem.startswith(state) else f"{state} {problem}"
 
 
 class StoppedView(NamedTuple):

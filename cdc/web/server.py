@@ -1,14 +1,17 @@
 """The HTTP server. It runs in the supervisor's process, never beside a reader or a worker."""
 
 import ipaddress
+import os
 import re
 import socket
 import sys
 import threading
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from importlib.resources import files
+from io import BytesIO
 from pathlib import PurePath
 from socketserver import ThreadingTCPServer
 from typing import Any, NamedTuple
@@ -166,7 +169,6 @@ class _RequestHandler(BaseHTTPRequestHandler):
     timeout = 10
     protocol_version = "HTTP/1.1"  # so that a caller of /wait can keep its connection
     disable_nagle_algorithm = True
-    wbufsize = -1  # an answer is one write
 
     def do_GET(self) -> None:
         (path, _, query), report, health = self.path.partition("?"), self.server.report, self.server.health
@@ -176,7 +178,7 @@ class _RequestHandler(BaseHTTPRequestHandler):
             message = "This server does not know that host name. Use its IP address, or `cdc run --allow-host NAME`."
             self._send_text(HTTPStatus.MISDIRECTED_REQUEST, message)
         elif path == "/wait" and self.server.wait:
-            self._answer_wait(self.server.wait, query)
+            self.server.wait.answer(query, self.headers, self.server.is_local, self.connection, self._reply_to_wait)
         elif path == "/healthz":
             stalled = [f"{loop.name}: {loop.state}" for loop in health().stalled]
             self._send_probe(not stalled, "\n".join(["not alive" if stalled else "alive", *stalled]))
@@ -213,25 +215,22 @@ class _RequestHandler(BaseHTTPRequestHandler):
     def log_message(self, *_: object, **__: object) -> None:
         return
 
-    def _answer_wait(self, route: WaitRoute, query: str) -> None:
-        status, answer, headers = HTTPStatus.OK, dict[str, object](ok=True), None
-        try:
-            route.answer(query, self.headers, self.server.is_local, self._has_hung_up)
-        except WaitRefused as refusal:
+    def _reply_to_wait(self, refusal: WaitRefused | None) -> None:
+        """One thread replies to all callers, so a client that does not read loses its connection."""
+        status, answer = HTTPStatus.OK, dict[str, object](ok=True)
+        if refusal:
             status, answer = refusal.status, {"ok": False, "problem": refusal.problem, "remedy": refusal.remedy}
-            headers = _HEADERS_OF_REFUSALS.get(status)
         # Idle connections must leave descriptors for the probes, and for restarting a process.
         self.close_connection |= 400 <= status < 500 or len(self.server.connections) > MAX_CALLERS
-        self._send("application/json", msgspec.json.encode(answer) + b"\n", status, headers)
-
-    def _has_hung_up(self) -> bool:
-        self.connection.setblocking(False)
-        try:
-            return not self.connection.recv(1, socket.MSG_PEEK)
-        except OSError as error:
-            return not isinstance(error, BlockingIOError)
-        finally:
-            self.connection.settimeout(self.timeout)
+        wfile, self.wfile = self.wfile, (buffer := BytesIO())
+        self._send("application/json", msgspec.json.encode(answer) + b"\n", status, _HEADERS_OF_REFUSALS.get(status))
+        self.wfile, data = wfile, buffer.getvalue()
+        with suppress(OSError):  # a socket with a time-out does not block, though its own methods wait
+            data = data[os.write(self.connection.fileno(), data) :]
+        self.close_connection |= bool(data)
+        if self.close_connection:
+            with suppress(OSError):
+                self.connection.shutdown(socket.SHUT_WR)
 
     def _send_probe(self, passes: bool, message: str) -> None:
         self._send_text(HTTPStatus.OK if passes else HTTPStatus.SERVICE_UNAVAILABLE, message)

@@ -2,12 +2,16 @@
 
 It is a process for the reasons that the monitor is one. Its standard input is a socket, which carries lines of JSON:
 first the pipeline file, and then orders to begin a wait or to give one up. Each wait gets one answer.
+
+Waking a thread is most of what a wait costs here. So a caller's thread sends its order itself and then watches its
+connection, and the thread that reads the answers also replies.
 """
 
 import hashlib
 import hmac
 import os
 import re
+import select
 import socket
 import subprocess
 import sys
@@ -16,11 +20,12 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from email.message import Message
 from functools import partial
 from http import HTTPStatus
 from itertools import count
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from urllib.parse import parse_qs
 
 import msgspec
@@ -42,7 +47,7 @@ MAX_CALLERS = 500  # each takes a thread and a descriptor, of which a process ma
 DEFAULT_SECONDS, LONGEST_SECONDS = 10, 60
 REASON_SECONDS = 0.5  # past a time-out, for the process to say what it was waiting for
 HUNG_SECONDS = 20
-HANG_UP_SECONDS = 0.25  # between two looks at whether a caller is still there
+LOOK_SECONDS = 1  # between a caller's looks at whether the process has ended
 RESTART_SECONDS = 1
 LINGER_SECONDS = 3600  # with no request for this long, the process ends
 RELEASE_SECONDS = 60
@@ -86,6 +91,11 @@ class _WaitAnswer(msgspec.Struct, frozen=True, array_like=True):
     status: HTTPStatus = HTTPStatus.GATEWAY_TIMEOUT  # if there is a problem
 
 
+_NO_ANSWER = _WaitAnswer(
+    0, "The process that waits is starting, or does not answer.", "Try again, or see the log of `cdc run`.", True
+)
+
+
 def token_of(environment: Mapping[str, str]) -> str | None:
     token = environment.get(TOKEN_VARIABLE, "").strip()
     if token and not _TOKEN.fullmatch(token):
@@ -105,6 +115,50 @@ def is_from_a_web_page(headers: Message) -> bool:
     return site != "none" or "Sec-Purpose" in headers
 
 
+_Reply = Callable[[WaitRefused | None], None]  # it must not block, and any thread may call it
+
+
+@dataclass(eq=False)
+class _HttpCaller:
+    """A request that has a place among the `MAX_CALLERS`. The first thread to know how it ends replies."""
+
+    order: _WaitOrder
+    seconds: float
+    connection: socket.socket
+    reply: _Reply
+    leave: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self.deadline, self.has_hung_up = time.monotonic() + self.seconds, False
+        self.answered, self._lock = threading.Event(), threading.Lock()
+
+    @property
+    def is_waiting(self) -> bool:
+        return not (self.answered.is_set() or self.has_hung_up) and time.monotonic() < self.deadline
+
+    def pause(self) -> None:
+        """A reply does not end it, but the client's next request does, and so does its hanging up."""
+        seconds, watch = max(0, min(LOOK_SECONDS, self.deadline - time.monotonic())), select.poll()
+        watch.register(self.connection, select.POLLIN)
+        if watch.poll(seconds * 1000) and not self.answered.is_set():
+            try:
+                self.has_hung_up = not self.connection.recv(1, socket.MSG_PEEK)
+            except OSError:
+                self.has_hung_up = True
+            self.answered.wait(0 if self.has_hung_up else seconds)
+
+    def answer(self, answer: _WaitAnswer) -> None:
+        """Once this has returned, no other thread writes to the connection."""
+        with self._lock:
+            if not self.answered.is_set():
+                self.answered.set()
+                self.leave()
+                prefix = f"Gave up after {self.seconds:g} s. " if answer.was_given_up else ""
+                self.reply(
+                    WaitRefused(answer.status, prefix + answer.problem, answer.remedy) if answer.problem else None
+                )
+
+
 class WaitRoute:
     """Answers the requests of any number of threads. It starts the process for the first, and again if that ends."""
 
@@ -117,20 +171,20 @@ class WaitRoute:
         self._lock = threading.Lock()
         self._process: _WaitProcess | None = None
 
-    def answer(self, query: str, headers: Message, is_local: bool, has_hung_up: Callable[[], bool]) -> None:
-        """Returns once the views are up to date, and otherwise raises `WaitRefused`."""
-        self._require_allowed(headers, is_local)
-        order, seconds = self._parse(query)
-        if not self._room.acquire(blocking=False):
-            problem = f"{MAX_CALLERS} callers are waiting already."
-            raise WaitRefused(HTTPStatus.TOO_MANY_REQUESTS, problem, "Try again, or ask another instance.")
+    def answer(self, query: str, headers: Message, is_local: bool, connection: socket.socket, reply: _Reply) -> None:
+        """Calls `reply` once, with no refusal if the views are up to date. It may return up to a second after that."""
         try:
-            answer = self._wait(order, time.monotonic() + seconds, has_hung_up)
+            self._require_allowed(headers, is_local)
+            caller = _HttpCaller(*self._parse(query), connection, reply, self._room.release)
+            if not self._room.acquire(blocking=False):
+                problem = f"{MAX_CALLERS} callers are waiting already."
+                raise WaitRefused(HTTPStatus.TOO_MANY_REQUESTS, problem, "Try again, or ask another instance.")
+        except WaitRefused as refusal:
+            return reply(refusal)
+        try:
+            self._wait(caller)
         finally:
-            self._room.release()
-        if answer.problem:
-            problem = f"Gave up after {seconds:g} s. {answer.problem}" if answer.was_given_up else answer.problem
-            raise WaitRefused(answer.status, problem, answer.remedy)
+            caller.answer(_NO_ANSWER)
 
     def close(self) -> None:
         if self._process:
@@ -165,25 +219,21 @@ class WaitRoute:
             raise WaitRefused(HTTPStatus.NOT_FOUND, error.problem, error.remedy) from None
         return _WaitOrder(next(self._numbers), labels, given.get("key", [])), float(timeout)
 
-    def _wait(self, order: _WaitOrder, deadline: float, has_hung_up: Callable[[], bool]) -> _WaitAnswer:
+    def _wait(self, caller: _HttpCaller) -> None:
         """If the process ends, the next one begins the wait again. Its barrier still follows the request."""
-        while time.monotonic() < deadline:
+        while caller.is_waiting:
             with self._lock:
                 process = self._process
                 if process is None or (process.has_ended and time.monotonic() > process.started_at + RESTART_SECONDS):
                     process = self._process = _WaitProcess(self._pipeline)
             if process.has_ended:
                 time.sleep(RESTART_SECONDS / 10)
-            elif answer := process.wait(order, deadline, has_hung_up):
-                return answer
-            if has_hung_up():
-                break
-        problem = "The process that waits is starting, or does not answer."
-        return _WaitAnswer(order.number, problem, "Try again. If that lasts, see the log of `cdc run`.", True)
+            else:
+                process.wait(caller)
 
 
 class _WaitProcess:
-    """The supervisor's end of one process. Its own threads write and read, so that no caller outstays its time-out."""
+    """The supervisor's end of one process. No caller blocks on its socket, so none outstays its time-out."""
 
     def __init__(self, pipeline: LoadedPipeline) -> None:
         self.started_at, self.has_ended = time.monotonic(), False
@@ -192,55 +242,65 @@ class _WaitProcess:
             command = [sys.executable, "-P", "-m", __name__, NAME]
             self._process = subprocess.Popen(command, stdin=theirs.fileno(), process_group=0)
         log.info("Started", component=NAME, pid=self._process.pid)
-        self._answers: dict[int, SimpleQueue[_WaitAnswer | None]] = {}
+        self._callers: dict[int, _HttpCaller] = {}
         self._silent_since: float | None = None  # when it first failed to give a reason
-        self._unsent: SimpleQueue[msgspec.Struct | None] = SimpleQueue()
-        self._unsent.put(_WaitArguments(pipeline.file.filename, pipeline.file.content, LINGER_SECONDS))
-        for work in (self._send, self._receive):
+        self._sending = threading.Lock()
+        self._unsent: SimpleQueue[bytes | None] = SimpleQueue()  # what the socket had no room for
+        self._unsent_bytes = 0
+        self._send(_WaitArguments(pipeline.file.filename, pipeline.file.content, LINGER_SECONDS))
+        for work in (self._send_the_rest, self._receive):
             threading.Thread(target=work, daemon=True).start()
 
-    def wait(self, order: _WaitOrder, deadline: float, has_hung_up: Callable[[], bool]) -> _WaitAnswer | None:
-        """None if the process has ended, or does not answer."""
-        answers = self._answers[order.number] = SimpleQueue()
+    def wait(self, caller: _HttpCaller) -> None:
+        """The caller is left with no answer if the process has ended, or gives none."""
+        number = caller.order.number
+        self._callers[number] = caller
         try:
-            if self.has_ended:
-                return None
-            self._unsent.put(order)
-            while (seconds := deadline - time.monotonic()) > 0:
-                with suppress(Empty):
-                    return answers.get(timeout=min(seconds, HANG_UP_SECONDS))
-                if has_hung_up():
-                    break
-            self._unsent.put(_WaitOrder(order.number))
-            with suppress(Empty):
-                return answers.get(timeout=REASON_SECONDS)
-            self._silent_since = since = self._silent_since or time.monotonic()
-            if time.monotonic() - since > HUNG_SECONDS and not self.has_ended:
-                log.warning("The process that waits hangs. Replacing it", component=NAME)
-                self.kill()
-            return None
+            self._send(caller.order)
+            while caller.is_waiting and not self.has_ended:
+                caller.pause()
+            if caller.answered.is_set() or self.has_ended:
+                return
+            self._send(_WaitOrder(number))
+            if not caller.answered.wait(REASON_SECONDS):
+                self._silent_since = since = self._silent_since or time.monotonic()
+                if time.monotonic() - since > HUNG_SECONDS and not self.has_ended:
+                    log.warning("The process that waits hangs. Replacing it", component=NAME)
+                    self.kill()
         finally:
-            del self._answers[order.number]
+            del self._callers[number]
 
     def kill(self) -> None:
         self._process.kill()
 
-    def _send(self) -> None:
-        with self._socket, suppress(OSError):  # `_receive` finds that it has ended
-            while (message := self._unsent.get()) is not None:
-                self._socket.sendall(msgspec.json.encode(message) + b"\n")
+    def _send(self, message: msgspec.Struct) -> None:
+        line = msgspec.json.encode(message) + b"\n"
+        with self._sending:
+            if not self._unsent_bytes:
+                with suppress(OSError):
+                    line = line[self._socket.send(line, socket.MSG_DONTWAIT) :]
+            if line:
+                self._unsent_bytes += len(line)
+                self._unsent.put(line)
+
+    def _send_the_rest(self) -> None:
+        with suppress(OSError):  # `_receive` finds that it has ended
+            while (rest := self._unsent.get()) is not None:
+                self._socket.sendall(rest)
+                with self._sending:
+                    self._unsent_bytes -= len(rest)
+        with self._sending:
+            self._socket.close()
 
     def _receive(self) -> None:
         decode = msgspec.json.Decoder(_WaitAnswer).decode
         with suppress(OSError, msgspec.DecodeError), self._socket.makefile("rb") as lines:
             for answer in map(decode, lines):
                 self._silent_since = None
-                if answers := self._answers.get(answer.number):
-                    answers.put(answer)
+                if caller := self._callers.get(answer.number):
+                    caller.answer(answer)
         self.has_ended = True
         self._unsent.put(None)
-        for answers in self._answers.copy().values():
-            answers.put(None)
         self.kill()
         self._process.wait()  # so that it leaves no zombie
 

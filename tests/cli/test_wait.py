@@ -6,6 +6,7 @@ import pytest
 
 from cdc import Progress
 from cdc.errors import FatalError
+from cdc.health.figures import Health
 from cdc.kafka.checkpoint import TopicCheckpoint
 from cdc.kafka.topics import Topic
 from cdc.operations import wait
@@ -29,6 +30,11 @@ def test_snapshot_of_many_tables_is_told_by_the_one_under_way():
     records = {name: TopicCheckpoint(name, Topic(name, "", 1), refresh=each) for name, each in refreshes.items()}
     checkpoint = SimpleNamespace(sources=lambda: records)
     assert wait._doing(checkpoint) == "is refreshing e (5,000 of about 20,000 rows), a, b and 2 more"
+
+
+@pytest.mark.parametrize("problem", ["No column.", "The view a.b is stopped. No column."])
+def test_state_of_a_cause_is_told_once(problem):
+    assert wait._cause_text(Health("stopped", "view", "a.b", problem)) == "The view a.b is stopped. No column."
 
 
 def test_reader_that_has_yet_to_start_is_not_called_failing(rig, monkeypatch):

@@ -1,6 +1,7 @@
 """What `GET /wait` refuses. The pipeline here has no Kafka, so a wait that is let in ends with 504."""
 
 import json
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
@@ -105,6 +106,15 @@ def test_caller_that_hangs_up_leaves_its_place(make_site, monkeypatch):
         connection.request("GET", "/wait?view=items&timeout=60")
         assert has_come.wait(30) and site.get(BRIEF).status == 429
     eventually(lambda: site.get(BRIEF).status == 504, 15)
+
+
+def test_requests_that_are_sent_together_are_answered_in_order_however_long(make_site):
+    """Their keys are more than the socket takes while the process starts."""
+    url, request = urlsplit(make_site().url), f"GET {BRIEF}&key={'k' * 60_000} HTTP/1.1\r\n\r\n".encode()
+    with socket.create_connection((url.hostname, url.port), 60) as connection:
+        connection.sendall(request * 8 + b"GET /wait?view=items&timeout=1 HTTP/1.0\r\n\r\n")
+        answers = connection.makefile("rb").read().split(b"HTTP/1.1 504")[1:]
+    assert [b"Gave up after 1 s." in each for each in answers] == [False] * 8 + [True]
 
 
 def test_connection_is_kept_only_for_a_wait(make_site):

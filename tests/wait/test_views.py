@@ -5,6 +5,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from unittest.mock import Mock
 
 import pytest
 
@@ -293,6 +294,14 @@ def test_no_barrier_is_written_to_another_database(rig, make_rig, monkeypatch):
     monkeypatch.setattr(PostgresConnector, "sending_barriers", None)
     with pytest.raises(FatalError, match="belongs to another database"):
         cdc.load(rig.file, rig.environment | {"DATABASE_URL": make_rig().url}).wait(view="items")
+
+
+def test_switch_reads_to_the_topics_end_after_its_pause_however_late(monkeypatch):
+    """A wait that saw no pause relies on that."""
+    monkeypatch.setattr(topics, "end_offsets", lambda *_: {0: 7})
+    switch = lifecycle.GenerationSwitch(Mock(), Mock(), Mock(), force=False)
+    switch._paused_at = time.monotonic() - 2 * lifecycle.PAUSE_SECONDS
+    assert (switch._has_overtaken({0: 5}), switch._goal, switch._has_overtaken({0: 6})) == (False, {0: 7}, True)
 
 
 @pytest.mark.extended
