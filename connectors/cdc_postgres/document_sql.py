@@ -17,7 +17,7 @@ from cdc_postgres.values import BUILT_IN_OPERATORS, PgType, pinned_text
 
 JoinValues = Sequence[bytes]
 
-_KEYS = '"$keys"'  # an alias that no table of a field has
+_KEYS = '"$keys"'  # an alias that no table of the user's SQL has
 _IDS = ("int2out", "int4out", "int8out", "uuid_out")  # whose text needs no quotes in an array
 
 
@@ -65,14 +65,13 @@ class DocumentSql:
 
     def fields(self, part: DocumentPart, table: SourceTable, keys: Iterable[Values]) -> str:
         """The fields of the rows with these keys, in order. Each starts with its key's number."""
-        listed, terms = self._values(table, table.key, keys, _KEYS)
-        return f"SELECT {_KEYS}.column1, f.* FROM {listed}, {self._lateral_fields(part, table, terms)} ORDER BY 1"
+        listed, terms = self._keys(table, keys)
+        return f"SELECT {key_column(0)}, f.* FROM {listed}, {self._lateral_fields(part, table, terms)} ORDER BY 1"
 
     def with_fields(self, rows: str, columns: Sequence[str | None], part: DocumentPart, table: SourceTable) -> str:
         """Adds the fields to each row of a query over their table, whose order stays. `columns` are the query's."""
-        terms = [self._term(f"{_KEYS}.c{columns.index(name)}", table, name) for name in table.key]
-        names = ", ".join(f"c{number}" for number in range(len(columns)))
-        return f"SELECT * FROM ({rows}) {_KEYS} ({names}), {self._lateral_fields(part, table, terms)}"
+        terms = [self._term(key_column(columns.index(name)), table, name) for name in table.key]
+        return f"SELECT * FROM ({rows}) {keys_alias(len(columns))}, {self._lateral_fields(part, table, terms)}"
 
     def all_fields(self, part: DocumentPart, table: SourceTable) -> str:
         """A query for the key and the fields of every row."""
@@ -81,11 +80,11 @@ class DocumentSql:
 
     def fields_among(self, rows: str, part: DocumentPart, table: SourceTable, keys: Iterable[Values]) -> str:
         """Like `fields`, from the rows of `all_fields`."""
-        listed, terms = self._values(table, table.key, keys, _KEYS)
+        listed, terms = self._keys(table, keys)
         own = [self._term(f"t.c{number}", table, name) for number, name in enumerate(table.key)]
         columns = ", ".join(f"t.c{len(own) + number}" for number in range(len(part.fields)))
         row = f"SELECT {columns} FROM {rows} t WHERE {_equal(own, terms)} OFFSET 0"
-        return f"SELECT {_KEYS}.column1, f.* FROM {listed}, LATERAL ({row}) f ORDER BY 1"
+        return f"SELECT {key_column(0)}, f.* FROM {listed}, LATERAL ({row}) f ORDER BY 1"
 
     def reaching(self, route: Route, values: Iterable[JoinValues]) -> str:
         """A condition on a route's root: that it leads to a row of its last table with these values.
@@ -161,13 +160,15 @@ class DocumentSql:
         return f"unnest({ids}::{term.type.name}[]) WITH ORDINALITY k (column2, column1)", [term]
 
     def _values(
-        self, table: SourceTable, columns: Sequence[str], values: Iterable[Values], alias: str = "k", first: int = 0
+        self, table: SourceTable, columns: Sequence[str], values: Iterable[Values], first: int = 0
     ) -> tuple[str, list[_Operand]]:
-        # The first row matches nothing, and gives the others their types.
-        rows = [f"(-1, {', '.join(typed('NULL', table, column) for column in columns)})"]
-        rows += [f"({number}, {', '.join(map(literal_or_null, texts))})" for number, texts in enumerate(values, first)]
-        terms = [self._term(f"{alias}.column{index}", table, column) for index, column in enumerate(columns, 2)]
-        return f"(VALUES {', '.join(rows)}) {alias}", terms
+        terms = [self._term(f"k.column{index}", table, column) for index, column in enumerate(columns, 2)]
+        return f"{_numbered_rows(table, columns, values, first)} k", terms
+
+    def _keys(self, table: SourceTable, keys: Iterable[Values]) -> tuple[str, list[_Operand]]:
+        """Like `_values`, where a field can see them."""
+        terms = [self._term(key_column(place), table, column) for place, column in enumerate(table.key, 1)]
+        return f"{_numbered_rows(table, table.key, keys, 0)} {keys_alias(1 + len(terms))}", terms
 
     def _terms(self, alias: str, table: SourceTable, columns: Iterable[str]) -> list[_Operand]:
         return [self._find(column, {alias: table}) for column in columns]
@@ -180,6 +181,22 @@ class DocumentSql:
         attribute = next(each for each in table.attributes if each.name == column)
         pg_type = self._types.get(attribute.type_oid)
         return _Operand(comparable(sql, pg_type), pg_type, attribute)
+
+
+def keys_alias(width: int) -> str:
+    """Names rows that the user's SQL can see. Postgres would take its `to_jsonb(c1)` to mean an outer column `c1`."""
+    return f"{_KEYS} ({', '.join(quote(f'${place}') for place in range(width))})"
+
+
+def key_column(place: int) -> str:
+    return f'{_KEYS}."${place}"'
+
+
+def _numbered_rows(table: SourceTable, columns: Sequence[str], values: Iterable[Values], first: int) -> str:
+    # The first row matches nothing, and gives the others their types.
+    rows = [f"(-1, {', '.join(typed('NULL', table, column) for column in columns)})"]
+    rows += [f"({number}, {', '.join(map(literal_or_null, texts))})" for number, texts in enumerate(values, first)]
+    return f"(VALUES {', '.join(rows)})"
 
 
 def literal_or_null(text: bytes | None) -> str:

@@ -13,7 +13,7 @@ import psycopg
 
 from cdc_postgres.catalog.routes import Route, routes_of
 from cdc_postgres.catalog.tables import SourceTable
-from cdc_postgres.document_sql import DocumentSql, JoinValues, literal_or_null
+from cdc_postgres.document_sql import DocumentSql, JoinValues, key_column, keys_alias, literal_or_null
 from cdc_postgres.isolated_sql import IsolatedSql
 from cdc_postgres.rows import NULL_KEY, FailedRow, RowEncoders, Values
 from cdc_postgres.selects import MAX_BYTES, MAX_KEYS, Cursor, TableAltered, TableSelects, copy_rows
@@ -224,10 +224,11 @@ class QuerySelects(TableSelects):
 
     def _lookup(self, source: str, keys: Sequence[Values], joined: bool) -> str:
         listed = ", ".join(f"({number}, {self._key_literals(key)})" for number, key in enumerate(keys))
-        equal = (f"{column} {self._operators[n].equal} k.column{n + 2}" for n, column in enumerate(self._key))
+        equal = (f"{column} {self._operators[n].equal} {key_column(n + 1)}" for n, column in enumerate(self._key))
         rows = f"SELECT {self._columns} FROM {source} WHERE {' AND '.join(equal)} AND {self._filter}"
         barrier = "" if joined else " OFFSET 0"  # which keeps the planner from making it a join
-        return f"SELECT k.column1, t.* FROM (VALUES {listed}) k, LATERAL ({rows}{barrier}) t ORDER BY 1"
+        wanted = f"(VALUES {listed}) {keys_alias(1 + len(self._key))}"
+        return f"SELECT {key_column(0)}, t.* FROM {wanted}, LATERAL ({rows}{barrier}) t ORDER BY 1"
 
     def _key_literals(self, key: Values) -> str:
         return ", ".join(self._typed(index, literal_or_null(text)) for index, text in enumerate(key))
