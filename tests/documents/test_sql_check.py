@@ -175,6 +175,15 @@ def test_function_cannot_reach_a_table_unseen_by_another_name(rig):
     assert errors(rig, hiding, **query("SELECT id FROM admins")) == []
 
 
+def test_usual_wrapper_of_unaccent_is_accepted(rig):
+    rig.sql("""
+        CREATE TABLE products (id int PRIMARY KEY, name text); CREATE EXTENSION unaccent;
+        CREATE FUNCTION in_c(regdictionary, text) RETURNS text LANGUAGE c IMMUTABLE AS 'unaccent', 'unaccent_dict';
+        CREATE FUNCTION plain(text) RETURNS text LANGUAGE sql IMMUTABLE AS $$SELECT in_c('unaccent', $1)$$
+    """)
+    assert errors(rig, **field("plain(name)", depends_on=[])) == []
+
+
 def test_bad_sql_is_reported_in_postgres_words_at_its_line(rig):
     rig.sql(TABLES)
     (rig.file.parent / "p.sql").write_bytes("\ufeffSELECT id, -- é\r\n\r\n  nmae\r\nFROM products".encode())

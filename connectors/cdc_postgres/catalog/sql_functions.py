@@ -18,11 +18,12 @@ from cdc_postgres.tracer.tokens import FunctionCall, SqlToken, attributes, calls
 
 _IS_OWN = f"""p.oid >= {FIRST_USER_OID} AND NOT EXISTS (
     SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_proc'::regclass, p.oid, 'e'))"""
+# Only a superuser can call a C function immutable, as the usual wrapper of unaccent does. It then reads no table.
 _FUNCTIONS = f"""
     SELECT nspname, proname, provolatile = 'v', provolatile = 's', {_IS_OWN},
            CASE WHEN p.oid >= {FIRST_USER_OID} AND lanname IN ('sql', 'plpgsql')
                 THEN concat_ws(E'\\n', pg_get_expr(proargdefaults, 0), coalesce(pg_get_function_sqlbody(p.oid), prosrc))
-                WHEN lanname = 'internal' THEN '' END,
+                WHEN lanname = 'internal' OR (lanname, provolatile) = ('c', 'i') THEN '' END,
            md5(concat(prosrc, proconfig, proisstrict, pg_get_expr(proargdefaults, 0),
                       (SELECT a::text FROM pg_aggregate a WHERE aggfnoid = p.oid))),
            coalesce((SELECT substr(setting, 13) FROM unnest(proconfig) setting WHERE setting ~ '^search_path='), ''),
