@@ -120,6 +120,11 @@ def schema_key(schema: Schema) -> bytes:
     return msgspec.json.encode({"topic": schema.topic, "id": schema.id})
 
 
+def problem_token(token: str) -> str:
+    """Goes with a barrier that passed while some topic had a problem, and so may have lacked changes."""
+    return f"{token}!"
+
+
 def now_ms() -> int:
     return time.time_ns() // 1_000_000
 

@@ -17,7 +17,7 @@ from cdc.health.model import BROKEN, START_REMEDY
 from cdc.health.observer import Observer, no_topic_problem, pending_edit, read_dead_letters
 from cdc.health.status import StatusTracker, loop_failures
 from cdc.kafka import topics
-from cdc.kafka.checkpoint import Checkpoint, now_ms
+from cdc.kafka.checkpoint import Checkpoint, now_ms, problem_token
 from cdc.kafka.dead_letters import outbox_topic
 from cdc.kafka.groups import lag
 from cdc.kafka.topics import Topic
@@ -195,7 +195,11 @@ class _ReaderBarrier:
 
     def _has_passed(self) -> bool:
         """Only a reader with this file's settings counts."""
-        return (self._token, self._connector.definition) in self._checkpoint.barriers.items()
+        checkpoint = self._checkpoint
+        passed_a_problem = problem_token(self._token) in checkpoint.barriers
+        if passed_a_problem and not any(each.problem for each in checkpoint.sources(whole=False).values()):
+            self._token = secrets.token_hex(12)  # the problem has ended unseen, and its topic has yet to catch up
+        return (self._token, self._connector.definition) in checkpoint.barriers.items()
 
 
 def _doing(checkpoint: Checkpoint) -> str:

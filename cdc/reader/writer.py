@@ -27,6 +27,7 @@ from cdc.kafka.checkpoint import (
     job_key,
     now_ms,
     part_key,
+    problem_token,
     retired_key,
     schema_key,
     topic_key,
@@ -263,6 +264,8 @@ class BatchWriter:
 
     def pass_barrier(self, token: str) -> None:
         self._barriers.append(token)
+        if "/" not in token and any(each.problem for each in self._sources.values()):  # not a `topic_token`
+            self._barriers.append(problem_token(token))
 
     def _add_schema(self, schema: Schema, key_since: int) -> None:
         record = self._sources[schema.topic]

@@ -5,7 +5,10 @@ from contextlib import closing, contextmanager
 
 import pytest
 
+import cdc
 from cdc.errors import FatalError
+from cdc.health.observer import Observer
+from cdc.operations.wait import Deadline, Pending, _ReaderBarrier
 from cdc_postgres.catalog.inventory import take_inventory
 from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.check import check
@@ -122,6 +125,21 @@ def test_row_fails_alone_where_postgres_would_compute_all_rows(rig):
             assert shares == {n: None if n == 4 else 12 for n in range(1, 10)}, form
 
 
+def test_no_name_of_ours_takes_the_place_of_a_whole_row(rig):
+    rig.sql(ITEMS + "UPDATE items SET parts = 0 WHERE id = 4")
+    forms = []
+    for alias in ("c0", "c1", "column1", "column2", "k", "t", "f"):
+        row = f"SELECT to_jsonb({alias}) FROM (SELECT items.slug, 12 / items.parts AS share) {alias}"
+        forms.append({"table": "items", "columns": "id", "fields": {"x": row}})
+        forms.append({"sql": f"SELECT id, ({row}) AS x FROM items", "key": "id"})
+    configure(rig, **{f"d{number}": form for number, form in enumerate(forms)})
+    with planned_selects(rig) as planned:
+        for form, selects in zip(forms, planned, strict=True):
+            for keys in ([b'{"id":1}'], [b'{"id":1}', b'{"id":4}']):  # the second takes the way of a failure
+                row = selects.encoder.row(selects.by_keys(keys)[keys[0]])
+                assert json.loads(row) == {"id": 1, "x": {"slug": "s1", "share": 12}}, form
+
+
 def test_query_that_cannot_name_its_bad_row_says_so_and_recovers_and_other_tables_go_on(rig):
     rig.sql(ITEMS + SHARED + "CREATE TABLE other (id int PRIMARY KEY)")
     configure(rig, ["other"], product={"sql": "SELECT abs(id) AS id FROM items WHERE 12 / parts > 0", "key": "id"})
@@ -138,6 +156,32 @@ def test_query_that_cannot_name_its_bad_row_says_so_and_recovers_and_other_table
             assert (status.returncode != 0, "cannot list its keys" in status.stdout) == (True, True)
         rig.sql(f"UPDATE items SET parts = 1; INSERT INTO items VALUES ({9 + row}, 'x', 1)")
         assert len(documents(rig)) == 9 + row
+
+
+def test_barrier_that_passed_a_stalled_topic_does_not_count_once_the_stall_has_ended(rig):
+    rig.sql(ITEMS + SHARED)
+    configure(rig, product={"sql": "SELECT abs(id) AS id FROM items WHERE 12 / parts > 0", "key": "id"})
+    rig.start()
+    with Observer(rig.pipeline()) as observer:
+        barrier = _ReaderBarrier(observer, "store")
+        Deadline(30).until(barrier.require_passed)
+        rig.sql("UPDATE items SET parts = 1")
+        eventually(lambda: not observer.checkpoints["store"].catch_up(stable=True).source(topic(rig)).problem)
+        with pytest.raises(Pending):
+            barrier.require_passed()
+        Deadline(30).until(barrier.require_passed)
+    assert len(held(rig, "product")) == 9
+
+
+def test_wait_for_one_view_says_that_its_topic_is_stalled(rig):
+    rig.sql(ITEMS + SHARED)
+    cache = {"products": {"from": "product", "as": "json", "key": "product:{id}"}}
+    configure(rig, cache=cache, product={"sql": "SELECT abs(id) AS id FROM items WHERE 12 / parts > 0", "key": "id"})
+    rig.start("store")
+    with pytest.raises(FatalError, match="cannot list its keys"):
+        rig.wait()
+    with pytest.raises(FatalError, match="cannot list its keys"):
+        cdc.load(rig.file, rig.environment).wait(1, view="products")
 
 
 def test_dead_letter_that_another_keys_row_caused_clears_once_that_row_is_corrected(rig):
