@@ -41,7 +41,7 @@ from cdc.worker.generations import fillable, is_edited, live_generation, require
 from cdc.worker.shaping import RowShaper
 from cdc.worker.where import WhereFilter
 
-SEARCH_SECONDS = 0.4
+SEARCH_SECONDS = 0.25
 READER_SECONDS = 0.4  # for a reader that is only a moment behind
 HEALTH_SECONDS = 0.8
 
@@ -104,9 +104,7 @@ class _RowInquiry:
         events = KeyEvents(self._search, self._topic, self._feed, self._schemas, key)
         conclusion = judge(facts := self._look(key, source, events))
         if conclusion.verdict in ("waiting", "unknown") or facts.origin == "stream":
-            self._tracker = self._clients.enter_context(closing(StatusTracker(self._pipeline, [self._plan.sink])))
-            self._tracker.start_from(self._observer.checkpoints)
-            self._tracker.measure(timeout=0)  # it goes on in the background
+            self._measure_health()
         if conclusion.rests_on_reader and self._lookup:
             may_catch_up = facts.reader and facts.reader.reading and not (facts.refresh or facts.topic_problem)
             for _ in attempts(READER_SECONDS if may_catch_up else 0, longest=0.05):
@@ -121,6 +119,13 @@ class _RowInquiry:
             except TransientError as error:
                 self._found.note(f"Its rows are not listed. {error.problem}")
         return self._with_health(conclusion, facts)
+
+    def _measure_health(self) -> None:
+        """It goes on in the background."""
+        if self._tracker is None:
+            self._tracker = self._clients.enter_context(closing(StatusTracker(self._pipeline, [self._plan.sink])))
+            self._tracker.start_from(self._observer.checkpoints)
+            self._tracker.measure(timeout=0)
 
     def _open_source(self, connector: Connector) -> None:
         plan, checkpoint = self._plan, self._observer.checkpoints[connector.name]
@@ -175,6 +180,8 @@ class _RowInquiry:
         ends = topics.end_offsets(self._pipeline.kafka, self._topic, stable)
 
         agrees = bool(wanted and stored and not drift_from(wanted, stored))
+        if not agrees and positions and lag(positions, ends):
+            self._measure_health()  # during the search, since the row probably waits
         version = stored.version if stored else None
         if version is not None and plan.source.foreign:
             events.at_version(version, ends)  # which tells the key's partition
