@@ -113,6 +113,8 @@ def drift_of_totals(stored: StoredRow) -> list[Drift]:
 
 def judge(facts: RowFacts) -> Conclusion:
     wanted, stored = facts.wanted, facts.stored
+    if facts.topic_problem and facts.source and facts.source.problem:  # perhaps for another row, and with no letter
+        return Conclusion("waiting", f"The row cannot be read, and {facts.reads} is stopped.", facts.topic_problem)
     if wanted and wanted.rejected:
         return _rejected(wanted.rejected, _RETRY)
     if stored and wanted and not drift_from(wanted, stored, facts.newest_version) and not drift_of_totals(stored):

@@ -16,6 +16,7 @@ from cdc_postgres.tracer.tokens import conditions, tokenize
 OLD, NEW = (RowEffect(row, Item("1", row)) for row in (b'{"n":1}', b'{"n":2}'))
 STALE = {"stored": StoredRow([OLD.item], 5), "last": KeyEvent(5, OLD), "held": KeyEvent(5, OLD)}
 SENT = {"stored": None, "is_stateless": True, "last": KeyEvent(6, NEW)}
+FAILING = {"source": SourceRow(problem="Its SQL failed."), "wanted": RowEffect(rejected="Its SQL failed.")}
 BEHIND = ReaderPlace(True, 4096)
 
 
@@ -27,6 +28,7 @@ BEHIND = ReaderPlace(True, 4096)
         ({**STALE, "has_queue": True, "refresh": Progress(5, 0, queued_ms=1)}, "waiting", "queue of documents"),
         ({**STALE, "is_changing": True}, "waiting", "being written"),
         ({**STALE, "topic_problem": "It was dropped."}, "waiting", "items is stopped"),
+        ({**FAILING, "topic_problem": "Its keys cannot be listed."}, "waiting", "items is stopped"),
         ({"refresh": Progress(5, 9)}, "waiting", "a snapshot of items has not reached it (5 of about 9 rows"),
         ({"refresh": Progress(5, 9), "unsearched": 7}, "unknown", "7 older records that the search did not reach"),
         ({"reader": BEHIND, "unsearched": 7}, "unknown", "7 older records"),
