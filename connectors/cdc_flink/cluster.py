@@ -131,6 +131,10 @@ class FlinkCluster:
         raise TransientError(f"Flink at {self.address} does not answer: {trouble}", "Check that it is running.")
 
 
+class FolderInUse(TransientError):
+    """The Flink of an instance that has lost the stream has yet to end, as when its process is frozen."""
+
+
 @dataclass
 class _SharedCluster:
     """The embedded Flink that a pipeline's streams share, and how many of them use it."""
@@ -153,7 +157,7 @@ def embedded_cluster(jvm: Jvm, names: StreamNames, folder: Path, slots: int) -> 
                 break
             stack.close()
         else:
-            raise TransientError(f"Another Flink is still using {folder}.", "The stream resumes once that ends.")
+            raise FolderInUse(f"Another Flink is still using {folder}.", "The stream resumes once that ends.")
         cluster = stack.enter_context(_shared(jvm, folder.with_name(names.cluster_folder), slots))
         stack.callback(_end_jobs, jvm, cluster, names.builds)
         yield cluster

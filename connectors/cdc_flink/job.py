@@ -14,7 +14,7 @@ import structlog
 
 from cdc import CdcError, FatalError, TransientError
 from cdc.retry import Backoff
-from cdc_flink.cluster import ENDED, FlinkCluster, embedded_cluster, job_options
+from cdc_flink.cluster import ENDED, FlinkCluster, FolderInUse, embedded_cluster, job_options
 from cdc_flink.context import BuildContext
 from cdc_flink.jvm import Jvm, running_jvm
 from cdc_flink.planner import FlinkPlanner
@@ -83,7 +83,8 @@ class FlinkJob:
                         self._stop.wait(backoff.after_failure())
             except (CdcError, OSError) as error:
                 log.warning(str(error), action="retrying Flink")
-                if not (self._context.flink.cluster and type(error) is TransientError):  # a cluster is waited for
+                is_cluster_away = self._context.flink.cluster and type(error) is TransientError
+                if not (is_cluster_away or isinstance(error, FolderInUse)):  # these are waited for
                     self.failures, self.failure = self.failures + 1, str(error)
                 self._stop.wait(backoff.after_failure())
 
