@@ -96,6 +96,7 @@ def test_lag_in_seconds_is_the_age_of_the_oldest_record_that_a_view_lacks(shop, 
 
 
 def test_rebuild_that_no_worker_fills_needs_attention(shop, watching, monkeypatch):
+    monkeypatch.setattr("cdc.health.view_gauges.JOINING_SECONDS", 3600)  # or the empty group would be named first
     monkeypatch.setattr("cdc.health.model.DELAYED_SECONDS", 0.5)
     shop.start("store")
     worker = shop.start("cache")
