@@ -5,13 +5,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Generic, NoReturn, TypeVar
 
 import msgspec
 import structlog
 
+from cdc.errors import CdcError
 from cdc.retry import Backoff
 from cdc.runtime.heartbeats import QUIET_SECONDS, HeartbeatReceiver
 
@@ -47,6 +48,17 @@ def supervise(children: Sequence["ChildProcess"], stop: threading.Event) -> bool
         deadline = time.monotonic() + STOP_SECONDS
         for child in children:
             child.wait_until_stopped(deadline)
+
+
+def run_and_exit(main: Callable[[], None]) -> NoReturn:
+    """For a child that is started on demand, and whose exit status nobody reads."""
+    try:
+        main()
+    except CdcError as error:
+        log.error(error.problem, remedy=error.remedy)
+    except Exception:
+        log.exception("Crashed")
+    os._exit(0)  # without waiting for any client that waits for a silent server
 
 
 class ChildProcess:

@@ -20,13 +20,13 @@ import msgspec
 import structlog
 
 from cdc.config.file import PipelineFile
-from cdc.errors import CdcError
 from cdc.health.figures import StatusReport
 from cdc.health.sampling import LEAST_REST_SECONDS
 from cdc.health.status import StatusTracker, unmeasured_report
 from cdc.pipeline import LoadedPipeline
 from cdc.runtime.logs import configure_logging
 from cdc.runtime.memory import release_periodically, use_one_heap
+from cdc.runtime.supervisor import run_and_exit
 
 log = structlog.get_logger()
 
@@ -150,10 +150,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except CdcError as error:
-        log.error(error.problem, remedy=error.remedy)
-    except Exception:
-        log.exception("Crashed")
-    os._exit(0)  # without waiting for any client that waits for a silent server
+    run_and_exit(main)
