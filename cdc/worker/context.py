@@ -17,8 +17,8 @@ from cdc.worker.feed import EventFeed, Feed
 from cdc.worker.foreign import ForeignFeed
 from cdc.worker.generations import TransformGuard, require_compatible
 from cdc.worker.shaping import ShapedView
-from cdc.worker.stateless_delivery import StatelessDelivery
-from cdc.worker.stateless_events import UnfoldedFeed
+from cdc.worker.stateless.delivery import StatelessDelivery
+from cdc.worker.stateless.events import UnfoldedFeed
 from cdc.worker.stateless_store import StatelessStore, open_store
 
 

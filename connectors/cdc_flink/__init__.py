@@ -13,8 +13,8 @@ The gate and the relay commit their offsets in one Kafka transaction with all th
 nor repeats a row. A build is one compiled plan with its own staged topics, output topic and Flink checkpoints. A
 rebuild starts a new one, which reads the inputs from their beginning.
 
-`stream.py` is the plugin. `compiler.py` turns settings into a Flink plan, with `inputs.py` and the `sql_*` modules.
-`session.py` and `run.py` drive the gate, the job and the relay. `audit.py` compares results with Postgres.
+`stream.py` is the plugin. `compiler.py` turns settings into a Flink plan, with `inputs.py` and `sql/`.
+`runner/` drives the gate, the job and the relay. `audit.py` compares results with Postgres.
 """
 
 from cdc_flink.stream import FlinkStreams

@@ -21,10 +21,10 @@ from cdc.kafka import topics
 from cdc_flink.audit_query import WindowGrouping
 from cdc_flink.build import StreamBuild
 from cdc_flink.context import StreamContext
-from cdc_flink.gate import InputRowKey
-from cdc_flink.input_reader import read_events
-from cdc_flink.relay import PAGE_ROWS, ResultTable, same_topic_ends
-from cdc_flink.sql_tables import BOUNDS
+from cdc_flink.runner.gate import InputRowKey
+from cdc_flink.runner.input_reader import read_events
+from cdc_flink.runner.relay import PAGE_ROWS, ResultTable, same_topic_ends
+from cdc_flink.tables import BOUNDS
 
 ROUNDS = 5
 _MILLISECOND = timedelta(milliseconds=1)

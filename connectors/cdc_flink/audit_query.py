@@ -17,11 +17,11 @@ from cdc import Aggregation, Column, Schema, Uncomputable
 from cdc.rows import NULL, decode_row
 from cdc_flink.build import CompiledStream, StreamInput
 from cdc_flink.inputs import ORDERING_AGGREGATES
-from cdc_flink.relay import decode_result, row_converter
+from cdc_flink.runner.relay import decode_result, row_converter
+from cdc_flink.runner.staging import FlinkRowFormat, UnreadableRow, time_text
 from cdc_flink.settings import StreamSettings
-from cdc_flink.sql_tables import BOUNDS
-from cdc_flink.sql_windows import FINAL
-from cdc_flink.staging import FlinkRowFormat, UnreadableRow, time_text
+from cdc_flink.sql.windows import FINAL
+from cdc_flink.tables import BOUNDS
 
 Group = Sequence[bytes]  # as `Connector.aggregate` gives it. The last value is the number of its rows.
 

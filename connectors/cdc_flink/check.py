@@ -14,7 +14,7 @@ from cdc_flink.context import StreamContext
 from cdc_flink.inputs import SettingError, place_of
 from cdc_flink.jvm import running_jvm
 from cdc_flink.settings import StreamSettings
-from cdc_flink.sql_rewrites import unbroken_ties
+from cdc_flink.sql.rewrites import unbroken_ties
 
 
 def check_streams(streams: Sequence[StreamContext], schemas: Mapping[str, Schema], restarting: bool) -> Survey:

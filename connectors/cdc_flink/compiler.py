@@ -17,11 +17,11 @@ from cdc_flink.jvm import FlinkError, Jvm, running_jvm
 from cdc_flink.plan import FlinkPlan, edit_plan, open_plan
 from cdc_flink.planner import FlinkPlanner, parse_query
 from cdc_flink.settings import StreamSettings, milliseconds
-from cdc_flink.sql_compute import ComputeRewriter
-from cdc_flink.sql_review import review
-from cdc_flink.sql_rewrites import with_exact_float_sums, with_nulls_as_in_postgres, with_ties_broken
-from cdc_flink.sql_tables import ALL_FUNCTIONS, BOUNDS, MICROS, TIME, VERSION, TableDdl, insert
-from cdc_flink.sql_windows import FINAL, WindowQuery
+from cdc_flink.sql.compute import ComputeRewriter
+from cdc_flink.sql.review import review
+from cdc_flink.sql.rewrites import with_exact_float_sums, with_nulls_as_in_postgres, with_ties_broken
+from cdc_flink.sql.windows import FINAL, WindowQuery
+from cdc_flink.tables import ALL_FUNCTIONS, BOUNDS, MICROS, TIME, VERSION, TableDdl, insert
 
 LOCAL_TIME = "CAST(CONVERT_TZ(DATE_FORMAT(created_at, 'yyyy-MM-dd HH:mm:ss'), 'UTC', 'Europe/Berlin') AS TIMESTAMP)"
 _DAILY = "`window: {tumbling: 1d, timezone: Europe/Berlin}`"

@@ -17,7 +17,7 @@ from cdc_flink.build import BuildNames, CompiledStream, StreamBuild, StreamNames
 from cdc_flink.cluster import SCRATCH
 from cdc_flink.inputs import is_built_from
 from cdc_flink.settings import FlinkSettings, StreamSettings
-from cdc_flink.sql_tables import TableDdl
+from cdc_flink.tables import TableDdl
 
 _SECRET = {"sasl.jaas.config", "ssl.keystore.key", "ssl.key.password"}
 

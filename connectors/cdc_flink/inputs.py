@@ -14,7 +14,7 @@ from cdc_flink.event_time import WindowCalendar
 from cdc_flink.plan import FlinkPlan, open_plan
 from cdc_flink.planner import SqlNode
 from cdc_flink.settings import InputSettings, StreamSettings, TimeColumn, milliseconds
-from cdc_flink.sql_tables import MICROS, VERSION, declared_digits, flink_type, literal
+from cdc_flink.tables import MICROS, VERSION, declared_digits, flink_type, literal
 
 UNUSED_TIME = "$commit"  # the time column of a table that has a clock only to get versions
 RANK_OVER_TIME = re.compile(

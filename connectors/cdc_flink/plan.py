@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from cdc_flink.build import StreamInput
-from cdc_flink.sql_tables import quoted, staged_table
+from cdc_flink.tables import quoted, staged_table
 
 _Json = dict[str, Any]
 

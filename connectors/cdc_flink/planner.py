@@ -10,7 +10,7 @@ from msgspec import Struct
 from cdc import Column
 from cdc_flink.build import StreamInput
 from cdc_flink.jvm import Jvm, java_errors
-from cdc_flink.sql_tables import ALL_FUNCTIONS, input_columns, literal, our_type, quoted
+from cdc_flink.tables import ALL_FUNCTIONS, input_columns, literal, our_type, quoted
 
 OPTIONS = {
     "table.local-time-zone": "UTC",

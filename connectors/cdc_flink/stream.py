@@ -22,14 +22,14 @@ from cdc_flink.cluster import FlinkCluster
 from cdc_flink.compiler import compile_stream, query_of, reads_as_events, require_final_events
 from cdc_flink.context import StreamContext
 from cdc_flink.figures import StreamGauge
-from cdc_flink.gate import InputRowKey
 from cdc_flink.inputs import SettingError, place_of
 from cdc_flink.jvm import running_jvm, tuned_for_jobs
-from cdc_flink.rebuilds import RequestedRebuild, is_outdated, why_declined
-from cdc_flink.requests import RequestTopic, StreamLock, StreamRequest
-from cdc_flink.session import StreamSession
+from cdc_flink.runner.gate import InputRowKey
+from cdc_flink.runner.rebuilds import RequestedRebuild, is_outdated, why_declined
+from cdc_flink.runner.requests import RequestTopic, StreamLock, StreamRequest
+from cdc_flink.runner.session import StreamSession
 from cdc_flink.settings import FlinkSettings, StreamSettings
-from cdc_flink.sql_tables import insert
+from cdc_flink.tables import insert
 
 
 class FlinkStreams(StreamEngine):

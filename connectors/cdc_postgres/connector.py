@@ -15,7 +15,7 @@ from cdc_postgres import compiled, identifiers
 from cdc_postgres.catalog.hidden_columns import withheld_columns
 from cdc_postgres.catalog.inventory import is_listed
 from cdc_postgres.catalog.publication import Publication
-from cdc_postgres.check import check, plan, source_status
+from cdc_postgres.check.source import check, plan, source_status
 from cdc_postgres.connection import connected, postgres_errors
 from cdc_postgres.merged_rows import split_key
 from cdc_postgres.reader.catalog_watch import RestoreGuard
@@ -28,9 +28,9 @@ from cdc_postgres.replication.watermarks import BarrierMessage, ControlMessages,
 from cdc_postgres.row_lookup import PostgresRowLookup
 from cdc_postgres.scope import Scope, hidden_columns, is_member, member_topic, revealed_columns
 from cdc_postgres.settings import PostgresSettings
-from cdc_postgres.suggest import suggest
-from cdc_postgres.verify import RowConnections, TableRows, groups, samples
-from cdc_postgres.verify_merged import MergedRows
+from cdc_postgres.suggest.pipeline import suggest
+from cdc_postgres.verify.merged import MergedRows
+from cdc_postgres.verify.tables import RowConnections, TableRows, groups, samples
 
 KEYS_A_REQUEST = 20  # a key is under 3 kB, or its index could not hold it
 

@@ -8,20 +8,20 @@ import psycopg
 
 from cdc import Schema, TransientError
 from cdc.lookup import ReaderPlace, RowLookup, SourcePart, SourceRow
+from cdc_postgres.catalog.documents.routes import Route, routes_of
 from cdc_postgres.catalog.inventory import is_as_configured, is_listed
-from cdc_postgres.catalog.routes import Route, routes_of
 from cdc_postgres.catalog.tables import SourceTable
 from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.connection import connect, postgres_errors
-from cdc_postgres.document_selects import selects_of
-from cdc_postgres.document_sql import DocumentSql
+from cdc_postgres.documents.joins import DocumentSql
+from cdc_postgres.documents.nested import selects_of
+from cdc_postgres.documents.sql_runner import RowsFailed, SqlRunner
 from cdc_postgres.identifiers import display, quote
 from cdc_postgres.merged_rows import RowMerger, key_prefix, split_key
 from cdc_postgres.replication.slot import has_reader, parse_lsn, read_slot
 from cdc_postgres.rows import RowEncoders, UnsendableRow, Values
 from cdc_postgres.scope import Scope, hidden_columns, merged_topic
 from cdc_postgres.selects import MAX_BYTES, TableUnreadable, comparable, copy_rows, literal, locked, typed
-from cdc_postgres.sql_runner import RowsFailed, SqlRunner
 from cdc_postgres.tracer.tokens import SqlToken, conditions, tokenize
 
 ROWS_A_TABLE = 10

@@ -10,7 +10,7 @@ from cdc_redis.deployment import RedisDeployment
 from cdc_redis.invalidate import InvalidatingView
 from cdc_redis.meta import KeyLayout
 from cdc_redis.settings import RedisSettings
-from cdc_redis.sharded_bookkeeping import bookkeeping_of, views_with_bookkeeping
+from cdc_redis.sharded.bookkeeping import bookkeeping_of, views_with_bookkeeping
 from cdc_redis.view import RedisView
 
 

@@ -22,8 +22,8 @@ from cdc_redis.inspector import AggregateInspector, RedisInspector
 from cdc_redis.keyspace import Keyspace
 from cdc_redis.meta import BOOKKEEPING_FORMAT, LIVE, REPLAYING, KeyLayout, ViewMeta
 from cdc_redis.settings import RedisViewSettings
-from cdc_redis.sharded_bookkeeping import ShardedBookkeeping, bookkeeping_of
-from cdc_redis.sharded_writer import ShardedWriter
+from cdc_redis.sharded.bookkeeping import ShardedBookkeeping, bookkeeping_of
+from cdc_redis.sharded.writer import ShardedWriter
 from cdc_redis.switch import InPlaceSwitch
 from cdc_redis.writer import SingleServerWriter
 

@@ -5,7 +5,8 @@ import time
 from contextlib import ExitStack, closing
 
 from cdc.reader import loop
-from cdc_postgres.reader import documents, session
+from cdc_postgres.reader import session
+from cdc_postgres.reader.documents import updater
 from tests.documents import shop
 from tests.support.rig import in_order
 from tests.support.topics import compacted
@@ -23,7 +24,7 @@ class SteppedReader:
         dispatch = session.PostgresSession._dispatch
         monkeypatch.setattr(session, "IDLE_SECONDS", 0.01)
         monkeypatch.setattr(session.PostgresSession, "_dispatch", lambda *a: dispatch(*a) and not self.ends_batch())
-        monkeypatch.setattr(documents.DocumentUpdater, "_is_due", lambda *_: self.may_read())
+        monkeypatch.setattr(updater.DocumentUpdater, "_is_due", lambda *_: self.may_read())
         rig.adopt(self)
         self.restart()
         self.catch_up()

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from cdc_postgres import selects
-from cdc_postgres.reader import documents
-from cdc_postgres.reader.document_reads import DocumentReader
+from cdc_postgres.reader.documents import updater
+from cdc_postgres.reader.documents.reads import DocumentReader
 from tests.documents import shop
 from tests.documents.stepping import SteppedReader
 
@@ -104,8 +104,8 @@ def test_change_that_no_document_shows_costs_one_pass_and_then_nothing(meter, ri
 def test_other_tables_pass_a_backlog_of_documents_until_the_queue_is_full(meter, rig, monkeypatch):
     reader = meter.reader
     reader.may_read = lambda: False
-    for limit, passes in [(documents.MAX_QUEUED_BYTES, True), (10_000, False)]:
-        monkeypatch.setattr(documents, "MAX_QUEUED_BYTES", limit)
+    for limit, passes in [(updater.MAX_QUEUED_BYTES, True), (10_000, False)]:
+        monkeypatch.setattr(updater, "MAX_QUEUED_BYTES", limit)
         version, others = reader.writer.version, len(rig.events("other"))
         rig.sql(f"UPDATE orders SET amount = amount + 1 WHERE id > {ORDERS - CUSTOMERS}")
         rig.sql("INSERT INTO other DEFAULT VALUES")

@@ -2,9 +2,10 @@
 
 import threading
 
-from cdc_postgres import document_selects, selects
-from cdc_postgres.reader import document_reads
-from cdc_postgres.reader.document_reads import DocumentReader
+from cdc_postgres import selects
+from cdc_postgres.documents import nested
+from cdc_postgres.reader.documents import reads
+from cdc_postgres.reader.documents.reads import DocumentReader
 from tests.documents.shop import TABLES, assert_documents_are_right, events, streaming, topic
 from tests.support.forked import ForkedReader
 from tests.support.waiting import eventually
@@ -31,10 +32,10 @@ def test_queries_grow_with_batches_and_other_changes_pass_meanwhile(rig, monkeyp
         if lane:
             rig.sql("INSERT INTO other VALUES (1) ON CONFLICT DO NOTHING")
 
-    for module in (document_selects, selects):
+    for module in (nested, selects):
         monkeypatch.setattr(module, "copy_rows", counting(module.copy_rows))
     monkeypatch.setattr(DocumentReader, "step", step_before_other_changes)
-    monkeypatch.setattr(document_reads, "STEP_SECONDS", 60)  # so that the count does not depend on the machine
+    monkeypatch.setattr(reads, "STEP_SECONDS", 60)  # so that the count does not depend on the machine
     rig.sql("UPDATE categories SET name = 'new' WHERE id = 1")
     renamed = [each["version"] for each in events(rig) if each["op"] == "u"]
     assert len(renamed) == 5000
@@ -60,7 +61,7 @@ def test_fan_out_resumes_after_a_kill_and_sends_each_document_once(rig):
 
 
 def test_wait_returns_while_a_hot_row_keeps_fan_outs_going_and_they_stay_few(rig, monkeypatch):
-    monkeypatch.setattr(document_reads, "MAX_AT_ONCE", 20)
+    monkeypatch.setattr(reads, "MAX_AT_ONCE", 20)
     streaming(rig, many_products(100))
     queued, busy = [], threading.Event()
 

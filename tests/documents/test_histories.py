@@ -14,7 +14,7 @@ from itertools import product
 import psycopg
 import pytest
 
-from cdc_postgres.reader import document_queue, document_reads, documents
+from cdc_postgres.reader.documents import jobs, reads, updater
 from tests.documents import shop
 from tests.documents.stepping import SteppedReader
 from tests.support.forked import ForkedReader
@@ -236,11 +236,11 @@ class Episode:
 def test_no_shortcut_skips_a_change(rig, monkeypatch, has_paths, seed):
     chance = random.Random(seed)
     for module, name, value in [
-        (document_reads, "MAX_AT_ONCE", 6),
-        (document_reads, "FEWEST_KEYS", 4),
-        (document_reads, "MAX_KEYS", 4),
-        (document_queue, "MAX_JOB_MARKS", 5),
-        (documents, "MAX_QUEUED_BYTES", 8000),
+        (reads, "MAX_AT_ONCE", 6),
+        (reads, "FEWEST_KEYS", 4),
+        (reads, "MAX_KEYS", 4),
+        (jobs, "MAX_JOB_MARKS", 5),
+        (updater, "MAX_QUEUED_BYTES", 8000),
     ]:
         monkeypatch.setattr(module, name, value)
     rig.sql(shop.TABLES + shop.ROWS + COUNTERS)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from cdc_postgres.catalog.documents import definition_of
-from cdc_postgres.catalog.sql_functions import why_opaque
+from cdc_postgres.catalog.documents.functions import why_opaque
+from cdc_postgres.catalog.documents.planner import definition_of
 from cdc_postgres.settings import DocumentSettings
 from cdc_postgres.tracer.paths import ColumnFacts, RelationFacts
 from cdc_postgres.tracer.query import trace_field, trace_query

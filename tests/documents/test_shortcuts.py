@@ -10,9 +10,10 @@ import pytest
 from cdc.connector import topic_token
 from cdc.health import gauges
 from cdc.kafka.checkpoint import Checkpoint
-from cdc_postgres.reader import document_queue, document_reads, documents, snapshot, tables
+from cdc_postgres.reader import snapshot, tables
 from cdc_postgres.reader.digests import BoundedCache
-from cdc_postgres.reader.document_reads import StepSize
+from cdc_postgres.reader.documents import jobs, reads, updater
+from cdc_postgres.reader.documents.reads import StepSize
 from cdc_postgres.replication.pgoutput import Begin
 from cdc_postgres.replication.watermarks import TransactionSnapshot
 from cdc_postgres.selects import TableAltered
@@ -41,7 +42,7 @@ def keys_sent_by(reader, action):
 def stored_jobs(rig):
     pipeline = rig.pipeline()
     with Checkpoint(pipeline.kafka, pipeline.internal_topics("store")) as checkpoint:
-        return [json.loads(job) for jobs in checkpoint.catch_up().jobs().values() for job in jobs.values()]
+        return [json.loads(job) for queue in checkpoint.catch_up().jobs().values() for job in queue.values()]
 
 
 def test_snapshot_sees_only_what_had_committed_whatever_becomes_of_32_bit_xids():
@@ -105,13 +106,13 @@ def test_queue_outlasts_restarts_is_reported_once_overdue_and_leaves_nothing_beh
     def is_reported():
         return reader.writer._sources[reader.topic].refresh is not None
 
-    monkeypatch.setattr(document_queue, "OVERDUE_SECONDS", 600)
+    monkeypatch.setattr(jobs, "OVERDUE_SECONDS", 600)
     reader.may_read = lambda: False
     rig.sql("DELETE FROM products WHERE id = 2; INSERT INTO products VALUES (50); UPDATE tags SET label = id")
     reader.take_changes()
     assert {job["stage"] for job in stored_jobs(rig)} == {"keys", "trace"}
     assert not is_reported()
-    monkeypatch.setattr(document_queue, "OVERDUE_SECONDS", 0)
+    monkeypatch.setattr(jobs, "OVERDUE_SECONDS", 0)
     reader.restart()
     assert is_reported()
     monkeypatch.setattr(gauges, "BRIEF_REFRESH_SECONDS", 0)
@@ -153,7 +154,7 @@ def test_requested_refresh_leaves_the_queues_to_hold_a_barrier_and_holds_none_it
 
 
 def test_full_queue_of_a_locked_table_becomes_one_pass_and_lets_other_tables_go_on(rig, reader, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_QUEUED_BYTES", 1000)
+    monkeypatch.setattr(updater, "MAX_QUEUED_BYTES", 1000)
     rig.sql("DELETE FROM products WHERE id < 4; UPDATE products SET price = 0; INSERT INTO tags VALUES (9, 'new')")
     with rig.connect() as migration:
         migration.execute("LOCK categories")
@@ -164,7 +165,7 @@ def test_full_queue_of_a_locked_table_becomes_one_pass_and_lets_other_tables_go_
 
 
 def test_fan_outs_of_the_first_release_are_carried_out(rig, reader, monkeypatch):
-    monkeypatch.setattr(document_reads, "MAX_AT_ONCE", 2)
+    monkeypatch.setattr(reads, "MAX_AT_ONCE", 2)
     for fan_out, sent in [
         ({"path": 0, "values": [["MQ=="]], "since": 5, "cursor": None, "rows": 0}, [1, 7, 13, 19]),
         ({"path": 0, "values": [["Mg=="], ["Mw=="]], "since": 5, "cursor": ["OQ=="], "rows": 4}, [14, 15, 20]),
@@ -186,8 +187,8 @@ def test_join_values_that_cannot_be_traced_hold_up_no_other_change(rig, reader, 
         raise TableAltered("canceling statement due to statement timeout")
 
     with monkeypatch.context() as patch:
-        patch.setattr(document_reads, "find_keys", time_out)
-        patch.setattr(document_reads, "page_of_keys", time_out)
+        patch.setattr(reads, "find_keys", time_out)
+        patch.setattr(reads, "page_of_keys", time_out)
         rig.sql("UPDATE tags SET label = 'new'")
         reader.take_changes()
         rig.sql(PRICE.format(777))
@@ -196,7 +197,7 @@ def test_join_values_that_cannot_be_traced_hold_up_no_other_change(rig, reader, 
 
 
 def test_no_change_folds_into_a_finished_job_after_two_jobs_had_one_value(rig, reader, monkeypatch):
-    monkeypatch.setattr(document_reads, "MAX_AT_ONCE", 2)  # so that both become fan-outs
+    monkeypatch.setattr(reads, "MAX_AT_ONCE", 2)  # so that both become fan-outs
     reader.may_read = lambda: False
     rig.sql("UPDATE categories SET name = 'first' WHERE id = 4; UPDATE categories SET name = 'first' WHERE id = 5")
     reader.take_changes()

@@ -6,7 +6,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from cdc.errors import ConfigError
-from cdc_postgres.check import check
+from cdc_postgres.check.source import check
 from tests.documents.shop import ROWS, TABLES, configure
 
 RATING = "SELECT avg(stars) FROM reviews WHERE product_id = products.id"

@@ -11,9 +11,9 @@ from cdc.health.observer import Observer
 from cdc.operations.wait import Deadline, Pending, _ReaderBarrier
 from cdc_postgres.catalog.inventory import take_inventory
 from cdc_postgres.catalog.types import TypeCatalog
-from cdc_postgres.check import check
+from cdc_postgres.check.source import check
 from cdc_postgres.connection import connect
-from cdc_postgres.document_selects import selects_of
+from cdc_postgres.documents.nested import selects_of
 from cdc_postgres.rows import NULL_KEY, RowEncoders
 from cdc_postgres.selects import TableAltered, TableLocked
 from tests.documents.shop import configure, documents, events, streaming, topic

@@ -13,8 +13,8 @@ from more_itertools import chunked
 from cdc_postgres.catalog.inventory import take_inventory
 from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.connection import connect
-from cdc_postgres.document_selects import selects_of
-from cdc_postgres.reader.tracing import ChangeTracer, Untraced, find_keys, page_of_keys, table_uses
+from cdc_postgres.documents.nested import selects_of
+from cdc_postgres.reader.documents.tracing import ChangeTracer, Untraced, find_keys, page_of_keys, table_uses
 from cdc_postgres.replication.pgoutput import RelationColumn, RowChange
 from cdc_postgres.rows import RowEncoders
 from cdc_postgres.tracer.tokens import without_final_semicolon

@@ -3,7 +3,7 @@
 import pytest
 
 from cdc.errors import FatalError
-from cdc_postgres import document_selects
+from cdc_postgres.documents import nested
 from tests.documents.shop import assert_documents_are_right, configure, documents, events, streaming
 from tests.support.waiting import eventually
 
@@ -136,8 +136,8 @@ def test_changed_settings_refresh_the_documents_and_drop_tables_from_the_publica
 
 
 def test_document_too_large_to_read_is_dead_lettered_alone(rig, monkeypatch):
-    monkeypatch.setattr(document_selects, "MAX_EMBED_BYTES", 2000)
-    monkeypatch.setattr(document_selects, "MAX_LONE_EMBED_BYTES", 20_000)
+    monkeypatch.setattr(nested, "MAX_EMBED_BYTES", 2000)
+    monkeypatch.setattr(nested, "MAX_LONE_EMBED_BYTES", 20_000)
     streaming(rig)
     assert_documents_are_right(rig)
     rig.sql("""INSERT INTO reviews SELECT n, 1, 1, true, 7 FROM generate_series(100, 5000) n;

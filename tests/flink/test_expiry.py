@@ -7,7 +7,7 @@ from confluent_kafka import OFFSET_END, TopicPartition
 from structlog.testing import capture_logs
 
 from cdc.kafka import topics
-from cdc_flink import run
+from cdc_flink.runner import run
 from tests.flink.streaming import IN_SECOND_JVM, PAYMENTS, configure, results
 from tests.support.waiting import eventually
 

@@ -11,8 +11,8 @@ from cdc.operations.check import check
 from cdc.operations.plan import plan
 from cdc.operations.stream_rebuild import rebuild_stream
 from cdc_flink.context import StreamContext
-from cdc_flink.rebuilds import has_lost_records
-from cdc_flink.session import StreamSession
+from cdc_flink.runner.rebuilds import has_lost_records
+from cdc_flink.runner.session import StreamSession
 from tests.examples.example import succeeds
 from tests.flink.streaming import IN_SECOND_JVM, PAYMENTS, SPEND, configure, figures, late_keys, pay, results, windows
 from tests.support.waiting import eventually

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from cdc.errors import FatalError
-from cdc_flink.job import RestorePoints
+from cdc_flink.runner.job import RestorePoints
 
 HOUR = 3600
 

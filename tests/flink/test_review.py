@@ -10,7 +10,7 @@ from cdc.operations.check import check
 from cdc_flink.compiler import LOCAL_TIME, compile_stream
 from cdc_flink.inputs import SettingError, bind_input
 from cdc_flink.settings import StreamSettings
-from cdc_flink.sql_review import review
+from cdc_flink.sql.review import review
 from tests.flink.streaming import IN_SHARED_JVM, configure
 from tests.support.waiting import eventually
 

@@ -9,7 +9,7 @@ from cdc_flink.check import input_schemas
 from cdc_flink.compiler import compile_stream
 from cdc_flink.inputs import is_built_from
 from cdc_flink.settings import StreamSettings
-from cdc_flink.sql_rewrites import with_nulls_as_in_postgres
+from cdc_flink.sql.rewrites import with_nulls_as_in_postgres
 from tests.flink.streaming import IN_SHARED_JVM, PAYMENTS, configure
 
 pytestmark = IN_SHARED_JVM

@@ -11,7 +11,7 @@ from structlog.testing import capture_logs
 
 from cdc.operations.child import run_streams
 from cdc.runtime.heartbeats import LoopHeartbeat
-from cdc_flink.session import StreamSession
+from cdc_flink.runner.session import StreamSession
 from tests.flink.streaming import IN_SECOND_JVM, PAYMENTS, configure, results
 from tests.support.waiting import eventually
 

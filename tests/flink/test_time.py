@@ -8,8 +8,8 @@ from cdc.kafka.topics import Topic
 from cdc.schema import Schema
 from cdc_flink.build import CompiledStream, InputClock, InputPosition, StreamInput, StreamPosition
 from cdc_flink.event_time import NEVER, WindowCalendar
-from cdc_flink.gate import trusted_time
-from cdc_flink.run import is_worth_a_barrier, quiet_watermark
+from cdc_flink.runner.gate import trusted_time
+from cdc_flink.runner.run import is_worth_a_barrier, quiet_watermark
 from cdc_flink.settings import StreamSettings, WindowSettings
 from tests.flink.streaming import SPEND
 

@@ -15,7 +15,7 @@ from cdc.kafka.records import read_spans
 from cdc.operations import dlq
 from cdc.operations.rebuild import rebuild
 from cdc.reader import transaction
-from cdc_flink.requests import RequestTopic, StreamRequest
+from cdc_flink.runner.requests import RequestTopic, StreamRequest
 from cdc_postgres import selects
 from tests.flink import streaming
 from tests.formats.stored import FIXTURES

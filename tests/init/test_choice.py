@@ -1,6 +1,6 @@
 import pytest
 
-from cdc_postgres.suggest_ranking import bookkeeping
+from cdc_postgres.suggest.ranking import bookkeeping
 from tests.init.written import assert_passes_check, connector, embeds, tables
 
 SHOP = """

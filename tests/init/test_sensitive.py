@@ -1,6 +1,6 @@
 """Which names `cdc init` takes for secrets."""
 
-from cdc_postgres.suggest_tables import is_secret_column, is_secret_table
+from cdc_postgres.suggest.tables import is_secret_column, is_secret_table
 
 SECRET_TEXT = """
     password Password PASSWORD passwd pwd user_pwd userpwd pw pw_hash pass user_pass smtp_pass passphrase password2

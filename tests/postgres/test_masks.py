@@ -7,7 +7,7 @@ import pytest
 
 from cdc.errors import ConfigError, FatalError
 from cdc.operations.check import check
-from cdc_postgres.reader import document_reads
+from cdc_postgres.reader.documents import reads
 from tests.postgres.streaming import LARGE, changes, streaming
 from tests.support.topics import compacted
 
@@ -57,7 +57,7 @@ def test_values_are_hashed_or_replaced_in_snapshot_stream_and_documents(rig):
 
 
 def test_fan_out_keeps_masked_join_values_out_of_the_checkpoint(rig, monkeypatch):
-    monkeypatch.setattr(document_reads, "MAX_AT_ONCE", 1)
+    monkeypatch.setattr(reads, "MAX_AT_ONCE", 1)
     alike = {"table": "items", "join": {"email": "email"}, "columns": "id"}
     streaming(rig, TABLE, MASKED, documents={"item": {"table": "items", "embed": {"alike": alike}}})
     rig.sql("INSERT INTO items VALUES (3, 'secret-1')")

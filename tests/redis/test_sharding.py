@@ -15,9 +15,10 @@ from cdc import Batch, Orphan, TransientError
 from cdc.conformance import Conformance
 from cdc.dev.servers import LOOPBACK
 from cdc.retry import attempts
-from cdc_redis import deployment, sharded_bookkeeping, sharded_writer
+from cdc_redis import deployment
 from cdc_redis.bookkeeping import PARTS
 from cdc_redis.deployment import RedisDeployment
+from cdc_redis.sharded import bookkeeping, writer
 from chaos.redis_cluster import SLOTS
 from tests.redis.driven import FORMS, ITEMS, Driven, contents
 from tests.redis.test_histories import ALL_FORMS, assert_as_the_model, driven, history
@@ -112,7 +113,7 @@ def test_crashes_between_any_steps_and_shards_that_go_back_in_time_end_as_the_mo
         return execute(self, commands, *rest, **options)
 
     monkeypatch.setattr(RedisDeployment, "execute", execute_or_crash)
-    monkeypatch.setattr(sharded_writer, "attempts", partial(attempts, longest=0))  # there is nobody to wait for
+    monkeypatch.setattr(writer, "attempts", partial(attempts, longest=0))  # there is nobody to wait for
     for _ in range(8):
         is_chaotic = True
         for _ in range(4):
@@ -281,7 +282,7 @@ def test_slot_that_is_being_moved_holds_a_batch_up_and_takes_it_afterwards(clust
 
 def test_orphan_is_found_and_removed_in_a_cluster_too_large_to_scan_for_slots(cluster_rig, monkeypatch):
     items = Driven(cluster_rig, FORMS["hash"])
-    monkeypatch.setattr(sharded_bookkeeping, "_SMALL_REDIS_PAGES", 0)
+    monkeypatch.setattr(bookkeeping, "_SMALL_REDIS_PAGES", 0)
     items.apply(*history(items, random.Random(1), 30))
     cluster_rig.cache.set(items.key("items:theirs:1"), "theirs")
     cluster_rig.configure(["items"], cache={"renamed": {"from": "items", **FORMS["hash"]}})

@@ -8,8 +8,8 @@ import pytest
 from cdc import Batch, Column, Schema, Sink, SinkSettings, StatelessView, TransientError, Type
 from cdc.schema import ValueComparison
 from cdc.worker.shaping import ShapedView
-from cdc.worker.stateless_delivery import EventSender, PlacedEvent
-from cdc.worker.stateless_rows import TopicRow, has_same_values, hidden_since
+from cdc.worker.stateless.delivery import EventSender, PlacedEvent
+from cdc.worker.stateless.rows import TopicRow, has_same_values, hidden_since
 from cdc_redis.sink import RedisSink
 from cdc_redis.view import RedisView
 from cdc_webhook.sink import WebhookSink, WebhookView

@@ -15,7 +15,8 @@ from cdc.operations.orphans import find_orphans, remove_orphans
 from cdc.operations.plan import plan
 from cdc.operations.rebuild import rebuild
 from cdc.verify import why_unverifiable
-from cdc.worker import loop, stateless_delivery
+from cdc.worker import loop
+from cdc.worker.stateless import delivery
 from cdc.worker.stateless_store import MISSED_CHANGES, open_store
 from cdc_postgres.reader.snapshot import IncrementalSnapshots
 from tests.stateless.hooks import configure, drop_slot, letters
@@ -80,7 +81,7 @@ def test_every_change_is_told_from_now_or_from_the_beginning_with_no_old_rows_lo
     assert "holds no rows" in why_unverifiable(pipeline, pipeline.view("all"))
 
     a_week_on = time.time_ns() // 1_000_000 + 7 * 86_400_000  # when compaction may have overtaken the views
-    monkeypatch.setattr(stateless_delivery, "now_ms", lambda: a_week_on + 60_000)
+    monkeypatch.setattr(delivery, "now_ms", lambda: a_week_on + 60_000)
     rig.sql("UPDATE orders SET status = 'late' WHERE id = 1")
     with pytest.raises(FatalError, match=r"fell behind its topic by more than kafka\.history"):
         rig.wait()

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from cdc import Batch, ChangeEvent, ContentRefused, FatalError, Schema, TransientError
 from cdc.retry import pause_seconds
 from cdc.sink import Change
-from cdc.worker.stateless_delivery import MAX_BYTES, EventSender, PlacedEvent
+from cdc.worker.stateless.delivery import MAX_BYTES, EventSender, PlacedEvent
 from cdc_webhook.settings import WebhookSettings
 from cdc_webhook.sink import WebhookSink
 from tests.support.receiver import Answer, Receiver

@@ -14,7 +14,8 @@ import psycopg
 from cdc.pipeline import load
 from cdc.reader import loop, transaction, writer
 from cdc_postgres import selects
-from cdc_postgres.reader import document_queue, document_reads, snapshot
+from cdc_postgres.reader import snapshot
+from cdc_postgres.reader.documents import jobs, reads
 from tests.support.fork_server import Forked
 
 
@@ -61,8 +62,8 @@ def _read(path, crash, meddle):
     if meddle:
         _meddle(os.environ["DATABASE_URL"])
     selects.MAX_ROWS, transaction.MAX_RECORDS, snapshot.MAX_KEYS = 7, 10, 4
-    document_reads.MAX_AT_ONCE, document_reads.FEWEST_KEYS, document_reads.MAX_KEYS = 5, 2, 4
-    document_queue.MAX_JOB_MARKS = 3
+    reads.MAX_AT_ONCE, reads.FEWEST_KEYS, reads.MAX_KEYS = 5, 2, 4
+    jobs.MAX_JOB_MARKS = 3
     if crash:
         step, countdown = crash
         commit = writer.BatchWriter.commit

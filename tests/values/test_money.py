@@ -3,7 +3,7 @@
 import subprocess
 
 from cdc.dev.servers import Postgres
-from cdc_flink.sql_tables import digits_of
+from cdc_flink.tables import digits_of
 from tests.support.rig import in_order
 from tests.values.test_keys import delete_unseen, refresh
 

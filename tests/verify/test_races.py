@@ -4,7 +4,7 @@ import pytest
 
 from cdc.verify import verify
 from cdc_postgres import PostgresConnector
-from cdc_postgres.verify import TableRows
+from cdc_postgres.verify.tables import TableRows
 from tests.support.waiting import eventually
 from tests.worker.items import cached, prepare, streaming
 

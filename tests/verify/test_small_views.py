@@ -4,7 +4,7 @@ import threading
 
 from cdc import ServerWait
 from cdc.verify import Verifier
-from cdc_postgres import verify as postgres
+from cdc_postgres.verify import tables as postgres
 from cdc_redis.inspector import RedisInspector
 from tests.worker.items import streaming
 

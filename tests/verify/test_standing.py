@@ -24,7 +24,7 @@ from cdc.verify import verify
 from cdc.verify.findings import CommandResults
 from cdc.verify.journal import RoundStore, SaveFailed
 from cdc.verify.standing import run_verifier
-from cdc_postgres.verify import TableRows
+from cdc_postgres.verify.tables import TableRows
 from cdc_redis.inspector import RedisInspector
 from cdc_redis.view import RedisView
 from tests.support.background import in_background

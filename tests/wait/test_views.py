@@ -79,7 +79,7 @@ def test_wait_is_held_by_the_work_that_its_writes_depend_on_and_by_no_other(shop
                 pipeline.wait(0.5, view=view)
         pipeline.wait(view=view)
 
-    require_held("product", "documents.DocumentUpdater._work", "UPDATE brands SET name = 'new'")
+    require_held("product", "documents.updater.DocumentUpdater._work", "UPDATE brands SET name = 'new'")
     assert {json.loads(each)["brand"] for each in shop.keys("product:").values()} == {"new"}
 
     require_held("tags", "snapshot.IncrementalSnapshots._sweep", "TRUNCATE tags; INSERT INTO tags VALUES (3, 3)")

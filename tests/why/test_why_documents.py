@@ -7,7 +7,7 @@ import pytest
 import cdc.why
 from cdc.health.observer import read_checkpoint
 from cdc.why.events import KeyEvents
-from cdc_postgres.reader.documents import DocumentUpdater
+from cdc_postgres.reader.documents.updater import DocumentUpdater
 from tests.support.waiting import eventually
 from tests.why.asking import wait_for_a_dead_letter, why
 

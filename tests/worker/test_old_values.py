@@ -22,7 +22,7 @@ from cdc.kafka.topic_config import (
     retention_changes,
     retention_settings,
 )
-from cdc_flink.rebuilds import has_lost_records
+from cdc_flink.runner.rebuilds import has_lost_records
 from tests.security import manual
 from tests.support.secured import Authority, SecuredKafka
 from tests.support.waiting import eventually

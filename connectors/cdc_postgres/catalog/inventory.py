@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from cdc import Finding, Schema
 from cdc.topic_names import collision_key
-from cdc_postgres.catalog.documents import DocumentPlanner, ForeignKeys, definition_of
+from cdc_postgres.catalog.documents.analysis import SqlLocked
+from cdc_postgres.catalog.documents.planner import DocumentPlanner, ForeignKeys, definition_of
 from cdc_postgres.catalog.eligibility import (
     CatalogScan,
     InvalidSettings,
@@ -18,7 +19,6 @@ from cdc_postgres.catalog.eligibility import (
     partitions_without_old_rows,
 )
 from cdc_postgres.catalog.publication import Publication, PublishedTable
-from cdc_postgres.catalog.sql_analysis import SqlLocked
 from cdc_postgres.catalog.tables import Ineligible, PgRelation, SourceTable, unknown_column
 from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.scope import MERGE_COLUMNS, Scope, TableRules, is_member, merged_topic

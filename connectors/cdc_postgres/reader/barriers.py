@@ -11,7 +11,7 @@ from more_itertools import map_reduce
 
 from cdc.connector import topic_token
 from cdc_postgres.reader.catalog_watch import CatalogWatcher
-from cdc_postgres.reader.documents import DocumentUpdater
+from cdc_postgres.reader.documents.updater import DocumentUpdater
 from cdc_postgres.reader.outbox import OutboxSender
 from cdc_postgres.reader.tables import CapturedTables
 from cdc_postgres.replication.watermarks import BarrierMessage

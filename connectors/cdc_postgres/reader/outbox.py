@@ -27,7 +27,7 @@ from cdc_postgres.rows import RowEncoder, Values
 from cdc_postgres.scope import Scope
 from cdc_postgres.selects import TableUnreadable, copy_rows, locked
 from cdc_postgres.settings import OutboxSettings
-from cdc_postgres.verify import RowConnections, TableRows
+from cdc_postgres.verify.tables import RowConnections, TableRows
 
 MAX_BACKLOG_BYTES = 64 << 20  # in memory. It must fit one Kafka transaction, since a crash loses its snapshot.
 

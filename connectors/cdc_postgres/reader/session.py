@@ -24,7 +24,7 @@ from cdc_postgres.connection import PgConnection, connect, connect_for_replicati
 from cdc_postgres.reader.barriers import HeldBarriers
 from cdc_postgres.reader.catalog_watch import CatalogWatcher, RestoreGuard, follow_settings
 from cdc_postgres.reader.changes import ChangeEmitter
-from cdc_postgres.reader.documents import DocumentUpdater
+from cdc_postgres.reader.documents.updater import DocumentUpdater
 from cdc_postgres.reader.outbox import OutboxSender
 from cdc_postgres.reader.outbox_catch_up import has_outbox_run, recover_outbox
 from cdc_postgres.reader.snapshot import IncrementalSnapshots

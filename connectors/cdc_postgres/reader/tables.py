@@ -22,8 +22,8 @@ from cdc_postgres.catalog.migrations import DdlTraces, keeps_columns, reads_diff
 from cdc_postgres.catalog.tables import SourceTable
 from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.connection import PgConnection
-from cdc_postgres.document_selects import selects_of
-from cdc_postgres.query_selects import KeysUnknown
+from cdc_postgres.documents.nested import selects_of
+from cdc_postgres.documents.queries import KeysUnknown
 from cdc_postgres.reader.digests import DOCUMENT_CACHE_BYTES, BoundedCache, DocumentDigests
 from cdc_postgres.reader.merge import MergingLog
 from cdc_postgres.replication.pgoutput import UNCHANGED_TOAST, RelationColumn, Tuple

@@ -1,4 +1,4 @@
--- The scripts that only a sharded Redis needs. sharded_writer.py says how they work together.
+-- The scripts that only a sharded Redis needs. sharded/writer.py says how they work together.
 
 -- These run in a hash slot that has some of the view's keys.
 

@@ -1,0 +1,1 @@
+"""Sends a topic's events to a view that holds no state, such as a webhook. Start at delivery.py."""

@@ -1,0 +1,1 @@
+"""Writes, rewrites and reviews a stream's query, so that Flink gives the results that Postgres would."""

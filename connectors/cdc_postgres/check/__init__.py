@@ -1,0 +1,1 @@
+"""What `cdc check` and `cdc plan` say of Postgres. It changes nothing."""

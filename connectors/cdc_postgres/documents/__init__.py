@@ -1,0 +1,1 @@
+"""Reads documents from Postgres, for the reader, `cdc verify` and `cdc why` alike."""

@@ -1,0 +1,1 @@
+"""Keeps documents up to date as their tables change. Start at updater.py."""

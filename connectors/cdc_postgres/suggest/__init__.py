@@ -1,0 +1,1 @@
+"""What `cdc init` writes for a database. Start at pipeline.py."""

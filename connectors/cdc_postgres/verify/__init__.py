@@ -1,0 +1,1 @@
+"""What `cdc verify` reads from Postgres."""

@@ -1,0 +1,1 @@
+"""Views on a Redis Cluster, or on shards behind one address. Start at writer.py."""
