@@ -22,7 +22,7 @@ FEWEST_FAULTS_A_BURST = 8
 @dataclass
 class Outcome:
     faults: Counter[str] = field(default_factory=Counter)
-    misses: int = 0  # faults that met nothing, and were drawn again
+    misses: int = 0  # faults that met nothing, and were tried again
     quiet_points: int = 0
     unhealed_rounds: int = 0
     transactions: int = 0
@@ -60,28 +60,33 @@ def campaign(
     per_round: int,
     product: Mapping[str, str] | None = None,
     brokers: int = 3,
+    is_verified: bool = True,
 ) -> Outcome:
     """Stops at the first quiet point that finds a problem. The seed fixes the faults, and not their timing."""
     chance, outcome = Random(seed), Outcome()
     cards = shuffled(kinds, count, chance)
-    with trial(seed, RATE, Definition(), brokers=brokers, instances=2, product=product) as running:
+    definition, put_back = Definition(is_verified=is_verified), 0
+    with trial(seed, RATE, definition, brokers=brokers, instances=2, product=product) as running:
         checker = running.checker
         checker.watcher.start()
         while running.quiet_point():
             outcome.quiet_points += 1
             say(f"Quiet point {outcome.quiet_points}: all is right after {outcome.faults.total()} faults")
             if not cards:
-                running.await_proofs()
+                if is_verified:
+                    running.await_proofs()
                 break
-            if outcome.misses > 3 * count:
+            if put_back > 3 * count:
                 running.problems.append(f"These faults meet nothing: {sorted({kind.name for kind in cards})}")
                 break
             drawn = draw(cards, per_round, outcome.quiet_points % 2 == 0, chance)
             outcome.unhealed_rounds += not any(kind.heals for kind in drawn)
-            for kind, met in zip(drawn, _play(running, drawn, chance), strict=True):
-                outcome.faults[kind.name] += met
-                outcome.misses += not met
-                cards[:0] = [] if met else [kind]
+            for kind, tries in zip(drawn, _play(running, drawn, chance), strict=True):
+                outcome.faults[kind.name] += tries[-1]
+                outcome.misses += tries.count(False)
+                if not tries[-1]:
+                    cards.insert(0, kind)
+                    put_back += 1
         outcome.transactions, outcome.streamed = running.workload.committed, checker.streamed
         outcome.rows_compared, outcome.looks = checker.rows_compared, checker.watcher.looks
         outcome.posted, outcome.proofs = checker.posted, running.proofs.proofs
@@ -93,12 +98,25 @@ def campaign(
     return outcome
 
 
-def _play(running: Trial, kinds: Sequence[Kind], chance: Random) -> list[bool]:
-    def inflict(kind: Kind, own_chance: Random) -> bool:
+def _play(running: Trial, kinds: Sequence[Kind], chance: Random) -> list[list[bool]]:
+    """Whether each try of each fault met something. One that did not is tried again while the round lasts anyway."""
+    tried: list[Kind] = []
+
+    def try_once(kind: Kind, own_chance: Random) -> bool:
         began = time.monotonic()
         met = kind.inflict(running.scene, own_chance)
         say(f"  {kind.name} {'lifted' if met else 'met nothing'} after {time.monotonic() - began:.1f} s")
         return met
+
+    def inflict(kind: Kind, own_chance: Random) -> list[bool]:
+        try:
+            tries = [try_once(kind, own_chance)]
+        finally:
+            tried.append(kind)
+        while not (tries[-1] or kind.slow) and len(tried) < len(kinds):
+            time.sleep(own_chance.uniform(0, 2 * MEAN_PAUSE_SECONDS))
+            tries.append(try_once(kind, own_chance))
+        return tries
 
     faults_a_burst = max(FEWEST_FAULTS_A_BURST, math.ceil(len(kinds) / RANGES))
     with running.workload.writing(), ThreadPoolExecutor(len(kinds) + RANGES) as threads:

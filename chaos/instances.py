@@ -65,11 +65,14 @@ class Instance:
             with suppress(psutil.NoSuchProcess):
                 child.kill()
 
+    def logged_since(self, offset: int) -> bytes:
+        with self.log.open("rb") as log:
+            log.seek(offset)
+            return log.read()
+
     def new_crashes(self) -> list[str]:
         """What its processes died of since the last call, other than the signals that faults send."""
-        with self.log.open("rb") as log:
-            log.seek(self._read_bytes)
-            text, newline, _ = log.read().rpartition(b"\n")
+        text, newline, _ = self.logged_since(self._read_bytes).rpartition(b"\n")
         self._read_bytes += len(text + newline)
         crashes = []
         for line in text.splitlines():

@@ -9,10 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from random import Random
 
 from chaos.backpressure import backpressure
 from chaos.campaign import campaign
-from chaos.faults import KINDS
+from chaos.faults import KINDS, Kind
+from chaos.faults.processes import freeze_worker
+from chaos.faults.scene import Scene
 from chaos.soak import soak
 
 PACKAGES = ("cdc", "cdc_postgres", "cdc_elasticsearch", "cdc_redis", "cdc_webhook")
@@ -32,10 +35,23 @@ class Sabotage:
             return [problem for problem in self.check(seed, product) if problem.startswith(self.symptoms)]
 
 
-def _campaign(fault: str, seed: int, product: Mapping[str, str]) -> list[str]:
-    """Of the one fault that the guard is there for. A copy that is wrong before any fault proves nothing."""
-    outcome = campaign(seed, [replace(KINDS[fault], weight=1)], MOST_FAULTS, PER_ROUND, product, brokers=1)
+def _campaign(kind: Kind, seed: int, product: Mapping[str, str], per_round: int = PER_ROUND) -> list[str]:
+    """Of the one fault that the guard is there for. A copy that is wrong before any fault proves nothing.
+
+    The copy does not verify itself, or its own alarm could end the run before the checker has seen the damage.
+    """
+    outcome = campaign(seed, [replace(kind, weight=1)], MOST_FAULTS, per_round, product, brokers=1, is_verified=False)
     return outcome.problems if outcome.quiet_points else []
+
+
+def _zombies_of(sink: str) -> Kind:
+    """They take turns, or the worker that should take over would be frozen too."""
+
+    def zombie_worker(scene: Scene, chance: Random) -> bool:
+        with scene.turns[sink]:
+            return freeze_worker(scene, chance, sink)
+
+    return Kind(zombie_worker, 1)
 
 
 SABOTAGES = {
@@ -43,49 +59,52 @@ SABOTAGES = {
         "cdc/reader/transaction.py",
         "kafka.producer(transactional_id)",
         'kafka.producer(f"{transactional_id}.{time.time_ns()}")',
-        partial(_campaign, "zombie_reader"),
+        partial(_campaign, KINDS["zombie_reader"]),
         ("doubled", "out of order", "version went back"),
     ),
     "changes-after-ddl": Sabotage(
         "cdc_postgres/reader/changes.py",
         "if emitter is None:",
         "if emitter is None or not self.current:",  # the refresh, or the row's next change, then heals each view
-        partial(_campaign, "alter_table"),
+        partial(_campaign, KINDS["alter_table"]),
         ("missing",),
     ),
     "search-versions": Sabotage(
         "cdc_elasticsearch/client.py",
         ',"version":%d,"version_type":"%b"',
         "%.0a%.0b",  # takes both values, and prints neither
-        partial(_campaign, "zombie_worker"),
+        partial(_campaign, _zombies_of("search")),
         ("wrong row: chaos-", "version went back: Retreat(view='chaos-"),
     ),
     "cache-versions": Sabotage(
         "cdc_redis/scripts/apply.lua",
         "return tonumber(held) < tonumber(version)",
         "return true",
-        partial(_campaign, "zombie_worker"),
-        ("wrong row: order:", "wrong row: spend:", "version went back: Retreat(view='order:"),
+        partial(_campaign, _zombies_of("cache")),
+        (
+            *(f"wrong row: {prefix}:" for prefix in ("order", "spend", "product", "reading", "token")),
+            *(f"version went back: Retreat(view='{prefix}:" for prefix in ("order", "product")),
+        ),
     ),
     "webhook-retries": Sabotage(
         "cdc_webhook/sink.py",
         "        if failure := self._endpoint.failure_of(answer):",
         "        if answer.status < 429 and (failure := self._endpoint.failure_of(answer)):",
-        partial(_campaign, "fail_requests"),
+        partial(_campaign, KINDS["fail_requests"]),
         ("not posted",),
     ),
     "restored-cache": Sabotage(
         "cdc_redis/invalidate.py",
         'info.get("run_id")',
         "None",
-        partial(_campaign, "crash_redis"),
+        partial(_campaign, KINDS["crash_redis"]),
         ("stale key",),
     ),
     "early-switch": Sabotage(
         "cdc/worker/loop.py",
         "switch.is_due(live, feed.schema)",
         "switch is not None",  # each view still ends equal to Postgres
-        partial(_campaign, "edit_mapping"),
+        partial(_campaign, KINDS["edit_mapping"], per_round=1),
         ("missed row",),
     ),
     "fetch-limit": Sabotage(

@@ -1,6 +1,7 @@
 """Checks the views of the table that bursts write, and of its stream. They are too large to watch all the time."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from chaos.checker import expected
@@ -13,24 +14,22 @@ _HASHES = expected.as_hashes(f"""
 """)
 _DAYS = """
     SELECT sensor || ' ' || to_char(taken_at AT TIME ZONE 'UTC', 'YYYY-MM-DD'),
-           jsonb_build_object('n', count(*), 'total', sum(value)::text)
+           jsonb_build_array(jsonb_build_object('n', count(*), 'total', sum(value)::text))
       FROM readings GROUP BY 1
 """
 
 
 def check(query: Callable[[str], list[tuple[Any, ...]]], stores: Stores) -> tuple[int, list[str]]:
     """The number of rows that it compared, and the problems."""
-    days = {
-        # By the id too, or a second document of one day would go unseen.
-        (f"{day['sensor']} {day['window_start'][:10]}", id): {"n": day["n"], "total": day["total"]}
-        for id, day in stores.documents("chaos-daily").items()
-    }
-    views = {
+    days = defaultdict(list)  # so that a second document of one day shows
+    for day in stores.documents("chaos-daily").values():
+        days[f"{day['sensor']} {day['window_start'][:10]}"].append({"n": day["n"], "total": day["total"]})
+    views: dict[str, tuple[Mapping[str, Any], str]] = {
         "chaos-readings": (stores.documents("chaos-readings"), expected.READINGS),
         "reading:": (stores.hashes("reading:"), _HASHES),
-        "chaos-daily": ({key: day for (key, _), day in days.items()}, _DAYS),
+        "chaos-daily": (days, _DAYS),
     }
-    compared, problems = 0, [] if len(days) == len(views["chaos-daily"][0]) else [f"doubled: chaos-daily has {days}"]
+    compared, problems = 0, []
     for name, (found, statement) in views.items():
         rows = dict(query(statement))
         compared += len(rows)

@@ -14,7 +14,7 @@ from chaos.progress import say
 from chaos.waiting import within
 
 REFUSAL_SECONDS = 400
-_REFUSAL = "search.products was not switched"
+_REFUSAL = b"search.products was not switched"
 
 _NAME_TYPES = ["keyword", "text"]
 _SHELVES = [(0, 1), (0, 1, 2), (0, 1, 3), (0, 1, 2, 3)]
@@ -50,13 +50,13 @@ def edit_transform(scene: Scene, chance: Random) -> bool:
 def wrong_mapping(scene: Scene, chance: Random) -> bool:
     """It rejects every row. Once the switch has been refused, the file is corrected or put back."""
 
-    def refusals() -> int:
-        return sum(instance.log.read_text().count(_REFUSAL) for instance in scene.cluster.instances)
+    def is_refused() -> bool:
+        return any(_REFUSAL in instance.logged_since(start) for instance, start in starts.items())
 
     with scene.turns["edit"]:
-        before, earlier = scene.cluster.definition, refusals()
+        before, starts = scene.cluster.definition, {each: each.log.stat().st_size for each in scene.cluster.instances}
         _deploy(scene, chance, replace(before, name_type="long"))
-        if not within(REFUSAL_SECONDS, lambda: refusals() > earlier):
+        if not within(REFUSAL_SECONDS, is_refused):
             scene.problems.append("The switch to a mapping that rejects every row was not refused")
         _deploy(scene, chance, replace(before, name_type=chance.choice(_NAME_TYPES)))
     return True

@@ -139,8 +139,12 @@ def long_zombie_reader(scene: Scene, chance: Random) -> bool:
 
 
 def zombie_worker(scene: Scene, chance: Random) -> bool:
-    """Frozen, often with a write on its way, which lands after the next owner's later ones."""
-    sink, instance = chance.choice(scene.cluster.definition.sinks), chance.choice(scene.cluster.instances)
+    return freeze_worker(scene, chance, chance.choice(scene.cluster.definition.sinks))
+
+
+def freeze_worker(scene: Scene, chance: Random, sink: str) -> bool:
+    """Often with a write on its way, which lands after the next owner's later ones."""
+    instance = chance.choice(scene.cluster.instances)
     with _frozen(scene, instance, sink, sink if chance.random() < 0.7 and sink in instance.links else None) as frozen:
         time.sleep(TAKEOVER_SECONDS + chance.uniform(0, 3) if frozen else 0)
         return frozen

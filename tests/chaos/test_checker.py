@@ -1,23 +1,31 @@
 """The checker finds each kind of damage, and excuses only what a fault explains."""
 
 import ast
+import threading
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+from msgspec.json import encode
 
 import chaos
+from cdc.kafka.verification import ComparisonResult, Findings, RoundState, Walk, record_key
+from chaos import campaign
 from chaos.backpressure import excesses
 from chaos.campaign import draw, shuffled
+from chaos.checker import readings
 from chaos.checker.expected import differences
 from chaos.checker.history import Entry, History, Record, Topic
 from chaos.checker.presence import Round
+from chaos.checker.proofs import ProofChecker
 from chaos.checker.stores import NoIndex
 from chaos.checker.watcher import Miss, Watcher
-from chaos.faults import KINDS, kinds_named
+from chaos.faults import KINDS, Kind, kinds_named
 from chaos.sabotage import SABOTAGES, sabotaged_product
 from chaos.usage import Usage, growth
 from tests.support.waiting import eventually
@@ -151,6 +159,42 @@ def test_every_other_round_has_no_fault_that_heals_and_no_fault_is_lost():
     rounds = [draw(cards, 50, number % 2 == 1, chance) for number in range(20)]
     assert Counter(kind for drawn in rounds for kind in drawn) == dealt
     assert not any(kind.heals for drawn in rounds[::2] for kind in drawn)
+
+
+def test_fault_that_meets_nothing_is_tried_again_only_while_its_round_lasts(monkeypatch):
+    monkeypatch.setattr(campaign, "MEAN_PAUSE_SECONDS", 0)
+    answers, has_met = [False, False, True], threading.Event()
+
+    def unlucky(scene, chance):
+        if met := answers.pop(0):
+            has_met.set()
+        return met
+
+    def lasting(scene, chance):
+        return has_met.wait(10)
+
+    running = SimpleNamespace(scene=None, workload=SimpleNamespace(writing=nullcontext), bursts=Mock())
+    assert campaign._play(running, [Kind(unlucky, 1), Kind(lasting, 1)], Random(1)) == [[False, False, True], [True]]
+    assert campaign._play(running, [Kind(lambda *_: False, 1)], Random(1)) == [[False]]
+
+
+@pytest.mark.parametrize(("counts", "is_wrong"), [([2], False), ([3], True), ([2, 2], True), ([], True)])
+def test_day_of_the_stream_must_have_one_right_document(counts, is_wrong):
+    days = {id: {"sensor": 1, "window_start": "2024-01-01T00", "n": n, "total": "5"} for id, n in enumerate(counts)}
+    stores = SimpleNamespace(documents=lambda alias: days if alias == "chaos-daily" else {}, hashes=lambda _: {})
+    expected = {readings._DAYS: [("1 2024-01-01", [{"n": 2, "total": "5"}])]}
+    assert bool(readings.check(lambda statement: expected.get(statement, []), stores)[1]) == is_wrong
+
+
+@pytest.mark.parametrize("findings", [Findings(), Findings(too_hot=1), Findings(missing=1), Findings(different=1)])
+def test_drift_counts_in_a_result_and_in_a_round_as_the_product_writes_them(findings):
+    result = ComparisonResult("g", 5, 6, findings).after(None)
+    state = RoundState(0, Walk("g", 0, 5, "", False, {}, findings=findings))
+    checker = ProofChecker("")
+    for kind, record in (("result", result), ("round", state)):
+        message = Mock(**{"key.return_value": record_key(kind, "a.b"), "value.return_value": encode(record)})
+        assert len(checker._take(message)) == findings.drift
+    assert checker.unproved(["a.b"], 5) == ["a.b"] * (findings != Findings())
 
 
 def test_soak_tells_a_leak_from_warming_up_and_from_a_burst():
