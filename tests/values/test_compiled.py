@@ -25,7 +25,7 @@ from cdc_postgres.reader.toast import ToastResolver
 from cdc_postgres.replication import pgoutput
 from cdc_postgres.replication.slot import PositionTracker, WalPosition
 from cdc_postgres.rows import RowEncoder, UnsendableRow, split_line
-from cdc_postgres.values import PgType
+from cdc_postgres.values import _SCALARS, COMPILED_FORMS, PgType
 
 ROUNDS = int(os.environ.get("CDC_TEST_FUZZ", 8000))
 ERRORS = (pgoutput.PgoutputError, UnsendableRow, ValueError, msgspec.DecodeError)
@@ -47,6 +47,28 @@ SAMPLES = {
         f'["{"[" * 300}\\\\", "{"9" * 1200}"]',
     ],
 }
+# Each type that is printed as another is.
+ALIKE = {
+    **dict.fromkeys(["int2out", "int4out", "oidout"], "int8out"),
+    **dict.fromkeys(["varcharout", "bpcharout", "citextout"], "textout"),
+    "float4out": "float8out",
+    "timestamp_out": "timestamptz_out",
+    "enum_out": "textout",
+    "uuid_out": "textout",
+}
+MORE_SAMPLES = {
+    "textout": ["\\N", "\\\\N", "N", "\\", "a\\", "\\t", "\\.", "\\101\\x41", "null"],
+    "float8out": ["0", "5e-324", "Infinity"],
+    "numeric_out": ["-0.000", "Infinity"],
+    "date_out": ["0001-01-01", "9999-12-31", "2000-10-10"],
+    "timestamptz_out": ["2026-01-02 00:00:00+00", "2026-01-02 00:00:00", "12345-01-02 03:04:05+00", "infinity"],
+    "time_out": ["24:00:00", "03:04:05.000006"],
+    "timetz_out": ["03:04:05+00", "03:04:05-09:30"],
+    "interval_out": ["P-1Y2M3DT4H5M-6.7S", "PT0S"],
+    "vector_out": ["[1,-2.5e-07]"],
+    "halfvec_out": ["[0.5]"],
+}
+COPY_ESCAPES = str.maketrans({"\\": "\\\\"} | {chr(8 + at): f"\\{letter}" for at, letter in enumerate("btnvfr")})
 ODD_BYTES = b'\0\t\n "+,-.:09BC[\\]nNOKtu{}\x80\x8f\x90\x9f\xa0\xbf\xc0\xc2\xe0\xed\xf0\xf4\xf5\xff'
 
 
@@ -118,19 +140,54 @@ def test_every_byte_at_every_place_of_a_string_gives_the_same_row(output):
         assert outcome(fast.row, [text]) == outcome(plain.row, [text])
 
 
+def test_every_escape_in_jsonb_gives_the_same_row():
+    plain, fast = formats(["jsonb_out"], [])
+    escapes = [b"\\%c" % code for code in range(256)]
+    escapes += [form % code for code in (*range(0x100), 0x100, 0x1000) for form in (b"\\u%04x", b"\\u%04X")]
+    for text in (form % each for each in escapes for form in (b'"%b"', b'{"1234567%b": "12345678"}')):
+        assert outcome(fast.row, [text]) == outcome(plain.row, [text])
+
+
+def chunk_of(encoder, lines):
+    encoder.add_lines(lines, chunk := {})
+    return chunk
+
+
+def test_every_escape_of_copy_gives_the_same_key_and_row():
+    plain, fast = formats(["textout", "textout"], [0])
+    for field in (form % code for code in range(128) if code not in b"\t\n" for form in (b"\\%c.", b"a\\%c")):
+        with using(False):
+            values = split_line(line := field + b"\t" + field + b"\n")
+        assert chunk_of(fast, [line]) == {plain.key(values): plain.row(values)}
+
+
+@pytest.mark.parametrize("is_key", [False, True])
+def test_each_type_with_a_compiled_form_is_taken_from_copy_and_from_the_wal_as_python_takes_it(is_key):
+    """`cdc verify` reads the source with the same compiled code, so it could not find a fault there."""
+    outputs = [output for output, (_, decoder) in _SCALARS.items() if decoder in COMPILED_FORMS]
+    for output in dict.fromkeys([*outputs, *ALIKE, *MORE_SAMPLES, "byteaout"]):
+        kind = ALIKE.get(output, output)
+        texts = [*SAMPLES.get(kind, ()), *MORE_SAMPLES.get(kind, ())]
+        assert texts, f"{output} has no samples"
+        plain, fast = formats(["int8out", output], [int(is_key)])
+        decoder = compiled.decoder.ChangeDecoder(*fast.writers([0, 1], 2))
+        for text in texts:
+            values = [b"7", text.encode()]
+            if not isinstance(row := outcome(plain.row, values), bytes):
+                continue  # Postgres prints no such jsonb
+            key = plain.key(values)
+            assert chunk_of(fast, [f"7\t{text.translate(COPY_ESCAPES)}\n".encode()]) == {key: row}
+            frame = b"w" + bytes(24) + b"I\0\0\0\1N" + tuple_of(values)
+            assert decoder.decode(frame) == (b"c", key, b"null", row, 0)
+
+
 def test_copy_lines_give_the_same_keys_and_rows():
     chance, outputs = random.Random(2), [output for output in SAMPLES if output != "byteaout"]
     plain, fast = formats(outputs, [0])
-    escapes = str.maketrans({"\\": "\\\\"} | {chr(8 + at): f"\\{letter}" for at, letter in enumerate("btnvfr")})
-
-    def chunk_of(encoder, lines):
-        encoder.add_lines(lines, chunk := {})
-        return chunk
-
     taken = 0
     for _ in range(ROUNDS // 4):
         rows = [[chance.choice([*SAMPLES[output][:5], None]) for output in outputs] for _ in range(2)]
-        texts = ("\t".join("\\N" if each is None else each.translate(escapes) for each in row) for row in rows)
+        texts = ("\t".join("\\N" if each is None else each.translate(COPY_ESCAPES) for each in row) for row in rows)
         lines = [damaged(text.encode() + b"\n", chance) for text in texts]
         with using(False):
             expected = outcome(chunk_of, plain, lines)
@@ -143,11 +200,12 @@ def test_copy_lines_give_the_same_keys_and_rows():
     assert taken > ROUNDS // 10
 
 
-def random_frame(chance, outputs):
-    def tuple_of(values):
-        parts = (each if each in (b"n", b"u") else b"t" + struct.pack("!I", len(each)) + each for each in values)
-        return struct.pack("!H", len(values)) + b"".join(parts)
+def tuple_of(values):
+    parts = (each if each in (b"n", b"u") else b"t" + struct.pack("!I", len(each)) + each for each in values)
+    return struct.pack("!H", len(values)) + b"".join(parts)
 
+
+def random_frame(chance, outputs):
     def row(key):
         values = [chance.choice(SAMPLES[output][:5]).encode() for output in outputs]
         return [b"%d" % key, *(chance.choices([each, b"n", b"u"], [30, 5, 1])[0] for each in values[1:])]
