@@ -1,11 +1,13 @@
 """The `cdc` command. Exit status: 0 fine, 1 a finding or failure, 2 bad usage or configuration."""
 
+import os
 import sys
 
 import typer
 
 from cdc.cli import develop, operate, report
 from cdc.errors import CdcError, ConfigError
+from cdc.operations.wait import AbandonedWait
 from cdc.runtime.logs import configure_logging
 
 app = typer.Typer(
@@ -42,5 +44,7 @@ def main() -> None:
     try:
         app(prog_name="cdc")
     except CdcError as error:
-        print(error, file=sys.stderr)
+        print(error, file=sys.stderr, flush=True)
+        if isinstance(error, AbandonedWait):
+            os._exit(1)  # Python would wait for any thread that the work has started
         sys.exit(2 if isinstance(error, ConfigError) else 1)

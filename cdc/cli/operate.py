@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from itertools import chain
 from typing import Annotated
@@ -43,7 +43,7 @@ from cdc.operations.startup import check_at_start
 from cdc.operations.stream_rebuild import rebuild_stream
 from cdc.operations.wait import Deadline, wait_for_reader
 from cdc.pipeline import LoadedPipeline, load
-from cdc.reader.ownership import accept_present_sources
+from cdc.reader.ownership import accept_present_sources, require_own_source
 from cdc.runtime.memory import release_periodically, use_one_heap
 from cdc.runtime.signals import stop_on_signals, unwind_on_signals
 from cdc.runtime.supervisor import supervise
@@ -162,13 +162,24 @@ def refresh_command(
 ) -> None:
     """Snapshot a table again while its changes keep streaming. The refresh continues if this command is stopped."""
     unwind_on_signals()  # the bar hides the cursor
-    pipeline = load_own(config)
+    pipeline, deadline = load(config), Deadline(timeout)
+    with progress_bar(f"Refreshing {table}") as show:
+        keys = deadline.enforce(partial(_refresh, pipeline, table, key, deadline, show))
+    what = f"{counted(len(keys), 'key')} of {table}" if keys else table
+    print(f"Refreshed {what}. `cdc wait` returns once its views have caught up.")
+
+
+def _refresh(
+    pipeline: LoadedPipeline, table: str, typed: list[str] | None, deadline: Deadline, show: Callable[[int, int], None]
+) -> list[bytes] | None:
+    """Returns the keys that it has had read, if some were `typed`."""
+    require_own_source(pipeline)
     source = pipeline.source(table)
-    with Observer(pipeline) as observer, progress_bar(f"Refreshing {table}") as show:
+    with Observer(pipeline) as observer:
         connector, checkpoint = pipeline.connectors[source.connector], observer.checkpoints[source.connector]
         if not checkpoint.catch_up(stable=True).source(source.topic):
             raise FatalError(f"{table} has not been captured yet.", "`cdc run` reads it, or `cdc check` says why not.")
-        keys = topic_keys(pipeline, source, checkpoint.source(source.topic), key) if key else None
+        keys = topic_keys(pipeline, source, checkpoint.source(source.topic), typed) if typed else None
         connector.request_refresh(source.topic, keys)
         if not connector.status().reading:
             log.warning("No reader is running. The refresh begins when `cdc run` does")
@@ -177,11 +188,10 @@ def refresh_command(
             if (record := checkpoint.source(source.topic)) and record.refresh:
                 show(record.refresh.rows, record.refresh.total)
 
-        wait_for_reader(observer, source.connector, Deadline(timeout), watch)
+        wait_for_reader(observer, source.connector, deadline, watch)
         if (record := checkpoint.source(source.topic)) and record.problem:
             raise FatalError(record.problem)
-    what = f"{counted(len(keys), 'key')} of {table}" if keys else table
-    print(f"Refreshed {what}. `cdc wait` returns once its views have caught up.")
+    return keys
 
 
 def rebuild_command(

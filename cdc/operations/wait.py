@@ -8,19 +8,20 @@ import secrets
 import time
 from collections.abc import Callable, Collection
 from contextlib import closing
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from cdc.connector import Connector
 from cdc.errors import FatalError, TransientError
 from cdc.health.figures import Health, counted, first_few, progress_text
 from cdc.health.model import BROKEN, START_REMEDY
 from cdc.health.observer import Observer, no_topic_problem, pending_edit, read_dead_letters
-from cdc.health.status import StatusTracker, loop_failures
+from cdc.health.status import SAMPLE_TIMEOUT_SECONDS, StatusTracker, loop_failures
 from cdc.kafka import topics
 from cdc.kafka.checkpoint import Checkpoint, now_ms, problem_token
 from cdc.kafka.dead_letters import outbox_topic
 from cdc.kafka.groups import lag
 from cdc.kafka.topics import Topic
+from cdc.operations.time_limit import Overdue, run_until
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.reader.loop import other_reader_problem
 from cdc.reader.ownership import OtherSourceError, require_own_checkpoint
@@ -29,16 +30,24 @@ from cdc.sink import Generation
 from cdc.worker.generations import is_edited
 from cdc.worker.lifecycle import switch_refusal
 
+T = TypeVar("T")
+
 POLL_SECONDS = 0.05
 RESEND_SECONDS = 1
 TELL_SECONDS = 5
 NAMED_REFRESHES = 3
 FAILURE_CHECK_SECONDS = 1
 CATALOG_SECONDS = 3  # for a reader to find DDL that has just mended a view
+GRACE_SECONDS = SAMPLE_TIMEOUT_SECONDS + 1  # past the time-out, to finish an attempt and find the cause
+_SEE_STATUS = "`cdc status` shows the state of each part."
 
 
 class Pending(Exception):
     """Says what is still being waited for."""
+
+
+class AbandonedWait(FatalError):
+    """A time-out that has left a thread behind, which ends when its request does."""
 
 
 class Deadline:
@@ -61,6 +70,22 @@ class Deadline:
         self._diagnose = diagnose
         self._telling = Interval(TELL_SECONDS)
         self._telling.restart()
+        self._obstacle = ""
+        self._is_abandoned = False
+
+    def enforce(self, work: Callable[[], T]) -> T:
+        """Runs work that calls `until`, and keeps to the time-out even while one of its requests gets no answer."""
+        if self._timeout is None:
+            return work()
+        try:
+            return run_until(self._started + self._timeout, lambda _: work(), GRACE_SECONDS)
+        except Overdue as overdue:
+            in_kafka = any(module.startswith("cdc.kafka.") for module in overdue.modules)
+            silence = overdue.silence or ("Kafka has not answered." if in_kafka else None)
+            parts = f"Gave up after {self._timeout:g} s.", silence, self._obstacle
+            raise AbandonedWait(" ".join(map(str, filter(None, parts))), _SEE_STATUS) from None
+        finally:
+            self._is_abandoned = True  # also by Ctrl-C, after which no more barriers may be written
 
     def until(self, attempt: Callable[[], None]) -> None:
         """Repeats an attempt until it raises neither `Pending` nor `TransientError`."""
@@ -69,9 +94,11 @@ class Deadline:
                 return attempt()
             except (Pending, TransientError) as raised:
                 obstacle, is_pending = str(raised), isinstance(raised, Pending)  # an error names its own cause
-            waited = time.monotonic() - self._started
+            if self._is_abandoned:
+                raise AbandonedWait(obstacle)
+            self._obstacle, waited = obstacle, time.monotonic() - self._started
             if self._timeout is not None and waited >= self._timeout:
-                remedy = "`cdc status` shows the state of each part."
+                remedy = _SEE_STATUS
                 if is_pending:
                     remedy = self._diagnose() or f"Is `cdc run` running? {remedy}"
                 raise FatalError(f"Gave up after {self._timeout:g} s. {obstacle}", remedy)
@@ -87,8 +114,14 @@ def wait(
     tell: Callable[[str], None] | None = None,
 ) -> None:
     """Raises `FatalError` at the time-out, and where waiting cannot help. `watch` may raise, to end it sooner."""
-    with Observer(pipeline) as observer, closing(_Diagnosis(pipeline)) as diagnosis:
-        Deadline(timeout, tell, diagnosis.worst_cause).until(_PipelineWait(observer, watch).attempt)
+    diagnosis = _Diagnosis(pipeline)
+    deadline = Deadline(timeout, tell, diagnosis.worst_cause)
+
+    def work() -> None:
+        with Observer(pipeline) as observer, closing(diagnosis):
+            deadline.until(_PipelineWait(observer, watch).attempt)
+
+    deadline.enforce(work)
 
 
 class _Diagnosis:

@@ -241,7 +241,8 @@ def _open(scope: Scope, overrides: dict[str, str]) -> PgConnection:
         host, port = parameters["host"], int(parameters.get("port") or os.environ.get("PGPORT") or 5432)
         parameters["password"] = _iam_token(host, port, parameters["user"], region)
     try:
-        connection = PgConnection.connect(autocommit=True, **parameters)
+        with ServerWait(_server(parameters)):
+            connection = PgConnection.connect(autocommit=True, **parameters)
     except psycopg.Error as error:
         raise _connect_failure(str(error), parameters, scope.settings) from None
     connection.server = f"Postgres at {connection.info.host}:{connection.info.port}"
@@ -277,9 +278,13 @@ def _iam_token(host: str, port: int, user: str, region: str) -> str:
         return token
 
 
+def _server(parameters: Mapping[str, str]) -> str:
+    return f"Postgres at {parameters.get('host', 'localhost')}:{parameters.get('port', 5432)}"
+
+
 def _connect_failure(text: str, parameters: Mapping[str, str], settings: PostgresSettings) -> CdcError:
     """Says why a connection failed, and whether a retry can help. libpq gives no code, only text."""
-    server = f"Postgres at {parameters.get('host', 'localhost')}:{parameters.get('port', 5432)}"
+    server = _server(parameters)
     cause = re.sub(r"^.*failed: +(FATAL: +)?", "", text.strip().partition("\n")[0])
     if settings.aws_iam and re.search(r"(PAM|password) authentication failed", text):
         if "replication" in parameters:  # a plain connection has just been let in

@@ -3,13 +3,14 @@
 from types import SimpleNamespace
 
 import pytest
+from psycopg.conninfo import make_conninfo
 
 from cdc import Progress
 from cdc.errors import FatalError
 from cdc.health.figures import Health
 from cdc.kafka.checkpoint import TopicCheckpoint
 from cdc.kafka.topics import Topic
-from cdc.operations import wait
+from cdc.operations import time_limit, wait
 
 
 @pytest.mark.parametrize(("tell_seconds", "expected"), [(3600, []), (0, ["first", "second"])])
@@ -52,3 +53,36 @@ def test_reader_that_has_yet_to_start_is_not_called_failing(rig, monkeypatch):
     assert told[-1] == (
         "The reader of store has not started. No reader of store is running.\nStart `cdc run`, unless it is starting."
     )
+
+
+def test_time_out_holds_while_postgres_is_silent(shop, silent_server, monkeypatch):
+    monkeypatch.setattr(time_limit, "_SILENT_SECONDS", 0.1)
+    port = silent_server.getsockname()[1]
+    shop.environment["DATABASE_URL"] = make_conninfo(shop.url, port=port, connect_timeout=30)
+    with pytest.raises(wait.AbandonedWait, match=rf"^Gave up after 0 s\. Postgres at \S+:{port} has not answered"):
+        shop.wait(0)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("command", ["wait", "refresh items"])
+def test_command_keeps_to_its_time_out_while_kafka_is_silent(shop, silent_server, command):
+    shop.environment["KAFKA_BROKERS"] = f"127.0.0.1:{silent_server.getsockname()[1]}"
+    done = shop.cdc(*command.split(), "--timeout", "0")
+    assert (done.returncode, done.stderr.splitlines()[0]) == (1, "Gave up after 0 s. Kafka has not answered.")
+
+
+def test_abandoned_wait_makes_no_further_attempt(monkeypatch):
+    def interrupted(expires, work, grace):
+        raise KeyboardInterrupt
+
+    def attempt():
+        attempts.append(1)
+        raise wait.Pending("Not yet.")
+
+    monkeypatch.setattr(wait, "run_until", interrupted)
+    deadline, attempts = wait.Deadline(1), []
+    with pytest.raises(KeyboardInterrupt):
+        deadline.enforce(list)
+    with pytest.raises(wait.AbandonedWait):
+        deadline.until(attempt)
+    assert attempts == [1]

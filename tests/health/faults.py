@@ -189,7 +189,7 @@ def redis_is_cut_off(shop):
     r"Redis at 127.0.0.1:\d+ has not answered for \d+ s",
     {CACHE},
     slow=True,
-    told="Cannot reach Redis at",
+    told=r"Cannot reach Redis at|Redis at \S+ has not answered",
 )
 def redis_hangs(shop):
     with shop.to_redis.stall():
