@@ -21,7 +21,7 @@ from cdc.pipeline import LoadedPipeline
 from cdc.pipeline import load as load_file
 from cdc.verify import Report, Verifier, why_unverifiable
 from cdc.verify.report import report_lines
-from cdc.why import explain
+from cdc.why.inquiry import explain
 from cdc.why.report import Explanation
 
 TIMEOUT_SECONDS = 120

@@ -47,7 +47,7 @@ from cdc.runtime.memory import collect_seldom
 from cdc.runtime.signals import unwind_on_signals
 from cdc.verify import Drift, Report, Verifier, why_unverifiable
 from cdc.verify.report import report_lines
-from cdc.why import explain
+from cdc.why.inquiry import explain
 from cdc.why.report import explanation_lines
 
 log = structlog.get_logger()

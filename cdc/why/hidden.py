@@ -21,6 +21,10 @@ from cdc.stored import open_stored
 from cdc.topic_names import definitions_topic
 from cdc.why.events import SeenEvent
 
+HIDDEN_REASON = "Its reason is not shown, since it may quote a column that is hidden now."
+HIDDEN_FAILURE = f"The transform fails. {HIDDEN_REASON}"
+HIDDEN_CONDITION = "a condition of the document, which is not shown since it may be about a column that is hidden now"
+
 
 @dataclass(frozen=True)
 class HiddenValues:

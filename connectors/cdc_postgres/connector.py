@@ -22,15 +22,15 @@ from cdc_postgres.reader.catalog_watch import RestoreGuard
 from cdc_postgres.reader.merge import SavedMerge, member_states
 from cdc_postgres.reader.outbox import PostgresOutbox
 from cdc_postgres.reader.session import open_session
-from cdc_postgres.reader.tables import TableState
+from cdc_postgres.reader.state import TableState
 from cdc_postgres.replication.slot import WalPosition, can_resume, has_reader, identify_database, read_slot
 from cdc_postgres.replication.watermarks import BarrierMessage, ControlMessages, RefreshRequest, catalog_fingerprint
 from cdc_postgres.row_lookup import PostgresRowLookup
 from cdc_postgres.scope import Scope, hidden_columns, is_member, member_topic, revealed_columns
 from cdc_postgres.settings import PostgresSettings
 from cdc_postgres.suggest.pipeline import suggest
-from cdc_postgres.verify.merged import MergedRows
-from cdc_postgres.verify.tables import RowConnections, TableRows, groups, samples
+from cdc_postgres.verify.groups import groups
+from cdc_postgres.verify.tables import MergedRows, RowConnections, TableRows, samples
 
 KEYS_A_REQUEST = 20  # a key is under 3 kB, or its index could not hold it
 

@@ -88,7 +88,7 @@ def test_postgres_finds_the_windows_that_the_calendar_does(rig, monkeypatch):
     rig.sql("INSERT INTO events (at, plain) VALUES (NULL, NULL), ('infinity', '-infinity')")
     rig.configure(["events"])
     aggregate = reading(rig, "events")
-    monkeypatch.setattr("cdc_postgres.verify.tables.PART_ROWS", 37)  # `at` has an index, and so is read in parts
+    monkeypatch.setattr("cdc_postgres.verify.groups.PART_ROWS", 37)  # `at` has an index, and so is read in parts
 
     for number, (zone, window) in enumerate((zone, window) for zone in ZONES for window in WINDOWS):
         calendar = WindowCalendar.of(WindowSettings.model_validate(window | {"timezone": zone}))
@@ -126,7 +126,7 @@ def test_postgres_is_only_read_and_gives_way_to_a_migration(rig, monkeypatch):
 
     slow = replace(daily, aggregates=("pg_sleep(3600)::text",))  # for each group
     with monkeypatch.context() as patch:
-        patch.setattr("cdc_postgres.verify.tables.STATEMENT_SECONDS", 0.3)
+        patch.setattr("cdc_postgres.verify.groups.STATEMENT_SECONDS", 0.3)
         assert "did not finish it in 0.3 s (an index on at" in refusal(aggregates=slow.aggregates)
     with pytest.raises(ZeroDivisionError):
         aggregate(slow, check_cancelled=lambda: at_work() and 1 / 0)

@@ -27,7 +27,7 @@ from cdc_elasticsearch.mappings import META_KEY
 from cdc_flink.build import StreamBuild, StreamPosition
 from cdc_flink.runner.requests import StreamRequest
 from cdc_postgres.catalog.documents.planner import definition_of
-from cdc_postgres.reader.tables import TableState
+from cdc_postgres.reader.state import TableState
 from cdc_postgres.replication.slot import WalPosition
 from cdc_postgres.settings import PostgresSettings
 from cdc_redis.bookkeeping import Bookkeeping

@@ -1,4 +1,4 @@
-from cdc_postgres.suggest import pipeline
+from cdc_postgres.suggest import documents
 from tests.init.written import assert_passes_check, connector, embeds, tables
 
 
@@ -68,7 +68,7 @@ def test_long_array_is_off_whether_it_was_counted_or_estimated(rig, init, monkey
     assert embeds(rig)["posts_document"] == {"few"}
     assert "about 300 rows" in rig.file.read_text()
 
-    monkeypatch.setattr(pipeline, "MAX_COUNTED", 50)
+    monkeypatch.setattr(documents, "MAX_COUNTED", 50)
     init(force=True)
     assert "posts_document" not in embeds(rig)
     assert "needs an ANALYZE" in rig.file.read_text()

@@ -15,7 +15,7 @@ from cdc.operations import dlq
 from cdc.operations.check import check
 from cdc.reader import transaction
 from cdc_postgres.reader import outbox
-from cdc_postgres.reader.tables import OutboxBacklog
+from cdc_postgres.reader.state import OutboxBacklog
 from tests.outbox.sending import INSERT, insert_and_delete, payloads, prepare
 from tests.postgres.streaming import drop_slot
 from tests.support.forked import ForkedReader

@@ -6,7 +6,8 @@ from unittest.mock import Mock
 from msgspec.structs import replace
 
 from cdc_postgres.connection import connected
-from cdc_postgres.reader.tables import CapturedTable, SnapshotProgress, TableState
+from cdc_postgres.reader.state import SnapshotProgress, TableState
+from cdc_postgres.reader.tables import CapturedTable
 from cdc_postgres.replication.watermarks import catalog_fingerprint
 
 

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-import cdc.why
 from cdc.health.observer import read_checkpoint
+from cdc.why import inquiry
 from cdc.why.events import KeyEvents
 from cdc_postgres.reader.documents.updater import DocumentUpdater
 from tests.support.waiting import eventually
@@ -84,7 +84,7 @@ def test_document_that_waits_in_the_readers_queue_is_not_lost_if_that_empties_me
     rig.wait()
     is_due, searches, search = threading.Event(), [], KeyEvents.search
     monkeypatch.setattr(DocumentUpdater, "_is_due", lambda *_: is_due.is_set())
-    monkeypatch.setattr(cdc.why, "READER_SECONDS", 30)  # other tests write WAL, which an idle reader confirms late
+    monkeypatch.setattr(inquiry, "READER_SECONDS", 30)  # other tests write WAL, which an idle reader confirms late
     rig.sql("UPDATE tags SET label = 'green' WHERE id = 7")
     eventually(lambda: read_checkpoint(rig.pipeline(), "store").jobs())
 

@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-import cdc.why
+import cdc
 from cdc.errors import ConfigError
 from cdc.kafka import search
 from cdc.kafka.checkpoint import Checkpoint
-from cdc.why import events
+from cdc.why import events, inquiry
 from cdc_elasticsearch.inspector import IndexInspector
 from cdc_postgres.connector import PostgresConnector
 from tests.stateless import hooks
@@ -119,8 +119,8 @@ def test_each_verdict_follows_a_row_through_every_step(rig, receiver, monkeypatc
 def test_search_that_stops_short_says_so_and_still_finds_the_items_own_event(rig, monkeypatch):
     for module in (search, events):
         monkeypatch.setattr(module, "FIRST_WINDOW", 20)
-    monkeypatch.setattr(cdc.why, "SEARCH_SECONDS", 0)
-    monkeypatch.setattr(cdc.why, "READER_SECONDS", 30)  # other tests write WAL, which an idle reader confirms late
+    monkeypatch.setattr(inquiry, "SEARCH_SECONDS", 0)
+    monkeypatch.setattr(inquiry, "READER_SECONDS", 30)  # other tests write WAL, which an idle reader confirms late
     rig.sql(ITEMS.format(600))
     rig.configure(
         ["items"], search={"items": {"from": "items", "routing": "brand", "settings": {"number_of_shards": 2}}}

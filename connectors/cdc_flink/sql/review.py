@@ -15,9 +15,10 @@ from cdc_flink.inputs import SettingError
 from cdc_flink.jvm import FlinkError, Jvm, running_jvm
 from cdc_flink.planner import SqlNode, parse_expression, plain_planner
 from cdc_flink.settings import suggest_zone
-from cdc_flink.sql.compute import AGGREGATES, COMPARISONS, VARIANCES, Digits, typed_term
+from cdc_flink.sql.compute import AGGREGATES, COMPARISONS, VARIANCES
 from cdc_flink.sql.keys import missing_key_columns
 from cdc_flink.sql.rewrites import sort_keys
+from cdc_flink.sql.terms import Digits, typed_term
 from cdc_flink.tables import FREE_SCALE, MAX_DIGITS, literal
 
 Pitfall = tuple[SqlNode, str, str]  # where, the problem, and the remedy

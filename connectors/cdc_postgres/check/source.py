@@ -19,7 +19,7 @@ from cdc_postgres.check.documents import document_findings
 from cdc_postgres.connection import PgConnection, connect, connect_for_replication, postgres_errors
 from cdc_postgres.identifiers import quote
 from cdc_postgres.merged_rows import merged_schemas
-from cdc_postgres.reader.tables import TableState
+from cdc_postgres.reader.state import TableState
 from cdc_postgres.replication.slot import blocked_creation, has_reader, patroni_warning, read_slot, unlimited_wal
 from cdc_postgres.rows import RowEncoders
 from cdc_postgres.scope import MERGE_COLUMNS, Scope, is_member, merged_topic

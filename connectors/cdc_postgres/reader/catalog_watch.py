@@ -23,7 +23,8 @@ from cdc_postgres.catalog.publication import may_create_publications
 from cdc_postgres.catalog.tables import SourceTable, list_relations
 from cdc_postgres.connection import PgConnection, reason
 from cdc_postgres.reader.outbox_catch_up import follow_outbox
-from cdc_postgres.reader.tables import WHOLE_TABLE, CapturedTable, CapturedTables, SnapshotProgress, TableState
+from cdc_postgres.reader.state import WHOLE_TABLE, SnapshotProgress, TableState
+from cdc_postgres.reader.tables import CapturedTable, CapturedTables
 from cdc_postgres.replication.slot import WalGap, WalPosition
 from cdc_postgres.scope import Scope, is_member, merged_topic
 

@@ -15,7 +15,8 @@ from cdc.rows import EventParts, Op
 from cdc_postgres import compiled
 from cdc_postgres.catalog.hidden_columns import change_could_leak
 from cdc_postgres.catalog.tables import SourceTable, columns_digest
-from cdc_postgres.reader.tables import CapturedTable, CapturedTables, RowEmitter, WalLocation
+from cdc_postgres.reader.state import WalLocation
+from cdc_postgres.reader.tables import CapturedTable, CapturedTables, RowEmitter
 from cdc_postgres.reader.toast import HeldChange, ToastResolver
 from cdc_postgres.replication.pgoutput import UNCHANGED_TOAST, Begin, RelationColumn, RelationMessage, RowChange, Tuple
 from cdc_postgres.replication.slot import PositionTracker

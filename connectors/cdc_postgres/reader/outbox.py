@@ -13,7 +13,8 @@ from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.connection import connected
 from cdc_postgres.identifiers import display, quote
 from cdc_postgres.reader.outbox_catch_up import CatchUpReader, SlotCopy, Undecodable, report_unsent
-from cdc_postgres.reader.tables import CapturedTable, CapturedTables, OutboxBacklog, RowEmitter, WalLocation
+from cdc_postgres.reader.state import OutboxBacklog, WalLocation
+from cdc_postgres.reader.tables import CapturedTable, CapturedTables, RowEmitter
 from cdc_postgres.replication.pgoutput import RelationColumn, RowChange
 from cdc_postgres.replication.slot import WalPosition, flushed_lsn, read_slot
 from cdc_postgres.replication.watermarks import (

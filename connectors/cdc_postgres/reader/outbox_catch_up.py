@@ -24,7 +24,8 @@ from cdc_postgres.catalog.publication import PUBLISHES_SCHEMAS, Publication
 from cdc_postgres.catalog.tables import SourceTable, describe_relations
 from cdc_postgres.connection import connect, reason
 from cdc_postgres.identifiers import display
-from cdc_postgres.reader.tables import CapturedTable, CapturedTables, TableState
+from cdc_postgres.reader.state import TableState
+from cdc_postgres.reader.tables import CapturedTable, CapturedTables
 from cdc_postgres.replication.pgoutput import RelationColumn, Tuple
 from cdc_postgres.replication.slot import OutboxCatchUp, OutboxPosition, WalPosition, parse_lsn
 from cdc_postgres.replication.watermarks import open_writers, still_running, unfinished, wait_until_visible

@@ -28,7 +28,8 @@ from cdc_postgres.reader.documents.updater import DocumentUpdater
 from cdc_postgres.reader.outbox import OutboxSender
 from cdc_postgres.reader.outbox_catch_up import has_outbox_run, recover_outbox
 from cdc_postgres.reader.snapshot import IncrementalSnapshots
-from cdc_postgres.reader.tables import CapturedTables, WalLocation
+from cdc_postgres.reader.state import WalLocation
+from cdc_postgres.reader.tables import CapturedTables
 from cdc_postgres.replication import pgoutput
 from cdc_postgres.replication.pgoutput import LogicalMessage
 from cdc_postgres.replication.slot import (

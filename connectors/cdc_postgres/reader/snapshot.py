@@ -21,7 +21,8 @@ import structlog
 
 from cdc import KeyScan
 from cdc.retry import Backoff, Interval
-from cdc_postgres.reader.tables import CapturedTable, CapturedTables, SnapshotProgress, WalLocation
+from cdc_postgres.reader.state import SnapshotProgress, WalLocation
+from cdc_postgres.reader.tables import CapturedTable, CapturedTables
 from cdc_postgres.replication.watermarks import open_writers, unfinished
 from cdc_postgres.rows import Chunk
 from cdc_postgres.scope import is_member

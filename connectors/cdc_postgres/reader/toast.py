@@ -9,7 +9,8 @@ from typing import NamedTuple, cast
 
 from cdc.retry import Backoff, Interval
 from cdc.rows import Op
-from cdc_postgres.reader.tables import CapturedTable, CapturedTables, PostponedChange, RowEmitter, WalLocation
+from cdc_postgres.reader.state import PostponedChange, WalLocation
+from cdc_postgres.reader.tables import CapturedTable, CapturedTables, RowEmitter
 from cdc_postgres.replication.pgoutput import UNCHANGED_TOAST, RelationColumn, Tuple
 from cdc_postgres.rows import AmbiguousRow, Values, size_of
 from cdc_postgres.selects import MAX_BYTES, MAX_KEYS, TableAltered, TableLocked, is_locked

@@ -1,60 +1,35 @@
-"""What `cdc verify` and `cdc check` read from Postgres: a topic's rows, and a stream's windows as a GROUP BY."""
+"""Reads a topic's rows from its table or its merged tables: all for `cdc verify`, and a few for `cdc check`."""
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
-from datetime import timedelta
 from functools import partial
-from tempfile import TemporaryFile
-from typing import IO, TypeVar, cast
+from operator import methodcaller
+from typing import TypeVar, cast
 
 import msgspec
-from psycopg import errors, pq, sql
+from psycopg import pq
 
-from cdc import Aggregation, FatalError, RowSample, TransientError, Uncomputable
+from cdc import RowSample, Schema, TransientError
 from cdc.read_ahead import read_ahead
 from cdc.retry import Backoff
-from cdc.rows import NULL
 from cdc_postgres.catalog.inventory import take_inventory
-from cdc_postgres.catalog.tables import SourceTable
+from cdc_postgres.catalog.tables import SourceTable, list_relations
 from cdc_postgres.catalog.types import TypeCatalog
-from cdc_postgres.connection import PgConnection, connect, connected, postgres_errors, reason
+from cdc_postgres.connection import connect, connected, postgres_errors
 from cdc_postgres.documents.nested import selects_of
-from cdc_postgres.identifiers import quote
-from cdc_postgres.merged_rows import RowMerger, key_prefix, merged_schemas
+from cdc_postgres.merged_rows import RowMerger, key_prefix, merged_schemas, split_key
 from cdc_postgres.replication.watermarks import verifying
-from cdc_postgres.rows import RowEncoders, Values, split_line
+from cdc_postgres.rows import RowEncoders, Values
 from cdc_postgres.scope import Scope, is_member, merged_topic
-from cdc_postgres.selects import (
-    MAX_KEYS,
-    TABLE_ERRORS,
-    Cursor,
-    TableAltered,
-    TableLocked,
-    copy_command,
-    is_locked,
-    locked,
-)
-from cdc_postgres.values import Decoder, codec
+from cdc_postgres.selects import MAX_KEYS, Cursor, TableAltered, TableLocked, estimate_rows
 
 T = TypeVar("T")
+_Pages = Iterator[Mapping[bytes, bytes | None]]
 
 LOCKED_SECONDS = 60
-PART_ROWS = 200_000
-STATEMENT_SECONDS = 60  # a longer snapshot would hold up vacuum
-WATCH_SECONDS = 0.1
-
-_HOUR_MS = 3_600_000
-_LONGEST_MONTH = timedelta(days=31)
-_LARGEST_CLOCK_CHANGE = timedelta(days=1)
-
-_IS_INDEXED = """
-    SELECT EXISTS (SELECT FROM pg_index JOIN pg_class ON oid = indexrelid
-                    WHERE indrelid = %s::oid AND indkey[0] = %s AND indisvalid AND indpred IS NULL
-                      AND relam = (SELECT oid FROM pg_am WHERE amname = 'btree'))
-"""
 
 
 class RowConnections:
@@ -112,7 +87,7 @@ class TableRows:
         self.schema = self._selects.encoder.schema
 
     def estimate(self) -> int:
-        return _retry_while_locked(self._label, partial(self._selects.estimate, None))
+        return retry_while_locked(self._label, partial(self._selects.estimate, None))
 
     def scan(self) -> Iterator[Mapping[bytes, bytes | None]]:
         """A table of several pages is read ahead, so that Postgres works while the caller does."""
@@ -127,7 +102,7 @@ class TableRows:
     def scan_after(self, cursor: bytes, most: int) -> Iterator[tuple[Mapping[bytes, bytes | None], bytes]]:
         after = msgspec.msgpack.decode(cursor) if cursor else None
         while True:
-            rows, after = _retry_while_locked(self._label, partial(self._selects.after, after, None, most=most))
+            rows, after = retry_while_locked(self._label, partial(self._selects.after, after, None, most=most))
             yield self._page(rows), b"" if after is None else msgspec.msgpack.encode(after)
             if after is None:
                 return
@@ -135,7 +110,7 @@ class TableRows:
     def fetch(self, keys: Sequence[bytes]) -> Iterator[Mapping[bytes, bytes | None]]:
         waiting, done = list(dict.fromkeys(keys)), 0
         while done < len(waiting):
-            found = _retry_while_locked(self._label, partial(self._selects.by_keys, waiting[done : done + MAX_KEYS]))
+            found = retry_while_locked(self._label, partial(self._selects.by_keys, waiting[done : done + MAX_KEYS]))
             done += len(found)
             yield self._page(row for row in found.values() if row is not None)
 
@@ -160,7 +135,7 @@ class TableRows:
             yield page
 
     def _page_after(self, cursor: Cursor) -> tuple[dict[bytes, bytes | None], Cursor]:
-        chunk, cursor = _retry_while_locked(self._label, partial(self._selects.chunk_after, cursor, None))
+        chunk, cursor = retry_while_locked(self._label, partial(self._selects.chunk_after, cursor, None))
         if set(map(type, chunk.values())) == {bytes}:
             return cast(dict[bytes, bytes | None], chunk), cursor
         encode = self._selects.encoder.row_or_none
@@ -170,6 +145,72 @@ class TableRows:
     def _page(self, rows: Iterable[Values]) -> dict[bytes, bytes | None]:
         encoder = self._selects.encoder
         return {encoder.key(values): encoder.row_or_none(values) for values in rows}
+
+
+class MergedRows:
+    """Implements `cdc.Rows` for a merged topic, with one table open at a time."""
+
+    def __init__(self, connections: RowConnections, schema: Schema, members: Sequence[SourceTable]) -> None:
+        self.schema = schema
+        self._connections = connections
+        self._members = {(each.schema, each.name): each for each in members}
+        with ExitStack() as release:
+            release.enter_context(connections.reused())
+            self._types = connections.take()
+            release.callback(connections.give_back, self._types)
+            self._require_same_tables()
+            self._release = release.pop_all()
+
+    def estimate(self) -> int:
+        with postgres_errors():
+            return estimate_rows(self._types.connection, [oid for each in self._members.values() for oid in each.oids])
+
+    def scan(self) -> _Pages:
+        for table in self._members.values():
+            yield from self._read(table, TableRows.scan)
+        self._require_same_tables()
+
+    def scan_after(self, cursor: bytes, most: int) -> Iterator[tuple[Mapping[bytes, bytes | None], bytes]]:
+        """The cursor names a table and a place in it. An empty place is past its last row."""
+        last, place = msgspec.msgpack.decode(cursor, type=tuple[tuple[str, str], bytes]) if cursor else (("", ""), b"")
+        for name in sorted(each for each in self._members if each > last or (each == last and place)):
+            with closing(TableRows(self._connections, self._members[name])) as rows:
+                merger = RowMerger(key_prefix(*name), rows.schema, self.schema)
+                for page, after in rows.scan_after(place if name == last else b"", most):
+                    merged = {merger.key(key): row and merger.row(row) for key, row in page.items()}
+                    yield merged, msgspec.msgpack.encode((name, after))
+        self._require_same_tables()
+        yield {}, b""
+
+    def fetch(self, keys: Sequence[bytes]) -> _Pages:
+        by_table: dict[tuple[str, str], list[bytes]] = defaultdict(list)
+        for name, key in filter(None, map(split_key, keys)):
+            by_table[name].append(key)
+        if by_table.keys() - self._members.keys():
+            self._require_same_tables()
+        for name in by_table.keys() & self._members.keys():
+            yield from self._read(self._members[name], methodcaller("fetch", by_table[name]))
+
+    def close(self) -> None:
+        self._release.close()
+
+    def _read(self, table: SourceTable, pages_of: Callable[[TableRows], _Pages]) -> _Pages:
+        with closing(TableRows(self._connections, table)) as rows:
+            merger = RowMerger(key_prefix(table.schema, table.name), rows.schema, self.schema)
+            for page in pages_of(rows):
+                yield {merger.key(key): row and merger.row(row) for key, row in page.items()}
+
+    def _require_same_tables(self) -> None:
+        """The rows of a table that has joined since would be taken for extra."""
+        scope = self._connections.scope
+        with postgres_errors():
+            listed = list_relations(self._types.connection)
+        names = [(schema, name) for _, schema, name, plain in listed if plain or (schema, name) in scope.named]
+        found = {
+            name for name in names if (rules := scope.rules(*name)) and merged_topic(rules.topic) == self.schema.topic
+        }
+        if found != self._members.keys():
+            raise TransientError(f"A table has joined or left {self.schema.topic}.")
 
 
 def samples(scope: Scope, known: Iterable[SourceTable], topics: Collection[str], count: int) -> Iterator[RowSample]:
@@ -201,180 +242,7 @@ def samples(scope: Scope, known: Iterable[SourceTable], topics: Collection[str],
                 yield RowSample(merged[topic], {merger.key(key): merger.row(row) for key, row in rows.items()})
 
 
-def groups(
-    scope: Scope, table: SourceTable, aggregation: Aggregation, check_cancelled: Callable[[], None]
-) -> Generator[Sequence[bytes], None, None]:
-    """Computes an aggregation: read-only, in parts where an index allows, and never in a migration's way."""
-    if table.document:
-        raise Uncomputable("its input is a document")
-    used = [aggregation.time, *(aggregation.correction or ()), *aggregation.by, *aggregation.columns]
-    if hidden := [name for name in used if name not in table.shown]:
-        raise Uncomputable(f"it uses the column {hidden[0]}, which is masked or excluded")
-    since, until = (each.isoformat() if each else None for each in (aggregation.since, aggregation.until))
-    try:
-        with connected(scope) as connection, connect(scope) as watcher, TemporaryFile() as file:
-            reader = _GroupReader(connection, table, aggregation)
-            while True:
-                part = partial(reader.part, since, until, file)
-                attempt = partial(reader.run_cancellable, part, watcher, check_cancelled)
-                decoders, since = _retry_while_locked(table.label, attempt)
-                file.seek(0)
-                for line in file:  # only now, so that the snapshot does not last while the caller works
-                    pairs = zip(decoders, split_line(memoryview(line)), strict=True)
-                    yield [NULL if value is None else decode(value) for decode, value in pairs]
-                if since is None:
-                    return
-    except UnicodeDecodeError:
-        raise Uncomputable("a result holds text that is not UTF-8") from None
-    except OSError as error:
-        raise FatalError(f"Cannot use a temporary file: {error}.", "Point TMPDIR at a disk with room.") from None
-
-
-class _GroupReader:
-    """Runs an aggregation's query, in parts where an index allows."""
-
-    def __init__(self, connection: PgConnection, table: SourceTable, aggregation: Aggregation) -> None:
-        self._connection = connection
-        self._table = table
-        self._types = TypeCatalog(connection)
-        connection.execute("SET default_transaction_read_only = on")
-        connection.execute(f"SET statement_timeout = '{STATEMENT_SECONDS}s'".encode())
-        time = table.attribute(aggregation.time)
-        assert time
-        self._query = _GroupQuery(table, aggregation, self._types.get(time.type_oid).output == "timestamptz_out")
-        # With no index, each part would cost a scan of the whole table.
-        can_split = not (aggregation.correction or table.children)
-        self._in_parts = can_split and connection.one_row(_IS_INDEXED, table.oid, time.number)[0]
-        self._advice = f" (an index on {time.name} lets it work in parts)" if can_split and not self._in_parts else ""
-
-    def run_cancellable(self, work: Callable[[], T], watcher: PgConnection, check_cancelled: Callable[[], None]) -> T:
-        """Cancels `work` once a migration waits for the table, since the application's queries queue behind that."""
-        check_cancelled()
-        with ThreadPoolExecutor(1) as thread:
-            working = thread.submit(work)
-            try:
-                while wait([working], WATCH_SECONDS).not_done:
-                    check_cancelled()
-                    if is_locked(watcher, self._table):
-                        raise TableLocked("a migration waits for it")
-            finally:
-                while not working.done():  # a cancellation between two statements is lost
-                    self._connection.cancel_safe()
-                    wait([working], WATCH_SECONDS)
-                self._connection.rollback()  # and one may have hit the rollback
-        return working.result()
-
-    def part(self, since: str | None, until: str | None, file: IO[bytes]) -> tuple[list[Decoder], str | None]:
-        """Writes the first groups as lines of COPY. Returns their decoders, and where the rest start, if any do."""
-        connection, rest = self._connection, None
-        file.seek(0)
-        file.truncate()
-        with locked(connection, [self._table]), connection.cursor() as cursor:
-            try:
-                if self._in_parts:
-                    boundary = self._query.boundary(since, until, PART_ROWS)
-                    (rest,) = cursor.execute(boundary.encode()).fetchone() or [None]
-                query = self._query.groups(since, rest or until)
-                # `binary` takes the extended protocol, in which Postgres refuses a second statement.
-                described = cursor.execute(f"{query} LIMIT 0".encode(), binary=True).description or ()
-                with cursor.copy(copy_command(connection, query)) as copy:
-                    file.writelines(copy)
-            except errors.QueryCanceled:
-                raise Uncomputable(f"Postgres did not finish it in {STATEMENT_SECONDS:g} s{self._advice}") from None
-            except TABLE_ERRORS as error:
-                raise Uncomputable(f"Postgres cannot run it: {reason(error)}") from None
-        return [codec(self._types.get(column.type_code))[1] for column in described], rest
-
-
-class _GroupQuery:
-    """An aggregation as SQL, whose windows come from Postgres's own functions and so test the stream's.
-
-    It is for a session in UTC, where a `timestamp` is that moment. Bounds are the text of a `timestamptz`.
-    """
-
-    def __init__(self, table: SourceTable, aggregation: Aggregation, with_zone: bool) -> None:
-        """`with_zone` tells that the time's column is a `timestamptz`."""
-        self._table = table
-        self._aggregation = aggregation
-        self._type = "timestamptz" if with_zone else "timestamp"
-        self._zone = sql.quote(aggregation.zone or "UTC")
-        self._by_wall_clock = aggregation.in_months or _HOUR_MS % aggregation.step != 0
-        unit = _LONGEST_MONTH if aggregation.in_months else timedelta(milliseconds=1)
-        # How far before and after a window's start its rows can lie.
-        self._before = _LARGEST_CLOCK_CHANGE if aggregation.zone and self._by_wall_clock else timedelta(0)
-        self._after = unit * aggregation.step * aggregation.hops + self._before
-
-    def groups(self, since: str | None, until: str | None) -> str:
-        """The groups whose window starts between these. The aggregates can reach no column but the listed ones."""
-        aggregation, time = self._aggregation, self._time()
-        rows, windows = [f"isfinite({time})"], ["true"]
-        if since:
-            rows.append(f"{time} >= {_moment(since)} - {_interval(self._before)}")
-            windows.append(f"w.start >= {_moment(since)}")
-        if until:
-            rows.append(f"{time} < {_moment(until)} + {_interval(self._after)}")
-            windows.append(f"w.start < {_moment(until)}")
-        names = dict.fromkeys([*aggregation.by, *aggregation.columns])
-        used = [f"t.{quote(name)}" for name in names]
-        read = [f"{time if name == aggregation.time else f't.{quote(name)}'} AS {quote(name)}" for name in names]
-        key = [*map(quote, aggregation.by), '"$start"', '"$end"']
-        bounds = [f'w.start::{self._type} AS "$start"', f'w.finish::{self._type} AS "$end"']
-        # OFFSET 0 keeps a row's step from being computed again for each use, and lets its windows be cached.
-        stepped = (
-            f'SELECT {", ".join([*read, self._step(f"({time})::timestamptz")])} AS "$step" '
-            f"FROM {self._table.sql_rows} t WHERE {' AND '.join(rows)} OFFSET 0"
-        )
-        members = (
-            f"SELECT {', '.join([*used, *bounds])} FROM ({stepped}) t, "
-            f"LATERAL ({self._windows()}) w (start, finish) WHERE {' AND '.join(windows)}"
-        )
-        return f"SELECT {', '.join([*key, *aggregation.aggregates])} FROM ({members}) t GROUP BY {', '.join(key)}"
-
-    def boundary(self, since: str | None, until: str | None, rows: int) -> str:
-        """The time that lies so many rows on, if any. It is far enough that no row is read more than twice."""
-        time = self._time()
-        least = f"{_moment(since)} + {_interval(self._before + self._after)}" if since else "'-infinity'"
-        return (
-            f"SELECT greatest(at, {least})::text FROM (SELECT {time}::timestamptz AS at FROM {self._table.sql_rows} t "
-            f"WHERE {time} > {_moment(since or '-infinity')} ORDER BY {time} OFFSET {rows} LIMIT 1) found "
-            f"WHERE greatest(at, {least}) < {_moment(until or 'infinity')}"
-        )
-
-    def _time(self) -> str:
-        time = f"t.{quote(self._aggregation.time)}"
-        if not self._aggregation.correction:
-            return time
-        sent, received = (f"t.{quote(name)}::timestamptz" for name in self._aggregation.correction)
-        return f"CASE WHEN isfinite({sent}) AND isfinite({received}) THEN {time} + ({received} - {sent}) END"
-
-    def _step(self, time: str) -> str:
-        """Where the last of a moment's windows starts: a wall time, or a moment if the step divides an hour."""
-        step, wall = self._aggregation.step, f"({time} AT TIME ZONE {self._zone})"
-        if self._aggregation.in_months:
-            months = f"(12 * (extract(year FROM {wall})::int - 1970) + extract(month FROM {wall})::int - 1)"
-            return f"date_trunc('month', {wall}) - mod(mod({months}, {step}) + {step}, {step}) * interval '1 month'"
-        origin = f"timestamp 'epoch' + {_interval(timedelta(milliseconds=self._aggregation.origin_ms))}"
-        binned = f"date_bin({self._steps('1')}, {wall}, {origin})"
-        return binned if self._by_wall_clock else f"{time} - ({wall} - {binned})"
-
-    def _windows(self) -> str:
-        hops, zone = self._aggregation.hops, f" AT TIME ZONE {self._zone}" if self._by_wall_clock else ""
-
-        def bound(steps: str) -> str:
-            return f'(t."$step" + {self._steps(steps)}){zone}'
-
-        if hops == 1:
-            return f"SELECT {bound('0')}, {bound('1')}"
-        # Where a zone skipped a whole step, two windows have one start.
-        return f"SELECT {bound('n')}, max({bound(f'(n + {hops})')}) FROM generate_series({1 - hops}, 0) n GROUP BY 1"
-
-    def _steps(self, count: str) -> str:
-        step = self._aggregation.step
-        one = f"interval '{step} months'" if self._aggregation.in_months else _interval(timedelta(milliseconds=step))
-        return f"{count} * {one}"
-
-
-def _retry_while_locked(label: str, read: Callable[[], T]) -> T:
+def retry_while_locked(label: str, read: Callable[[], T]) -> T:
     """Waits for a migration of this table to end."""
     backoff, deadline = Backoff(1), time.monotonic() + LOCKED_SECONDS
     while True:
@@ -385,11 +253,3 @@ def _retry_while_locked(label: str, read: Callable[[], T]) -> T:
             if isinstance(obstacle, TableAltered) or time.monotonic() > deadline:
                 raise TransientError(f"Cannot read {label}: {obstacle}.") from None
             time.sleep(backoff.after_failure())
-
-
-def _moment(text: str) -> str:
-    return f"timestamptz {sql.quote(text)}"
-
-
-def _interval(length: timedelta) -> str:
-    return f"interval '{length.days} days {length.seconds}.{length.microseconds:06} seconds'"

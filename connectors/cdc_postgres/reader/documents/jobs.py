@@ -17,7 +17,8 @@ from msgspec.structs import replace
 from cdc import Log
 from cdc.rows import VERSION_LIMIT
 from cdc.stored import open_stored
-from cdc_postgres.reader.tables import CapturedTable, FanOut
+from cdc_postgres.reader.state import FanOut
+from cdc_postgres.reader.tables import CapturedTable
 from cdc_postgres.rows import size_of
 
 MAX_JOB_MARKS = 1000

@@ -8,7 +8,8 @@ from cdc import KeyScan
 from cdc.rows import VERSION_LIMIT, Op
 from cdc_postgres.reader.documents.jobs import MAX_JOB_BYTES, DocumentQueue, JobStage, MarkKind, ReadJob
 from cdc_postgres.reader.documents.tracing import find_keys, page_of_keys
-from cdc_postgres.reader.tables import CapturedTables, WalLocation
+from cdc_postgres.reader.state import WalLocation
+from cdc_postgres.reader.tables import CapturedTables
 from cdc_postgres.replication.watermarks import is_being_verified
 from cdc_postgres.rows import Values, size_of
 from cdc_postgres.selects import MAX_KEYS, TableAltered, TableUnreadable

@@ -31,7 +31,8 @@ from cdc_postgres.reader.documents.jobs import (
 )
 from cdc_postgres.reader.documents.reads import DocumentReader
 from cdc_postgres.reader.documents.tracing import ChangeTracer, TableUse, Untraced, is_worth_retrying, table_uses
-from cdc_postgres.reader.tables import CapturedTable, CapturedTables, WalLocation
+from cdc_postgres.reader.state import WalLocation
+from cdc_postgres.reader.tables import CapturedTable, CapturedTables
 from cdc_postgres.replication.pgoutput import Begin, RelationColumn, RelationMessage, RowChange
 from cdc_postgres.replication.watermarks import TransactionSnapshot
 from cdc_postgres.rows import size_of
