@@ -38,9 +38,8 @@ from cdc.operations.deployment import Deployment
 from cdc.operations.destroy import destroy, destroy_one, require_no_unsent_rows
 from cdc.operations.keys import topic_keys
 from cdc.operations.plan import StartPlan, plan
-from cdc.operations.rebuild import rebuild, roll_back
+from cdc.operations.rebuild import rebuild, rebuild_stream, roll_back
 from cdc.operations.startup import check_at_start
-from cdc.operations.stream_rebuild import rebuild_stream
 from cdc.operations.wait import Deadline, wait_for_reader
 from cdc.pipeline import LoadedPipeline, load
 from cdc.reader.ownership import accept_present_sources, require_own_source

@@ -22,7 +22,6 @@ from cdc.kafka.definitions import DefinitionTopic
 from cdc.kafka.topic_config import MIN_IN_SYNC, TopicKind
 from cdc.operations.deployment import needs_rollback
 from cdc.operations.orphans import find_orphans, out_of_reach
-from cdc.operations.stateless import at_start, old_row_findings
 from cdc.operations.trials import trial_findings
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.reader.ownership import AcceptedDatabase, ownership_errors
@@ -80,7 +79,7 @@ def check(
     view_samples = {}
     for name in sinks:
         of_sink = sink_checks[name].result()
-        findings += _under(("sinks", name), at_start(pipeline, name, of_sink) if restarting else of_sink)
+        findings += _under(("sinks", name), _at_start(pipeline, name, of_sink) if restarting else of_sink)
         reachable = not has_errors(sink_checks[name].result())
         for plan in (each for each in pipeline.views if each.sink == name):
             if plan.source.foreign:
@@ -109,7 +108,7 @@ def _source_findings(
     streamed = {each.topic for stream in pipeline.streams.values() for each in stream.upstreams.values()}
     survey = pipeline.connectors[name].check_saved({plan.source.topic for plan in plans} | streamed, running, saved)
     yield from _under(place, survey.findings)
-    yield from old_row_findings(pipeline, plans, survey, running)
+    yield from _old_row_findings(pipeline, plans, survey, running)
     for topic in survey.schemas.keys() & schemas.keys():
         yield Finding(f"Another connector writes {topic} too.", "Give one another `topic:`.", place)
     schemas |= survey.schemas
@@ -131,6 +130,33 @@ def _missing_unique_index(plan: ViewPlan, survey: Survey) -> Finding | None:
         return None
     problem = f"No unique index covers ({', '.join(columns)}). The view leaves out any rows that share those values."
     return Finding(problem, f"Add one, or put {', '.join(schema.key)} in the key.", (*plan.place, "key"), "warning")
+
+
+def _old_row_findings(
+    pipeline: LoadedPipeline, plans: Sequence[ViewPlan], survey: Survey, running: Collection[str]
+) -> Iterator[Finding]:
+    """A stateless view gets an old row that was not logged from its topic. That is exact, but delays each start."""
+    cost = "its worker reads the whole topic at each start, and keeps it on disk"
+    for plan in plans:
+        if not (sql := survey.old_rows_sql.get(topic := plan.source.topic)):
+            continue
+        with closing(ShapedView(pipeline, plan)) as view:
+            is_needed, is_used = view.needs_before(survey.schemas[topic]), view.uses_before(survey.schemas[topic])
+        if is_needed:
+            problem = f"This view needs each row's old values, which its table does not log. Without them {cost}."
+            yield Finding(problem, "Have them logged:", plan.place, "warning" if topic in running else "error", sql)
+        elif is_used:
+            problem = f"The table does not log old rows. So to tell when a row leaves this view, {cost}."
+            yield Finding(problem, "For a large table, have them logged:", plan.place, "warning", sql)
+
+
+def _at_start(pipeline: LoadedPipeline, sink: str, findings: Sequence[Finding]) -> list[Finding]:
+    """A destination that is only told of changes is often someone else's, and must not keep the rest from starting."""
+    for plan in (each for each in pipeline.views if each.sink == sink):
+        with closing(ShapedView(pipeline, plan)) as view:
+            if not view.stateless:
+                return list(findings)
+    return [replace(finding, level="warning") for finding in findings]
 
 
 def _ownership_findings(

@@ -1,6 +1,6 @@
 """Says what starting a file would do. It changes nothing."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -11,10 +11,18 @@ from cdc.kafka import topic_config, topics
 from cdc.kafka.definitions import DefinitionTopic
 from cdc.operations.deployment import needs_rollback, running_later_than
 from cdc.operations.orphans import Orphans, find_orphans
-from cdc.operations.stateless import PlannedDelivery, planned_deliveries
 from cdc.pipeline import LoadedPipeline, ViewPlan
 from cdc.schema import Schema
 from cdc.worker.generations import fillable, is_edited
+
+DeliveryStep = Literal["from_now", "from_beginning", "edited", "interrupted"]
+
+_STEPS: dict[DeliveryStep, str] = {
+    "from_now": "send the changes from now on to the new view {}",
+    "from_beginning": "send every row, and then each change, to the new view {}",
+    "edited": "send later changes to the view {} with its new settings, and nothing again",
+    "interrupted": "report that the view {} may have missed changes: its topic or its rows' key is replaced",
+}
 
 
 class PlannedBuild(Struct, frozen=True):
@@ -23,6 +31,16 @@ class PlannedBuild(Struct, frozen=True):
     name: str
     kind: Literal["view", "stream"]
     reason: str | None  # why what is there would be replaced. None if it is new.
+
+
+class PlannedDelivery(Struct, frozen=True):
+    """What would change for a stateless view."""
+
+    name: str
+    step: DeliveryStep
+
+    def __str__(self) -> str:
+        return _STEPS[self.step].format(self.name)
 
 
 class StartPlan(Struct, frozen=True):
@@ -47,7 +65,7 @@ def plan(pipeline: LoadedPipeline) -> StartPlan:
         streams = list(_stream_builds(observer))
         replaced = {pipeline.streams[build.name].topic for build in streams}
         views = list(_view_builds(observer, schemas, replaced))
-        deliveries = list(planned_deliveries(observer, schemas, replaced))
+        deliveries = list(_planned_deliveries(observer, schemas, replaced))
     return StartPlan(
         list(_obstacles(pipeline)),
         [table for source in sources for table in source.published],
@@ -127,3 +145,23 @@ def _why_rebuilt(observer: Observer, plan: ViewPlan, schemas: Mapping[str, Schem
     if context.view.needs_rebuild(newest, schema):
         return "a column's type has changed"
     return None if newest.live else "a rebuild is already in progress"
+
+
+def _planned_deliveries(
+    observer: Observer, schemas: Mapping[str, Schema], replaced: Collection[str]
+) -> Iterator[PlannedDelivery]:
+    """`schemas` are those that the readers would declare, and `replaced` the topics that would be made again."""
+    current = DefinitionTopic(observer.pipeline.kafka, observer.pipeline.name).read().current()
+    for plan, view in observer.views.items():
+        if not view.stateless:
+            continue
+        if not (generations := view.generations()):
+            yield PlannedDelivery(plan.label, "from_beginning" if view.stateless.starts_at_beginning else "from_now")
+            continue
+        observer.read_checkpoint(plan)
+        feed = observer.feed(plan, observer.topic(plan), generations)
+        has_same_key = feed and schemas.get(plan.source.topic, feed.schema).key_kinds == feed.schema.key_kinds
+        if not (feed and has_same_key) or feed.origin != generations[0].origin or plan.source.topic in replaced:
+            yield PlannedDelivery(plan.label, "interrupted")
+        elif current and current.in_force(plan.label) != plan.definition:
+            yield PlannedDelivery(plan.label, "edited")

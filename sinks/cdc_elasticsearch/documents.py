@@ -24,7 +24,7 @@ from cdc.rows import NULL, decode_row, joined_key, key_parts, text_of
 from cdc_elasticsearch.client import BulkAction, DocumentAddress, SearchClient, action_lines
 from cdc_elasticsearch.index_mapping import IndexMapping
 from cdc_elasticsearch.mappings import DEGREE_SRIDS, FLAT_TYPES, MAX_KEYWORD, Field, Fields, is_object, renamed_fields
-from cdc_elasticsearch.vector_fields import with_fields
+from cdc_elasticsearch.vectors import with_fields
 
 _MAX_ID_BYTES = 512
 _HASHED = "sha256:"

@@ -15,6 +15,7 @@ from itertools import count
 from typing import Any
 
 import msgspec
+from more_itertools import constrained_batches
 from msgspec import Struct
 
 from cdc import CdcError, FatalError, Origin, TransientError
@@ -32,12 +33,14 @@ _DEFAULT_SETTINGS = {
     "index.mapping.total_fields.limit": MAX_FIELDS,
     "index.mapping.depth.limit": MAX_DEPTH,
 }
-LISTED = "*.aliases,*.mappings._meta,*.settings.index.uuid,*.settings.index.history,*.settings.index.gc_deletes"
+_LISTED = "*.aliases,*.mappings._meta,*.settings.index.uuid,*.settings.index.history,*.settings.index.gc_deletes"
 _TRIAL_SETTINGS = {"index.hidden": True, "index.refresh_interval": -1}  # so that no search finds its rows
 _TRIAL_SECONDS = 600  # an older trial index was left by a check that was killed
 _NO_ROOM = re.compile(r"would add \[\d+\] (total )?shards")
 _ZONES = re.compile(r"multiple of total awareness attributes \[(\d+)\]")  # as on Amazon's Multi-AZ with Standby
 _FOR_DATA_STREAMS = re.compile(r"name \[(.*)\], because it matches with template \[(.*)\] that creates data streams")
+
+_PATH_BYTES = 3000  # the server takes a request line of 4 kB
 
 
 class IndexMeta(Struct, frozen=True):
@@ -93,7 +96,7 @@ class ViewIndexes:
         """Lists the indexes, oldest first. Anything that has one of our names and is not ours stops the view."""
         path, query = f"/{self.alias},{self.alias}-cdc-*", {"ignore_unavailable": "true", "expand_wildcards": "all"}
         indexes = []
-        for name, description in self._client.request("GET", path, None, (), **query, filter_path=LISTED).items():
+        for name, description in self._client.request("GET", path, None, (), **query, filter_path=_LISTED).items():
             aliases = description.get("aliases", {})
             numbered, searched = re.fullmatch(self._numbered, name), self.alias in aliases
             if not (numbered or searched or name == self.alias):
@@ -353,3 +356,19 @@ def data_stream_error(client: SearchClient, index: str, template: str) -> FatalE
         f"{client.server} will not make the index {index}: its template '{template}' keeps that name for data streams.",
         "Give the view an `index:` that the template does not match, such as one with a prefix of your own.",
     )
+
+
+def indexes_by_alias(client: SearchClient, aliases: Collection[str]) -> dict[str, dict[str, Any]]:
+    """For many views' aliases at once, all that `ViewIndexes.all` would be told. It shows which have changed."""
+    found: dict[str, dict[str, Any]] = {alias: {} for alias in aliases}
+    patterns = (f"{alias},{alias}-cdc-*" for alias in aliases)
+    for some in constrained_batches(patterns, _PATH_BYTES, get_len=_escaped_length, strict=False):
+        query = {"ignore_unavailable": "true", "expand_wildcards": "all", "filter_path": _LISTED}
+        for name, description in client.request("GET", f"/{','.join(some)}", None, (), **query).items():
+            for alias in found.keys() & {name, name.rpartition("-cdc-")[0], *description.get("aliases", ())}:
+                found[alias][name] = description
+    return found
+
+
+def _escaped_length(pattern: str) -> int:
+    return (len(pattern) if pattern.isascii() else 3 * len(pattern.encode())) + 1

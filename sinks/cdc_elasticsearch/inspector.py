@@ -25,8 +25,7 @@ from cdc_elasticsearch.indexes import (
 )
 from cdc_elasticsearch.ingest import IngestPipeline
 from cdc_elasticsearch.settings import IndexSettings
-from cdc_elasticsearch.vector_fields import expected_summary, found_summary
-from cdc_elasticsearch.vectors import fields_of
+from cdc_elasticsearch.vectors import expected_summary, fields_of, found_summary
 
 _DROP_ATTEMPTS = 5
 _CURRENT_VERSION = re.compile(r".*current version \[(\d+)\]", re.DOTALL)

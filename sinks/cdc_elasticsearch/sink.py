@@ -9,8 +9,7 @@ from typing import Any, ClassVar
 from cdc import CdcError, Finding, Orphan, Sink, View
 from cdc_elasticsearch.client import ElasticsearchClient, HttpRefusal, SearchClient
 from cdc_elasticsearch.embeddings.loading import SinkModels
-from cdc_elasticsearch.fingerprints import indexes_by_alias
-from cdc_elasticsearch.indexes import ViewIndexes, data_stream_error, serverless_error
+from cdc_elasticsearch.indexes import ViewIndexes, data_stream_error, indexes_by_alias, serverless_error
 from cdc_elasticsearch.mappings import META_KEY
 from cdc_elasticsearch.settings import ElasticsearchSettings
 from cdc_elasticsearch.view import ElasticsearchView

@@ -25,8 +25,7 @@ from cdc_elasticsearch.ingest import IngestPipeline
 from cdc_elasticsearch.inspector import IndexInspector
 from cdc_elasticsearch.mappings import META_KEY, default_root, merge_root
 from cdc_elasticsearch.settings import INDEX_KEYS, IndexSettings
-from cdc_elasticsearch.vector_fields import VectorField, vector_findings
-from cdc_elasticsearch.vectors import EmbeddedPart, ViewVectors
+from cdc_elasticsearch.vectors import EmbeddedPart, VectorField, ViewVectors, vector_findings
 
 T = TypeVar("T")
 

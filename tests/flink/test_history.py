@@ -9,7 +9,7 @@ from cdc.errors import FatalError
 from cdc.kafka import topics
 from cdc.operations.check import check
 from cdc.operations.plan import plan
-from cdc.operations.stream_rebuild import rebuild_stream
+from cdc.operations.rebuild import rebuild_stream
 from cdc_flink.context import StreamContext
 from cdc_flink.runner.rebuilds import has_lost_records
 from cdc_flink.runner.session import StreamSession

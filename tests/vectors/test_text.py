@@ -9,7 +9,7 @@ from cdc import Column, Schema, Type
 from cdc.rows import decode_row
 from cdc_elasticsearch.embeddings.settings import VectorSettings
 from cdc_elasticsearch.embeddings.text import TextRefused, TextTemplate, passages
-from cdc_elasticsearch.vector_fields import vector_findings
+from cdc_elasticsearch.vectors import vector_findings
 from tests.sinks.direct import compact
 
 SERVICE = {"text": "{name}", "model": "small", "url": "http://127.0.0.1:1/v1"}

@@ -26,7 +26,7 @@ from cdc.worker.consumer import ViewConsumer
 from cdc.worker.idle import IdleViewWatcher
 from cdc.worker.stateless_store import open_store
 from cdc_elasticsearch.client import SearchClient
-from cdc_elasticsearch.fingerprints import indexes_by_alias
+from cdc_elasticsearch.indexes import indexes_by_alias
 from cdc_redis.sink import RedisSink
 from tests.sinks.proxy import search_proxy
 from tests.stateless import hooks
