@@ -52,7 +52,7 @@ from cdc.why.report import explanation_lines
 
 log = structlog.get_logger()
 
-BACKSTOP_SECONDS = 4  # past the time-out of `verify`
+HARD_TIMEOUT_SECONDS = 4  # past the time-out of `verify`
 _SWITCH_SECONDS = 0.001  # or the thread that reads ahead waits 5 ms for the interpreter after each read of its socket
 _YEAR_SECONDS = 365 * 86400
 
@@ -207,7 +207,7 @@ def verify_command(
 
     collect_seldom()
     sys.setswitchinterval(_SWITCH_SECONDS)
-    verifier, backstop = Verifier(pipeline, timeout, plans), _Backstop(timeout)
+    verifier, hard_timeout = Verifier(pipeline, timeout, plans), _HardTimeout(timeout)
 
     def run(plan: ViewPlan, each_drift: Callable[[Drift], None] | None) -> Report:
         with progress_bar(f"Verifying {plan.label}", LINE_SECONDS) as show:  # or lines would bury the results
@@ -223,7 +223,7 @@ def verify_command(
         commas = chain([""], repeat(","))
 
         def write_drift(drift: Drift) -> None:
-            backstop.postpone()
+            hard_timeout.postpone()
             write(f"{next(commas)}\n{_encode(drift)}")
 
         report = run(plan, write_drift)
@@ -268,7 +268,7 @@ def _print_repairs(pipeline: LoadedPipeline, plans: Iterable[ViewPlan], json: bo
     print_lines(lines or ["No repair is on record."])
 
 
-class _Backstop:
+class _HardTimeout:
     """Ends the process with status 1 and each thread's stack, soon after a time-out that went unheeded.
 
     That takes a transform which keeps the interpreter to itself, as a runaway regular expression does.
@@ -282,7 +282,7 @@ class _Backstop:
     def postpone(self) -> None:
         """A long report is written to its end."""
         if self._expires is not None and self._pace.due():
-            seconds = max(0, self._expires - time.monotonic()) + BACKSTOP_SECONDS
+            seconds = max(0, self._expires - time.monotonic()) + HARD_TIMEOUT_SECONDS
             faulthandler.dump_traceback_later(seconds, exit=True, file=2)
 
 

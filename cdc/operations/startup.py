@@ -57,5 +57,5 @@ def _is_first_start(pipeline: LoadedPipeline, definitions: DefinitionTopic | Non
     for connector in (each for each in pipeline.connectors.values() if each.addresses()):
         with suppress(CdcError):
             traces.append(any(traces) or connector.status().held_bytes is not None)
-    has_no_witness = not traces and not any(each.addresses() for each in pipeline.connectors.values())
-    return has_no_witness or (bool(traces) and not any(traces))
+    has_no_server_to_ask = not traces and not any(each.addresses() for each in pipeline.connectors.values())
+    return has_no_server_to_ask or (bool(traces) and not any(traces))

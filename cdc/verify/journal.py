@@ -53,7 +53,7 @@ class RoundStore:
         with kafka.errors():
             self._transaction = KafkaTransaction(kafka, self.records.name, self.records.name)
 
-    def tidy(self, labels: Collection[str]) -> None:
+    def prune(self, labels: Collection[str]) -> None:
         """Removes the records of other views, and repairs that are older than the history, since they hold keys."""
         records, oldest_ms = self.records.catch_up(), now_ms() - self._kafka.settings.history.total_seconds() * 1000
         changes: dict[bytes, Struct | None] = {

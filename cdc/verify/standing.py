@@ -50,7 +50,7 @@ READER_DELAY_SECONDS = 15  # even an idle reader takes some seconds to confirm
 MAX_OBSTACLE_LENGTH = 2000
 
 
-class _Deposed(Exception):
+class _NoLongerElected(Exception):
     """This instance is stopping, or no longer the one that verifies."""
 
 
@@ -94,7 +94,7 @@ def _verify_while_elected(pipeline: LoadedPipeline, elected: threading.Event, st
             if (left := ends - time.monotonic()) <= 0:
                 return
             stop.wait(min(left, POLL_SECONDS))
-        raise _Deposed
+        raise _NoLongerElected
 
     structlog.contextvars.bind_contextvars(component=NAME)
     backoff = Backoff(IDLE_SECONDS, first=1)
@@ -106,7 +106,7 @@ def _verify_while_elected(pipeline: LoadedPipeline, elected: threading.Event, st
             with closing(StandingVerifier(pipeline, sleep)) as verifier:
                 log.info("This instance now verifies the views")
                 verifier.run()
-        except _Deposed:
+        except _NoLongerElected:
             continue
         except (CdcError, SaveFailed) as error:
             log.warning("Cannot verify the views", because=str(error), action="retrying")
@@ -185,10 +185,10 @@ class StandingVerifier:
         self._observer = Observer(pipeline)
 
     def run(self) -> None:
-        tidying = Interval(IDLE_SECONDS)
+        pruning = Interval(IDLE_SECONDS)
         while True:
-            if tidying.due():
-                self._store.tidy([plan.label for plan in self._plans])
+            if pruning.due():
+                self._store.prune([plan.label for plan in self._plans])
             self._store.records.catch_up()
             for plan in self._plans:
                 if time.monotonic() >= self._not_before[plan]:
@@ -231,7 +231,7 @@ class StandingVerifier:
             return 0
         except CdcError as error:
             problem = str(error)
-        except (_Deposed, SaveFailed):
+        except (_NoLongerElected, SaveFailed):
             raise
         except Exception:  # a plugin's fault with one view must not leave the others unverified
             log.exception("Crashed", view=plan.label)

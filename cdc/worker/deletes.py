@@ -27,7 +27,7 @@ PAUSE_MS = 10_000
 _SAVE_PROGRESS_MS = 60_000
 _READ_RETENTION_SECONDS = 5
 
-STRAGGLER_SECONDS = 20 * 60  # Linux gives up resending a request after about 15 minutes
+LATE_WRITE_SECONDS = 20 * 60  # Linux gives up resending a request after about 15 minutes
 _SHARED_REPLAY_SECONDS = 5 * 60  # failures this close together share a replay
 _REPLAY_RECORDS = 200  # Python keeps much of the memory of its largest batch, and a replay's are always full
 _REPLAY_STEP_SECONDS = 0.2  # after which live changes have their turn
@@ -205,7 +205,7 @@ class DeleteReplayer:
 
     def replay_later(self, starts: Mapping[int, int]) -> None:
         """Schedules a replay after a write that may still be in flight, for when that can no longer arrive."""
-        due = time.monotonic() + STRAGGLER_SECONDS
+        due = time.monotonic() + LATE_WRITE_SECONDS
         if not self._scheduled or self._scheduled[-1].due < due:
             self._scheduled.append(_ScheduledReplay(due + _SHARED_REPLAY_SECONDS, {}))
         known = self._scheduled[-1].starts

@@ -25,7 +25,7 @@ SURVEY_SECONDS = 2
 _OVERDUE_SECONDS = 5  # a survey that takes longer is waiting for a server, and the views must show that
 
 
-class _Surroundings(NamedTuple):
+class _ReviewInputs(NamedTuple):
     """All that the review of a settled view depends on, apart from its topic and the time."""
 
     schema: Schema | None
@@ -37,7 +37,7 @@ class _Surroundings(NamedTuple):
 class ViewWatch(TopicWatch):
     """Also ends when the topic is replaced, or the schema or the store differs from what the first survey found."""
 
-    first_seen: _Surroundings | None = None
+    first_seen: _ReviewInputs | None = None
 
     @property
     def is_ready(self) -> bool:
@@ -48,7 +48,7 @@ class ViewWatch(TopicWatch):
     def covers_store(self) -> bool:
         return self.first_seen is not None and self.first_seen.store is not None
 
-    def compare(self, seen: _Surroundings) -> None:
+    def compare(self, seen: _ReviewInputs) -> None:
         if self.first_seen is None:
             self.first_seen = seen
         elif seen != self.first_seen:
@@ -104,7 +104,7 @@ class IdleViewWatcher:
         for plan, (_, watch) in zip(plans, watches, strict=True):
             name, connector = plan.source.topic, plan.source.connector
             schema = schemas[connector].newest(name) if connector else None
-            watch.compare(_Surroundings(schema, stores.get(plan.name), generations.get(plan.name)))
+            watch.compare(_ReviewInputs(schema, stores.get(plan.name), generations.get(plan.name)))
 
     def _stateless_generations(self, plans: list[ViewPlan]) -> dict[str, object]:
         """What `StatelessStore.generations` reads from Kafka for each."""

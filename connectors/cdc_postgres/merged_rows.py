@@ -62,7 +62,7 @@ def merged_schemas(schemas: Mapping[str, Schema]) -> dict[str, Schema]:
     return own | {topic: merged_schema(topic, each) for topic, each in members.items()}
 
 
-def reformed_columns(old: Schema, new: Schema) -> set[str]:
+def columns_with_new_form(old: Schema, new: Schema) -> set[str]:
     """The columns whose values are written or compared in another way, so that rows with them must be sent again."""
     before = {each.name: _form(each) for each in old.columns}
     return {each.name for each in new.columns if before.get(each.name, _form(each)) != _form(each)}

@@ -113,10 +113,10 @@ class InheritedExclusions:
     def previous(self, now: PgRelation) -> SourceTable | None:
         """How this same table was captured before, under its present name if it was."""
 
-        def fitness(table: SourceTable) -> tuple[bool, int]:
+        def preference(table: SourceTable) -> tuple[bool, int]:
             return (table.schema, table.name) == (now.schema, now.name), sum(map(len, table.pins.values()))
 
-        return max(self._by_oid.get(now.oid, ()), key=fitness, default=None)
+        return max(self._by_oid.get(now.oid, ()), key=preference, default=None)
 
     def predecessors(self, now: PgRelation | SourceTable) -> list[SourceTable]:
         """Each way in which this table was captured before, and any table whose name it has just taken."""

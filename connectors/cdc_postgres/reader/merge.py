@@ -15,7 +15,7 @@ from cdc import Emitter, KeyScan, Log, Progress, Schema
 from cdc.padding import with_null_fields
 from cdc.rows import NULL, EventParts, Op
 from cdc.stored import open_stored
-from cdc_postgres.merged_rows import RowMerger, key_prefix, merged_schema, reformed_columns, split_key
+from cdc_postgres.merged_rows import RowMerger, columns_with_new_form, key_prefix, merged_schema, split_key
 from cdc_postgres.scope import Scope, is_member, member_name, member_topic, merged_topic
 
 _STRAY = b"\0"  # marks a whole key of the merged topic, of a table that is no member. No table has a row for it.
@@ -84,15 +84,15 @@ class _MergedTopic:
         """Declares the schema that fits its members now. Returns those whose rows must be sent again for that."""
         key, last = keyed_like.key_kinds, self.log.schema(self.topic)
         schemas = {name: own for name, each in self.members.items() if (own := each.schema) and own.key_kinds == key}
-        schema, reformed = merged_schema(self.topic, list(schemas.values()), last), set()
+        schema, changed_form = merged_schema(self.topic, list(schemas.values()), last), set()
         if last:
             names, names_before = ({(column.name,) for column in each.columns} for each in (schema, last))
             schema = with_null_fields(schema, last, names ^ names_before, may_be_refreshed=True)
-            reformed = reformed_columns(last, schema)
+            changed_form = columns_with_new_form(last, schema)
         self.log.declare(schema, {})
         if self.state.schema != (declared := self.log.schema(self.topic)):
             self.state.schema = declared
-        return [name for name, own in schemas.items() if any(each.name in reformed for each in own.columns)]
+        return [name for name, own in schemas.items() if any(each.name in changed_form for each in own.columns)]
 
     def key_ranges(self, member: str) -> list[tuple[bytes, bytes]]:
         """Those of a member's keys, and of any that are no member's."""

@@ -16,7 +16,7 @@ from cdc_postgres.check.source import check
 from cdc_postgres.connection import PgConnection
 from cdc_postgres.identifiers import quote
 from cdc_postgres.scope import Scope
-from cdc_postgres.suggest.ranking import is_log, kinship
+from cdc_postgres.suggest.ranking import is_log, name_similarity
 from cdc_postgres.suggest.tables import CandidateTable
 
 MAX_EMBEDS = 12  # of a document
@@ -149,7 +149,7 @@ class _JoinPaths:
             return 0
         parent, child = self._relations[step.start], self._relations[step.end]
         belongs = len(path) == 1 and all(each.not_null for each in child.attributes if each.name in step.inner)
-        return self._scores[path[-1].end] / len(path) + 3 * belongs + kinship(parent, child)
+        return self._scores[path[-1].end] / len(path) + 3 * belongs + name_similarity(parent, child)
 
     def onward(self, path: JoinPath) -> list[JoinPath]:
         """What an embedded child refers to besides its parent, as an order's line does to its product."""

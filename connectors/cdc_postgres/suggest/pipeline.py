@@ -101,7 +101,7 @@ class _Suggester:
         if large := len(roots) > MANY_TABLES:
             best = self._best = most_searched([each.relation for each in roots], scores)
             for each in roots:
-                each.listed = each.asked or each.relation.oid in best
+                each.listed = each.selected or each.relation.oid in best
             roots = sorted(
                 (each for each in roots if each.relation.oid in best or self._is_named(each)), key=self._rank
             )
@@ -110,7 +110,7 @@ class _Suggester:
         documents, suggester = [], DocumentSuggester(self._connection, candidates, roots, scores)
         for root, embeds in suggester.suggest(self._scope_with):
             documents.append((root, document := self._document(root, embeds, names[root.relation.oid])))
-            if large and not (document.off or root.asked):
+            if large and not (document.off or root.selected):
                 root.listed = False  # its document has all of its columns
         for each in candidates:
             each.embedded = each.relation.oid in suggester.embedded
@@ -136,7 +136,7 @@ def _leave_out_refused(
     """Leaves out what `check` refuses. If that is all, those stay that a DBA has only to grant and publish."""
     possible = [each for each in candidates if each.table]
     refused = try_out(scope_with, possible, [], {}) if possible else {}
-    awaits_rights = all(each.relation.oid in refused for each in possible if not each.related)
+    awaits_rights = all(each.relation.oid in refused for each in possible if not each.embed_only)
     for each in possible:
         if (findings := refused.get(each.relation.oid)) and not (awaits_rights and each.lacks_only_rights):
             each.problem, *each.notes = [*as_notes(findings), *each.notes]
@@ -184,8 +184,8 @@ def _tables_section(candidates: Sequence[CandidateTable]) -> YamlEntry:
 def _summary(candidates: Sequence[CandidateTable], documents: Sequence[YamlEntry]) -> list[str]:
     captured = [each for each in candidates if not each.problem]
     on = [each.key for each in documents if not each.off]
-    unlisted = sum(not each.listed and not each.related for each in captured)
-    related = [each.relation.label for each in captured if each.related and each.embedded]
+    unlisted = sum(not each.listed and not each.embed_only for each in captured)
+    related = [each.relation.label for each in captured if each.embed_only and each.embedded]
     kinds = map_reduce(
         (each for each in candidates if each.bookkeeping), attrgetter("bookkeeping"), attrgetter("spelling")
     )

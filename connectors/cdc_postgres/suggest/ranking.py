@@ -98,7 +98,7 @@ def most_searched(relations: Collection[PgRelation], scores: Mapping[int, float]
     return [each.oid for each in best if scores[each.oid] >= scores[best[0].oid] / 2]
 
 
-def kinship(parent: PgRelation, child: PgRelation) -> int:
+def name_similarity(parent: PgRelation, child: PgRelation) -> int:
     """How much their names say that one is part of the other: `shop_product`, and `shop_productimage`."""
     app, _, noun = singular(parent.name.lower()).rpartition("_")
     return 4 * bool(app and child.name.lower().startswith(f"{app}_")) + (noun in child.name.lower())

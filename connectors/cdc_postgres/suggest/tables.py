@@ -112,8 +112,8 @@ class CandidateTable:
     secrets: list[str] = field(default_factory=list)  # its columns that are excluded
     sensitive: bool = False  # all of it is left out, as secret
     bookkeeping: str = ""  # its kind, if it is left out as a framework's own
-    asked: bool = False  # --table names it, or has a wildcard for it that is narrower than EVERY_TABLE
-    related: bool = False  # it is here only for the documents of tables that --table names
+    selected: bool = False  # --table names it, or has a wildcard for it that is narrower than EVERY_TABLE
+    embed_only: bool = False  # it is here only for the documents of tables that --table names
     embedded: bool = False  # a suggested document names it
     listed: bool = True  # False if it is to have no topic and view of its own
 
@@ -187,7 +187,7 @@ def find_candidates(scan: CatalogScan, topics: TopicChooser) -> list[CandidateTa
             candidates.append(_candidate(scan, relation, rules, topics, secrets))
     for each in candidates:
         patterns = {scope.settings.tables[index].name for index in scope.entries(*meant[each.relation.oid])}
-        each.asked, each.related, each.listed = bool(patterns - {EVERY_TABLE}), not patterns, bool(patterns)
+        each.selected, each.embed_only, each.listed = bool(patterns - {EVERY_TABLE}), not patterns, bool(patterns)
     return candidates
 
 

@@ -38,7 +38,7 @@ class LazyModel:
         self._name = name
         self._load = load
         self._loading: Future[EmbeddingModel] | None = None
-        self._patient_until = 0.0
+        self._wait_until = 0.0
         self._lock = threading.Lock()
 
     def get(self) -> EmbeddingModel:
@@ -46,9 +46,9 @@ class LazyModel:
         with self._lock:
             if (loading := self._loading) is None:
                 loading = self._loading = Future()
-                self._patient_until = time.monotonic() + LOADING_SECONDS
+                self._wait_until = time.monotonic() + LOADING_SECONDS
                 threading.Thread(target=self._run, args=[loading], daemon=True).start()
-        if not wait([loading], max(0.5, self._patient_until - time.monotonic())).done:
+        if not wait([loading], max(0.5, self._wait_until - time.monotonic())).done:
             raise StillLoading(f"{self._name} is still being downloaded or loaded.")
         if loading.exception():
             self._loading = None
