@@ -20,6 +20,7 @@ from cdc.runtime.logs import configure_logging
 from cdc.runtime.memory import release_periodically, use_one_heap
 from cdc.runtime.signals import stop_on_signals
 from cdc.runtime.supervisor import EXIT_FATAL, ChildArguments, ChildProcess
+from cdc.spill import SpillError
 from cdc.worker.loop import run_sink
 
 log = structlog.get_logger()
@@ -93,6 +94,10 @@ def run_streams(pipeline: LoadedPipeline, stop: threading.Event, heartbeats: Map
         while not stop.is_set():
             try:
                 run_reader(pipeline.kafka, pipeline.streams[name], stop, None, heartbeat)
+            except SpillError as error:  # the disk may have room again, and the other streams may need none
+                log.warning(error.problem, remedy=error.remedy, action="retrying from the checkpoint")
+                heartbeat.failed("retrying", error)
+                stop.wait(backoff.after_failure())
             except CdcError as error:
                 log.error(error.problem, remedy=error.remedy)
                 stop.set()

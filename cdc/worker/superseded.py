@@ -7,7 +7,7 @@ from contextlib import closing
 from cdc.kafka.records import Record, read_spans
 from cdc.kafka.topics import Topic
 from cdc.sink import Change, Generation
-from cdc.spill import KeyedSpill, disk_errors
+from cdc.spill import KeyedSpill
 from cdc.worker.context import ViewContext
 
 STEP_SECONDS = 2  # of reading at a time, so that the live generation is kept up to date meanwhile
@@ -31,19 +31,17 @@ class SupersededRecords:
     def read_some(self) -> bool:
         """Returns whether all is read."""
         reading, self._reading = self._reading or self._read(), None  # an error ends it, and the next one resumes
-        with disk_errors():
-            for _ in reading:
-                self._reading = reading
-                return False
+        for _ in reading:
+            self._reading = reading
+            return False
         return True
 
     def without(self, changes: Sequence[Change], records: Sequence[Record]) -> Sequence[Change]:
         """The changes that these records made, less the upserts that are superseded."""
         if (last_offsets := self._last_offsets) is None:
             return changes
-        with disk_errors():
-            replaced = (each for each in records if int(last_offsets.get(_key_of(each)) or 0) > each.offset)
-            old = {(each.partition, each.offset) for each in replaced}
+        replaced = (each for each in records if int(last_offsets.get(_key_of(each)) or 0) > each.offset)
+        old = {(each.partition, each.offset) for each in replaced}
         return [each for each in changes if each.row is None or (each.partition, each.offset) not in old]
 
     def close(self) -> None:

@@ -1,14 +1,13 @@
 """Finds a key's previous event in its topic, which tells what a stateless view last knew of the row."""
 
-import sqlite3
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 
-from cdc.errors import FatalError, TransientError
+from cdc.errors import TransientError
 from cdc.kafka.clients import Kafka
 from cdc.kafka.records import Record, read_spans
-from cdc.spill import KeyedSpill
+from cdc.spill import KeyedSpill, SpillError
 
 READING_SECONDS = 10  # at a time, so that the worker stays in its group and can be stopped
 UNUSED_SECONDS = 600  # after this long without a lookup, the file is given up
@@ -73,7 +72,7 @@ class PreviousEvents:
         try:
             self._spill = self._spill or KeyedSpill()
             self._spill.put((record.key, record.value, 0, 0) for record in records)
-        except sqlite3.OperationalError as error:
+        except SpillError:
             self.close()
-            raise FatalError(f"Cannot use a temporary file: {error}.", "Point TMPDIR at a disk with room.") from None
+            raise
         self._read_to |= {partition: span.stop for partition, span in spans.items()}

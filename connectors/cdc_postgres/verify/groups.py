@@ -9,8 +9,9 @@ from typing import IO, TypeVar
 
 from psycopg import errors, sql
 
-from cdc import Aggregation, FatalError, Uncomputable
+from cdc import Aggregation, Uncomputable
 from cdc.rows import NULL
+from cdc.spill import SpillError
 from cdc_postgres.catalog.tables import SourceTable
 from cdc_postgres.catalog.types import TypeCatalog
 from cdc_postgres.connection import PgConnection, connect, connected, reason
@@ -64,7 +65,7 @@ def groups(
     except UnicodeDecodeError:
         raise Uncomputable("a result holds text that is not UTF-8") from None
     except OSError as error:
-        raise FatalError(f"Cannot use a temporary file: {error}.", "Point TMPDIR at a disk with room.") from None
+        raise SpillError.of(error) from None
 
 
 class _GroupReader:
