@@ -1,20 +1,17 @@
 """A Redis Cluster that can lose writes, and a proxy that hides one behind a single address, as some services do."""
 
-import select
 import shutil
 import signal
-import socket
 import tempfile
-import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from socketserver import BaseRequestHandler, ThreadingTCPServer
 
 import redis
 from redis.crc import key_slot
 
 from cdc.dev.servers import LOOPBACK
 from chaos.redis_cluster import RedisCluster
+from tests.support.relay import relay
 from tests.support.waiting import eventually
 
 _DUMP_ALL = """
@@ -85,31 +82,18 @@ def running_cluster(primaries=3, spares=0):
         shutil.rmtree(directory)
 
 
-class _Relay(BaseRequestHandler):
-    def handle(self):
-        client = self.request
-        with suppress(ConnectionError), socket.create_connection((LOOPBACK, self.server.upstream)) as server:
-            for each in (client, server):
-                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while not self.server.closing:
-                for source in select.select([client, server], [], [], 1)[0]:
-                    if not (data := source.recv(1 << 16)):
-                        return
-                    if source is client:
-                        server.sendall(data.replace(b"\nCLUSTER\r", b"\nUNKNOWN\r"))
-                    else:
-                        client.sendall(data.replace(b"cluster_enabled:1", b"cluster_enabled:0"))
+def _deny_cluster(data, is_request):
+    if is_request:
+        return data.replace(b"\nCLUSTER\r", b"\nUNKNOWN\r")
+    return data.replace(b"cluster_enabled:1", b"cluster_enabled:0")
 
 
 @contextmanager
 def hidden_shards():
     """A cluster of one node, whose `address` denies that it is one. It still refuses what crosses hash slots."""
-    with running_cluster(primaries=1) as cluster, ThreadingTCPServer((LOOPBACK, 0), _Relay) as proxy:
-        proxy.daemon_threads, proxy.closing, proxy.upstream = True, False, cluster.nodes[0].port()
-        cluster.address = f"redis://{LOOPBACK}:{proxy.server_address[1]}/0"
-        threading.Thread(target=proxy.serve_forever, args=[0.01]).start()
-        try:
-            yield cluster
-        finally:
-            proxy.closing = True
-            proxy.shutdown()
+    with (
+        running_cluster(primaries=1) as cluster,
+        relay((LOOPBACK, cluster.nodes[0].port()), lambda: _deny_cluster) as port,
+    ):
+        cluster.address = f"redis://{LOOPBACK}:{port}/0"
+        yield cluster
