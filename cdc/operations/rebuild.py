@@ -1,4 +1,4 @@
-"""`cdc rebuild`: fills a view's new generation or catches its previous one up, and switches. Or rebuilds a stream."""
+"""What `cdc rebuild` does: fills a view's new generation, returns to its previous one, or builds a stream again."""
 
 import threading
 from collections.abc import Callable
