@@ -1,6 +1,7 @@
 """Creates, describes, configures and deletes topics, and finds their end offsets."""
 
 import functools
+import time
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -30,6 +31,7 @@ _DESCRIBED_A_SECOND = 10
 _LONGEST_DESCRIBE_SECONDS = 15
 _NO_ID = "A" * 22  # all zeros
 _POLL_SECONDS = 0.02
+_NEW_LEADER_SECONDS = 1  # a topic that another process has just made is listed before its leader serves it
 _EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
 
 
@@ -194,8 +196,15 @@ def end_offsets(kafka: Kafka, topic: Topic, stable: bool = False) -> dict[int, i
     The last stable offset stops before open transactions, and can lag one whose commit has already returned. So only
     the high watermark is sure to lie past all that was committed.
     """
-    with _list_offsets(kafka, {topic: _LATEST}, stable) as answers:
-        return _offsets(topic, answers[topic])
+    deadline = time.monotonic() + _NEW_LEADER_SECONDS
+    while True:
+        with _list_offsets(kafka, {topic: _LATEST}, stable) as answers:
+            try:
+                return _offsets(topic, answers[topic])
+            except KafkaException as exception:
+                if exception.args[0].code() != KafkaError.NOT_LEADER_FOR_PARTITION or time.monotonic() >= deadline:
+                    raise
+        time.sleep(_POLL_SECONDS)
 
 
 def offsets_since(kafka: Kafka, topic: Topic, since_ms: int) -> dict[int, int]:

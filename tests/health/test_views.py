@@ -1,10 +1,11 @@
 """What is measured of views that are filled, rebuilt, idle or out of reach."""
 
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import count
 from unittest.mock import Mock
 
 import pytest
+from confluent_kafka import KafkaError, KafkaException
 from msgspec.structs import replace
 
 from cdc import Progress, SourceStatus
@@ -125,6 +126,16 @@ def test_wait_writes_no_barrier_to_another_database(rig, monkeypatch):
 def test_partition_with_no_leader_for_a_moment_is_no_outage():
     read = Mock(side_effect=[TransientError("Kafka: Broker: Not leader for partition"), "figures"])
     assert Sampler("the topics", read).take().value == "figures"
+
+
+def test_leader_that_has_yet_to_serve_a_new_topic_fails_no_loop(monkeypatch):
+    too_soon, topic = KafkaException(KafkaError(KafkaError.NOT_LEADER_FOR_PARTITION)), topics.Topic("new", "id", 1)
+    monkeypatch.setattr(topics, "_list_offsets", lambda *_: nullcontext({topic: {}}))
+    monkeypatch.setattr(topics, "_offsets", Mock(side_effect=[too_soon, {0: 7}, too_soon]))
+    assert topics.end_offsets(None, topic) == {0: 7}
+    monkeypatch.setattr(topics, "_NEW_LEADER_SECONDS", 0)
+    with pytest.raises(KafkaException):
+        topics.end_offsets(None, topic)
 
 
 def test_reader_is_judged_by_its_checkpoint_where_the_source_cannot_tell(rig, monkeypatch):
