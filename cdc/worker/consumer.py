@@ -28,7 +28,7 @@ from cdc.worker.superseded import SupersededRecords
 log = structlog.get_logger()
 
 READ_AHEAD_RECORDS = 1000  # while the store works on a batch this large, the next one is read
-_HEAD_START_SECONDS = 0.01  # of a write. Reading ahead takes the interpreter, and would delay its first requests.
+_LEAST_HEAD_START_SECONDS = 0.01
 IDLE_SECONDS = 5  # a consumer that has had nothing to do for this long is idle
 _PAUSED_POLL_SECONDS = 0.02  # such a poll only keeps the consumer in its group
 _JOINING_POLL_SECONDS = 0.05  # a poll does not return early when partitions are assigned
@@ -86,6 +86,7 @@ class ViewConsumer:
         self._fetch_deadline = 0.0  # when the records in the client's buffer become too old to apply
         self._size = BatchSize(MAX_RECORDS)
         self._read_ahead: Future[_FetchedBatch | None] | None = None
+        self._write_cpu_seconds = 0.0  # of the last write that was read ahead of
         self._applied: _FetchedBatch | None = None  # the next fetch frees it, while the store has work again
         self._worked_at = time.monotonic()
         self._is_paused = False  # by `paused`, and not for a seek
@@ -206,10 +207,11 @@ class ViewConsumer:
     @contextmanager
     def _reading_ahead(self, next_offsets: Mapping[int, int]) -> Iterator[None]:
         """Fetches the next batch in another thread, which has ended when this block has."""
-        written = threading.Event()
+        written, cpu_before = threading.Event(), time.thread_time()
 
         def fetch() -> _FetchedBatch | None:
-            written.wait(_HEAD_START_SECONDS)
+            # Reading takes the interpreter, and would leave the store waiting for the write's requests.
+            written.wait(max(_LEAST_HEAD_START_SECONDS, self._write_cpu_seconds))
             return self._fetch(0, {**self._offsets, **next_offsets})
 
         with ThreadPoolExecutor(1) as thread:
@@ -218,6 +220,7 @@ class ViewConsumer:
                 yield
             finally:
                 written.set()
+                self._write_cpu_seconds = time.thread_time() - cpu_before
 
     def _fetch(self, wait_seconds: float, starts: Mapping[int, int]) -> _FetchedBatch | None:
         """Polls for the records that follow `starts`. Returns None if the consumer must seek first."""
