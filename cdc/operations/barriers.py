@@ -29,7 +29,7 @@ from cdc.silence import longest_silence
 
 log = structlog.get_logger()
 
-BARRIERS_A_SECOND = 60  # of all senders together. Each counts the others by their tokens in the checkpoint.
+BARRIERS_A_SECOND = 80  # of all senders together. Each counts the others by their tokens in the checkpoint.
 MOST_UNANSWERED = 4  # a topic with so many gets only the barriers that are sent again
 RESEND_SECONDS = 0.5  # a barrier is lost if there is no slot, or if the reader restarts while it holds that
 SOURCE_SHARE = 0.25  # of the time, at most, goes to writing barriers, which takes longer with a large catalog
