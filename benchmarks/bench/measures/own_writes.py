@@ -5,18 +5,20 @@ import random
 import statistics
 import time
 from bisect import bisect_left
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import psutil
 import psycopg
+from psycopg.pq.abc import PGconn
 
 from benchmarks.bench import workloads
 from benchmarks.bench.bench import WAIT_SECONDS, Bench, configure
 from benchmarks.bench.measures import latency
 from benchmarks.bench.measures.redis_worker import VIEW
-from benchmarks.bench.outcomes import ContestantFailed, Outcome, Outcomes, in_turn
+from benchmarks.bench.outcomes import ContestantFailed, Outcome, Outcomes, in_turn, median_of_turns
 from tests.support.rig import Rig
+from tests.support.running import CDC
 from tests.web.serving import Site
 
 CALLERS = 200
@@ -32,13 +34,8 @@ _LOGGED = """
 
 
 def measure(bench: Bench) -> Outcomes:
-    outcomes = in_turn(
-        {
-            "nobody waits": lambda: latency.to_redis(bench),
-            "headrace": lambda: _turn(bench, instances=1),
-            "two instances": lambda: _turn(bench, instances=2),
-        }
-    )
+    pair = {"nobody waits": lambda: latency.to_redis(bench), "headrace": lambda: _turn(bench, instances=1)}
+    outcomes = median_of_turns(lambda: in_turn(pair)) | in_turn({"two instances": lambda: _turn(bench, instances=2)})
     if base := outcomes["nobody waits"].figures.get("p99_ms"):
         for figures in (each.figures for each in outcomes.values() if "barrier_rate" in each.figures):
             figures["added_ms"] = max(0.1, figures["p99_ms"] - base)
@@ -53,7 +50,7 @@ def _turn(bench: Bench, instances: int) -> Outcome:
         workloads.narrow(0, 0).create(rig)
         rig.sql("CREATE SEQUENCE ids; CREATE PUBLICATION nothing")
         configure(rig, ["items"], cache={"items": VIEW})
-        running = [rig.run("--listen", "127.0.0.1:0") for _ in range(instances)]
+        running = [rig.run("--listen", "127.0.0.1:0", program=CDC) for _ in range(instances)]
         for each in running:
             stack.callback(each.stop)
         sites = [Site.of(each) for each in running]
@@ -81,10 +78,36 @@ def _turn(bench: Bench, instances: int) -> Outcome:
     )
 
 
+class _Inserter:
+    """Inserts through libpq, as pgbench does. The callers share our cores, and psycopg's own layer costs them much."""
+
+    def __init__(self, connection: PGconn) -> None:
+        self._connection = connection
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(connection.socket, self._take_answer)
+        connection.prepare(b"insert", _INSERT.encode())
+
+    def insert(self) -> asyncio.Future[int]:
+        """The row's id, once it is committed."""
+        self._inserted: asyncio.Future[int] = self._loop.create_future()
+        self._connection.send_query_prepared(b"insert", None)
+        return self._inserted
+
+    def _take_answer(self) -> None:
+        self._connection.consume_input()
+        while not (self._connection.is_busy() or self._inserted.done()):
+            if (result := self._connection.get_result()) is None:
+                self._inserted.set_result(self._key)
+            elif result.ntuples:
+                self._key = int(result.get_value(0, 0) or b"")
+            else:
+                self._inserted.set_exception(ContestantFailed(result.get_error_message()))
+
+
 async def _play(rig: Rig, sites: list[Site], seconds: float) -> list[tuple[float, float]]:
     """When each round began, and how long it took. Each caller writes at random times, and keeps its connection."""
     rounds: list[tuple[float, float]] = []
-    databases: asyncio.Queue[psycopg.AsyncConnection] = asyncio.Queue()
+    databases: asyncio.Queue[_Inserter] = asyncio.Queue()
 
     async def call(number: int, due: float, end: float) -> None:
         chance, address = random.Random(number), urlsplit(sites[number % len(sites)].url)
@@ -93,7 +116,7 @@ async def _play(rig: Rig, sites: list[Site], seconds: float) -> list[tuple[float
             await asyncio.sleep(due - time.monotonic())
             database = await databases.get()
             began = time.monotonic()
-            [(key,)] = await (await database.execute(_INSERT)).fetchall()
+            key = await database.insert()
             databases.put_nowait(database)
             requests.write(_REQUEST)
             answer = await answers.readuntil(b"}\n")
@@ -104,10 +127,11 @@ async def _play(rig: Rig, sites: list[Site], seconds: float) -> list[tuple[float
                 raise ContestantFailed("A row was missing after its wait.")
         requests.close()
 
-    async with AsyncExitStack() as stack:
+    with ExitStack() as stack:
         for _ in range(CONNECTIONS):
-            connection = await psycopg.AsyncConnection.connect(rig.url, autocommit=True)
-            databases.put_nowait(await stack.enter_async_context(connection))
+            connection = stack.enter_context(rig.connect(autocommit=True))
+            databases.put_nowait(_Inserter(connection.pgconn))
+            stack.callback(asyncio.get_running_loop().remove_reader, connection.pgconn.socket)
         start = time.monotonic()
         await asyncio.gather(*(call(number, start, start + seconds) for number in range(CALLERS)))
     return rounds

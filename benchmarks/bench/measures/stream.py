@@ -15,7 +15,7 @@ def pgbench(bench: Bench) -> Outcomes:
 
 
 def wide(bench: Bench) -> Outcomes:
-    return _race(bench, workloads.wide(bench.scaled(100_000), bench.scaled(100_000)))
+    return _race(bench, workloads.wide(bench.scaled(100_000), bench.scaled(100_000)), with_limit=True)
 
 
 def _race(bench: Bench, workload: workloads.Workload, with_limit: bool = False) -> Outcomes:
