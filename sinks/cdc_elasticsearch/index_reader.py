@@ -129,8 +129,8 @@ class IndexReader:
 
         while done < len(addresses):
             for hit in self._client.decode(self._read(f"/{self._index}/_mget", next_page), _MgetResponse).docs:
-                if hit.error:
-                    raise TransientError(f"Cannot read a document of {self._index}: {describe(hit.error)}")
+                if hit.error:  # its reason may quote the id
+                    raise TransientError(f"Cannot read a document of {self._index}: {hit.error.get('type')}.")
                 if hit.found:
                     yield addresses[done], hit
                 done += 1
