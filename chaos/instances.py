@@ -79,11 +79,7 @@ class Instance:
             with suppress(ValueError):
                 entry = json.loads(line)
                 # A reason that is no signal of ours: an exception, a fatal error, or a fault in native code.
-                if entry["event"] == "Crashed" or entry.get("status", 0) not in (
-                    0,
-                    1,
-                    -signal.SIGKILL,
-                    -signal.SIGTERM,
-                ):
+                has_died = entry.get("status", 0) not in (0, 1, -signal.SIGKILL, -signal.SIGTERM)
+                if has_died or entry["event"] in ("Crashed", "A thread crashed"):
                     crashes.append(f"{self.name} logged {line.decode()[-1500:]}")
         return crashes
