@@ -109,9 +109,10 @@ class EventFeed(Feed):
         if not (lacking := _names(newest) - _names(schema)):
             return False
         earlier = filter(None, (self.schemas.get(schema.topic, number) for number in range(1, schema.id)))
-        if any(lacking & _names(each) for each in earlier):
-            return True  # the column went and came back. A transform may need it, which no check can tell.
-        if _names(schema) <= _names(newest):
+        if any(lacking & _names(each) for each in earlier):  # the column went and came back
+            if self._skips_in_doubt:
+                return True
+        elif _names(schema) <= _names(newest):
             return False
         if self.transform_guard.outdates(schema, newest):
             return True
@@ -123,6 +124,11 @@ class EventFeed(Feed):
 
     def close(self) -> None:
         self.checkpoint.close()
+
+    @property
+    def _skips_in_doubt(self) -> bool:
+        """Whether to skip rows that lack a column which no setting names. Here a later event makes up for each."""
+        return True
 
 
 class _EventDecoder:

@@ -87,6 +87,7 @@ class TransformGuard:
     def __init__(self, pipeline: LoadedPipeline, plan: ViewPlan) -> None:
         self._pipeline = pipeline
         self._plan = plan
+        self.has_transform = bool(plan.shape.transform)
         self._history = lru_cache(maxsize=1)(self._read_history)  # so it is read once for each newest schema
 
     def require_compatible(self, generations: Sequence[Generation], newest: Schema) -> None:
@@ -113,7 +114,7 @@ class TransformGuard:
 
     def outdates(self, schema: Schema, newest: Schema) -> bool:
         """Whether rows of an older schema lack what the transform needs of the newest."""
-        return bool(self._plan.shape.transform and lost_dependency(self._plan.shape, newest, schema))
+        return bool(self.has_transform and lost_dependency(self._plan.shape, newest, schema))
 
     def _read_history(self, connector: str, newest: Schema) -> list[Schema]:
         """The topic's schemas, from the newest back."""

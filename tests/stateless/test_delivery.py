@@ -287,6 +287,24 @@ def test_change_from_before_a_rename_is_never_misread_and_the_refresh_delivers_i
     }
 
 
+def test_change_from_while_a_column_had_another_name_is_told_unless_the_view_uses_that_column(rig, receiver):
+    rig.sql(f"{ORDERS}; ALTER TABLE orders REPLICA IDENTITY FULL")
+    configure(rig, receiver, ["orders"], {"ids": {**ALL, "columns": ["id"]}, "paid": PAID})
+    rig.start("store")
+    with closing(rig.start("hooks")):
+        rig.wait()
+    for statement, events in [
+        ("ALTER TABLE orders RENAME status TO state", 6),
+        ("INSERT INTO orders VALUES (4, 'paid')", 7),
+        ("ALTER TABLE orders RENAME state TO status", 11),
+    ]:
+        rig.sql(statement)
+        eventually(lambda events=events: len(rig.events("orders")) == events)
+    rig.start("hooks")
+    rig.wait()
+    assert receiver.take() == {"ids": [("c", None, {"id": 4})], "paid": [("r", None, order(4, "paid"))]}
+
+
 @pytest.mark.extended
 def test_stream_is_told_of_from_its_first_results_on(rig, receiver, jvm):
     rig.sql(f"{ORDERS}; ALTER TABLE orders ADD at timestamptz DEFAULT '2026-03-01Z', REPLICA IDENTITY FULL")

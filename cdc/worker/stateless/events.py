@@ -108,6 +108,11 @@ class UnfoldedFeed(EventFeed):
             raise TransientError(f"The schemas of {topic} were lost.", "The reader publishes them again.")
         return newest
 
+    @property
+    def _skips_in_doubt(self) -> bool:
+        """A skipped change is lost to such a view. But a transform may need the column, which no check can tell."""
+        return self.transform_guard.has_transform
+
     def _schema(self, topic: str, schema_id: int) -> Schema:
         schemas = self.schemas
         return schemas.get(topic, schema_id) or schemas.catch_up().get(topic, schema_id) or self.newest_schema(topic)
