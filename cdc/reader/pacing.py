@@ -23,6 +23,7 @@ log = structlog.get_logger()
 DELAY_SECONDS = 0.6  # the time that the slowest view should need for the rows in flight
 FIRST_ROWS, LEAST_ROWS, MOST_ROWS = 500, 100, 50_000
 MOST_GROWTH = 4
+SLOW_VIEW_MARGIN = 1.3  # over the time of the fewest rows, where even those take longer than DELAY_SECONDS
 # A view that is behind and has not moved for this long is not waited for. A slow one may take 20 s for a batch.
 STOPPED_SECONDS = 25
 POLL_SECONDS = 0.03
@@ -50,6 +51,7 @@ class RefreshWindow:
 
     def __init__(self) -> None:
         self.size = FIRST_ROWS
+        self._least_seconds = 0.0  # that the fewest rows took
         self._sent: deque[_SentRows] = deque()
         self._ends: Offsets = {}  # after the last rows, even if those are no longer in flight
         self._moved: dict[str, tuple[Sequence[Offsets], float]] = {}
@@ -75,8 +77,14 @@ class RefreshWindow:
         running = [offsets for label, offsets in views.items() if now - self._moved[label][1] < STOPPED_SECONDS]
         while self._sent and all(_has_passed(offsets, self._sent[0].ends) for offsets in running):
             sent = self._sent.popleft()
-            rate = sent.in_flight / max(now - sent.at, POLL_SECONDS / 10)
-            self.size = max(LEAST_ROWS, min(int(rate * DELAY_SECONDS), MOST_GROWTH * self.size, MOST_ROWS))
+            self._resize(sent.in_flight, max(now - sent.at, POLL_SECONDS / 10))
+
+    def _resize(self, rows: int, seconds: float) -> None:
+        """Where each write is slow whatever its size, a small window would delay the refresh and help nobody."""
+        if rows <= LEAST_ROWS or seconds < self._least_seconds / 2:
+            self._least_seconds = seconds
+        in_time = rows / seconds * max(DELAY_SECONDS, SLOW_VIEW_MARGIN * self._least_seconds)
+        self.size = max(LEAST_ROWS, min(int(in_time), MOST_GROWTH * self.size, MOST_ROWS))
 
 
 def _has_passed(generations: Sequence[Offsets], ends: Offsets) -> bool:

@@ -12,7 +12,7 @@ from tests.support.waiting import eventually
 ITEMS = "CREATE TABLE items (id int PRIMARY KEY, n int); INSERT INTO items SELECT generate_series(1, 3000), 0"
 
 
-def simulate(rates, seconds, live_rate=0):
+def simulate(rates, seconds, live_rate=0, write_seconds=0):
     """Views that apply so many offsets a second. Each takes all that there is as one batch, and commits at its end.
 
     A chunk takes a tenth of a second to reach the topic. Returns the rows sent, and the longest delay at the end.
@@ -29,7 +29,7 @@ def simulate(rates, seconds, live_rate=0):
         for n, rate in enumerate(rates):
             if rate and batches[n][1] <= now:
                 committed[n] = batches[n][0]
-                batches[n] = end, now + (end - committed[n]) / rate
+                batches[n] = end, now + (end - committed[n]) / rate + write_seconds * (end > committed[n])
         window.advance({str(n): [{0: at}] for n, at in enumerate(committed)}, now)
         delays.append(max((end - at) / rate for at, rate in zip(committed, rates, strict=True) if rate))
     return sent, max(delays[len(delays) // 2 :])
@@ -39,6 +39,12 @@ def test_slowest_view_is_kept_busy_and_under_a_second_behind():
     for rate in (150, 2000, 15_000):
         sent, delay = simulate([rate, 10 * rate], 30)
         assert sent > 0.9 * 30 * rate and delay <= 1
+
+
+def test_view_whose_every_write_is_slow_gets_large_batches():
+    for write_seconds in (0.7, 2):
+        sent, delay = simulate([20_000], 300, write_seconds=write_seconds)
+        assert sent > 1000 * 300 and delay <= write_seconds
 
 
 def test_view_whose_batches_take_long_is_not_taken_for_stopped():
