@@ -85,8 +85,13 @@ class TopicCheckpoint(Struct, frozen=True):
     format: int = 1
 
     @property
+    def is_refreshing(self) -> bool:
+        """A queue of ordinary changes does not count. On a busy topic it may never be empty."""
+        return self.refresh is not None and not self.refresh.queued_ms
+
+    @property
     def is_filling(self) -> bool:
-        return self.refresh is not None and not self.refresh.queued_ms and self.filled_version == VERSION_LIMIT
+        return self.is_refreshing and self.filled_version == VERSION_LIMIT
 
 
 class RetiredTopic(Struct, frozen=True):

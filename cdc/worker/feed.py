@@ -89,7 +89,7 @@ class EventFeed(Feed):
 
     def is_complete(self, origin: Origin) -> bool:
         record = self.checkpoint.catch_up(stable=True).source(origin.topic)
-        if record is None or record.schema is None or record.refresh or record.problem:
+        if record is None or record.schema is None or record.is_refreshing or record.problem:
             return False
         if complete := origin_of(record.topic, record.schema) == origin:
             self.checkpoint.close()  # it is a busy topic, and will not be asked again

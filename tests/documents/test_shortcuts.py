@@ -10,6 +10,8 @@ import pytest
 from cdc.connector import topic_token
 from cdc.health import gauges
 from cdc.kafka.checkpoint import Checkpoint
+from cdc.worker.feed import EventFeed
+from cdc.worker.generations import origin_of
 from cdc_postgres.reader import snapshot, tables
 from cdc_postgres.reader.digests import BoundedCache
 from cdc_postgres.reader.documents import jobs, reads, updater
@@ -100,6 +102,17 @@ def test_state_that_only_a_refresh_saw_does_not_stay(rig, reader):
             go_back()
         reader.may_read = lambda: True
         reader.assert_documents_equal()
+
+
+def test_overdue_queue_holds_up_no_switch(rig, reader, monkeypatch):
+    monkeypatch.setattr(jobs, "OVERDUE_SECONDS", 0)
+    reader.may_read = lambda: False
+    rig.sql(PRICE.format(7))
+    reader.take_changes()
+    pipeline = rig.pipeline()
+    with Checkpoint(pipeline.kafka, pipeline.internal_topics("store")) as checkpoint:
+        record = eventually(lambda: (each := checkpoint.catch_up().source(reader.topic)).refresh and each)
+        assert EventFeed(None, checkpoint, None, None).is_complete(origin_of(record.topic, record.schema))
 
 
 def test_queue_outlasts_restarts_is_reported_once_overdue_and_leaves_nothing_behind(rig, reader, monkeypatch):
