@@ -162,6 +162,7 @@ class Host:
         return self.start(command).wait() == 0
 
 
+@pytest.mark.extended
 def test_pipeline_runs_on_the_settings_and_commands_of_the_containers(services, stack, own_server, make_rig, tmp_path):
     rig = make_rig(search="elasticsearch")
     host = Host(services, stack, own_server, tmp_path)

@@ -84,6 +84,7 @@ def start(rig):
     return running
 
 
+@pytest.mark.extended
 def test_searcher_loses_nothing_through_a_rebuild_with_changed_settings_and_its_rollback(rig):
     old_run = start(rig)
     rig.configure(["items"], search=CHANGED)
